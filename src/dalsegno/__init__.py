@@ -1,0 +1,1 @@
+"""LLM agent pipelines that expect to fail."""

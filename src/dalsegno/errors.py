@@ -1,0 +1,255 @@
+"""The exception tree.
+
+EnsembleError
+├── ValidationError                  bad configuration; nothing ran
+│   └── PromptTemplateError
+├── TaskExecutionError               a task failed for good; holds what was finished
+│   ├── AgentExecutionError
+│   ├── ToolExecutionError
+│   │   └── OutcomeUnknownError
+│   ├── MaxIterationsExceededError
+│   ├── OutputParsingError
+│   ├── GuardrailViolationError
+│   ├── ConstraintViolationError
+│   ├── BudgetExceededError
+│   ├── ReviewTimeoutError
+│   └── ParallelExecutionError
+├── StoreError
+│   └── RunNotFoundError, RunBusyError, RunMismatchError, ReviewClosedError
+└── Failure                          one classified fault
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from dalsegno.failures import Category, EnsembleError, Failure, Kind, redact
+from dalsegno.outputs import EnsembleOutput, TaskOutput
+
+
+class ValidationError(EnsembleError):
+    """The configuration or the arguments are wrong, and nothing ran. `problems` lists every fault."""
+
+    def __init__(self, *problems: str) -> None:
+        self.problems = [redact(problem) for problem in problems]
+        super().__init__(*self.problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        listed = "".join(f"\n  - {problem}" for problem in self.problems)
+        return f"{len(self.problems)} problems:{listed}\nNothing ran. Fix them and try again."
+
+
+class PromptTemplateError(ValidationError):
+    """The inputs lack names that tasks use."""
+
+    def __init__(self, *problems: str, missing_variables: Sequence[str]) -> None:
+        super().__init__(*problems)
+        self.missing_variables = list(missing_variables)
+
+
+_ADVICE = {
+    Kind.RATE_LIMIT: "Wait for the limit to lift, or lower the request rate",
+    Kind.OVERLOADED: "Wait for the service to recover, or add a fallback",
+    Kind.CONNECTION: "Check the address and the network",
+    Kind.CONNECTION_LOST: "Check the service and the network",
+    Kind.TIMEOUT: "Check the service, or raise the timeout",
+    Kind.QUOTA: "Add credit, wait for the quota to renew, or add a fallback",
+    Kind.AUTH: "Check the credentials and their permissions",
+    Kind.UNAVAILABLE: "Bring the service back, or add a fallback",
+    Kind.NOT_FOUND: "Check the name of what was asked for",
+    Kind.BAD_REQUEST: "Correct the request or its settings",
+    Kind.CONTEXT_OVERFLOW: "Shorten the prompt, or use a model with a larger context",
+    Kind.CONTENT_FILTER: "Reword the task, or use another model",
+    Kind.MALFORMED_OUTPUT: "Check what it returns, or add a fallback",
+    Kind.TRUNCATED: "Raise max_tokens in the agent's settings, or ask for a shorter answer",
+    Kind.UNEXPECTED: "Fix the bug (`dalsegno show --verbose` has its traceback)",
+    Kind.OUTCOME_UNKNOWN: "Find out whether the call took effect, and settle it as done or to be retried",
+    Kind.SEVERE: "Deal with the cause",
+}
+
+
+class TaskExecutionError(EnsembleError):
+    """A task failed for good. `output` is the run as it ended, with everything that was finished.
+
+    Attributes:
+        failure: The fault that ended the task.
+        problem: What failed, in a sentence.
+        advice: What to do before resuming.
+    """
+
+    _advice: ClassVar[str | None] = None
+
+    task_name: str = ""
+    task_description: str = ""
+    agent_role: str | None = None
+    run_id: str = ""
+    output: EnsembleOutput
+
+    def __init__(self, failure: Failure, problem: str | None = None, advice: str | None = None) -> None:
+        self.failure = failure
+        self.problem = redact(problem) if problem else str(failure)
+        self.advice = advice or self._advice or _ADVICE[failure.kind]
+        super().__init__(self.problem)
+
+    @property
+    def completed_outputs(self) -> list[TaskOutput]:
+        return self.output.completed_outputs
+
+    @property
+    def cause(self) -> str:
+        return f"Task {self.task_name!r} failed: {self.problem}"
+
+    @property
+    def can_degrade(self) -> bool:
+        """Whether a task's `fallback` or `optional` may cover this error."""
+        return self.failure.category is not Category.SEVERE
+
+    def __str__(self) -> str:
+        if not self.run_id:
+            return f"{self.problem}\nNext: {self.advice}."
+        saved = ", ".join(output.task_name for output in self.completed_outputs) or "no finished task yet"
+        return (
+            f"{self.cause}\nSaved: {saved}.\n"
+            f"Next: {self.advice}, then resume the run: ensemble.resume({self.run_id!r})."
+        )
+
+
+class _FinalError(TaskExecutionError):
+    """A limit that someone set on purpose, which no fallback may get around."""
+
+    @property
+    def can_degrade(self) -> bool:
+        return False
+
+
+class AgentExecutionError(TaskExecutionError):
+    """The model call failed for good."""
+
+
+class ToolExecutionError(TaskExecutionError):
+    """A tool or a handler failed, and no model could be told."""
+
+    def __init__(
+        self,
+        failure: Failure,
+        problem: str | None = None,
+        advice: str | None = None,
+        *,
+        tool_name: str,
+        tool_input: Mapping[str, Any] | str,
+    ) -> None:
+        super().__init__(failure, problem, advice)
+        self.tool_name = tool_name
+        self.tool_input = tool_input
+
+
+class OutcomeUnknownError(ToolExecutionError):
+    """A side effect may or may not have happened. A person has to settle the call."""
+
+
+class MaxIterationsExceededError(TaskExecutionError):
+    """The agent used up its turns, or kept making the same calls."""
+
+    _advice = "Sharpen the task or its tools, or raise max_iterations"
+
+    def __init__(self, problem: str, *, max_iterations: int, actual_iterations: int) -> None:
+        super().__init__(Failure(Kind.MALFORMED_OUTPUT, problem), problem)
+        self.max_iterations = max_iterations
+        self.actual_iterations = actual_iterations
+
+
+class OutputParsingError(TaskExecutionError):
+    """The output does not fit the task's `output_type`."""
+
+    _advice = "Describe the output more exactly, relax output_type, or use a stronger model"
+
+    def __init__(self, problem: str, *, raw_output: str) -> None:
+        super().__init__(Failure(Kind.MALFORMED_OUTPUT, problem), problem)
+        self.raw_output = raw_output
+
+
+class GuardrailViolationError(_FinalError):
+    """A guardrail blocked the task's input or output."""
+
+    _advice = "Change the task or the guardrail"
+
+    def __init__(self, violation: str, *, guardrail_type: Literal["input", "output"]) -> None:
+        problem = f"an {guardrail_type} guardrail blocked it: {violation}"
+        super().__init__(Failure(Kind.CONTENT_FILTER, problem), problem)
+        self.guardrail_type = guardrail_type
+        self.violation = redact(violation)
+
+
+class ConstraintViolationError(TaskExecutionError):
+    """The agent answered without calling a required delegate."""
+
+    _advice = "Say in the task when to delegate, or relax its constraints"
+
+    def __init__(self, violations: Sequence[str]) -> None:
+        problem = "; ".join(violations)
+        super().__init__(Failure(Kind.MALFORMED_OUTPUT, problem), problem)
+        self.violations = list(violations)
+
+
+class BudgetExceededError(_FinalError):
+    """The budget is spent, or can't be enforced."""
+
+    _advice = "Raise the budget"
+
+    def __init__(self, problem: str, advice: str | None = None) -> None:
+        super().__init__(Failure(Kind.QUOTA, problem, source="budget"), problem, advice)
+
+
+class ReviewTimeoutError(_FinalError):
+    """Nobody answered a review with `on_timeout="fail"` in time."""
+
+    _advice = "Find a reviewer"
+
+    def __init__(self) -> None:
+        problem = "nobody answered its review in time"
+        super().__init__(Failure(Kind.TIMEOUT, problem, source="review"), problem)
+
+
+class ParallelExecutionError(TaskExecutionError):
+    """Several tasks failed. `errors` holds each; the other fields are those of the first."""
+
+    def __init__(self, errors: Sequence[TaskExecutionError]) -> None:
+        first = errors[0]
+        advice = "; ".join(dict.fromkeys(error.advice for error in errors))
+        super().__init__(first.failure, first.problem, advice)
+        self.errors = list(errors)
+        self.task_name = first.task_name
+        self.task_description = first.task_description
+        self.agent_role = first.agent_role
+
+    @property
+    def cause(self) -> str:
+        return "\n".join(error.cause for error in self.errors)
+
+
+class StoreError(EnsembleError):
+    """The journal can't be read or written. If a run was under way, this holds what it had recorded."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+        self.run_id: str | None = None
+        self.completed_outputs: list[TaskOutput] = []
+
+
+class RunNotFoundError(StoreError):
+    """The store has no such run."""
+
+
+class RunBusyError(StoreError):
+    """Another owner is working on the run."""
+
+
+class RunMismatchError(StoreError):
+    """What was asked does not fit what the run has recorded."""
+
+
+class ReviewClosedError(StoreError):
+    """The review was already decided, has expired, or its run has ended."""

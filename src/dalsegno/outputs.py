@@ -1,0 +1,204 @@
+"""The records that a run hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from dalsegno.failures import Failure
+
+_N = TypeVar("_N", int, float)
+
+
+class ExitReason(StrEnum):
+    """Why a finished run ended."""
+
+    COMPLETED = "completed"
+    ERROR = "error"
+    USER_EXIT_EARLY = "user_exit_early"
+    TIMEOUT = "timeout"
+
+
+class Status(StrEnum):
+    """Where a run stands. Only a finished run has an exit reason."""
+
+    RUNNING = "running"
+    WAITING = "waiting"
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+
+
+class Action(StrEnum):
+    """What a reviewer can decide."""
+
+    APPROVE = "approve"
+    EDIT = "edit"
+    REVISE = "revise"
+    REJECT = "reject"
+    STOP = "stop"
+
+
+class Record:
+    """A dataclass that can be had as JSON data."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {f.name: _plain(getattr(self, f.name)) for f in fields(self)}  # type: ignore[arg-type]
+
+
+def _plain(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    if isinstance(value, Record | Failure):
+        return value.to_dict()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return to_jsonable_python(value, inf_nan_mode="null")
+
+
+@dataclass(frozen=True)
+class Usage(Record):
+    """What model calls consumed. `None` is unknown, and stays unknown in a sum. `cost` is in US dollars."""
+
+    model_calls: int = 0
+    input_tokens: int | None = 0
+    output_tokens: int | None = 0
+    cost: float | None = 0.0
+
+    @property
+    def total_tokens(self) -> int | None:
+        return _add(self.input_tokens, self.output_tokens)
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.model_calls + other.model_calls,
+            _add(self.input_tokens, other.input_tokens),
+            _add(self.output_tokens, other.output_tokens),
+            _add(self.cost, other.cost),
+        )
+
+
+def _add(a: _N | None, b: _N | None) -> _N | None:
+    return None if a is None or b is None else a + b
+
+
+@dataclass(frozen=True)
+class TaskOutput(Record):
+    """One task's result. `parsed` is the typed output or the handler's value, else `None`."""
+
+    task_name: str
+    raw: str
+    parsed: Any = None
+    agent_role: str | None = None
+    degraded: bool = False
+    recovery_path: list[str] = field(default_factory=list)
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class ReviewRequest(Record):
+    """A question for a person: about an `output`, or about a call of `tool_name` with `arguments`.
+
+    `actions` are the decisions that make sense here. `problem` says why the last edit was refused.
+    """
+
+    id: str
+    run_id: str
+    task_name: str
+    prompt: str
+    output: TaskOutput | None = None
+    tool_name: str | None = None
+    arguments: dict[str, Any] | None = None
+    deadline: datetime | None = None
+    actions: tuple[Action, ...] = tuple(Action)
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class UnsettledCall(Record):
+    """A side effect that may or may not have happened."""
+
+    id: str
+    task_name: str
+    tool_name: str
+    arguments: dict[str, Any]
+    idempotency_key: str
+    started_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnsembleOutput(Record):
+    """A run as it stands: how it ended, what it finished and what went wrong on the way.
+
+    Attributes:
+        raw: The final task's text; `None` unless the run is complete and that task has an output.
+        pending_outputs: Outputs that were made but not approved.
+        missing: Why each skipped, declined or failed optional task has no output.
+        failures: Every failure in order, the recovered ones too.
+        cause: Why the run is not complete.
+        next_step: What to do about it.
+        side_errors: Faults of listeners and reviewers in this process. They never change the ending.
+    """
+
+    run_id: str
+    pipeline: str
+    status: Status
+    exit_reason: ExitReason | None = None
+    degraded: bool = False
+    needs_human_review: bool = False
+    rolled_back: bool = False
+    raw: str | None = None
+    parsed: Any = None
+    completed_outputs: list[TaskOutput] = field(default_factory=list)
+    pending_outputs: list[TaskOutput] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+    usage: Usage = Usage()
+    cause: str | None = None
+    next_step: str | None = None
+    pending_reviews: list[ReviewRequest] = field(default_factory=list)
+    unsettled_calls: list[UnsettledCall] = field(default_factory=list)
+    side_errors: list[Failure] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.exit_reason is ExitReason.COMPLETED
+
+    def __getitem__(self, task_name: str) -> TaskOutput:
+        return Outputs(self.completed_outputs, self.missing)[task_name]
+
+    def __contains__(self, task_name: object) -> bool:
+        return any(output.task_name == task_name for output in self.completed_outputs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "is_complete": self.is_complete}
+
+
+class Outputs(dict[str, TaskOutput]):
+    """Finished tasks by name. Asking for any other says why it is not there."""
+
+    def __init__(self, outputs: list[TaskOutput], missing: Mapping[str, str]) -> None:
+        super().__init__((output.task_name, output) for output in outputs)
+        self._missing = missing
+
+    def __missing__(self, name: str) -> TaskOutput:
+        reason = self._missing.get(name, f"the finished tasks are {list(self)}")
+        raise KeyError(f"Task {name!r} has no output: {reason}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RollbackOutput(Record):
+    """What a rollback did, by tool name and newest first. Each failure's `source` is its tool."""
+
+    run_id: str
+    undone: list[str]
+    failures: list[Failure]
+    without_undo: list[str]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every undo that exists has run. `without_undo` lists the effects that have none."""
+        return not self.failures
