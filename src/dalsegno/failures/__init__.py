@@ -1,4 +1,22 @@
+"""What went wrong, said once and without secrets: `Failure`, the classifiers that make one, and redaction."""
+
+from dalsegno.failures.exceptions import Classifier, classify, is_control_signal, is_refusal
 from dalsegno.failures.failure import Category, EnsembleError, Failure, Kind
 from dalsegno.failures.redaction import redact
+from dalsegno.failures.responses import classify_response
+from dalsegno.failures.secrets import hiding, register_secret
 
-__all__ = ["Category", "EnsembleError", "Failure", "Kind", "redact"]
+__all__ = [
+    "Category",
+    "Classifier",
+    "EnsembleError",
+    "Failure",
+    "Kind",
+    "classify",
+    "classify_response",
+    "hiding",
+    "is_control_signal",
+    "is_refusal",
+    "redact",
+    "register_secret",
+]
