@@ -1,0 +1,175 @@
+"""The one ladder that every outside call climbs: detect, classify, retry, fall back, give up."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from dalsegno.failures import Category, Failure, is_control_signal
+from dalsegno.recovery.clock import current_clock
+from dalsegno.recovery.health import Health
+from dalsegno.recovery.threads import Overdue
+
+if TYPE_CHECKING:
+    from dalsegno.recovery.policy import Recovery
+
+T = TypeVar("T")
+
+
+class Move(StrEnum):
+    """What the ladder does about a failure."""
+
+    RETRY = "retry"
+    FALL_BACK = "fall_back"
+    SKIP = "skip"  # no request was made: another run has just seen this failure
+    GIVE_UP = "give_up"
+
+    def step(self, failure: Failure) -> str:
+        """This move as an entry of a `recovery_path`."""
+        return f"{self}:{failure.kind}"
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """A value, and what it took to get it. It is `degraded` if a fallback gave it."""
+
+    value: T
+    degraded: bool
+    failures: list[Failure]
+    recovery_path: list[str]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    failure: Failure
+    may_retry: bool = True
+    may_fall_back: bool = True
+
+
+class Rung(ABC, Generic[T]):
+    """One way to get the value: a model, a tool, a function."""
+
+    name: str
+    health: Health | None = None
+    per_minute: float | None = None
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Runs before each attempt. What it raises ends the climb, unclassified."""
+
+    @abstractmethod
+    async def attempt(self) -> T:
+        """Try once, within a timeout. What it raises is classified."""
+
+    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
+        """Narrow what may be done about a failure. The policy can only narrow it further."""
+        return Diagnosis(failure)
+
+
+class Ladder(Generic[T]):
+    """One call's way through its rungs. Subclasses hear of each failure in `report`."""
+
+    def __init__(self, recovery: Recovery) -> None:
+        self.recovery = recovery
+        self.failures: list[Failure] = []
+        self._path: list[str] = []
+        self._waited = 0.0
+        self._clock = current_clock()
+
+    def time_left(self) -> float:
+        """Seconds until a deadline that no wait should run into."""
+        return math.inf
+
+    async def report(self, rung: Rung[T], failure: Failure, move: Move, wait: float) -> None:
+        """Runs after each failure, before its move is made."""
+
+    async def climb(self, rungs: Sequence[Rung[T]]) -> Outcome[T]:
+        """Try each rung in turn.
+
+        A rung whose breaker is open goes to the back, not away: the breaker saves time, and never fails
+        a call that could have worked.
+
+        Raises:
+            Failure: The last one, when nothing helped.
+        """
+        ahead = deque(rungs if self.recovery.fall_back else rungs[:1])
+        passed_over: deque[Rung[T]] = deque()
+        while ahead or passed_over:
+            rung = (ahead or passed_over).popleft()
+            if ahead and (objection := self._objection(rung)):
+                await self._note(rung, objection, Move.SKIP)
+                passed_over.append(rung)
+                continue
+            result = await self._try(rung, is_last=not ahead and not passed_over, has_fallback=bool(ahead))
+            if isinstance(result, tuple):
+                return Outcome(result[0], rung is not rungs[0], self.failures, self._path)
+            if result is Move.GIVE_UP:
+                break
+        last = self.failures[-1].replace()
+        for earlier in dict.fromkeys(map(str, self.failures[:-1])):
+            last.add_note(f"Before that: {earlier}")
+        raise last
+
+    async def _try(self, rung: Rung[T], *, is_last: bool, has_fallback: bool) -> tuple[T] | Move:
+        """Attempt one rung until it gives a value, or the move that leaves it."""
+        health = rung.health if self.recovery.breaker else None
+        is_probe = has_fallback and health is not None and health.is_broken
+        attempt = overdue = 0
+        while True:
+            attempt += 1
+            await self._wait_for_turn(rung, health)
+            await rung.prepare()
+            try:
+                value = await rung.attempt()
+            except Exception as error:
+                if is_control_signal(error):
+                    raise
+                overdue += isinstance(error, Overdue)
+                diagnosis = rung.diagnose(error, self.recovery.classify(error).replace(source=rung.name))
+            else:
+                if health:
+                    health.succeeded()
+                return (value,)
+
+            failure = diagnosis.failure
+            if health:
+                health.failed(failure, self._clock.monotonic())
+            may_retry = diagnosis.may_retry and overdue < 2 and not is_probe
+            wait = self.recovery.delay(failure, attempt, self._waited) if may_retry else None
+            if wait is None or wait >= self.time_left():
+                hopeless = is_last or failure.category is Category.SEVERE or not diagnosis.may_fall_back
+                return await self._note(rung, failure, Move.GIVE_UP if hopeless else Move.FALL_BACK)
+            await self._note(rung, failure, Move.RETRY, wait)
+            await self._sleep(wait)
+
+    def _objection(self, rung: Rung[T]) -> Failure | None:
+        if not rung.health or not self.recovery.breaker:
+            return None
+        failure = rung.health.objection(self._clock.monotonic(), self._patience())
+        # Another run met that failure, and its text may quote that run's prompt.
+        return failure and Failure(
+            failure.kind, "Passed over: it failed this way just now.", source=rung.name
+        )
+
+    async def _wait_for_turn(self, rung: Rung[T], health: Health | None) -> None:
+        if health and 0 < (hold := health.hold(self._clock.monotonic())) <= self._patience():
+            await self._sleep(hold)
+        if rung.health and (queue := rung.health.reserve(self._clock.monotonic(), rung.per_minute)):
+            await self._clock.sleep(queue)  # the user's own pace is no part of `max_wait`
+
+    def _patience(self) -> float:
+        return min(self.recovery.patience(self._waited), self.time_left())
+
+    async def _sleep(self, seconds: float) -> None:
+        self._waited += seconds
+        await self._clock.sleep(seconds)
+
+    async def _note(self, rung: Rung[T], failure: Failure, move: Move, wait: float = 0) -> Move:
+        self.failures.append(failure)
+        self._path.append(move.step(failure))
+        await self.report(rung, failure, move, wait)
+        return move

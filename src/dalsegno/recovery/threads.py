@@ -1,0 +1,171 @@
+"""Crossings between sync and async code that can always be walked away from.
+
+Every thread here is a daemon, so code that hangs in one never keeps the process alive.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Overdue(TimeoutError):
+    """A call ran into the timeout that we set for it."""
+
+
+def spawn(function: Callable[[], T]) -> Future[T]:
+    """Call `function` in a thread of its own, with the caller's context variables."""
+    future: Future[T] = _pending()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return future
+
+
+async def result_of(future: Future[T], timeout: float | None = None) -> T:
+    """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
+
+    def wake(_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(woken.set)
+
+    future.add_done_callback(wake)
+    try:
+        async with asyncio.timeout(timeout):
+            await woken.wait()
+    except TimeoutError:
+        if not future.done():
+            raise Overdue(f"No answer within {timeout:g} s.") from None
+    return future.result()
+
+
+async def in_thread(function: Callable[..., T], *args: object) -> T:
+    return await result_of(spawn(partial(function, *args)))
+
+
+async def call_within(
+    function: Callable[[], Any], timeout: float | None, *, on_late: Callable[[Any], None] | None = None
+) -> Any:
+    """Call a sync or async function, and come back in time whatever it does.
+
+    An async function is cancelled when we stop waiting. A sync one can't be, so if it returns
+    after all, its value goes to `on_late`, in a thread.
+
+    Raises:
+        Overdue: After `timeout` seconds.
+    """
+    task = None
+    if inspect.iscoroutinefunction(function):
+        future: Future[Any] = _pending()
+        task = _start(function, future)
+    else:
+        future = spawn(function)
+    try:
+        value = await result_of(future, timeout)
+    except (Overdue, asyncio.CancelledError):
+        if task:
+            task.cancel()
+        if on_late:
+            future.add_done_callback(partial(_hand_over, on_late))
+        raise
+    if inspect.isawaitable(value):  # a lambda around an async function
+        return await call_within(partial(_awaited, value), timeout, on_late=on_late)
+    return value
+
+
+async def _awaited(value: Awaitable[T]) -> T:
+    return await value
+
+
+def _hand_over(on_late: Callable[[Any], None], future: Future[Any]) -> None:
+    if future.exception() is None and not inspect.isawaitable(future.result()):
+        spawn(partial(on_late, future.result()))
+
+
+def _pending() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _start(function: Callable[[], Awaitable[T]], future: Future[T]) -> asyncio.Task[None]:
+    """Run as a task whose every ending, `SystemExit` too, goes to `future` and spares the loop."""
+
+    async def work() -> None:
+        try:
+            future.set_result(await function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    return asyncio.create_task(work())
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return spawn(partial(fn, *args, **kwargs))
+
+
+class _Portal:
+    """An event loop in a thread of its own, so it makes no difference whether the caller has one."""
+
+    def __enter__(self) -> Self:
+        ready: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
+
+        async def serve() -> None:
+            loop, closing = asyncio.get_running_loop(), asyncio.Event()
+            loop.set_default_executor(_DaemonExecutor())
+            ready.set_result((loop, closing))
+            await closing.wait()
+
+        self._served = spawn(lambda: asyncio.run(serve()))
+        self._loop, self._closing = ready.result()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        wait([self._served], timeout=0.25)  # long enough to close connections, not to wait for a stuck task
+
+    def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await `function()` on the loop. Ctrl-C cancels it, and lets it clean up before going on."""
+        future: Future[T] = _pending()
+        tasks: list[asyncio.Task[None]] = []
+        self._loop.call_soon_threadsafe(lambda: tasks.append(_start(function, future)))
+        try:
+            while not wait([future], timeout=0.5).done:  # on Windows only a timed wait notices Ctrl-C
+                pass
+        except BaseException:
+            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            wait([future], timeout=10)
+            raise
+        return future.result()
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end from sync code, also inside a running loop (Jupyter)."""
+    with _Portal() as portal:
+        return portal.call(lambda: coroutine)
+
+
+def iterate_sync(source: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    """Iterate from sync code. Tasks that `source` started go on while the caller's loop body runs."""
+    with _Portal() as portal:
+        try:
+            while True:
+                yield portal.call(source.__anext__)
+        except StopAsyncIteration:
+            return
+        finally:
+            portal.call(source.aclose)
