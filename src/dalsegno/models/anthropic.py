@@ -1,0 +1,221 @@
+"""Anthropic's Messages format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
+from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
+from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.finishes import read_finish
+from dalsegno.models.history import portable, with_distinct_ids
+from dalsegno.models.pricing import Tokens
+from dalsegno.models.schemas import SchemaMode, express
+
+DEFAULT_MAX_TOKENS = 16_000
+
+_CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_THINKING = ("thinking", "redacted_thinking")
+_NO_SCHEMA_MODEL = re.compile(r"claude-3|claude-(opus|sonnet)-4($|-[01]\b|[-@]2025)")
+_OPENAI_SETTINGS = (
+    *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs", "seed", "n"),
+    *("parallel_tool_calls", "reasoning_effort", "verbosity", "response_format", "store", "user"),
+)
+
+
+class AnthropicModel(Adapter):
+    """A model at Anthropic, or at any server that speaks its Messages API. Needs the `anthropic` extra.
+
+    Args:
+        name: The provider's name for the model.
+        base_url: The address, without `/v1`. Default: `$ANTHROPIC_BASE_URL`, else Anthropic's.
+        api_key: Default: `$ANTHROPIC_API_KEY` or `$ANTHROPIC_AUTH_TOKEN`, unless `base_url` is some
+            other address.
+        timeout: Seconds after which one request is given up.
+        requests_per_minute: A pace that all runs in this process keep together.
+        price: US dollars per million input and output tokens. Default: the price in genai-prices.
+    """
+
+    provider = Provider(
+        id="anthropic",
+        client_class="AsyncAnthropic",
+        default_url="https://api.anthropic.com",
+        path="/v1/messages",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    )
+
+    def _write(self, request: Request, settings: Json, connection: Connection) -> Json:
+        body: Json = _respell(settings) | {"model": self.model_id}
+        body.setdefault("max_tokens", self._default_max_tokens(body))
+        if request.system.strip():
+            body["system"] = request.system
+        if not request.tools:
+            body.pop("tool_choice", None)
+        if tools := request.tools or request.withheld_tools:
+            body["tools"] = [_tool(tool) for tool in tools]
+            if not request.tools:
+                body["tool_choice"] = {"type": "none"}
+        history = portable(request.messages, valid_id=_CALL_ID, origin=self._origin(connection))
+        body["messages"] = list(_turns(history, _Prefix(body)))
+        if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(body["messages"]):
+            del body["thinking"]
+        if output := express(request.output_schema, self._schema_mode(connection), has_tools=bool(tools)):
+            mode = {"format": {"type": "json_schema", "schema": output.schema}}
+            body["output_config"] = mode | as_object(body.get("output_config"))
+        return body
+
+    def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
+        content = body.get("content")
+        if not isinstance(content, list) and not body.get("stop_reason"):
+            raise NotAReplyError(body)
+        blocks = [as_object(block) for block in content] if isinstance(content, list) else []
+        calls = with_distinct_ids(_read_call(block) for block in blocks if block.get("type") == "tool_use")
+        finish, detail = read_finish(body.get("stop_reason"), has_calls=bool(calls))
+        if finish is Finish.FILTERED and (why := as_object(body.get("stop_details")).get("explanation")):
+            detail = f"{detail}: {why}"
+        data = None
+        if any(block.get("type") in _THINKING for block in blocks):
+            prefix = _Prefix(sent, *sent["messages"]).digest
+            data = {"origin": self._origin(connection), "prefix": prefix, "layout": list(_layout(blocks))}
+        return Reply(
+            text="".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
+            tool_calls=calls,
+            finish=finish,
+            detail=detail,
+            provider_data=data,
+        )
+
+    def _count(self, usage: Json) -> Tokens:
+        fresh, output = as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
+        read = as_count(usage.get("cache_read_input_tokens")) or 0
+        written = as_count(usage.get("cache_creation_input_tokens")) or 0
+        if fresh is None or not fresh + read + written:
+            return Tokens(None, output or None)
+        for_an_hour = as_count(as_object(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
+        return Tokens(fresh + read + written, output, read, written, min(for_an_hour, written))
+
+    def _default_max_tokens(self, settings: Json) -> int:
+        room = 4096 if "claude-3" in self.model_id else DEFAULT_MAX_TOKENS
+        return room + (as_count(as_object(settings.get("thinking")).get("budget_tokens")) or 0)
+
+    def _schema_mode(self, connection: Connection) -> SchemaMode | None:
+        if "claude" not in self.model_id:
+            return SchemaMode() if connection.is_self_hosted else None
+        if _NO_SCHEMA_MODEL.search(self.model_id):
+            return None
+        return SchemaMode(with_tools=True, max_optional=24, max_unions=16)
+
+
+class _Prefix:
+    """A running digest of the system prompt, the tools and the turns so far.
+
+    A thinking block is signed together with all that came before it, and is refused if any of that has
+    changed: when a result was clipped, say, or a tool was edited before a resume.
+    """
+
+    def __init__(self, body: Json, *turns: Json) -> None:
+        self._hash = hashlib.sha256()
+        self._pending: list[object] = [body.get("system"), body.get("tools"), *turns]
+
+    def add(self, turn: Json) -> None:
+        self._pending.append(turn)
+
+    @property
+    def digest(self) -> str:
+        for part in self._pending:
+            self._hash.update(json.dumps(part, default=str).encode())
+        self._pending.clear()
+        return self._hash.hexdigest()[:16]
+
+
+def _respell(settings: Json) -> Json:
+    """An agent's settings go to its fallbacks too, so each adapter takes either format's spelling."""
+    spellings = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
+    body = {spellings.get(name, name): v for name, v in settings.items() if name not in _OPENAI_SETTINGS}
+    if isinstance(body.get("stop_sequences"), str):
+        body["stop_sequences"] = [body["stop_sequences"]]
+    if isinstance(choice := body.get("tool_choice"), str):
+        body["tool_choice"] = {"type": "any" if choice == "required" else choice}
+    return body
+
+
+def _tool(tool: ToolSchema) -> Json:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+def _turns(history: list[Message], prefix: _Prefix) -> Iterator[Json]:
+    """Alternating turns. Tool results, and any user text after them, make one user turn."""
+    for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
+        if is_assistant:
+            turn = {"role": "assistant", "content": [b for m in messages for b in _assistant(m, prefix)]}
+        else:
+            turn = {"role": "user", "content": [_user_block(message) for message in messages]}
+        prefix.add(turn)
+        yield turn
+
+
+def _user_block(message: Message) -> Json:
+    if message.role == "user":
+        return {"type": "text", "text": message.text}
+    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.text}
+    return {**result, "is_error": True} if message.is_error else result
+
+
+def _layout(blocks: list[Json]) -> Iterator[Json]:
+    """A reply's thinking blocks in their places. The text and the calls are stored elsewhere."""
+    for block in blocks:
+        if block.get("type") in _THINKING:
+            yield block
+        elif block.get("type") == "text":
+            yield {"type": "text", "length": len(as_text(block.get("text")))}
+        elif block.get("type") == "tool_use":
+            yield {"type": "tool_use"}
+
+
+def _assistant(message: Message, prefix: _Prefix) -> Iterator[Json]:
+    text, calls = message.text, [_write_call(call) for call in message.tool_calls]
+    if message.provider_data and message.provider_data["prefix"] == prefix.digest:
+        layout = message.provider_data["layout"]
+        if sum(slot.get("length", 0) for slot in layout) != len(text):  # the text has been edited
+            layout = [slot for slot in layout if slot["type"] in _THINKING]
+        for slot in layout:
+            if slot["type"] == "text":
+                piece, text = text[: slot["length"]], text[slot["length"] :]
+                yield from _text_block(piece)
+            elif slot["type"] != "tool_use":
+                yield slot
+            elif calls:
+                yield calls.pop(0)
+    yield from _text_block(text)
+    yield from calls
+
+
+def _text_block(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}] if text.strip() else []
+
+
+def _write_call(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+
+
+def _read_call(block: Json) -> ToolCall:
+    arguments = block.get("input")
+    if not isinstance(arguments, str):
+        arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+    return ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments or "{}")
+
+
+def _lacks_thinking(turns: list[Json]) -> bool:
+    """Whether the tool loop under way began with no thinking block. Manual thinking can't join it."""
+    opener = None
+    for turn in turns:
+        first = turn["content"][0]["type"]
+        if turn["role"] == "assistant":
+            opener = opener or first
+        elif first != "tool_result":
+            opener = None
+    return opener is not None and opener not in _THINKING

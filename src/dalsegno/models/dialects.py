@@ -1,0 +1,82 @@
+"""How the servers that speak Chat Completions differ.
+
+The address says whose API it is. The model's name says the rest, since gateways and local servers pass
+on the rules of the model behind them.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dalsegno.models.connection import Connection
+from dalsegno.models.schemas import BOUNDS, SchemaMode
+
+_OPENAI_HOSTS = ("openai.com", "openai.azure.com", "cognitiveservices.azure.com")
+_SCHEMA_HOSTS = ("googleapis.com", "mistral.ai", "x.ai", "openrouter.ai", "fireworks.ai")
+
+_OPENAI_MODEL = re.compile(r"gpt-\d|o\d(-|$)")
+_OPENAI_REASONER = re.compile(r"gpt-([5-9]|\d\d(?!-turbo))|o\d(-|$)")
+_MISTRAL_MODEL = re.compile(r"(mi|magi|code|dev|mini)stral|[mp]ixtral")
+_NO_SCHEMA_MODEL = re.compile(r"deepseek|^gpt-3|^gpt-4(-|$)|^gpt-4o-2024-05|^o1-(mini|preview)|^chatgpt")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One server's rules.
+
+    Attributes:
+        is_openai: OpenAI's own API, which refuses any field that it does not know.
+        lists_withheld_tools: Withheld tools are sent with `tool_choice="none"`. Elsewhere they are left
+            out, because some servers ignore `tool_choice`.
+        answers_tool_results: An assistant turn must stand between a tool result and a user turn.
+        signs_calls: The first call of each turn must have a thought signature.
+        needs_reasoning: Each assistant turn must have `reasoning_content`.
+    """
+
+    is_openai: bool
+    max_tokens_field: str
+    call_id: re.Pattern[str]
+    schema_mode: SchemaMode | None
+    lists_withheld_tools: bool
+    answers_tool_results: bool
+    signs_calls: bool
+    needs_reasoning: bool
+
+
+@lru_cache(maxsize=256)
+def dialect_of(connection: Connection, model: str) -> Dialect:
+    model = model.lower()
+    is_mistral = connection.is_at("mistral.ai") or bool(_MISTRAL_MODEL.search(model))
+    is_openai = connection.is_at(*_OPENAI_HOSTS) and not is_mistral and "deepseek" not in model
+    counts_reasoning = is_openai or _OPENAI_REASONER.match(model)
+    return Dialect(
+        is_openai=is_openai,
+        max_tokens_field="max_completion_tokens" if counts_reasoning else "max_tokens",
+        call_id=re.compile(r"[a-zA-Z0-9]{9}" if is_mistral else _call_id_pattern(model)),
+        schema_mode=_schema_mode(connection, model, is_openai),
+        lists_withheld_tools=is_openai or "claude" in model,
+        answers_tool_results=is_mistral,
+        signs_calls=model.startswith("gemini") or ("gemini" in model and connection.is_at("googleapis.com")),
+        needs_reasoning=connection.is_at("deepseek.com", "moonshot.ai", "moonshot.cn")
+        or (model.startswith("deepseek") and connection.is_self_hosted),
+    )
+
+
+def _call_id_pattern(model: str) -> str:
+    return r"[a-zA-Z0-9_-]{1,40}" if "claude" in model else r"[!-~]{1,40}"
+
+
+def _schema_mode(connection: Connection, model: str, is_openai: bool) -> SchemaMode | None:
+    # A mode that is left off costs a correction at worst, and one that is refused costs the call.
+    # So an unknown provider is taken to have none.
+    if _NO_SCHEMA_MODEL.search(model):
+        return None
+    if is_openai or _OPENAI_MODEL.match(model):
+        return SchemaMode(with_tools=True, keywords=frozenset() if model.startswith("ft:") else BOUNDS)
+    if "claude" in model:
+        return None
+    if connection.is_self_hosted:
+        return SchemaMode(keywords=BOUNDS | {"minLength", "maxLength"})
+    if connection.is_at(*_SCHEMA_HOSTS) or (connection.is_at("groq.com") and "gpt-oss" in model):
+        return SchemaMode()
+    return None

@@ -1,0 +1,91 @@
+"""Make a conversation fit for a provider that may not have written it.
+
+Each repair depends only on the messages up to it, so a longer history starts as the shorter one did.
+Prompt caches and signed thinking rely on that.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+from typing import Any, NoReturn
+
+from dalsegno.models.base import Message, ToolCall
+
+BLANK = "(empty)"
+
+_ANY_ID = re.compile(r".+")
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+def portable(messages: Iterable[Message], *, valid_id: re.Pattern[str], origin: str) -> list[Message]:
+    """The history with no blank text, no two user turns in a row and only well-formed calls.
+
+    Only the `provider_data` marked with `origin` is kept.
+    """
+    history: list[Message] = []
+    used: set[str] = set()
+    renamed: dict[str, deque[str]] = defaultdict(deque)
+    for message in messages:
+        if not message.text.strip():
+            message = replace(message, text="" if message.tool_calls else BLANK)
+        if message.role == "assistant":
+            calls = [_well_formed(call, _claim(call.id, valid_id, used)) for call in message.tool_calls]
+            renamed.clear()
+            for old, new in zip(message.tool_calls, calls, strict=True):
+                renamed[old.id].append(new.id)
+            data = message.provider_data or {}
+            own = data if data.get("origin") == origin else None
+            message = Message("assistant", message.text, tuple(calls), provider_data=own)
+        elif message.role == "tool":
+            if ids := renamed[message.tool_call_id or ""]:
+                message = Message("tool", message.text, (), ids.popleft(), message.is_error)
+        elif history and history[-1].role == "user":
+            message = Message("user", f"{history.pop().text}\n\n{message.text}")
+        history.append(message)
+    return history
+
+
+def with_distinct_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    """A reply's calls, each with an id of its own. Some servers give none, or the same to all."""
+    used: set[str] = set()
+    return tuple(replace(call, id=_claim(call.id, _ANY_ID, used)) for call in calls)
+
+
+def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
+    # Nine letters and digits are the one shape that every provider accepts.
+    spares = (hashlib.sha256(b"%d" % n).hexdigest()[:9] for n in count(len(used)))
+    if wanted in used or not valid.fullmatch(wanted):
+        wanted = next(spare for spare in spares if spare not in used)
+    used.add(wanted)
+    return wanted
+
+
+def _well_formed(call: ToolCall, id: str) -> ToolCall:
+    name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"
+    arguments = call.arguments.strip() or "{}"
+    if not _is_object(arguments):
+        # Wrapped and not dropped, so that the model can see what it is being corrected for.
+        arguments = json.dumps({"invalid_arguments": arguments}, ensure_ascii=False)
+    return ToolCall(id, name, arguments)
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _finite(text: str) -> Any:
+    return _not_json(text) if abs(float(text)) == float("inf") else float(text)
+
+
+_STRICT = json.JSONDecoder(parse_constant=_not_json, parse_float=_finite)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(_STRICT.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False

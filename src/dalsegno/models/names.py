@@ -1,0 +1,30 @@
+"""From "provider:NAME" to a model."""
+
+from dalsegno.errors import ValidationError
+from dalsegno.models.adapter import Adapter
+from dalsegno.models.anthropic import AnthropicModel
+from dalsegno.models.base import Model
+from dalsegno.models.openai import OpenAIModel
+
+_ADAPTERS: dict[str, type[Adapter]] = {"openai": OpenAIModel, "anthropic": AnthropicModel}
+
+
+def resolve_model(model: str | Model) -> Model:
+    """The model that "openai:NAME" or "anthropic:NAME" stands for. A `Model` is returned as it is."""
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, str):
+        raise ValidationError(
+            'A model is "openai:NAME", "anthropic:NAME" or an instance of dalsegno.models.Model, '
+            f"not {type(model).__name__}."
+        )
+    provider, _, name = (part.strip() for part in model.partition(":"))
+    if provider in _ADAPTERS and name:
+        return _ADAPTERS[provider](name)
+    if provider.startswith(("claude", "gpt")):
+        guess = "anthropic" if provider.startswith("claude") else "openai"
+        raise ValidationError(f'The model {model!r} names no provider. Write "{guess}:{model}".')
+    raise ValidationError(
+        f'{model!r} is not a model. Write "openai:NAME" or "anthropic:NAME", or for any other '
+        "provider or a local server, pass dalsegno.models.OpenAIModel(NAME, base_url=..., api_key=...)."
+    )

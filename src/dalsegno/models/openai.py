@@ -1,0 +1,181 @@
+"""The Chat Completions format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
+from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
+from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.dialects import Dialect, dialect_of
+from dalsegno.models.finishes import known_finish, read_finish
+from dalsegno.models.history import portable, with_distinct_ids
+from dalsegno.models.pricing import Tokens
+from dalsegno.models.schemas import express
+
+_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
+_ANTHROPIC_SETTINGS = ("thinking", "top_k", "output_config", "cache_control")
+# What Google documents for a call that Gemini did not make.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class OpenAIModel(Adapter):
+    """A model at OpenAI, or at any server that speaks Chat Completions.
+
+    Args:
+        name: The provider's name for the model.
+        base_url: The address, with its `/v1`. Default: `$OPENAI_BASE_URL`, else OpenAI's.
+        api_key: Default: `$OPENAI_API_KEY`, unless `base_url` is some other address.
+        timeout: Seconds after which one request is given up.
+        requests_per_minute: A pace that all runs in this process keep together.
+        price: US dollars per million input and output tokens. Default: the price in genai-prices.
+    """
+
+    provider = Provider(
+        id="openai",
+        client_class="AsyncOpenAI",
+        default_url="https://api.openai.com/v1",
+        path="/chat/completions",
+        key_variables=("OPENAI_API_KEY",),
+        account_headers=("OpenAI-Organization", "OpenAI-Project"),
+    )
+
+    def _write(self, request: Request, settings: Json, connection: Connection) -> Json:
+        dialect = dialect_of(connection, self.model_id)
+        history = portable(request.messages, valid_id=dialect.call_id, origin=self._origin(connection))
+        body = _respell(settings, dialect)
+        body |= {"model": self.model_id, "messages": list(_messages(request.system, history, dialect))}
+        if request.tools:
+            body["tools"] = [_tool(tool) for tool in request.tools]
+        elif request.withheld_tools and dialect.lists_withheld_tools:
+            body |= {"tools": [_tool(tool) for tool in request.withheld_tools], "tool_choice": "none"}
+        else:
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
+        if output := express(request.output_schema, dialect.schema_mode, has_tools="tools" in body):
+            # Strict mode has no optional properties, and to require one would override its default.
+            schema = {"name": "output", "schema": output.schema, "strict": output.all_required}
+            body.setdefault("response_format", {"type": "json_schema", "json_schema": schema})
+        return body
+
+    def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
+        choices = body.get("choices")
+        choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
+        if choice.get("error"):
+            raise NotAReplyError({"error": choice["error"]})
+        if not isinstance(choice.get("message"), dict) and not choice.get("finish_reason"):
+            raise NotAReplyError(body)
+        message = as_object(choice.get("message"))
+        calls = [as_object(call) for call in _as_list(message.get("tool_calls"))]
+        finish, detail = _finish(choice, message, has_calls=bool(calls))
+        kept = _to_return(message, calls)
+        return Reply(
+            text=_parts(message.get("content"), "text"),
+            tool_calls=with_distinct_ids(map(_read_call, calls)),
+            finish=finish,
+            detail=detail,
+            provider_data={"origin": self._origin(connection), **kept} if kept else None,
+        )
+
+    def _count(self, usage: Json) -> Tokens:
+        prompt, completion = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
+        if not prompt:  # no prompt is empty: zeros are a gateway's way of not knowing
+            return Tokens(None, completion or None)
+        if (total := as_count(usage.get("total_tokens"))) and total > prompt + (completion or 0):
+            completion = total - prompt  # Gemini and xAI count reasoning in the total alone
+        details = as_object(usage.get("prompt_tokens_details"))
+        read = as_count(details.get("cached_tokens")) or as_count(usage.get("prompt_cache_hit_tokens")) or 0
+        read = min(read, prompt)
+        written = min(as_count(details.get("cache_write_tokens")) or 0, prompt - read)
+        return Tokens(prompt, completion, read, written)
+
+
+def _respell(settings: Json, dialect: Dialect) -> Json:
+    """An agent's settings go to its fallbacks too, so each adapter takes either format's spelling."""
+    spellings = {
+        "max_tokens": dialect.max_tokens_field,
+        "max_completion_tokens": dialect.max_tokens_field,
+        "stop_sequences": "stop",
+    }
+    foreign = _ANTHROPIC_SETTINGS if dialect.is_openai else ()
+    return {spellings.get(name, name): value for name, value in settings.items() if name not in foreign}
+
+
+def _tool(tool: ToolSchema) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _messages(system: str, history: list[Message], dialect: Dialect) -> Iterator[Json]:
+    if system.strip():
+        yield {"role": "system", "content": system}
+    previous = None
+    for message in history:
+        if message.role == "assistant":
+            yield _assistant(message, dialect)
+        elif message.role == "tool":
+            yield {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
+        else:
+            if previous == "tool" and dialect.answers_tool_results:
+                yield {"role": "assistant", "content": "Noted."}
+            yield {"role": "user", "content": message.text}
+        previous = message.role
+
+
+def _assistant(message: Message, dialect: Dialect) -> Json:
+    kept = message.provider_data or {}
+    turn: Json = {"role": "assistant", "content": message.text or None, **kept.get("message", {})}
+    if dialect.needs_reasoning:
+        turn.setdefault("reasoning_content", " ")
+    if message.tool_calls:
+        calls = turn["tool_calls"] = [_write_call(call) for call in message.tool_calls]
+        for call, extra in zip(calls, kept.get("calls", ()), strict=False):
+            if extra:
+                call["extra_content"] = extra
+        if dialect.signs_calls:
+            calls[0].setdefault("extra_content", _UNSIGNED)
+    return turn
+
+
+def _write_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _read_call(call: Json) -> ToolCall:
+    function = as_object(call.get("function"))
+    arguments = function.get("arguments")
+    if arguments is None or arguments == "":
+        arguments = "{}"
+    elif not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(as_text(call.get("id")), as_text(function.get("name")), arguments)
+
+
+def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, str]:
+    if refusal := as_text(message.get("refusal")) or _parts(_as_list(message.get("content")), "refusal"):
+        return Finish.FILTERED, f"refusal: {refusal}"
+    # OpenRouter reports as "stop" some endings that the provider behind it calls flawed.
+    native = choice.get("native_finish_reason")
+    reason = choice.get("finish_reason") if known_finish(native) in (None, Finish.COMPLETE) else native
+    return read_finish(reason, has_calls=has_calls)
+
+
+def _to_return(message: Json, calls: list[Json]) -> Json:
+    """What the provider needs back with this turn."""
+    kept: Json = {}
+    if fields := {name: message[name] for name in _RETURNED_FIELDS if message.get(name) is not None}:
+        kept["message"] = fields
+    if any(extras := [call.get("extra_content") for call in calls]):
+        kept["calls"] = extras
+    return kept
+
+
+def _parts(content: object, kind: str) -> str:
+    """Content is a string, or a list of typed parts among which there may be thinking."""
+    parts = [as_object(part) for part in _as_list(content)]
+    return as_text(content) or "".join(as_text(part.get(kind)) for part in parts if part.get("type") == kind)
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,83 @@
+"""What a reply cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from dalsegno.errors import ValidationError
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One reply's tokens. The cache counts are parts of `input`, and reasoning is a part of `output`."""
+
+    input: int | None
+    output: int | None
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0  # a part of `cache_write`
+
+
+Tariff = Callable[[Tokens], float | None]
+
+
+@dataclass(frozen=True)
+class Price:
+    """US dollars per million tokens. Tokens read from a cache cost `input` unless `cached_input` is set."""
+
+    input: float
+    output: float
+    cached_input: float | None = None
+
+    def __post_init__(self) -> None:
+        rates = [self.input, self.output, 0 if self.cached_input is None else self.cached_input]
+        if not all(is_number(rate) and rate >= 0 for rate in rates):
+            raise ValidationError(f"A price is US dollars per million tokens, 0 or more, not {self!r}.")
+
+    def cost(self, tokens: Tokens) -> float | None:
+        if tokens.input is None or tokens.output is None:
+            return None
+        cached_rate = self.input if self.cached_input is None else self.cached_input
+        fresh = tokens.input - tokens.cache_read
+        return (fresh * self.input + tokens.cache_read * cached_rate + tokens.output * self.output) / 1e6
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@lru_cache(maxsize=256)
+def listed_tariff(model: str, url: str, provider: str) -> Tariff | None:
+    """The model's prices in genai-prices: those of the provider at `url`, else those of `provider`."""
+    import genai_prices
+
+    places: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": provider}]
+    for place in places:
+        try:
+            genai_prices.calc_price(genai_prices.Usage(input_tokens=1, output_tokens=1), model, **place)
+        except LookupError:
+            continue
+        return partial(_listed_cost, model, place)
+    return None
+
+
+def _listed_cost(model: str, place: dict[str, Any], tokens: Tokens) -> float | None:
+    import genai_prices
+
+    if tokens.input is None or tokens.output is None:
+        return None
+    try:
+        usage = genai_prices.Usage(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+            cache_write_1h_tokens=tokens.cache_write_1h,
+        )
+        return float(genai_prices.calc_price(usage, model, **place).total_price)
+    except (LookupError, ValueError):
+        return None  # counts that don't add up must not lose a reply that was paid for

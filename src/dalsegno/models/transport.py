@@ -1,0 +1,127 @@
+"""One request through an official SDK, from whichever event loop is running.
+
+A socket belongs to the loop that opened it, and each `run()` has a fresh loop. So the SDK clients are kept
+by loop, not by model, and hold no key: each request brings its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import ssl
+from collections.abc import AsyncGenerator, Mapping
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+from dalsegno.extras import require
+from dalsegno.failures import Failure, Kind
+from dalsegno.models.connection import Connection, Provider
+
+if TYPE_CHECKING:
+    import httpx2
+
+CONNECT_TIMEOUT = 10
+
+
+def load_sdk(provider: Provider) -> ModuleType:
+    """Do the slow work that comes before a first request."""
+    sdk = require(provider.id, extra=provider.id)
+    _ssl_context()
+    return sdk
+
+
+async def post(
+    connection: Connection, body: Mapping[str, Any], *, headers: Mapping[str, str], timeout: float
+) -> httpx2.Response:
+    """Send `body` once. The SDK raises on any status but 2xx."""
+    import httpx2
+
+    sdk = load_sdk(connection.provider)
+    client = await _client_for(connection)
+    options = {
+        "headers": {
+            **dict.fromkeys(connection.withheld_headers, sdk.omit),
+            "Content-Type": "application/json",
+            "Authorization": f"Bearer {connection.key}" if connection.key else sdk.omit,
+            **headers,
+        },
+        "timeout": httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
+    }
+    response: httpx2.Response = await client.post(
+        connection.provider.path, cast_to=httpx2.Response, content=_encode(body), options=options
+    )
+    return response
+
+
+def _encode(body: Mapping[str, Any]) -> bytes:
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        # Providers refuse a lone surrogate even when it is escaped. This turns each into U+FFFD.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+class _LoopClients:
+    """The clients of one loop, by provider and address."""
+
+    def __init__(self) -> None:
+        self.clients: dict[tuple[str, str], Any] = {}
+        self.lifetime = self._live()
+
+    async def _live(self) -> AsyncGenerator[None]:
+        # A loop has no shutdown hook, but `asyncio.run` finalises the generators that were started on it.
+        loop = asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            _by_loop.pop(loop, None)
+            for client in self.clients.values():
+                await client.close()
+
+
+_by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
+
+
+async def _client_for(connection: Connection) -> Any:
+    loop = asyncio.get_running_loop()
+    if loop not in _by_loop:
+        for other in _by_loop.copy():
+            if other.is_closed():  # by hand, with its generators left as they were
+                _by_loop.pop(other, None)
+        _by_loop[loop] = _LoopClients()
+        await anext(_by_loop[loop].lifetime)
+    clients = _by_loop[loop].clients
+    key = connection.provider.id, connection.url
+    if key not in clients:
+        clients[key] = _new_client(connection)
+    return clients[key]
+
+
+def _new_client(connection: Connection) -> Any:
+    sdk = load_sdk(connection.provider)
+    http_client = sdk.DefaultAsyncHttpxClient(
+        verify=_ssl_context(),
+        follow_redirects=False,  # a redirect would take the prompt, and maybe the key, somewhere else
+        trust_env=not connection.is_loopback,  # no proxy can reach this machine's loopback
+    )
+    return getattr(sdk, connection.provider.client_class)(
+        api_key="per-request",  # without one, the SDK goes looking for credentials
+        base_url=connection.parts._replace(query="").geturl(),
+        default_query=dict(parse_qsl(connection.parts.query)),
+        max_retries=0,
+        http_client=http_client,
+    )
+
+
+@cache
+def _ssl_context() -> ssl.SSLContext:
+    """Loading the certificates is nearly all that a new client costs, so it is done once."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
