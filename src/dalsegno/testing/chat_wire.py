@@ -1,0 +1,141 @@
+"""The server's side of Chat Completions. The model's name adds the rules of Gemini, DeepSeek or Mistral."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import pairwise
+from typing import Any
+
+from dalsegno.failures import Kind
+from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
+from dalsegno.testing.script import HttpReply
+from dalsegno.testing.wire import Json, Wire, insist, sign
+
+_ERRORS = {
+    Kind.RATE_LIMIT: (429, "rate_limit_exceeded", "Rate limit reached for requests."),
+    Kind.OVERLOADED: (503, "server_is_overloaded", "The server is overloaded."),
+    Kind.QUOTA: (429, "insufficient_quota", "You exceeded your current quota."),
+    Kind.AUTH: (401, "invalid_api_key", "Incorrect API key provided."),
+    Kind.UNAVAILABLE: (501, "not_implemented", "This server does not offer the service."),
+    Kind.NOT_FOUND: (404, "model_not_found", "The model does not exist."),
+    Kind.BAD_REQUEST: (400, "invalid_value", ""),
+    Kind.CONTEXT_OVERFLOW: (400, "context_length_exceeded", "The maximum context length was exceeded."),
+}
+_TYPES = {
+    "rate_limit_exceeded": "requests",
+    "server_is_overloaded": "server_error",
+    "insufficient_quota": "insufficient_quota",
+    "not_implemented": "server_error",
+}
+_FINISHES = {
+    Finish.TRUNCATED: "length",
+    Finish.FILTERED: "content_filter",
+    Finish.MALFORMED: "malformed_function_call",
+    Finish.OVERLOADED: "insufficient_system_resource",
+}
+_NOT_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format")
+
+
+class ChatWire(Wire):
+    errors = _ERRORS
+
+    def read(self, body: Json) -> Request:
+        system = [turn for turn in body["messages"] if turn["role"] in ("system", "developer")]
+        turns = [turn for turn in body["messages"] if turn["role"] not in ("system", "developer")]
+        _check(body, turns)
+        functions = [tool["function"] for tool in body.get("tools", ())]
+        tools = tuple(ToolSchema(f["name"], f.get("description", ""), f["parameters"]) for f in functions)
+        withheld = body.get("tool_choice") == "none"
+        settings = {name: value for name, value in body.items() if name not in _NOT_SETTINGS}
+        if "max_completion_tokens" in settings:
+            settings["max_tokens"] = settings.pop("max_completion_tokens")
+        return Request(
+            system="\n\n".join(_text(turn["content"]) for turn in system),
+            messages=tuple(map(_message, turns)),
+            tools=() if withheld else tools,
+            withheld_tools=tools if withheld else (),
+            output_schema=body.get("response_format", {}).get("json_schema", {}).get("schema"),
+            settings=settings,
+        )
+
+    def reply(self, reply: Reply, body: Json) -> HttpReply:
+        message: Json = {"role": "assistant", "content": reply.text or None, "refusal": None}
+        if reply.tool_calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                for c in reply.tool_calls
+            ]
+            if body["model"].startswith("gemini"):
+                signature = {"thought_signature": sign(body["model"])}
+                message["tool_calls"][0]["extra_content"] = {"google": signature}
+        if body["model"].startswith("deepseek"):
+            message["reasoning_content"] = "Let me think."
+        reason = _FINISHES.get(reply.finish, "tool_calls" if reply.tool_calls else "stop")
+        answer = {"id": "chatcmpl-scripted", "object": "chat.completion", "created": 0}
+        answer |= {
+            "model": body["model"],
+            "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+        }
+        if reply.usage.total_tokens is not None:
+            answer["usage"] = {
+                "prompt_tokens": reply.usage.input_tokens,
+                "completion_tokens": reply.usage.output_tokens,
+                "total_tokens": reply.usage.total_tokens,
+            }
+        return HttpReply(200, answer)
+
+    def error_body(self, code: str, message: str) -> Json:
+        kind = _TYPES.get(code, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _text(content: Any) -> str:
+    return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+
+
+def _message(turn: Json) -> Message:
+    calls = tuple(
+        ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+        for call in turn.get("tool_calls") or ()
+    )
+    return Message(turn["role"], _text(turn.get("content")), calls, turn.get("tool_call_id"))
+
+
+def _check(body: Json, turns: list[Json]) -> None:
+    insist(body.get("tools") != [], "Invalid 'tools': empty array.")
+    for name in ("tool_choice", "parallel_tool_calls"):
+        insist("tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified.")
+    for turn in turns:
+        insist(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
+        insist(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
+        insist(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
+        for call in turn.get("tool_calls") or ():
+            insist(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
+            insist(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
+    callers = [turn for turn in turns if turn.get("tool_calls")]
+    if body["model"].startswith("gemini"):
+        _check_gemini(callers, body["model"])
+    elif body["model"].startswith("deepseek"):
+        insist(all(t.get("reasoning_content") for t in callers), "`reasoning_content` must be passed back.")
+        insist(body.get("response_format", {}).get("type") != "json_schema", "Invalid 'response_format'.")
+    elif body["model"].startswith("mistral"):
+        _check_mistral(turns)
+
+
+def _check_gemini(callers: list[Json], model: str) -> None:
+    for turn in callers:
+        signature = turn["tool_calls"][0].get("extra_content", {}).get("google", {}).get("thought_signature")
+        insist(signature, "Function call is missing a thought_signature.")
+        insist(signature in (sign(model), "skip_thought_signature_validator"), "Corrupted thought signature.")
+
+
+def _check_mistral(turns: list[Json]) -> None:
+    for before, after in pairwise(turns):
+        insist((before["role"], after["role"]) != ("tool", "user"), "Unexpected role 'user' after 'tool'.")
+    for turn in turns:
+        extra = turn.keys() - {"role", "content", "tool_calls", "tool_call_id", "name"}
+        insist(not extra, f"Extra inputs are not permitted: {sorted(extra)}.")
+        for call in turn.get("tool_calls") or ():
+            insist(call.keys() <= {"id", "type", "function"}, "Extra inputs are not permitted in a call.")
+            insist(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "A call id must be 9 letters or digits.")
