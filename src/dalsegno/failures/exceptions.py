@@ -1,44 +1,129 @@
+"""From any exception to a `Failure`."""
+
+from __future__ import annotations
+
+import json
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import suppress
 
-from dalsegno.failures.failure import Failure
+from dalsegno.failures.carried import carried_reply
+from dalsegno.failures.failure import Category, Failure, Kind
+from dalsegno.failures.libraries import meaning
+from dalsegno.failures.lineage import attribute, names, words, wrapped
+from dalsegno.failures.redaction import redact
 from dalsegno.failures.responses import classify_response
 
 Classifier = Callable[[BaseException], Failure | None]
+"""A user's rule: the `Failure` that an exception stands for, or `None` to leave it to the next."""
 
-_KINDS = {
-    "ConnectionRefusedError": "connection",
-    "APITimeoutError": "timeout",
-    "TimeoutError": "timeout",
-    "APIConnectionError": "connection_lost",
-    "ConnectionError": "connection_lost",
-    "JSONDecodeError": "malformed_output",
-    "ValueError": "bad_request",
-    "FileNotFoundError": "not_found",
-    "PermissionError": "auth",
-}
+_LOCAL_FAULTS = (
+    (json.JSONDecodeError, Kind.MALFORMED_OUTPUT),
+    (FileNotFoundError, Kind.NOT_FOUND),
+    (PermissionError, Kind.AUTH),
+    (ValueError, Kind.BAD_REQUEST),
+)
+_MAX_DEPTH = 12  # chains can be cycles
+_MAX_TRACEBACK_LENGTH = 20_000
 
 
 def classify(exception: BaseException, classifiers: Iterable[Classifier] = ()) -> Failure:
+    """Say what an exception means. This never raises; what nothing recognises is `unexpected`, a bug.
+
+    A `Failure` comes back as itself. Any other result keeps the redacted traceback as text, and no link
+    to the exception. `classifiers` are tried first; one that raises or returns anything else is skipped.
+    """
     if isinstance(exception, Failure):
         return exception
-    for classifier in classifiers:
-        if failure := classifier(exception):
-            return failure
-    reply: Any = getattr(exception, "response", None)
-    if hasattr(reply, "status_code"):
-        return classify_response(reply.status_code, reply.headers, reply.text)
-    kind = next((_KINDS[c.__name__] for c in type(exception).__mro__ if c.__name__ in _KINDS), "unexpected")
-    printed = "".join(traceback.format_exception(exception))
-    return Failure(kind, f"{type(exception).__name__}: {exception}", traceback=printed)
-
-
-def is_refusal(exception: BaseException, failure: Failure) -> bool:
-    unsure = failure.kind in ("timeout", "connection_lost") or failure.category == "severe"
-    return not unsure and (failure.status_code or 0) < 500
+    for classifier in (*classifiers, recognise):
+        with suppress(Exception):
+            if isinstance(failure := classifier(exception), Failure):
+                return failure.replace(traceback=failure.traceback or _printed(exception))
+    return Failure(Kind.UNEXPECTED, _described(exception), traceback=_printed(exception))
 
 
 def is_control_signal(exception: BaseException) -> bool:
-    names = {cls.__name__ for cls in type(exception).__mro__}
-    return not isinstance(exception, Exception) or "GraphBubbleUp" in names
+    """Whether this steers execution (exit, cancel, pause), and so must pass through every policy."""
+    return not isinstance(exception, Exception) or "langgraph.GraphBubbleUp" in names(exception)
+
+
+def recognise(exception: BaseException, depth: int = 0) -> Failure | None:
+    """The built-in classifier."""
+    if isinstance(exception, BaseExceptionGroup):
+        return _gravest(exception, depth)
+    return outside_fault(exception) or _local_fault(exception) or fault_behind(exception)
+
+
+def outside_fault(exception: BaseException, depth: int = 0) -> Failure | None:
+    """The fault of a network or a service that this very exception reports."""
+    if isinstance(exception, Failure):
+        return exception
+    reply = carried_reply(exception)
+    kind, vague = meaning(exception) or (None, True)
+    if reply and (vague or reply.status >= 400):
+        return classify_response(*reply)
+    if kind is None:
+        return None
+    inner = wrapped(exception)
+    detail = outside_fault(inner, depth + 1) if inner is not None and depth < _MAX_DEPTH else None
+    if vague and inner is not None and (detail := detail or _missing_file(exception, inner)):
+        return detail
+    wait = attribute(exception, "retry_after")
+    return Failure(
+        kind,
+        _described(exception),
+        retry_after=wait if isinstance(wait, int | float) else None,
+        status_code=reply.status if reply else detail.status_code if detail else None,
+    )
+
+
+def fault_behind(wrapper: BaseException) -> Failure | None:
+    """The outside fault that an exception was raised `from`. Merely handling one does not count."""
+    cause = wrapper.__cause__
+    for _ in range(_MAX_DEPTH):
+        if cause is None:
+            break
+        if failure := outside_fault(cause):
+            return failure
+        cause = cause.__cause__
+    return None
+
+
+def _local_fault(exception: BaseException) -> Failure | None:
+    kind = next((kind for cls, kind in _LOCAL_FAULTS if isinstance(exception, cls)), None)
+    if kind is None:
+        return None
+    plain = type(exception) is ValueError and words(exception)
+    return Failure(kind, plain or _described(exception))
+
+
+def _missing_file(exception: BaseException, inner: BaseException) -> Failure | None:
+    """urllib opens `file:` URLs too, and reports their faults as it does the network's."""
+    is_file = "urllib.URLError" in names(exception) and isinstance(inner, FileNotFoundError | PermissionError)
+    return _local_fault(inner) if is_file else None
+
+
+def _gravest(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | None:
+    """Of a task group's failures: a bug, else one that a retry cannot mend, else the first."""
+    if depth > _MAX_DEPTH:
+        return None
+    failures = [
+        recognise(member, depth + 1) or Failure(Kind.UNEXPECTED, _described(member))
+        for member in group.exceptions
+    ]
+    return min(
+        failures, key=lambda f: (f.category is not Category.SEVERE, f.retryable, f.kind == "connection")
+    )
+
+
+def _described(exception: BaseException) -> str:
+    return ": ".join(filter(None, (type(exception).__name__, words(exception))))
+
+
+def _printed(exception: BaseException) -> str | None:
+    try:
+        text = redact("".join(traceback.format_exception(exception)))
+    except Exception:
+        return None
+    half = _MAX_TRACEBACK_LENGTH // 2
+    return text if len(text) <= _MAX_TRACEBACK_LENGTH else f"{text[:half]}\n…\n{text[-half:]}"

@@ -1,13 +1,45 @@
+"""From a raw HTTP reply to a `Failure`."""
+
+from __future__ import annotations
+
 from collections.abc import Mapping
+from http import HTTPStatus
 
-from dalsegno.failures.failure import Failure
+from dalsegno.failures.failure import Failure, Kind
+from dalsegno.failures.hints import wait_hint
+from dalsegno.failures.non_answers import error_inside, non_answer
+from dalsegno.failures.reply import Reply, parse_body, read_reply
+from dalsegno.failures.rules import kind_of
 
-_KINDS = {401: "auth", 402: "quota", 403: "auth", 404: "not_found", 408: "timeout", 429: "rate_limit"}
+_QUOTA_WAIT = 6 * 3_600  # a "rate limit" that lifts no sooner than this is a spent allowance
+_MAX_MESSAGE_LENGTH = 600
 
 
 def classify_response(status: int, headers: Mapping[str, str] | None, body: object) -> Failure:
-    kind = _KINDS.get(status, "overloaded" if status >= 500 else "bad_request")
-    for phrase, meant in (("insufficient_quota", "quota"), ("context_length", "context_overflow")):
-        kind = meant if phrase in str(body) else kind
-    wait = (headers or {}).get("retry-after", "")
-    return Failure(kind, str(body), status_code=status, retry_after=float(wait) if wait.isdigit() else None)
+    """Classify a reply that is known not to be a success, by what it means and not by its status alone.
+
+    `body` is parsed JSON, text or bytes. Under a 2xx status it may hold an error, a finish reason that
+    is no answer, or nothing of use, which is `malformed_output`.
+    """
+    body = parse_body(body)
+    if status < 300:
+        error = error_inside(body)
+        if not error:
+            return non_answer(status, body)
+        body = error
+    reply = read_reply(status, headers, body)
+    kind = kind_of(reply)
+    wait = wait_hint(reply, kind)
+    if kind is Kind.RATE_LIMIT and wait is not None and wait >= _QUOTA_WAIT:
+        kind = Kind.QUOTA
+    return Failure(kind, _message(reply), retry_after=wait, status_code=status)
+
+
+def _message(reply: Reply) -> str:
+    if len(reply.message) > _MAX_MESSAGE_LENGTH:
+        return reply.message[:_MAX_MESSAGE_LENGTH] + "…"
+    if reply.message:
+        return reply.message
+    phrase = next((known.phrase for known in HTTPStatus if known == reply.status >= 300), "")
+    codes = ", ".join(sorted(code for code in reply.codes if code and not code.isdigit())[:3])
+    return ": ".join(filter(None, (phrase, codes))) or "The server reported an error and gave no reason."

@@ -1,14 +1,134 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The secrets whose values are known: registered keys, the environment's, and those in a run's `deps`."""
 
-registered: set[str] = set()
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import islice
+from types import FunctionType, MemberDescriptorType, ModuleType
+from urllib.parse import quote, quote_plus, unquote
+
+_MIN_LENGTH = 6
+_MAX_DEPTH = 6
+_MAX_MEMBERS = 500  # of one container
+_MAX_OBJECTS = 10_000
+
+# Stand-ins for a key that a local server does not check. Hiding them would only shred messages.
+_PLACEHOLDER = re.compile(
+    r"(.)\1*|(no|not|un)[ _-]?(key|needed|required|set|used)|api[ _-]?key|placeholder|password|secret|default"
+    r"|required|disabled|enabled|example|unknown|anything|ollama|openai|lm-studio|postgres|bearer|[\d.]{1,7}",
+    re.I,
+)
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|token|apikey|credential|(^|_)(key|auth|authorization|cookie|pass|pat)"
+    r"|_pwd|secrets|passwords|credentials|api_keys|(^|api_|access_|auth_)tokens|key_base)(_value|_\d+)?$"
+)
+_HARMLESS_NAME = re.compile(r"(cache|foreign|idempotency|object|partition|primary|public|row|s3|sort)_key$")
+_URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
+
+_registered: set[str] = set()
+_scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=frozenset())
 
 
 def register_secret(value: str | None) -> None:
-    if value and len(value) >= 6:
-        registered.add(value)
+    """Keep this value out of all failure text, for the life of the process.
+
+    A placeholder such as `none`, or anything under six characters, is ignored.
+    """
+    if isinstance(value, str):
+        _registered.update(_spellings(value))
 
 
 @contextmanager
 def hiding(deps: object) -> Iterator[None]:
-    yield
+    """Within this block, also hide the strings that `deps` holds under secret-like names.
+
+    `deps` is searched once, on entry, and none of its properties is run. The scope follows the context:
+    into tasks and `asyncio.to_thread`, but not into a bare thread.
+    """
+    token = _scoped.set(_scoped.get().union(_secrets_in(deps)))
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+def known_secrets() -> set[str]:
+    """Every spelling of every secret that is known here and now."""
+    secrets = _registered | _scoped.get()
+    for name, value in os.environ.copy().items():
+        if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
+            secrets.update(_secrets_of(value, _is_secret_name(name)))
+    return secrets
+
+
+@lru_cache(maxsize=2_048)
+def _is_secret_name(name: str) -> bool:
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[ .-]", "_", name[-80:]).lower()
+    return bool(_SECRET_NAME.search(snake_case)) and not _HARMLESS_NAME.search(snake_case)
+
+
+def _secrets_of(value: str, is_secret: bool) -> set[str]:
+    if url := _URL_PASSWORD.match(value):
+        return _spellings(url[1]) | _spellings(unquote(url[1]))
+    return _spellings(re.sub(r"^(?i:bearer|basic|token) ", "", value)) if is_secret else set()
+
+
+def _spellings(value: str) -> set[str]:
+    """The secret as it is, and as a URL, JSON or a repr would show it."""
+    value = value.strip()
+    if len(value) < _MIN_LENGTH or _PLACEHOLDER.fullmatch(value):
+        return set()
+    encoded = value.encode(errors="replace")
+    return {value, quote(encoded, safe=""), quote_plus(encoded), json.dumps(value)[1:-1], repr(value)[1:-1]}
+
+
+def _secrets_in(deps: object) -> Iterator[str]:
+    """Breadth first, so that the bounds cut off what is deepest."""
+    pending = deque([(deps, False, 0)])
+    seen: dict[tuple[int, bool], object] = {}  # holds the objects, so that no id is used twice
+    while pending and len(seen) < _MAX_OBJECTS:
+        value, is_secret, depth = pending.popleft()
+        if (id(value), is_secret) in seen:
+            continue
+        seen[id(value), is_secret] = value
+        with suppress(Exception):  # a container that cannot be read must not stop the run
+            if issubclass(type(value), str):
+                yield from _secrets_of(str.__str__(value), is_secret)
+            elif type(value) is bytes:
+                yield from _secrets_of(value.decode(), is_secret)
+            elif depth < _MAX_DEPTH and len(pending) < _MAX_OBJECTS:
+                for name, member in islice(_members(value), _MAX_MEMBERS):
+                    inherits = is_secret and issubclass(type(value), Mapping | list | tuple | set | frozenset)
+                    named = type(name) is str and _is_secret_name(name)
+                    pending.append((member, inherits or named, depth + 1))
+
+
+def _members(value: object) -> Iterator[tuple[object, object]]:
+    """What a value stores, by name. `isinstance` is avoided because a lazy proxy would answer it."""
+    cls = type(value)
+    if issubclass(cls, type | ModuleType | FunctionType | int | float):
+        return
+    if issubclass(cls, Mapping) and isinstance(value, Mapping):
+        yield from value.items()
+    elif issubclass(cls, list | tuple | set | frozenset) and isinstance(
+        value, list | tuple | set | frozenset
+    ):
+        fields = iter(getattr(cls, "_fields", ()))
+        yield from ((next(fields, None), member) for member in value)
+    else:
+        with suppress(AttributeError):
+            yield from object.__getattribute__(value, "__dict__").items()
+        for base in cls.__mro__[:-1]:
+            for name, member in vars(base).items():
+                if type(member) is MemberDescriptorType:  # a slot
+                    with suppress(AttributeError):
+                        yield name, member.__get__(value)
+                elif type(member) is str and not name.startswith("__"):
+                    yield name, member

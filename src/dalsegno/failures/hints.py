@@ -1,0 +1,81 @@
+"""How long a server asked us to wait, in seconds, from wherever it chose to say so."""
+
+from __future__ import annotations
+
+import re
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from dalsegno.failures.failure import Kind
+from dalsegno.failures.reply import Reply
+
+_NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
+_UNIT = r"(?:milliseconds?|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d)(?![a-z])"
+_DURATION = rf"(?:{_NUMBER} ?{_UNIT}(?:,? (?:and )?)?)+"
+_COME_BACK = r"(?:try again|retry|retrying|resets?|available) (?:in|after)|wait(?: for)?"
+_PHRASE = re.compile(rf"(?:{_COME_BACK}):? (?:about |~)?({_DURATION})")
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
+_EPOCH_SECONDS = 1e9  # a larger number is a date
+_EPOCH_MILLISECONDS = 1e12
+
+
+def wait_hint(reply: Reply, kind: Kind) -> float | None:
+    """The most explicit hint in the reply. One that cannot be read gives way to the next."""
+    headers = reply.headers
+    now = _date(headers.get("date", "")) or time.time()  # the server's clock, since ours may differ
+    milliseconds = _number(headers.get("retry-after-ms") or headers.get("x-ms-retry-after-ms", ""))
+    phrase = _PHRASE.search(reply.text)
+    hints = (
+        None if milliseconds is None else milliseconds / 1_000,
+        _seconds(headers.get("retry-after", ""), now),
+        _seconds(reply.delay or "", now),
+        _seconds(phrase[1], now) if phrase else None,
+        _reset(reply, now) if kind is Kind.RATE_LIMIT else None,
+    )
+    return next((hint for hint in hints if hint is not None), None)
+
+
+def _reset(reply: Reply, now: float) -> float | None:
+    """When the limit that was hit starts afresh. Servers list every limit, hit or not."""
+    resets = {
+        name: seconds
+        for name, value in reply.headers.items()
+        if "ratelimit" in name.replace("-", "") and "reset" in name and (seconds := _seconds(value, now))
+    }
+    spent = [s for name, s in resets.items() if reply.headers.get(name.replace("reset", "remaining")) == "0"]
+    named = [s for name, s in resets.items() if reply.codes.intersection(name.split("-"))]
+    return max(spent or named, default=min(resets.values(), default=None))
+
+
+def _seconds(text: str, now: float) -> float | None:
+    """Reads `30`, `1m30.5s`, `2 minutes`, a Unix time or a date."""
+    if (number := _number(text)) is not None:
+        if number < _EPOCH_SECONDS:
+            return number
+        return max(0.0, (number / 1_000 if number >= _EPOCH_MILLISECONDS else number) - now)
+    if re.fullmatch(_DURATION, text):
+        parts = re.findall(rf"({_NUMBER}) ?({_UNIT})", text)
+        return round(sum(float(amount) * _length_of(unit) for amount, unit in parts), 9)
+    date = _date(text)
+    return None if date is None else max(0.0, date - now)
+
+
+def _length_of(unit: str) -> float:
+    return 0.001 if unit.startswith(("ms", "milli")) else _SECONDS[unit[0]]
+
+
+def _number(text: str) -> float | None:
+    return float(text) if re.fullmatch(_NUMBER, text) else None
+
+
+def _date(text: str) -> float | None:
+    if not text:
+        return None
+    from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
+
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError, IndexError):
+            date = parse(text)
+            return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    return None

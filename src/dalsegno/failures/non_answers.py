@@ -1,0 +1,95 @@
+"""Why a model's reply with a good status and no error in it is still not an answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dalsegno.failures.failure import Failure, Kind
+
+_REASONS = {
+    Kind.TRUNCATED: """length model_length max_tokens max_output_tokens model_context_window_exceeded
+        pause_turn""",
+    Kind.CONTENT_FILTER: """content_filter content_filtered refusal guardrail_intervened safety recitation
+        language blocklist prohibited_content spii model_armor escalation image_safety image_recitation
+        image_prohibited_content""",
+    Kind.OVERLOADED: "error abort insufficient_system_resource",
+    Kind.BAD_REQUEST: "missing_thought_signature",
+    Kind.AUTH: "pup_limited_disabled",
+}
+_KINDS = {reason: kind for kind, reasons in _REASONS.items() for reason in reasons.split()}
+
+_Path = tuple[str | int, ...]
+
+# Where OpenAI (Chat Completions, Responses), Anthropic, Gemini and Bedrock keep each thing.
+_INNER_ERROR: tuple[_Path, ...] = (("choices", 0, "error"), ("response", "error"))
+_FINISH: tuple[_Path, ...] = (
+    ("choices", 0, "finish_reason"),
+    ("incomplete_details", "reason"),
+    ("stop_reason",),
+    ("delta", "stop_reason"),
+    ("candidates", 0, "finishReason"),
+    ("stopReason",),
+)
+_REFUSAL: tuple[_Path, ...] = (
+    ("choices", 0, "message", "refusal"),
+    ("output", 0, "content", 0, "refusal"),
+    ("promptFeedback", "blockReasonMessage"),
+    ("promptFeedback", "blockReason"),
+)
+_CONTENT: tuple[_Path, ...] = (
+    ("choices", 0, "message", "content"),
+    ("output", -1, "content"),
+    ("content",),
+    ("candidates", 0, "content", "parts"),
+    ("output", "message", "content"),
+)
+
+
+def error_inside(body: object) -> object:
+    """The error that a reply with a good status holds, if it holds one."""
+    body = _unwrap(body)
+    labelled = _find(body, (("object",), ("type",))) == "error"
+    return body if labelled or _find(body, (("error",), ("errors",))) else _find(body, _INNER_ERROR)
+
+
+def non_answer(status: int, body: object) -> Failure:
+    body = _unwrap(body)
+    if refusal := _find(body, _REFUSAL):
+        words = refusal if isinstance(refusal, str) else "no reason given"
+        return Failure(Kind.CONTENT_FILTER, f"The request was refused: {words}", status_code=status)
+    reason = _find(body, _FINISH)
+    if not isinstance(reason, str):
+        return Failure(Kind.MALFORMED_OUTPUT, "The reply holds no answer.", status_code=status)
+    kind = _KINDS.get(reason.lower(), Kind.MALFORMED_OUTPUT)
+    return Failure(
+        kind,
+        f"The model stopped without a full answer (finish reason: {reason}).",
+        status_code=status,
+        partial_text=_text(_find(body, _CONTENT)) if kind is Kind.TRUNCATED else None,
+    )
+
+
+def _unwrap(body: object) -> object:
+    return body[-1] if isinstance(body, list) and body else body  # Gemini streams a list of chunks
+
+
+def _text(content: object) -> str | None:
+    if isinstance(content, list):
+        texts = (_at(part, ("text",)) for part in content)
+        content = "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) and content else None
+
+
+def _find(body: object, paths: tuple[_Path, ...]) -> object:
+    return next((value for path in paths if (value := _at(body, path))), None)
+
+
+def _at(value: object, path: _Path) -> object:
+    for step in path:
+        if isinstance(value, Mapping):
+            value = value.get(step)
+        elif isinstance(value, list) and value and isinstance(step, int):
+            value = value[step]
+        else:
+            return None
+    return value
