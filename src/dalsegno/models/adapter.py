@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
@@ -72,7 +71,7 @@ class Adapter(Model):
         headers = settings.pop("extra_headers", {})
         sent = self._write(request, settings, connection)
         response = await transport.post(connection, sent, headers=headers, timeout=self.timeout)
-        body = _parse(response.content)
+        body = transport.decode(response.content)
         try:
             if not isinstance(body, dict) or body.get("error"):
                 raise NotAReplyError(body)
@@ -149,14 +148,6 @@ def _flatten(settings: Mapping[str, Any]) -> Json:
     merged = {**settings, **(settings.get("extra_body") or {})}
     unsent = ("extra_body", "stream", "stream_options")
     return {name: value for name, value in merged.items() if value is not None and name not in unsent}
-
-
-def _parse(content: bytes) -> object:
-    text = content.decode("utf-8-sig", errors="replace")
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return text
 
 
 def as_object(value: object) -> Json:

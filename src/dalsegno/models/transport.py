@@ -62,9 +62,24 @@ def _encode(body: Mapping[str, Any]) -> bytes:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
     try:
         return text.encode()
-    except UnicodeEncodeError:
-        # Providers refuse a lone surrogate even when it is escaped. This turns each into U+FFFD.
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+    except UnicodeEncodeError:  # providers refuse a lone surrogate even when it is escaped
+        return _without_surrogates(text).encode()
+
+
+def decode(content: bytes) -> object:
+    """A reply's JSON data, or its text if it is not JSON. Whatever comes out can be written as UTF-8."""
+    text = content.decode("utf-8-sig", errors="replace")
+    try:
+        data = json.loads(text, strict=False)
+        if "\\ud" in text or "\\uD" in text:
+            return json.loads(_without_surrogates(json.dumps(data, ensure_ascii=False)))
+    except (ValueError, RecursionError):
+        return text
+    return data
+
+
+def _without_surrogates(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _LoopClients:
@@ -104,9 +119,12 @@ async def _client_for(connection: Connection) -> Any:
 
 
 def _new_client(connection: Connection) -> Any:
+    from http.cookiejar import CookieJar, DefaultCookiePolicy
+
     sdk = load_sdk(connection.provider)
     http_client = sdk.DefaultAsyncHttpxClient(
         verify=_ssl_context(),
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # one key's session is not another's
         follow_redirects=False,  # a redirect would take the prompt, and maybe the key, somewhere else
         trust_env=not connection.is_loopback,  # no proxy can reach this machine's loopback
     )
