@@ -1,0 +1,334 @@
+"""Finds the city that an English question or an address is about.
+
+Thousands of words are the name of some city, so a name alone proves little. Each one is judged by where it
+stands, and by the states, countries and postcodes beside it. In doubt there is no city.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from dalsegno.locate import vocabulary as v
+from dalsegno.locate.gazetteer import METROPOLIS, City, gazetteer, kilometres, resembles
+from dalsegno.locate.postcodes import narrow_by_postcode, postcode_length
+from dalsegno.locate.regions import Region, regions
+from dalsegno.locate.text import Token, as_typed, has_digit, join
+
+_LONGEST_NAME = 6  # words
+_WELL_KNOWN = 100_000  # people
+_SUBURB = 20  # kilometres
+_PROVINCE = 200
+_HOUSE_NUMBER = re.compile(r"\d{1,4}[a-z]?")
+
+
+class Evidence(IntEnum):
+    """How strongly its position says that a name is the city asked for."""
+
+    NONE = 0
+    PASSING = 1  # "Tokyo Tower", "from Tokyo"
+    SUBJECT = 2  # "about Tokyo"
+    SETTING = 3  # "in Tokyo"
+    QUALIFIED = 4  # "Tokyo, Japan"
+    ADDRESS = 5  # "1 Main Street, Tokyo"
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A city's name at `tokens[start:name_end]`, and its regions and postcode up to `end`.
+
+    `cities` is what it can mean, likeliest first: empty if the words beside it rule out all of them.
+    """
+
+    start: int
+    name_end: int
+    end: int
+    cities: list[City]
+    evidence: Evidence = Evidence.NONE
+
+
+def find_city(tokens: list[Token], *, named: str | None = None) -> Mention | None:
+    """The one city that the tokens are about.
+
+    Args:
+        named: The key of a name that is already known to be meant as the city.
+    """
+    question = _Question(tokens)
+    mentions = list(question.mentions())
+    if named is not None:
+        return next((m for m in mentions if question.key(m.start, m.name_end) == named and m.cities), None)
+    mentions = question.merge_neighbours([mention for mention in mentions if mention.evidence])
+    strongest = max((mention.evidence for mention in mentions), default=None)
+    best = [mention for mention in mentions if mention.evidence is strongest]
+    if not best or not all(m.cities and m.cities[0] == best[0].cities[0] for m in best):
+        return None
+    return best[-1]
+
+
+def is_address(tokens: list[Token]) -> bool:
+    """Whether the tokens have a name with a number or a street word."""
+    marks = [has_digit(token.word) or token.word in _STREET_WORDS for token in tokens]
+    return any(marks) and any(not t.word.isdigit() and t.word not in v.OPENING for t in tokens)
+
+
+_STREET_WORDS = v.STREET_SUFFIXES - {"place", "way", "close", "walk", "drive", "ring"} | v.STREET_PREFIXES
+
+
+class _Question:
+    def __init__(self, tokens: list[Token]) -> None:
+        self.tokens = tokens
+        self.has_case = len({token.text[0].isupper() for token in tokens if token.text.isalpha()}) == 2
+
+    def key(self, start: int, end: int) -> str:
+        return join([token.word for token in self.tokens[start:end]])
+
+    def beside(self, index: int, step: int) -> str:
+        """The word `step` places from a token, or "" if that is outside its clause."""
+        other = index + step
+        is_near = 0 <= other < len(self.tokens) and self.tokens[other].clause == self.tokens[index].clause
+        return self.tokens[other].word if is_near else ""
+
+    def longest(self, start: int, is_name: Callable[[str], object]) -> int | None:
+        """Where the longest name that begins at `start` ends."""
+        for end in range(min(start + _LONGEST_NAME, len(self.tokens)), start, -1):
+            if self.beside(start, end - 1 - start) and is_name(self.key(start, end)):
+                return end
+        return None
+
+    def mentions(self) -> Iterator[Mention]:
+        start = 0
+        while start < len(self.tokens):
+            end, region_end = self.longest(start, gazetteer().called), self.longest(start, regions().called)
+            if end is None or (region_end or 0) > end:  # New Mexico is not Mexico City
+                start = region_end or start + 1
+            elif self.is_in_another_name(start, end):
+                start += 1
+            else:
+                mention = self.qualify(Mention(start, end, end, gazetteer().called(self.key(start, end))))
+                evidence = self.weigh(mention)
+                yield replace(mention, evidence=evidence)
+                start = mention.end if evidence else end
+
+    def is_in_another_name(self, start: int, end: int) -> bool:
+        """Whether the name is a part of a street's or of another town's."""
+        before, after = self.beside(start, -1), self.beside(end - 1, 1)
+        if after in v.STREET_SUFFIXES and not (after == "ct" and self.is_state_code(start, end)):
+            return True
+        if before in v.TOWN_PREFIXES or after == "county" or before in ("county", "co"):
+            return True
+        back = 1
+        while self.beside(start, -back) in v.PARTICLES:
+            back += 1
+        head, before_head = self.beside(start, -back), self.beside(start, -back - 1)
+        if head in v.STREET_PREFIXES:
+            return True
+        # "Avenue de Paris" and "12 Boulevard Victoria", but not "Fifth Avenue New York"
+        if head in v.STREET_SUFFIXES and (
+            back > 1 or before_head in {"", *v.OPENING} or before_head.isdigit()
+        ):
+            return head != "broadway"
+        return self.follows_house_number(start)
+
+    def is_state_code(self, start: int, end: int) -> bool:
+        return any(city.state.lower() == self.tokens[end].word for city in self.cities_at(start, end))
+
+    def cities_at(self, start: int, end: int) -> list[City]:
+        return gazetteer().called(self.key(start, end))
+
+    def follows_house_number(self, start: int) -> bool:
+        """ "500 W Madison" is a street. "Damrak 1 Amsterdam" and "Bahnhofstrasse 1, 8001 Zürich" are not."""
+        back = 2 if self.beside(start, -1) in v.DIRECTIONS else 1
+        number, before = self.beside(start, -back), self.beside(start, -back - 1)
+        if not _HOUSE_NUMBER.fullmatch(number) or (before and before not in v.OPENING):
+            return False
+        return not is_address(self.tokens[: start - back])
+
+    def qualify(self, mention: Mention) -> Mention:
+        """Narrow a name by the regions and postcodes that go with it."""
+        cities, end = mention.cities, mention.end
+        while end < len(self.tokens):
+            if length := postcode_length(self.tokens, end):
+                cities = narrow_by_postcode(cities, as_typed(self.tokens[end : end + length]))
+                end += length
+            elif found := self.region_after(end, cities):
+                end, within = found
+                cities = [city for city in cities if city.is_in(within)]
+            else:
+                break
+        if end == mention.end:
+            for within in self.regions_elsewhere(mention):
+                cities = [city for city in cities if city.is_in(within)]
+            if len(cities) > 1 and cities[0].population < METROPOLIS and self.is_unknown_region(end):
+                cities = []
+        return replace(mention, cities=cities, end=end)
+
+    def region_after(self, index: int, cities: list[City]) -> tuple[int, frozenset[Region]] | None:
+        """The region at `index`, or after an "in" or "in the" there."""
+        for skip in (2, 1, 0):
+            start = index + skip
+            if self.key(index, start) != ("", "in", "in the")[skip] or start >= len(self.tokens):
+                continue
+            if (end := self.longest(start, regions().called)) is None:
+                continue
+            within = regions().called(self.key(start, end))
+            fits = any(city.is_in(within) for city in cities)
+            if self.is_region(start, end, fits=fits):
+                return end, within
+        return None
+
+    def is_region(self, start: int, end: int, *, fits: bool) -> bool:
+        """Whether a region's name is meant as one: "or", "in" and "Georgia Avenue" mostly are not."""
+        token, after = self.tokens[start], self.beside(end - 1, 1)
+        if after in v.STREET_SUFFIXES or (self.longest(start, gazetteer().called) or 0) > end:
+            return False
+        if token.sentence != self.tokens[start - 1].sentence:
+            return False
+        if len(self.key(start, end)) > 3:
+            return True
+        is_last = not after or postcode_length(self.tokens, end) or regions().called(after)
+        is_word = token.word in v.OPENING | v.FOLLOWERS
+        if token.text.isupper() and self.has_case:
+            return bool(fits or is_last or not is_word)
+        if is_word:
+            return bool(is_last and (fits or (len(token.word) == 2 and not self.beside(start, -1))))
+        return bool(is_last or after in v.FOLLOWERS)
+
+    def regions_elsewhere(self, mention: Mention) -> Iterator[frozenset[Region]]:
+        """As in "In Texas, where is Paris?" and "Paris, the one in Texas"."""
+        for start in range(len(self.tokens)):
+            end = self.longest(start, regions().called)
+            if end is None or mention.start <= start < mention.end or self.cities_at(start, end):
+                continue
+            after = self.beside(end - 1, 1)
+            stands_alone = self.beside(start, -1) in ("", "in") and (not after or after in v.FOLLOWERS)
+            if stands_alone and len(self.key(start, end)) > 3:
+                yield regions().called(self.key(start, end))
+
+    def is_unknown_region(self, index: int) -> bool:
+        """Whether a name follows that could be a region which we don't know: "Richmond, Tasman"."""
+        if index == len(self.tokens) or self.tokens[index].gap.strip() != ",":
+            return False
+        clause = [token for token in self.tokens[index:] if token.clause == self.tokens[index].clause]
+        is_other = any(has_digit(t.word) or t.word in _NOT_A_TOWN for t in clause)
+        return len(clause) <= 2 and not is_other and not self.longest(index, gazetteer().called)
+
+    def weigh(self, mention: Mention) -> Evidence:
+        evidence = self.position(mention)
+        start, end = mention.start, mention.name_end
+        key, cities = self.key(start, end), self.cities_at(start, end)
+        if self.is_meant_as_region(mention):
+            return Evidence.NONE
+        is_qualified = mention.end > end and bool(mention.cities)
+        if (
+            key in v.OPENING | v.FOLLOWERS | v.DIRECTIONS
+            or has_digit(key)
+            or (len(key) < 3 and key.isascii())
+        ):
+            return evidence if is_qualified and self.is_capitalised(start) else Evidence.NONE
+        if (evidence is Evidence.ADDRESS and self.stands_apart(start)) or is_qualified:
+            return evidence
+        if key in v.ORDINARY_WORDS or _is_nickname(key, cities[0]):
+            is_plain = cities[0].key == key and cities[0].population >= _WELL_KNOWN / 2
+            is_name = self.is_capitalised(start) or evidence is Evidence.ADDRESS
+            return evidence if is_plain and is_name and evidence > Evidence.PASSING else Evidence.NONE
+        is_obscure = cities[0].population < _WELL_KNOWN
+        if is_obscure and cities[0].key != key and not self.is_capitalised(start) and key.isascii():
+            return evidence if evidence > Evidence.SUBJECT else Evidence.NONE
+        return Evidence.NONE if is_obscure and evidence is Evidence.PASSING else evidence
+
+    def position(self, mention: Mention) -> Evidence:
+        start = mention.start
+        before, after = self.beside(start, -1), self.beside(mention.end - 1, 1)
+        is_qualified = mention.end > mention.name_end
+        if after and not is_qualified and after not in v.FOLLOWERS:
+            rest = [self.beside(mention.end - 1, step) for step in (1, 2, 3)]
+            if not v.STREET_SUFFIXES.isdisjoint(rest) or v.LANDMARKS.isdisjoint(rest):
+                return Evidence.NONE
+            return Evidence.SETTING if before == "in" else Evidence.PASSING
+        ends_street = has_digit(before) or before in v.STREET_SUFFIXES | v.DIRECTIONS or len(before) == 1
+        if (before in ("", "in") or (ends_street and before != "a")) and self.has_address_before(start):
+            return Evidence.ADDRESS
+        if is_qualified:
+            return Evidence.QUALIFIED
+        if before == "in" or (not before and start > 0):
+            return Evidence.SETTING
+        if not before or before in v.VENUES or before in (v.PREPOSITIONS | v.VERBS) - {"from"}:
+            return Evidence.SUBJECT
+        return Evidence.NONE if self.is_surname(start) else Evidence.PASSING
+
+    def has_address_before(self, start: int) -> bool:
+        return is_address([t for t in self.tokens[:start] if t.sentence == self.tokens[start].sentence])
+
+    def is_surname(self, start: int) -> bool:
+        """ "Jack London" and "George Washington"; "my phoenix"."""
+        before = self.beside(start, -1)
+        if before in ("a", "an", "my", "your", "his", "her", "our", "mr", "mrs", "ms"):
+            return True
+        is_name = before not in v.OPENING | v.DIRECTIONS and self.is_capitalised(start - 1)
+        return is_name and start > 1 and self.beside(start, -2) in v.VERBS | {"was", "about", "by"}
+
+    def is_meant_as_region(self, mention: Mention) -> bool:
+        """ "Colombia" is not the small town, and "Woodstock, New York" is not New York City."""
+        start, key = mention.start, self.key(mention.start, mention.name_end)
+        within = regions().called(key)
+        if not within or len(key) <= 3:
+            return False
+        city = self.cities_at(start, mention.name_end)[0]
+        is_qualified = mention.end > mention.name_end
+        if any(region.state is None and regions().names(region)[0].lower() == key for region in within):
+            return not (city.key == key and (city.is_in(within) or (is_qualified and mention.cities)))
+        if is_qualified and not any(map(_same_country(within), self.qualifiers(mention))):
+            return False
+        if city.population < _WELL_KNOWN or not resembles(key, city):
+            return not (is_qualified and mention.cities)
+        return self.follows_town(start)
+
+    def qualifiers(self, mention: Mention) -> frozenset[Region]:
+        key = self.key(mention.name_end, mention.end)
+        return regions().called(key) or (regions().called("us") if key.isdigit() else frozenset())
+
+    def follows_town(self, start: int) -> bool:
+        """Whether the clause before could be the name of a town that is too small for the gazetteer."""
+        if start == 0 or self.beside(start, -1):
+            return False
+        clause = [token.word for token in self.tokens if token.clause == self.tokens[start - 1].clause]
+        name = [word for word in clause if word not in v.OPENING]
+        return bool(name) and not any(has_digit(word) or word in _NOT_A_TOWN for word in name)
+
+    def is_capitalised(self, index: int) -> bool:
+        is_alone = len(self.tokens) == 1
+        return self.tokens[index].text[0].isupper() and (is_alone or bool(index and not self.is_shouted()))
+
+    def is_shouted(self) -> bool:
+        return all(token.text.upper() == token.text for token in self.tokens)
+
+    def stands_apart(self, start: int) -> bool:
+        before = self.beside(start, -1)
+        return not before or has_digit(before)
+
+    def merge_neighbours(self, mentions: list[Mention]) -> list[Mention]:
+        """ "Soho, London" means London, but "Marbella, Málaga" means Marbella."""
+        merged: list[Mention] = []
+        for mention in mentions:
+            inner = merged[-1] if merged else None
+            if inner is None or inner.end != mention.start or not mention.cities:
+                merged.append(mention)
+                continue
+            outer = mention.cities[0]
+            near = [city for city in inner.cities if kilometres(city.point, outer.point) <= _PROVINCE]
+            is_own_town = near and kilometres(near[0].point, outer.point) > _SUBURB
+            chosen = replace(inner, cities=near, end=mention.end) if is_own_town else mention
+            merged[-1] = replace(chosen, evidence=max(inner.evidence, mention.evidence))
+        return merged
+
+
+_NOT_A_TOWN = v.STREET_SUFFIXES | v.STREET_PREFIXES | v.VENUES | v.OPENING | v.CLOSING
+
+
+def _same_country(within: frozenset[Region]) -> Callable[[Region], bool]:
+    return lambda other: other.state is None and any(other.country == region.country for region in within)
+
+
+def _is_nickname(key: str, city: City) -> bool:
+    """ "Old Town" and "The Hub" are among GeoNames' alternate names."""
+    return " " in key and not resembles(key, city) and not _NOT_A_TOWN.isdisjoint(key.split())

@@ -1,0 +1,142 @@
+"""A precise lookup on a Nominatim server, through geopy."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import pydantic
+from geopy import geocoders
+from geopy.adapters import URLLibAdapter
+from geopy.extra.rate_limiter import RateLimiter
+
+from dalsegno.errors import ValidationError
+from dalsegno.failures import Failure, Kind
+from dalsegno.locate.address_file import SAME_SITE
+from dalsegno.locate.gazetteer import kilometres, same_city
+from dalsegno.locate.parser import parse_query
+from dalsegno.locate.postcodes import is_postcode
+from dalsegno.locate.streets import address_words, without_unit
+from dalsegno.locate.text import has_digit, phrase
+
+_PUBLIC_SERVER = "nominatim.openstreetmap.org"
+_BUILDING = 30  # the `place_rank` of a house or a single named place
+_SETTLEMENTS = ("city", "town", "village", "municipality", "borough", "city_district", "suburb", "hamlet")
+
+
+class _Hit(pydantic.BaseModel):
+    lat: float
+    lon: float
+    display_name: str
+    place_rank: int = 0
+    address: dict[str, str] = {}
+    namedetails: dict[str, str] | None = None
+
+
+class Nominatim:
+    """Looks addresses up on the Nominatim server at `url`.
+
+    There is no default: the public server may be used only by its users' own choice, and on its terms
+    (https://operations.osmfoundation.org/policies/nominatim/). Requests to it are a second apart.
+
+    Args:
+        user_agent: Names your application to the server.
+        timeout: Seconds to wait for the server.
+    """
+
+    credit = "Data © OpenStreetMap contributors (ODbL)."
+
+    def __init__(self, url: str, *, user_agent: str = "dalsegno-locate", timeout: float = 10) -> None:
+        match = re.fullmatch(r"(https?)://([^\s/@?#]+(?:/[^\s?#]*)?)", url)
+        if match is None:
+            raise ValidationError(
+                "The Nominatim URL is not valid. Give one such as http://localhost:8080, with no password "
+                "and no query."
+            )
+        # geopy's other adapter retries on its own.
+        self._geocode = geocoders.Nominatim(
+            scheme=match[1],
+            domain=match[2].rstrip("/").removesuffix("/search"),
+            user_agent=user_agent,
+            timeout=timeout,
+            adapter_factory=URLLibAdapter,
+        ).geocode
+        if urlsplit(url).hostname == _PUBLIC_SERVER:
+            self._geocode = RateLimiter(
+                self._geocode, min_delay_seconds=1, max_retries=0, swallow_exceptions=False
+            )
+
+    def __call__(self, address: str) -> dict[str, Any] | None:
+        address = without_unit(address)
+        hits = self._search(address)
+        exact = [hit for hit in hits if _is_house(hit, address)] or [h for h in hits if _is_named(h, address)]
+        if not exact:
+            if hits:
+                raise Failure(
+                    Kind.NOT_FOUND, "The server knows the street or the area, but not this address."
+                )
+            return None
+        best = exact[0]
+        if any(kilometres((hit.lat, hit.lon), (best.lat, best.lon)) > SAME_SITE for hit in exact):
+            raise Failure(
+                Kind.NOT_FOUND, "Several places have this address. Add its city, state or postcode."
+            )
+        return {
+            "address": best.display_name,
+            "confidence": 1.0 if _is_house(best, address) else 0.8,
+            "city": _city(best.address, parse_query(address)["city"]),
+            "latitude": best.lat,
+            "longitude": best.lon,
+        }
+
+    def _search(self, address: str) -> list[_Hit]:
+        try:
+            found = self._geocode(address, exactly_one=False, limit=10, addressdetails=True, namedetails=True)
+            return [_Hit.model_validate(location.raw) for location in found or ()]
+        except (AttributeError, TypeError, ValueError):  # geopy takes any JSON for a list of places
+            raise Failure(Kind.MALFORMED_OUTPUT, "The reply is not Nominatim's. Check the URL.") from None
+
+
+def _is_house(hit: _Hit, address: str) -> bool:
+    """Nominatim answers a number that doesn't exist with the street, so the number has to be checked."""
+    asked = address_words(_without_postcode(address, hit.address.get("postcode", "")))
+    for word in address_words(hit.address.get("road", "")):  # the 66 of Route 66
+        if word in asked:
+            asked[asked.index(word)] = "road"
+    numbers = re.split("[;,]", hit.address.get("house_number", ""))
+    return any(_is_only_number(address_words(number), asked) for number in numbers)
+
+
+def _is_only_number(number: list[str], asked: list[str]) -> bool:
+    for start in range(len(asked) if number else 0):
+        end = start + len(number)
+        if asked[start:end] == number:
+            has_letter = end < len(asked) and re.fullmatch("[a-z]", asked[end]) and asked[end] not in "nsew"
+            return not has_letter and not any(map(str.isdigit, asked[:start] + asked[end:]))
+    return False
+
+
+def _without_postcode(address: str, postcode: str) -> str:
+    """Drops the hit's own postcode, and any other that comes after the house number."""
+    if postcode:
+        address = re.sub(rf"(?<!^)\b{re.escape(postcode)}\b(?:-\d{{4}})?", " ", address, flags=re.IGNORECASE)
+    first, *others = address.split(",")
+    if not has_digit(first):
+        return address
+    return " ".join([first, *(word for part in others for word in part.split() if not is_postcode(word))])
+
+
+def _is_named(hit: _Hit, address: str) -> bool:
+    """Whether the address has no house number, and begins with the name of this one place: "Ateneum"."""
+    name = phrase(address.partition(",")[0])
+    names = map(phrase, (hit.namedetails or {}).values())
+    city = phrase(_city(hit.address, None) or "")
+    is_called = any(name in (each, f"{each} {city}", f"{city} {each}") for each in names)
+    has_number = has_digit(_without_postcode(address, hit.address.get("postcode", "")).partition(",")[2])
+    return hit.place_rank == _BUILDING and is_called and not has_number
+
+
+def _city(parts: Mapping[str, str], asked: str | None) -> str | None:
+    """Of the settlements that hold a place (Brooklyn, New York), the one that was asked for."""
+    names = [parts[level] for level in _SETTLEMENTS if level in parts]
+    return next((name for name in names if asked and same_city(name, asked)), names[0] if names else None)

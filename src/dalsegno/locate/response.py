@@ -1,0 +1,79 @@
+"""From the state at the end to `final_output`."""
+
+from dalsegno.locate.state import PRECISE_LOOKUP, SIDE_ERROR, FinalOutput, LocationState, Status
+from dalsegno.locate.wording import say
+
+_STEPS = (
+    "request_rejected",
+    "primary_success",
+    "primary_failed",
+    "retry_scheduled",
+    "fallback_success",
+    "fallback_failed",
+    "escalated_for_review",
+)
+
+
+def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
+    """`credit` is the attribution that the precise lookup's data asks for."""
+    status: Status
+    if state["location_result"] is None:
+        status, message = "failed", _compose_failure(state)
+    elif state["recovery_action"] == "degrade":
+        status, message = "degraded", compose_degraded_response(state)
+    else:
+        status, message = "ok", _compose_precise(state, credit)
+    return {
+        "status": status,
+        "message": message,
+        "result": state["location_result"] and dict(state["location_result"]),
+        "result_source": "primary" if status == "ok" else "fallback" if status == "degraded" else None,
+        "recovery_path": [entry["event"] for entry in state["event_log"] if entry["event"] in _STEPS],
+        "needs_human_review": state["needs_human_review"],
+        "diagnostics": {
+            "error_category": state["error_category"],
+            "recovery_action": state["recovery_action"],
+            "retry_count": state["retry_count"],
+            "max_retries": state["max_retries"],
+            "last_error": state["last_error"],
+            "errors": list(state["tool_errors"]),
+            "side_errors": [entry["detail"] for entry in state["event_log"] if entry["event"] == SIDE_ERROR],
+        },
+    }
+
+
+def compose_degraded_response(state: LocationState) -> str:
+    """Word an answer that is only about the area, so that nobody takes it for a precise one."""
+    area = state["fallback_result"] or {}
+    caveat = say("not_precise", state["language"], city=area["city"])
+    return f"{_why_not_precise(state)} {caveat} {area['summary']}"
+
+
+def _compose_precise(state: LocationState, credit: str | None) -> str:
+    result, language = state["primary_result"] or {}, state["language"]
+    sentences = [say("found", language, address=result["address"].rstrip("."))]
+    if "latitude" in result and "longitude" in result:
+        sentences.append(
+            say("coordinates", language, latitude=result["latitude"], longitude=result["longitude"])
+        )
+    return " ".join([*sentences, credit] if credit else sentences)
+
+
+def _compose_failure(state: LocationState) -> str:
+    language, error = state["language"], state["last_error"]
+    if error and not state["primary_location_failed"]:  # a refusal or a conflict, which word themselves
+        if error["category"] == "invalid_input":
+            return error["message"]
+        reasons = [error["message"]]
+    elif state["fallback_location_failed"]:
+        reasons = [_why_not_precise(state), say("no_area", language, city=state["city"])]
+    elif state["error_category"] == "severe":
+        reasons = [_why_not_precise(state)]
+    else:
+        reasons = [_why_not_precise(state), say("no_city", language)]
+    return " ".join([say("no_answer", language), *reasons, say("review", language)])
+
+
+def _why_not_precise(state: LocationState) -> str:
+    errors = [error for error in state["tool_errors"] if error["operation"] == PRECISE_LOOKUP]
+    return say(errors[-1]["category"] if state["address"] else "no_address", state["language"])

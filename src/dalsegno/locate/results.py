@@ -1,0 +1,123 @@
+"""The border with lookups and parsers: what they return is checked here, and cut down to known fields."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from dalsegno.failures import Failure, Kind, redact
+from dalsegno.locate.gazetteer import City, gazetteer, kilometres, name_key, same_city
+from dalsegno.locate.parser import parse_query
+from dalsegno.locate.state import printable
+from dalsegno.locate.text import phrase
+
+MIN_CONFIDENCE = 0.5
+_CITY_RADIUS = 50  # kilometres
+
+
+def _clean(text: str) -> str:
+    if not (cleaned := redact(printable(text))):
+        raise ValueError("it is blank")
+    return cleaned
+
+
+def _blank_is_none(value: object) -> object:
+    return None if isinstance(value, str) and not value.strip() else value
+
+
+Text = Annotated[str, AfterValidator(_clean)]
+OptionalText = Annotated[Text | None, BeforeValidator(_blank_is_none)]
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Precise(_Shape):
+    address: Text
+    confidence: float = Field(ge=0, le=1)
+    city: OptionalText = None
+    latitude: float | None = Field(None, ge=-90, le=90)
+    longitude: float | None = Field(None, ge=-180, le=180)
+
+
+class _Area(_Shape):
+    city: Text
+    summary: Text
+
+
+class _Query(_Shape):
+    address: OptionalText
+    city: OptionalText
+    region: OptionalText = None
+
+
+def precise_result(value: object) -> dict[str, Any]:
+    result = _checked(_Precise, _found(value, "address"))
+    if result["confidence"] < MIN_CONFIDENCE:
+        message = f"The best match has a confidence of {result['confidence']:g}, under {MIN_CONFIDENCE}."
+        raise Failure(Kind.NOT_FOUND, message)
+    return result
+
+
+def area_result(value: object) -> dict[str, Any]:
+    return _checked(_Area, _found(value, "city"))
+
+
+def parser_result(value: object) -> dict[str, Any]:
+    return _checked(_Query, value)
+
+
+def _found(value: object, what: str) -> object:
+    if value is None or (isinstance(value, Mapping | list | tuple | str) and not value):
+        raise Failure(Kind.NOT_FOUND, f"Nothing was found for this {what}.")
+    return value
+
+
+def _checked(shape: type[_Shape], value: object) -> dict[str, Any]:
+    """The messages name fields and types but never values, which may hold anything."""
+    if not isinstance(value, Mapping):
+        raise Failure(Kind.MALFORMED_OUTPUT, f"The result is of type {type(value).__name__}, not a dict.")
+    known = {name: value[name] for name in shape.model_fields if name in value}
+    try:
+        return shape.model_validate(known).model_dump(exclude_none=True)
+    except pydantic.ValidationError as error:
+        faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise Failure(Kind.MALFORMED_OUTPUT, f"The result is not valid ({faults}).") from None
+
+
+def other_city(result: Mapping[str, Any], asked: str) -> str | None:
+    """The city that a precise result is in, if that is not the `asked` one ("Paris" or "Paris, TX")."""
+    name = asked.partition(",")[0]
+    found: str | None = result.get("city")
+    if found is None and f" {phrase(name)} " not in f" {phrase(result['address'])} ":
+        found = parse_query(result["address"])["city"]
+    if found and not _can_be(found, asked):
+        return found
+    wrong = _ruled_out_namesake(result, asked)
+    return f"{wrong.name}, {wrong.region_name()}" if wrong else None
+
+
+def _can_be(found: str, asked: str) -> bool:
+    if gazetteer().find(found) and gazetteer().find(asked):
+        return not set(gazetteer().find(found)).isdisjoint(gazetteer().find(asked))
+    if "," in found and "," in asked and gazetteer().find(asked):  # "Paris, Tennessee" for "Paris, Texas"
+        return False
+    return same_city(found.partition(",")[0], asked.partition(",")[0])
+
+
+def _ruled_out_namesake(result: Mapping[str, Any], asked: str) -> City | None:
+    """The right name in the wrong place: Paris in France, when the question said Texas."""
+    meant = gazetteer().find(asked)
+    namesakes = gazetteer().called(name_key(asked.partition(",")[0]))
+    if not meant or len(meant) == len(namesakes):
+        return None
+    if "latitude" in result and "longitude" in result:
+        point = (result["latitude"], result["longitude"])
+        nearest = min(namesakes, key=lambda city: kilometres(city.point, point))
+        if kilometres(nearest.point, point) <= _CITY_RADIUS:
+            return None if nearest in meant else nearest
+    read = parse_query(result["address"])
+    stated = gazetteer().find(f"{read['city']}, {read['region']}") if read["region"] else []
+    return stated[0] if stated and stated[0] in namesakes and set(meant).isdisjoint(stated) else None
