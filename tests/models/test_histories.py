@@ -134,3 +134,17 @@ def test_manual_thinking_waits_for_a_foreign_tool_loop_to_end():
 
 def test_a_plain_reply_stores_nothing(provider):
     assert read(provider, call("search")).provider_data is None
+
+
+def test_blank_text_between_thinking_blocks_does_not_reorder_them():
+    content = [
+        {"type": "thinking", "thinking": "One", "signature": "abc"},
+        {"type": "text", "text": "\n\n"},
+        {"type": "tool_use", "id": "a", "name": "search", "input": {}},
+        {"type": "thinking", "thinking": "Two", "signature": "def"},
+        {"type": "tool_use", "id": "b", "name": "search", "input": {}},
+    ]
+    with ScriptedServer(anthropic_message("tool_use", content=content), "Fine.") as server:
+        history = turn(ask(server.anthropic(), "Go", tools=(SEARCH,)))
+        ask(server.anthropic(), "Go", *history, tools=(SEARCH,))
+    assert server.requests[1].body["messages"][1]["content"] == [content[0], *content[2:]]

@@ -180,7 +180,7 @@ def _assistant(message: Message, prefix: _Prefix) -> Iterator[Json]:
     text, calls = message.text, [_write_call(call) for call in message.tool_calls]
     if message.provider_data and message.provider_data["prefix"] == prefix.digest:
         layout = message.provider_data["layout"]
-        if sum(slot.get("length", 0) for slot in layout) != len(text):  # the text has been edited
+        if text and sum(slot.get("length", 0) for slot in layout) != len(text):  # it has been edited
             layout = [slot for slot in layout if slot["type"] in _THINKING]
         for slot in layout:
             if slot["type"] == "text":
