@@ -17,6 +17,7 @@ from dalsegno.locate.text import Token, as_typed, has_digit, join
 
 _LONGEST_NAME = 6  # words
 _WELL_KNOWN = 100_000  # people
+_FAMOUS = 400_000
 _SUBURB = 20  # kilometres
 _PROVINCE = 200
 _HOUSE_NUMBER = re.compile(r"\d{1,4}[a-z]?")
@@ -80,7 +81,9 @@ class _Question:
         self.has_case = len({token.text[0].isupper() for token in tokens if token.text.isalpha()}) == 2
 
     def key(self, start: int, end: int) -> str:
-        return join([token.word for token in self.tokens[start:end]])
+        key = join([token.word for token in self.tokens[start:end]])
+        is_possessive = key and self.tokens[min(end, len(self.tokens)) - 1].text.endswith(("'s", "’s"))
+        return key[:-1] if is_possessive and not gazetteer().called(key) else key
 
     def beside(self, index: int, step: int) -> str:
         """The word `step` places from a token, or "" if that is outside its clause."""
@@ -114,6 +117,8 @@ class _Question:
         before, after = self.beside(start, -1), self.beside(end - 1, 1)
         if after in v.STREET_SUFFIXES and not (after == "ct" and self.is_state_code(start, end)):
             return True
+        if self.tokens[end - 1].word == "square":  # GeoNames lists Times Square as a town
+            return True
         if before in v.TOWN_PREFIXES or after == "county" or before in ("county", "co"):
             return True
         back = 1
@@ -136,7 +141,7 @@ class _Question:
         return gazetteer().called(self.key(start, end))
 
     def follows_house_number(self, start: int) -> bool:
-        """ "500 W Madison" is a street. "Damrak 1 Amsterdam" and "Bahnhofstrasse 1, 8001 Zürich" are not."""
+        """True of "500 W Madison", but not of "Damrak 1 Amsterdam" or "Bahnhofstrasse 1, 8001 Zürich"."""
         back = 2 if self.beside(start, -1) in v.DIRECTIONS else 1
         number, before = self.beside(start, -back), self.beside(start, -back - 1)
         if not _HOUSE_NUMBER.fullmatch(number) or (before and before not in v.OPENING):
@@ -190,7 +195,8 @@ class _Question:
         if token.text.isupper() and self.has_case:
             return bool(fits or is_last or not is_word)
         if is_word:
-            return bool(is_last and (fits or (len(token.word) == 2 and not self.beside(start, -1))))
+            could_be_code = len(token.word) == 2 and not self.has_case and not self.beside(start, -1)
+            return bool(is_last and (fits or could_be_code))
         return bool(is_last or after in v.FOLLOWERS)
 
     def regions_elsewhere(self, mention: Mention) -> Iterator[frozenset[Region]]:
@@ -241,8 +247,7 @@ class _Question:
         before, after = self.beside(start, -1), self.beside(mention.end - 1, 1)
         is_qualified = mention.end > mention.name_end
         if after and not is_qualified and after not in v.FOLLOWERS:
-            rest = [self.beside(mention.end - 1, step) for step in (1, 2, 3)]
-            if not v.STREET_SUFFIXES.isdisjoint(rest) or v.LANDMARKS.isdisjoint(rest):
+            if not self.begins_local_name(mention):
                 return Evidence.NONE
             return Evidence.SETTING if before == "in" else Evidence.PASSING
         ends_street = has_digit(before) or before in v.STREET_SUFFIXES | v.DIRECTIONS or len(before) == 1
@@ -256,11 +261,20 @@ class _Question:
             return Evidence.SUBJECT
         return Evidence.NONE if self.is_surname(start) else Evidence.PASSING
 
+    def begins_local_name(self, mention: Mention) -> bool:
+        """As in "Tokyo Tower" and "Helsinki Kaivokatu 2". Only a famous city lends its name so surely."""
+        rest = [self.beside(mention.end - 1, step) for step in (1, 2, 3)]
+        best, *others = self.cities_at(mention.start, mention.end)
+        is_famous = best.population >= max([_FAMOUS, *(3 * city.population for city in others)])
+        has_number = not has_digit(rest[0]) and _HOUSE_NUMBER.fullmatch(rest[1]) and not rest[2]
+        is_local = has_number or not v.LANDMARKS.isdisjoint(rest)
+        return bool(is_famous and is_local and v.STREET_SUFFIXES.isdisjoint(rest))
+
     def has_address_before(self, start: int) -> bool:
         return is_address([t for t in self.tokens[:start] if t.sentence == self.tokens[start].sentence])
 
     def is_surname(self, start: int) -> bool:
-        """ "Jack London" and "George Washington"; "my phoenix"."""
+        """As in "Jack London", "Mr Lincoln" and "my phoenix"."""
         before = self.beside(start, -1)
         if before in ("a", "an", "my", "your", "his", "her", "our", "mr", "mrs", "ms"):
             return True
@@ -268,7 +282,7 @@ class _Question:
         return is_name and start > 1 and self.beside(start, -2) in v.VERBS | {"was", "about", "by"}
 
     def is_meant_as_region(self, mention: Mention) -> bool:
-        """ "Colombia" is not the small town, and "Woodstock, New York" is not New York City."""
+        """Thus "Florida" is not the town in Cuba, and "Woodstock, New York" is not New York City."""
         start, key = mention.start, self.key(mention.start, mention.name_end)
         within = regions().called(key)
         if not within or len(key) <= 3:
@@ -279,7 +293,7 @@ class _Question:
             return not (city.key == key and (city.is_in(within) or (is_qualified and mention.cities)))
         if is_qualified and not any(map(_same_country(within), self.qualifiers(mention))):
             return False
-        if city.population < _WELL_KNOWN or not resembles(key, city):
+        if city.population < _FAMOUS or not resembles(key, city):
             return not (is_qualified and mention.cities)
         return self.follows_town(start)
 
@@ -307,10 +321,12 @@ class _Question:
         return not before or has_digit(before)
 
     def merge_neighbours(self, mentions: list[Mention]) -> list[Mention]:
-        """ "Soho, London" means London, but "Marbella, Málaga" means Marbella."""
+        """Reads "Soho, London" as London, "Marbella, Málaga" as Marbella and "Lyon or Nice" as a tie."""
         merged: list[Mention] = []
         for mention in mentions:
             inner = merged[-1] if merged else None
+            if inner and self.key(inner.end, mention.start) in ("and", "or"):
+                mention = replace(mention, evidence=inner.evidence)
             if inner is None or inner.end != mention.start or not mention.cities:
                 merged.append(mention)
                 continue
@@ -330,5 +346,5 @@ def _same_country(within: frozenset[Region]) -> Callable[[Region], bool]:
 
 
 def _is_nickname(key: str, city: City) -> bool:
-    """ "Old Town" and "The Hub" are among GeoNames' alternate names."""
+    """GeoNames' alternate names include "Old Town" and "The Hub"."""
     return " " in key and not resembles(key, city) and not _NOT_A_TOWN.isdisjoint(key.split())

@@ -63,12 +63,13 @@ def _parse_english(question: str) -> ParsedQuery:
     tokens = tokenize(question)
     mention = find_city(tokens)
     place = tokens[mention.start : mention.end] if mention else []
-    clauses = [kept for clause in _clauses(tokens, mention) if (kept := _trim(clause, place))]
+    clauses = _clauses(tokens, mention)
+    if mention or any(map(is_address, clauses)):
+        clauses = [clause for clause in clauses if _holds(clause, place) or not _is_remark(clause)]
+    clauses = [kept for clause in clauses if (kept := _trim(clause, place))]
     # Of several sentences, those with the address or the city count.
     anchors = {clause[0].sentence for clause in clauses if is_address(clause) or _holds(clause, place)}
     clauses = [clause for clause in clauses if not anchors or clause[0].sentence in anchors]
-    if any(map(is_address, clauses)):
-        clauses = [clause for clause in clauses if _holds(clause, place) or not _is_remark(clause)]
 
     rest = [token for clause in clauses for token in clause if not _holds(place, [token])]
     is_asked_for = any(token.word in _LOCATING for token in tokens)
@@ -78,7 +79,8 @@ def _parse_english(question: str) -> ParsedQuery:
 
 
 _LOCATING = {"where", "wheres", "find", "locate", "location", "address", "coordinates", "directions", "get"}
-_PRONOUNS = {"i", "im", "ive", "my", "we", "our", "you", "your", "it", "its", "is", "are", "thanks"}
+_SPEAKERS = {"i", "im", "ive", "my", "we", "our", "its"}
+_AFTERTHOUGHTS = v.FOLLOWERS - {"at", "on", "near", "in", "where", "is"}
 _LEADS_TO_ADDRESS = {"at", "to", "for", "is", "of", "on", "find", "locate", "near", "about", "address"}
 
 
@@ -98,7 +100,8 @@ def _clauses(tokens: list[Token], mention: Mention | None) -> list[list[Token]]:
 def _trim(clause: list[Token], place: list[Token]) -> list[Token]:
     """A clause without the wording at its ends."""
     number = next((index for index, token in enumerate(clause) if has_digit(token.word)), 0)
-    if leads := [index for index in range(number) if _leads_to_address(clause, index)]:
+    leads = [index for index in range(number) if _leads_to_address(clause, index)]
+    if leads and not _holds(place, [clause[leads[-1]]]):  # "ON M5V 3L9"
         clause = clause[leads[-1] + 1 :]
     while clause and clause[0].word in v.OPENING and not _holds(place, clause[:1]):
         if len(clause) > 1 and clause[0].text.istitle() and clause[1].word in v.STREET_SUFFIXES:
@@ -119,9 +122,11 @@ def _leads_to_address(clause: list[Token], index: int) -> bool:
 
 
 def _is_remark(clause: list[Token]) -> bool:
-    if is_address(clause) or len(clause) == 1:
-        return False
-    return clause[0].word in v.FOLLOWERS or any(token.word in _PRONOUNS for token in clause)
+    """As "I'm new here" and "for 2 nights" are."""
+    first = clause[0]
+    if first.word in _SPEAKERS:
+        return not is_address(clause) and not any(token.word in _LOCATING for token in clause)
+    return first.word in _AFTERTHOUGHTS and not first.gap.strip() and first.text.islower() and bool(first.gap)
 
 
 def _holds(tokens: list[Token], any_of: list[Token]) -> bool:

@@ -27,7 +27,8 @@ TOWN_PREFIXES = _set("new old port fort ft lake mount mt san santa saint little 
 # "Tokyo Tower" is in Tokyo. "Boston Market" and "Paris Hilton" may be anywhere.
 LANDMARKS = _set("""
     airport station hauptbahnhof tower opera hall university cathedral castle palace zoo museum gallery
-    bridge centre center downtown harbour harbor library stadium hospital town city area eye aquarium""")
+    bridge centre center downtown harbour harbor library stadium hospital town city area eye aquarium
+    strip beaches hotels restaurants""")
 VENUES = LANDMARKS | _set("park building house hotel market garden theatre theater church school mall office")
 
 UNITS = _set("apt apartment suite ste unit flat floor fl room rm")
@@ -102,6 +103,6 @@ ORDINARY_WORDS = _set("""
     sunset superior surprise swords tabu taker tale tall tame tan tango tank tape tars tartar taylor
     tell tempi temple tender teresa termini terrace than thorn tilt time ting tire to tome tone tongue
     tooting torn torrent tour tours tracy trap troy tub tuba tubas tunas tune tuner tunes turn tyler
-    union university uptown valley van vane vans vernon verve veto vicar victor vie vine vineyard vise
-    vista walker walling walnut wan warren wave waver wayne wean wed wedding welling westerly wetter
-    wheeling wilson woodland woodlands worms worth wright yen yoga young zest""")
+    union university uptown valley van vane vans vernon victoria verve veto vicar victor vie vine
+    vineyard vise vista walker walling walnut wan warren wave waver wayne wean wed wedding welling
+    westerly wetter wheeling wilson woodland woodlands worms worth wright yen yoga young zest""")
