@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from dalsegno.locate import vocabulary as v
 from dalsegno.locate.gazetteer import METROPOLIS, City, gazetteer, kilometres, resembles
-from dalsegno.locate.postcodes import narrow_by_postcode, postcode_length
+from dalsegno.locate.postcodes import is_postcode, narrow_by_postcode, postcode_length
 from dalsegno.locate.regions import Region, regions
 from dalsegno.locate.text import Token, as_typed, has_digit, join
 
@@ -153,7 +153,9 @@ class _Question:
         cities, end = mention.cities, mention.end
         while end < len(self.tokens):
             if length := postcode_length(self.tokens, end):
-                cities = narrow_by_postcode(cities, as_typed(self.tokens[end : end + length]))
+                fitting = narrow_by_postcode(cities, as_typed(self.tokens[end : end + length]))
+                # When the state agrees with the city, it is the postcode that is mistyped.
+                cities = fitting if fitting or end == mention.end else cities
                 end += length
             elif found := self.region_after(end, cities):
                 end, within = found
@@ -163,6 +165,12 @@ class _Question:
         if end == mention.end:
             for within in self.regions_elsewhere(mention):
                 cities = [city for city in cities if city.is_in(within)]
+            if is_postcode(
+                before := self.beside(mention.start, -1)
+            ):  # "46001 Valencia": not an American form
+                cities = (
+                    narrow_by_postcode([each for each in cities if each.country != "US"], before) or cities
+                )
             if len(cities) > 1 and cities[0].population < METROPOLIS and self.is_unknown_region(end):
                 cities = []
         return replace(mention, cities=cities, end=end)
@@ -246,7 +254,8 @@ class _Question:
         start = mention.start
         before, after = self.beside(start, -1), self.beside(mention.end - 1, 1)
         is_qualified = mention.end > mention.name_end
-        if after and not is_qualified and after not in v.FOLLOWERS:
+        is_district = len(after) == 1 and len(before) >= 4 and before.isdigit()  # "1550 København V"
+        if after and not is_qualified and not is_district and after not in v.FOLLOWERS:
             if not self.begins_local_name(mention):
                 return Evidence.NONE
             return Evidence.SETTING if before == "in" else Evidence.PASSING

@@ -108,7 +108,7 @@ class Nodes:
         if isinstance(answer, Failure):
             failed = _failed(state, "call_general_area_lookup", "fallback_failed", AREA_LOOKUP, answer)
             return failed | {"fallback_location_failed": True, "error_category": answer.category.value}
-        return _log(state, "call_general_area_lookup", "fallback_success") | {"fallback_result": answer}
+        return {**_log(state, "call_general_area_lookup", "fallback_success"), "fallback_result": answer}
 
     async def select_recovered_result(self, state: LocationState) -> LocationState:
         node, asked = "select_recovered_result", _city_asked_for(state)
@@ -119,7 +119,7 @@ class Nodes:
             return failed | {"error_category": conflict.category.value, "recovery_action": "review"}
         action: Action = "return_primary" if precise else "degrade" if area else "fail"
         logged = _log(state, node, "result_selected", action=action)
-        return logged | {"location_result": precise or area, "recovery_action": action}
+        return {**logged, "location_result": precise or area, "recovery_action": action}
 
     async def mark_for_review(self, state: LocationState) -> LocationState:
         logged = _log(state, "mark_for_review", "escalated_for_review", category=state["error_category"])

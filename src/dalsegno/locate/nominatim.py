@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ from dalsegno.locate.address_file import SAME_SITE
 from dalsegno.locate.gazetteer import kilometres, same_city
 from dalsegno.locate.parser import parse_query
 from dalsegno.locate.postcodes import is_postcode
-from dalsegno.locate.streets import address_words, without_unit
+from dalsegno.locate.streets import address_words, street_key, without_unit
 from dalsegno.locate.text import has_digit, phrase
 
 _PUBLIC_SERVER = "nominatim.openstreetmap.org"
@@ -69,7 +70,8 @@ class Nominatim:
     def __call__(self, address: str) -> dict[str, Any] | None:
         address = without_unit(address)
         hits = self._search(address)
-        exact = [hit for hit in hits if _is_house(hit, address)] or [h for h in hits if _is_named(h, address)]
+        houses = [hit for hit in hits if _is_house(hit, address)]
+        exact = self._on_street(houses, address) or [hit for hit in hits if _is_named(hit, address)]
         if not exact:
             if hits:
                 raise Failure(
@@ -83,11 +85,22 @@ class Nominatim:
             )
         return {
             "address": best.display_name,
-            "confidence": 1.0 if _is_house(best, address) else 0.8,
+            "confidence": 1.0 if best in houses else 0.8,
             "city": _city(best.address, parse_query(address)["city"]),
             "latitude": best.lat,
             "longitude": best.lon,
         }
+
+    def _on_street(self, houses: list[_Hit], address: str) -> list[_Hit]:
+        """The houses whose street the address names. A name in another language takes a second request."""
+        named = [hit for hit in houses if _names_street(address, hit.address.get("road"))]
+        if named or not houses:
+            return named
+        road = houses[0].address["road"]
+        streets = self._search(f"{road}, {_city(houses[0].address, None) or ''}")
+        all_names = [list((street.namedetails or {}).values()) for street in streets]
+        is_named = any(_names_street(address, name) for names in all_names if road in names for name in names)
+        return [hit for hit in houses if is_named and hit.address["road"] == road]
 
     def _search(self, address: str) -> list[_Hit]:
         try:
@@ -105,6 +118,13 @@ def _is_house(hit: _Hit, address: str) -> bool:
             asked[asked.index(word)] = "road"
     numbers = re.split("[;,]", hit.address.get("house_number", ""))
     return any(_is_only_number(address_words(number), asked) for number in numbers)
+
+
+def _names_street(address: str, street: str | None) -> bool:
+    if street is None:  # some villages number their houses without streets
+        return True
+    asked, key = address_words(address), street_key(address_words(street))
+    return any(street_key(asked[start:end]) == key for start, end in combinations(range(len(asked) + 1), 2))
 
 
 def _is_only_number(number: list[str], asked: list[str]) -> bool:

@@ -49,14 +49,18 @@ def parsed(address: str | None, cities: list[City]) -> ParsedQuery:
 
 
 def _region_of(cities: list[City]) -> str | None:
-    """The least that tells these cities from the others of their name."""
+    """What tells these cities from the others of their name, without choosing among them."""
     best = cities[0]
     namesakes = gazetteer().find(best.name)
     if namesakes[0] == best and set(namesakes) <= set(cities):
         return None
-    country = regions().names(Region(best.country))[0]
-    compatriots = [city for city in namesakes if city.country == best.country]
-    return country if len(cities) > 1 and compatriots == cities else best.region_name()
+    if len(cities) > 1:
+        country = regions().names(Region(best.country))[0]
+        for region in (country, ""):
+            found = gazetteer().find(f"{best.name}, {region}")
+            if found[:1] == [best] and set(cities) & set(namesakes) <= set(found):
+                return region or None
+    return best.region_name()
 
 
 def _parse_english(question: str) -> ParsedQuery:
@@ -81,7 +85,20 @@ def _parse_english(question: str) -> ParsedQuery:
 _LOCATING = {"where", "wheres", "find", "locate", "location", "address", "coordinates", "directions", "get"}
 _SPEAKERS = {"i", "im", "ive", "my", "we", "our", "its"}
 _AFTERTHOUGHTS = v.FOLLOWERS - {"at", "on", "near", "in", "where", "is"}
-_LEADS_TO_ADDRESS = {"at", "to", "for", "is", "of", "on", "find", "locate", "near", "about", "address"}
+_LEADS_TO_ADDRESS = {
+    "at",
+    "to",
+    "for",
+    "is",
+    "of",
+    "on",
+    "find",
+    "locate",
+    "near",
+    "about",
+    "address",
+    "where",
+}
 
 
 def _clauses(tokens: list[Token], mention: Mention | None) -> list[list[Token]]:

@@ -75,20 +75,6 @@ _COUNTRIES = """
     AR 아르헨티나; CL 칠레; PE 페루; ZA 남아프리카공화국, Gauteng, Western Cape; CI Côte d'Ivoire; MM Burma;
     PS Palestine; MO Macau; KP 북한; CD Congo, DRC; CG Congo"""
 
-# The states of each first digit of a ZIP code.
-ZIP_ZONES = (
-    "CT MA ME NH NJ RI VT",
-    "DE NY PA",
-    "DC MD NC SC VA WV",
-    "AL FL GA MS TN",
-    "IN KY MI OH",
-    "IA MN MT ND SD WI",
-    "IL KS MO NE",
-    "AR LA OK TX",
-    "AZ CO ID NM NV UT WY",
-    "AK CA HI OR WA",
-)
-
 
 class Regions:
     """Finds regions by name or code, and names them."""

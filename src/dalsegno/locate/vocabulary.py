@@ -53,16 +53,17 @@ OPENING = (
 
 # And after it.
 CLOSING = _set("""
-    a again asap at be exactly for found from here is it located map me now on please pls plz precisely
-    right situated thank thanks thx the today tomorrow tonight you""")
+    a again asap at be exactly for found from here is it located map may me might now on please pls plz
+    precisely right situated thank thanks thx the today tomorrow tonight you""")
 
 # Words that show that a name has ended, as in "Paris last week".
 FOLLOWERS = (
     CLOSING
     | PREPOSITIONS - {"central"}
     | _set("""
-    address and are as because before after but by coordinates details during i if info information last
-    like location next or population so that this time was weather when where which with yesterday""")
+    address and are as can could should will would because before after but by coordinates details
+    during i if info information last like location next or population so that this time was weather
+    when where which with yesterday""")
 )
 
 # Names of cities that are more often something else: a word or a first name. The words are those that the
