@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from model_calls import SEARCH, anthropic_message, ask, completion, read, request, sent, turn
 
+from dalsegno import Agent, Ensemble, Failure, Task, TaskExecutionError
 from dalsegno.models import Message, ToolCall
 from dalsegno.testing import ScriptedServer, call
 
@@ -148,3 +149,19 @@ def test_blank_text_between_thinking_blocks_does_not_reorder_them():
         history = turn(ask(server.anthropic(), "Go", tools=(SEARCH,)))
         ask(server.anthropic(), "Go", *history, tools=(SEARCH,))
     assert server.requests[1].body["messages"][1]["content"] == [content[0], *content[2:]]
+
+
+def test_thinking_survives_the_journal_and_a_resume(tmp_path):
+    def search(query: str) -> str:
+        """Search."""
+        return query
+
+    steps = [call("search", query="a"), call("search", query="b"), Failure("bad_request", "No."), "Done."]
+    with ScriptedServer(*steps) as server:
+        agent = Agent(role="R", goal="G", tools=[search], model=server.anthropic(), settings=THINKING)
+        ensemble = Ensemble(tasks=[Task("Go", agent=agent)], store=tmp_path / "runs.db")
+        with pytest.raises(TaskExecutionError) as caught:
+            ensemble.run()
+        assert ensemble.resume(caught.value.run_id).raw == "Done."
+    openers = [said["content"][0]["type"] for said in server.requests[-1].body["messages"][1::2]]
+    assert openers == ["thinking", "thinking"]

@@ -119,15 +119,15 @@ class _Prefix:
 
     def __init__(self, body: Json, *turns: Json) -> None:
         self._hash = hashlib.sha256()
-        self._pending: list[object] = [body.get("system"), body.get("tools"), *turns]
+        self._pending: list[object] = [body.get("system"), json.dumps(body.get("tools"), default=str), *turns]
 
     def add(self, turn: Json) -> None:
         self._pending.append(turn)
 
     @property
     def digest(self) -> str:
-        for part in self._pending:
-            self._hash.update(json.dumps(part, default=str).encode())
+        for part in self._pending:  # with sorted keys, since a store may reorder those of a stored block
+            self._hash.update(json.dumps(part, sort_keys=True, default=str).encode())
         self._pending.clear()
         return self._hash.hexdigest()[:16]
 
