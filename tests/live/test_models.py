@@ -1,10 +1,13 @@
 """Both adapters against a real server. The prompts are easy enough for a model of 135M parameters."""
 
 import os
+from typing import Literal
 
 import pytest
 from model_calls import ask, failure_of
+from pydantic import BaseModel
 
+from dalsegno import Agent, Ensemble, Task
 from dalsegno.models import AnthropicModel, OpenAIModel
 
 URL = os.environ.get("DALSEGNO_LIVE_URL", "")
@@ -45,3 +48,34 @@ def test_a_cut_off_reply_is_no_answer(provider):
     assert reply.flaw().kind == "truncated"
     assert reply.flaw().partial_text == reply.text != ""
     assert reply.usage.output_tokens == 4
+
+
+City = Literal["Paris", "Rome"]
+
+
+class Capital(BaseModel):
+    city: City
+
+
+def test_a_pipeline_runs_to_its_end(provider):
+    # llama.cpp enforces no schema on Messages, and unaided so small a model can't write an object.
+    output_type, expected = (Capital, Capital(city="Paris")) if provider == "openai" else (City, "Paris")
+    agent = Agent(
+        role="Geographer",
+        goal="Answer in one short sentence",
+        model=live(provider),
+        settings={"temperature": 0, "max_tokens": 200},
+    )
+    tasks = [
+        Task("What is the capital of {country}?", name="capital", agent=agent, output_type=output_type),
+        Task("Which country is this city in?", name="country", agent=agent),
+        Task("Name one river in {country}.", name="river", agent=agent),
+    ]
+
+    output = Ensemble(tasks=tasks, store=":memory:").run({"country": "France"})
+
+    assert (output.is_complete, output.degraded) == (True, False)
+    assert [task.task_name for task in output.completed_outputs] == ["capital", "country", "river"]
+    assert output["capital"].parsed == expected
+    assert output.usage.model_calls >= 3
+    assert output.usage.total_tokens > 0
