@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import re
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -66,15 +66,16 @@ def _body(exception: BaseException, response: object) -> object:
     return next((body for body in candidates if body and isinstance(body, str | bytes | dict | list)), None)
 
 
-def _peek(stream: Any) -> bytes | None:
+def _peek(stream: Any) -> object:
     """The start of a body that urllib has not read, left in place for the caller, unless it stalls."""
-    found: list[bytes] = []
-
-    def peek() -> None:
-        with suppress(Exception):
-            found.append(stream.getvalue() if hasattr(stream, "getvalue") else stream.peek())
-
-    reader = threading.Thread(target=peek, name="dalsegno-error-body", daemon=True)
-    reader.start()
-    reader.join(_BODY_TIMEOUT)
-    return found[0] if found else None
+    with suppress(Exception):
+        if isinstance(stream, io.BytesIO):
+            return stream.getvalue()
+        connection = stream.fp.raw._sock  # the only way to bound the wait
+        timeout = connection.gettimeout()
+        connection.settimeout(_BODY_TIMEOUT)
+        try:
+            return stream.peek()
+        finally:
+            connection.settimeout(timeout)
+    return None

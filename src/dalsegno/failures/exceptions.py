@@ -35,7 +35,7 @@ def classify(exception: BaseException, classifiers: Iterable[Classifier] = ()) -
     """
     if isinstance(exception, Failure):
         return exception
-    for classifier in (*classifiers, recognise):
+    for classifier in (*classifiers, _recognise):
         with suppress(Exception):
             if isinstance(failure := classifier(exception), Failure):
                 return failure.replace(traceback=failure.traceback or _printed(exception))
@@ -47,7 +47,7 @@ def is_control_signal(exception: BaseException) -> bool:
     return not isinstance(exception, Exception) or "langgraph.GraphBubbleUp" in names(exception)
 
 
-def recognise(exception: BaseException, depth: int = 0) -> Failure | None:
+def _recognise(exception: BaseException, depth: int = 0) -> Failure | None:
     """The built-in classifier."""
     if isinstance(exception, BaseExceptionGroup):
         return _gravest(exception, depth)
@@ -108,7 +108,7 @@ def _gravest(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | 
     if depth > _MAX_DEPTH:
         return None
     failures = [
-        recognise(member, depth + 1) or Failure(Kind.UNEXPECTED, _described(member))
+        _recognise(member, depth + 1) or Failure(Kind.UNEXPECTED, _described(member))
         for member in group.exceptions
     ]
     return min(

@@ -99,12 +99,12 @@ class Failure(EnsembleError):
             # Not a ValueError: from inside a tool, that would read as "nothing happened".
             raise TypeError(f"{kind!r} is not a kind of failure. Use one of: {', '.join(_KINDS)}.")
         self.kind = _KINDS[kind]
-        self.message = _shorten(redact(str(message)))
+        self.message = _shorten(_clean(str(message)))
         self.retry_after = _wait(retry_after)
         self.status_code = status_code
-        self.partial_text = partial_text and redact(partial_text)
+        self.partial_text = partial_text and _clean(partial_text)
         self.source = source
-        self.traceback = traceback and redact(traceback)
+        self.traceback = traceback and _clean(traceback)
         super().__init__(self.message)
 
     @property
@@ -144,6 +144,11 @@ class Failure(EnsembleError):
 
 
 _DETAILS = ("retry_after", "status_code", "partial_text", "source", "traceback")
+
+
+def _clean(text: str) -> str:
+    # A lone surrogate, as in an undecodable file name, could be neither stored nor printed.
+    return redact(text).encode(errors="backslashreplace").decode()
 
 
 def _shorten(message: str) -> str:

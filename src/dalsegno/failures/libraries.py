@@ -27,7 +27,7 @@ _CLASSES = {
     Kind.TIMEOUT: """
         builtins.TimeoutError subprocess.TimeoutExpired multiprocessing.TimeoutError httpx.TimeoutException
         requests.Timeout urllib3.TimeoutError aiohttp.ServerTimeoutError botocore.ReadTimeoutError""",
-    Kind.RATE_LIMIT: "geopy.GeocoderRateLimited langchain_core.ModelRateLimitError",
+    Kind.RATE_LIMIT: "langchain_core.ModelRateLimitError",
     Kind.OVERLOADED: "anthropic.RetryableError langchain_core.ModelAPIError",
     Kind.QUOTA: "geopy.GeocoderQuotaExceeded",
     Kind.AUTH: """
@@ -35,13 +35,12 @@ _CLASSES = {
         google.DefaultCredentialsError google.RefreshError
         botocore.NoCredentialsError botocore.PartialCredentialsError botocore.CredentialRetrievalError
         botocore.NoAuthTokenError botocore.TokenRetrievalError botocore.SSOError
-        geopy.GeocoderAuthenticationFailure geopy.GeocoderInsufficientPrivileges
         langchain_core.ModelAuthenticationError langchain_core.ModelPermissionDeniedError""",
     Kind.NOT_FOUND: "langchain_core.ModelNotFoundError",
     Kind.BAD_REQUEST: """
         http.InvalidURL httpx.InvalidURL httpx.UnsupportedProtocol httpx.LocalProtocolError
         httpx.TooManyRedirects requests.TooManyRedirects aiohttp.TooManyRedirects
-        botocore.ParamValidationError geopy.GeocoderQueryError langchain_core.ModelInvalidRequestError""",
+        botocore.ParamValidationError langchain_core.ModelInvalidRequestError""",
     Kind.CONTEXT_OVERFLOW: "langchain_core.ContextOverflowError",
     Kind.CONTENT_FILTER: "openai.ContentFilterFinishReasonError langchain_core.ModelRefusalError",
     Kind.MALFORMED_OUTPUT: """
@@ -62,6 +61,9 @@ _VAGUE_CLASSES = {
         openai.APITimeoutError anthropic.APITimeoutError geopy.GeocoderTimedOut
         langchain_core.ModelTimeoutError""",
     Kind.OVERLOADED: "requests.RetryError openai.APIError",
+    Kind.RATE_LIMIT: "geopy.GeocoderRateLimited",
+    Kind.AUTH: "geopy.GeocoderAuthenticationFailure geopy.GeocoderInsufficientPrivileges",
+    Kind.BAD_REQUEST: "geopy.GeocoderQueryError",
     Kind.UNAVAILABLE: "geopy.GeocoderServiceError",
 }
 

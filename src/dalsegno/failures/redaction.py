@@ -26,12 +26,15 @@ _KEY_SHAPES = (
     r"(?<!-)eyJ[\w-]{8,}+\.[\w-]++\.[\w-]*",  # JSON Web Token
 )
 _KEY = rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{'|'.join(_KEY_SHAPES)})"
+_USER = r"""[^\s/?#"']"""
+_RAW_LOGIN = r"""[^\s/:@"']{0,100}+:(?!\d{1,5}[/?#])[^\s@"']{1,200}+"""  # with a password left unescaped
 _IN_URL = (
-    r"""(?<=://)(?:[^\s/?#"']{1,1000}|[^\s/:@"']{0,100}:(?!\d{1,5}[/?#])[^\s@"']{1,200})(?=@)""",
+    rf"(?<=://)(?:{_USER}{{1,1000}}|{_RAW_LOGIN}(?:@{_USER}{{0,200}})?)(?=@)",
     r"(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)\d+/[\w-]+|(?<=/bot)\d{5,15}:[\w-]{20,}",
 )
 _QUERY = r"""(?i)([?&;](?:key|sig|[\w-]{0,20}(?:signature|credential)|auth|code|appid|jwt|pass)=)[^\s&#"']+"""
 _COOKIE = r"""(?i)(\bcookie: ?)(?=[\w.-]{1,100}=)[^\r\n"']+"""
+_HEADER_TUPLE = r"""(?i)(\(b?["'](?:[\w-]{1,30}-(?:key|token)|authorization|cookie)["'], b?["'])[^"'\n]+"""
 _SCHEME = r"(?i)\b(bearer|basic)( {1,5}|%20)([\w~+/-][\w.~+/-]*(?<!\.)=*)"
 
 _NAME = (
@@ -57,7 +60,7 @@ def redact(text: str) -> str:
     text = _without_known_secrets(text)
     for pattern in (*_IN_URL, _KEY):
         text = re.sub(pattern, REDACTED, text)
-    for pattern in (_QUERY, _COOKIE):
+    for pattern in (_QUERY, _COOKIE, _HEADER_TUPLE):
         text = re.sub(pattern, rf"\1{REDACTED}", text)
     text = re.sub(_SCHEME, _without_credential, text)
     return re.sub(_PAIR, _without_value, text)

@@ -110,7 +110,7 @@ def _fields(name: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
         return
     if isinstance(value, Mapping) and name in _ENVELOPES:
         if isinstance(value.get("loc"), list) and "msg" in value:  # one complaint of a FastAPI server
-            yield "msg", f"{'.'.join(map(str, value['loc']))}: {value['msg']}"
+            yield from _fields_in_text(f"{'.'.join(map(str, value['loc']))}: {value['msg']}", depth)
             return
         for key, inner in value.items():
             yield from _fields(_plain(key), inner, depth + 1)

@@ -46,9 +46,10 @@ _CERTAIN = (
     Rule(Kind.RATE_LIMIT, codes="in_flight_budget_exhausted"),
     Rule(
         Kind.QUOTA,
-        codes="""insufficient_quota insufficient_*balance insufficient_credit* credit_* *spend_limit*
-        *usage_limit* billing billing_*limit* billing_not_active payment_required budget_exceeded
-        *_exceeds_budget service_quota_exceeded blocked_api_access *per_day* daily_limit* *per_month*""",
+        codes="""insufficient_quota insufficient_*balance insufficient_credit* credit_balance* credit_limit*
+        *spend_limit* *usage_limit* billing billing_*limit* billing_not_active payment_required
+        budget_exceeded *_exceeds_budget service_quota_exceeded blocked_api_access daily_limit* *per_day*
+        *per_month*""",
     ),
     Rule(
         Kind.CONTEXT_OVERFLOW,
@@ -84,7 +85,7 @@ _CERTAIN = (
 # Every limit looks like a 429. Waiting helps with a short window only, and its message often advertises
 # a paid plan, so the short window is looked for before any talk of money.
 _LIMITS = (
-    Rule(Kind.QUOTA, _LIMITED, phrases=(r"\blimit:? 0(?![\d.]\d|\d)", r"free (quota )?tier.{0,20}not avail")),
+    Rule(Kind.QUOTA, _LIMITED, phrases=(r"\blimit:? 0(?![\d.]\d|\d)",)),
     Rule(Kind.CONTEXT_OVERFLOW, phrases=(r"request too large for\b",)),
     Rule(
         Kind.RATE_LIMIT,
@@ -104,8 +105,8 @@ _LIMITS = (
     Rule(
         Kind.QUOTA,
         phrases=(
-            r"(credits?|balance|funds) (is |are |has been )?(too low|depleted|exhausted|insufficient)",
-            r"(insufficient|not enough|out of|no remaining) (\w+ )?(credits?|balance|funds|quota)",
+            r"(credits?|balance) (is |are |has been )?(too low|depleted|exhausted|insufficient)",
+            r"(insufficient|not enough|out of|no remaining) (\w+ )?(credits?|balance|quota)",
             r"(used all|have any|requires more|purchase more) (\w+ )?credits",
             r"(reached|exceeded|hit) .{0,50}(usage|spend(ing)?|billing|credit) (limit|cap)",
             r"(usage|spend(ing)?|billing( hard)?|credit|key) (limit|cap) (has been )?(reached|exceeded)",
@@ -129,7 +130,8 @@ _LIMITS = (
     # Google words every limit as OpenAI words a spent account; its lasting ones were caught above.
     Rule(Kind.RATE_LIMIT, _LIMITED, codes="resource_exhausted"),
     Rule(Kind.QUOTA, phrases=(r"exceeded your current quota(?!.*retry in)",)),
-    Rule(Kind.QUOTA, {400, 403}, codes="quota_exceeded", phrases=(r"quota (is |has been )?exceeded",)),
+    Rule(Kind.QUOTA, codes="quota_exceeded"),
+    Rule(Kind.QUOTA, {400, 403}, phrases=(r"quota (is |has been )?exceeded",)),
     Rule(Kind.QUOTA, {400}, codes="token_limit_exceeded"),
     Rule(Kind.QUOTA, {402}),
 )
@@ -164,19 +166,28 @@ _BAD_KEY = (
     r"not (available|allowed) (in|from) .{0,20}countr",
     r"(organization|account) (has been|is) (disabled|suspended|restricted|deactivated)",
     r"security token .{0,30}(invalid|expired)|organization must be verified",
+    r"not allowed to (use|access)\b.{0,20}model|(don't|does not|do not) have access to (the )?model",
 )
 
 _NO_SUCH_MODEL = (
     r"\bmodel:?( \S+){0,2} (was |is )?(not found|does not exist|doesn't exist|not exist)",
     r"(invalid|unknown|no such|not a valid) model(?! (param|output|response|input))",
     r"model identifier is invalid|on-demand throughput|no endpoints found|no healthy deployments",
+    r"non-serverless model",
     r"model\b.{0,80}(decommissioned|been (deprecated|retired)|end of its life)",
 )
 
 _BAD_GENERATION = (
     r"model (produced|generated) (an? )?invalid",
     r"(error parsing|failed to parse) tool call|failed to (call a function|generate json)",
-    r"failed to parse input at pos",
+    r"failed to parse input at pos|output that does not match the expected",
+)
+
+# Local servers and gateways report these with a 5xx, though the same request will always fail.
+_CALLERS_FAULT = (
+    r"requires --\w+|does not support|unsupported ?param|input is not supported",
+    r"roles must alternate|jinja exception|at row \d+, column \d+",  # a chat template rejected the history
+    r"litellm\.badrequesterror",
 )
 
 # Faults that many servers name only in words, under a status that says little.
@@ -188,14 +199,7 @@ _WORDING = (
     Rule(Kind.MALFORMED_OUTPUT, _REJECTED, phrases=_BAD_GENERATION),
     Rule(Kind.TRUNCATED, {400}, phrases=(r"could not finish the message because max_tokens",)),
     Rule(Kind.UNAVAILABLE, _RELAYED, phrases=(r"requires more (system|gpu) memory|unable to load model",)),
-    Rule(
-        Kind.BAD_REQUEST,
-        {500, 501},
-        codes="not_supported",
-        phrases=(
-            r"requires --\w+|(does not support|unsupported param)|input is not supported|roles must alt",
-        ),
-    ),
+    Rule(Kind.BAD_REQUEST, _SERVER, codes="not_supported invalid_argument", phrases=_CALLERS_FAULT),
     Rule(Kind.RATE_LIMIT, _LIMITED, phrases=(r"rate[ _-]?limit|too many requests|throttl",)),
     Rule(Kind.TIMEOUT, {*_IN_A_200, 500}, phrases=(r"request timed out|deadline exceeded|timeout error",)),
 )
