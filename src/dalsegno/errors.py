@@ -86,6 +86,7 @@ class TaskExecutionError(EnsembleError):
     task_description: str = ""
     agent_role: str | None = None
     run_id: str = ""
+    then: str = ""  # how to go on, where that is not a resume
     output: EnsembleOutput
 
     def __init__(self, failure: Failure, problem: str | None = None, advice: str | None = None) -> None:
@@ -111,10 +112,8 @@ class TaskExecutionError(EnsembleError):
         if not self.run_id:
             return f"{self.problem}\nNext: {self.advice}."
         saved = ", ".join(output.task_name for output in self.completed_outputs) or "no finished task yet"
-        return (
-            f"{self.cause}\nSaved: {saved}.\n"
-            f"Next: {self.advice}, then resume the run: ensemble.resume({self.run_id!r})."
-        )
+        then = self.then or f"resume the run: ensemble.resume({self.run_id!r})"
+        return f"{self.cause}\nSaved: {saved}.\nNext: {self.advice}, then {then}."
 
 
 class _FinalError(TaskExecutionError):

@@ -168,7 +168,10 @@ class EnsembleOutput(Record):
         return self.exit_reason is ExitReason.COMPLETED
 
     def __getitem__(self, task_name: str) -> TaskOutput:
-        return Outputs(self.completed_outputs, self.missing)[task_name]
+        for output in self.completed_outputs:
+            if output.task_name == task_name:
+                return output
+        raise no_output(task_name, self.missing)
 
     def __contains__(self, task_name: object) -> bool:
         return any(output.task_name == task_name for output in self.completed_outputs)
@@ -177,16 +180,54 @@ class EnsembleOutput(Record):
         return {**super().to_dict(), "is_complete": self.is_complete}
 
 
-class Outputs(dict[str, TaskOutput]):
-    """Finished tasks by name. Asking for any other says why it is not there."""
+@dataclass(frozen=True, kw_only=True)
+class RunSummary(Record):
+    """One line of a list of runs. The fields mean what they do in `EnsembleOutput`."""
 
-    def __init__(self, outputs: list[TaskOutput], missing: Mapping[str, str]) -> None:
-        super().__init__((output.task_name, output) for output in outputs)
-        self._missing = missing
+    run_id: str
+    pipeline: str
+    status: Status
+    started_at: datetime
+    exit_reason: ExitReason | None = None
+    degraded: bool = False
+    needs_human_review: bool = False
+    rolled_back: bool = False
+    cause: str | None = None
+    usage: Usage = Usage()
+    labels: dict[str, str] = field(default_factory=dict)
 
-    def __missing__(self, name: str) -> TaskOutput:
-        reason = self._missing.get(name, f"the finished tasks are {list(self)}")
-        raise KeyError(f"Task {name!r} has no output: {reason}")
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Record):
+    """Counts over all the runs in a store."""
+
+    runs: int
+    by_status: dict[str, int]
+    by_exit_reason: dict[str, int]
+    degraded: int
+    needs_human_review: int
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Event(Record):
+    """One entry of a run's journal. `seq` counts from 1, and `data` holds the fields of its `type`."""
+
+    run_id: str
+    seq: int
+    at: datetime
+    type: str
+    data: dict[str, Any]
+
+    @property
+    def task_name(self) -> str | None:
+        return self.data.get("task")
+
+
+def no_output(task_name: str, missing: Mapping[str, str]) -> KeyError:
+    return KeyError(
+        f"Task {task_name!r} has no output: {missing.get(task_name, 'no such task has finished')}"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

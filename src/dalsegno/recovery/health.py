@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from dalsegno.failures import Category, Failure, Kind
 from dalsegno.recovery.clock import Clock, current_clock
@@ -30,9 +30,16 @@ class Health:
         self._next_slot = 0.0
 
     @staticmethod
-    def of(endpoint: Hashable) -> Health:
+    def of(client: object, endpoint: Hashable | None) -> Health:
+        """The health of an endpoint or, with none, of this very object for as long as it lives."""
+        key = id(client) if endpoint is None else endpoint
         with _lock:
-            return _known.setdefault(current_clock(), {}).setdefault(endpoint, Health())
+            known = _known.setdefault(current_clock(), {})
+            if key not in known:
+                known[key] = Health()
+                if endpoint is None:
+                    finalize(client, known.pop, key)
+            return known[key]
 
     @property
     def is_broken(self) -> bool:

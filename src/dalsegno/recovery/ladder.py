@@ -58,7 +58,7 @@ class Rung(ABC, Generic[T]):
     health: Health | None = None
     per_minute: float | None = None
 
-    async def prepare(self) -> None:  # noqa: B027
+    async def prepare(self) -> None:
         """Runs before each attempt. What it raises ends the climb, unclassified."""
 
     @abstractmethod

@@ -8,6 +8,8 @@ from typing import Self
 
 from dalsegno.errors import ValidationError
 
+MAX_NAME_LENGTH = 200
+
 
 class Problems:
     """Collects what is wrong with `subject`, and raises it all at once when the `with` block ends."""
@@ -42,6 +44,14 @@ class Problems:
             self.add(f"{name} is blank. Give it some text.")
         else:
             self.instance(name, value, str, "some text", optional=optional)
+
+    def identifier(self, name: str, value: object, *, optional: bool = False) -> None:
+        """A name that is stored, printed and typed on a command line."""
+        if isinstance(value, str) and value.strip():
+            holds = value.isprintable() and len(value) <= MAX_NAME_LENGTH
+            self.expect(holds, name, value, f"up to {MAX_NAME_LENGTH} printable characters")
+        else:
+            self.text(name, value, optional=optional)
 
     def instance(
         self, name: str, value: object, kind: type, wanted: str = "", *, optional: bool = True

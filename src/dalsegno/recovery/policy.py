@@ -132,5 +132,5 @@ class _FunctionRung(Rung[Any]):
         except Exception as error:
             verdict = f"{type(error).__name__}: {error}"
         if isinstance(verdict, str) or (verdict is not None and not verdict):
-            raise Failure(Kind.MALFORMED_OUTPUT, verdict or "The result did not pass validation.")
+            raise Failure(Kind.MALFORMED_OUTPUT, str(verdict or "The result did not pass validation."))
         return value

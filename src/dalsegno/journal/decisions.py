@@ -1,0 +1,56 @@
+"""What people may add to a journal, checked against the run's latest state."""
+
+from typing import Any
+
+from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
+from dalsegno.journal.facts import CallSettled, ReviewDecided, ReviewExpired
+from dalsegno.journal.state import Call, Gate, RunState
+from dalsegno.outputs import Action
+
+
+def decided(gate: Gate, action: Action, text: str, by: str, now: float) -> ReviewDecided:
+    request = gate.request
+    if gate.decision:
+        raise ReviewClosedError(
+            f"Review {request.id} was already decided: {gate.decision.action} by {gate.decision.by}. "
+            "Resume the run to go on."
+        )
+    if gate.expired or gate.is_overdue(now):
+        raise ReviewClosedError(f"Review {request.id} has expired. Resume the run until it asks again.")
+    if gate.withdrawn:
+        raise ReviewClosedError(
+            f"Review {request.id} closed when its run ended. Resume the run to ask again."
+        )
+    if action not in request.actions:
+        raise ValidationError(
+            f"Review {request.id} can't take {action}. Choose from: {', '.join(request.actions)}."
+        )
+    return ReviewDecided(task=request.task, id=request.id, action=action, text=text, by=by)
+
+
+def expiries(run: RunState, now: float) -> list[ReviewExpired]:
+    overdue = [gate.request for gate in run.gates.values() if gate.is_overdue(now)]
+    return [ReviewExpired(task=request.task, id=request.id) for request in overdue]
+
+
+def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str) -> CallSettled:
+    calls = run.unsettled
+    if done and (call_id or not calls):
+        calls += [call for call in run.calls.values() if _can_be_corrected(run, call)]
+    calls = [call for call in calls if call_id in (None, call.id)]
+    if not calls:
+        which = f"no call {call_id}" if call_id else "no call"
+        raise RunMismatchError(
+            f"Run {run.run_id!r} has {which} to settle. `dalsegno show` says what it needs."
+        )
+    if len(calls) > 1:
+        ids = ", ".join(call.id for call in calls)
+        raise ValidationError(f"Run {run.run_id!r} has several calls to settle. Name one of: {ids}.")
+    return CallSettled(task=calls[0].task, call=calls[0].id, done=done, result=result, by=by)
+
+
+def _can_be_corrected(run: RunState, call: Call) -> bool:
+    """A result that a person gave may be given anew until the run has accepted it."""
+    if not (call.result and call.result.by_hand):
+        return False
+    return run.rolled_back or (call.answer is None and run.tasks[call.task].draft is None)

@@ -1,0 +1,71 @@
+"""The ways that a run ends, each with its cause and its next step."""
+
+from dalsegno.errors import ReviewTimeoutError
+from dalsegno.journal.facts import RunFinished
+from dalsegno.journal.state import Gate, RunState
+from dalsegno.outputs import ExitReason
+
+
+def finished(
+    run: RunState,
+    reason: ExitReason,
+    cause: str | None = None,
+    step: str | None = None,
+    escalate: bool = False,
+) -> RunFinished:
+    return RunFinished(
+        exit_reason=reason,
+        cause=cause,
+        next_step=step,
+        degraded=run.degraded,
+        needs_human_review=escalate or any(task.unreviewed for task in run.tasks.values()),
+        usage=run.usage,
+    )
+
+
+def cancelled(run: RunState, by: str) -> RunFinished:
+    return finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", "Resume the run to go on.")
+
+
+def out_of_time(run: RunState) -> RunFinished:
+    return finished(
+        run, ExitReason.TIMEOUT, "The run's deadline passed.", "Resume the run: the deadline starts afresh."
+    )
+
+
+def at_gate(run: RunState, gate: Gate) -> RunFinished:
+    """The ending that a stopped or expired gate brings."""
+    task, step = gate.request.task, "Resume the run to ask again."
+    if gate.decision:
+        return finished(
+            run, ExitReason.USER_EXIT_EARLY, f"Stopped by {gate.decision.by} at task {task!r}.", step
+        )
+    if gate.request.on_timeout == "fail":
+        error = ReviewTimeoutError()
+        error.task_name = task
+        return finished(run, ExitReason.ERROR, error.cause, step, escalate=True)
+    cause = f"Nobody answered the review of task {task!r} in time."
+    return finished(run, ExitReason.TIMEOUT, cause, step, escalate=True)
+
+
+def foregone(run: RunState, now: float) -> RunFinished | None:
+    """The ending that awaits a run with no owner, though nobody has recorded it yet."""
+    if run.unsettled:
+        return None
+    endings = [
+        at_gate(run, gate)
+        for gate in run.gates.values()
+        if not gate.withdrawn
+        and (
+            gate.says_stop
+            or ((gate.expired or gate.is_overdue(now)) and gate.request.on_timeout != "continue")
+        )
+    ]
+    if run.cancelled_by:
+        endings.append(cancelled(run, run.cancelled_by))
+    return gravest(endings) if endings else None
+
+
+def gravest(endings: list[RunFinished]) -> RunFinished:
+    order = [ExitReason.ERROR, ExitReason.USER_EXIT_EARLY, ExitReason.TIMEOUT]
+    return min(endings, key=lambda ending: order.index(ending.exit_reason))

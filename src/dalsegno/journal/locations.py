@@ -1,0 +1,52 @@
+"""From what a user writes for `store` to the store itself."""
+
+import os
+import threading
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from dalsegno.errors import ValidationError
+from dalsegno.journal.sqlite import MEMORY, SQLiteStore
+from dalsegno.journal.store import Store
+
+DEFAULT_PATH = ".dalsegno/runs.db"
+
+Location = str | os.PathLike[str] | Store | None
+
+_mutex = threading.Lock()
+_in_use: WeakValueDictionary[str, Store] = WeakValueDictionary()
+
+
+class StoreHandle:
+    """Follows a location: `$DALSEGNO_STORE` and the working folder are read at each use, not at import.
+
+    All handles on one file share one store, so that their commits are grouped.
+    """
+
+    def __init__(self, location: Location) -> None:
+        if not isinstance(location, str | os.PathLike | Store | None) or location == "":
+            raise ValidationError(f'store is {location!r}. Give a path, or "{MEMORY}".')
+        self._location = location
+        self._store: Store | None = None
+
+    def get(self) -> Store:
+        location = self._location or os.environ.get("DALSEGNO_STORE") or DEFAULT_PATH
+        if isinstance(location, Store):
+            return location
+        with _mutex:
+            if location != MEMORY:
+                self._store = _shared(os.fspath(location))
+            elif self._store is None or self._store.location != MEMORY:
+                self._store = SQLiteStore(MEMORY)
+            return self._store
+
+
+def _shared(location: str) -> Store:
+    scheme, is_url, _ = location.partition("://")
+    if is_url:
+        raise ValidationError(f'There is no store for {scheme}:// URLs. Give a path, or "{MEMORY}".')
+    path = str(Path(location).expanduser().resolve())
+    store = _in_use.get(path)
+    if store is None or not store.is_usable():
+        store = _in_use[path] = SQLiteStore(path)
+    return store

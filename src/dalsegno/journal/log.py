@@ -1,0 +1,137 @@
+"""One run's journal: its state, kept in step with the store.
+
+Every write is a compare-and-set on the number of the last event. A writer that loses the race reads
+what it missed and plans again, so owners, reviewers and late results never act on a stale state.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from dalsegno.errors import RunBusyError, RunNotFoundError
+from dalsegno.journal.codec import Row, damaged, decode, encode
+from dalsegno.journal.facts import Fact
+from dalsegno.journal.fold import apply
+from dalsegno.journal.index import heading_after
+from dalsegno.journal.state import RunState
+from dalsegno.journal.store import Append, Store
+from dalsegno.recovery.clock import current_clock
+from dalsegno.recovery.threads import in_thread, result_of
+
+Plan = Callable[[RunState], Sequence[Fact]]
+Observer = Callable[[Row, Fact], Awaitable[None]]
+
+
+class Journal:
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store = store
+        self.state = RunState(run_id)
+        self.observer: Observer | None = None
+        self._turn = asyncio.Lock()
+        self._clock = current_clock()
+
+    @classmethod
+    def load(cls, store: Store, run_id: str) -> Journal:
+        """Read a run that must exist. This blocks."""
+        journal = cls(store, run_id)
+        journal._fold(*store.read(run_id))
+        journal.must_exist()
+        return journal
+
+    def must_exist(self) -> None:
+        if not self.state.seq:
+            raise not_found(self.store, self.state.run_id)
+
+    def is_owned(self) -> bool:
+        """Whether a live process is working on the run. This blocks, and may read on."""
+        while (owner := self.state.owner) and not self.store.is_alive(owner):
+            self._fold(*self.store.read(self.state.run_id, self.state.seq))  # it may have ended in good order
+            if self.state.owner == owner:
+                return False
+        return owner is not None
+
+    async def refresh(self) -> None:
+        """Take in what others have written."""
+        await asyncio.shield(self._in_turn(None))
+
+    async def write(self, plan: Plan) -> None:
+        """Append the facts that `plan` makes of the latest state. It may be asked again, and may raise.
+
+        Cancelling the caller does not cancel the write: what was paid for gets recorded.
+        """
+        await asyncio.shield(self._in_turn(plan))
+
+    async def write_unowned(self, plan: Plan) -> None:
+        """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
+        if await in_thread(self.is_owned):
+            raise busy(self.state)
+        departed = self.state.owner
+
+        def checked(run: RunState) -> Sequence[Fact]:
+            if run.owner not in (None, departed):
+                raise busy(run)
+            return plan(run)
+
+        await self.write(checked)
+
+    def _in_turn(self, plan: Plan | None) -> asyncio.Task[None]:
+        async def work() -> None:
+            async with self._turn:
+                while plan is None or not await self._try(plan):
+                    await self._tell(self._fold(*await in_thread(self.store.read, run.run_id, run.seq)))
+                    if plan is None:
+                        return
+
+        run = self.state
+        task = asyncio.create_task(work())
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # its caller may be gone
+        return task
+
+    async def _try(self, plan: Plan) -> bool:
+        run, now = self.state, self._clock.now()
+        facts = plan(run)
+        if not facts:
+            return True
+        rows = [encode(fact, run.seq + n, now) for n, fact in enumerate(facts, 1)]
+        append = Append(run.run_id, run.seq, rows, heading_after(run, facts))
+        if not await result_of(self.store.append(append)):
+            return False
+        for fact in facts:
+            apply(run, fact, now)
+        await self._tell(list(zip(rows, facts, strict=True)))
+        return True
+
+    def _fold(self, rows: list[Row], last: int) -> list[tuple[Row, Fact]]:
+        run = self.state
+        if run.seq and not last:
+            raise not_found(self.store, run.run_id)
+        entries = [(row, decode(run.run_id, row)) for row in rows]
+        for row, fact in entries:
+            try:
+                apply(run, fact, row.at)
+            except LookupError:
+                raise damaged(run.run_id, row.seq) from None
+            if row.seq != run.seq or not run.started:
+                raise damaged(run.run_id, run.seq)
+        if run.seq != last:
+            raise damaged(run.run_id, min(run.seq, last) + 1)
+        return entries
+
+    async def _tell(self, entries: list[tuple[Row, Fact]]) -> None:
+        if self.observer:
+            for row, fact in entries:
+                await self.observer(row, fact)
+
+
+def busy(run: RunState) -> RunBusyError:
+    process = str(run.owner).rpartition(":")[0]
+    return RunBusyError(
+        f"Run {run.run_id!r} is running in process {process}. Wait for it to end, or cancel it."
+    )
+
+
+def not_found(store: Store, run_id: str) -> RunNotFoundError:
+    return RunNotFoundError(
+        f"There is no run {run_id!r} in {store.location}. `dalsegno runs` lists those that are there."
+    )

@@ -1,0 +1,259 @@
+"""The default store: one SQLite file, shared by the processes of one machine."""
+
+import errno
+import math
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dalsegno.errors import StoreError
+from dalsegno.journal.batching import Batcher
+from dalsegno.journal.codec import Row
+from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.owners import Owners
+from dalsegno.journal.store import Append, Heading, IndexEntry, Store
+
+MEMORY = ":memory:"
+
+_APPLICATION_ID = int.from_bytes(b"dsgn")
+_PAGE = 200
+
+_SCHEMA = (
+    """CREATE TABLE runs (
+        number INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, last INTEGER NOT NULL,
+        started_at REAL NOT NULL, updated_at REAL NOT NULL,
+        status TEXT NOT NULL, exit_reason TEXT, summary TEXT NOT NULL)""",
+    "CREATE INDEX runs_by_exit_reason ON runs (exit_reason)",
+    """CREATE TABLE events (
+        run_id TEXT NOT NULL, seq INTEGER NOT NULL, at REAL NOT NULL, format INTEGER NOT NULL,
+        type TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (run_id, seq))""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+_FULL = "can't grow: the disk is full. Free some space, then resume."
+_UNWRITABLE = "can't be opened for writing. Make the file and its folder writable, or name another store."
+_DAMAGED = "is damaged, or is no SQLite file. Restore it from a backup, or name another store."
+_WAYS_OUT: dict[int, str] = {
+    sqlite3.SQLITE_FULL: _FULL,
+    sqlite3.SQLITE_READONLY: _UNWRITABLE,
+    sqlite3.SQLITE_CANTOPEN: _UNWRITABLE,
+    sqlite3.SQLITE_PERM: _UNWRITABLE,
+    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program, then resume.",
+    sqlite3.SQLITE_CORRUPT: _DAMAGED,
+    sqlite3.SQLITE_NOTADB: _DAMAGED,
+    sqlite3.SQLITE_IOERR: "met a disk error. Check that the disk is sound and not full, then resume.",
+}
+
+
+class SQLiteStore(Store):
+    """The file is made by the first write, so looking at a store that does not exist leaves no trace.
+
+    Args:
+        busy_timeout: Seconds to wait for another program's lock.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, busy_timeout: float = 20) -> None:
+        self._path = None if path == MEMORY else Path(path).expanduser().resolve()
+        self.location = str(self._path or MEMORY)
+        self._busy_timeout = busy_timeout
+        self._owners = Owners(self._path and Path(f"{self._path}-owners"))
+        self._batcher = Batcher()
+        self._mutex = threading.Lock()
+        self._db: sqlite3.Connection | None = None
+        self._opened_as: tuple[int, int] | None = None
+
+    def append(self, append: Append) -> Future[bool]:
+        return self._batcher.submit(append, self._commit)
+
+    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
+        if self._is_absent():
+            return [], 0
+        with self._transaction("DEFERRED") as db:
+            last = db.execute("SELECT last FROM runs WHERE run_id = ?", [run_id]).fetchone()
+            rows = db.execute(
+                "SELECT seq, at, format, type, data FROM events WHERE run_id = ? AND seq > ? ORDER BY seq",
+                [run_id, after],
+            )
+            return [Row(*row) for row in rows], last[0] if last else 0
+
+    def scan(
+        self, *, finished: bool | None = None, exit_reason: str | None = None, prefix: str = ""
+    ) -> Iterator[IndexEntry]:
+        conditions = {
+            "number < :before": True,
+            "exit_reason IS NULL": finished is False,
+            "+exit_reason IS NOT NULL": finished,  # the plus keeps it off the index, which would need a sort
+            "exit_reason = :exit_reason": exit_reason,
+            "run_id >= :prefix AND run_id < :prefix || char(1114111)": prefix,
+        }
+        query = (
+            "SELECT number, run_id, last, started_at, updated_at, status, exit_reason, summary FROM runs "
+            f"WHERE {' AND '.join(sql for sql, wanted in conditions.items() if wanted)} "
+            f"ORDER BY number DESC LIMIT {_PAGE}"
+        )
+        values = {"before": math.inf, "exit_reason": exit_reason, "prefix": prefix}
+        while not self._is_absent():
+            with self._transaction("DEFERRED") as db:
+                page = db.execute(query, values).fetchall()
+            for number, run_id, last, started_at, updated_at, *heading in page:
+                yield IndexEntry(number, run_id, last, started_at, updated_at, Heading(*heading))
+            if len(page) < _PAGE:
+                return
+            values["before"] = page[-1][0]
+
+    def delete(self, run_id: str, last: int) -> bool:
+        with self._transaction("IMMEDIATE") as db:
+            if not db.execute("DELETE FROM runs WHERE run_id = ? AND last = ?", [run_id, last]).rowcount:
+                return False
+            db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
+            return True
+
+    def hold(self) -> str:
+        with self._translated(), self._mutex:
+            self._connection()
+            return self._owners.hold()
+
+    def release(self, owner: str) -> None:
+        with suppress(OSError):
+            self._owners.release(owner)
+
+    def is_alive(self, owner: str) -> bool:
+        with self._translated():
+            return self._owners.is_alive(owner)
+
+    def is_usable(self) -> bool:
+        return self._path is None or self._opened_as in (None, self._identity())
+
+    def _identity(self) -> tuple[int, int]:
+        """Changes in a forked child, and when the file is deleted or replaced."""
+        try:
+            return os.getpid(), self._path.stat().st_ino if self._path else 0
+        except OSError:
+            return os.getpid(), -1
+
+    def _is_absent(self) -> bool:
+        with self._translated():
+            return self._db is None and not (self._path and self._path.exists())
+
+    def _commit(self, appends: Sequence[Append]) -> list[bool]:
+        with self._transaction("IMMEDIATE") as db:
+            return [_append(db, append) for append in appends]
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
+        with self._translated(), self._mutex, self._connection() as db:
+            db.execute(f"BEGIN {mode}")
+            yield db
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            if self._path:
+                _create_privately(self._path)
+            db = sqlite3.connect(
+                self.location, timeout=self._busy_timeout, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._set_up(db)
+            except BaseException:
+                db.close()
+                raise
+            weakref.finalize(self, _close, db, self._mutex, os.getpid())
+            self._db, self._opened_as = db, self._identity()
+        return self._db
+
+    def _set_up(self, db: sqlite3.Connection) -> None:
+        is_new = self._is_new(db)  # before any write, so that a file we refuse stays untouched
+        self._switch_to_wal(db)
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
+        if is_new:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in _SCHEMA if self._is_new(db) else ():
+                    db.execute(statement)
+
+    def _is_new(self, db: sqlite3.Connection) -> bool:
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != _APPLICATION_ID:
+            raise StoreError(f"{self.location} is another program's database. Name another store.")
+        if version > FORMAT:
+            raise StoreError(
+                f"The store {self.location} is from a newer dalsegno (journal format {version}; this one "
+                f"reads {FORMAT}). It was left untouched. Upgrade dalsegno."
+            )
+        return not tables
+
+    def _switch_to_wal(self, db: sqlite3.Connection) -> None:
+        """When two processes make this switch at once, SQLite fails one of them without waiting."""
+        give_up = time.monotonic() + self._busy_timeout
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.01)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            way_out = _WAYS_OUT.get(_code(error), _DAMAGED)
+            raise StoreError(f"The store {self.location} ({error}) {way_out}") from None
+        except OSError as error:
+            way_out = _FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else _UNWRITABLE
+            raise StoreError(f"The store {self.location} ({error.strerror}) {way_out}") from None
+
+
+def _append(db: sqlite3.Connection, append: Append) -> bool:
+    run_id, heading, newest = append.run_id, append.heading, append.rows[-1]
+    if append.after == 0:
+        db.execute("INSERT OR IGNORE INTO runs VALUES (NULL, ?, 0, ?, 0, '', NULL, '')", [run_id, newest.at])
+    moved = db.execute(
+        "UPDATE runs SET last = ?, updated_at = ? WHERE run_id = ? AND last = ?",
+        [newest.seq, newest.at, run_id, append.after],
+    )
+    if not moved.rowcount:
+        return False
+    if heading:
+        db.execute(
+            "UPDATE runs SET status = ?, exit_reason = ?, summary = ? WHERE run_id = ?",
+            [heading.status, heading.exit_reason, heading.summary, run_id],
+        )
+    db.executemany(
+        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+        [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in append.rows],
+    )
+    return True
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _create_privately(path: Path) -> None:
+    """SQLite would make the file readable by all. Its side files take this one's permissions."""
+    if path.exists():
+        return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.parent.name == ".dalsegno":
+        (path.parent / ".gitignore").write_text("*\n")
+    with suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+
+
+def _close(db: sqlite3.Connection, mutex: "threading.Lock", pid: int) -> None:
+    if os.getpid() == pid and mutex.acquire(timeout=1):
+        db.close()
+        mutex.release()

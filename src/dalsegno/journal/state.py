@@ -1,0 +1,215 @@
+"""What is known about a run. Only `fold` changes these objects."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from dalsegno.failures import Failure
+from dalsegno.journal.facts import (
+    CallStarted,
+    ReviewDecided,
+    ReviewRequested,
+    RunFinished,
+    RunStarted,
+    TaskStarted,
+)
+from dalsegno.models import Message, ToolCall
+from dalsegno.outputs import Action, Status, Usage
+
+
+def as_text(value: Any) -> str:
+    """A JSON value as a model or a person reads it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def clipped(messages: list[Message], limit: int) -> list[Message]:
+    """The messages, with the middle cut out of each tool result that is over `limit` characters."""
+
+    def clip(text: str) -> str:
+        gap = "\n[Part of this result was cut to fit the context.]\n"
+        keep = (limit - len(gap)) // 4
+        return text[: 3 * keep] + gap + text[-keep:]
+
+    return [
+        replace(m, text=clip(m.text)) if m.role == "tool" and len(m.text) > limit else m for m in messages
+    ]
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Any
+    by_hand: bool = False  # a person settled the call, and gave this value or none
+
+    @property
+    def raw(self) -> str:
+        return "" if self.value is None else as_text(self.value)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a tool, handler, task fallback, delegate or undo."""
+
+    id: str
+    task: str
+    scope: str = ""
+    request: ToolCall | None = None  # None unless a model asked for it
+    tool: str = ""
+    fallback: str | None = None
+    signature: str = ""
+    attempts: int = 0
+    last_failure: Failure | None = None
+    intent: CallStarted | None = None  # stays for as long as the side effect may have happened
+    intent_at: float = 0
+    withdrawn_intent: CallStarted | None = None  # settled as "retry"
+    result: Result | None = None
+    answer: str | None = None
+
+    @property
+    def is_unsettled(self) -> bool:
+        return self.intent is not None and self.result is None
+
+
+@dataclass
+class Conversation:
+    """An agent's turns after the opening prompt, which is rebuilt from the task."""
+
+    messages: list[Message] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # of the model's last turn
+    repairing: bool = False
+    delegated: Counter[str] = field(default_factory=Counter)  # by tool name
+
+    @property
+    def unanswered(self) -> list[Call]:
+        return [call for call in self.calls if call.answer is None]
+
+    @property
+    def answer(self) -> str | None:
+        """The model's last word, if nothing has been said to it since."""
+        last = self.messages[-1] if self.messages else None
+        return last.text if last and last.role == "assistant" and not last.tool_calls else None
+
+
+@dataclass
+class Gate:
+    """One review request, and what became of it."""
+
+    request: ReviewRequested
+    decision: ReviewDecided | None = None
+    expired: bool = False
+    withdrawn: bool = False  # its run ended without going past it, so a resume asks again
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.decision or self.expired or self.withdrawn)
+
+    def is_overdue(self, now: float) -> bool:
+        return self.is_open and self.request.deadline is not None and now >= self.request.deadline
+
+    @property
+    def says_stop(self) -> bool:
+        return self.decision is not None and self.decision.action is Action.STOP
+
+
+@dataclass(frozen=True)
+class Draft:
+    id: int
+    raw: str
+    parsed: Any
+    call: Call | None  # the handler or fallback that gave it
+    no_result: bool
+
+
+class Phase(Enum):
+    UNSTARTED = auto()
+    STARTED = auto()
+    FINISHED = auto()
+    SKIPPED = auto()
+    DECLINED = auto()
+    MISSING = auto()  # optional, and failed
+
+
+@dataclass
+class TaskState:
+    key_epoch: int = 0  # how often `from_task` has asked for new idempotency keys
+    phase: Phase = Phase.UNSTARTED
+    started: TaskStarted | None = None
+    why_missing: str = ""
+    draft: Draft | None = None
+
+    conversations: defaultdict[str, Conversation] = field(default_factory=lambda: defaultdict(Conversation))
+    calls: list[Call] = field(default_factory=list)
+    handler_call: Call | None = None
+    fallback_call: Call | None = None
+    last_failure: Failure | None = None
+    gates: dict[str, Gate] = field(default_factory=dict)
+
+    # By a call's signature:
+    successes: Counter[str] = field(default_factory=Counter)
+    answers: dict[str, str] = field(default_factory=dict)
+    reusable: dict[str, str] = field(default_factory=dict)  # the answers as of the last "revise"
+    unmet: dict[str, str | None] = field(default_factory=dict)  # failures told; an idempotent tool's name
+
+    usage: Usage = field(default_factory=Usage)
+    recovery_path: list[str] = field(default_factory=list)
+    made_do: bool = False
+    unreviewed: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase not in (Phase.UNSTARTED, Phase.STARTED)
+
+    @property
+    def degraded(self) -> bool:
+        return self.made_do or bool(self.unmet)
+
+    @property
+    def effects(self) -> list[Call]:
+        """The calls that had, or may have had, a side effect."""
+        return [call for call in self.calls if call.intent]
+
+
+@dataclass
+class RunState:
+    run_id: str
+    seq: int = 0
+    started: RunStarted | None = None
+    started_at: float = 0
+    status: Status = Status.RUNNING  # as last recorded; a running owner may since have died
+    owner: str | None = None
+    ending: RunFinished | None = None
+    cancelled_by: str | None = None
+    rolled_back: bool = False
+    has_news: bool = False  # it was submitted, answered or asked to go on since its last claim
+    crashes: int = 0  # owners in a row that died without getting anything done
+
+    order: tuple[str, ...] = ()
+    tasks: defaultdict[str, TaskState] = field(default_factory=lambda: defaultdict(TaskState))
+    calls: dict[str, Call] = field(default_factory=dict)
+    finished_calls: dict[str, Call] = field(default_factory=dict)  # oldest first
+    gates: dict[str, Gate] = field(default_factory=dict)  # by request id
+    failures: list[Failure] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def start(self) -> RunStarted:
+        assert self.started, "the journal is empty"
+        return self.started
+
+    @property
+    def degraded(self) -> bool:
+        return any(task.degraded for task in self.tasks.values())
+
+    def is_due(self, now: float) -> bool:
+        """Whether a worker should take the run, provided that no live process has it."""
+        if self.ending or self.rolled_back:
+            return False
+        is_overdue = any(gate.is_overdue(now) for gate in self.gates.values())
+        return self.status is not Status.WAITING or self.has_news or is_overdue
+
+    @property
+    def unsettled(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.is_unsettled]

@@ -1,0 +1,137 @@
+"""A run's state as users see it. No pipeline code is needed, so `parsed` is JSON data here."""
+
+import json
+from copy import deepcopy
+from dataclasses import fields
+
+from dalsegno.journal.codec import moment
+from dalsegno.journal.endings import foregone
+from dalsegno.journal.state import Call, Gate, Phase, RunState
+from dalsegno.outputs import (
+    EnsembleOutput,
+    ExitReason,
+    ReviewRequest,
+    RunSummary,
+    Status,
+    TaskOutput,
+    UnsettledCall,
+)
+
+
+def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
+    ending = run.ending or (None if is_owned else foregone(run, now))
+    unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
+    reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
+    if ending:
+        status, cause, step = Status.FINISHED, ending.cause, ending.next_step
+    elif is_owned:
+        status, cause, step = Status.RUNNING, None, None
+    else:
+        status = Status.WAITING if run.status is Status.WAITING else Status.INTERRUPTED
+        cause, step = _why_idle(run, status, reviews, unsettled)
+
+    drafted = [name for name in run.order if run.tasks[name].draft]
+    completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
+    is_complete = ending is not None and ending.exit_reason is ExitReason.COMPLETED
+    final = completed[-1] if is_complete and completed and completed[-1].task_name == run.order[-1] else None
+    return EnsembleOutput(
+        run_id=run.run_id,
+        pipeline=run.start.pipeline,
+        status=status,
+        exit_reason=ending.exit_reason if ending else None,
+        degraded=run.degraded,
+        needs_human_review=ending.needs_human_review if ending else bool(unsettled),
+        rolled_back=run.rolled_back,
+        raw=final.raw if final else None,
+        parsed=final.parsed if final else None,
+        completed_outputs=completed,
+        pending_outputs=[
+            task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.STARTED
+        ],
+        missing=missing(run),
+        failures=list(run.failures),
+        usage=run.usage,
+        cause=cause,
+        next_step=step,
+        pending_reviews=reviews,
+        unsettled_calls=unsettled,
+        labels=dict(run.start.labels),
+    )
+
+
+def _why_idle(
+    run: RunState, status: Status, reviews: list[ReviewRequest], unsettled: list[UnsettledCall]
+) -> tuple[str, str]:
+    if run.rolled_back:
+        return "Its rollback was interrupted.", "Roll back again to finish."
+    if unsettled:
+        return (
+            f"Its process ended inside {unsettled[0].tool_name!r}, which may or may not have taken effect.",
+            "Find out which, settle the call as done or to be retried, then resume the run.",
+        )
+    if reviews:
+        tasks = ", ".join(repr(review.task_name) for review in reviews)
+        return f"It waits for a review of task {tasks}.", "Decide, then resume the run."
+    if status is Status.WAITING:
+        return "It is ready to go on.", "Resume the run, or let a worker take it."
+    return "Its process ended before it did.", "Resume the run."
+
+
+def summarize(run: RunState, output: EnsembleOutput) -> RunSummary:
+    shared = {f.name: getattr(output, f.name) for f in fields(RunSummary) if f.name != "started_at"}
+    return RunSummary(started_at=moment(run.started_at), **shared)
+
+
+def missing(run: RunState) -> dict[str, str]:
+    return {name: why for name in run.order if (why := run.tasks[name].why_missing)}
+
+
+def open_gates(run: RunState, now: float) -> list[Gate]:
+    return [gate for gate in run.gates.values() if gate.is_open and not gate.is_overdue(now)]
+
+
+def task_output(run: RunState, name: str, raw: str | None = None, parsed: object = None) -> TaskOutput:
+    """The task's output: its draft, unless a candidate's `raw` is given."""
+    task = run.tasks[name]
+    if raw is None and task.draft:
+        raw, parsed = task.draft.raw, deepcopy(task.draft.parsed)
+    return TaskOutput(
+        task_name=name,
+        raw=raw or "",
+        parsed=parsed,
+        agent_role=task.started.agent_role if task.started else None,
+        degraded=task.degraded,
+        recovery_path=list(task.recovery_path),
+        usage=task.usage,
+    )
+
+
+def review_request(run: RunState, gate: Gate) -> ReviewRequest:
+    asked = gate.request
+    output = None
+    if asked.call and (result := run.calls[asked.call].result):
+        output = TaskOutput(asked.task, result.raw, deepcopy(result.value))
+    elif not asked.call and run.tasks[asked.task].draft:
+        output = task_output(run, asked.task)
+    return ReviewRequest(
+        id=asked.id,
+        run_id=run.run_id,
+        task_name=asked.task,
+        prompt=asked.prompt,
+        output=output,
+        tool_name=asked.tool,
+        arguments=deepcopy(asked.arguments),
+        deadline=None if asked.deadline is None else moment(asked.deadline),
+        actions=asked.actions,
+        problem=asked.problem,
+    )
+
+
+def unsettled_call(call: Call) -> UnsettledCall:
+    intent = call.intent
+    assert intent
+    arguments = deepcopy(intent.arguments)
+    if arguments is None:
+        arguments = json.loads(call.request.arguments.strip() or "{}") if call.request else {}
+    tool = intent.fallback or intent.tool
+    return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at))
