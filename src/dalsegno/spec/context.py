@@ -1,0 +1,29 @@
+"""What a user's function may know about the run that calls it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dalsegno.outputs import TaskOutput
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Handed to any parameter of this type, and hidden from the model.
+
+    Attributes:
+        outputs: The finished tasks, by name.
+        missing: Why each skipped, declined or failed optional task has no output.
+        deps: What was given to `run`: clients and credentials. Never stored.
+        idempotency_key: The same for every attempt at this call, across retries and resumes.
+        attempt: Counts from 1.
+    """
+
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Mapping[str, TaskOutput] = field(default_factory=dict)
+    missing: Mapping[str, str] = field(default_factory=dict)
+    deps: Any = field(default=None, repr=False)
+    run_id: str = ""
+    task_name: str = ""
+    idempotency_key: str = ""
+    attempt: int = 1

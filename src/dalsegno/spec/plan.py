@@ -1,0 +1,122 @@
+"""A pipeline with every name resolved: what the engine runs. `planning` makes one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dalsegno.errors import PromptTemplateError, ValidationError
+from dalsegno.journal.codec import dumps
+from dalsegno.journal.facts import TaskStarted
+from dalsegno.models import Model
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.review import Review
+from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.signatures import Arguments
+from dalsegno.spec.task import Task
+from dalsegno.spec.templates import variables
+from dalsegno.spec.tools import AnyTool
+
+
+@dataclass(frozen=True, eq=False)
+class Player:
+    """An agent, with what its model may call, by the names that the model uses."""
+
+    agent: Agent
+    tools: dict[str, AnyTool] = field(default_factory=dict)
+    delegates: dict[str, Player] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    name: str
+    task: Task
+    after: tuple[str, ...]
+    player: Player | None
+    handler: AnyTool | None
+    fallback: AnyTool | None
+    output: Shape | None
+    review_before: Review | None
+    review_after: Review | None
+
+    @property
+    def role(self) -> str | None:
+        return self.player.agent.role if self.player else None
+
+    def start(self) -> TaskStarted:
+        return TaskStarted(
+            task=self.name,
+            description=self.task.description,
+            expected_output=self.task.expected_output,
+            after=self.after,
+            agent_role=self.role,
+        )
+
+    def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:
+        """A handler's parameters, other than the `Context`, are inputs by name. Raises `Misfit`."""
+        assert self.handler
+        signature = self.handler.signature
+        return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    steps: dict[str, Step]
+    players: list[Player]
+    is_parallel: bool
+
+    @property
+    def models(self) -> list[Model]:
+        return list({id(model): model for player in self.players for model in player.agent.models}.values())
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(dict.fromkeys(name for _, name in self._wanted()))
+
+    def downstream(self, name: str) -> set[str]:
+        """A task and all that may have used its output. In a sequence that is every later task."""
+        names = list(self.steps)
+        if not self.is_parallel:
+            return set(names[names.index(name) :])
+        found = {name}
+        while more := {s.name for s in self.steps.values() if found.intersection(s.after)} - found:
+            found |= more
+        return found
+
+    def check_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Report every name that any task lacks, before the first call is paid for."""
+        missing: dict[str, list[str]] = {}
+        for user, name in self._wanted():
+            if name not in inputs and user not in missing.setdefault(name, []):
+                missing[name].append(user)
+        if missing:
+            problems = [
+                f"The input {name!r} is missing; it is used by {' and '.join(users)}. "
+                f"Give it, or write {{{{{name}}}}} for literal braces."
+                for name, users in missing.items()
+            ]
+            raise PromptTemplateError(*problems, missing_variables=list(missing))
+        problems = []
+        for step in self.steps.values():
+            try:
+                if step.handler and step.handler.signature.names:
+                    step.handler_arguments(inputs)
+            except Misfit as misfit:
+                problems.append(
+                    f"The inputs don't fit the handler of task {step.name!r}: {misfit}. Correct them."
+                )
+        if problems:
+            raise ValidationError(*problems)
+
+    def _wanted(self) -> list[tuple[str, str]]:
+        wanted = []
+        for step in self.steps.values():
+            names = variables(f"{step.task.description} {step.task.expected_output or ''}")
+            names += step.handler.signature.required if step.handler else []
+            wanted += [(f"task {step.name!r}", name) for name in names]
+        for agent in (player.agent for player in self.players):
+            names = variables(f"{agent.goal or ''} {agent.background or ''}")
+            wanted += [(f"agent {agent.role!r}", name) for name in names]
+        return wanted

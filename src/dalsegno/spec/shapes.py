@@ -1,0 +1,133 @@
+"""Typed values to JSON data and back, and typed values out of a model's text."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import pydantic
+
+from dalsegno.journal.codec import dumps
+
+_FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?!```).*+\n)*+)[ \t]*+```", re.MULTILINE)
+_OPENING = re.compile(r"[\[{]")
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_MAX_CANDIDATES = 50
+
+
+class Misfit(Exception):
+    """A value does not fit its type. The message says where, and does not quote the value."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Misfit":
+        if not isinstance(error, pydantic.ValidationError):
+            return cls(f"{type(error).__name__}: {error}")
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
+            for fault in error.errors(include_url=False, include_input=False)[:10]
+        ]
+        return cls("; ".join(faults))
+
+
+class Shape:
+    """A type that pydantic validates. Every method that takes a value raises `Misfit`."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        self._annotation = annotation
+        self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(annotation)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self._adapter.json_schema()
+
+    def dump(self, value: object) -> Any:
+        """JSON data that `load` is known to accept."""
+        try:
+            data = self._data(self._adapter.validate_python(value, by_name=True))
+        except Exception as error:
+            raise Misfit.of(error) from None
+        self.load(data)
+        return data
+
+    def load(self, data: Any) -> Any:
+        if self._annotation is Any or (self._annotation is str and isinstance(data, str)):
+            return deepcopy(data)
+        return self._from_json(dumps(data))
+
+    def fit(self, data: Any) -> Any:
+        """Other JSON data as this type's. Text that is no such value itself is read as a model's would be."""
+        try:
+            return self._data(self.load(data))
+        except Misfit:
+            if not isinstance(data, str):
+                raise
+        return self.parse(data)
+
+    def parse(self, text: str) -> Any:
+        """The JSON data of the one value in `text`, which may have code fences and prose around it."""
+        if self._annotation is str:
+            return text
+        found: list[Any] = []
+        misfits: dict[int, Misfit] = {}
+        candidates = _candidates(text)
+        for candidate in candidates:
+            try:
+                found.append(self._data(self._from_json(candidate)))
+            except Misfit as misfit:
+                misfits[len(candidate)] = misfit
+        if len({dumps(each) for each in found}) > 1:
+            raise Misfit("it holds several different values, and only one is wanted")
+        if found:
+            self.load(found[0])
+            return found[0]
+        with suppress(Misfit):
+            return self._data(self._from_json(dumps(text.strip())))  # a bare word, for an enum say
+        raise misfits[max(misfits)] if misfits else Misfit("it holds no complete JSON value")
+
+    def _from_json(self, text: str) -> Any:
+        try:
+            return self._adapter.validate_json(text, by_name=True)
+        except Exception as error:  # a user's validator may raise anything
+            raise Misfit.of(error) from None
+
+    def _data(self, value: object) -> Any:
+        try:
+            return self._adapter.dump_python(
+                value, mode="json", by_alias=False, round_trip=True, warnings=False
+            )
+        except Exception as error:
+            raise Misfit.of(error) from None
+
+
+def _candidates(text: str) -> list[str]:
+    if _is_json(text):
+        return [text]
+    fenced = [block for block in _FENCED.findall(text)[:_MAX_CANDIDATES] if _is_json(block)]
+    return fenced or [span for span, _ in zip(_outermost(text), range(_MAX_CANDIDATES), strict=False)]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _outermost(text: str) -> Iterator[str]:
+    """The bracketed spans that lie inside no other: a sound part of a broken value is no answer."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        depth = 0
+        for token in _TOKEN.finditer(text, opening.start()):
+            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+            if depth == 0:
+                position = token.end()
+                yield text[opening.start() : position]
+                break
+        else:
+            return

@@ -1,0 +1,23 @@
+"""`{name}` is a placeholder, `{{name}}` is the literal `{name}`, and every other brace is just a brace."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dalsegno.journal.state import as_text
+
+_PLACEHOLDER = re.compile(r"\{(\{[^\W\d]\w*+\})\}|\{([^\W\d]\w*+)\}")
+
+
+def variables(template: str) -> list[str]:
+    return [name for _, name in _PLACEHOLDER.findall(template) if name]
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    """One pass, so a brace in a value is never read as a placeholder. Unknown names stay as they are."""
+
+    def fill(match: re.Match[str]) -> str:
+        literal, name = match.groups()
+        return as_text(values[name]) if name in values else literal or match[0]
+
+    return _PLACEHOLDER.sub(fill, template)

@@ -1,0 +1,133 @@
+"""Functions that a model, or the pipeline itself, may call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from dalsegno.failures import Failure, Kind
+from dalsegno.models import ToolSchema
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.clock import Duration
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.spec.review import Review
+from dalsegno.spec.signatures import Signature
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """A function and how to treat it. Make one with `tool`. Calling it calls the bare function."""
+
+    function: Callable[P, R]
+    _: KW_ONLY
+    name: str = ""
+    description: str = ""
+    idempotent: bool = False
+    timeout: Duration = DEFAULT_TIMEOUT
+    fallback: Callable[..., Any] | None = None
+    undo: Callable[..., Any] | None = None
+    review: Review | None = None
+    recovery: Recovery | None = None
+
+    def __post_init__(self) -> None:
+        named: object = self.function
+        while isinstance(named, partial):
+            named = named.func
+        object.__setattr__(self, "name", self.name or getattr(named, "__name__", type(named).__name__))
+        object.__setattr__(self, "description", self.description or inspect.getdoc(named) or "")
+        with Problems(f"Tool {self.name!r}") as problems:
+            problems.function("the tool", self.function)
+            problems.instance("idempotent", self.idempotent, bool, "True or False", optional=False)
+            problems.duration("timeout", self.timeout)
+            problems.function("fallback", self.fallback, optional=True)
+            problems.function("undo", self.undo, optional=True)
+            problems.instance("review", self.review, Review)
+            problems.instance("recovery", self.recovery, Recovery)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type) -> Tool[..., R]:
+        """A method that is a tool binds as any method does."""
+        unbound: Tool[..., R] = self
+        return self if instance is None else replace(unbound, function=MethodType(self.function, instance))
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function)
+
+    @cached_property
+    def schema(self) -> ToolSchema:
+        return ToolSchema(self.name, self.description, self.signature.schema)
+
+    @cached_property
+    def chain(self) -> tuple[AnyTool, ...]:
+        """This tool, then its fallbacks. A plain function stands in on this tool's terms."""
+        if self.fallback is None:
+            return (self,)
+        return (self, *as_tool(self.fallback, idempotent=self.idempotent, timeout=self.timeout).chain)
+
+    @property
+    def asks_human(self) -> bool:
+        return self.function is ask_human.function
+
+
+AnyTool = Tool[..., Any]
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    idempotent: bool
+    timeout: Duration
+    fallback: Callable[..., Any] | None
+    undo: Callable[..., Any] | None
+    review: Review | None
+    recovery: Recovery | None
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a sync or async function a tool, or a copy of a tool with other options.
+
+    Args:
+        idempotent: Repeating the call is harmless: it only reads, or it passes on `ctx.idempotency_key`.
+            Any other tool is never run again after a failure that leaves its outcome unknown.
+        timeout: For each attempt; 300 seconds by default. A sync function that overruns is left running.
+        fallback: A function to try next, with the same arguments.
+        undo: Called by a rollback, with this tool's result.
+        review: A person decides about each call.
+        recovery: In place of the agent's or the ensemble's.
+        name, description: For the model, in place of the function's name and docstring.
+    """
+    if function is None:
+        return partial(tool, **options)
+    return replace(function, **options) if isinstance(function, Tool) else Tool(function, **options)
+
+
+def as_tool(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
+    return function if isinstance(function, Tool) else Tool(function, **defaults)
+
+
+def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
+    """A tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
+    handler = replace(as_tool(function, **defaults))
+    vars(handler)["signature"] = Signature(handler.function, context_first=True)
+    return handler
+
+
+@tool(review=Review("{question}"))
+def ask_human(question: str) -> str:
+    """Ask a person a question, and wait for the answer. Use it only when you can't go on without one."""
+    raise Failure(Kind.BAD_REQUEST, "ask_human works only among an agent's tools.")
