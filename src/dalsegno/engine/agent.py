@@ -1,0 +1,175 @@
+"""The agent loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property, partial
+
+from dalsegno.engine import prompts
+from dalsegno.engine.answers import answer_call
+from dalsegno.engine.job import Job
+from dalsegno.engine.model_calls import take_turn
+from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError, ToolExecutionError
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal.facts import ROOT, CallAnswered, ModelTold, Purpose, Verdict
+from dalsegno.journal.state import Call, Conversation
+from dalsegno.models import Message, Request, ToolSchema
+from dalsegno.spec.plan import Player
+from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.signatures import Arguments, Signature
+
+MAX_DELEGATION_DEPTH = 3
+WARN_AFTER, GIVE_UP_AFTER = 3, 5  # turns with the same calls and the same results
+
+
+def _delegation(task: str) -> None: ...
+
+
+_DELEGATION = Signature(_delegation)
+
+
+class AgentLoop:
+    """One conversation. The messages are in the journal; the allowances are here, so a resume renews them."""
+
+    def __init__(self, job: Job, player: Player, opening: str, scope: str = ROOT, depth: int = 0) -> None:
+        self._job, self._player, self._opening, self._scope, self._depth = job, player, opening, scope, depth
+        self._agent = player.agent
+        self._recovery = player.agent.recovery or job.execution.recovery
+        self._delegates = player.delegates if depth < MAX_DELEGATION_DEPTH else {}
+        self._turns = 0
+        self._streaks: Counter[str] = Counter()  # of each kind of mistake
+        self._mistakes: dict[str, TaskExecutionError] = {}  # in this turn
+        self._identities: dict[str, object] = {}  # of this turn's calls
+        self._last_round: object = None
+        self._repeats = 0
+        self._helpers: dict[str, AgentLoop] = {}
+
+    @property
+    def talk(self) -> Conversation:
+        return self._job.state.conversations[self._scope]
+
+    async def answer(self) -> str:
+        """Go on from wherever the conversation stands, until the model gives an answer."""
+        while self.talk.answer is None:
+            if not self.talk.unanswered:
+                await self._ask_model()
+            for call in self.talk.unanswered:
+                await self._job.record(await self._answer(call))
+            if self.talk.calls:
+                await self._take_stock()
+        return self.talk.answer
+
+    async def tell(self, purpose: Purpose, text: str, failure: Failure | None = None) -> None:
+        told = ModelTold(task=self._job.name, scope=self._scope, purpose=purpose, text=text, failure=failure)
+        await self._job.record(told)
+
+    async def correct(self, error: TaskExecutionError) -> None:
+        """Send the answer back with the reason, and raise `error` if that has been tried often enough."""
+        await self.tell(Purpose.CORRECTION, prompts.correction(error.problem), error.failure)
+        self._allow({type(error).__name__: error})
+
+    def forgive(self) -> None:
+        self._streaks.clear()
+
+    async def _ask_model(self) -> None:
+        if self._turns >= self._agent.max_iterations:
+            raise self._stuck(f"the agent used its {self._turns} turns without giving an acceptable answer")
+        output = self._job.step.output if self._scope == ROOT else None
+        request = Request(
+            system=prompts.system(self._job, self._agent),
+            messages=(Message("user", self._opening), *self.talk.messages),
+            tools=() if self.talk.repairing else self._tools,
+            withheld_tools=self._tools if self.talk.repairing else (),
+            output_schema=output.schema if output else None,
+            settings=self._agent.settings,
+        )
+        await take_turn(self._job, self._scope, self._agent, self._recovery, request)
+        self._turns += 1
+
+    @cached_property
+    def _tools(self) -> tuple[ToolSchema, ...]:
+        delegates = [
+            prompts.delegate_schema(name, each.agent, self._job) for name, each in self._delegates.items()
+        ]
+        return (*(tool.schema for tool in self._player.tools.values()), *delegates)
+
+    async def _answer(self, call: Call) -> CallAnswered:
+        assert call.request
+        name, tool = call.request.name, self._player.tools.get(call.request.name)
+        if self.talk.repairing:
+            return self._mistake(call, "tools_off", prompts.TOOLS_ARE_OFF)
+        if tool is None and name not in self._delegates:
+            return self._mistake(
+                call, "unknown_tool", prompts.unknown_tool(name, (t.name for t in self._tools))
+            )
+        try:
+            arguments = (tool.signature if tool else _DELEGATION).bind(call.request.arguments)
+        except Misfit as misfit:
+            return self._mistake(call, "arguments", prompts.invalid_arguments(misfit))
+        self._identities[call.id] = arguments.signature(name)
+        if tool:
+            return await answer_call(self._job, call, tool, arguments, self._recovery)
+        return await self._delegate(call, name, arguments)
+
+    def _mistake(self, call: Call, kind: str, text: str) -> CallAnswered:
+        assert call.request
+        name = call.request.name[:64]
+        answered = partial(CallAnswered, task=self._job.name, call=call.id, tool=name)
+        if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
+            return answered(verdict=Verdict.RESULT)
+        failure = Failure(Kind.MALFORMED_OUTPUT, text, source=name)
+        self._mistakes[kind] = ToolExecutionError(
+            failure,
+            f"the model kept making invalid calls. The last, of {name!r}, was told: {text}",
+            "Describe the tools more clearly, or use a stronger model",
+            tool_name=name,
+            tool_input=call.request.arguments,
+        )
+        return answered(verdict=Verdict.INVALID, text=text, failure=failure)
+
+    async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:
+        job, delegate, signature = self._job, self._delegates[name], arguments.signature(name)
+        answered = partial(CallAnswered, task=job.name, call=call.id, tool=name, signature=signature)
+        if signature in job.state.reusable:
+            return answered(verdict=Verdict.REUSED)
+        constraints = job.step.task.constraints if self._scope == ROOT else None
+        cap = constraints.max_calls.get(delegate.agent.role) if constraints else None
+        if cap is not None and self.talk.delegated[name] >= cap:
+            return answered(verdict=Verdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
+        if not arguments.values["task"].strip():
+            return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
+        helper = AgentLoop(job, delegate, arguments.values["task"], call.id, self._depth + 1)
+        await self._helpers.setdefault(call.id, helper).answer()
+        return answered(verdict=Verdict.DELEGATED)
+
+    async def _take_stock(self) -> None:
+        """After a turn's calls: is the model still making the same mistake, or going round in a circle?"""
+        mistakes, identities = self._mistakes, self._identities
+        self._mistakes, self._identities, self._helpers = {}, {}, {}
+        self._allow(mistakes)
+        this_round = Counter((identities.get(call.id), call.answer) for call in self.talk.calls)
+        self._repeats = self._repeats + 1 if this_round == self._last_round else 1
+        self._last_round = this_round
+        if self._repeats >= GIVE_UP_AFTER:
+            names = _names(call.request.name for call in self.talk.calls if call.request)
+            raise self._stuck(f"the agent is in a loop: it called {names} the same way {self._repeats} times")
+        if self._repeats == WARN_AFTER:
+            await self.tell(Purpose.LOOP_WARNING, prompts.LOOP_WARNING)
+
+    def _allow(self, mistakes: dict[str, TaskExecutionError]) -> None:
+        self._streaks = Counter({kind: self._streaks[kind] + 1 for kind in mistakes})
+        for kind, error in mistakes.items():
+            if self._streaks[kind] > self._recovery.corrections:
+                error.agent_role = self._agent.role
+                raise error
+
+    def _stuck(self, problem: str) -> MaxIterationsExceededError:
+        limit = self._agent.max_iterations
+        error = MaxIterationsExceededError(problem, max_iterations=limit, actual_iterations=self._turns)
+        error.agent_role = self._agent.role
+        return error
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))

@@ -1,0 +1,61 @@
+"""The ladder, with every failed attempt on record."""
+
+from typing import TypeVar
+
+from dalsegno.engine.job import Job
+from dalsegno.failures import Failure
+from dalsegno.journal.facts import AttemptFailed
+from dalsegno.outputs import Usage
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.clock import current_clock
+from dalsegno.recovery.ladder import Ladder, Move, Rung
+
+T = TypeVar("T")
+
+
+class MeasuredRung(Rung[T]):
+    """Knows what its latest attempt took."""
+
+    usage = Usage()
+    _began = 0.0
+
+    def begin(self) -> None:
+        self._began = current_clock().monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return round(current_clock().monotonic() - self._began, 4)
+
+
+class JournaledLadder(Ladder[T]):
+    def __init__(self, job: Job, recovery: Recovery, scope: str, call: str | None = None) -> None:
+        super().__init__(recovery)
+        self._job, self._scope, self._call = job, scope, call
+
+    def time_left(self) -> float:
+        return self._job.time_left()
+
+    async def report(self, rung: Rung[T], failure: Failure, move: Move, wait: float) -> None:
+        made = rung if isinstance(rung, MeasuredRung) and move is not Move.SKIP else None
+        await self._job.record(
+            AttemptFailed(
+                task=self._job.name,
+                scope=self._scope,
+                call=self._call,
+                failure=failure,
+                move=move,
+                wait=round(wait, 3),
+                usage=made.usage if made else Usage(),
+                seconds=made.seconds if made else 0,
+            )
+        )
+
+    def account(self) -> str:
+        """The last failure of each model or tool that was tried, in order."""
+        by_source: dict[str | None, list[Failure]] = {}
+        for failure in self.failures:
+            by_source.setdefault(failure.source, []).append(failure)
+        return "\nThen ".join(
+            f"{each[-1]}" + (f" [{len(each)} attempts]" if len(each) > 1 else "")
+            for each in by_source.values()
+        )

@@ -1,0 +1,172 @@
+"""Start, resume and roll back: claim the run, let the engine work, and hand back what came of it."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dalsegno.engine import results, rollback
+from dalsegno.engine.audience import Audience, Listener
+from dalsegno.engine.changes import Redo, reconcile
+from dalsegno.engine.job import Execution
+from dalsegno.engine.meters import Meter
+from dalsegno.engine.ownership import Claim, owning
+from dalsegno.engine.scheduler import Scheduler
+from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
+from dalsegno.failures import classify, hiding
+from dalsegno.journal.facts import Fact, RunResumed, RunStarted
+from dalsegno.journal.log import Journal
+from dalsegno.journal.state import RunState
+from dalsegno.journal.store import Store
+from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.clock import current_clock
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.recovery.threads import call_within, in_thread
+from dalsegno.spec.budget import Budget
+from dalsegno.spec.plan import Plan
+from dalsegno.spec.review import Reviewer
+from dalsegno.spec.signatures import digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    inputs: dict[str, Any]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conductor:
+    plan: Plan
+    store: Store
+    recovery: Recovery
+    budget: Budget
+    reviewer: Reviewer | None
+    listeners: Sequence[Listener]
+    deps: Any
+    make_deps: Callable[[], Any] | None
+    max_concurrency: int | None
+    keep_going: bool
+    shared_meter: Meter | None = None
+
+    def check_models(self) -> None:
+        """Find what would make every call fail, such as a missing key. This blocks."""
+        budgets = [self.budget, *([self.shared_meter.budget] if self.shared_meter else [])]
+        with Problems() as problems:
+            for model in self.plan.models:
+                try:
+                    model.prepare()
+                except ValidationError as error:
+                    problems.add(*error.problems)
+                    continue
+                if any(budget.max_cost for budget in budgets) and not model.has_price:
+                    problems.add(
+                        f"max_cost can't be enforced, since the price of {model.name} is unknown. "
+                        "Give the model a price, or limit max_tokens."
+                    )
+
+    async def play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
+        """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist."""
+        journal = await self._open(run_id, must_exist=start is None)
+        if not self._facts_to_go_on(start, redo, journal.state, owner=None):
+            return results.describe(journal.state, self.plan)
+        await in_thread(self.check_models)
+        error = None
+        async with self._executing(
+            journal, partial(self._facts_to_go_on, start, redo), redo.take_over
+        ) as execution:
+            if execution.owner.is_current:  # or another process has just completed it
+                error = await Scheduler(
+                    execution, max_concurrency=self.max_concurrency, keep_going=self.keep_going
+                ).play()
+        output = replace(
+            results.describe(journal.state, self.plan), side_errors=execution.audience.side_errors
+        )
+        if error is None:
+            return output
+        for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
+            each.run_id, each.output = run_id, output
+            each.__context__ = None  # what lay behind it is in `failure`, redacted
+        raise error.with_traceback(None)
+
+    async def submit(self, run_id: str, start: Start) -> None:
+        """Record a new run for a worker to take. A known one stays as it is."""
+
+        def plan(run: RunState) -> list[Fact]:
+            facts = self._facts_to_go_on(start, Redo(), run, owner=None)  # raises if it is another run
+            return [] if run.started else facts
+
+        await (await self._open(run_id, must_exist=False)).write(plan)
+
+    async def roll_back(self, run_id: str) -> RollbackOutput:
+        journal = await self._open(run_id, must_exist=True)
+        async with self._executing(journal, partial(rollback.claim, self.plan)) as execution:
+            return await rollback.roll_back(replace(execution, meters=()))
+
+    async def _open(self, run_id: str, *, must_exist: bool) -> Journal:
+        journal = Journal(self.store, run_id)
+        await journal.refresh()
+        if must_exist:
+            journal.must_exist()
+        return journal
+
+    def _facts_to_go_on(
+        self, start: Start | None, redo: Redo, run: RunState, owner: str | None
+    ) -> list[Fact]:
+        tasks = tuple(self.plan.steps)
+        if start and not run.started:
+            nonce = secrets.token_hex(8)
+            return [RunStarted(pipeline=self.plan.name, tasks=tasks, nonce=nonce, owner=owner, **vars(start))]
+        if start and digest(start.inputs) != digest(run.start.inputs):
+            raise RunMismatchError(
+                f"Run {run.run_id!r} was started with other inputs. Give the same ones, resume it "
+                "without any, or use another run id."
+            )
+        if redo.only_if_due and not run.is_due(current_clock().now()):
+            return []
+        changes = reconcile(run, self.plan, redo)
+        if run.ending and run.ending.exit_reason is ExitReason.COMPLETED and not redo.from_task:
+            return []
+        self.plan.check_inputs(run.start.inputs)
+        return [RunResumed(tasks=tasks, owner=owner or ""), *changes]
+
+    async def _deps(self) -> Any:
+        if self.deps is not None or self.make_deps is None:
+            return self.deps
+        try:
+            return await call_within(self.make_deps, DEFAULT_TIMEOUT)
+        except Exception as error:
+            reason = classify(error).message
+        raise ValidationError(f"The ensemble's deps function failed ({reason}). Mend it, and try again.")
+
+    @asynccontextmanager
+    async def _executing(
+        self, journal: Journal, claim: Claim, take_over: bool = False
+    ) -> AsyncIterator[Execution]:
+        run = journal.state
+        audience = Audience(run.run_id, self.listeners)
+        journal.observer = audience.tell if self.listeners else None
+        deps = await self._deps()
+        try:
+            with hiding(deps):
+                async with owning(journal, claim, take_over=take_over) as owner:
+                    yield Execution(
+                        plan=self.plan,
+                        owner=owner,
+                        deps=deps,
+                        recovery=self.recovery,
+                        audience=audience,
+                        reviewer=self.reviewer,
+                        meters=[Meter(self.budget, run.usage), *filter(None, [self.shared_meter])],
+                    )
+        except StoreError as error:
+            if run.started:
+                error.run_id = run.run_id
+                with suppress(RunMismatchError):
+                    error.completed_outputs = results.describe(run, self.plan).completed_outputs
+            raise

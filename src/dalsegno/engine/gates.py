@@ -1,0 +1,172 @@
+"""Asking a person. A gate never waits: it raises `Parked`, and the task comes back with the decision."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from dalsegno.engine.job import Job
+from dalsegno.engine.results import typed
+from dalsegno.engine.signals import Ended, Parked
+from dalsegno.errors import ReviewClosedError, ReviewTimeoutError, TaskExecutionError, ValidationError
+from dalsegno.failures import is_control_signal
+from dalsegno.journal import decisions, endings, view
+from dalsegno.journal.facts import ReviewRequested
+from dalsegno.journal.state import Call, Gate
+from dalsegno.outputs import Action, ReviewRequest
+from dalsegno.recovery.clock import current_clock, seconds
+from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.recovery.threads import call_within
+from dalsegno.spec.review import Decision, Review
+from dalsegno.spec.templates import render
+
+T = TypeVar("T")
+
+MAX_BAD_EDITS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question(Generic[T]):
+    """What to ask at one gate. `read_edit` checks an edit's text; without it there is no editing."""
+
+    gate: str
+    prompt: str
+    call: Call | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+    can_revise: bool = False
+    read_edit: Callable[[str], Awaitable[T]] | None = None
+
+
+@dataclass(frozen=True)
+class Ruling(Generic[T]):
+    action: Action
+    text: str = ""
+    edited: T | None = None
+
+
+async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[T]:
+    """The decision to go on with: never `STOP`, and `APPROVE` where nobody has to be asked."""
+    if review is None:
+        return Ruling(Action.APPROVE)
+    gate = job.state.gates.get(question.gate)
+    if gate is None or gate.withdrawn:
+        request = _request(job, review, question)
+        if gate is None and not await _is_wanted(job, review, request):
+            return Ruling(Action.APPROVE)
+        await job.record(request)
+    await record_expiries(job)
+    gate = job.state.gates[question.gate]
+    if gate.is_open:
+        raise Parked(gate)
+    if ending := ending_at(gate):
+        raise ending
+    if gate.decision is None:  # it expired, under on_timeout="continue"
+        return Ruling(Action.APPROVE)
+    action, text = gate.decision.action, gate.decision.text
+    if action is not Action.EDIT or not question.read_edit:
+        return Ruling(action, text)
+    try:
+        return Ruling(action, text, await question.read_edit(text))
+    except TaskExecutionError as error:
+        await job.record(replace(_request(job, review, question), problem=error.problem))
+        job.bad_edits += 1
+        if job.bad_edits >= MAX_BAD_EDITS:
+            raise
+    raise Parked(job.state.gates[question.gate])
+
+
+async def record_expiries(job: Job) -> None:
+    await job.execution.owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+
+
+def ending_at(gate: Gate) -> Ended | ReviewTimeoutError | None:
+    if gate.withdrawn or not (gate.says_stop or gate.expired):
+        return None
+    if gate.says_stop or gate.request.on_timeout == "exit":
+        return Ended(partial(endings.at_gate, gate=gate))
+    return ReviewTimeoutError() if gate.request.on_timeout == "fail" else None
+
+
+def _request(job: Job, review: Review, question: Question[T]) -> ReviewRequested:
+    impossible = {Action.EDIT: not question.read_edit, Action.REVISE: not question.can_revise}
+    values = {**job.run.start.inputs, **(question.arguments or {})}
+    return ReviewRequested(
+        task=job.name,
+        id=f"{job.run.run_id}:{secrets.token_hex(4)}",
+        gate=question.gate,
+        prompt=render(review.prompt, values) if review.prompt else question.prompt,
+        call=question.call.id if question.call else None,
+        tool=question.tool,
+        arguments=question.arguments,
+        actions=tuple(action for action in Action if not impossible.get(action)),
+        deadline=None if review.timeout is None else current_clock().now() + seconds(review.timeout),
+        on_timeout=review.on_timeout,
+    )
+
+
+def _shown(job: Job, gate: Gate) -> ReviewRequest:
+    request = view.review_request(job.run, gate)
+    if request.output and not gate.request.call:
+        return replace(request, output=typed(job.run, job.step, request.output))
+    return request
+
+
+async def _is_wanted(job: Job, review: Review, request: ReviewRequested) -> bool:
+    if review.only_if is None:
+        return True
+    shown = _shown(job, Gate(request))
+    try:
+        return bool(await call_within(partial(review.only_if, shown), DEFAULT_TIMEOUT))
+    except Exception as error:
+        if is_control_signal(error):
+            raise
+        job.execution.audience.note("review's only_if", error)
+        return True
+
+
+async def consult(job: Job, gate: Gate) -> bool:
+    """Put an open gate to the ensemble's reviewer. Return whether there is now a reason to go back to it."""
+    reviewer, clock = job.execution.reviewer, current_clock()
+
+    def is_moot() -> bool:
+        return not gate.is_open or gate.is_overdue(clock.now()) or bool(job.run.cancelled_by)
+
+    if reviewer is None:
+        return is_moot()
+    deadline = math.inf if gate.request.deadline is None else gate.request.deadline
+    decision: object = None
+    has_answered = False
+    async with job.until(deadline - clock.now(), is_moot):
+        try:
+            decision = await call_within(partial(reviewer, _shown(job, gate)), None)
+        except Exception as error:
+            if is_control_signal(error):
+                raise
+            job.execution.audience.note("reviewer", error)
+        has_answered = True
+    if not has_answered and not job.run.cancelled_by:  # the timer ran out, whatever the wall clock says
+        await job.execution.owner.write(lambda run: decisions.expiries(run, deadline) if gate.is_open else [])
+    elif decision is not None:
+        await _record(job, gate, decision)
+    return is_moot()
+
+
+async def _record(job: Job, gate: Gate, decision: object) -> None:
+    if not isinstance(decision, Decision):
+        wrong = TypeError(
+            f"It returned a {type(decision).__name__}. Return a Decision, or None to park the run."
+        )
+        job.execution.audience.note("reviewer", wrong)
+        return
+    decided = partial(decisions.decided, gate, decision.action, decision.text, decision.by or "reviewer")
+    try:
+        with suppress(ReviewClosedError):
+            await job.execution.owner.write(lambda _: [decided(current_clock().now())])
+    except ValidationError as error:
+        job.execution.audience.note("reviewer", error)

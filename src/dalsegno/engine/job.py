@@ -1,0 +1,136 @@
+"""One task's share of a run: its state, its clock, and the way to the journal."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dalsegno.engine.audience import Audience
+from dalsegno.engine.meters import Meter, Stopwatch
+from dalsegno.engine.ownership import Owner
+from dalsegno.engine.results import FinishedOutputs
+from dalsegno.engine.signals import Ended
+from dalsegno.errors import AgentExecutionError, TaskExecutionError, ToolExecutionError
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal import endings, view
+from dalsegno.journal.facts import Fact
+from dalsegno.journal.state import RunState, TaskState
+from dalsegno.recovery import Recovery
+from dalsegno.spec.context import Context
+from dalsegno.spec.plan import Plan, Step
+from dalsegno.spec.review import Reviewer
+from dalsegno.spec.signatures import digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """What all tasks of a run share, from its start or resume to its next ending."""
+
+    plan: Plan
+    owner: Owner
+    deps: Any
+    recovery: Recovery
+    audience: Audience
+    reviewer: Reviewer | None = None
+    meters: Sequence[Meter] = ()
+
+
+class Job:
+    def __init__(self, execution: Execution, step: Step) -> None:
+        self.execution = execution
+        self.step = step
+        self.name = step.name
+        self.run: RunState = execution.owner.journal.state
+        self.stopwatch = Stopwatch(step.task.timeout)
+        self.bad_edits = 0
+        self._nap: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
+
+    @property
+    def state(self) -> TaskState:
+        return self.run.tasks[self.name]
+
+    async def record(self, *facts: Fact) -> None:
+        await self.execution.owner.write(lambda _: facts)
+
+    def key(self, *call: object) -> str:
+        return digest(self.run.start.nonce, self.name, self.state.key_epoch, *call)
+
+    def context(self, key: str | None = None, attempt: int = 1) -> Context:
+        return Context(
+            inputs=deepcopy(self.run.start.inputs),
+            outputs=FinishedOutputs(self.run, self.execution.plan),
+            missing=view.missing(self.run),
+            deps=self.execution.deps,
+            run_id=self.run.run_id,
+            task_name=self.name,
+            idempotency_key=key or self.key(),
+            attempt=attempt,
+        )
+
+    # Time, and other reasons to stop
+
+    def time_left(self) -> float:
+        return min(self.stopwatch.left, self._run_time_left())
+
+    def _run_time_left(self) -> float:
+        return min((meter.stopwatch.left for meter in self.execution.meters), default=math.inf)
+
+    def checkpoint(self) -> None:
+        """Raise if no further call should start."""
+        self.execution.owner.check()
+        if self.run.cancelled_by or self.time_left() <= 0:
+            raise self._why_stop()
+
+    def _why_stop(self) -> BaseException:
+        if self.run.cancelled_by:
+            return Ended(partial(endings.cancelled, by=self.run.cancelled_by))
+        if self._run_time_left() <= self.stopwatch.left:
+            return Ended(endings.out_of_time)
+        return self._timed_out()
+
+    def _timed_out(self) -> TaskExecutionError:
+        failure = Failure(Kind.TIMEOUT, f"The task ran past its timeout of {self.stopwatch.limit:g} s.")
+        if self.step.handler:
+            return ToolExecutionError(failure, tool_name=self.step.handler.name, tool_input={})
+        return AgentExecutionError(failure)
+
+    @asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        """Count the time, and cut the work short when it is up. A cancel lets a side effect finish first."""
+
+        def is_cancelled() -> bool:
+            return bool(self.run.cancelled_by) and not any(call.is_unsettled for call in self.state.calls)
+
+        with self.execution.meters[0].stopwatch.running(), self.stopwatch.running():
+            self.checkpoint()
+            async with self.until(self.time_left(), is_cancelled):
+                yield
+                return
+            await self.record()  # waits for a write that was under way
+            if not self.state.is_over:
+                raise self._why_stop()
+
+    @asynccontextmanager
+    async def until(self, limit: float, condition: Callable[[], bool]) -> AsyncIterator[None]:
+        """Leave the block quietly after `limit` seconds, or when a `nudge` finds `condition` true."""
+        timer = asyncio.timeout(None if limit == math.inf else limit)
+        try:
+            async with timer:
+                self._nap = timer, condition
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        finally:
+            self._nap = None
+
+    def nudge(self) -> None:
+        """Others may have written to the journal."""
+        if self._nap and not self._nap[0].expired() and self._nap[1]():
+            self._nap[0].reschedule(0)

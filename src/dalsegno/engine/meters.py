@@ -1,0 +1,76 @@
+"""What has been spent, and how much is left."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from dalsegno.errors import BudgetExceededError
+from dalsegno.outputs import Usage
+from dalsegno.recovery.clock import Duration, current_clock, seconds
+from dalsegno.spec.budget import Budget
+
+
+class Stopwatch:
+    """Counts down while anyone is working."""
+
+    def __init__(self, limit: Duration | None) -> None:
+        self.limit = math.inf if limit is None else seconds(limit)
+        self._clock = current_clock()
+        self._used = self._since = 0.0
+        self._workers = 0
+
+    @property
+    def left(self) -> float:
+        return self.limit - self._used - (self._clock.monotonic() - self._since if self._workers else 0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._workers:
+            self._since = self._clock.monotonic()
+        self._workers += 1
+        try:
+            yield
+        finally:
+            self._workers -= 1
+            if not self._workers:
+                self._used += self._clock.monotonic() - self._since
+
+
+class Meter:
+    """One budget's account. A call counts from the moment it starts, so branches can't overdraw together."""
+
+    def __init__(self, budget: Budget, spent: Usage) -> None:
+        self.budget = budget
+        self.stopwatch = Stopwatch(budget.deadline)
+        self._spent = spent
+
+    def check_room(self) -> None:
+        self.check_enforceable()
+        budget, spent = self.budget, self._spent
+        for name, limit, used in (
+            ("max_model_calls", budget.max_model_calls, spent.model_calls),
+            ("max_tokens", budget.max_tokens, spent.total_tokens),
+            ("max_cost", budget.max_cost, spent.cost),
+        ):
+            if limit is not None and used is not None and used >= limit:
+                raise BudgetExceededError(
+                    f"the budget is spent: {name} is {limit:.10g}, and {used:.10g} used"
+                )
+
+    def check_enforceable(self) -> None:
+        for name, limit, used in (
+            ("max_tokens", self.budget.max_tokens, self._spent.total_tokens),
+            ("max_cost", self.budget.max_cost, self._spent.cost),
+        ):
+            if limit is not None and used is None:
+                raise BudgetExceededError(
+                    f"the budget's {name} can't be enforced: a reply did not report its usage",
+                    "Limit max_model_calls in its place",
+                )
+
+    def count_call(self) -> None:
+        self._spent += Usage(model_calls=1)
+
+    def charge(self, usage: Usage) -> None:
+        self._spent += replace(usage, model_calls=0)

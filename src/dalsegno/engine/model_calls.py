@@ -1,0 +1,80 @@
+"""One model turn: on the ladder, within budget, and recorded."""
+
+from dataclasses import replace
+from functools import partial
+
+from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
+from dalsegno.engine.job import Job
+from dalsegno.errors import AgentExecutionError
+from dalsegno.failures import Category, Failure, Kind
+from dalsegno.journal.facts import ModelReplied
+from dalsegno.journal.state import clipped
+from dalsegno.models import Model, Reply, Request
+from dalsegno.outputs import Usage
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.health import Health
+from dalsegno.recovery.threads import call_within
+from dalsegno.spec.agent import Agent
+
+SHORTEST_CLIP = 400  # characters
+
+
+class _ModelRung(MeasuredRung[ModelReplied]):
+    def __init__(self, job: Job, scope: str, model: Model, request: Request) -> None:
+        self.name = model.name
+        self.health = Health.of(model, model.endpoint)
+        self.per_minute = model.requests_per_minute
+        self._job, self._scope, self._model, self._request = job, scope, model, request
+
+    async def prepare(self) -> None:
+        self._job.checkpoint()
+        for meter in self._job.execution.meters:
+            meter.check_room()
+        for meter in self._job.execution.meters:
+            meter.count_call()
+        self.usage = Usage(model_calls=1)  # until a reply says more
+        self.begin()
+
+    async def attempt(self) -> ModelReplied:
+        reply = await call_within(partial(self._model.complete, self._request), self._model.timeout)
+        if not isinstance(reply, Reply):
+            raise TypeError(f"complete() returned a {type(reply).__name__}, not a dalsegno.models.Reply")
+        self.usage = replace(reply.usage, model_calls=1)
+        for meter in self._job.execution.meters:
+            meter.charge(self.usage)
+        if flaw := reply.flaw():
+            raise flaw
+        return ModelReplied(
+            task=self._job.name,
+            scope=self._scope,
+            model=self.name,
+            text=reply.text,
+            tool_calls=tuple(reply.tool_calls),
+            provider_data=reply.provider_data,
+            usage=self.usage,
+            seconds=self.seconds,
+        )
+
+
+async def take_turn(job: Job, scope: str, agent: Agent, recovery: Recovery, request: Request) -> None:
+    """Record the next reply. If no model can fit the context, clip the largest tool results and ask again."""
+    limit: int | None = None
+    while True:
+        ladder: JournaledLadder[ModelReplied] = JournaledLadder(job, recovery, scope)
+        try:
+            outcome = await ladder.climb([_ModelRung(job, scope, model, request) for model in agent.models])
+            break
+        except Failure as failure:
+            overflowed = any(each.kind is Kind.CONTEXT_OVERFLOW for each in ladder.failures)
+            longest = max((len(m.text) for m in request.messages if m.role == "tool"), default=0)
+            can_clip = recovery.clip and longest > SHORTEST_CLIP and failure.category is not Category.SEVERE
+            if not (overflowed and can_clip):
+                error = AgentExecutionError(failure, ladder.account())
+                error.agent_role = agent.role
+                raise error from None
+        limit = max(longest // 4, SHORTEST_CLIP)
+        request = replace(request, messages=tuple(clipped(list(request.messages), limit)))
+
+    await job.record(replace(outcome.value, fallback=outcome.degraded, clipped_to=limit))
+    for meter in job.execution.meters:
+        meter.check_enforceable()

@@ -1,0 +1,70 @@
+"""One owner at a time."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from dalsegno.errors import RunBusyError, StoreError
+from dalsegno.journal.facts import Fact, RunInterrupted
+from dalsegno.journal.log import Journal, Plan
+from dalsegno.journal.state import RunState
+from dalsegno.recovery.threads import in_thread
+
+Claim = Callable[[RunState, str], Sequence[Fact]]
+
+
+class Owner:
+    """The right to advance a run. Each claim has a token of its own, which serves as the epoch."""
+
+    def __init__(self, journal: Journal, token: str) -> None:
+        self.journal = journal
+        self.token = token
+        self._store_error: StoreError | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return self.journal.state.owner == self.token
+
+    def check(self) -> None:
+        """Raise if no further call may start, because its result could not be recorded."""
+        if self._store_error:
+            raise self._store_error
+        self._check_epoch()
+
+    async def write(self, plan: Plan) -> None:
+        def as_owner(run: RunState) -> Sequence[Fact]:
+            self._check_epoch()
+            return plan(run)
+
+        try:
+            await self.journal.write(as_owner)
+        except StoreError as error:
+            if type(error) is StoreError:  # its subclasses are answers, not faults
+                self._store_error = error
+            raise
+
+    def _check_epoch(self) -> None:
+        if not self.is_current:
+            raise RunBusyError(
+                f"Run {self.journal.state.run_id!r} was taken over while this process stood still. "
+                "Leave it to its new owner."
+            )
+
+
+@asynccontextmanager
+async def owning(journal: Journal, claim: Claim, *, take_over: bool = False) -> AsyncIterator[Owner]:
+    """Take the run over with the facts that `claim` makes, and let go of it whatever happens."""
+    owner = Owner(journal, await in_thread(journal.store.hold))
+    try:
+        await (journal.write if take_over else journal.write_unowned)(lambda run: claim(run, owner.token))
+        yield owner
+    except StoreError:
+        raise  # with no owner alive, readers see the run as interrupted
+    except BaseException:
+        with suppress(StoreError, asyncio.CancelledError):
+            await journal.write(lambda _: [RunInterrupted()] if owner.is_current else [])
+        raise
+    finally:
+        journal.store.release(owner.token)

@@ -1,0 +1,120 @@
+"""Every word that dalsegno itself says to a model."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from dalsegno.engine.job import Job
+from dalsegno.failures import Failure
+from dalsegno.models import ToolSchema
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.templates import render
+
+LOOP_WARNING = (
+    "[You have made the same calls and got the same results three times. "
+    "Do something different, or give your final answer.]"
+)
+TOOLS_ARE_OFF = "Not run: tools are off. Reply with the corrected answer."
+YES = "Yes."
+DONE_BY_HAND = "The call took effect, as a person has confirmed. Its result was not recorded."
+
+
+def system(job: Job, agent: Agent) -> str:
+    inputs = job.run.start.inputs
+    return _paragraphs(
+        f"Your role: {agent.role}",
+        agent.goal and f"Your goal: {render(agent.goal, inputs)}",
+        agent.background and render(agent.background, inputs),
+    )
+
+
+def opening(job: Job) -> str:
+    task, output, inputs = job.step.task, job.step.output, job.run.start.inputs
+    return _paragraphs(
+        render(task.description, inputs),
+        task.expected_output and f"Expected output: {render(task.expected_output, inputs)}",
+        *_context(job),
+        f"Answer with only JSON that fits this schema:\n{json.dumps(output.schema)}" if output else None,
+    )
+
+
+def _context(job: Job) -> Iterator[str]:
+    for name in _sources(job):
+        earlier = job.run.tasks[name]
+        if earlier.draft:
+            label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
+            yield f"Output of the task {name!r}{label}:\n{earlier.draft.raw}"
+        else:
+            yield f"The output of the task {name!r} is missing: {earlier.why_missing}."
+
+
+def _sources(job: Job) -> list[str]:
+    """In a plain sequence, a task with no output hands on what it was given."""
+    names, steps = list(job.step.after), job.execution.plan.steps
+    if job.step.task.context is None:
+        while names and not job.run.tasks[names[0]].draft and steps[names[0]].task.context is None:
+            if not steps[names[0]].after:
+                break
+            names[:0] = steps[names[0]].after
+    return names
+
+
+def delegate_schema(name: str, agent: Agent, job: Job) -> ToolSchema:
+    goal = f" Their goal: {render(agent.goal, job.run.start.inputs)}" if agent.goal else ""
+    task = {
+        "type": "string",
+        "description": "What to do, with all that they need to know. They see nothing else.",
+    }
+    parameters = {
+        "type": "object",
+        "properties": {"task": task},
+        "required": ["task"],
+        "additionalProperties": False,
+    }
+    return ToolSchema(name, f"Hand work to the {agent.role}, and get their answer.{goal}", parameters)
+
+
+def unknown_tool(name: str, offered: Iterable[str]) -> str:
+    return f"There is no tool {name!r}. The tools are: {', '.join(offered) or 'none'}."
+
+
+def invalid_arguments(reason: object) -> str:
+    return f"Not run: the arguments are invalid ({reason}). Correct them and call again."
+
+
+def over_cap(role: str, cap: int) -> str:
+    return f"Refused: the {role} may be called at most {cap} times in this task. Go on without."
+
+
+def call_failed(failure: Failure) -> str:
+    return f"The call failed ({failure.kind}): {failure.message}"
+
+
+def declined(reason: str, *, has_run: bool) -> str:
+    what = "The call ran, but a reviewer withheld its result" if has_run else "Not run: a reviewer declined"
+    return f"{what}. Their reason: {reason}" if reason else f"{what}."
+
+
+def sent_back(feedback: str, *, has_run: bool) -> str:
+    return f"{'The call ran, but' if has_run else 'Not run:'} a reviewer asks for a change: {feedback}"
+
+
+def edited_call(arguments: object, result: str) -> str:
+    return (
+        f"A reviewer changed the arguments to {json.dumps(arguments, ensure_ascii=False)}. Result: {result}"
+    )
+
+
+def correction(problem: str) -> str:
+    return f"Your answer was not accepted: {problem}\nReply with the corrected answer only."
+
+
+def reminder(tool_names: Iterable[str]) -> str:
+    return f"Before you answer, you must call: {', '.join(tool_names)}."
+
+
+def revision(feedback: str) -> str:
+    return f"A reviewer asks you to revise your answer: {feedback}"
+
+
+def _paragraphs(*parts: str | None) -> str:
+    return "\n\n".join(part for part in parts if part)

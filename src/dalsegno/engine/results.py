@@ -1,0 +1,77 @@
+"""Recorded results, as the types that the pipeline's code gives them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from dalsegno.errors import RunMismatchError
+from dalsegno.journal import view
+from dalsegno.journal.state import Call, Phase, RunState
+from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
+from dalsegno.recovery.clock import current_clock
+from dalsegno.spec.plan import Plan, Step
+from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.tools import AnyTool
+
+
+def server_of(tool: AnyTool, call: Call) -> AnyTool:
+    """Which of a tool and its fallbacks gave the call's result."""
+    return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
+
+
+def shape_of(run: RunState, step: Step, call: Call | None) -> Shape | None:
+    """The type of a task's output, when `call` (or, with none, the agent) gave it."""
+    if step.output or call is None:
+        return step.output
+    tool = step.fallback if call is run.tasks[step.name].fallback_call else step.handler
+    return server_of(tool, call).signature.returns if tool else None
+
+
+def typed(run: RunState, step: Step, output: TaskOutput) -> TaskOutput:
+    draft = run.tasks[step.name].draft
+    if not draft or draft.no_result or not (shape := shape_of(run, step, draft.call)):
+        return output
+    try:
+        return replace(output, parsed=shape.load(output.parsed))
+    except Misfit as misfit:
+        raise RunMismatchError(
+            f"The recorded output of task {step.name!r} does not fit {shape.name} as it is now ({misfit}). "
+            f"Restore the type, or redo the task with from_task={step.name!r}."
+        ) from None
+
+
+def describe(run: RunState, plan: Plan) -> EnsembleOutput:
+    """The run as its owner leaves it."""
+    output = view.describe(run, is_owned=False, now=current_clock().now())
+
+    def all_typed(outputs: list[TaskOutput]) -> list[TaskOutput]:
+        return [typed(run, plan.steps[o.task_name], o) if o.task_name in plan.steps else o for o in outputs]
+
+    completed = all_typed(output.completed_outputs)
+    return replace(
+        output,
+        completed_outputs=completed,
+        pending_outputs=all_typed(output.pending_outputs),
+        parsed=None if output.raw is None else completed[-1].parsed,
+    )
+
+
+class FinishedOutputs(Mapping[str, TaskOutput]):
+    """The tasks finished so far. Each look gives a fresh copy, so no reader can change another's."""
+
+    def __init__(self, run: RunState, plan: Plan) -> None:
+        self._run, self._plan = run, plan
+        self._names = dict.fromkeys(name for name in plan.steps if run.tasks[name].phase is Phase.FINISHED)
+
+    def __getitem__(self, name: str) -> TaskOutput:
+        if name not in self._names:
+            raise no_output(name, view.missing(self._run))
+        return typed(self._run, self._plan.steps[name], view.task_output(self._run, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<outputs of {list(self)}>"

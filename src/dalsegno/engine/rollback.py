@@ -1,0 +1,106 @@
+"""Undoing a run's finished calls, newest first. An undo is a side effect like any other."""
+
+from collections.abc import Sequence
+
+from dalsegno.engine.changes import check_pipeline
+from dalsegno.engine.job import Execution, Job
+from dalsegno.engine.results import describe, server_of
+from dalsegno.engine.tool_calls import Invocation, outcome_unknown, perform
+from dalsegno.errors import RunMismatchError, ToolExecutionError
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal import endings
+from dalsegno.journal.facts import ROOT, Fact, RollbackStarted
+from dalsegno.journal.fold import undo_id
+from dalsegno.journal.state import Call, RunState
+from dalsegno.outputs import ExitReason, RollbackOutput
+from dalsegno.spec.plan import Plan, Player
+from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.tools import AnyTool, as_tool
+
+
+def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
+    check_pipeline(run, plan)
+    if run.unsettled and not run.rolled_back:
+        error = outcome_unknown(run.unsettled[0])
+        error.task_name, error.run_id, error.output = run.unsettled[0].task, run.run_id, describe(run, plan)
+        error.then = f"roll back again: ensemble.rollback({run.run_id!r})"
+        raise error
+    for call in run.finished_calls.values():
+        if call.intent and _tool_of(run, plan, call) is None:
+            raise RunMismatchError(
+                f"Task {call.task!r} called {call.tool!r}, which the pipeline no longer has, so "
+                "its undo can't be found. Put it back."
+            )
+    return [RollbackStarted(owner=owner)]
+
+
+async def roll_back(execution: Execution) -> RollbackOutput:
+    run, plan = execution.owner.journal.state, execution.plan
+    output = RollbackOutput(run_id=run.run_id, undone=[], failures=[], without_undo=[])
+    for call in reversed(run.finished_calls.values()):
+        tool = _tool_of(run, plan, call)
+        if tool and tool.undo:
+            if failure := await _undo(Job(execution, plan.steps[call.task]), call, tool, as_tool(tool.undo)):
+                output.failures.append(failure.replace(source=tool.name))
+            else:
+                output.undone.append(tool.name)
+        elif tool and call.intent:
+            output.without_undo.append(tool.name)
+
+    cause = "It was rolled back." + "".join(f"\nThe undo of {failure}" for failure in output.failures)
+    if output.without_undo:
+        cause += f"\nThese have no undo: {', '.join(output.without_undo)}."
+    step = "Start a new run to try again."
+    if output.failures:
+        step = "Mend the cause, settle any undo whose outcome is unknown, then roll back again."
+    reason = ExitReason.ERROR if output.failures else ExitReason.USER_EXIT_EARLY
+    await execution.owner.write(
+        lambda run: [endings.finished(run, reason, cause, step, bool(output.failures))]
+    )
+    return output
+
+
+async def _undo(job: Job, call: Call, tool: AnyTool, undo: AnyTool) -> Failure | None:
+    assert call.result
+    shape, undoing = tool.signature.returns, job.run.calls[undo_id(call.id)]
+    if undoing.result:
+        return None
+    try:
+        result = shape.load(shape.fit(call.result.value))
+    except Misfit as misfit:
+        return Failure(
+            Kind.BAD_REQUEST, f"The result of call {call.id} is not valid as {shape.name}: {misfit}"
+        )
+    invocation = Invocation(
+        call=undoing,
+        tool=undo,
+        values={"result": result},
+        shown={"result": call.result.value},
+        signature="undo",
+        key=job.key(undoing.id),
+    )
+    try:
+        await perform(job, invocation, job.execution.recovery)
+    except ToolExecutionError as error:
+        return error.failure
+    return None
+
+
+def _tool_of(run: RunState, plan: Plan, call: Call) -> AnyTool | None:
+    step = plan.steps.get(call.task)
+    if step is None:
+        return None
+    if call.request:
+        player = _player_in(run, step.player, call.scope)
+        tool = player.tools.get(call.tool) if player else None
+    else:
+        tool = step.fallback if call.signature == "fallback" else step.handler
+    return server_of(tool, call) if tool else None
+
+
+def _player_in(run: RunState, manager: Player | None, scope: str) -> Player | None:
+    if scope == ROOT:
+        return manager
+    delegation = run.calls[scope]
+    player = _player_in(run, manager, delegation.scope)
+    return player.delegates.get(delegation.request.name) if player and delegation.request else None

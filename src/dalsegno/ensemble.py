@@ -1,0 +1,288 @@
+"""The front door: define a pipeline, and run it."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
+
+from dalsegno.engine.audience import Listener
+from dalsegno.engine.batch import Item, Key, checked_inputs, run_each
+from dalsegno.engine.changes import Redo
+from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.meters import Meter
+from dalsegno.errors import ValidationError
+from dalsegno.journal.locations import Location, StoreHandle
+from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.threads import in_thread, iterate_sync, run_sync
+from dalsegno.runs import Runs
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.budget import Budget
+from dalsegno.spec.plan import Plan
+from dalsegno.spec.planning import Planner
+from dalsegno.spec.review import Reviewer
+from dalsegno.spec.task import Task
+
+DEFAULT_CONCURRENCY = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """A pipeline of tasks. One ensemble serves any number of runs at once, from threads or async tasks.
+
+    Attributes:
+        agents: The agents that tasks and delegates name by role.
+        workflow: In a "parallel" one, each task starts as soon as its `context` is finished.
+        max_concurrency: The most tasks of one run that work at once.
+        keep_going: After a failure, still start the tasks that don't depend on it.
+        reviewer: Decides at review gates. Without one, or if it returns `None`, the run parks.
+        listeners: Called with each `Event`, which holds no prompt, argument or output.
+        store: A path or ":memory:". By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
+        deps: Makes the `deps` of each run that is given none, as in the command.
+    """
+
+    tasks: Sequence[Task]
+    _: KW_ONLY
+    name: str = "pipeline"
+    agents: Sequence[Agent] = ()
+    workflow: Literal["sequential", "parallel"] = "sequential"
+    max_concurrency: int | None = None
+    keep_going: bool = False
+    recovery: Recovery | None = None
+    budget: Budget | None = None
+    reviewer: Reviewer | None = None
+    listeners: Sequence[Listener] = ()
+    store: Location = field(default=None, repr=False)
+    deps: Callable[[], Any] | None = field(default=None, repr=False)
+    plan: Plan = field(init=False, repr=False)
+    _store: StoreHandle = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        with Problems() as problems:
+            self._check_options(problems)
+            tasks = [task for task in problems.items("tasks", self.tasks) if isinstance(task, Task)]
+            agents = [agent for agent in problems.items("agents", self.agents) if isinstance(agent, Agent)]
+            plan = Planner(tasks, agents, self.workflow == "parallel", problems).plan(self.name)
+        object.__setattr__(self, "plan", plan)
+        object.__setattr__(self, "_store", StoreHandle(self.store))
+
+    def _check_options(self, problems: Problems) -> None:
+        problems.identifier("name", self.name)
+        if self.tasks in ([], ()):
+            problems.add("tasks is empty. Give at least one Task.")
+        for task in problems.items("tasks", self.tasks):
+            problems.instance("one of tasks", task, Task, optional=False)
+        for agent in problems.items("agents", self.agents):
+            problems.instance("one of agents", agent, Agent, "an Agent", optional=False)
+        is_known = self.workflow in ("sequential", "parallel")
+        problems.expect(is_known, "workflow", self.workflow, '"sequential" or "parallel"')
+        problems.count("max_concurrency", self.max_concurrency, optional=True)
+        problems.instance("recovery", self.recovery, Recovery)
+        problems.instance("budget", self.budget, Budget)
+        problems.function("reviewer", self.reviewer, optional=True)
+        problems.functions("listeners", self.listeners)
+        if self.deps is not None and not callable(self.deps):
+            problems.add(
+                "deps is not a function. Give a function that makes them, or pass them to run(deps=...)."
+            )
+
+    @property
+    def runs(self) -> Runs:
+        """The runs in this ensemble's store."""
+        return Runs(self._store.get())
+
+    def check(self, inputs: Mapping[str, Any] | None = None) -> None:
+        """Raise the `ValidationError` that `run` would, without making any call."""
+        if inputs is not None:
+            checked_inputs(self.plan, inputs)
+        self.conductor().check_models()
+
+    def run(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> EnsembleOutput:
+        """Run the pipeline until it completes, is stopped, times out or parks at a review.
+
+        Args:
+            inputs: JSON data, which is stored. Credentials belong in `deps`, which is not.
+            run_id: If the store knows it, that run is resumed.
+            labels: To find the run by.
+
+        Raises:
+            TaskExecutionError: A task failed for good. The error holds all that was finished.
+        """
+        return run_sync(self.arun(inputs, run_id=run_id, deps=deps, labels=labels))
+
+    async def arun(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> EnsembleOutput:
+        """The async twin of `run`. Cancelling it leaves the run interrupted, and resumable."""
+        return await self.conductor(deps).play(_run_id(run_id), self._start(inputs, labels), Redo())
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """Record a run for a worker to take, and return its id. Submitting it again changes nothing."""
+        return run_sync(self.asubmit(inputs, run_id=run_id, labels=labels))
+
+    async def asubmit(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """The async twin of `submit`."""
+        run_id = _run_id(run_id)
+        await self.conductor().submit(run_id, self._start(inputs, labels))
+        return run_id
+
+    def resume(
+        self,
+        run_id: str,
+        *,
+        deps: Any = None,
+        from_task: str | None = None,
+        repeat_effects: bool = False,
+        retry_unknown: bool = False,
+    ) -> EnsembleOutput:
+        """Go on from where the run stopped. Nothing that is recorded is done again.
+
+        Args:
+            from_task: Redo this task and its dependants, with new idempotency keys.
+            repeat_effects: Let `from_task` redo tasks that had side effects.
+            retry_unknown: Declare that the calls with unknown outcomes did not take effect.
+        """
+        options: dict[str, Any] = {"from_task": from_task, "repeat_effects": repeat_effects}
+        return run_sync(self.aresume(run_id, deps=deps, retry_unknown=retry_unknown, **options))
+
+    async def aresume(
+        self,
+        run_id: str,
+        *,
+        deps: Any = None,
+        from_task: str | None = None,
+        repeat_effects: bool = False,
+        retry_unknown: bool = False,
+    ) -> EnsembleOutput:
+        """The async twin of `resume`."""
+        with Problems() as problems:
+            problems.identifier("run_id", run_id)
+            is_known = from_task is None or from_task in self.plan.steps
+            problems.expect(is_known, "from_task", from_task, f"one of {list(self.plan.steps)}")
+        redo = Redo(from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown)
+        return await self.conductor(deps).play(run_id, None, redo)
+
+    def rollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
+        """Call each finished call's `undo`, once and newest first. The run can't be resumed afterwards.
+
+        A failed undo is reported in the result, and the others still run.
+        """
+        return run_sync(self.arollback(run_id, deps=deps))
+
+    async def arollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
+        """The async twin of `rollback`."""
+        with Problems() as problems:
+            problems.identifier("run_id", run_id)
+        return await self.conductor(deps).roll_back(run_id)
+
+    def map(
+        self,
+        items: Iterable[Item],
+        *,
+        key: Key = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        budget: Budget | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Generator[EnsembleOutput, None, None]:
+        """Run each item as the inputs of a run, and yield the outputs in order, failed ones too.
+
+        Mapping the items again does only what is unfinished, wherever they now stand.
+
+        Args:
+            key: A field name, or a function of the item, that names its run. By default its content does.
+            budget: For all that this call newly spends.
+        """
+        outputs = self.amap(items, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
+        return iterate_sync(outputs)
+
+    async def amap(
+        self,
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        key: Key = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        budget: Budget | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> AsyncGenerator[EnsembleOutput, None]:
+        """The async twin of `map`."""
+        with Problems() as problems:
+            is_items = isinstance(items, Iterable | AsyncIterable) and not isinstance(items, str | Mapping)
+            problems.expect(is_items, "items", items, "a list or an iterator of dicts")
+            problems.expect(
+                callable(key) or isinstance(key, str | None), "key", key, "a field name or a function"
+            )
+            problems.count("concurrency", concurrency)
+            problems.instance("budget", budget, Budget)
+        meter = Meter(budget or Budget(), Usage())
+        conductor = replace(self.conductor(deps), shared_meter=meter)
+        await in_thread(conductor.check_models)
+        outputs = run_each(conductor, items, key=key, concurrency=concurrency, labels=_labels(labels))
+        with meter.stopwatch.running():
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
+    def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> Start:
+        return Start(
+            inputs=checked_inputs(self.plan, {} if inputs is None else inputs), labels=_labels(labels)
+        )
+
+    def conductor(self, deps: Any = None) -> Conductor:
+        """The engine behind this door, for dalsegno's own workers."""
+        return Conductor(
+            plan=self.plan,
+            store=self._store.get(),
+            recovery=self.recovery or Recovery(),
+            budget=self.budget or Budget(),
+            reviewer=self.reviewer,
+            listeners=self.listeners,
+            deps=deps,
+            make_deps=self.deps,
+            max_concurrency=self.max_concurrency,
+            keep_going=self.keep_going,
+        )
+
+
+def _run_id(run_id: str | None) -> str:
+    with Problems() as problems:
+        problems.identifier("run_id", run_id, optional=True)
+    return run_id or secrets.token_hex(6)
+
+
+def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    labels = {} if labels is None else labels
+    if not isinstance(labels, Mapping) or not all(
+        isinstance(x, str) for pair in labels.items() for x in pair
+    ):
+        raise ValidationError("labels has something other than text in it. Give a dict of strings.")
+    return dict(labels)

@@ -1,0 +1,331 @@
+"""The operator's door: look at runs and decide about them. It needs no pipeline code."""
+
+from __future__ import annotations
+
+import builtins
+import getpass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from enum import StrEnum
+from heapq import merge
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from dalsegno.errors import (
+    ReviewClosedError,
+    RunBusyError,
+    RunMismatchError,
+    RunNotFoundError,
+    StoreError,
+    ValidationError,
+)
+from dalsegno.journal import decisions, endings, view
+from dalsegno.journal.codec import decode, to_event
+from dalsegno.journal.facts import CancelRequested, Fact, ResumeRequested
+from dalsegno.journal.index import summary_of
+from dalsegno.journal.locations import Location, StoreHandle
+from dalsegno.journal.log import Journal, busy, not_found
+from dalsegno.journal.state import RunState
+from dalsegno.journal.store import IndexEntry, Store
+from dalsegno.outputs import (
+    EnsembleOutput,
+    Event,
+    ExitReason,
+    ReviewRequest,
+    RunSummary,
+    Stats,
+    Status,
+    Usage,
+)
+from dalsegno.recovery.clock import Duration, current_clock, seconds
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.threads import run_sync
+from dalsegno.spec.data import json_data
+from dalsegno.spec.review import Decision
+
+_E = TypeVar("_E", bound=StrEnum)
+
+
+class Runs:
+    """The runs in one store. Any process may use this while others run them. The methods block.
+
+    Args:
+        store: A path. By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
+    """
+
+    def __init__(self, store: Location = None) -> None:
+        self._handle = StoreHandle(store)
+
+    @property
+    def store(self) -> Store:
+        return self._handle.get()
+
+    # Looking
+
+    def list(
+        self,
+        *,
+        status: Status | str | None = None,
+        exit_reason: ExitReason | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[RunSummary]:
+        """The matching runs, newest first."""
+        with Problems() as problems:
+            problems.count("limit", limit, optional=True)
+        status, exit_reason = (
+            _member(Status, status, "status"),
+            _member(ExitReason, exit_reason, "exit_reason"),
+        )
+        matches = (
+            run
+            for run in map(self._summary, self._candidates(status, exit_reason))
+            if run
+            and status in (None, run.status)
+            and exit_reason in (None, run.exit_reason)
+            and (labels or {}).items() <= run.labels.items()
+        )
+        return [*islice(matches, limit)]
+
+    def get(self, run_id: str) -> EnsembleOutput:
+        """The run as it stands. Without the pipeline's types, each `parsed` is JSON data."""
+        return self._describe(self._load(run_id))
+
+    def events(self, run_id: str, *, after: int = 0) -> builtins.list[Event]:
+        """The run's journal past event number `after`, with its prompts, arguments and outputs."""
+        rows, last = self.store.read(_checked(run_id), after)
+        if not last:
+            raise not_found(self.store, run_id)
+        return [to_event(run_id, row, decode(run_id, row), with_content=True) for row in rows]
+
+    def pending(self) -> builtins.list[ReviewRequest]:
+        """The review requests that can still be answered, oldest run first."""
+        requests: builtins.list[ReviewRequest] = []
+        for entry in self.store.scan(finished=False):
+            with suppress(RunNotFoundError):
+                requests[:0] = self.get(entry.run_id).pending_reviews
+        return requests
+
+    def find(self, prefix: str) -> str:
+        """The id that is `prefix`, or else the only one that starts with it."""
+        if self.store.read(_checked(prefix), after=2**62)[1]:
+            return prefix
+        ids = [entry.run_id for entry in islice(self.store.scan(prefix=prefix), 5)]
+        if len(ids) > 1:
+            raise ValidationError(
+                f"Several runs start with {prefix!r}, such as {', '.join(ids)}. Give more of the id."
+            )
+        if not ids:
+            raise not_found(self.store, prefix)
+        return ids[0]
+
+    def stats(self) -> Stats:
+        runs = self.list()
+        return Stats(
+            runs=len(runs),
+            by_status=dict(Counter(run.status.value for run in runs)),
+            by_exit_reason=dict(Counter(run.exit_reason.value for run in runs if run.exit_reason)),
+            degraded=sum(run.degraded for run in runs),
+            needs_human_review=sum(run.needs_human_review for run in runs),
+            usage=sum((run.usage for run in runs), Usage()),
+        )
+
+    # Deciding
+
+    def decide(self, request_id: str, decision: Decision, by: str | None = None) -> None:
+        """Answer one review request. A resume then goes on from it.
+
+        Raises:
+            ReviewClosedError: It was decided already, it has expired, or its run has ended.
+        """
+        with Problems() as problems:
+            problems.text("request_id", request_id)
+            problems.instance(
+                "decision", decision, Decision, "one such as Decision.approve()", optional=False
+            )
+        journal = self._load(request_id.rpartition(":")[0] or request_id)
+        who = _who(by or decision.by)
+
+        def plan(run: RunState) -> Sequence[Fact]:
+            if request_id not in run.gates:
+                raise ReviewClosedError(
+                    f"Run {run.run_id!r} has no review {request_id}. Take an id from pending()."
+                )
+            gate = run.gates[request_id]
+            return [decisions.decided(gate, decision.action, decision.text, who, current_clock().now())]
+
+        run_sync(journal.write(plan))
+
+    def settle(
+        self,
+        run_id: str,
+        *,
+        done: bool = False,
+        retry: bool = False,
+        result: Any = None,
+        call_id: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """Say what became of a call with an unknown outcome. A resume or a worker goes on from it.
+
+        Args:
+            done: It took effect. `result` is what the tool would have returned.
+            retry: It did not, so it is to be made again.
+            call_id: Which call, if there are several.
+        """
+        if bool(done) == bool(retry) or (retry and result is not None):
+            raise ValidationError(
+                "Settle a call either as done, with a result if you have one, or to be retried."
+            )
+        data = json_data(
+            to_jsonable_python(result, by_alias=False, fallback=lambda _: _no_json(result)), "result"
+        )
+        journal, who = self._load(run_id), _who(by)
+
+        def plan(run: RunState) -> Sequence[Fact]:
+            has_failed = run.ending is not None and run.ending.exit_reason is ExitReason.ERROR
+            is_answered = has_failed and len(run.unsettled) <= 1 and not run.rolled_back
+            return [
+                decisions.settled(run, call_id, done, data, who),
+                *[ResumeRequested(by=who)] * is_answered,
+            ]
+
+        run_sync(journal.write_unowned(plan))
+
+    def request_resume(self, run_id: str, *, by: str | None = None) -> None:
+        """Ask a worker to go on with a run that has ended without completing."""
+        journal, who = self._load(run_id), _who(by)
+
+        def plan(run: RunState) -> Sequence[Fact]:
+            now = current_clock().now()
+            if run.rolled_back or (run.ending and run.ending.exit_reason is ExitReason.COMPLETED):
+                state = "was rolled back" if run.rolled_back else "is complete"
+                raise RunMismatchError(f"Run {run_id!r} {state}, so it can't go on. Start a new run.")
+            ending = None if run.ending else endings.foregone(run, now)
+            return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
+
+        run_sync(journal.write_unowned(plan))
+
+    def cancel(self, run_id: str, *, by: str | None = None) -> EnsembleOutput:
+        """End a run as `USER_EXIT_EARLY`. It stays resumable, and one that has ended stays as it is.
+
+        A live run stops within about a second, or when its side effect under way has finished.
+        """
+        journal, who = self._load(run_id), _who(by)
+        departed = None if journal.is_owned() else journal.state.owner
+
+        def plan(run: RunState) -> Sequence[Fact]:
+            if run.ending or run.rolled_back:
+                return []
+            if run.owner not in (None, departed):
+                return [CancelRequested(by=who)]
+            now = current_clock().now()
+            ending = endings.foregone(run, now) or endings.cancelled(run, who)
+            return [
+                *decisions.expiries(run, now),
+                replace(ending, needs_human_review=True) if run.unsettled else ending,
+            ]
+
+        run_sync(journal.write(plan))
+        return self._describe(journal)
+
+    # Tidying
+
+    def delete(self, run_id: str) -> None:
+        """Remove a run and all that it recorded. A run that is running is refused."""
+        try:
+            journal = self._load(run_id)
+        except RunNotFoundError:
+            raise
+        except StoreError:  # a damaged run has to be removable too
+            last = self.store.read(run_id, after=2**62)[1]
+        else:
+            if journal.is_owned():
+                raise busy(journal.state)
+            last = journal.state.seq
+        if not self.store.delete(run_id, last):
+            raise RunBusyError(f"Run {run_id!r} moved on just now. Look at it again before you delete it.")
+
+    def prune(
+        self, older_than: Duration, *, resumable: bool = False, dry_run: bool = False
+    ) -> builtins.list[str]:
+        """Delete the completed and the rolled-back runs whose last event is that old, and return their ids.
+
+        Args:
+            resumable: Delete the runs that could still go on as well. A running one is always kept.
+            dry_run: Only return the ids.
+        """
+        with Problems() as problems:
+            problems.duration("older_than", older_than, zero=True)
+        cutoff = current_clock().now() - seconds(older_than)
+        pruned = []
+        for entry in self.store.scan(finished=None if resumable else True):
+            run = summary_of(entry)
+            is_spent = run.exit_reason is (
+                ExitReason.USER_EXIT_EARLY if run.rolled_back else ExitReason.COMPLETED
+            )
+            if entry.updated_at > cutoff or not (is_spent or resumable):
+                continue
+            if run.status is Status.RUNNING and self._load(entry.run_id).is_owned():
+                continue
+            if dry_run or self.store.delete(entry.run_id, entry.last):
+                pruned.append(entry.run_id)
+        return pruned
+
+    def _load(self, run_id: str) -> Journal:
+        return Journal.load(self.store, _checked(run_id))
+
+    def _describe(self, journal: Journal) -> EnsembleOutput:
+        is_owned = journal.is_owned()
+        return view.describe(journal.state, is_owned=is_owned, now=current_clock().now())
+
+    def _candidates(self, status: Status | None, exit_reason: ExitReason | None) -> Iterator[IndexEntry]:
+        """The index can't rule an unfinished run out: its owner may have died, or its gate expired."""
+        if status not in (None, Status.FINISHED):
+            return self.store.scan(finished=False)
+        if exit_reason is None:
+            return self.store.scan()
+        scans = self.store.scan(finished=False), self.store.scan(exit_reason=exit_reason)
+        return merge(*scans, key=lambda entry: -entry.number)
+
+    def _summary(self, entry: IndexEntry) -> RunSummary | None:
+        recorded = summary_of(entry)
+        if recorded.status is Status.FINISHED:
+            return recorded
+        try:
+            journal = self._load(entry.run_id)
+            return view.summarize(journal.state, self._describe(journal))
+        except RunNotFoundError:
+            return None
+        except StoreError as error:  # one damaged run must not hide the others
+            return replace(recorded, cause=str(error), needs_human_review=True)
+
+
+def _checked(run_id: str) -> str:
+    with Problems() as problems:
+        problems.identifier("run_id", run_id)
+    return run_id
+
+
+def _member(kind: type[_E], value: str | None, name: str) -> _E | None:
+    with Problems() as problems:
+        problems.expect(value in (None, *kind), name, value, f"one of: {', '.join(kind)}")
+    return None if value is None else kind(value)
+
+
+def _who(by: str | None) -> str:
+    with Problems() as problems:
+        problems.identifier("by", by, optional=True)
+    with suppress(OSError, KeyError):
+        return by or getpass.getuser()
+    return "unknown"
+
+
+def _no_json(result: object) -> Any:
+    raise ValidationError(
+        f"result is a {type(result).__name__}, which can't be stored. Give JSON data or a model."
+    )
