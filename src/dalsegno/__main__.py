@@ -1,0 +1,3 @@
+from dalsegno.cli import main
+
+main()

@@ -1,0 +1,124 @@
+"""The commands that change runs without the pipeline's code: review, settle, cancel and prune."""
+
+import re
+from datetime import timedelta
+from typing import Annotated
+
+from typer import Option
+
+from dalsegno.cli import options
+from dalsegno.cli.endings import Commands
+from dalsegno.cli.terminal import counted, print_json, say
+from dalsegno.errors import ReviewClosedError, ValidationError
+from dalsegno.outputs import Action, EnsembleOutput, Status
+from dalsegno.runs import Runs
+from dalsegno.spec.review import Decision
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def review(
+    run: options.RunId,
+    approve: Annotated[bool, Option("--approve", help="Go on as it is.")] = False,
+    edit: Annotated[
+        str | None, Option("--edit", "--answer", metavar="TEXT", help="Use this output, arguments or answer.")
+    ] = None,
+    revise: Annotated[str | None, Option(metavar="TEXT", help="Have the agent try again.")] = None,
+    reject: Annotated[str | None, Option(metavar="TEXT", help="Decline it, and let the run go on.")] = None,
+    stop: Annotated[bool, Option("--stop", help="End the run.")] = False,
+    request: Annotated[str | None, Option(metavar="ID", help="Which request, if there are several.")] = None,
+    by: options.By = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a run's review request. `show` says what it asks."""
+    texts = {Action.EDIT: edit, Action.REVISE: revise, Action.REJECT: reject}
+    texts |= {Action.APPROVE: "" if approve else None, Action.STOP: "" if stop else None}
+    chosen = [Decision(action, text) for action, text in texts.items() if text is not None]
+    if len(chosen) != 1:
+        raise ValidationError("Give exactly one of --approve, --edit, --revise, --reject and --stop.")
+    door = Runs(store)
+    output = door.get(door.find(run))
+    door.decide(_request_id(output, request), chosen[0], by=by)
+    _report(f"Recorded: {chosen[0].action}.", door.get(output.run_id), store, as_json)
+
+
+def _request_id(run: EnsembleOutput, chosen: str | None) -> str:
+    if chosen:
+        return f"{run.run_id}:{chosen.removeprefix(f'{run.run_id}:')}"
+    if len(run.pending_reviews) > 1:
+        listed = ", ".join(f"{each.id} ({each.task_name})" for each in run.pending_reviews)
+        raise ValidationError(f"Run {run.run_id!r} has several reviews. Name one with --request: {listed}.")
+    if not run.pending_reviews:
+        standing = f"{run.cause} {run.next_step}" if run.cause else f"It is {run.exit_reason or run.status}."
+        raise ReviewClosedError(f"Run {run.run_id!r} has no open review. {standing}")
+    return run.pending_reviews[0].id
+
+
+def settle(
+    run: options.RunId,
+    done: Annotated[bool, Option("--done", help="The call took effect.")] = False,
+    result: Annotated[
+        str | None, Option(metavar="TEXT", help="With --done: its result, as text or JSON.")
+    ] = None,
+    retry: Annotated[bool, Option("--retry", help="It did not, so make it again.")] = False,
+    call: Annotated[str | None, Option(metavar="ID", help="Which call, if there are several.")] = None,
+    by: options.By = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what became of a call whose outcome is unknown."""
+    door = Runs(store)
+    run_id = door.find(run)
+    door.settle(run_id, done=done, retry=retry, result=result, call_id=call, by=by)
+    _report(f"Settled as {'done' if done else 'to be retried'}.", door.get(run_id), store, as_json)
+
+
+def cancel(
+    run: options.RunId, by: options.By = None, store: options.Store = None, as_json: options.Json = False
+) -> None:
+    """End a run early. It stays resumable."""
+    door = Runs(store)
+    before = door.get(door.find(run))
+    after = door.cancel(before.run_id, by=by)
+    if before.status is Status.FINISHED:
+        _report(f"It had already ended: {before.exit_reason}.", after, store, as_json)
+    else:
+        _report(
+            "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled.",
+            after,
+            store,
+            as_json,
+        )
+
+
+def prune(
+    older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d, 12h or 2w.", show_default=False)],
+    resumable: Annotated[bool, Option("--resumable", help="Also runs that could still go on.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say how many.")] = False,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Delete completed and rolled-back runs that are old enough."""
+    age = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", older_than.strip())
+    if not age:
+        raise ValidationError(
+            f"--older-than got {older_than!r}. Give a number and s, m, h, d or w, as in 30d."
+        )
+    pruned = Runs(store).prune(
+        timedelta(**{_UNITS[age[2]]: float(age[1])}), resumable=resumable, dry_run=dry_run
+    )
+    if as_json:
+        print_json(pruned)
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'run')}.")
+
+
+def _report(what: str, run: EnsembleOutput, store: str | None, as_json: bool) -> None:
+    if as_json:
+        print_json(run.to_dict())
+        return
+    commands = Commands(store).next_for(run)
+    say(f"{what} To go on:" if commands else what)
+    for command in commands:
+        say(f"  {command}")

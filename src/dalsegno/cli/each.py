@@ -1,0 +1,136 @@
+"""`run --each`: a JSON line out for each line in."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dalsegno.cli.endings import exit_code
+from dalsegno.cli.terminal import console, counted, preview, spent, styled
+from dalsegno.engine.batch import RunIds, checked_inputs
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import ValidationError
+from dalsegno.outputs import EnsembleOutput, Usage
+
+MAX_LINE = 16_000_000  # characters
+MAX_PROBLEMS = 20
+
+
+def run_each(
+    ensemble: Ensemble,
+    path: Path,
+    shared: dict[str, str],
+    *,
+    key: str | None,
+    concurrency: int,
+    labels: dict[str, str],
+    strict: bool,
+) -> int:
+    """Return the gravest exit code of all the runs."""
+    screen, results, tally = console(stderr=True), sys.stdout, _Tally(strict)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    with TemporaryFile("w+", encoding="utf-8") as checked:  # a pipe can be read only once
+        total = _copy_checked(ensemble, path, shared, key, checked)
+        checked.seek(0)
+        outputs = ensemble.map(map(json.loads, checked), key=key, concurrency=concurrency, labels=labels)
+        bar = Progress(*columns, console=screen, redirect_stdout=False, disable=not screen.is_terminal)
+        try:
+            with closing(outputs), redirect_stdout(sys.stderr), bar:
+                batch = bar.add_task("", total=total)
+                for output in outputs:
+                    print(json.dumps(output.to_dict()), file=results, flush=True)
+                    tally.add(output)
+                    bar.update(batch, advance=1, description=str(tally))
+        finally:
+            screen.print(styled(tally.summary(total)), soft_wrap=True)
+    return min(tally.exit_codes - {0}, default=0)
+
+
+class _Tally:
+    def __init__(self, strict: bool) -> None:
+        self.exit_codes: set[int] = set()
+        self._strict = strict
+        self._endings: Counter[str] = Counter()
+        self._degraded = 0
+        self._usage = Usage()
+        self._first: dict[str, EnsembleOutput] = {}
+
+    def add(self, output: EnsembleOutput) -> None:
+        ending = output.exit_reason or output.status
+        self.exit_codes.add(exit_code(output, strict=self._strict))
+        self._endings[ending] += 1
+        self._degraded += output.degraded
+        self._usage += output.usage
+        if not output.is_complete:
+            self._first.setdefault(ending, output)
+
+    def __str__(self) -> str:
+        counts = [f"{count:,} {ending}" for ending, count in self._endings.most_common()]
+        return ", ".join(counts) + (f" ({self._degraded:,} degraded)" if self._degraded else "")
+
+    def summary(self, total: int) -> str:
+        lines = [f"{counted(total, 'item')}: {str(self) or 'none finished'} · {spent(self._usage)} in all"]
+        for ending, output in self._first.items():
+            lines.append(f"First {ending}: {output.run_id}. {preview(output.cause or '', 300)}")
+        if self._endings["completed"] < total:
+            lines.append("Run the same command again to go on with what is unfinished.")
+        return "\n".join(lines)
+
+
+def _copy_checked(
+    ensemble: Ensemble, path: Path, shared: dict[str, str], key: str | None, copy: IO[str]
+) -> int:
+    """Check every line before anything is spent, and return how many items there are."""
+    total = 0
+    problems: list[str] = []
+    with closing(RunIds(ensemble.name, key)) as ids:
+        for number, line in _lines(path):
+            try:
+                item = checked_inputs(ensemble.plan, shared | _parsed(line))
+                ids.of(item)
+            except ValidationError as error:
+                problems += [f"{path}, line {number}: {problem}" for problem in error.problems]
+                if len(problems) >= MAX_PROBLEMS:
+                    break
+            else:
+                total += 1
+                print(json.dumps(item), file=copy)
+    if problems or not total:
+        raise ValidationError(*problems or [f"{path} has no items. Give one JSON object on each line."])
+    return total
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise ValidationError(
+                        f"{path}, line {number}: over {MAX_LINE:,} characters. Split it up."
+                    )
+                if line.strip():
+                    yield number, line.strip()
+    except UnicodeDecodeError:
+        raise ValidationError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ValidationError(f"{path} can't be read ({error.strerror}). Check the path.") from None
+
+
+def _parsed(line: str) -> dict[str, Any]:
+    try:
+        item = json.loads(line)
+    except json.JSONDecodeError as error:
+        fault = f"not JSON ({error.msg} at column {error.colno})"
+    except (ValueError, RecursionError):
+        fault = "a number is too long, or it is nested too deep"
+    else:
+        if isinstance(item, dict):
+            return item
+        fault = "not a JSON object"
+    raise ValidationError(f"{fault}. Give one JSON object on each line.")

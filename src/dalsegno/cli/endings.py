@@ -1,0 +1,122 @@
+"""How a run's ending reads at the terminal: its cause, what is saved, and the exact command to go on."""
+
+import shlex
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from dalsegno.cli.terminal import counted, preview, spent, standing, styled
+from dalsegno.journal.state import as_text
+from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status
+
+_EXIT_CODES: dict[ExitReason | Status, int] = {
+    ExitReason.COMPLETED: 0,
+    ExitReason.ERROR: 1,
+    ExitReason.USER_EXIT_EARLY: 3,
+    ExitReason.TIMEOUT: 4,
+    Status.WAITING: 5,
+}
+
+
+def exit_code(run: EnsembleOutput, *, strict: bool) -> int:
+    return _EXIT_CODES.get(run.exit_reason or run.status, 1) or int(strict and run.degraded)
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Writes command lines that reach the same store as the one that is running."""
+
+    store: str | None
+    target: str = "TARGET"
+    goes_on_with: str = "resume"
+
+    def line(self, *words: str) -> str:
+        return shlex.join(["dalsegno", *words, *(["--store", self.store] if self.store else [])])
+
+    def next_for(self, run: EnsembleOutput) -> list[str]:
+        if run.is_complete or run.status is Status.RUNNING:
+            return []
+        lines = []
+        for call in run.unsettled_calls:
+            which = ["--call", call.id] if len(run.unsettled_calls) > 1 else []
+            lines += [
+                f"{self.line('settle', run.run_id, '--done', *which)}  # if {call.tool_name} took effect",
+                f"{self.line('settle', run.run_id, '--retry', *which)}  # if it did not",
+            ]
+        for review in run.pending_reviews:
+            which = ["--request", review.id] if len(run.pending_reviews) > 1 else []
+            others = ", ".join(f"--{action}" for action in review.actions[1:])
+            lines.append(f"{self.line('review', run.run_id, '--approve', *which)}  # or {others}")
+        if not run.rolled_back:
+            lines.append(self.line(self.goes_on_with, self.target, run.run_id))
+        elif run.exit_reason is not ExitReason.USER_EXIT_EARLY:
+            lines.append(self.line("rollback", self.target, run.run_id))
+        return lines
+
+
+def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> None:
+    for failure in run.side_errors[:3]:
+        console.print(styled(f"On the side, {failure}", "yellow"))
+    if run.is_complete:
+        recovered = f", {counted(len(run.failures), 'failure')} on the way" if run.failures else ""
+        console.print(
+            styled(f"Run {run.run_id} ") + standing(run) + styled(f": {spent(run.usage)}{recovered}")
+        )
+        for reason in _why_degraded(run):
+            console.print(styled(f"  {reason}", "yellow"))
+    elif run.status is not Status.RUNNING:
+        border = "red" if run.exit_reason is ExitReason.ERROR else "yellow"
+        title = styled(f"Run {run.run_id}: ") + standing(run)
+        console.print(Panel(_account(run), title=title, title_align="left", border_style=border))
+        for command in commands.next_for(run):  # outside the frame and unwrapped, to be copied
+            console.print(styled(f"  {command}", "bold"), soft_wrap=True)
+
+
+def _why_degraded(run: EnsembleOutput) -> list[str]:
+    return [
+        *(
+            f"{o.task_name}: {', '.join(dict.fromkeys(o.recovery_path))}"
+            for o in run.completed_outputs
+            if o.degraded
+        ),
+        *(f"{name}: {preview(why)}" for name, why in run.missing.items()),
+    ]
+
+
+def _account(run: EnsembleOutput) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("Cause", styled(run.cause or ""))
+    for call in run.unsettled_calls:
+        details = f"{call.tool_name} {preview(as_text(call.arguments), 500)}\n"
+        details += f"idempotency key {call.idempotency_key}"
+        table.add_row("Call", styled(f"{details}, started {call.started_at.astimezone():%Y-%m-%d %H:%M:%S}"))
+    for review in run.pending_reviews:
+        table.add_row("Review", request_text(review, with_deadline=True))
+    saved = [output.task_name + " (degraded)" * output.degraded for output in run.completed_outputs]
+    table.add_row("Saved", styled(f"{', '.join(saved) or 'no finished task yet'} · {spent(run.usage)}"))
+    table.add_row("Next", styled(run.next_step or ""))
+    return table
+
+
+def request_text(request: ReviewRequest, *, with_deadline: bool) -> RenderableType:
+    """All of it, since nobody should approve what they were not shown."""
+    parts: list[Text] = [styled(request.prompt, "bold")]
+    if request.problem:
+        parts.append(styled(f"The last edit was refused: {request.problem}", "red"))
+    if request.tool_name:
+        parts.append(styled(f"{request.tool_name} {as_text(request.arguments or '')}"))
+    if request.output:
+        parts.append(styled("(degraded) " * request.output.degraded, "yellow") + styled(request.output.raw))
+    if with_deadline and request.deadline:
+        parts.append(styled(time_left(request.deadline), "yellow"))
+    return Group(*parts)
+
+
+def time_left(deadline: datetime) -> str:
+    return f"{timedelta(seconds=max(0, round((deadline - datetime.now(UTC)).total_seconds())))} left"

@@ -1,0 +1,181 @@
+"""The commands that need the pipeline's code: run, resume, rollback and check."""
+
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dalsegno.cli import options
+from dalsegno.cli.each import run_each
+from dalsegno.cli.endings import Commands, exit_code, print_ending
+from dalsegno.cli.progress import Progress
+from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
+from dalsegno.cli.targets import load, pairs
+from dalsegno.cli.terminal import console, counted, print_json, say, styled
+from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
+from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
+from dalsegno.outputs import EnsembleOutput
+
+GRACE = 5.0  # seconds that a side effect under way gets to finish, after Ctrl-C or SIGTERM
+
+
+def run(
+    target: options.Target,
+    inputs: options.Inputs = None,
+    run_id: Annotated[str | None, Option(metavar="ID", help="Name the run. A known id is resumed.")] = None,
+    labels: options.Labels = None,
+    strict: options.Strict = False,
+    each: Annotated[Path | None, Option(metavar="FILE.jsonl", help="One run for each line's inputs.")] = None,
+    key: Annotated[
+        str | None, Option(metavar="FIELD", help="With --each: the field that names a run.")
+    ] = None,
+    concurrency: Annotated[int, Option(min=1, help="With --each: runs at once.")] = DEFAULT_CONCURRENCY,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a pipeline. Exit: 0 completed, 1 error, 2 bad usage, 3 stopped, 4 timeout, 5 waiting."""
+    given, tags = pairs(inputs, "-i"), pairs(labels, "--label")
+    if (each and run_id) or (key and not each):
+        raise ValidationError(
+            "--run-id names a single run, and --key the runs of --each. Use the one that fits."
+        )
+    ensemble = load(target, store)
+    if each:
+        raise Exit(
+            run_each(ensemble, each, given, key=key, concurrency=concurrency, labels=tags, strict=strict)
+        )
+    name = secrets.token_hex(6) if run_id is None else run_id
+    commands = Commands(_store_of(ensemble, store), target)
+    _drive(ensemble, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json)
+
+
+def resume(
+    target: options.Target,
+    run: options.RunId,
+    from_task: Annotated[
+        str | None, Option("--from", metavar="TASK", help="Redo it and its dependants.")
+    ] = None,
+    repeat_effects: Annotated[bool, Option("--repeat-effects", help="Let --from redo side effects.")] = False,
+    retry_unknown: Annotated[bool, Option("--retry-unknown", help="Make the unsettled calls again.")] = False,
+    strict: options.Strict = False,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Go on from where a run stopped. Nothing that is recorded is done again."""
+    ensemble = load(target, store)
+    run_id = ensemble.runs.find(run)
+
+    def go_on(e: Ensemble) -> EnsembleOutput:
+        return e.resume(
+            run_id, from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown
+        )
+
+    _drive(ensemble, run_id, go_on, Commands(_store_of(ensemble, store), target), strict, as_json)
+
+
+def rollback(
+    target: options.Target, run: options.RunId, store: options.Store = None, as_json: options.Json = False
+) -> None:
+    """Call the undo of each of a run's finished calls, newest first."""
+    ensemble = load(target, store)
+    run_id = ensemble.runs.find(run)
+    commands = Commands(_store_of(ensemble, store), target)
+    try:
+        with redirect_stdout(sys.stderr):
+            result = _watched(ensemble).rollback(run_id)
+    except TaskExecutionError as error:
+        stuck = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
+        print_ending(console(stderr=True), stuck, replace(commands, goes_on_with="rollback"))
+        raise Exit(1) from None
+    print_ending(console(stderr=True), ensemble.runs.get(run_id), commands)
+    if as_json:
+        print_json(result.to_dict() | {"is_complete": result.is_complete})
+    else:
+        say(f"Undone: {', '.join(result.undone) or 'nothing'}")
+    raise Exit(0 if result.is_complete else 1)
+
+
+def check(
+    target: options.Target,
+    inputs: options.Inputs = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Validate a pipeline, its keys and any inputs given, without making a call."""
+    ensemble = load(target, store)
+    ensemble.check(pairs(inputs, "-i") if inputs else None)
+    plan = ensemble.plan
+    models = list(dict.fromkeys(model.name for model in plan.models))
+    if as_json:
+        print_json(
+            {"pipeline": plan.name, "tasks": list(plan.steps), "inputs": plan.inputs, "models": models}
+        )
+        return
+    say(f"{plan.name} is valid: {counted(len(plan.steps), 'task')}, {ensemble.workflow}")
+    for label, names in (("Tasks", list(plan.steps)), ("Inputs", plan.inputs), ("Models", models)):
+        say(f"  {label + ':':8}{', '.join(names) or 'none'}")
+
+
+def _store_of(ensemble: Ensemble, option: str | None) -> str | None:
+    """What `--store` has to say for a command that does not load the pipeline."""
+    return option or (None if ensemble.store is None else ensemble.runs.store.location)
+
+
+def _watched(ensemble: Ensemble) -> Ensemble:
+    progress = Progress(list(ensemble.plan.steps))
+    reviewer = ensemble.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
+    return replace(
+        ensemble, listeners=[*ensemble.listeners, progress], reviewer=reviewer, store=ensemble.runs.store
+    )
+
+
+def _drive(
+    ensemble: Ensemble,
+    run_id: str,
+    advance: Callable[[Ensemble], EnsembleOutput],
+    commands: Commands,
+    strict: bool,
+    as_json: bool,
+) -> None:
+    interruption = None
+    try:
+        with redirect_stdout(sys.stderr):  # what tools print must not end up in the result
+            output = advance(_watched(ensemble))
+    except TaskExecutionError as error:
+        output = error.output
+    except StoreError as error:
+        if type(error) is StoreError and error.run_id:
+            saved = ", ".join(each.task_name for each in error.completed_outputs) or "no finished task yet"
+            error.add_note(f"Saved: {saved}.\nGo on with: {commands.line('resume', commands.target, run_id)}")
+        raise
+    except KeyboardInterrupt as signal:
+        output, interruption = _after_interruption(ensemble, run_id, signal), signal
+    print_ending(console(stderr=True), output, commands)
+    if as_json:
+        print_json(output.to_dict())
+    elif output.raw:
+        say(output.raw)
+    raise interruption or Exit(exit_code(output, strict=strict))
+
+
+def _after_interruption(ensemble: Ensemble, run_id: str, signal: KeyboardInterrupt) -> EnsembleOutput:
+    """Linger, so that a side effect that is about to finish is recorded and nobody has to settle it."""
+    try:
+        output = ensemble.runs.get(run_id)
+    except RunNotFoundError:
+        raise signal from None
+    if output.unsettled_calls:
+        waiting = f"Waiting up to {GRACE:g} s for {output.unsettled_calls[0].tool_name} to finish."
+        console(stderr=True).print(styled(waiting, "yellow"))
+    give_up = time.monotonic() + GRACE
+    with suppress(KeyboardInterrupt):
+        while output.unsettled_calls and time.monotonic() < give_up:
+            time.sleep(0.1)
+            output = ensemble.runs.get(run_id)
+    return output

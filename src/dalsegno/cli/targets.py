@@ -1,0 +1,70 @@
+"""From what is typed on the command line to an ensemble and its inputs."""
+
+import sys
+import traceback
+from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib import import_module, util
+from pathlib import Path
+from types import ModuleType
+
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import ValidationError
+from dalsegno.failures import classify
+
+
+def load(target: str, store: str | None) -> Ensemble:
+    source, _, name = target.rpartition(":")
+    if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
+        source, name = target, ""
+    found = {key: value for key, value in vars(_import(source)).items() if isinstance(value, Ensemble)}
+    if not found:
+        raise ValidationError(f"{source} defines no Ensemble. Assign one to a name at its top level.")
+    if not name and len(set(found.values())) == 1:
+        name = next(iter(found))
+    if name not in found:
+        choices = " or ".join(f"{source}:{each}" for each in found)
+        raise ValidationError(
+            f"{source} has {f'no Ensemble {name!r}' if name else 'several'}. Use {choices}."
+        )
+    return replace(found[name], store=store) if store is not None else found[name]
+
+
+def _import(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    path = Path(source).resolve()
+    if is_file and not path.is_file():
+        raise ValidationError(f"There is no file {source}. Check the path.")
+    sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
+    try:
+        with redirect_stdout(sys.stderr):
+            return _import_file(path) if is_file else import_module(source)
+    except ValidationError:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f", line {frames[-1].lineno}," if frames else ""
+        raise ValidationError(
+            f"{source}{where} can't be loaded: {classify(error).message}\nMend that first."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_target_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = util.spec_from_file_location(name, path)
+    assert spec
+    assert spec.loader
+    sys.modules[name] = module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def pairs(items: list[str] | None, option: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        if not (key and equals):
+            raise ValidationError(f"{option} got {item!r}. Write it as KEY=VALUE.")
+        if found.setdefault(key, value) != value:
+            raise ValidationError(f"{option} got two values for {key!r}. Give one.")
+    return found

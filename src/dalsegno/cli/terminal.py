@@ -1,0 +1,73 @@
+"""Writing to a terminal. Stored text is only ever text here: no markup, no escapes."""
+
+import json
+import re
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+from dalsegno.outputs import EnsembleOutput, RunSummary, Usage
+
+# Control characters but tab and newline, the overrides of writing direction, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_STYLES = {"completed": "green", "error": "red", "running": "cyan"}
+
+
+def plain(text: str) -> str:
+    """The text with everything that a terminal would act on spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def styled(text: object, style: str = "") -> Text:
+    return Text(plain(str(text)), style)
+
+
+def preview(text: str, width: int = 100) -> str:
+    line = " ".join(text[: 4 * width].split())
+    return line if len(line) <= width and len(text) <= 4 * width else line[: width - 1] + "…"
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str) -> None:
+    """A line on standard output, never wrapped."""
+    print(plain(text), flush=True)
+
+
+def print_json(value: object) -> None:
+    json.dump(value, sys.stdout)
+    print(flush=True)
+
+
+def standing(run: EnsembleOutput | RunSummary) -> Text:
+    """A run's exit reason, else its status, with the labels that qualify it."""
+    word = run.exit_reason or run.status
+    text = styled(word, f"bold {_STYLES.get(word, 'yellow')}")
+    for label, holds in (
+        ("degraded", run.degraded),
+        ("rolled back", run.rolled_back),
+        ("needs review", run.needs_human_review),
+    ):
+        if holds:
+            text.append(f", {label}", "yellow")
+    return text
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tokens_and_cost(usage: Usage) -> str:
+    tokens = "tokens unknown"
+    if usage.total_tokens is not None:
+        tokens = f"{usage.input_tokens:,} in + {usage.output_tokens:,} out"
+    return f"{tokens}, {'cost unknown' if usage.cost is None else f'${usage.cost:.4f}'}"
+
+
+def spent(usage: Usage) -> str:
+    calls = counted(usage.model_calls, "model call")
+    return f"{calls}, {tokens_and_cost(usage)}" if usage.model_calls else "no model calls"
