@@ -1,0 +1,44 @@
+# Each target sets up what it needs in .venv. All it takes is Python 3.11+ and make.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo locate test test-live lint
+
+demo: .venv/core
+	@$(BIN)/python examples/incident/demo.py $(MODEL)
+
+# The question goes through the environment, unexpanded, so that neither make nor the shell reads it.
+locate: export QUESTION := $(value Q)
+locate: .venv/locate
+	@$(BIN)/dalsegno locate $(if $(ADDRESSES),--addresses "$(ADDRESSES)") -- "$$QUESTION"
+unexport Q
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses auto --quiet
+
+test-live: .venv/dev
+	$(BIN)/pytest -m live --quiet -rs
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/core: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dalsegno needs Python 3.11+. Try: make PYTHON=python3.11")'
+	@echo "Setting up .venv"
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/locate: .venv/core
+	@$(INSTALL) --editable '.[locate]'
+	@touch $@
+
+.venv/dev: .venv/core
+	@$(INSTALL) 'pip>=25.1'
+	@$(INSTALL) --editable '.[all]' --group dev
+	@touch $@

@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+from dalsegno.testing import FakeClock
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """No test touches the checkout's store, or reaches a provider by default."""
+    monkeypatch.setenv("DALSEGNO_STORE", str(tmp_path / "store" / "runs.db"))
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "MODEL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def clock():
+    with FakeClock() as fake:
+        yield fake
