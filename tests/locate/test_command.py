@@ -4,11 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from dalsegno.cli.locate import locate
-from dalsegno.errors import ValidationError
+from dalsegno.cli import app
 from dalsegno.testing import ScriptedServer
 
 ROOT = Path(__file__).parents[2]
@@ -16,9 +14,7 @@ ADDRESSES = str(ROOT / "examples" / "addresses.csv")
 
 
 def run(*arguments):
-    app = typer.Typer()
-    app.command()(locate)
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return CliRunner().invoke(app, ["locate", *arguments], catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -61,5 +57,6 @@ def test_the_docs_show_the_graph_as_it_is():
     [[], ["Oslo", "--language", "fi"], ["Oslo", "--addresses", ADDRESSES, "--nominatim", "http://127.0.0.1"]],
 )
 def test_bad_usage_says_what_to_give(arguments):
-    with pytest.raises(ValidationError, match="Give"):
-        run(*arguments)
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert "Give" in result.stderr

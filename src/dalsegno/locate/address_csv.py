@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -43,7 +44,7 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[Row]:
-    """The file's addresses. Rows without a number or a street are no address, and are left out.
+    """The file's addresses. Rows with no number, no street or no coordinates are left out.
 
     Raises:
         ValidationError: With the line, the value and the fix, for whatever could be misread.
@@ -108,7 +109,8 @@ def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str | None]]:
 def _row(
     lon: str, lat: str, number: str, street: str, city: str, district: str, region: str, postcode: str
 ) -> Row | None:
-    if not number or not street or _COLUMNS.get(lon.lower()) == "LON":  # joined files repeat their headings
+    is_heading = _COLUMNS.get(lon.lower()) == "LON"  # joined files repeat theirs
+    if is_heading or not (number and street and (lon or lat)):
         return None
     names = map(sys.intern, (number, street, city, district, region, postcode))
     return Row._make((*names, _degrees("LAT", lat, 90), _degrees("LON", lon, 180)))
@@ -122,9 +124,10 @@ def _text(cell: str) -> str:
 
 
 def _degrees(column: str, text: str, limit: int) -> float:
-    plain = text.replace(",", ".").replace("−", "-").removesuffix("°")
+    plain = unicodedata.normalize("NFKC", text).replace(",", ".").replace("−", "-").removesuffix("°")
     if not _DECIMAL.fullmatch(plain):
-        raise ValueError(f"{column} is {text[:40]!r}. Give decimal degrees, such as 60.1695 or 60,1695")
+        shown = repr(text[:40]) if text else "missing"
+        raise ValueError(f"{column} is {shown}. Give decimal degrees, such as 60.1695 or 60,1695")
     if abs(degrees := float(plain)) > limit:
         raise ValueError(
             f"{column} is {text[:40]}, outside -{limit} to {limit}. Give WGS 84 degrees, and check that "

@@ -45,7 +45,7 @@ class AddressFile:
         for row in read_rows(Path(path), codec):
             self._rows.setdefault((street(row.street), number(row.number)), []).append(row)
         if not self._rows:
-            raise ValidationError(f"{path} has no addresses. Add rows with a NUMBER and a STREET.")
+            raise ValidationError(f"{path} has no addresses. Add rows with LON, LAT, NUMBER and STREET.")
 
     def __call__(self, address: str) -> dict[str, Any] | None:
         parts = address_words(without_unit(address))

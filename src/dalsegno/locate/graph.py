@@ -13,7 +13,7 @@ from langgraph.types import Checkpointer
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.locate.nodes import Lookup, Nodes
-from dalsegno.locate.state import SIDE_ERROR, Event, LocationState, error_record
+from dalsegno.locate.state import SIDE_ERROR, Action, Event, LocationState, error_record
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.clock import Duration
 from dalsegno.recovery.limits import Problems
@@ -30,8 +30,8 @@ _Request: Any = Annotated[dict, EphemeralValue]
 _RECOVERY = Recovery(backoff=0.25, max_backoff=2, max_wait=30)
 
 # A node's next node, or its next nodes by `recovery_action`.
-_EDGES: dict[str, str | dict[Any, str]] = {
-    "prepare_request": {"accepted": "parse_location_query", "review": "mark_for_review"},
+_EDGES: dict[str, str | dict[Action | None, str]] = {
+    "prepare_request": {None: "parse_location_query", "review": "mark_for_review"},
     "parse_location_query": "call_precise_lookup",
     "call_precise_lookup": "diagnose_failure",
     "diagnose_failure": {
@@ -100,12 +100,15 @@ def build_graph(
         if isinstance(then, str):
             builder.add_edge(name, then)
         else:
-            builder.add_conditional_edges(name, _action, then)
+            builder.add_conditional_edges(name, _router(then), sorted(set(then.values())))
     return builder.compile(checkpointer, name="location_assistant")
 
 
-def _action(state: LocationState) -> str:
-    return state["recovery_action"] or "accepted"
+def _router(by_action: dict[Action | None, str]) -> Callable[[LocationState], str]:
+    def next_node(state: LocationState) -> str:  # LangGraph picks what to pass by this annotation
+        return by_action[state["recovery_action"]]
+
+    return next_node
 
 
 def _no_lookup(address: str) -> NoReturn:
@@ -117,6 +120,8 @@ def _no_lookup(address: str) -> NoReturn:
 
 
 def _sync_and_async(name: str, step: _Step) -> RunnableLambda[Any, LocationState]:
+    """One async node that serves both `invoke` and `ainvoke`."""
+
     async def arun(state: Any) -> LocationState:
         return await step(state)
 

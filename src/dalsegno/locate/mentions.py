@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 
 from dalsegno.locate import vocabulary as v
 from dalsegno.locate.gazetteer import METROPOLIS, City, gazetteer, kilometres, resembles
@@ -163,7 +164,7 @@ class _Question:
             else:
                 break
         if end == mention.end:
-            for within in self.regions_elsewhere(mention):
+            for within in self.lone_regions:
                 cities = [city for city in cities if city.is_in(within)]
             if is_postcode(
                 before := self.beside(mention.start, -1)
@@ -207,16 +208,18 @@ class _Question:
             return bool(is_last and (fits or could_be_code))
         return bool(is_last or after in v.FOLLOWERS)
 
-    def regions_elsewhere(self, mention: Mention) -> Iterator[frozenset[Region]]:
-        """As in "In Texas, where is Paris?" and "Paris, the one in Texas"."""
+    @cached_property
+    def lone_regions(self) -> list[frozenset[Region]]:
+        """The regions that stand apart, as in "In Texas, where is Paris?" and "Paris, the one in Texas"."""
+        found = []
         for start in range(len(self.tokens)):
             end = self.longest(start, regions().called)
-            if end is None or mention.start <= start < mention.end or self.cities_at(start, end):
+            if end is None or len(self.key(start, end)) <= 3 or self.longest(start, gazetteer().called):
                 continue
             after = self.beside(end - 1, 1)
-            stands_alone = self.beside(start, -1) in ("", "in") and (not after or after in v.FOLLOWERS)
-            if stands_alone and len(self.key(start, end)) > 3:
-                yield regions().called(self.key(start, end))
+            if self.beside(start, -1) in ("", "in") and (not after or after in v.FOLLOWERS):
+                found.append(regions().called(self.key(start, end)))
+        return found
 
     def is_unknown_region(self, index: int) -> bool:
         """Whether a name follows that could be a region which we don't know: "Richmond, Tasman"."""

@@ -13,6 +13,7 @@ from dalsegno.locate.state import printable
 from dalsegno.locate.text import phrase
 
 MIN_CONFIDENCE = 0.5
+_LONGEST_ADDRESS = 500
 _CITY_RADIUS = 50  # kilometres
 
 
@@ -92,7 +93,7 @@ def other_city(result: Mapping[str, Any], asked: str) -> str | None:
     name = asked.partition(",")[0]
     found: str | None = result.get("city")
     if found is None and f" {phrase(name)} " not in f" {phrase(result['address'])} ":
-        found = parse_query(result["address"])["city"]
+        found = parse_query(result["address"][:_LONGEST_ADDRESS])["city"]
     if found and not _can_be(found, asked):
         return found
     wrong = _ruled_out_namesake(result, asked)
@@ -118,6 +119,6 @@ def _ruled_out_namesake(result: Mapping[str, Any], asked: str) -> City | None:
         nearest = min(namesakes, key=lambda city: kilometres(city.point, point))
         if kilometres(nearest.point, point) <= _CITY_RADIUS:
             return None if nearest in meant else nearest
-    read = parse_query(result["address"])
+    read = parse_query(result["address"][:_LONGEST_ADDRESS])
     stated = gazetteer().find(f"{read['city']}, {read['region']}") if read["region"] else []
     return stated[0] if stated and stated[0] in namesakes and set(meant).isdisjoint(stated) else None

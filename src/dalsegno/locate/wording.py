@@ -26,8 +26,8 @@ _SENTENCES = {
     "no_address": ("The question has no street address.", "질문에 상세 주소가 없습니다."),
     "no_answer": ("No location could be given.", "위치를 안내해 드리지 못했습니다."),
     "no_city": (
-        "No city that is known here could be told from the question. Add or check the city and its state or "
-        'country, as in "100 Main Street, Springfield, IL".',
+        "No city was recognised in the question (towns of under 15,000 people are not known). Add or check "
+        'the city and its state or country, as in "100 Main Street, Springfield, IL".',
         '질문에서 도시를 알아내지 못했습니다. "서울특별시 중구 세종대로 110"처럼 도시를 함께 적어 주세요.',
     ),
     "no_area": (
