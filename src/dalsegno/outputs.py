@@ -197,16 +197,61 @@ class RunSummary(Record):
     labels: dict[str, str] = field(default_factory=dict)
 
 
+class Need(StrEnum):
+    """What a run is held up by. It has the first of these that applies, or none."""
+
+    SETTLING = "settling"  # a side effect's outcome is unknown
+    REVIEW = "review"
+    ATTENTION = "attention"  # it ended with `needs_human_review`
+    RESUME = "resume"  # it was interrupted
+    WORKER = "worker"  # it was submitted, answered or asked to go on
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailureCount(Record):
+    """How often one `source` failed in one way. `origin` says whether that is a model, a tool or a task.
+
+    A failure is `unrecovered` while its task stands failed, and `recovered` otherwise.
+    """
+
+    kind: str
+    origin: str
+    source: str
+    recovered: int
+    unrecovered: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period(Record):
+    """The runs that started in one hour or day, by exit reason, `"degraded"` or `"unfinished"`.
+
+    A run that completed degraded counts only as `"degraded"`.
+    """
+
+    start: datetime
+    runs: dict[str, int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats(Record):
-    """Counts over all the runs in a store."""
+    """Counts over runs, as they stand now. A count of zero is left out.
+
+    Attributes:
+        known_usage: Like `usage`, but a run's unknown figure is left out instead of voiding the sum.
+        failures: Those with the most unrecovered come first.
+        periods: Every hour or day of the time that was asked about, oldest first.
+    """
 
     runs: int
     by_status: dict[str, int]
     by_exit_reason: dict[str, int]
+    by_need: dict[str, int]
     degraded: int
     needs_human_review: int
     usage: Usage
+    known_usage: Usage
+    failures: list[FailureCount]
+    periods: list[Period]
 
 
 @dataclass(frozen=True)

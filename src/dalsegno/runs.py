@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import builtins
 import getpass
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
-from heapq import merge
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -23,23 +21,23 @@ from dalsegno.errors import (
     StoreError,
     ValidationError,
 )
-from dalsegno.journal import decisions, endings, view
+from dalsegno.journal import decisions, endings, index, view
+from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.codec import decode, to_event
 from dalsegno.journal.facts import CancelRequested, Fact, ResumeRequested
-from dalsegno.journal.index import summary_of
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
 from dalsegno.journal.state import RunState
-from dalsegno.journal.store import IndexEntry, Store
+from dalsegno.journal.store import Store
 from dalsegno.outputs import (
     EnsembleOutput,
     Event,
     ExitReason,
+    Need,
     ReviewRequest,
     RunSummary,
     Stats,
     Status,
-    Usage,
 )
 from dalsegno.recovery.clock import Duration, current_clock, seconds
 from dalsegno.recovery.limits import Problems
@@ -72,24 +70,31 @@ class Runs:
         status: Status | str | None = None,
         exit_reason: ExitReason | str | None = None,
         labels: Mapping[str, str] | None = None,
+        pipeline: str | None = None,
+        need: Need | str | None = None,
+        degraded: bool = False,
+        before: str | None = None,
         limit: int | None = None,
     ) -> builtins.list[RunSummary]:
-        """The matching runs, newest first."""
+        """The matching runs, newest first.
+
+        Args:
+            need: Only the runs that are held up by this.
+            degraded: Only the degraded runs.
+            before: For the next page, the id of the last run of this one.
+        """
         with Problems() as problems:
             problems.count("limit", limit, optional=True)
-        status, exit_reason = (
-            _member(Status, status, "status"),
-            _member(ExitReason, exit_reason, "exit_reason"),
+            problems.identifier("before", before, optional=True)
+        tags = index.tags(
+            status=_member(Status, status, "status"),
+            exit_reason=_member(ExitReason, exit_reason, "exit_reason"),
+            need=_member(Need, need, "need"),
+            labels=labels or {},
+            pipeline=pipeline,
+            degraded=degraded,
         )
-        matches = (
-            run
-            for run in map(self._summary, self._candidates(status, exit_reason))
-            if run
-            and status in (None, run.status)
-            and exit_reason in (None, run.exit_reason)
-            and (labels or {}).items() <= run.labels.items()
-        )
-        return [*islice(matches, limit)]
+        return [*islice(Catalog(self.store).summaries(tags, before), limit)]
 
     def get(self, run_id: str) -> EnsembleOutput:
         """The run as it stands. Without the pipeline's types, each `parsed` is JSON data."""
@@ -102,13 +107,11 @@ class Runs:
             raise not_found(self.store, run_id)
         return [to_event(run_id, row, decode(run_id, row), with_content=True) for row in rows]
 
-    def pending(self) -> builtins.list[ReviewRequest]:
-        """The review requests that can still be answered, oldest run first."""
-        requests: builtins.list[ReviewRequest] = []
-        for entry in self.store.scan(finished=False):
-            with suppress(RunNotFoundError):
-                requests[:0] = self.get(entry.run_id).pending_reviews
-        return requests
+    def pending(self, *, limit: int | None = None) -> builtins.list[ReviewRequest]:
+        """The review requests that can still be answered: the soonest to expire, then the oldest run's."""
+        with Problems() as problems:
+            problems.count("limit", limit, optional=True)
+        return [*islice(Catalog(self.store).reviews(), limit)]
 
     def find(self, prefix: str) -> str:
         """The id that is `prefix`, or else the only one that starts with it."""
@@ -123,16 +126,15 @@ class Runs:
             raise not_found(self.store, prefix)
         return ids[0]
 
-    def stats(self) -> Stats:
-        runs = self.list()
-        return Stats(
-            runs=len(runs),
-            by_status=dict(Counter(run.status.value for run in runs)),
-            by_exit_reason=dict(Counter(run.exit_reason.value for run in runs if run.exit_reason)),
-            degraded=sum(run.degraded for run in runs),
-            needs_human_review=sum(run.needs_human_review for run in runs),
-            usage=sum((run.usage for run in runs), Usage()),
-        )
+    def stats(self, last: Duration | None = None) -> Stats:
+        """Counts over all runs, or over those that started in the `last` so long.
+
+        That time is counted in whole hours of UTC up to three days, and in whole days beyond. The hour
+        or day under way is one of them.
+        """
+        with Problems() as problems:
+            problems.duration("last", last, optional=True)
+        return Catalog(self.store).stats(None if last is None else seconds(last))
 
     # Deciding
 
@@ -262,19 +264,18 @@ class Runs:
         with Problems() as problems:
             problems.duration("older_than", older_than, zero=True)
         cutoff = current_clock().now() - seconds(older_than)
-        pruned = []
-        for entry in self.store.scan(finished=None if resumable else True):
-            run = summary_of(entry)
-            is_spent = run.exit_reason is (
-                ExitReason.USER_EXIT_EARLY if run.rolled_back else ExitReason.COMPLETED
-            )
-            if entry.updated_at > cutoff or not (is_spent or resumable):
-                continue
-            if run.status is Status.RUNNING and self._load(entry.run_id).is_owned():
+        catalog, pruned = Catalog(self.store), []
+        for entry in self.store.scan() if resumable else catalog.spent():
+            if entry.updated_at > cutoff or catalog.is_owned(entry):
                 continue
             if dry_run or self.store.delete(entry.run_id, entry.last):
                 pruned.append(entry.run_id)
         return pruned
+
+    def reindex(self) -> None:
+        """Make the index behind `list` and `stats` anew from the events. Runs may go on meanwhile."""
+        self.store.reset_index()
+        Catalog(self.store).catch_up()
 
     def _load(self, run_id: str) -> Journal:
         return Journal.load(self.store, _checked(run_id))
@@ -282,27 +283,6 @@ class Runs:
     def _describe(self, journal: Journal) -> EnsembleOutput:
         is_owned = journal.is_owned()
         return view.describe(journal.state, is_owned=is_owned, now=current_clock().now())
-
-    def _candidates(self, status: Status | None, exit_reason: ExitReason | None) -> Iterator[IndexEntry]:
-        """The index can't rule an unfinished run out: its owner may have died, or its gate expired."""
-        if status not in (None, Status.FINISHED):
-            return self.store.scan(finished=False)
-        if exit_reason is None:
-            return self.store.scan()
-        scans = self.store.scan(finished=False), self.store.scan(exit_reason=exit_reason)
-        return merge(*scans, key=lambda entry: -entry.number)
-
-    def _summary(self, entry: IndexEntry) -> RunSummary | None:
-        recorded = summary_of(entry)
-        if recorded.status is Status.FINISHED:
-            return recorded
-        try:
-            journal = self._load(entry.run_id)
-            return view.summarize(journal.state, self._describe(journal))
-        except RunNotFoundError:
-            return None
-        except StoreError as error:  # one damaged run must not hide the others
-            return replace(recorded, cause=str(error), needs_human_review=True)
 
 
 def _checked(run_id: str) -> str:

@@ -1,53 +1,115 @@
-"""A run's entry in the index, which lets finished runs be listed without reading their journals."""
+"""A run's heading in the index, which lets runs be found and counted without reading their journals."""
 
+import hashlib
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import fields
 
-from dalsegno.journal import facts
+from dalsegno.journal import facts, tallies, view
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.state import RunState
+from dalsegno.journal.fold import apply
+from dalsegno.journal.state import RunState, TaskState
 from dalsegno.journal.store import Heading, IndexEntry
-from dalsegno.outputs import ExitReason, RunSummary, Status, Usage
+from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage
 
-_STATUS_AFTER: dict[type[facts.Fact], Status] = {
-    facts.RunStarted: Status.RUNNING,
-    facts.RunResumed: Status.RUNNING,
-    facts.RollbackStarted: Status.RUNNING,
-    facts.ResumeRequested: Status.WAITING,
-    facts.RunParked: Status.WAITING,
-    facts.RunInterrupted: Status.INTERRUPTED,
-    facts.RunFinished: Status.FINISHED,
-}
+ASKING = "asking"  # it has an open review
+DUE = "due"  # a worker should take it
+SPENT = "spent"  # it is complete or rolled back, so it can't go on
+
+_BY_PEOPLE = facts.ReviewRequested | facts.ReviewDecided | facts.ReviewExpired | facts.CallSettled
+_SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
 
 
-def heading_after(run: RunState, new: Sequence[facts.Fact]) -> Heading | None:
-    """The heading once `new` is appended, or `None` if it stays as it is."""
-    turning = [fact for fact in new if type(fact) in _STATUS_AFTER]
-    if not turning:
+def heading_after(run: RunState, new: Sequence[facts.Fact], now: float) -> Heading | None:
+    """The heading once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
+    of_tasks = [fact for fact in new if isinstance(fact, facts.TaskFact)]
+    if run.owner and len(of_tasks) == len(new) and not any(isinstance(fact, _BY_PEOPLE) for fact in new):
         return None
-    first, last = turning[0], turning[-1]
-    start = first if isinstance(first, facts.RunStarted) else run.start
-    summary: dict[str, Any] = {"pipeline": start.pipeline, "labels": start.labels}
-    exit_reason = None
-    if isinstance(last, facts.RunFinished):
-        exit_reason = last.exit_reason.value
-        summary |= {
-            name: getattr(last, name) for name in ("degraded", "needs_human_review", "cause", "usage")
-        }
-        summary["rolled_back"] = run.rolled_back
-    is_submitted = last is start and start.owner is None
-    return Heading(Status.WAITING if is_submitted else _STATUS_AFTER[type(last)], exit_reason, dumps(summary))
+    after = deepcopy(run) if of_tasks else _shallow_copy(run)
+    for fact in new:
+        apply(after, fact, now)
+    return heading_of(after, is_owned=after.owner is not None, now=now)
+
+
+def _shallow_copy(run: RunState) -> RunState:
+    """Copies only what the facts of the run as a whole can change."""
+    twin = copy(run)
+    twin.tasks, twin.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
+    twin.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
+    return twin
+
+
+def heading_of(run: RunState, *, is_owned: bool, now: float) -> Heading:
+    output = view.describe(run, is_owned=is_owned, now=now)
+    need = need_of(output)
+    flags = {
+        ASKING: output.pending_reviews,
+        DUE: not is_owned and run.is_due(now),
+        SPENT: run.ending
+        and output.exit_reason is (ExitReason.USER_EXIT_EARLY if run.rolled_back else ExitReason.COMPLETED),
+    }
+    found_by = tags(
+        status=output.status,
+        exit_reason=output.exit_reason,
+        need=need,
+        labels=output.labels,
+        pipeline=output.pipeline,
+        degraded=output.degraded,
+    )
+    deadlines = [gate.request.deadline for gate in view.open_gates(run, now)]
+    return Heading(
+        summary=dumps({name: getattr(output, name) for name in _SUMMARY}),
+        tags=[*found_by, *(flag for flag, holds in flags.items() if holds)],
+        tallies=tallies.of_run(run, output, need),
+        owner=run.owner if is_owned else None,
+        lapses_at=min((deadline for deadline in deadlines if deadline is not None), default=None),
+    )
+
+
+def need_of(run: EnsembleOutput) -> Need | None:
+    needs = {
+        Need.SETTLING: run.unsettled_calls,
+        Need.REVIEW: run.pending_reviews,
+        Need.ATTENTION: run.needs_human_review,
+        Need.RESUME: run.status is Status.INTERRUPTED,
+        Need.WORKER: run.status is Status.WAITING,
+    }
+    return next((need for need, holds in needs.items() if holds), None)
+
+
+def tags(
+    *,
+    status: Status | None = None,
+    exit_reason: ExitReason | None = None,
+    need: Need | None = None,
+    labels: Mapping[str, str] | None = None,
+    pipeline: str | None = None,
+    degraded: bool = False,
+) -> list[str]:
+    """The tags of a run with these traits, those likely to be rare first."""
+    candidates = [
+        *(f"label:{_digest(label)}" for label in (labels or {}).items()),
+        need and f"need:{need}",
+        degraded and "degraded",
+        exit_reason and f"exit:{exit_reason}",
+        status and f"status:{status}",
+        pipeline and f"pipeline:{_digest(pipeline)}",
+    ]
+    return [tag for tag in candidates if isinstance(tag, str) and tag]
+
+
+def _digest(value: object) -> str:
+    """Users' text may be of any length and hold any character, and a database's keys may not."""
+    return hashlib.blake2b(dumps(value).encode(), digest_size=10).hexdigest()
 
 
 def summary_of(entry: IndexEntry) -> RunSummary:
-    """The run as last recorded, which is the whole truth only if it is finished."""
-    heading = entry.heading
-    fields = json.loads(heading.summary)
-    return RunSummary(
-        run_id=entry.run_id,
-        status=Status(heading.status),
-        started_at=moment(entry.started_at),
-        exit_reason=ExitReason(heading.exit_reason) if heading.exit_reason else None,
-        **fields | {"usage": Usage(**fields.get("usage", {}))},
-    )
+    given = json.loads(entry.summary)
+    typed = {
+        "status": Status(given["status"]),
+        "exit_reason": given["exit_reason"] and ExitReason(given["exit_reason"]),
+        "usage": Usage(**given["usage"]),
+    }
+    return RunSummary(run_id=entry.run_id, started_at=moment(entry.started_at), **given | typed)

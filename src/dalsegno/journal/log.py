@@ -94,7 +94,7 @@ class Journal:
         if not facts:
             return True
         rows = [encode(fact, run.seq + n, now) for n, fact in enumerate(facts, 1)]
-        append = Append(run.run_id, run.seq, rows, heading_after(run, facts))
+        append = Append(run.run_id, run.seq, rows, heading_after(run, facts, now))
         if not await result_of(self.store.append(append)):
             return False
         for fact in facts:

@@ -1,38 +1,26 @@
 """The default store: one SQLite file, shared by the processes of one machine."""
 
 import errno
-import math
 import os
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dalsegno.errors import StoreError
-from dalsegno.journal.batching import Batcher
-from dalsegno.journal.codec import Row
 from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.owners import Owners
-from dalsegno.journal.store import Append, Heading, IndexEntry, Store
+from dalsegno.journal.sql import SQLStore, schema
 
 MEMORY = ":memory:"
 
 _APPLICATION_ID = int.from_bytes(b"dsgn")
-_PAGE = 200
 
 _SCHEMA = (
-    """CREATE TABLE runs (
-        number INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, last INTEGER NOT NULL,
-        started_at REAL NOT NULL, updated_at REAL NOT NULL,
-        status TEXT NOT NULL, exit_reason TEXT, summary TEXT NOT NULL)""",
-    "CREATE INDEX runs_by_exit_reason ON runs (exit_reason)",
-    """CREATE TABLE events (
-        run_id TEXT NOT NULL, seq INTEGER NOT NULL, at REAL NOT NULL, format INTEGER NOT NULL,
-        type TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (run_id, seq))""",
+    *schema(serial="INTEGER PRIMARY KEY", compact="WITHOUT ROWID"),
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
@@ -52,7 +40,7 @@ _WAYS_OUT: dict[int, str] = {
 }
 
 
-class SQLiteStore(Store):
+class SQLiteStore(SQLStore):
     """The file is made by the first write, so looking at a store that does not exist leaves no trace.
 
     Args:
@@ -60,60 +48,14 @@ class SQLiteStore(Store):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, busy_timeout: float = 20) -> None:
+        super().__init__()
         self._path = None if path == MEMORY else Path(path).expanduser().resolve()
         self.location = str(self._path or MEMORY)
         self._busy_timeout = busy_timeout
         self._owners = Owners(self._path and Path(f"{self._path}-owners"))
-        self._batcher = Batcher()
         self._mutex = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._opened_as: tuple[int, int] | None = None
-
-    def append(self, append: Append) -> Future[bool]:
-        return self._batcher.submit(append, self._commit)
-
-    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
-        if self._is_absent():
-            return [], 0
-        with self._transaction("DEFERRED") as db:
-            last = db.execute("SELECT last FROM runs WHERE run_id = ?", [run_id]).fetchone()
-            rows = db.execute(
-                "SELECT seq, at, format, type, data FROM events WHERE run_id = ? AND seq > ? ORDER BY seq",
-                [run_id, after],
-            )
-            return [Row(*row) for row in rows], last[0] if last else 0
-
-    def scan(
-        self, *, finished: bool | None = None, exit_reason: str | None = None, prefix: str = ""
-    ) -> Iterator[IndexEntry]:
-        conditions = {
-            "number < :before": True,
-            "exit_reason IS NULL": finished is False,
-            "+exit_reason IS NOT NULL": finished,  # the plus keeps it off the index, which would need a sort
-            "exit_reason = :exit_reason": exit_reason,
-            "run_id >= :prefix AND run_id < :prefix || char(1114111)": prefix,
-        }
-        query = (
-            "SELECT number, run_id, last, started_at, updated_at, status, exit_reason, summary FROM runs "
-            f"WHERE {' AND '.join(sql for sql, wanted in conditions.items() if wanted)} "
-            f"ORDER BY number DESC LIMIT {_PAGE}"
-        )
-        values = {"before": math.inf, "exit_reason": exit_reason, "prefix": prefix}
-        while not self._is_absent():
-            with self._transaction("DEFERRED") as db:
-                page = db.execute(query, values).fetchall()
-            for number, run_id, last, started_at, updated_at, *heading in page:
-                yield IndexEntry(number, run_id, last, started_at, updated_at, Heading(*heading))
-            if len(page) < _PAGE:
-                return
-            values["before"] = page[-1][0]
-
-    def delete(self, run_id: str, last: int) -> bool:
-        with self._transaction("IMMEDIATE") as db:
-            if not db.execute("DELETE FROM runs WHERE run_id = ? AND last = ?", [run_id, last]).rowcount:
-                return False
-            db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
-            return True
 
     def hold(self) -> str:
         with self._translated(), self._mutex:
@@ -142,14 +84,10 @@ class SQLiteStore(Store):
         with self._translated():
             return self._db is None and not (self._path and self._path.exists())
 
-    def _commit(self, appends: Sequence[Append]) -> list[bool]:
-        with self._transaction("IMMEDIATE") as db:
-            return [_append(db, append) for append in appends]
-
     @contextmanager
-    def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         with self._translated(), self._mutex, self._connection() as db:
-            db.execute(f"BEGIN {mode}")
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield db
 
     def _connection(self) -> sqlite3.Connection:
@@ -214,28 +152,6 @@ class SQLiteStore(Store):
         except OSError as error:
             way_out = _FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else _UNWRITABLE
             raise StoreError(f"The store {self.location} ({error.strerror}) {way_out}") from None
-
-
-def _append(db: sqlite3.Connection, append: Append) -> bool:
-    run_id, heading, newest = append.run_id, append.heading, append.rows[-1]
-    if append.after == 0:
-        db.execute("INSERT OR IGNORE INTO runs VALUES (NULL, ?, 0, ?, 0, '', NULL, '')", [run_id, newest.at])
-    moved = db.execute(
-        "UPDATE runs SET last = ?, updated_at = ? WHERE run_id = ? AND last = ?",
-        [newest.seq, newest.at, run_id, append.after],
-    )
-    if not moved.rowcount:
-        return False
-    if heading:
-        db.execute(
-            "UPDATE runs SET status = ?, exit_reason = ?, summary = ? WHERE run_id = ?",
-            [heading.status, heading.exit_reason, heading.summary, run_id],
-        )
-    db.executemany(
-        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-        [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in append.rows],
-    )
-    return True
 
 
 def _code(error: sqlite3.Error) -> int:

@@ -1,20 +1,42 @@
 """What a store does. It keeps rows and an index of runs, and knows nothing of their meaning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from enum import IntEnum
 
 from dalsegno.journal.codec import Row
 
 
+class Span(IntEnum):
+    """The lengths of period, in seconds, over which tallies are summed. A period begins on a multiple."""
+
+    EVER = 0
+    HOUR = 3_600
+    DAY = 86_400
+
+    def floor(self, at: float) -> int:
+        return int(at // self) * self if self else 0
+
+
 @dataclass(frozen=True)
 class Heading:
-    """What listing needs of a run. It follows from the run's events. `summary` is JSON text."""
+    """All that the index holds of one run. It follows from the run's events.
 
-    status: str
-    exit_reason: str | None
+    Attributes:
+        summary: JSON text, for listing. It is empty while the index is being rebuilt.
+        tags: What `scan` finds the run by.
+        tallies: What the run adds to `totals`, in the periods in which it started.
+        owner: The heading holds only while this owner lives,
+        lapses_at: and only until this time.
+    """
+
     summary: str
+    tags: Sequence[str]
+    tallies: Mapping[str, int]
+    owner: str | None = None
+    lapses_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,12 +46,17 @@ class IndexEntry:
     last: int
     started_at: float
     updated_at: float
-    heading: Heading
+    summary: str
+    owner: str | None
+    lapses_at: float | None
 
 
 @dataclass(frozen=True)
 class Append:
-    """Rows to add if the run's last event is still number `after`. A `heading` replaces the run's."""
+    """Rows to add if the run's last event is still number `after`. A `heading` replaces the run's.
+
+    With no rows, it only brings the index up to date.
+    """
 
     run_id: str
     after: int
@@ -51,14 +78,32 @@ class Store(ABC):
         """The rows past number `after`, and the number of the run's last event (0 for no such run)."""
 
     @abstractmethod
-    def scan(
-        self, *, finished: bool | None = None, exit_reason: str | None = None, prefix: str = ""
-    ) -> Iterator[IndexEntry]:
-        """The matching index entries, newest first, fetched as they are needed."""
-
-    @abstractmethod
     def delete(self, run_id: str, last: int) -> bool:
         """Remove a run, if its last event is still number `last`."""
+
+    @abstractmethod
+    def scan(
+        self, *tags: str, prefix: str = "", past: str | None = None, oldest_first: bool = False
+    ) -> Iterator[IndexEntry]:
+        """The entries that have all the tags, newest first, fetched as they are needed.
+
+        Args:
+            tags: The rarest should come first.
+            prefix: What the run's id must start with.
+            past: Begin with the entry that follows this run's. There are none if it is gone.
+        """
+
+    @abstractmethod
+    def lapsing(self) -> Iterator[IndexEntry]:
+        """The entries that have a `lapses_at`, soonest first, fetched as they are needed."""
+
+    @abstractmethod
+    def totals(self, span: Span, since: float = 0) -> list[tuple[int, str, int]]:
+        """Each sum other than zero as (period's start, name, amount), from the period that holds `since`."""
+
+    @abstractmethod
+    def reset_index(self) -> None:
+        """Give every run that has events an empty heading that has lapsed, and forget all else."""
 
     @abstractmethod
     def hold(self) -> str:

@@ -1,0 +1,238 @@
+"""The tables and statements of a store, in SQL that both SQLite and PostgreSQL take."""
+
+import json
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from dalsegno.journal.batching import Batcher
+from dalsegno.journal.codec import Row
+from dalsegno.journal.store import Append, Heading, IndexEntry, Span, Store
+
+_PAGE = 50
+_ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
+_NO_HEADING = Heading("", (), {})
+
+_Changes = Counter[tuple[int, int, str]]  # by span, start of the period and name
+
+
+def schema(*, serial: str, key: str = "TEXT", compact: str = "") -> list[str]:
+    """The statements that make a store. Only `events` is a record: the other tables are its index.
+
+    Args:
+        serial: The type of a primary key that counts up by itself.
+        key: A type of text that sorts by code point.
+        compact: What ends the definition of a table of small rows.
+    """
+    return [
+        f"""CREATE TABLE events (
+            run_id {key} NOT NULL, seq BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL,
+            format INTEGER NOT NULL, type TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (run_id, seq))""",
+        f"""CREATE TABLE runs (
+            number {serial}, run_id {key} NOT NULL UNIQUE, last BIGINT NOT NULL,
+            started_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
+            summary TEXT NOT NULL DEFAULT '', tags TEXT NOT NULL DEFAULT '[]',
+            tallies TEXT NOT NULL DEFAULT '{{}}', owner TEXT, lapses_at DOUBLE PRECISION)""",
+        "CREATE INDEX runs_by_lapse ON runs (lapses_at, number) WHERE lapses_at IS NOT NULL",
+        f"""CREATE TABLE tags (
+            tag {key} NOT NULL, number BIGINT NOT NULL, PRIMARY KEY (tag, number)) {compact}""",
+        f"""CREATE TABLE totals (
+            span INTEGER NOT NULL, start BIGINT NOT NULL, name {key} NOT NULL, amount BIGINT NOT NULL,
+            PRIMARY KEY (span, start, name)) {compact}""",
+    ]
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    """Statements mark their parameters with `?`, and hold no other `?` and no `%`."""
+
+    def execute(self, statement: str, values: Sequence[Any], /) -> Cursor: ...
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> object: ...
+
+
+class SQLStore(Store):
+    """A subclass brings the connection and the owners. "Read committed" is isolation enough."""
+
+    def __init__(self) -> None:
+        self._batcher = Batcher()
+
+    @abstractmethod
+    def _transaction(self, *, write: bool) -> AbstractContextManager[Connection]:
+        """Commit at the end, roll back on an error, and turn the driver's errors into `StoreError`."""
+
+    def _is_absent(self) -> bool:
+        """Whether the store has yet to be made. Reading does not make it."""
+        return False
+
+    def _lock_tables(self, db: Connection) -> None:
+        """Keep other writers out until this transaction ends, where writing does not do so anyway."""
+
+    def append(self, append: Append) -> Future[bool]:
+        return self._batcher.submit(append, self._commit)
+
+    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
+        found = self._select(  # one statement, so that both parts see one moment
+            "SELECT r.last, e.seq, e.at, e.format, e.type, e.data FROM runs r "
+            "LEFT JOIN events e ON e.run_id = r.run_id AND e.seq > ? WHERE r.run_id = ? ORDER BY e.seq",
+            [after, run_id],
+        )
+        return [Row(*row[1:]) for row in found if row[1] is not None], found[0][0] if found else 0
+
+    def delete(self, run_id: str, last: int) -> bool:
+        changes: _Changes = Counter()
+        with self._transaction(write=True) as db:
+            if not _append(db, Append(run_id, last, (), _NO_HEADING), changes):
+                return False
+            db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
+            db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
+            _add(db, changes)
+            return True
+
+    def scan(
+        self, *tags: str, prefix: str = "", past: str | None = None, oldest_first: bool = False
+    ) -> Iterator[IndexEntry]:
+        source, number = ("tags t JOIN runs r USING (number)", "t.number") if tags else ("runs r", "r.number")
+        conditions = ["t.tag = ?" for _ in tags[:1]]
+        conditions += [
+            "EXISTS (SELECT 1 FROM tags o WHERE o.tag = ? AND o.number = t.number)" for _ in tags[1:]
+        ]
+        values = [*tags]
+        if prefix:
+            conditions.append("r.run_id >= ? AND r.run_id < ?")
+            values += [prefix, f"{prefix}\U0010ffff"]
+        beyond, order, first = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**62)
+        if past is not None:
+            if not (found := self._select("SELECT number FROM runs WHERE run_id = ?", [past])):
+                return iter(())
+            [(first,)] = found
+        conditions.append(f"{number} {beyond} ?")
+        return self._pages(
+            f"{source} WHERE {' AND '.join(conditions)} ORDER BY {number} {order}",
+            lambda last: [*values, last.number if last else first],
+        )
+
+    def lapsing(self) -> Iterator[IndexEntry]:
+        return self._pages(
+            "runs r WHERE r.lapses_at IS NOT NULL AND (r.lapses_at, r.number) > (?, ?) "
+            "ORDER BY r.lapses_at, r.number",
+            lambda last: [last.lapses_at, last.number] if last else [-1.0, 0],
+        )
+
+    def totals(self, span: Span, since: float = 0) -> list[tuple[int, str, int]]:
+        return self._select(
+            "SELECT start, name, amount FROM totals WHERE span = ? AND start >= ?",
+            [span.value, span.floor(since)],
+        )
+
+    def reset_index(self) -> None:
+        if self._is_absent():
+            return
+        with self._transaction(write=True) as db:
+            self._lock_tables(db)
+            for statement in _RESET:
+                db.execute(statement, [])
+
+    def _commit(self, appends: Sequence[Append]) -> list[bool]:
+        """Every writer takes runs in order of id and then totals in order of key, so none can deadlock."""
+        changes: _Changes = Counter()
+        with self._transaction(write=True) as db:
+            in_order = sorted(enumerate(appends), key=lambda pair: pair[1].run_id)
+            results = {n: _append(db, append, changes) for n, append in in_order}
+            _add(db, changes)
+        return [results[n] for n in range(len(appends))]
+
+    def _select(self, query: str, values: Sequence[Any]) -> list[Any]:
+        if self._is_absent():
+            return []
+        with self._transaction(write=False) as db:
+            return db.execute(query, values).fetchall()
+
+    def _pages(self, source: str, values: Callable[[IndexEntry | None], list[Any]]) -> Iterator[IndexEntry]:
+        last = None
+        while True:
+            rows = self._select(f"SELECT {_ENTRY} FROM {source} LIMIT {_PAGE}", values(last))
+            page = [IndexEntry(*row) for row in rows]
+            yield from page
+            if len(page) < _PAGE:
+                return
+            last = page[-1]
+
+
+_RESET = (
+    "DELETE FROM tags",
+    "DELETE FROM totals",
+    "DELETE FROM runs WHERE NOT EXISTS (SELECT 1 FROM events e WHERE e.run_id = runs.run_id)",
+    """INSERT INTO runs (run_id, last, started_at, updated_at)
+        SELECT run_id, 0, min(at), 0 FROM events e
+        WHERE NOT EXISTS (SELECT 1 FROM runs r WHERE r.run_id = e.run_id) GROUP BY run_id ORDER BY 3, 1""",
+    """UPDATE runs SET summary = '', tags = '[]', tallies = '{}', owner = NULL, lapses_at = 0,
+        started_at = (SELECT at FROM events e WHERE e.run_id = runs.run_id ORDER BY seq LIMIT 1),
+        (last, updated_at) = (
+            SELECT seq, at FROM events e WHERE e.run_id = runs.run_id ORDER BY seq DESC LIMIT 1)""",
+)
+
+
+def _append(db: Connection, append: Append, changes: _Changes) -> bool:
+    run_id, rows = append.run_id, append.rows
+    if rows and append.after == 0:
+        db.execute(
+            "INSERT INTO runs (run_id, last, started_at, updated_at) VALUES (?, 0, ?, 0) "
+            "ON CONFLICT DO NOTHING",
+            [run_id, rows[0].at],
+        )
+    moved = db.execute(  # this also locks the run's row
+        "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) WHERE run_id = ? AND last = ?",
+        [len(rows), rows[-1].at if rows else None, run_id, append.after],
+    )
+    if not moved.rowcount:
+        return False
+    if append.heading:
+        _replace_heading(db, run_id, append.heading, changes)
+    db.executemany(
+        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+        [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in rows],
+    )
+    return True
+
+
+def _replace_heading(db: Connection, run_id: str, new: Heading, changes: _Changes) -> None:
+    [(number, started_at, tags, tallies)] = db.execute(
+        "SELECT number, started_at, tags, tallies FROM runs WHERE run_id = ?", [run_id]
+    ).fetchall()
+    db.execute(
+        "UPDATE runs SET summary = ?, tags = ?, tallies = ?, owner = ?, lapses_at = ? WHERE number = ?",
+        [new.summary, json.dumps(new.tags), json.dumps(new.tallies), new.owner, new.lapses_at, number],
+    )
+    had, has = set(json.loads(tags)), set(new.tags)
+    db.executemany("DELETE FROM tags WHERE tag = ? AND number = ?", [(tag, number) for tag in had - has])
+    db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, number) for tag in has - had])
+    difference = Counter(new.tallies)
+    difference.subtract(json.loads(tallies))
+    for span in Span:
+        period = span.value, span.floor(started_at)
+        for name, amount in difference.items():
+            changes[*period, name] += amount
+
+
+def _add(db: Connection, changes: _Changes) -> None:
+    changed = sorted((*key, amount) for key, amount in changes.items() if amount)
+    if changed:
+        db.executemany(
+            "INSERT INTO totals VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (span, start, name) DO UPDATE SET amount = totals.amount + excluded.amount",
+            changed,
+        )
+        db.executemany(
+            "DELETE FROM totals WHERE span = ? AND start = ? AND name = ? AND amount = 0",
+            [change[:3] for change in changed if change[3] < 0],
+        )

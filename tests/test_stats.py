@@ -1,0 +1,232 @@
+"""Counts and lists come from an index, which must always agree with the journals."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from collections import Counter
+from contextlib import closing, suppress
+from datetime import timedelta
+
+import pytest
+
+from dalsegno import (
+    Agent,
+    Decision,
+    Ensemble,
+    Failure,
+    Review,
+    Runs,
+    Task,
+    TaskExecutionError,
+    ValidationError,
+)
+from dalsegno.models import Reply
+from dalsegno.outputs import Usage
+from dalsegno.testing import ScriptedModel, call
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+HOUR, DAY = 3600, 86400
+QUOTA = Failure("quota", "Spent.")
+
+
+def writer(*steps, fallback=(), tools=(), name="notes", **options):
+    agent = Agent(
+        role="Writer",
+        model=ScriptedModel(*steps, name="first"),
+        fallback_models=[ScriptedModel(*fallback, name="second")] if fallback else [],
+        tools=list(tools),
+    )
+    return Ensemble(name=name, tasks=[Task("Write.", name="write", agent=agent, **options)])
+
+
+def play(ensemble, run_id, **options):
+    with suppress(TaskExecutionError):
+        ensemble.run({}, run_id=run_id, **options)
+
+
+def send() -> str:
+    raise TimeoutError("No answer.")
+
+
+@pytest.fixture
+def runs(clock):
+    """One run in each state that a person can bring about."""
+    play(writer("Done."), "plain", labels={"team": "red"})
+    play(writer(QUOTA, fallback=["Done."]), "degraded", labels={"team": "blue"})
+    play(writer(QUOTA), "failed", labels={"team": "red"})
+    play(writer("Draft.", review=Review()), "patient")
+    play(writer("Draft.", review=Review(timeout=2 * HOUR)), "later")
+    play(writer("Draft.", review=Review(timeout=HOUR)), "sooner")
+    play(Ensemble(name="mail", tasks=[Task("Send.", name="send", handler=send)]), "unknown")
+    play(writer("Draft.", review=Review()), "answered")
+    door = Runs()
+    door.decide(door.get("answered").pending_reviews[0].id, Decision.approve())
+    return door
+
+
+def ids(found):
+    return [run.run_id for run in found]
+
+
+def assert_agrees_with_journals(runs):
+    stats, listed = runs.stats(), runs.list()
+    outputs = [runs.get(run.run_id) for run in listed]
+    assert stats.runs == len(outputs)
+    assert stats.by_status == Counter(run.status for run in outputs)
+    assert stats.by_exit_reason == Counter(run.exit_reason for run in outputs if run.exit_reason)
+    assert stats.degraded == sum(run.degraded for run in outputs)
+    assert stats.needs_human_review == sum(run.needs_human_review for run in outputs)
+    assert stats.usage.to_dict() == pytest.approx(sum((run.usage for run in outputs), Usage()).to_dict())
+    assert sum(f.recovered + f.unrecovered for f in stats.failures) == sum(len(r.failures) for r in outputs)
+    for summary, output in zip(listed, outputs, strict=True):
+        assert {**summary.to_dict(), **output.to_dict()} == {**output.to_dict(), **summary.to_dict()}
+        assert summary in runs.list(status=output.status, exit_reason=output.exit_reason)
+
+
+def test_an_absent_store_counts_nothing_and_is_not_made():
+    runs = Runs()
+    runs.reindex()
+    assert (runs.stats().runs, runs.stats().usage, runs.pending()) == (0, Usage(), [])
+    assert not os.path.exists(runs.store.location)  # noqa: PTH110
+
+
+def test_runs_are_counted_by_how_they_stand(runs):
+    stats = runs.stats()
+    assert stats.by_status == {"finished": 4, "waiting": 4}
+    assert stats.by_exit_reason == {"completed": 2, "error": 2}
+    assert stats.by_need == {"review": 3, "settling": 1, "attention": 1, "worker": 1}
+    assert (stats.degraded, stats.needs_human_review) == (1, 2)
+    assert_agrees_with_journals(runs)
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ({"status": "waiting"}, ["answered", "sooner", "later", "patient"]),
+        ({"exit_reason": "error"}, ["unknown", "failed"]),
+        ({"exit_reason": "error", "labels": {"team": "red"}}, ["failed"]),
+        ({"labels": {"team": "red", "other": "x"}}, []),
+        ({"pipeline": "mail"}, ["unknown"]),
+        ({"degraded": True}, ["degraded"]),
+        ({"need": "worker"}, ["answered"]),
+        ({"status": "waiting", "before": "sooner", "limit": 1}, ["later"]),
+        ({"before": "no-such-run"}, []),
+    ],
+)
+def test_filters(runs, filters, expected):
+    assert ids(runs.list(**filters)) == expected
+
+
+@pytest.mark.parametrize("filters", [{"need": "luck"}, {"before": ""}, {"limit": 0}])
+def test_bad_filters_are_refused(filters):
+    with pytest.raises(ValidationError):
+        Runs().list(**filters)
+
+
+def test_pages_neither_skip_nor_repeat_while_runs_arrive():
+    ensemble = Ensemble(tasks=[Task("Count.", name="count", handler=lambda: 1)])
+    for n in range(120):
+        play(ensemble, f"run-{n}")
+    seen = ids(Runs().list(status="finished", limit=55))
+    while page := Runs().list(status="finished", before=seen[-1], limit=55):
+        seen += ids(page)
+        play(ensemble, f"new-{len(seen)}")
+    assert seen == [f"run-{n}" for n in reversed(range(120))]
+
+
+def test_reviews_come_soonest_deadline_first(runs):
+    assert ids(runs.pending()) == ["sooner", "later", "patient"]
+    assert ids(runs.pending(limit=1)) == ["sooner"]
+
+
+@pytest.mark.parametrize("first_look", [Runs.stats, Runs.pending, Runs.list])
+def test_an_expiry_shows_at_once_and_adds_no_event(runs, clock, first_look):
+    events = runs.events("sooner")
+    clock.advance(HOUR)
+    first_look(runs)
+    assert ids(runs.list(exit_reason="timeout")) == ["sooner"]
+    assert ids(runs.pending()) == ["later", "patient"]
+    assert runs.events("sooner") == events
+    assert_agrees_with_journals(runs)
+
+
+def test_a_dead_owner_shows_at_once():
+    dying = (
+        "import os, dalsegno as d; d.Ensemble(tasks=[d.Task('Go.', name='go', handler=lambda: os._exit(9))])"
+    )
+    assert subprocess.run([sys.executable, "-c", f"{dying}.run({{}})"]).returncode == 9
+    assert [run.status for run in Runs().list()] == ["interrupted"]
+    assert Runs().stats().by_need == {"settling": 1}
+    Runs().settle(Runs().list()[0].run_id, retry=True)
+    assert Runs().stats().by_need == {"resume": 1}
+    assert_agrees_with_journals(Runs())
+
+
+def test_a_live_run_is_counted_as_running():
+    output = Ensemble(tasks=[Task("Look.", name="look", handler=lambda: Runs().stats().by_status)]).run({})
+    assert output.parsed == {"running": 1}
+
+
+def test_counts_follow_a_resume_a_delete_and_a_prune(runs, clock):
+    writer("Done.").resume("failed")
+    assert runs.stats().by_exit_reason == {"completed": 3, "error": 1}
+    assert_agrees_with_journals(runs)
+    runs.delete("unknown")
+    runs.cancel("patient")
+    assert_agrees_with_journals(runs)
+    clock.advance(DAY)
+    assert sorted(runs.prune(HOUR)) == ["degraded", "failed", "plain"]
+    assert_agrees_with_journals(runs)
+    runs.prune(HOUR, resumable=True)
+    assert runs.stats(7 * DAY) == Runs(":memory:").stats(7 * DAY)
+
+
+def test_periods_set_degraded_runs_apart(runs, clock):
+    clock.advance(2 * HOUR)
+    play(writer("Done."), "newest")
+    assert [period.runs for period in runs.stats(timedelta(hours=4)).periods] == [
+        {},
+        {"completed": 1, "degraded": 1, "error": 2, "timeout": 2, "unfinished": 2},
+        {},
+        {"completed": 1},
+    ]
+    assert runs.stats(HOUR).runs == 1
+    month = runs.stats(timedelta(days=30))
+    assert (len(month.periods), month.runs) == (30, 9)
+
+
+def test_an_unknown_cost_stays_unknown_until_its_run_is_gone(runs):
+    known = runs.stats().usage
+    play(writer(Reply("Done.", usage=Usage(1, 5, 5, None))), "unpriced")
+    assert (runs.stats().usage.cost, runs.stats().known_usage.cost) == (None, known.cost)
+    runs.delete("unpriced")
+    assert runs.stats().usage == known
+
+
+@pytest.mark.parametrize(
+    "harm", ["DELETE FROM runs", "UPDATE totals SET amount = 7", "UPDATE runs SET summary = '?', last = 1"]
+)
+def test_the_index_is_rebuilt_from_the_events_alone(runs, clock, harm):
+    def everything():
+        waiting = sorted(ids(runs.list(status="waiting")))
+        return runs.stats(), runs.stats(DAY), {r.run_id: r for r in runs.list()}, waiting, runs.pending()
+
+    clock.advance(HOUR)
+    before = everything()
+    with closing(sqlite3.connect(runs.store.location)) as db, db:
+        db.execute(harm)
+    runs.reindex()
+    assert everything() == before
+
+
+def test_a_damaged_run_hides_no_other(runs):
+    with closing(sqlite3.connect(runs.store.location)) as db, db:
+        db.execute("UPDATE events SET data = '{' WHERE run_id = 'plain' AND seq = 2")
+    runs.reindex()
+    assert "damaged" in runs.list()[-1].cause
+    assert runs.stats().runs == 7
+    runs.delete("plain")
+    assert_agrees_with_journals(runs)
