@@ -6,10 +6,14 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from dalsegno.errors import ValidationError
+from dalsegno.extras import require
+from dalsegno.journal.postgres_url import is_postgres, without_secrets
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Store
 
 DEFAULT_PATH = ".dalsegno/runs.db"
+
+_CHOICES = f'Give a path, a postgresql:// URL or "{MEMORY}".'
 
 Location = str | os.PathLike[str] | Store | None
 
@@ -20,12 +24,12 @@ _in_use: WeakValueDictionary[str, Store] = WeakValueDictionary()
 class StoreHandle:
     """Follows a location: `$DALSEGNO_STORE` and the working folder are read at each use, not at import.
 
-    All handles on one file share one store, so that their commits are grouped.
+    All handles on one file or URL share one store, so that their commits are grouped.
     """
 
     def __init__(self, location: Location) -> None:
         if not isinstance(location, str | os.PathLike | Store | None) or location == "":
-            raise ValidationError(f'store is {location!r}. Give a path, or "{MEMORY}".')
+            raise ValidationError(f"store is {location!r}. {_CHOICES}")
         self._location = location
         self._store: Store | None = None
 
@@ -41,12 +45,25 @@ class StoreHandle:
             return self._store
 
 
+def printable(location: str) -> str:
+    """The location without its password, for a message or a command to copy."""
+    return without_secrets(location) if is_postgres(location) else location
+
+
 def _shared(location: str) -> Store:
     scheme, is_url, _ = location.partition("://")
-    if is_url:
-        raise ValidationError(f'There is no store for {scheme}:// URLs. Give a path, or "{MEMORY}".')
-    path = str(Path(location).expanduser().resolve())
-    store = _in_use.get(path)
+    if is_url and not is_postgres(location):
+        raise ValidationError(f"There is no store for {scheme}:// URLs. {_CHOICES}")
+    key = location if is_url else str(Path(location).expanduser().resolve())
+    store = _in_use.get(key)
     if store is None or not store.is_usable():
-        store = _in_use[path] = SQLiteStore(path)
+        store = _in_use[key] = _postgres(key) if is_url else SQLiteStore(key)
     return store
+
+
+def _postgres(url: str) -> Store:
+    require("psycopg", extra="postgres")
+    require("psycopg_pool", extra="postgres")
+    from dalsegno.journal.postgres import PostgresStore
+
+    return PostgresStore(url)

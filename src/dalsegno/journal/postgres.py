@@ -1,0 +1,168 @@
+"""The store for a fleet: the schema `dalsegno` of a PostgreSQL database."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from dalsegno.errors import StoreError
+from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.postgres_link import SCHEMA, Link, Session
+from dalsegno.journal.postgres_owners import Owners
+from dalsegno.journal.sql import Connection, Cursor, SQLStore, schema
+from dalsegno.journal.store import Append
+
+_SET_UP_LOCK = int.from_bytes(b"dsgn"), 0
+_SCHEMA = (
+    *schema(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", key='TEXT COLLATE "C"'),
+    "CREATE TABLE store (format INTEGER NOT NULL, id TEXT NOT NULL)",
+)
+
+
+class PostgresStore(SQLStore):
+    """The tables are made by the first write. A process uses at most five connections.
+
+    Args:
+        patience: Seconds for which a read or a write waits for a server that has gone away.
+    """
+
+    def __init__(self, url: str, *, patience: float = 60) -> None:
+        super().__init__()
+        self._link = Link(url, patience)
+        self.location = self._link.location
+        self._owners = Owners(self._link)
+        self._pid = os.getpid()
+        self._id: str | None = None
+
+    def identify(self) -> str:
+        """A short name that this store has, and no other, whatever URL reaches it."""
+        return self._id or self._link.persist(self._set_up)
+
+    def delete(self, run_id: str, last: int) -> bool:
+        delete, attempts = super().delete, 0
+
+        def attempt() -> bool:
+            nonlocal attempts
+            attempts += 1
+            return delete(run_id, last)
+
+        return self._link.persist(attempt) or (attempts > 1 and not self.read(run_id, last)[1])
+
+    def reset_index(self) -> None:
+        self._link.persist(super().reset_index)
+
+    def hold(self) -> str:
+        self.identify()
+        return self._owners.hold()
+
+    def release(self, owner: str) -> None:
+        self._owners.release(owner)
+
+    def is_alive(self, owner: str) -> bool:
+        return self._owners.is_alive(owner)
+
+    def is_silent(self, owner: str) -> bool:
+        """Whether a live owner's process has said nothing to the server for some seconds, as when frozen."""
+        return self._owners.is_silent(owner)
+
+    def is_usable(self) -> bool:
+        return self._pid == os.getpid()
+
+    def _commit(self, appends: Sequence[Append]) -> list[bool]:
+        """A commit that was not acknowledged may have landed. If so, its repeat is refused as out of date."""
+        commit, attempts = super()._commit, 0
+
+        def attempt() -> list[bool]:
+            nonlocal attempts
+            attempts += 1
+            return commit(appends)
+
+        results = self._link.persist(attempt)
+        return [
+            is_added or (attempts > 1 and self._has(append))
+            for append, is_added in zip(appends, results, strict=True)
+        ]
+
+    def _has(self, append: Append) -> bool:
+        rows, _ = self.read(append.run_id, append.after)
+        return bool(append.rows) and rows[: len(append.rows)] == list(append.rows)
+
+    def _select(self, query: str, values: Sequence[Any]) -> list[Any]:
+        select = super()._select
+        return self._link.persist(lambda: select(query, values))
+
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[Connection]:
+        """The driver's errors pass, for `Link.persist` to judge."""
+        if write and self._id is None:
+            self._set_up()
+        with self._link.pool.connection() as session, session.transaction() if write else nullcontext():
+            yield _Portable(session)
+
+    def _lock_tables(self, db: Connection) -> None:
+        assert isinstance(db, _Portable)
+        db.allow_minutes()
+        db.execute("LOCK TABLE runs, tags, totals IN EXCLUSIVE MODE", [])
+
+    def _is_absent(self) -> bool:
+        if self._id is None:
+            with self._link.pool.connection() as session:
+                self._id = self._read_id(session)
+        return self._id is None
+
+    def _set_up(self) -> str:
+        """Workers that start together take turns, and all but the first find the work done."""
+        with self._link.pool.connection() as session, session.transaction():
+            session.execute("SELECT pg_advisory_xact_lock(%s::integer, %s::integer)", _SET_UP_LOCK)
+            found = self._read_id(session) or self._create(session)
+        self._id = found
+        return found
+
+    def _read_id(self, session: Session) -> str | None:
+        listed = session.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [SCHEMA])
+        tables = {name for (name,) in listed}
+        if not tables:
+            return None
+        about = "store" in tables and session.execute(f"SELECT format, id FROM {SCHEMA}.store").fetchone()
+        if not about:
+            raise StoreError(
+                f"The schema {SCHEMA!r} of {self.location} is another program's. Name another database."
+            )
+        if about[0] > FORMAT:
+            raise StoreError(
+                f"The store {self.location} is from a newer dalsegno (journal format {about[0]}; this one "
+                f"reads {FORMAT}). It was left untouched. Upgrade dalsegno."
+            )
+        return str(about[1])
+
+    def _create(self, session: Session) -> str:
+        if session.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(f"The database {self.location} can't hold all text. Create one in UTF8.")
+        if not session.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [SCHEMA]).fetchone():
+            session.execute(f"CREATE SCHEMA {SCHEMA}")  # IF NOT EXISTS would need the right to create it
+        for statement in _SCHEMA:
+            session.execute(statement)
+        name = secrets.token_hex(4)
+        session.execute("INSERT INTO store VALUES (%s, %s)", [FORMAT, name])
+        return name
+
+
+class _Portable:
+    """A session that takes the statements of `sql`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        session.reply_timeout = Session.reply_timeout
+
+    def allow_minutes(self) -> None:
+        """For work on every run at once."""
+        self._session.execute("SET LOCAL statement_timeout = '10min'")
+        self._session.reply_timeout += 600
+
+    def execute(self, statement: str, values: Sequence[Any], /) -> Cursor:
+        return self._session.execute(statement.replace("?", "%s"), values)
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> None:
+        if rows := list(values):
+            self._session.cursor().executemany(statement.replace("?", "%s"), rows)

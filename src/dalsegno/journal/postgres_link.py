@@ -1,0 +1,168 @@
+"""Connections to PostgreSQL on which no wait is without end, and the patience to outlast a restart."""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import errors
+from psycopg.abc import PQGen
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from dalsegno.errors import StoreError
+from dalsegno.journal.postgres_url import unreadable, without_secrets
+
+T = TypeVar("T")
+
+SCHEMA = "dalsegno"
+POOL_SIZE = 4
+REPLY_TIMEOUT = 20.0  # a frozen server keeps its sockets open, so the kernel's timeouts never fire
+
+_CLIENT_DEFAULTS = {
+    "connect_timeout": "5",
+    "fallback_application_name": "dalsegno",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+}
+_SESSION = f"""
+    SET search_path = {SCHEMA};
+    SET default_transaction_isolation = 'read committed';
+    SET statement_timeout = '15s';
+    -- A client that freezes in mid-write must not keep rows from the others.
+    SET idle_in_transaction_session_timeout = '5s';
+    -- A machine that vanishes gives up its runs.
+    SET tcp_keepalives_idle = 5;
+    SET tcp_keepalives_interval = 2;
+    SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = 10000;
+    -- An intent has to be on disk before its side effect.
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+"""
+
+logging.getLogger("psycopg").addHandler(logging.NullHandler())  # or its pool prints each failed reconnection
+
+
+class Session(psycopg.Connection[tuple[Any, ...]]):
+    reply_timeout = REPLY_TIMEOUT
+
+    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        began, limit = time.monotonic(), timeout or self.reply_timeout
+        try:
+            return super().wait(gen, interval, limit)
+        except Exception:
+            if time.monotonic() - began < limit:
+                raise
+        self.pgconn.finish()
+        raise psycopg.OperationalError(f"no reply within {limit:g} s")
+
+
+def _configure(session: Session) -> None:
+    session.execute(_SESSION)
+
+
+class Link:
+    """One process's way to one database.
+
+    Args:
+        patience: Seconds to keep trying a server that has answered before. Any other fails at once.
+    """
+
+    def __init__(self, url: str, patience: float) -> None:
+        self.location, self.patience = without_secrets(url), patience
+        self._options = _options(url)
+        self._has_answered = False
+        self._pool = ConnectionPool(
+            connection_class=Session,
+            kwargs=self._options,
+            configure=_configure,
+            min_size=0,
+            max_size=POOL_SIZE,
+            timeout=2,
+            reconnect_timeout=0.2,  # its own backoff would go on sleeping once the server is back
+            num_workers=1,
+            open=False,
+        )
+        weakref.finalize(self, _close, self._pool, os.getpid())
+
+    def connect(self) -> Session:
+        """A session outside the pool. It raises the driver's errors."""
+        session = Session.connect(**self._options)
+        try:
+            _configure(session)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    @property
+    def pool(self) -> ConnectionPool[Session]:
+        if not self._has_answered:
+            self.connect().close()  # the pool would say that it has no connection, and not why
+            self._pool.open()
+            self._has_answered = True
+        return self._pool
+
+    def persist(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, again if the connection fails it. It must be harmless to repeat."""
+        give_up, pause = time.monotonic() + self.patience, 0.02
+        while True:
+            try:
+                return attempt()
+            except psycopg.Error as error:
+                fault = error
+            if not (self._has_answered and _may_pass(fault)) or time.monotonic() >= give_up:
+                raise self.explained(self._reason_for(fault))
+            time.sleep(pause := min(2 * pause, 0.5))
+
+    def _reason_for(self, fault: psycopg.Error) -> psycopg.Error:
+        if isinstance(fault, PoolTimeout):
+            try:
+                self.connect().close()
+            except psycopg.Error as error:
+                return error
+        return fault
+
+    def explained(self, fault: psycopg.Error) -> StoreError:
+        reason = " ".join(str(fault.diag.message_primary or fault).partition("\n")[0].split())
+        return StoreError(
+            f"The store {self.location} failed: {reason.rstrip('.')}. {_way_out(fault, reason)}"
+        )
+
+
+def _options(url: str) -> dict[str, Any]:
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):
+        given = None  # the error quotes the URL
+    if given is None:
+        raise unreadable()
+    return {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8", "autocommit": True}
+
+
+def _may_pass(fault: psycopg.Error) -> bool:
+    return isinstance(fault, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
+
+
+def _way_out(fault: psycopg.Error, reason: str) -> str:
+    if isinstance(fault, errors.InsufficientPrivilege):
+        return f"Let this role create the schema {SCHEMA!r}, or use the tables in it."
+    if isinstance(fault, errors.ReadOnlySqlTransaction):
+        return "Name the primary server, not a standby."
+    if isinstance(fault, errors.DiskFull):
+        return "Free some space, then resume."
+    if "password" in reason or "role " in reason:
+        return "Check the user, and the password in the URL, $PGPASSWORD or ~/.pgpass."
+    if "database " in reason and "does not exist" in reason:
+        return "Create the database, or name another."
+    return "Check the server and the URL, then try again."
+
+
+def _close(pool: ConnectionPool[Session], pid: int) -> None:
+    if os.getpid() == pid:  # a forked child would close its parent's sessions
+        pool.close(timeout=0.5)

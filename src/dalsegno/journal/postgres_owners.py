@@ -1,0 +1,159 @@
+"""Who is alive, on any machine.
+
+An owner is an advisory lock. A process holds all of its own in one session, which the server ends when the
+process dies and keeps while it is merely frozen. A lost session is replaced at once, with its locks.
+"""
+
+import os
+import re
+import secrets
+import selectors
+import socket
+import threading
+import time
+import weakref
+from contextlib import suppress
+
+import psycopg
+
+from dalsegno.journal.postgres_link import Link, Session
+
+RESTART_GRACE = 10  # seconds that owners get, after the server starts, to take their locks again
+SILENT_AFTER = 5  # seconds
+
+_SPEAK_EVERY = 1.0
+_LINGER = 30.0  # how long the session is kept with no owner
+
+_STARTED = "extract(epoch FROM pg_postmaster_start_time())::bigint"
+_HOLDERS = """FROM pg_locks l WHERE l.locktype = 'advisory' AND l.objsubid = 1 AND l.granted
+    AND (l.classid::bigint << 32 | l.objid::bigint) = %s"""
+_IS_ALIVE = f"""SELECT EXISTS (SELECT {_HOLDERS})
+    OR (%s <> {_STARTED} AND now() < pg_postmaster_start_time() + interval '{RESTART_GRACE} s')"""
+_IS_SILENT = f"""SELECT coalesce(max(state_change) < now() - interval '{SILENT_AFTER} s', false)
+    FROM pg_stat_activity WHERE pid IN (SELECT l.pid {_HOLDERS})"""
+
+
+class Owners:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._changed = threading.Condition()
+        self._wanted: set[int] = set()
+        self._locked: set[int] = set()
+        self._server_started = 0
+        self._fault: psycopg.Error | None = None
+        self._session: Session | None = None  # only the keeper's thread uses it
+        self._bell: socket.socket | None = None  # wakes the keeper, while there is one
+        _instances.add(self)
+
+    def hold(self) -> str:
+        key = secrets.randbits(62)
+        with self._changed:
+            self._wanted.add(key)
+            self._wake_keeper()
+            if self._changed.wait_for(lambda: key in self._locked, max(self._link.patience, 1)):
+                return f"{os.getpid()} on {socket.gethostname()}:{key}.{self._server_started}"
+            self._wanted.discard(key)
+            raise self._link.explained(self._fault or psycopg.OperationalError("no reply"))
+
+    def release(self, owner: str) -> None:
+        with self._changed:
+            self._wanted.discard(_parse(owner)[0])
+            self._wake_keeper()
+
+    def is_alive(self, owner: str) -> bool:
+        key, server_started = _parse(owner)
+        with self._changed:
+            if key in self._wanted or key in self._locked:
+                return key in self._wanted
+        return self._ask(_IS_ALIVE, key, server_started)
+
+    def is_silent(self, owner: str) -> bool:
+        """Whether the owner has its lock, and its process has stopped speaking to the server."""
+        key = _parse(owner)[0]
+        return key not in self._wanted and self._ask(_IS_SILENT, key)
+
+    def _ask(self, question: str, *values: int) -> bool:
+        def attempt() -> bool:
+            with self._link.pool.connection() as session:
+                return bool(session.execute(question, values).fetchall()[0][0])
+
+        return self._link.persist(attempt)
+
+    def _wake_keeper(self) -> None:
+        if self._bell is None:
+            self._bell, ear = socket.socketpair()
+            self._bell.setblocking(False)
+            threading.Thread(target=self._keep, args=[ear], name="dalsegno-owners", daemon=True).start()
+        with suppress(BlockingIOError):
+            self._bell.send(b".")
+
+    def _keep(self, ear: socket.socket) -> None:
+        needed_at = time.monotonic()
+        with ear:
+            while True:
+                with self._changed:
+                    wanted = set(self._wanted)
+                    if wanted:
+                        needed_at = time.monotonic()
+                    elif self._bell and time.monotonic() > needed_at + _LINGER:
+                        self._bell.close()
+                        self._bell = None
+                        self._hang_up()
+                        return
+                had_session = self._session is not None
+                try:
+                    _listen(self._lock_only(wanted), ear)
+                except psycopg.Error as error:
+                    with self._changed:
+                        self._fault = error
+                        self._hang_up()
+                    time.sleep(0 if had_session else 0.2)
+
+    def _lock_only(self, wanted: set[int]) -> Session:
+        """The locks are shared ones, so that a lost session that lingers never blocks its successor."""
+        session = self._session = self._session or self._link.connect()
+        [(started, *_)] = session.execute(
+            f"""SELECT {_STARTED},
+                (SELECT count(pg_advisory_lock_shared(key)) FROM unnest(%s::bigint[]) key),
+                (SELECT count(pg_advisory_unlock_shared(key)) FROM unnest(%s::bigint[]) key)""",
+            [list(wanted - self._locked), list(self._locked - wanted)],
+        ).fetchall()
+        with self._changed:
+            self._locked, self._server_started, self._fault = wanted, started, None
+            self._changed.notify_all()
+        return session
+
+    def _hang_up(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session, self._locked = None, set()
+
+
+def _listen(session: Session, ear: socket.socket) -> None:
+    """Wait for a change of owners, for the server to hang up, or until it is time to speak again."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(session.fileno(), selectors.EVENT_READ)
+        selector.register(ear, selectors.EVENT_READ)
+        if any(key.fileobj is ear for key, _ in selector.select(_SPEAK_EVERY)):
+            ear.recv(4096)
+
+
+def _parse(owner: str) -> tuple[int, int]:
+    """The lock's key, and when the server that gave it was started."""
+    match = re.search(r":(\d+)\.(\d+)$", owner)
+    return (int(match[1]), int(match[2])) if match else (-1, 0)
+
+
+_instances: weakref.WeakSet[Owners] = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    """A forked child's copy of the socket would keep its parent's runs owned after the parent's death."""
+    for owners in _instances:
+        if owners._session and not owners._session.closed:
+            with open(os.devnull) as nothing:  # noqa: PTH123
+                os.dup2(nothing.fileno(), owners._session.fileno(), inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
