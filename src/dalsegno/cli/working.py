@@ -1,0 +1,136 @@
+"""The commands of background execution: submit, worker and cancel."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated
+
+from typer import Option
+
+from dalsegno.cli import options
+from dalsegno.cli.endings import Commands
+from dalsegno.cli.targets import load, pairs
+from dalsegno.cli.terminal import console, print_json, say, styled
+from dalsegno.ensemble import DEFAULT_CONCURRENCY
+from dalsegno.journal.locations import printable
+from dalsegno.outputs import Status
+from dalsegno.runs import Runs
+from dalsegno.workers import Worker
+from dalsegno.workers.service import DEFAULT_DRAIN
+
+TemporalAddress = Annotated[
+    str | None,
+    Option("--temporal", metavar="ADDRESS", help="Temporal's host:port. The store must be PostgreSQL."),
+]
+
+
+def submit(
+    target: options.Target,
+    inputs: options.Inputs = None,
+    run_id: Annotated[
+        str | None, Option(metavar="ID", help="Name the run. Submitting it again changes nothing.")
+    ] = None,
+    labels: options.Labels = None,
+    temporal: TemporalAddress = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Record a run for a worker to take, and print its id."""
+    given, tags = pairs(inputs, "-i"), pairs(labels, "--label")
+    ensemble = load(target, store)
+    if temporal is None:
+        run_id = ensemble.submit(given, run_id=run_id, labels=tags)
+    else:
+        from dalsegno.workers.temporal import Temporal
+
+        with _logging():
+            run_id = Temporal(temporal).submit(ensemble, given, run_id=run_id, labels=tags)
+    run = ensemble.runs.get(run_id)
+    if as_json:
+        print_json(run.to_dict())
+        return
+    say(run_id)
+    commands = Commands(None if ensemble.store is None else ensemble.runs.store.location)
+    if run.status is Status.FINISHED:
+        _hint(f"It has already ended: {run.exit_reason}. To see it:", commands.line("show", run_id))
+    else:
+        via = ["--temporal", temporal] if temporal else []
+        _hint("Submitted. If no worker is running, start one:", commands.line("worker", target, *via))
+
+
+def worker(
+    target: options.Target,
+    concurrency: Annotated[int, Option(min=1, help="Runs at once.")] = DEFAULT_CONCURRENCY,
+    drain: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long runs get to end after SIGTERM or Ctrl-C.")
+    ] = DEFAULT_DRAIN,
+    temporal: TemporalAddress = None,
+    store: options.Store = None,
+) -> None:
+    """Take the pipeline's submitted, interrupted and answered runs, until stopped."""
+    ensemble = load(target, store)
+    with _logging() as log, redirect_stdout(sys.stderr):
+        if store and printable(store) != store:
+            log.warning("`ps` shows the password in --store. Give it in $PGPASSWORD or $DALSEGNO_STORE.")
+        if temporal is None:
+            Worker(ensemble, concurrency=concurrency, drain=drain).run()
+        else:
+            from dalsegno.workers.temporal import TemporalWorker
+
+            TemporalWorker(ensemble, temporal, concurrency=concurrency, drain=drain).run()
+        log.info("Stopped.")
+
+
+def cancel(
+    run: options.RunId,
+    by: options.By = None,
+    temporal: TemporalAddress = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """End a run early. It stays resumable."""
+    door = Runs(store)
+    if temporal is None:
+        before = door.get(door.find(run))
+        after = door.cancel(before.run_id, by=by)
+    else:
+        from dalsegno.workers.temporal.client import Temporal, shared
+
+        shared(door.store)
+        before = door.get(door.find(run))
+        with _logging():
+            after = Temporal(temporal).cancel(door, before.run_id, by=by)
+    if as_json:
+        print_json(after.to_dict())
+        return
+    what = "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled."
+    if before.status is Status.FINISHED:
+        what = f"It had already ended: {before.exit_reason}."
+    commands = Commands(store and printable(store)).next_for(after)
+    say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
+
+
+def _hint(text: str, command: str) -> None:
+    console(stderr=True).print(styled(f"{text}\n  {command}", "dim"), soft_wrap=True)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        console(stderr=True).print(styled(self.format(record), style), soft_wrap=True)
+
+
+@contextmanager
+def _logging() -> Iterator[logging.Logger]:
+    """Show the worker's log and the webhook's, unless the pipeline's file has set logging up itself."""
+    logs = [logging.getLogger(f"dalsegno.{name}") for name in ("worker", "webhook")]
+    lines = _Lines()
+    lines.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for log in () if logging.getLogger().handlers else logs:
+        log.setLevel(logging.INFO)
+        log.addHandler(lines)
+    try:
+        yield logs[0]
+    finally:
+        logs[0].removeHandler(lines)  # the webhook may still speak as the process exits

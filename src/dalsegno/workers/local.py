@@ -1,0 +1,59 @@
+"""A worker that needs nothing but the store."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from itertools import islice
+
+from dalsegno.journal.catalog import Catalog
+from dalsegno.journal.store import IndexEntry
+from dalsegno.recovery.threads import in_thread
+from dalsegno.workers.service import POLL_EVERY, Service
+from dalsegno.workers.stage import Rest, Stage
+
+log = logging.getLogger("dalsegno.worker")
+
+
+class Worker(Service):
+    """Takes the ensemble's submitted, interrupted and answered runs, and records its expired reviews.
+
+    Any number of workers may share a store. Each logs to `dalsegno.worker`.
+
+    Args:
+        concurrency: The most runs that it has at once. A parked run is not one of them.
+        drain: How long the runs in hand get to end after `stop`. The rest are left for the next worker.
+    """
+
+    async def _serve(self) -> None:
+        stage = Stage(self.ensemble, self.concurrency)
+        location = self.ensemble.runs.store.location
+        log.info("Working on %r in %s, %d at a time.", self.ensemble.name, location, self.concurrency)
+        await self._work(stage, _Usher(self, stage).fill)
+
+
+class _Usher:
+    """Keeps the stage full, oldest run first."""
+
+    def __init__(self, worker: Worker, stage: Stage) -> None:
+        self._worker, self._stage = worker, stage
+        self._pauses: dict[tuple[str, int], float] = {}  # until when a run is left alone, unless it moves
+
+    async def fill(self) -> None:
+        in_hand = self._stage.run_ids
+        self._pauses = {run: until for run, until in self._pauses.items() if until > time.monotonic()}
+        if room := self._worker.concurrency - len(in_hand):
+            for entry in await in_thread(self._next, room, in_hand):
+                self._stage.take(entry.run_id).add_done_callback(partial(self._left, entry))
+
+    def _next(self, room: int, in_hand: set[str]) -> list[IndexEntry]:
+        ensemble = self._worker.ensemble
+        due = Catalog(ensemble.runs.store).due(ensemble.name)
+        free = (e for e in due if e.run_id not in in_hand and (e.run_id, e.last) not in self._pauses)
+        return [*islice(free, room)]
+
+    def _left(self, entry: IndexEntry, turn: asyncio.Task[Rest]) -> None:
+        is_refused = not turn.cancelled() and turn.result().is_refused
+        pause = turn.result().seconds if is_refused else POLL_EVERY
+        self._pauses[entry.run_id, entry.last] = time.monotonic() + pause
+        self._worker.wake()

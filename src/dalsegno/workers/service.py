@@ -1,0 +1,141 @@
+"""A worker's life, wherever its runs come from: start, look, drain, stop."""
+
+import asyncio
+import logging
+import math
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+
+from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
+from dalsegno.failures import EnsembleError, classify
+from dalsegno.recovery.clock import Duration, seconds
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.threads import in_thread, run_sync, spawn
+from dalsegno.workers.stage import Stage
+
+DEFAULT_DRAIN = 20.0
+
+POLL_EVERY = 0.5
+EFFECT_GRACE = 5.0  # seconds past the drain, for a side effect that is under way
+LAST_WRITES = 2.0  # seconds past that, to record the interruptions
+
+log = logging.getLogger("dalsegno.worker")
+
+
+class Service(ABC):
+    """What the local and the Temporal worker share. An instance serves once."""
+
+    def __init__(
+        self, ensemble: Ensemble, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
+    ) -> None:
+        with Problems(type(self).__name__) as problems:
+            problems.instance("ensemble", ensemble, Ensemble, "an Ensemble", optional=False)
+            problems.count("concurrency", concurrency)
+            problems.duration("drain", drain, zero=True)
+        self.ensemble, self.concurrency, self.drain = ensemble, concurrency, seconds(drain)
+        self._drain_until = math.inf
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._woken = asyncio.Event()
+
+    def run(self) -> None:
+        """Work until stopped. In the main thread, SIGTERM and Ctrl-C stop it, and a second one hurries."""
+        with _on_signals(self._heed_signal):
+            serving = spawn(lambda: run_sync(self.arun()))
+            while not wait([serving], timeout=0.2).done:
+                if time.monotonic() > self._drain_until + EFFECT_GRACE + LAST_WRITES + 2:
+                    return  # an async tool is blocking the event loop
+            serving.result()
+
+    async def arun(self) -> None:
+        """Work until stopped. Cancelling it interrupts its runs at once, and they stay resumable.
+
+        Raises:
+            ValidationError: No run could work, as when an API key is missing.
+        """
+        self._loop = asyncio.get_running_loop()
+        await in_thread(self.ensemble.check)
+        await self._serve()
+
+    def stop(self) -> None:
+        """Take no more runs, and give those in hand `drain` seconds to end. Safe in any thread."""
+        self._drain_until = min(self._drain_until, time.monotonic() + self.drain)
+        self.wake()
+
+    def wake(self) -> None:
+        """Look for work now, not at the next poll. Safe in any thread."""
+        if self._loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._woken.set)
+
+    @abstractmethod
+    async def _serve(self) -> None: ...
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._drain_until < math.inf
+
+    def _heed_signal(self) -> None:
+        if self._is_stopping:
+            self._drain_until = min(self._drain_until, time.monotonic())
+        self.stop()
+
+    async def _work(self, stage: Stage, look: Callable[[], Awaitable[None]]) -> None:
+        """Call `look` again and again until stopped, then empty the stage."""
+        looking = asyncio.create_task(self._keep_looking(look))
+        try:
+            while not self._is_stopping:  # a look may be stuck on the store, and must not delay a stop
+                await asyncio.sleep(0.1)
+            looking.cancel()
+            stage.close()
+            if stage.run_ids:
+                log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(stage.run_ids))
+            await _until_empty(stage, lambda: self._drain_until)
+            stage.interrupt(spare_effects=True)
+            await _until_empty(stage, lambda: self._drain_until + EFFECT_GRACE)
+        finally:
+            looking.cancel()
+            stage.close()
+            stage.interrupt(spare_effects=False)
+            give_up = time.monotonic() + LAST_WRITES
+            await _until_empty(stage, lambda: give_up)
+
+    async def _keep_looking(self, look: Callable[[], Awaitable[None]]) -> None:
+        fault = None
+        while not self._is_stopping:
+            self._woken.clear()
+            began = time.monotonic()
+            try:
+                await look()
+            except Exception as error:
+                if fault is None:
+                    fault = error if isinstance(error, EnsembleError) else classify(error)
+                    log.warning("The worker can't look for runs, and will keep trying. %s", fault)
+            else:
+                if fault:
+                    log.info("The worker is looking for runs again.")
+                fault = None
+            with suppress(TimeoutError):  # a slow store is polled less often
+                async with asyncio.timeout(min(POLL_EVERY + 4 * (time.monotonic() - began), 5)):
+                    await self._woken.wait()
+
+
+async def _until_empty(stage: Stage, deadline: Callable[[], float]) -> None:
+    while stage.run_ids and time.monotonic() < deadline():
+        await asyncio.sleep(0.05)
+
+
+@contextmanager
+def _on_signals(handler: Callable[[], None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+    before = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

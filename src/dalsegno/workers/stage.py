@@ -1,0 +1,229 @@
+"""The runs that one worker has in hand: taking one, giving up on one, and letting go of them all."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from dalsegno.engine.audience import Audience
+from dalsegno.engine.changes import Redo, check_pipeline
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import (
+    PromptTemplateError,
+    RunBusyError,
+    RunMismatchError,
+    RunNotFoundError,
+    StoreError,
+    TaskExecutionError,
+    ValidationError,
+)
+from dalsegno.failures import classify
+from dalsegno.journal import endings
+from dalsegno.journal.facts import RunFinished
+from dalsegno.journal.log import Journal
+from dalsegno.journal.state import RunState
+from dalsegno.outputs import EnsembleOutput, Event, ExitReason
+from dalsegno.recovery.clock import current_clock
+from dalsegno.recovery.threads import in_thread
+from dalsegno.workers.seats import Seats
+
+# Counted in processes that died with the run, one after another, before it got anything done.
+ALONE_AFTER = 2
+GIVE_UP_AFTER = 4
+
+BUSY_PAUSE = 3.0  # seconds between looks at a run that another process has
+MAX_PAUSE = 300.0  # and at most, between tries at one that this worker can't take
+
+log = logging.getLogger("dalsegno.worker")
+
+
+@dataclass(frozen=True)
+class Rest:
+    """What a run needs next: another look in `seconds`, or none if it `is_over`."""
+
+    seconds: float = 0
+    is_over: bool = False
+    is_refused: bool = False  # it is due, and this worker could not take it
+
+
+@dataclass
+class _Turn:
+    """One run's time in this worker. It listens to the run, to know when it can leave unharmed."""
+
+    task: asyncio.Task[Rest] = field(init=False)
+    on_progress: Callable[[], None] = lambda: None
+    has_begun: bool = False
+    has_claimed: bool = False
+    is_leaving: bool = False
+    effects: set[str] = field(default_factory=set)  # the calls that are under way
+
+    async def hear(self, event: Event) -> None:
+        if event.type == "run_resumed" and not self.has_claimed:
+            self.has_claimed = True
+            log.info("Run %s: running.", event.run_id)
+        elif event.type == "call_started":
+            self.effects.add(event.data["call"])
+        elif event.type in ("call_finished", "attempt_failed"):
+            self.effects.discard(event.data["call"])
+        if event.type in ("model_replied", "call_finished", "task_finished"):
+            self.on_progress()
+        if self.is_leaving:
+            self.leave()
+
+    def leave(self) -> None:
+        self.is_leaving = True
+        if not self.effects and not self.task.cancelling():
+            self.task.cancel()
+
+
+class Stage:
+    """Lives on one event loop.
+
+    Args:
+        is_lost: Whether an owner that still seems alive may be replaced. It blocks.
+    """
+
+    def __init__(
+        self, ensemble: Ensemble, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self._ensemble, self._is_lost = ensemble, is_lost
+        self._seats = Seats(concurrency)
+        self._turns: dict[str, _Turn] = {}
+        self._refusals: dict[str, tuple[str, int]] = {}  # the reason, and how often in a row
+        self._is_closed = False
+
+    @property
+    def run_ids(self) -> set[str]:
+        return set(self._turns)
+
+    def take(self, run_id: str) -> asyncio.Task[Rest]:
+        """Advance the run to its next ending or park, if it is due. The task fails only by a cancel."""
+        if run_id not in self._turns:
+            turn = self._turns[run_id] = _Turn()
+            turn.task = asyncio.create_task(self._advance(run_id, turn))
+            turn.task.add_done_callback(lambda _: self._turns.pop(run_id))
+            if self._is_closed:
+                turn.leave()
+        return self._turns[run_id].task
+
+    def close(self) -> None:
+        """Begin no more runs."""
+        self._is_closed = True
+        for turn in self._turns.values():
+            if not turn.has_begun:
+                turn.leave()
+
+    def interrupt(self, *, spare_effects: bool) -> None:
+        """Leave each run for another worker: now, or as soon as it is not inside a side effect."""
+        for turn in self._turns.values():
+            if not spare_effects:
+                turn.effects.clear()
+            turn.leave()
+
+    async def _advance(self, run_id: str, turn: _Turn) -> Rest:
+        try:
+            rest = await self._advance_or_raise(run_id, turn)
+        except RunNotFoundError:
+            rest = Rest(is_over=True)
+        except RunBusyError as error:
+            if turn.has_claimed:
+                log.warning("%s", error)
+            rest = Rest(BUSY_PAUSE)
+        except (RunMismatchError, PromptTemplateError) as error:  # only other code can mend these
+            return self._refuse(run_id, str(error), first_pause=MAX_PAUSE / 10)
+        except (StoreError, ValidationError) as error:
+            return self._refuse(run_id, str(error))
+        except Exception as error:
+            return self._refuse(run_id, str(classify(error)))
+        self._refusals.pop(run_id, None)
+        return rest
+
+    async def _advance_or_raise(self, run_id: str, turn: _Turn) -> Rest:
+        journal = await in_thread(Journal.load, self._ensemble.runs.store, run_id)
+        run = journal.state
+        check_pipeline(run, self._ensemble.plan)
+        is_owned = await in_thread(journal.is_owned)
+        if is_owned and not await in_thread(self._is_lost, run.owner):
+            return Rest(BUSY_PAUSE)
+        if not run.is_due(current_clock().now()):
+            return _rest_of(run)
+        if by := run.cancelled_by:  # its owner died before it could stop, and a claim would undo the cancel
+            return await self._end(journal, endings.cancelled(run, by), take_over=is_owned)
+
+        deaths, seq = run.crashes + 1 if run.owner else 0, run.seq
+        if deaths >= GIVE_UP_AFTER and not is_owned and not run.unsettled:
+            cause = f"Its worker died {deaths} times in a row at the same point, so it was given up."
+            return await self._give_up(journal, cause, "Find what kills the worker, such as a lack of memory")
+        with self._seats.ticket(alone=deaths >= ALONE_AFTER) as ticket:
+            if not self._seats.is_seated(ticket):
+                await self._seats.wait(ticket)
+                await journal.refresh()
+                if run.seq != seq or is_owned:  # what was decided above may no longer hold
+                    return Rest()
+            if deaths >= ALONE_AFTER:
+                log.warning("Run %s was in %d processes that died, so it goes on alone.", run_id, deaths)
+            turn.on_progress = lambda: self._seats.share(ticket)
+            return await self._play(journal, turn, take_over=is_owned)
+
+    async def _play(self, journal: Journal, turn: _Turn, *, take_over: bool) -> Rest:
+        run_id, conductor = journal.state.run_id, self._ensemble.conductor()
+        conductor = replace(conductor, listeners=[turn.hear, *conductor.listeners])
+        turn.has_begun = True
+        try:
+            output = await conductor.play(run_id, None, Redo(only_if_due=True, take_over=take_over))
+        except TaskExecutionError as error:
+            output = error.output
+        except (StoreError, ValidationError):
+            raise
+        except BaseException as error:  # such as sys.exit() in a tool, which would only happen again
+            if turn.task.cancelling():
+                log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
+                raise
+            await journal.refresh()
+            cause = f"It broke off with {classify(error).message.rstrip('.')}."
+            return await self._give_up(journal, cause, "Fix what raises that")
+        log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _account(output))
+        if output.exit_reason:
+            return Rest(is_over=True)
+        await journal.refresh()
+        return _rest_of(journal.state)
+
+    async def _give_up(self, journal: Journal, cause: str, advice: str) -> Rest:
+        step = f"{advice}, then resume the run."
+        return await self._end(journal, endings.finished(journal.state, ExitReason.ERROR, cause, step, True))
+
+    async def _end(self, journal: Journal, ending: RunFinished, *, take_over: bool = False) -> Rest:
+        """End the run without running any of it, unless it has moved on since it was read."""
+        run, seq = journal.state, journal.state.seq
+        if run.unsettled:
+            ending = replace(ending, needs_human_review=True)
+        journal.observer = Audience(run.run_id, self._ensemble.listeners).tell
+        write = journal.write if take_over else journal.write_unowned
+        await write(lambda _: [ending] if run.seq == seq and not run.ending else [])
+        if run.ending is ending:
+            log.warning("Run %s: %s. %s", run.run_id, ending.exit_reason, ending.cause)
+        return _rest_of(run)
+
+    def _refuse(self, run_id: str, reason: str, first_pause: float = 1) -> Rest:
+        """The run stays as it is, since another worker or a later try may do better."""
+        said, times = self._refusals.get(run_id, ("", 0))
+        if reason != said:
+            log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
+        self._refusals[run_id] = reason, times + 1
+        return Rest(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
+
+
+def _rest_of(run: RunState) -> Rest:
+    now = current_clock().now()
+    if run.ending or run.rolled_back:
+        return Rest(is_over=True)
+    deadlines = (gate.request.deadline for gate in run.gates.values() if gate.is_open)
+    return Rest(0 if run.is_due(now) else min(filter(None, deadlines), default=math.inf) - now)
+
+
+def _account(run: EnsembleOutput) -> str:
+    standing = f"{run.exit_reason or run.status}{', degraded' * run.degraded}"
+    return " ".join(filter(None, [f"Run {run.run_id}: {standing}.", run.cause]))

@@ -1,0 +1,176 @@
+"""Telling Temporal that a run has something to do."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError
+
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import ValidationError
+from dalsegno.failures import Failure, Kind, register_secret
+from dalsegno.journal.postgres_url import is_postgres
+from dalsegno.journal.store import Store
+from dalsegno.outputs import EnsembleOutput, Status
+from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.threads import in_thread, run_sync
+from dalsegno.runs import Runs
+from dalsegno.workers.temporal.workflow import WAKE, WORKFLOW
+
+if TYPE_CHECKING:
+    from dalsegno.journal.postgres import PostgresStore
+
+REPLY_TIMEOUT = 15.0
+
+log = logging.getLogger("dalsegno.worker")
+
+
+def shared(store: Store) -> PostgresStore:
+    """The store, provided that a fleet can use it."""
+    if is_postgres(store.location):
+        from dalsegno.journal.postgres import PostgresStore
+
+        if isinstance(store, PostgresStore):
+            return store
+    raise ValidationError(
+        f"Temporal hands a run to any machine, but the store {store.location} is SQLite, which only one "
+        "machine can share. Give a postgresql:// URL as the store, or use a worker without Temporal."
+    )
+
+
+class Temporal:
+    """A Temporal server, as `host:port`.
+
+    The namespace, TLS and API key are Temporal's usual settings: `$TEMPORAL_NAMESPACE`, `$TEMPORAL_API_KEY`,
+    `$TEMPORAL_TLS_*`, and the profile that `$TEMPORAL_PROFILE` names.
+    """
+
+    def __init__(self, address: str) -> None:
+        with Problems() as problems:
+            problems.text("Temporal's address", address)
+        self.address = address
+        try:
+            self._settings = ClientConfig.load_client_connect_config()
+        except (RuntimeError, OSError, ValueError) as error:
+            problem = str(error).partition("\n")[0]  # the rest may quote the file, and so a key
+            raise ValidationError(f"Temporal's settings can't be read: {problem}. Mend them.") from None
+        self._settings["target_host"] = address
+        register_secret(self._settings.get("api_key"))
+
+    def submit(
+        self,
+        ensemble: Ensemble,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """As `Ensemble.submit`, and start the run's workflow.
+
+        Raises:
+            Failure: Temporal can't be reached. Nothing was recorded.
+        """
+        return run_sync(self.asubmit(ensemble, inputs, run_id=run_id, labels=labels))
+
+    async def asubmit(
+        self,
+        ensemble: Ensemble,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """The async twin of `submit`."""
+        queue = await self.queue(ensemble.runs.store, ensemble.name)
+        run_id = await ensemble.asubmit(inputs, run_id=run_id, labels=labels)
+        try:
+            await queue.start(run_id)
+        except Failure as failure:
+            log.warning("Run %s is recorded, and a worker will start its workflow. %s", run_id, failure)
+        return run_id
+
+    def cancel(self, runs: Runs, run_id: str, *, by: str | None = None) -> EnsembleOutput:
+        """As `Runs.cancel`, and let a parked run's workflow close now. The cancel holds without Temporal."""
+        shared(runs.store)
+        was_over = runs.get(run_id).status is Status.FINISHED
+        output = runs.cancel(run_id, by=by)
+
+        async def tell() -> None:
+            await (await self.queue(runs.store, output.pipeline)).start(run_id, wake=True)
+
+        try:
+            if not was_over:
+                run_sync(tell())
+        except Failure as failure:
+            log.warning(
+                "The cancel of run %s is recorded, but its workflow was not told. %s", run_id, failure
+            )
+        return output
+
+    async def queue(self, store: Store, pipeline: str) -> Queue:
+        """Connect to the pipeline's task queue. Its name keeps two stores in one namespace apart."""
+        name = f"dalsegno/{await in_thread(shared(store).identify)}/{pipeline}"
+        return Queue(self, await self.connect(), name)
+
+    async def connect(self) -> Client:
+        async with self.asking():
+            return await Client.connect(**self._settings)
+
+    @asynccontextmanager
+    async def asking(self) -> AsyncIterator[None]:
+        """Bound a request, and turn whatever it raises into a `Failure`."""
+        try:
+            async with asyncio.timeout(REPLY_TIMEOUT):
+                yield
+                return
+        except TimeoutError:
+            kind, reason = Kind.TIMEOUT, f"no reply within {REPLY_TIMEOUT:g} s"
+        except RPCError as error:
+            kind, reason = Kind.UNAVAILABLE, error.message
+        except (RuntimeError, ValueError) as error:
+            kind, reason = Kind.CONNECTION, _plainly(str(error))
+        raise Failure(
+            kind,
+            f"Temporal at {self.address} failed: {reason.rstrip('.')}. "
+            "Check the address, the server and the $TEMPORAL_* settings.",
+        )
+
+
+def _plainly(error: str) -> str:
+    """The SDK prints a chain of Rust errors, of which the last quoted message is the one that helps."""
+    _, is_chain, last = error.rpartition('message: "')
+    return last.partition('"')[0] if is_chain else error
+
+
+@dataclass(frozen=True)
+class Queue:
+    temporal: Temporal
+    client: Client
+    name: str
+
+    async def check(self) -> None:
+        """Raise a `Failure` if the namespace is unknown, or closed to us."""
+        request = DescribeNamespaceRequest(namespace=self.client.namespace)
+        async with self.temporal.asking():
+            await self.client.workflow_service.describe_namespace(request)
+
+    async def start(self, run_id: str, *, wake: bool = False) -> None:
+        """See to it that the run has a workflow. With `wake`, one that sleeps looks at the journal again."""
+        async with self.temporal.asking():
+            await self.client.start_workflow(
+                WORKFLOW,
+                run_id,
+                id=f"{self.name}/{run_id}",
+                task_queue=self.name,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                start_signal=WAKE if wake else None,
+            )

@@ -1,0 +1,50 @@
+"""From the journal to Temporal.
+
+Whoever submits, decides or settles only writes to the journal. Each worker passes on what it finds due
+there, so no wake-up is lost with its sender, or with Temporal's own database.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from dalsegno.journal.catalog import Catalog
+from dalsegno.journal.store import IndexEntry, Store
+from dalsegno.recovery.threads import in_thread
+from dalsegno.workers.temporal.client import Queue
+
+FIRST_REMINDER = 30.0  # seconds until Temporal is told again of a run that nobody has taken
+LAST_REMINDER = 600.0
+
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class _Told:
+    again_at: float
+    pause: float
+
+
+class Relay:
+    def __init__(self, store: Store, pipeline: str, queue: Queue) -> None:
+        self._store, self._pipeline, self._queue = store, pipeline, queue
+        self._told: dict[tuple[str, int], _Told] = {}  # by run id and number of its last event
+
+    async def pass_on(self) -> None:
+        due = {(entry.run_id, entry.last): entry for entry in await in_thread(self._due)}
+        self._told = {run: told for run, told in self._told.items() if run in due}
+        now = time.monotonic()
+        news = [e for run, e in due.items() if run not in self._told or self._told[run].again_at <= now]
+        for start in range(0, len(news), _AT_ONCE):
+            telling = map(self._tell, news[start : start + _AT_ONCE])
+            for fault in filter(None, await asyncio.gather(*telling, return_exceptions=True)):
+                raise fault
+
+    def _due(self) -> list[IndexEntry]:
+        return [*Catalog(self._store).due(self._pipeline)]
+
+    async def _tell(self, entry: IndexEntry) -> None:
+        await self._queue.start(entry.run_id, wake=entry.last > 1)  # a new run's workflow can't be asleep
+        before = self._told.get((entry.run_id, entry.last))
+        pause = min(2 * before.pause, LAST_REMINDER) if before else FIRST_REMINDER
+        self._told[entry.run_id, entry.last] = _Told(time.monotonic() + pause, pause)

@@ -1,0 +1,117 @@
+"""A worker that is handed its runs by Temporal."""
+
+import asyncio
+import logging
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import activity
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
+from dalsegno.recovery.clock import Duration
+from dalsegno.recovery.threads import Overdue, result_of, run_sync, spawn
+from dalsegno.workers.service import DEFAULT_DRAIN, EFFECT_GRACE, LAST_WRITES, Service
+from dalsegno.workers.stage import Rest, Stage
+from dalsegno.workers.temporal.client import Temporal, shared
+from dalsegno.workers.temporal.relay import Relay
+from dalsegno.workers.temporal.workflow import ACTIVITY, RunWorkflow
+
+HEARTBEAT_EVERY = 2.0
+MAX_REST = 86_400.0  # so that the workflow of a run that was cancelled or deleted in its sleep does close
+
+log = logging.getLogger("dalsegno.worker")
+
+
+class TemporalWorker(Service):
+    """As `Worker`, for an ensemble whose store is PostgreSQL. Temporal also replaces one that is frozen.
+
+    Temporal is served from a thread and an event loop of its own, so a tool that blocks, even an async
+    one, never holds up a heartbeat.
+
+    Args:
+        address: Temporal's `host:port`. `Temporal` says where the other settings come from.
+    """
+
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        address: str,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        drain: Duration = DEFAULT_DRAIN,
+    ) -> None:
+        super().__init__(ensemble, concurrency=concurrency, drain=drain)
+        self._store = shared(ensemble.runs.store)
+        self._temporal = Temporal(address)
+        # Temporal hands a run on when its heartbeats stop, which they also do when Temporal itself restarts.
+        # An owner that PostgreSQL still hears from is left to finish.
+        self._stage = Stage(ensemble, concurrency, is_lost=self._store.is_silent)
+        self._relay: Relay | None = None
+        self._polling: Future[None] | None = None
+
+    async def _serve(self) -> None:
+        try:
+            await self._work(self._stage, self._look)
+        finally:
+            self.stop()
+            if self._polling:
+                with suppress(Exception):  # what Temporal is not told in time, the heartbeat timeout tells it
+                    await result_of(self._polling, LAST_WRITES)
+
+    async def _look(self) -> None:
+        if self._polling and self._polling.done():
+            ended, self._polling, self._relay = self._polling, None, None
+            async with self._temporal.asking():
+                ended.result()
+        if self._relay is None:
+            queue = await self._temporal.queue(self._store, self.ensemble.name)
+            await queue.check()
+            self._relay = Relay(self._store, self.ensemble.name, queue)
+            self._polling = spawn(lambda: run_sync(self._poll(queue.name)))
+            where = f"{self._store.location} and Temporal at {self._temporal.address}"
+            log.info("Working on %r in %s, %d at a time.", self.ensemble.name, where, self.concurrency)
+        await self._relay.pass_on()
+
+    async def _poll(self, queue: str) -> None:
+        worker = Worker(
+            await self._temporal.connect(),
+            task_queue=queue,
+            workflows=[RunWorkflow],
+            activities=[self._advance],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_cached_workflows=0,  # or each wake-up would first wait for the worker that had it last
+            max_concurrent_activities=self.concurrency,
+            # Each open poll of a frozen worker swallows a task for as long as its timeout.
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            disable_eager_activity_execution=True,
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_EVERY),
+            graceful_shutdown_timeout=timedelta(seconds=self.drain + EFFECT_GRACE + LAST_WRITES),
+        )
+        polling = asyncio.create_task(worker.run())
+        while not (await asyncio.wait([polling], timeout=0.1))[0] and not self._is_stopping:
+            pass
+        if not polling.done():
+            await worker.shutdown()
+        await polling
+
+    @activity.defn(name=ACTIVITY)
+    async def _advance(self, run_id: str) -> float | None:
+        """Take the run to its next ending or park. Return the seconds to sleep, or `None` if it is over.
+
+        The run goes on if Temporal gives up on this attempt. Whether it still may is for the journal to say.
+        """
+        assert self._loop
+        turn = asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop)
+        while True:
+            with suppress(Overdue):
+                rest = await result_of(turn, HEARTBEAT_EVERY / 2)
+                return None if rest.is_over else min(rest.seconds, MAX_REST)
+            activity.heartbeat()
+
+    async def _take(self, run_id: str) -> Rest:
+        turn = self._stage.take(run_id)
+        await asyncio.wait([turn])
+        return Rest() if turn.cancelled() else turn.result()
