@@ -55,9 +55,11 @@ def locate(
         parser=None if model is None else ModelParser(model),
         timeout=timeout,
     )
-    answer = assistant.invoke({"input": query, "max_retries": max_retries, "language": language})[
-        "final_output"
-    ]
+    state = assistant.invoke({"input": query, "max_retries": max_retries, "language": language})
+    _finish(state["final_output"], as_json)
+
+
+def _finish(answer: "FinalOutput", as_json: bool) -> None:
     if as_json:
         print_json(answer)
     else:

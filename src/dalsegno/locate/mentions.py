@@ -21,6 +21,8 @@ _WELL_KNOWN = 100_000  # people
 _FAMOUS = 400_000
 _SUBURB = 20  # kilometres
 _PROVINCE = 200
+_WORDING = v.OPENING | v.FOLLOWERS | v.DIRECTIONS
+_YEAR = re.compile(r"(?:19|20)\d\d")
 _HOUSE_NUMBER = re.compile(r"\d{1,4}[a-z]?")
 
 
@@ -164,17 +166,17 @@ class _Question:
             else:
                 break
         if end == mention.end:
-            for within in self.lone_regions:
-                cities = [city for city in cities if city.is_in(within)]
-            if is_postcode(
-                before := self.beside(mention.start, -1)
-            ):  # "46001 Valencia": not an American form
-                cities = (
-                    narrow_by_postcode([each for each in cities if each.country != "US"], before) or cities
-                )
-            if len(cities) > 1 and cities[0].population < METROPOLIS and self.is_unknown_region(end):
-                cities = []
+            cities = self.narrow_by_context(mention)
         return replace(mention, cities=cities, end=end)
+
+    def narrow_by_context(self, mention: Mention) -> list[City]:
+        """For a name with no region or postcode right after it."""
+        cities = [city for city in mention.cities if all(map(city.is_in, self.lone_regions))]
+        before = self.beside(mention.start, -1)
+        if is_postcode(before):  # "46001 Valencia", which is not how Americans write it
+            cities = narrow_by_postcode([city for city in cities if city.country != "US"], before) or cities
+        is_ambiguous = len(cities) > 1 and cities[0].population < METROPOLIS
+        return [] if is_ambiguous and self.is_unknown_region(mention.end) else cities
 
     def region_after(self, index: int, cities: list[City]) -> tuple[int, frozenset[Region]] | None:
         """The region at `index`, or after an "in" or "in the" there."""
@@ -230,17 +232,15 @@ class _Question:
         return len(clause) <= 2 and not is_other and not self.longest(index, gazetteer().called)
 
     def weigh(self, mention: Mention) -> Evidence:
+        """What the position is worth. The likelier a name is to mean something else, the more it takes."""
         evidence = self.position(mention)
         start, end = mention.start, mention.name_end
         key, cities = self.key(start, end), self.cities_at(start, end)
         if self.is_meant_as_region(mention):
             return Evidence.NONE
-        is_qualified = mention.end > end and bool(mention.cities)
-        if (
-            key in v.OPENING | v.FOLLOWERS | v.DIRECTIONS
-            or has_digit(key)
-            or (len(key) < 3 and key.isascii())
-        ):
+        is_dated = _YEAR.fullmatch(self.key(end, mention.end))  # "March 2026"
+        is_qualified = mention.end > end and bool(mention.cities) and not is_dated
+        if key in _WORDING or has_digit(key) or (len(key) < 3 and key.isascii()):
             return evidence if is_qualified and self.is_capitalised(start) else Evidence.NONE
         if (evidence is Evidence.ADDRESS and self.stands_apart(start)) or is_qualified:
             return evidence
