@@ -211,7 +211,7 @@ class Need(StrEnum):
 class FailureCount(Record):
     """How often one `source` failed in one way. `origin` says whether that is a model, a tool or a task.
 
-    A failure is `unrecovered` while its task stands failed, and `recovered` otherwise.
+    A failure is `unrecovered` if its task failed or was cut short, until that task has an output.
     """
 
     kind: str

@@ -1,5 +1,7 @@
-"""The commands that look at runs: runs, show and stats."""
+"""The commands that look at runs: runs, show, stats and reindex."""
 
+import re
+from datetime import timedelta
 from typing import Annotated
 
 from typer import Option
@@ -9,15 +11,26 @@ from dalsegno.cli.endings import Commands, print_ending
 from dalsegno.cli.targets import pairs
 from dalsegno.cli.terminal import console, counted, preview, print_json, say, spent, standing, styled
 from dalsegno.cli.tree import run_tree
-from dalsegno.outputs import ExitReason, RunSummary, Status
+from dalsegno.errors import ValidationError
+from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
 from dalsegno.runs import Runs
 
 PAGE = 30
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_NEEDS = {
+    Need.SETTLING: "with an unknown outcome",
+    Need.REVIEW: "waiting for a review",
+    Need.ATTENTION: "escalated",
+    Need.RESUME: "waiting for a resume",
+    Need.WORKER: "queued",
+}
 
 
 def runs(
     status: Annotated[Status | None, Option(case_sensitive=False, show_default=False)] = None,
     exit_reason: Annotated[ExitReason | None, Option(case_sensitive=False, show_default=False)] = None,
+    need: Annotated[Need | None, Option(case_sensitive=False, help="What holds them up.")] = None,
     labels: options.Labels = None,
     limit: Annotated[int | None, Option(min=1, help=f"By default {PAGE}, or all with --json.")] = None,
     store: options.Store = None,
@@ -28,6 +41,7 @@ def runs(
     found = door.list(
         status=status,
         exit_reason=exit_reason,
+        need=need,
         labels=pairs(labels, "--label"),
         limit=limit if as_json else page + 1,
     )
@@ -35,7 +49,7 @@ def runs(
         print_json([run.to_dict() for run in found])
         return
     if not found:
-        say(f"No {'such ' if status or exit_reason or labels else ''}runs in {door.store.location}.")
+        say(f"No {'such ' if status or exit_reason or need or labels else ''}runs in {door.store.location}.")
         return
     _print_table(found[:page])
     if len(found) > page:
@@ -80,14 +94,57 @@ def show(
         print_ending(screen, output, Commands(store))
 
 
-def stats(store: options.Store = None, as_json: options.Json = False) -> None:
-    """Count the runs by how they stand, and add up what they spent."""
-    totals = Runs(store).stats()
+def stats(
+    last: Annotated[
+        str | None, Option(metavar="AGE", help="Only the runs started in this time, such as 24h or 7d.")
+    ] = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Count the runs by how they stand, their failures by kind and source, and what they spent."""
+    totals = Runs(store).stats(age(last, "--last") if last else None)
     if as_json:
         print_json(totals.to_dict())
         return
-    say(f"{counted(totals.runs, 'run')} · {spent(totals.usage)}")
+    floor = "" if totals.usage == totals.known_usage else "at least "
+    say(f"{counted(totals.runs, 'run')} · {floor}{spent(totals.known_usage)}")
     unfinished = {status: count for status, count in totals.by_status.items() if status != Status.FINISHED}
-    labelled = {"degraded": totals.degraded, "need review": totals.needs_human_review}
-    for name, count in (totals.by_exit_reason | unfinished | labelled).items():
-        say(f"{count:>9,}  {name}")
+    _print_counts(totals.by_exit_reason | unfinished)
+    held_up = {_NEEDS[Need(need)]: count for need, count in totals.by_need.items()}
+    _print_counts({"degraded": totals.degraded} | held_up, "Of these")
+    if totals.failures:
+        _print_failures(totals.failures)
+
+
+def age(text: str, option: str) -> timedelta:
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip())):
+        raise ValidationError(f"{option} got {text!r}. Give a number and s, m, h, d or w, as in 30d.")
+    return timedelta(**{_UNITS[found[2]]: float(found[1])})
+
+
+def _print_counts(counts: dict[str, int], title: str = "") -> None:
+    if title and any(counts.values()):
+        say(f"\n{title}")
+    for name, count in counts.items():
+        if count:
+            say(f"{count:>9,}  {name}")
+
+
+def _print_failures(failures: list[FailureCount]) -> None:
+    shown = failures[:PAGE]
+    width = max(len("FAILURE"), *(len(each.kind) for each in shown))
+    say(f"\n{'FAILURE':{width}}  NOT RECOVERED  RECOVERED  OF")
+    for each in shown:
+        say(f"{each.kind:{width}}  {each.unrecovered:13,}  {each.recovered:9,}  {each.origin} {each.source}")
+    if failures[PAGE:]:
+        say("There are more. --json has them all.")
+
+
+def reindex(store: options.Store = None, as_json: options.Json = False) -> None:
+    """Make the index behind runs, stats and the dashboard anew from the journals."""
+    door = Runs(store)
+    door.reindex()
+    if as_json:
+        print_json({"runs": door.stats().runs})
+    else:
+        say(f"Indexed {counted(door.stats().runs, 'run')}.")

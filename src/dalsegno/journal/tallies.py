@@ -31,9 +31,12 @@ def of_run(run: RunState, output: EnsembleOutput, need: Need | None) -> dict[str
 
 
 def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]]:
-    for failure in run.failures:
-        source = (failure.source or "")[:_LONGEST_SOURCE]
-        yield "failure", failure.kind, "task", source, output.exit_reason is not ExitReason.ERROR
+    unsettled = {call.task_name for call in output.unsettled_calls}
+    for setback in run.setbacks:
+        task = run.tasks[setback.task]
+        has_failed = not task.draft and bool(task.last_failure or output.exit_reason)
+        recovered = not (has_failed or setback.task in unsettled)
+        yield "failure", setback.kind, setback.origin, setback.source[:_LONGEST_SOURCE], recovered
 
 
 def stats(totals: Sequence[tuple[int, str, int]], starts: Sequence[int]) -> Stats:

@@ -1,0 +1,51 @@
+"""The command that serves the dashboard."""
+
+import os
+import sys
+from contextlib import redirect_stdout, suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dalsegno.cli import options
+from dalsegno.cli.targets import load
+from dalsegno.cli.terminal import console, print_json, say, styled
+from dalsegno.cli.working import _logging
+from dalsegno.runs import Runs
+
+DEFAULT_PORT = 8347
+TOKEN_VARIABLE = "DALSEGNO_UI_TOKEN"
+
+
+def ui(
+    target: Annotated[
+        str | None, Argument(help="Also run a worker for this pipeline.", show_default=False)
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = DEFAULT_PORT,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Serve the dashboard, the review inbox and /metrics on 127.0.0.1."""
+    from dalsegno.dashboard import Dashboard
+    from dalsegno.workers import Worker
+
+    worker = Worker(load(target, store)) if target else None
+    if worker:
+        worker.ensemble.check()
+    runs = worker.ensemble.runs if worker else Runs(store)
+    runs.list(limit=1)  # a store that can't be read is better refused here than on every page
+    token = os.environ.get(TOKEN_VARIABLE) or None
+
+    with Dashboard(runs, port=port, token=token, worker=worker) as dashboard, suppress(KeyboardInterrupt):
+        # A token that outlives this process is kept out of whatever logs its output.
+        link = f"{dashboard.url}/?token=${TOKEN_VARIABLE}" if token else dashboard.link
+        console(stderr=True).print(styled(f"Serving {runs.store.location}. Ctrl-C stops it."), soft_wrap=True)
+        if as_json:
+            print_json({"link": link})
+        else:
+            say(link)
+        if worker:
+            with _logging(), redirect_stdout(sys.stderr):
+                worker.run()
+        else:
+            dashboard.wait()

@@ -1,0 +1,11 @@
+"""The operator's view in a browser, and metrics for Prometheus. It reads and acts through `Runs` alone."""
+
+from dalsegno.extras import require
+
+for _module in ("jinja2", "prometheus_client", "python_multipart", "starlette", "uvicorn"):
+    require(_module, extra="ui")
+
+from dalsegno.dashboard.app import create_app  # noqa: E402
+from dalsegno.dashboard.server import Dashboard  # noqa: E402
+
+__all__ = ["Dashboard", "create_app"]

@@ -1,0 +1,35 @@
+"""From a submitted form to a call of `Runs`."""
+
+from collections.abc import Mapping
+
+from dalsegno.errors import RunMismatchError, ValidationError
+from dalsegno.outputs import Action
+from dalsegno.runs import Runs
+from dalsegno.spec.review import Decision
+
+
+def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
+    action, text = form.get("action", ""), form.get("text", "")
+    match action:
+        case "approve" | "edit" | "revise" | "reject" | "stop":
+            runs.decide(f"{run_id}:{form.get('review', '')}", Decision(Action(action), text))
+        case "done" | "retry":
+            _check_unchanged(runs, run_id, form.get("seen", ""))
+            is_done = action == "done"
+            runs.settle(
+                run_id, done=is_done, retry=not is_done, result=text or None, call_id=form.get("call")
+            )
+        case "cancel":
+            runs.cancel(run_id)
+        case "resume":
+            runs.request_resume(run_id)
+        case _:
+            raise ValidationError(f"There is no action {action!r}. Reload the page, and try again.")
+
+
+def _check_unchanged(runs: Runs, run_id: str, seen: str) -> None:
+    """A call keeps its id when it is retried, so a form that is sent twice could settle the next attempt."""
+    if not (seen.isascii() and seen.isdigit() and len(seen) < 10):
+        raise ValidationError("The form is incomplete. Reload the page, and try again.")
+    if any(event.type == "call_started" for event in runs.events(run_id, after=int(seen))):
+        raise RunMismatchError("The run has made another call since you looked. Look again, then settle it.")

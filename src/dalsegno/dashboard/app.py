@@ -1,0 +1,38 @@
+"""The dashboard's routes, put together."""
+
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from dalsegno.dashboard.guard import Guard, check_token
+from dalsegno.dashboard.pages import Pages
+from dalsegno.failures import EnsembleError
+from dalsegno.runs import Runs
+from dalsegno.workers import Worker
+
+
+def create_app(runs: Runs, *, token: str, worker: Worker | None = None) -> Starlette:
+    """The dashboard as an ASGI application, for a server on a loopback address.
+
+    Args:
+        worker: It is woken after each action. Running it is up to the caller.
+    """
+    check_token(token)
+    pages = Pages(runs, worker)
+    return Starlette(
+        routes=[
+            Route("/", pages.overview),
+            Route("/reviews", pages.reviews),
+            Route("/runs", pages.runs),
+            Route("/run", pages.run),  # the id is in the query, since it may be any text, such as ".."
+            Route("/run", pages.act, methods=["POST"]),
+            Route("/metrics", pages.metrics),
+            Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
+        ],
+        middleware=[Middleware(Guard, token=token)],
+        exception_handlers={EnsembleError: pages.problem, HTTPException: pages.problem},
+    )
