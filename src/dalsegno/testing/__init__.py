@@ -1,17 +1,58 @@
-"""Test a pipeline with no provider, no key and no waiting."""
+"""Test a pipeline with no provider, no key and no waiting.
 
-from dalsegno.testing.clock import FakeClock
-from dalsegno.testing.model import ScriptedModel
-from dalsegno.testing.script import Step, call, http, truncated
-from dalsegno.testing.server import ReceivedRequest, ScriptedServer
+Names load on first use, because pytest imports this package at every start to reach the plugin.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dalsegno.testing.clock import FakeClock
+    from dalsegno.testing.drills.report import DrillReport, Verdict
+    from dalsegno.testing.drills.trials import adrill, drill
+    from dalsegno.testing.model import ScriptedModel
+    from dalsegno.testing.sandbox import RealModelError, Sandbox
+    from dalsegno.testing.script import Step, call, http, truncated
+    from dalsegno.testing.server import ReceivedRequest, ScriptedServer
+    from dalsegno.testing.swapping import swap
 
 __all__ = [
+    "DrillReport",
     "FakeClock",
+    "RealModelError",
     "ReceivedRequest",
+    "Sandbox",
     "ScriptedModel",
     "ScriptedServer",
     "Step",
+    "Verdict",
+    "adrill",
     "call",
+    "drill",
     "http",
+    "swap",
     "truncated",
 ]
+
+_HOMES = {
+    "clock": ("FakeClock",),
+    "drills.report": ("DrillReport", "Verdict"),
+    "drills.trials": ("adrill", "drill"),
+    "model": ("ScriptedModel",),
+    "sandbox": ("RealModelError", "Sandbox"),
+    "script": ("Step", "call", "http", "truncated"),
+    "server": ("ReceivedRequest", "ScriptedServer"),
+    "swapping": ("swap",),
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

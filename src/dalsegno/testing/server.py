@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from dalsegno.failures import Failure, Kind, classify
 from dalsegno.models import AnthropicModel, OpenAIModel, Reply
@@ -23,6 +24,13 @@ from dalsegno.testing.script import HttpReply, Responder, Script, Step
 from dalsegno.testing.wire import BrokenRuleError, Wire
 
 _WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/v1/messages": MessagesWire()}
+
+_addresses: set[str] = set()
+
+
+def is_scripted(url: str) -> bool:
+    """Whether a `ScriptedServer` of this process has had this host and port. It may have stopped since."""
+    return urlsplit(url).netloc.replace("localhost:", "127.0.0.1:") in _addresses
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class ScriptedServer:
 
     def __enter__(self) -> Self:
         self._listener = _Listener(self._answer)
+        _addresses.add(self.url.removeprefix("http://"))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

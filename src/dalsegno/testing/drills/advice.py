@@ -1,0 +1,109 @@
+"""What to change, read off the trials. Each rule speaks only where a trial went badly for its reason."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import BudgetExceededError, OutcomeUnknownError
+from dalsegno.models import Model
+from dalsegno.spec.agent import Agent
+from dalsegno.testing.drills.faults import FAULTS
+from dalsegno.testing.drills.report import Trial, Verdict, listed
+
+_BLIPS = ("rate_limit", "connection")
+_UNKNOWN = (OutcomeUnknownError.__name__, "crash")
+
+
+def advise(ensemble: Ensemble, trials: Sequence[Trial]) -> list[str]:
+    """Gravest first. Models and tools that need the same change share one piece of advice."""
+    names: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for rule in _RULES:
+        for trial in trials:
+            for advice in rule(ensemble, trial):
+                names[advice][f"{'agent' if trial.kind == 'model' else trial.kind} {trial.name}"] = None
+    return [f"{listed(list(each))}: {advice}" for advice, each in names.items()]
+
+
+def _unknown_outcomes(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
+    if trial.verdict is Verdict.NEEDS_A_PERSON and trial.kind != "model" and trial.stopped_by in _UNKNOWN:
+        yield (
+            "not declared idempotent, so a call that gets no clear answer waits for a person to settle it. "
+            "If it only reads, or can pass on ctx.idempotency_key, use @tool(idempotent=True)."
+        )
+
+
+def _limits(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
+    if trial.stopped_by == BudgetExceededError.__name__:
+        yield "failed attempts use up the budget, and a resume does not renew it. Leave room for retries."
+    elif trial.stopped_by == "deadline":
+        yield "a hang or a wait outlasts the run's deadline. Shorten the timeout, or extend the deadline."
+
+
+def _lasting_faults(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
+    if not FAULTS[trial.fault].lasts or trial.verdict is Verdict.RECOVERED:
+        return
+    if trial.kind == "model":
+        yield from _without_a_model(_agent(ensemble, trial), trial)
+    elif _has(trial, "give_up") and not _has(trial, "task_fallback"):
+        if trial.stopped_by:
+            yield "while it is down, the run stops. To go on, give it a fallback or make its task optional."
+        elif _has(trial, "failed"):
+            yield "while it is down, the model goes on without it. If anything can stand in, add a fallback."
+
+
+def _without_a_model(agent: Agent, trial: Trial) -> Iterator[str]:
+    if _has(trial, "fall_back"):
+        if len({_provider(model) for model in agent.models}) == 1:
+            yield "the fallback shares its provider and key, so both may fail together. Add one elsewhere."
+    elif _has(trial, "give_up"):
+        outcome = "stops the run" if trial.stopped_by else "loses the task's own answer"
+        if len(agent.models) == 1:
+            yield f"no fallback model, so a provider that is down {outcome}. Add fallback_models=[...]."
+        else:
+            yield "the fallback models are never tried. Use a Recovery with fall_back=True."
+
+
+def _blips(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
+    if trial.fault not in _BLIPS or trial.verdict is Verdict.RECOVERED or _has(trial, "retry"):
+        return
+    if not (_has(trial, "give_up") or _has(trial, "fall_back")):
+        return
+    if trial.kind != "model" and not _is_idempotent(ensemble, trial):
+        yield (
+            "a rate limit or a refused connection is not retried, since the call has a side effect. "
+            'Where nothing can have happened, raise Failure("rate_limit", ...) or Failure("connection", ...).'
+        )
+    else:
+        yield "a passing fault is not retried. Give its Recovery more attempts, or its task more time."
+
+
+def _has(trial: Trial, move: str) -> bool:
+    return any(step.startswith(f"{move}:") for step in trial.recovery_path)
+
+
+def _agent(ensemble: Ensemble, trial: Trial) -> Agent:
+    own = ensemble.plan.steps[trial.task].player
+    return next(p.agent for p in (own, *ensemble.plan.players) if p and p.agent.role == trial.name)
+
+
+def _is_idempotent(ensemble: Ensemble, trial: Trial) -> bool:
+    step = ensemble.plan.steps[trial.task]
+    if step.handler:
+        return step.handler.idempotent
+    players = (step.player, *ensemble.plan.players)
+    return next(p.tools[trial.name] for p in players if p and trial.name in p.tools).idempotent
+
+
+def _provider(model: Model) -> object:
+    match model.endpoint:
+        case (url, _, key):
+            return url, key
+    return id(model)
+
+
+_RULES: tuple[Callable[[Ensemble, Trial], Iterator[str]], ...] = (
+    _unknown_outcomes,
+    _limits,
+    _lasting_faults,
+    _blips,
+)

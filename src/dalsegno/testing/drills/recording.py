@@ -1,0 +1,164 @@
+"""From a run's journal to the calls that stand-ins will play.
+
+A recording keeps the way that worked. Failed attempts, answers that were sent back, and calls that never
+ran are left out, so that a trial's own fault is the only one in it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dalsegno.engine.changes import check_pipeline
+from dalsegno.journal import facts
+from dalsegno.journal.codec import Row, decode
+from dalsegno.journal.fold import apply
+from dalsegno.journal.state import Call, Phase, RunState
+from dalsegno.outputs import Usage
+from dalsegno.spec.plan import Plan, Player, Step
+
+PLACEHOLDER = "(no recording)"
+
+StepKind = Literal["model", "tool", "handler"]
+
+
+@dataclass(frozen=True)
+class Performer:
+    """Who takes a step: an agent's model, by the agent's role, or a tool or a handler, by its name."""
+
+    task: str
+    kind: StepKind
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Take:
+    """One recorded step. `number` counts its performer's steps from 1, and `cue` is unique in the run."""
+
+    performer: Performer
+    number: int
+    cue: str
+    result: Any
+    seconds: float
+    usage: Usage = field(default_factory=Usage)
+    calls: list[tuple[str, str]] = field(default_factory=list)  # a model's: each tool's name and cue
+
+
+@dataclass
+class Recording:
+    """The steps of one run, fitted to the pipeline as it is now.
+
+    Attributes:
+        scripts: What to play for each cue: a conversation's turns, or a function's one result.
+        cues: The cue with which each task that has a recording opens.
+        servers: By task, the names of the models and fallbacks that have really answered.
+        notes: Where the recording and the pipeline fall short of each other.
+    """
+
+    run_id: str
+    takes: list[Take] = field(default_factory=list)
+    scripts: dict[str, list[Take]] = field(default_factory=dict)
+    cues: dict[str, str] = field(default_factory=dict)
+    servers: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    notes: list[str] = field(default_factory=list)
+
+
+def recording_of(run_id: str, rows: Sequence[Row], plan: Plan) -> Recording:
+    reader = _Reader(run_id, rows)
+    check_pipeline(reader.run, plan)
+    for step in plan.steps.values():
+        reader.read_task(step)
+    return reader.recording
+
+
+class _Reader:
+    def __init__(self, run_id: str, rows: Sequence[Row]) -> None:
+        self.run, self.recording = RunState(run_id), Recording(run_id)
+        self._turns: defaultdict[str, list[tuple[facts.ModelReplied, list[Call]]]] = defaultdict(list)
+        self._seconds: dict[str, float] = {}
+        self._counts: defaultdict[Performer, int] = defaultdict(int)
+        for row in rows:
+            fact = decode(run_id, row)
+            apply(self.run, fact, row.at)
+            if isinstance(fact, facts.ModelReplied):
+                calls = self.run.tasks[fact.task].conversations[fact.scope].calls
+                self._turns[fact.task].append((fact, calls))
+            elif isinstance(fact, facts.CallFinished):
+                self._seconds[fact.call] = fact.seconds
+            elif isinstance(fact, facts.TaskReset):
+                self._turns.pop(fact.task, None)
+
+    def read_task(self, step: Step) -> None:
+        if reason := self._why_unplayable(step):
+            self.recording.notes.append(f"Task {step.name!r} was not drilled: {reason}.")
+            return
+        task = self.run.tasks[step.name]
+        cue = self.recording.cues[step.name] = f"task-{len(self.recording.cues)}"
+        if task.fallback_call and task.fallback_call.result:
+            self.recording.servers[step.name].add(task.fallback_call.tool)
+        if step.player:
+            self._read_conversation(step.name, step.player, facts.ROOT, cue)
+        elif step.handler and task.handler_call:
+            self._read_call(Performer(step.name, "handler", step.handler.name), task.handler_call, cue)
+
+    def _why_unplayable(self, step: Step) -> str | None:
+        task = self.run.tasks[step.name]
+        if task.started is None:
+            return "the run did not have it"
+        if (task.started.agent_role is None) != (step.player is None):
+            return "it has changed between an agent and a handler"
+        has_worked = self._turns[step.name] or any(call.result for call in task.calls)
+        if task.phase in (Phase.SKIPPED, Phase.DECLINED) and not has_worked:
+            return "it was skipped" if task.phase is Phase.SKIPPED else "a reviewer declined it"
+        return None
+
+    def _read_conversation(self, task: str, player: Player, scope: str, cue: str) -> None:
+        performer = Performer(task, "model", player.agent.role)
+        turns = [(reply, calls) for reply, calls in self._turns[task] if reply.scope == scope]
+        self.recording.servers[task].update(reply.model for reply, _ in turns)
+        for reply, calls in turns:
+            if made := list(self._made(calls, player)):
+                take = self._add(performer, cue, reply.text, reply.seconds, reply.usage)
+                for name, call in made:
+                    take.calls.append((name, call.id))
+                    if name in player.delegates:
+                        self._read_conversation(task, player.delegates[name], call.id, call.id)
+                    else:
+                        self._read_call(Performer(task, "tool", name), call, call.id)
+        if turns and not (answer := turns[-1][0]).tool_calls:
+            self._add(performer, cue, answer.text, answer.seconds, answer.usage)
+        else:
+            self._add_placeholder(performer, cue)
+
+    def _made(self, calls: list[Call], player: Player) -> Iterator[tuple[str, Call]]:
+        """The calls that really ran, and that the agent could still make."""
+        for call in calls:
+            has_run = call.result or call.attempts or call.id in self.run.tasks[call.task].conversations
+            if not (call.request and has_run):
+                continue
+            if (name := call.request.name) in player.tools or name in player.delegates:
+                yield name, call
+            else:
+                self.recording.notes.append(f"Calls of {name} were left out: the agent no longer has it.")
+
+    def _read_call(self, performer: Performer, call: Call, cue: str) -> None:
+        if call.result is None:
+            self._add_placeholder(performer, cue)
+            return
+        self.recording.servers[call.task].add(call.fallback or call.tool)
+        self._add(performer, cue, call.result.value, self._seconds.get(call.id, 0), Usage())
+
+    def _add_placeholder(self, performer: Performer, cue: str) -> None:
+        self._add(performer, cue, PLACEHOLDER, 0, Usage())
+        self.recording.notes.append(
+            f"In task {performer.task!r}, {performer.name} failed in the run. A placeholder is its result."
+        )
+
+    def _add(self, performer: Performer, cue: str, result: Any, seconds: float, usage: Usage) -> Take:
+        self._counts[performer] += 1
+        take = Take(performer, self._counts[performer], cue, result, seconds, usage)
+        self.recording.takes.append(take)
+        self.recording.scripts.setdefault(cue, []).append(take)
+        return take

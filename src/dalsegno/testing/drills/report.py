@@ -1,0 +1,84 @@
+"""What a drill found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dalsegno.outputs import Record
+from dalsegno.testing.drills.recording import StepKind
+
+
+class Verdict(StrEnum):
+    """How a run comes out of a fault, from best to worst."""
+
+    RECOVERED = "recovered"  # it completes as if nothing had happened
+    DEGRADED = "degraded"  # it completes, labelled degraded
+    STOPS_RESUMABLY = "stops_resumably"  # it stops, and a resume completes it once the fault has passed
+    NEEDS_A_PERSON = "needs_a_person"  # a resume is not enough
+
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Record):
+    """One fault at one step.
+
+    Attributes:
+        name: The tool or the handler or, for a model's step, the agent's role.
+        number: Which of its steps in this task, from 1.
+        stopped_by: The error's class name, "crash" or "deadline". `None` if the run completed.
+        recovery_path: What the engine did about the fault, up to the run's first ending.
+        assumed: What had to be made up to reach the verdict.
+    """
+
+    task: str
+    kind: StepKind
+    name: str
+    number: int
+    fault: str
+    verdict: Verdict
+    stopped_by: str | None
+    recovery_path: list[str]
+    assumed: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrillReport(Record):
+    """Every trial of a drill, and what follows from them.
+
+    Attributes:
+        steps: How many calls of models, tools and handlers the recording has.
+        notes: What was not drilled, or not as it was recorded.
+    """
+
+    pipeline: str
+    run_id: str
+    steps: int
+    trials: list[Trial]
+    advice: list[str]
+    notes: list[str]
+
+    @property
+    def worst(self) -> Verdict:
+        verdicts = (trial.verdict for trial in self.trials)
+        return max(verdicts, key=lambda verdict: verdict.rank, default=Verdict.RECOVERED)
+
+    @property
+    def assumed(self) -> list[str]:
+        return list(dict.fromkeys(each for trial in self.trials for each in trial.assumed))
+
+    def at_least(self, verdict: Verdict | str) -> list[Trial]:
+        """The trials that came out this badly, or worse."""
+        return [trial for trial in self.trials if trial.verdict.rank >= Verdict(verdict).rank]
+
+    def to_dict(self) -> dict[str, object]:
+        return {**super().to_dict(), "worst": self.worst.value, "assumed": self.assumed}
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

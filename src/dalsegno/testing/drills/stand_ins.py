@@ -1,0 +1,183 @@
+"""A twin of the pipeline that has its shape and its policies, and none of its code.
+
+The twin is built from nothing, not copied, so whatever is not named here can't be called: guardrails,
+conditions, validators, reviews, undos, listeners and deps.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dalsegno.engine.meters import Stopwatch
+from dalsegno.engine.signals import Ended
+from dalsegno.ensemble import Ensemble
+from dalsegno.journal import endings
+from dalsegno.journal.codec import Row
+from dalsegno.journal.sqlite import MEMORY
+from dalsegno.models import Model, Reply, Request, ToolCall
+from dalsegno.recovery.clock import current_clock, seconds
+from dalsegno.recovery.threads import Overdue
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.budget import Budget
+from dalsegno.spec.plan import Player, Step
+from dalsegno.spec.task import Task
+from dalsegno.spec.tools import AnyTool, Tool
+from dalsegno.testing.drills.faults import Crash, Fault
+from dalsegno.testing.drills.recording import PLACEHOLDER, Recording, Take
+from dalsegno.testing.drills.stores import ScratchStore
+from dalsegno.testing.model import ScriptedModel
+
+_INSTANT = 1e-6  # seconds; enough to be past a limit, whatever the rounding
+
+
+@dataclass
+class Scene:
+    """One trial as the stand-ins see it: what is to go wrong, and what they had to make up."""
+
+    target: Take | None = None
+    fault: Fault | None = None
+    store: ScratchStore = field(default_factory=ScratchStore)
+    has_struck: bool = False
+    began: dict[str, float] = field(default_factory=dict)  # by task, on a clock that starts at 0
+    rows_at_crash: list[Row] = field(default_factory=list)
+    assumed: dict[str, None] = field(default_factory=dict)
+
+    def trouble(self, take: Take) -> BaseException | None:
+        """What the first choice of model or tool raises at this step."""
+        if not (self.fault and self.target):
+            return None
+        is_due = take is self.target
+        if self.has_struck:
+            is_due = self.fault.lasts and take.performer == self.target.performer
+        make = self.fault.in_model if take.performer.kind == "model" else self.fault.in_tool
+        if not (is_due and make):
+            return None
+        self.has_struck = True
+        if isinstance(error := make(), Crash):
+            self.rows_at_crash = list(self.store.rows)
+        return error
+
+
+class Twin:
+    """The stand-ins of one pipeline. They play whichever `scene` is set."""
+
+    def __init__(self, original: Ensemble, recording: Recording) -> None:
+        self.scene = Scene()
+        self.recording = recording
+        self._agents: dict[Player, Agent] = {}
+        self._building: set[Player] = set()
+        steps = [step for step in original.plan.steps.values() if step.name in recording.cues]
+        self.ensemble = Ensemble(
+            [self._task(step) for step in steps],
+            name=original.name,
+            workflow=original.workflow,
+            max_concurrency=original.max_concurrency,
+            keep_going=original.keep_going,
+            recovery=original.recovery,
+            budget=original.budget,
+            store=MEMORY,
+        )
+
+    async def play(self, take: Take, name: str, timeout: float, *, is_fallback: bool) -> None:
+        """Take as long as the step did, or raise the scene's fault."""
+        task = take.performer.task
+        self.scene.began.setdefault(task, current_clock().now())
+        if is_fallback:
+            self._vouch_for(task, name)
+        elif error := self.scene.trouble(take):
+            if isinstance(error, Overdue):
+                await self._hang(task, timeout)
+            raise error
+        await current_clock().sleep(take.seconds)
+
+    async def _hang(self, task: str, timeout: float) -> None:
+        """Wait for the first limit that would end a hang. The engine's own timers run on real time."""
+        clock, budget = current_clock(), self.ensemble.budget or Budget()
+        deadline = Stopwatch(budget.deadline).limit - clock.now()
+        task_limit = Stopwatch(self.ensemble.plan.steps[task].task.timeout).limit
+        wait = min(timeout, deadline, self.scene.began[task] + task_limit - clock.now())
+        await clock.sleep(wait + _INSTANT)
+        if wait == deadline:
+            raise Ended(endings.out_of_time)
+
+    def _vouch_for(self, task: str, fallback: str) -> None:
+        if fallback not in self.recording.servers[task]:
+            self.scene.assumed[f"The fallback {fallback} works. It has no recording."] = None
+
+    def _task(self, step: Step) -> Task:
+        cue = self.recording.cues[step.name]
+        return Task(
+            cue,
+            name=step.name,
+            agent=self._agent(step.player) if step.player else None,
+            handler=step.handler and self._tool(step.handler.chain, cue),
+            context=[name for name in step.after if name in self.recording.cues],
+            fallback=step.fallback and self._task_fallback(step.name, step.fallback),
+            optional=step.task.optional,
+            timeout=step.task.timeout,
+        )
+
+    def _agent(self, player: Player) -> Agent | str:
+        agent = player.agent
+        if player in self._building:  # delegates that name each other
+            return agent.role
+        if player not in self._agents:
+            self._building.add(player)
+            model, *fallbacks = (_StandInModel(self, each, n > 0) for n, each in enumerate(agent.models))
+            self._agents[player] = Agent(
+                agent.role,
+                model=model,
+                fallback_models=fallbacks,
+                tools=[self._tool(each.chain) for each in player.tools.values()],
+                delegates=[self._agent(each) for each in player.delegates.values()],
+                max_iterations=max(agent.max_iterations, len(self.recording.takes)),  # resumes renewed it
+                recovery=agent.recovery,
+            )
+            self._building.remove(player)
+        return self._agents[player]
+
+    def _tool(self, chain: Sequence[AnyTool], cue: str = "", *, is_fallback: bool = False) -> AnyTool:
+        """Its parameter is named as a delegate's is, so that a model passes every cue the same way."""
+        tool, *rest = chain
+
+        async def stand_in(task: str = cue) -> Any:
+            (take,) = self.recording.scripts[task]
+            await self.play(take, tool.name, seconds(tool.timeout), is_fallback=is_fallback)
+            return take.result
+
+        return _like(tool, stand_in, self._tool(rest, cue, is_fallback=True) if rest else None)
+
+    def _task_fallback(self, task: str, fallback: AnyTool) -> AnyTool:
+        async def stand_in() -> str:
+            self._vouch_for(task, fallback.name)
+            return PLACEHOLDER
+
+        return _like(fallback, stand_in, None)
+
+
+def _like(tool: AnyTool, function: Callable[..., Awaitable[Any]], fallback: AnyTool | None) -> AnyTool:
+    """The timeout is not copied: it would run on real time, and `Twin.play` acts it out."""
+    return Tool(
+        function, name=tool.name, idempotent=tool.idempotent, fallback=fallback, recovery=tool.recovery
+    )
+
+
+class _StandInModel(ScriptedModel):
+    """Finds its place from the request alone, so it plays on correctly after a fallback or a resume."""
+
+    def __init__(self, twin: Twin, original: Model, is_fallback: bool) -> None:
+        super().__init__(name=original.name)
+        self._twin, self._is_fallback, self._timeout = twin, is_fallback, original.timeout
+
+    @property
+    def endpoint(self) -> int:
+        return id(self)
+
+    async def complete(self, request: Request) -> Reply:
+        cue = request.messages[0].text.partition("\n")[0]
+        turn = sum(message.role == "assistant" for message in request.messages)
+        take = self._twin.recording.scripts[cue][turn]
+        await self._twin.play(take, self.name, self._timeout, is_fallback=self._is_fallback)
+        calls = tuple(ToolCall(cue, name, json.dumps({"task": cue})) for name, cue in take.calls)
+        return Reply(take.result, calls, take.usage)

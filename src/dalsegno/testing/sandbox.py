@@ -1,0 +1,107 @@
+"""Keep a test away from production's stores and from real models, in every thread of the process."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+from unittest.mock import patch
+
+from dalsegno.engine.conductor import Conductor
+from dalsegno.journal.locations import StoreHandle
+from dalsegno.journal.sqlite import MEMORY, SQLiteStore
+from dalsegno.journal.store import Store
+from dalsegno.models import Model, Reply, Request
+from dalsegno.models.adapter import Adapter
+from dalsegno.recovery import clock
+from dalsegno.runs import Runs
+from dalsegno.testing.clock import FakeClock
+from dalsegno.testing.model import ScriptedModel
+from dalsegno.testing.server import is_scripted
+
+
+class RealModelError(AssertionError):
+    """A test was about to use a model that may be real."""
+
+
+class Sandbox:
+    """What the `dalsegno_sandbox` fixture gives. Without pytest, write `with Sandbox(folder):`.
+
+    It changes the whole process while it lasts, since a test's threads don't inherit its context.
+
+    Attributes:
+        clock: The clock of every run. Breakers belong to a clock, so they start fresh.
+        store: The file that stands in for every store but ":memory:". Child processes get it as
+            `$DALSEGNO_STORE`.
+        runs: The runs in that store.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.clock = FakeClock()
+        self.store = Path(folder).resolve() / "runs.db"
+        self.runs = Runs(self.store)
+        self._allowed: list[object] = []
+        self._changes = ExitStack()
+
+    def allow(self, *models: object) -> None:
+        """Let these models through, given as objects or by name: a fake of your own, or a local server."""
+        self._allowed += models
+
+    def __enter__(self) -> Self:
+        self._changes.enter_context(self.clock)
+        self._changes.enter_context(patch.object(clock, "_REAL", self.clock))
+        self._redirect_stores()
+        self._guard_models()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._changes.close()
+
+    def _redirect_stores(self) -> None:
+        original, temporary = StoreHandle.get, SQLiteStore(self.store)
+
+        def get(handle: StoreHandle) -> Store:
+            given = handle._location
+            is_private = (given.location if isinstance(given, Store) else given) == MEMORY
+            return original(handle) if is_private else temporary
+
+        self._changes.enter_context(patch.object(StoreHandle, "get", get))
+        self._changes.callback(_set_default_store, os.environ.get("DALSEGNO_STORE"))
+        _set_default_store(str(self.store))
+
+    def _guard_models(self) -> None:
+        """A run is refused before its first step. An adapter that is used outside one, at its request."""
+        original_check, original_complete = Conductor.check_models, Adapter.complete
+
+        def check_models(conductor: Conductor) -> None:
+            self._refuse_real(*conductor.plan.models)
+            original_check(conductor)
+
+        async def complete(model: Adapter, request: Request) -> Reply:
+            self._refuse_real(model)
+            return await original_complete(model, request)
+
+        self._changes.enter_context(patch.object(Conductor, "check_models", check_models))
+        self._changes.enter_context(patch.object(Adapter, "complete", complete))
+
+    def _refuse_real(self, *models: Model) -> None:
+        if real := list(dict.fromkeys(model.name for model in models if not self._permits(model))):
+            raise RealModelError(
+                f"This test would use {' and '.join(real)}, which may be real. Run "
+                f"swap(ensemble, model=ScriptedModel(...)), or call the sandbox's allow({real[0]!r})."
+            )
+
+    def _permits(self, model: Model) -> bool:
+        given = getattr(model, "chat_model", model)  # a LangChain model, as the user knows it
+        if isinstance(model, ScriptedModel) or any(x is given or x == model.name for x in self._allowed):
+            return True
+        match model.endpoint:
+            case (str(url), _, _):  # loopback alone proves nothing: a local proxy may pass requests on
+                return is_scripted(url)
+        return False
+
+
+def _set_default_store(location: str | None) -> None:
+    if location is None:
+        os.environ.pop("DALSEGNO_STORE", None)
+    else:
+        os.environ["DALSEGNO_STORE"] = location
