@@ -49,6 +49,7 @@ def commonest_error(service: str) -> Findings | None:
 def publish(ctx: Context, report: Path) -> str:
     """A side effect: run twice, it would add the incident to the report twice."""
     findings: Findings = ctx.outputs["triage"].parsed
+    report.parent.mkdir(parents=True, exist_ok=True)
     with report.open("a", encoding="utf-8") as file:
         file.write(f"# Incident in {findings.service}\n\n{ctx.outputs['summary'].raw}\n\n")
         file.write(f"## Announcement\n\n{ctx.outputs['announcement'].raw}\n")

@@ -1,94 +1,22 @@
-"""LLM agent pipelines that expect to fail."""
+"""LLM agent pipelines that expect to fail.
 
-from dalsegno.ensemble import Ensemble
-from dalsegno.errors import (
-    AgentExecutionError,
-    BudgetExceededError,
-    ConstraintViolationError,
-    GuardrailViolationError,
-    MaxIterationsExceededError,
-    OutcomeUnknownError,
-    OutputParsingError,
-    ParallelExecutionError,
-    PromptTemplateError,
-    ReviewClosedError,
-    ReviewTimeoutError,
-    RunBusyError,
-    RunMismatchError,
-    RunNotFoundError,
-    StoreError,
-    TaskExecutionError,
-    ToolExecutionError,
-    ValidationError,
-)
-from dalsegno.failures import Category, EnsembleError, Failure, Kind, classify, classify_response, redact
-from dalsegno.outputs import (
-    EnsembleOutput,
-    Event,
-    ExitReason,
-    ReviewRequest,
-    RollbackOutput,
-    RunSummary,
-    Status,
-    TaskOutput,
-    Usage,
-)
-from dalsegno.recovery import Outcome, Recovery
-from dalsegno.runs import Runs
-from dalsegno.spec.agent import Agent
-from dalsegno.spec.budget import Budget
-from dalsegno.spec.context import Context
-from dalsegno.spec.review import Decision, Review
-from dalsegno.spec.task import Constraints, Task
-from dalsegno.spec.tools import Tool, ask_human, tool
+The names are listed in `dalsegno.api`. They load on first use, because pytest imports this package at every
+start to reach the plugin.
+"""
 
-__all__ = [
-    "Agent",
-    "AgentExecutionError",
-    "Budget",
-    "BudgetExceededError",
-    "Category",
-    "ConstraintViolationError",
-    "Constraints",
-    "Context",
-    "Decision",
-    "Ensemble",
-    "EnsembleError",
-    "EnsembleOutput",
-    "Event",
-    "ExitReason",
-    "Failure",
-    "GuardrailViolationError",
-    "Kind",
-    "MaxIterationsExceededError",
-    "Outcome",
-    "OutcomeUnknownError",
-    "OutputParsingError",
-    "ParallelExecutionError",
-    "PromptTemplateError",
-    "Recovery",
-    "Review",
-    "ReviewClosedError",
-    "ReviewRequest",
-    "ReviewTimeoutError",
-    "RollbackOutput",
-    "RunBusyError",
-    "RunMismatchError",
-    "RunNotFoundError",
-    "RunSummary",
-    "Runs",
-    "Status",
-    "StoreError",
-    "Task",
-    "TaskExecutionError",
-    "TaskOutput",
-    "Tool",
-    "ToolExecutionError",
-    "Usage",
-    "ValidationError",
-    "ask_human",
-    "classify",
-    "classify_response",
-    "redact",
-    "tool",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dalsegno.api import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("dalsegno.api")
+            if name == "__all__" or name in api.__all__:
+                return getattr(api, name)
+        raise AttributeError(f"module 'dalsegno' has no attribute {name!r}")
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -41,7 +41,8 @@ class Ensemble:
         keep_going: After a failure, still start the tasks that don't depend on it.
         reviewer: Decides at review gates. Without one, or if it returns `None`, the run parks.
         listeners: Called with each `Event`, which holds no prompt, argument or output.
-        store: A path or ":memory:". By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
+        store: A path, ":memory:" or a postgresql:// URL. By default `$DALSEGNO_STORE`, else
+            `.dalsegno/runs.db`.
         deps: Makes the `deps` of each run that is given none, as in the command.
     """
 

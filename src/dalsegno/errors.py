@@ -97,7 +97,7 @@ class TaskExecutionError(EnsembleError):
 
     @property
     def completed_outputs(self) -> list[TaskOutput]:
-        return self.output.completed_outputs
+        return self.output.completed_outputs if self.run_id else []
 
     @property
     def cause(self) -> str:

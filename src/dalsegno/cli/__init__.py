@@ -10,7 +10,7 @@ from typing import Any
 from rich.panel import Panel
 from typer import Exit, Typer
 
-from dalsegno.cli import deciding, locate, looking, running
+from dalsegno.cli import deciding, drill, locate, looking, running, ui, working
 from dalsegno.cli.terminal import console, print_json, styled
 from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
 from dalsegno.failures import EnsembleError
@@ -61,9 +61,10 @@ def _add(group: str, *commands: Callable[..., None]) -> None:
         app.command(rich_help_panel=group)(_explained(command))
 
 
-_add("Run", running.run, running.check, running.resume, running.rollback)
-_add("Look", looking.runs, looking.show, looking.stats)
-_add("Decide", deciding.review, deciding.settle, deciding.cancel, deciding.prune)
+_add("Run", running.run, running.check, running.resume, running.rollback, drill.drill)
+_add("Look", looking.runs, looking.show, looking.stats, ui.ui, looking.reindex)
+_add("Decide", deciding.review, deciding.settle, deciding.prune)
+_add("Background", working.submit, working.worker, working.cancel)
 _add("More", locate.locate)
 
 

@@ -1,20 +1,17 @@
-"""The commands that change runs without the pipeline's code: review, settle, cancel and prune."""
+"""The commands that change runs without the pipeline's code: review, settle and prune."""
 
-import re
-from datetime import timedelta
 from typing import Annotated
 
 from typer import Option
 
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
+from dalsegno.cli.looking import age
 from dalsegno.cli.terminal import counted, print_json, say
 from dalsegno.errors import ReviewClosedError, ValidationError
-from dalsegno.outputs import Action, EnsembleOutput, Status
+from dalsegno.outputs import Action, EnsembleOutput
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def review(
@@ -74,24 +71,6 @@ def settle(
     _report(f"Settled as {'done' if done else 'to be retried'}.", door.get(run_id), store, as_json)
 
 
-def cancel(
-    run: options.RunId, by: options.By = None, store: options.Store = None, as_json: options.Json = False
-) -> None:
-    """End a run early. It stays resumable."""
-    door = Runs(store)
-    before = door.get(door.find(run))
-    after = door.cancel(before.run_id, by=by)
-    if before.status is Status.FINISHED:
-        _report(f"It had already ended: {before.exit_reason}.", after, store, as_json)
-    else:
-        _report(
-            "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled.",
-            after,
-            store,
-            as_json,
-        )
-
-
 def prune(
     older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d, 12h or 2w.", show_default=False)],
     resumable: Annotated[bool, Option("--resumable", help="Also runs that could still go on.")] = False,
@@ -100,14 +79,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Delete completed and rolled-back runs that are old enough."""
-    age = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", older_than.strip())
-    if not age:
-        raise ValidationError(
-            f"--older-than got {older_than!r}. Give a number and s, m, h, d or w, as in 30d."
-        )
-    pruned = Runs(store).prune(
-        timedelta(**{_UNITS[age[2]]: float(age[1])}), resumable=resumable, dry_run=dry_run
-    )
+    pruned = Runs(store).prune(age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
     if as_json:
         print_json(pruned)
     else:

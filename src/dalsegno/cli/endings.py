@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dalsegno.cli.terminal import counted, preview, spent, standing, styled
+from dalsegno.journal.locations import printable
 from dalsegno.journal.state import as_text
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status
 
@@ -35,7 +36,7 @@ class Commands:
     goes_on_with: str = "resume"
 
     def line(self, *words: str) -> str:
-        return shlex.join(["dalsegno", *words, *(["--store", self.store] if self.store else [])])
+        return shlex.join(["dalsegno", *words, *(["--store", printable(self.store)] if self.store else [])])
 
     def next_for(self, run: EnsembleOutput) -> list[str]:
         if run.is_complete or run.status is Status.RUNNING:

@@ -9,7 +9,7 @@ RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or a unique pre
 Store = Annotated[
     str | None,
     Option(
-        "--store", metavar="PATH", help="The journal; by default $DALSEGNO_STORE, else .dalsegno/runs.db."
+        "--store", metavar="PATH|URL", help="The journal; by default $DALSEGNO_STORE, else .dalsegno/runs.db."
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]

@@ -58,6 +58,7 @@ class AgentLoop:
                 await self._job.record(await self._answer(call))
             if self.talk.calls:
                 await self._take_stock()
+        self._last_round = None
         return self.talk.answer
 
     async def tell(self, purpose: Purpose, text: str, failure: Failure | None = None) -> None:

@@ -49,13 +49,3 @@ class JournaledLadder(Ladder[T]):
                 seconds=made.seconds if made else 0,
             )
         )
-
-    def account(self) -> str:
-        """The last failure of each model or tool that was tried, in order."""
-        by_source: dict[str | None, list[Failure]] = {}
-        for failure in self.failures:
-            by_source.setdefault(failure.source, []).append(failure)
-        return "\nThen ".join(
-            f"{each[-1]}" + (f" [{len(each)} attempts]" if len(each) > 1 else "")
-            for each in by_source.values()
-        )

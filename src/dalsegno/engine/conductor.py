@@ -133,7 +133,7 @@ class Conductor:
         if run.ending and run.ending.exit_reason is ExitReason.COMPLETED and not redo.from_task:
             return []
         self.plan.check_inputs(run.start.inputs)
-        return [RunResumed(tasks=tasks, owner=owner or ""), *changes]
+        return [RunResumed(pipeline=self.plan.name, tasks=tasks, owner=owner or ""), *changes]
 
     async def _deps(self) -> Any:
         if self.deps is not None or self.make_deps is None:
@@ -150,7 +150,7 @@ class Conductor:
     ) -> AsyncIterator[Execution]:
         run = journal.state
         audience = Audience(run.run_id, self.listeners)
-        journal.observer = audience.tell if self.listeners else None
+        journal.observer = audience.tell
         deps = await self._deps()
         try:
             with hiding(deps):

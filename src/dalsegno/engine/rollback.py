@@ -31,7 +31,7 @@ def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
                 f"Task {call.task!r} called {call.tool!r}, which the pipeline no longer has, so "
                 "its undo can't be found. Put it back."
             )
-    return [RollbackStarted(owner=owner)]
+    return [RollbackStarted(pipeline=plan.name, owner=owner)]
 
 
 async def roll_back(execution: Execution) -> RollbackOutput:

@@ -10,14 +10,14 @@ from typing import Any
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.job import Job
 from dalsegno.errors import OutcomeUnknownError, StoreError, ToolExecutionError
-from dalsegno.failures import Category, Failure, Kind, is_refusal
+from dalsegno.failures import Failure, Kind
 from dalsegno.journal.facts import CallFinished, CallSettled, CallStarted, Fact
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import unsettled_call
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.clock import seconds
-from dalsegno.recovery.ladder import Diagnosis
+from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.recovery.threads import call_within, run_sync
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
@@ -82,11 +82,7 @@ class _ToolRung(MeasuredRung[CallFinished]):
         if isinstance(error, Misfit):
             message = f"Its result is not valid as {self._tool.signature.returns.name} ({error})."
             failure = Failure(Kind.MALFORMED_OUTPUT, message, source=self.name)
-        return Diagnosis(
-            failure,
-            may_retry=failure.category is Category.TRANSIENT,
-            may_fall_back=failure.category is not Category.INVALID_INPUT,
-        )
+        return diagnose_tool(error, failure, idempotent=self._tool.idempotent)
 
 
 class _EffectRung(_ToolRung):
@@ -113,13 +109,6 @@ class _EffectRung(_ToolRung):
             raise
         self._attempt = self._call.attempts
 
-    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
-        diagnosis = super().diagnose(error, failure)
-        if not isinstance(error, Misfit) and is_refusal(error, failure):
-            return replace(diagnosis, may_retry=diagnosis.may_retry and isinstance(error, Failure))
-        cause = diagnosis.failure
-        return Diagnosis(cause.replace(kind=Kind.OUTCOME_UNKNOWN, message=f"[{cause.kind}] {cause.message}"))
-
     def _on_late(self, value: object) -> None:
         """Runs in a thread, perhaps long after the run has ended. The result settles the call."""
 
@@ -129,9 +118,8 @@ class _EffectRung(_ToolRung):
             return [replace(self._finished(value), late=True)] if is_awaited else []
 
         with suppress(StoreError, Misfit):  # then the call stays unsettled, and a person is asked
-            run_sync(
-                Journal.load(self._job.execution.owner.journal.store, self._job.run.run_id).write(settle)
-            )
+            store = self._job.execution.owner.journal.store
+            run_sync(Journal.load(store, self._job.run.run_id).write(settle))
 
 
 async def perform(job: Job, invocation: Invocation, recovery: Recovery) -> None:

@@ -54,12 +54,14 @@ class RunStarted(Fact):
 
 @_fact
 class RunResumed(Fact):
+    pipeline: str
     tasks: tuple[str, ...]
     owner: str
 
 
 @_fact
 class RollbackStarted(Fact):
+    pipeline: str
     owner: str
 
 

@@ -1,11 +1,23 @@
 """How each fact changes a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
+from typing import Literal
 
-from dalsegno.failures import Kind
+from dalsegno.failures import Failure, Kind
 from dalsegno.journal import facts
 from dalsegno.journal.facts import ROOT, Purpose, Verdict
-from dalsegno.journal.state import Call, Draft, Gate, Phase, Result, RunState, TaskState, as_text, clipped
+from dalsegno.journal.state import (
+    Call,
+    Draft,
+    Gate,
+    Phase,
+    Result,
+    RunState,
+    Setback,
+    TaskState,
+    as_text,
+    clipped,
+)
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
@@ -111,7 +123,7 @@ def _draft(run: RunState, task: TaskState, fact: facts.TaskDrafted) -> Draft:
 def _task_failed(run: RunState, task: TaskState, fact: facts.TaskFailed) -> None:
     task.last_failure = fact.failure
     if not any(str(failure) == str(fact.failure) for failure in run.failures):
-        run.failures.append(fact.failure)
+        _failed(run, fact.task, fact.failure)
     if fact.then == "fall_back":
         task.fallback_call = _new_call(run, fact.task)
         task.recovery_path.append(f"task_fallback:{fact.failure.kind}")
@@ -131,6 +143,15 @@ def _new_call(
     run.calls[call.id] = call
     run.tasks[task].calls.append(call)
     return call
+
+
+def _failed(
+    run: RunState, task: str, failure: Failure, origin: Literal["model", "tool", "task"] = "task"
+) -> None:
+    run.failures.append(failure)
+    run.setbacks.append(
+        Setback(task, failure.kind, origin, task if origin == "task" else failure.source or "")
+    )
 
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
@@ -158,14 +179,14 @@ def _model_told(run: RunState, task: TaskState, fact: facts.ModelTold) -> None:
         talk.repairing = fact.purpose is Purpose.CORRECTION
     task.recovery_path.append(fact.purpose.value)
     if fact.failure:
-        run.failures.append(fact.failure)
+        _failed(run, fact.task, fact.failure)
     if fact.purpose is Purpose.REVISION:
         task.draft = None
 
 
 def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -> None:
     _spend(run, task, fact.usage)
-    run.failures.append(fact.failure)
+    _failed(run, fact.task, fact.failure, "tool" if fact.call else "model")
     if not run.rolled_back:
         task.recovery_path.append(fact.move.step(fact.failure))
     if fact.call and fact.move is not Move.SKIP:
@@ -218,7 +239,7 @@ def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> 
     if call.result or fact.verdict is Verdict.DELEGATED:
         task.answers[fact.signature] = call.answer
     if fact.failure:
-        run.failures.append(fact.failure)
+        _failed(run, fact.task, fact.failure)
     if is_error:
         task.recovery_path.append(f"{fact.verdict}:{fact.tool}")
     match fact.verdict:

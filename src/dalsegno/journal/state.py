@@ -6,9 +6,9 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
-from dalsegno.failures import Failure
+from dalsegno.failures import Failure, Kind
 from dalsegno.journal.facts import (
     CallStarted,
     ReviewDecided,
@@ -123,6 +123,16 @@ class Draft:
     no_result: bool
 
 
+@dataclass(frozen=True)
+class Setback:
+    """Where a failure arose. `source` is a name from the pipeline's code, never one that a model made up."""
+
+    task: str
+    kind: Kind
+    origin: Literal["model", "tool", "task"]
+    source: str
+
+
 class Phase(Enum):
     UNSTARTED = auto()
     STARTED = auto()
@@ -192,6 +202,7 @@ class RunState:
     finished_calls: dict[str, Call] = field(default_factory=dict)  # oldest first
     gates: dict[str, Gate] = field(default_factory=dict)  # by request id
     failures: list[Failure] = field(default_factory=list)
+    setbacks: list[Setback] = field(default_factory=list)  # one for each of the failures
     usage: Usage = field(default_factory=Usage)
 
     @property

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from dalsegno.failures import Category, Failure, is_control_signal
+from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
 from dalsegno.recovery.clock import current_clock
 from dalsegno.recovery.health import Health
 from dalsegno.recovery.threads import Overdue
@@ -49,6 +49,18 @@ class Diagnosis:
     failure: Failure
     may_retry: bool = True
     may_fall_back: bool = True
+
+
+def diagnose_tool(error: Exception, failure: Failure, *, idempotent: bool) -> Diagnosis:
+    """A tool with a side effect goes on only after a refusal, and is retried only on its own word."""
+    if not idempotent and not is_refusal(error, failure):
+        message = f"[{failure.kind}] {failure.message}"
+        return Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
+    return Diagnosis(
+        failure,
+        may_retry=failure.category is Category.TRANSIENT and (idempotent or isinstance(error, Failure)),
+        may_fall_back=failure.category is not Category.INVALID_INPUT,
+    )
 
 
 class Rung(ABC, Generic[T]):
@@ -113,6 +125,16 @@ class Ladder(Generic[T]):
         for earlier in dict.fromkeys(map(str, self.failures[:-1])):
             last.add_note(f"Before that: {earlier}")
         raise last
+
+    def account(self) -> str:
+        """The last failure of each model or tool that was tried, in order."""
+        by_source: dict[str | None, list[Failure]] = {}
+        for failure in self.failures:
+            by_source.setdefault(failure.source, []).append(failure)
+        return "\nThen ".join(
+            f"{each[-1]}" + (f" [{len(each)} attempts]" if len(each) > 1 else "")
+            for each in by_source.values()
+        )
 
     async def _try(self, rung: Rung[T], *, is_last: bool, has_fallback: bool) -> tuple[T] | Move:
         """Attempt one rung until it gives a value, or the move that leaves it."""

@@ -118,7 +118,7 @@ class _FunctionRung(Rung[Any]):
         validate: Callable[[Any], object] | None,
         timeout: float | None,
     ) -> None:
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
         self._call = partial(function, *args)
         self._validate = validate
         self._timeout = timeout

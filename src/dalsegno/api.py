@@ -1,0 +1,94 @@
+"""The names that `dalsegno` itself offers."""
+
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import (
+    AgentExecutionError,
+    BudgetExceededError,
+    ConstraintViolationError,
+    GuardrailViolationError,
+    MaxIterationsExceededError,
+    OutcomeUnknownError,
+    OutputParsingError,
+    ParallelExecutionError,
+    PromptTemplateError,
+    ReviewClosedError,
+    ReviewTimeoutError,
+    RunBusyError,
+    RunMismatchError,
+    RunNotFoundError,
+    StoreError,
+    TaskExecutionError,
+    ToolExecutionError,
+    ValidationError,
+)
+from dalsegno.failures import Category, EnsembleError, Failure, Kind, classify, classify_response, redact
+from dalsegno.outputs import (
+    EnsembleOutput,
+    Event,
+    ExitReason,
+    ReviewRequest,
+    RollbackOutput,
+    RunSummary,
+    Status,
+    TaskOutput,
+    Usage,
+)
+from dalsegno.recovery import Outcome, Recovery
+from dalsegno.runs import Runs
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.budget import Budget
+from dalsegno.spec.context import Context
+from dalsegno.spec.review import Decision, Review
+from dalsegno.spec.task import Constraints, Task
+from dalsegno.spec.tools import Tool, ask_human, tool
+
+__all__ = [
+    "Agent",
+    "AgentExecutionError",
+    "Budget",
+    "BudgetExceededError",
+    "Category",
+    "ConstraintViolationError",
+    "Constraints",
+    "Context",
+    "Decision",
+    "Ensemble",
+    "EnsembleError",
+    "EnsembleOutput",
+    "Event",
+    "ExitReason",
+    "Failure",
+    "GuardrailViolationError",
+    "Kind",
+    "MaxIterationsExceededError",
+    "Outcome",
+    "OutcomeUnknownError",
+    "OutputParsingError",
+    "ParallelExecutionError",
+    "PromptTemplateError",
+    "Recovery",
+    "Review",
+    "ReviewClosedError",
+    "ReviewRequest",
+    "ReviewTimeoutError",
+    "RollbackOutput",
+    "RunBusyError",
+    "RunMismatchError",
+    "RunNotFoundError",
+    "RunSummary",
+    "Runs",
+    "Status",
+    "StoreError",
+    "Task",
+    "TaskExecutionError",
+    "TaskOutput",
+    "Tool",
+    "ToolExecutionError",
+    "Usage",
+    "ValidationError",
+    "ask_human",
+    "classify",
+    "classify_response",
+    "redact",
+    "tool",
+]
