@@ -1,0 +1,89 @@
+import asyncio
+import itertools
+from contextlib import closing
+
+from pipeline_parts import agent, fails, solo
+
+from dalsegno import Budget, Ensemble, Runs, Task, ValidationError, tool
+from dalsegno.testing import ScriptedModel
+
+
+def doubling(broken=()):
+    done = []
+
+    @tool(idempotent=True)
+    def double(n: int) -> int:
+        done.append(n)
+        if n in broken:
+            raise ValueError("Not that one.")
+        return 2 * n
+
+    return solo(double), done
+
+
+def items(*numbers):
+    return [{"n": n} for n in numbers]
+
+
+def test_outputs_come_in_order_failed_ones_too_and_a_second_map_does_only_the_rest():
+    broken = {2}
+    ensemble, done = doubling(broken)
+    first = list(ensemble.map(items(1, 2, 3, 1)))
+    assert [output.parsed for output in first] == [2, None, 6, 2]
+    assert (first[1].exit_reason, len({output.run_id for output in first})) == ("error", 4)
+    broken.clear()
+    done.clear()
+    assert [output.parsed for output in ensemble.map(items(9, 1, 1, 3, 2, 1))] == [18, 2, 2, 6, 4, 2]
+    assert sorted(done) == [1, 2, 9]
+
+
+def test_a_key_names_the_run():
+    ensemble, _ = doubling()
+    assert [output.run_id for output in ensemble.map(items(1, 2), key="n")] == ["pipeline-1", "pipeline-2"]
+    (changed,) = ensemble.map(items(5), key=lambda item: 1)
+    assert "other inputs" in changed.cause
+
+
+def test_a_bad_item_fails_alone():
+    ensemble, done = doubling()
+    outputs = list(ensemble.map([{"n": 1}, {"m": 1}, "text", {"n": 1}, {"n": 2}], key="n"))
+    assert [output.is_complete for output in outputs] == [True, False, False, False, True]
+    assert "same key" in outputs[3].cause
+    assert sorted(done) == [1, 2]
+    fails(ValidationError, list, ensemble.map({"n": 1}))
+
+
+def test_items_are_taken_as_they_are_needed_and_leaving_early_leaves_nothing_running():
+    counter = itertools.count()
+    with closing(doubling()[0].map(({"n": n} for n in counter), concurrency=2)) as outputs:
+        assert [output.parsed for output in itertools.islice(outputs, 3)] == [0, 2, 4]
+    assert next(counter) <= 3 + 4
+    assert Runs().list(status="running") == []
+
+
+def test_concurrency_is_bounded_and_used():
+    async def scenario():
+        three, working, most = asyncio.Barrier(3), set(), []
+
+        async def work(n: int):
+            working.add(n)
+            most.append(len(working))
+            await three.wait()
+            working.remove(n)
+
+        async def source():
+            for item in items(*range(9)):
+                yield item
+
+        return [output.is_complete async for output in solo(work).amap(source(), concurrency=3)], max(most)
+
+    assert asyncio.run(scenario()) == ([True] * 9, 3)
+
+
+def test_one_budget_covers_what_a_map_newly_spends():
+    model = ScriptedModel(respond=lambda request: "ok")
+    ensemble = Ensemble([Task("{n}", agent=agent(model=model))])
+    for spent in (3, 6, 7):
+        outputs = list(ensemble.map(items(*range(7)), budget=Budget(max_model_calls=3)))
+        assert sum(output.is_complete for output in outputs) == len(model.requests) == spent
+        assert len(outputs) == 7
