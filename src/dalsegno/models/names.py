@@ -4,18 +4,22 @@ from dalsegno.errors import ValidationError
 from dalsegno.models.adapter import Adapter
 from dalsegno.models.anthropic import AnthropicModel
 from dalsegno.models.base import Model
+from dalsegno.models.langchain import LangChainModel
+from dalsegno.models.langchain_clients import is_chat_model
 from dalsegno.models.openai import OpenAIModel
 
 _ADAPTERS: dict[str, type[Adapter]] = {"openai": OpenAIModel, "anthropic": AnthropicModel}
 
 
-def resolve_model(model: str | Model) -> Model:
-    """The model that "openai:NAME" or "anthropic:NAME" stands for. A `Model` is returned as it is."""
+def resolve_model(model: object) -> Model:
+    """The model that "openai:NAME" or "anthropic:NAME", or a LangChain chat model, stands for."""
     if isinstance(model, Model):
         return model
+    if is_chat_model(model):
+        return LangChainModel(model)
     if not isinstance(model, str):
         raise ValidationError(
-            'A model is "openai:NAME", "anthropic:NAME" or an instance of dalsegno.models.Model, '
+            'A model is "openai:NAME", "anthropic:NAME", a LangChain chat model or a dalsegno.models.Model, '
             f"not {type(model).__name__}."
         )
     provider, _, name = (part.strip() for part in model.partition(":"))

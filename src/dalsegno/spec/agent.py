@@ -11,7 +11,9 @@ from dalsegno.errors import ValidationError
 from dalsegno.models import Model, resolve_model
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.limits import Problems
+from dalsegno.spec.langchain_tools import is_langchain_tool
 from dalsegno.spec.signatures import digest
+from dalsegno.spec.tools import Invocable
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,7 @@ class Agent:
     """Works on a task by calling its model and its tools until the model answers.
 
     Attributes:
-        model: "openai:NAME", "anthropic:NAME" or a `Model`.
+        model: "openai:NAME", "anthropic:NAME", a `Model` or a LangChain chat model.
         fallback_models: Tried in order when `model` fails. Their answers are labelled degraded.
         settings: Sent with every request: `temperature`, `max_tokens` and so on.
         delegates: Agents, or their roles, that this one may hand work to.
@@ -31,10 +33,10 @@ class Agent:
     _: KW_ONLY
     goal: str | None = None
     background: str | None = None
-    model: str | Model | None = None
-    fallback_models: Sequence[str | Model] = ()
+    model: str | Model | Invocable | None = None
+    fallback_models: Sequence[str | Model | Invocable] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    tools: Sequence[Callable[..., Any]] = ()
+    tools: Sequence[Callable[..., Any] | Invocable] = ()
     delegates: Sequence[Agent | str] = ()
     max_iterations: int = 25
     recovery: Recovery | None = None
@@ -46,7 +48,8 @@ class Agent:
             problems.text("goal", self.goal, optional=True)
             problems.instance("background", self.background, str, "text")
             problems.instance("settings", self.settings, Mapping, "a dict", optional=False)
-            problems.functions("tools", self.tools)
+            for each in problems.items("tools", self.tools):
+                problems.expect(callable(each) or is_langchain_tool(each), "one of tools", each, "a function")
             for delegate in problems.items("delegates", self.delegates):
                 problems.expect(
                     isinstance(delegate, Agent | str), "a delegate", delegate, "an Agent or a role"
@@ -62,7 +65,7 @@ class Agent:
                 problems.add('it has no model. Give model="openai:NAME", "anthropic:NAME" or a Model.')
                 continue
             try:
-                models.append(resolve_model(model))  # type: ignore[arg-type]
+                models.append(resolve_model(model))
             except ValidationError as error:
                 problems.add(*error.problems)
         return models

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.models import ToolSchema
@@ -15,11 +15,19 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.clock import Duration
 from dalsegno.recovery.limits import Problems
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.spec.foreign import ForeignFunction, signature_of
+from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Invocable(Protocol):
+    """A LangChain tool or chat model, as far as a type checker needs to know."""
+
+    def invoke(self, input: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,14 @@ class Tool(Generic[P, R]):
     recovery: Recovery | None = None
 
     def __post_init__(self) -> None:
+        for field in ("function", "fallback"):
+            if is_langchain_tool(given := getattr(self, field)):
+                object.__setattr__(self, field, LangChainFunction(given))
+        if isinstance(self.function, ForeignFunction):
+            object.__setattr__(self, "name", self.name or self.function.name)
+            object.__setattr__(
+                self, "description", self.description or self.function.description or self.name
+            )
         named: object = self.function
         while isinstance(named, partial):
             named = named.func
@@ -62,7 +78,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(self.function)
+        return signature_of(self.function)
 
     @cached_property
     def schema(self) -> ToolSchema:
@@ -97,9 +113,11 @@ class _Options(TypedDict, total=False):
 @overload
 def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
 @overload
+def tool(function: Invocable, /, **options: Unpack[_Options]) -> AnyTool: ...
+@overload
 def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]) -> Any:
-    """Make a sync or async function a tool, or a copy of a tool with other options.
+def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a tool of a sync or async function or a LangChain tool, or copy a tool with other options.
 
     Args:
         idempotent: Repeating the call is harmless: it only reads, or it passes on `ctx.idempotency_key`.
@@ -116,14 +134,14 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
     return replace(function, **options) if isinstance(function, Tool) else Tool(function, **options)
 
 
-def as_tool(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
-    return function if isinstance(function, Tool) else Tool(function, **defaults)
+def as_tool(function: Callable[..., Any] | Invocable, **defaults: Unpack[_Options]) -> AnyTool:
+    return function if isinstance(function, Tool) else tool(function, **defaults)
 
 
 def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
     """A tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
     handler = replace(as_tool(function, **defaults))
-    vars(handler)["signature"] = Signature(handler.function, context_first=True)
+    vars(handler)["signature"] = signature_of(handler.function, context_first=True)
     return handler
 
 

@@ -1,0 +1,139 @@
+"""A LangChain chat model as a `Model`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
+
+from dalsegno.failures import Failure, Kind
+from dalsegno.models import langchain_clients as clients
+from dalsegno.models.base import Message, Model, Reply, Request, ToolSchema
+from dalsegno.models.history import portable
+from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
+from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
+from dalsegno.outputs import Usage
+from dalsegno.recovery.threads import in_thread
+
+if TYPE_CHECKING:
+    from langchain_core.messages import AIMessage, BaseMessage
+
+_CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+class LangChainModel(Model):
+    """What an `Agent` makes of a LangChain chat model."""
+
+    timeout = clients.TIMEOUT
+
+    def __init__(self, chat_model: Any) -> None:
+        self.chat_model = chat_model
+        self.name = clients.name_of(chat_model)
+
+    def prepare(self) -> None:
+        clients.hide_keys(self.chat_model)
+        self._tariff()
+
+    async def complete(self, request: Request) -> Reply:
+        valid_id = _MISTRAL_CALL_ID if "mistral" in self.name.lower() else _CALL_ID
+        history = portable(request.messages, valid_id=valid_id, origin=self._origin)
+        model, messages = self._bound(request), _messages(request.system, history)
+        with naming_broken_replies():
+            if _is_async_only(self.chat_model):
+                message = await model.ainvoke(messages)
+            else:  # an async client is tied to the first loop that used it, and each run may have its own
+                message = await in_thread(model.invoke, messages)
+        reply = read_reply(message)
+        return replace(reply, usage=self._usage(message), provider_data=self._to_return(message))
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return clients.endpoint_of(self.chat_model)
+
+    @property
+    def has_price(self) -> bool:
+        return self._tariff() is not None
+
+    def __repr__(self) -> str:
+        return f"<LangChainModel {self.name}>"
+
+    @property
+    def _origin(self) -> str:
+        return f"langchain:{self.name}"
+
+    def _bound(self, request: Request) -> Any:
+        model = clients.without_retries(self.chat_model)
+        settings = {**getattr(model, "kwargs", {}), **request.settings}  # `bind_tools` forgets a `bind`
+        # Some providers refuse a history that mentions unlisted tools. The engine runs no withheld one.
+        if tools := request.tools or request.withheld_tools:
+            try:
+                model = model.bind_tools([_tool(each) for each in tools])
+            except NotImplementedError:
+                raise Failure(Kind.BAD_REQUEST, "This LangChain model can't call tools.") from None
+        return model.bind(**settings)
+
+    def _to_return(self, message: AIMessage) -> dict[str, Any] | None:
+        """Thinking blocks and signatures, which each integration keeps in a place of its own."""
+        extras = {
+            k: v for k, v in message.additional_kwargs.items() if v and k not in ("tool_calls", "parsed")
+        }
+        if message.invalid_tool_calls or (isinstance(message.content, str) and not extras):
+            return None
+        about = {
+            k: v for k, v in message.response_metadata.items() if k in ("model_provider", "output_version")
+        }
+        kept = {"content": message.content, "additional_kwargs": extras, "response_metadata": about}
+        data = to_jsonable_python(kept, bytes_mode="base64", fallback=str)
+        return {"origin": self._origin, "message": data, "ids": [call["id"] for call in message.tool_calls]}
+
+    def _usage(self, message: AIMessage) -> Usage:
+        counts = message.usage_metadata
+        if not counts or not counts["input_tokens"]:
+            return Usage(1, None, None, None)
+        cache = counts.get("input_token_details", {})
+        read, written = cache.get("cache_read") or 0, cache.get("cache_creation") or 0
+        tokens, tariff = (
+            Tokens(counts["input_tokens"], counts["output_tokens"], read, written),
+            self._tariff(),
+        )
+        return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
+
+    def _tariff(self) -> Tariff | None:
+        provider, _, model = self.name.partition(":")
+        return listed_tariff(model, clients.address_of(self.chat_model), provider) if model else None
+
+
+def _is_async_only(model: object) -> bool:
+    """ChatOpenAI has no sync client when its key comes from an async function."""
+    return getattr(model, "root_client", True) is None and bool(getattr(model, "root_async_client", None))
+
+
+def _tool(tool: ToolSchema) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _messages(system: str, history: list[Message]) -> list[BaseMessage]:
+    from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+
+    messages: list[BaseMessage] = [SystemMessage(system)] if system.strip() else []
+    names: dict[str | None, str] = {}
+    for turn in history:
+        if turn.role == "user":
+            messages.append(HumanMessage(turn.text))
+        elif turn.role == "tool":
+            name, status = names.get(turn.tool_call_id), "error" if turn.is_error else "success"
+            messages.append(ToolMessage(turn.text, tool_call_id=turn.tool_call_id, name=name, status=status))
+        else:
+            names = {call.id: call.name for call in turn.tool_calls}
+            calls = [{"id": c.id, "name": c.name, "args": json.loads(c.arguments)} for c in turn.tool_calls]
+            kept = turn.provider_data or {}
+            # Content blocks name their calls by id, so they are of no use once a call has been renamed.
+            fields = kept["message"] if kept.get("ids") == list(names) else {"content": turn.text}
+            messages.append(AIMessage(**fields, tool_calls=calls))
+    return messages

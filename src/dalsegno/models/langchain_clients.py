@@ -1,0 +1,118 @@
+"""What lies inside a LangChain chat model: its name, its keys, and SDK clients that retry by themselves.
+
+LangChain has no common interface for these, so they are found by their shape.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, SecretStr
+
+from dalsegno.failures import register_secret
+
+_T = TypeVar("_T")
+
+TIMEOUT = 600.0
+
+_LAZY_CLIENTS = ("_client", "_async_client")  # ChatAnthropic builds these on first use
+
+
+def is_chat_model(model: object) -> bool:
+    """Whether this is a LangChain chat model, or one with `bind` or `with_config` applied."""
+    return _is_a(_core(model), "BaseChatModel")
+
+
+def name_of(model: object) -> str:
+    """`provider:model`, as far as the model says."""
+    core, params = _core(model), {}
+    with suppress(Exception):
+        params = core._get_ls_params()
+    name = params.get("ls_model_name")
+    return f"{params.get('ls_provider')}:{name}" if name else type(core).__name__
+
+
+def address_of(model: object) -> str:
+    return next((str(client.base_url).rstrip("/") for client in _sdk_clients(model)), "")
+
+
+def endpoint_of(model: object) -> Hashable | None:
+    """Equal to the endpoint of dalsegno's own adapter for the same address, model and key."""
+    for client in _sdk_clients(model):
+        digest = hashlib.sha256(str(getattr(client, "api_key", "")).encode(errors="replace")).hexdigest()
+        return address_of(model), name_of(model).partition(":")[2], digest[:16]
+    return None
+
+
+def hide_keys(model: object) -> None:
+    for part in _parts(_core(model)).values():
+        if isinstance(part, SecretStr):
+            register_secret(part.get_secret_value())
+    for client in _sdk_clients(model):
+        register_secret(getattr(client, "api_key", None))
+
+
+def without_retries(model: _T) -> _T:
+    """A model that makes one request per call. It shares the connections of `model`, which stays as it is."""
+    if not isinstance(model, BaseModel):
+        return model
+    parts = _parts(model)
+    if _is_a(model, "RunnableBinding"):
+        return model.model_copy(update={"bound": without_retries(parts["bound"])})
+    changes = {name: twin for name, part in parts.items() if (twin := _single_shot(part)) is not None}
+    if "max_retries" in parts:
+        # Google's integrations count attempts, and read 0 as "the default".
+        changes["max_retries"] = int(type(model).__module__.startswith("langchain_google"))
+    if not changes:
+        return model  # a copy would lose what a stateful model remembers
+    copy = model.model_copy()
+    private = copy.__pydantic_private__ or {}
+    for name, value in changes.items():
+        (private if name in private else vars(copy))[name] = value
+    return copy
+
+
+def _single_shot(part: Any) -> object:
+    """A twin that does not retry, if `part` is a client."""
+    if _is_sdk_client(part):
+        return part.with_options(max_retries=0, timeout=part.timeout or TIMEOUT)
+    if _is_a(part, "SyncAPIResource", "AsyncAPIResource") and _is_sdk_client(part._client):
+        return type(part)(_single_shot(part._client))
+    if _is_a(part, "BaseClient") and hasattr(getattr(part, "_endpoint", None), "_needs_retry"):
+        # botocore fixes a client's retries when it is built, and offers no copy.
+        return _twin(part, _endpoint=_twin(part._endpoint, _needs_retry=lambda *_, **__: False))
+    return None
+
+
+def _twin(original: object, **changes: object) -> object:
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **changes)
+    return twin
+
+
+def _sdk_clients(model: object) -> list[Any]:
+    return [part for part in _parts(_core(model)).values() if _is_sdk_client(part)]
+
+
+def _is_sdk_client(part: object) -> bool:
+    """The openai, anthropic and groq SDKs, among others, have clients of this one shape."""
+    return _is_a(part, "SyncAPIClient", "AsyncAPIClient") and hasattr(part, "with_options")
+
+
+def _parts(model: object) -> dict[str, Any]:
+    if not isinstance(model, BaseModel):
+        return {}
+    lazy = [name for name in _LAZY_CLIENTS if isinstance(getattr(type(model), name, None), cached_property)]
+    return {name: getattr(model, name) for name in lazy} | vars(model) | (model.__pydantic_private__ or {})
+
+
+def _core(model: Any) -> Any:
+    return _core(model.bound) if _is_a(model, "RunnableBinding") else model
+
+
+def _is_a(value: object, *class_names: str) -> bool:
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)

@@ -1,0 +1,87 @@
+"""Reading what a LangChain chat model gives back: a message, or an error that stands for a broken reply."""
+
+from __future__ import annotations
+
+import json
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from dalsegno.failures import Failure, Kind, classify_response
+from dalsegno.failures.lineage import raised_in
+from dalsegno.models.base import Finish, Reply, ToolCall
+from dalsegno.models.finishes import known_finish, read_finish
+from dalsegno.models.history import with_distinct_ids
+
+if TYPE_CHECKING:
+    from langchain_core.messages import AIMessage
+
+_REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+# Where the integrations take a reply apart, and where LangChain picks the first of its choices.
+_PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_format_output"}
+_PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
+
+
+def read_reply(message: AIMessage) -> Reply:
+    """The message's text, calls and finish. Calls with unparsable arguments come last."""
+    calls = [
+        ToolCall(call["id"] or "", call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
+        for call in message.tool_calls
+    ]
+    calls += [ToolCall(c["id"] or "", c["name"] or "", c["args"] or "") for c in message.invalid_tool_calls]
+    finish, detail = _finish(message, has_calls=bool(calls))
+    return Reply(str(message.text), with_distinct_ids(calls), finish=finish, detail=detail)
+
+
+def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:
+    metadata = message.response_metadata
+    if refusal := _refusal(message):
+        return Finish.FILTERED, f"refusal: {refusal}"
+    reasons = [
+        (metadata.get("incomplete_details") or {}).get("reason"),
+        metadata.get("native_finish_reason"),
+        *(metadata.get(key) for key in (*_REASON_KEYS, "normalized_finish_reason")),
+    ]
+    known = [reason for reason in reasons if known_finish(reason)]
+    if known:
+        flawed = (reason for reason in known if known_finish(reason) is not Finish.COMPLETE)
+        return read_finish(next(flawed, known[0]), has_calls=has_calls)
+    if (message.content or has_calls) and any(key in metadata for key in _REASON_KEYS):
+        return read_finish(next(filter(None, reasons), None), has_calls=has_calls)
+    return Finish.COMPLETE, ""  # it is empty, or this integration never says how a reply ended
+
+
+def _refusal(message: AIMessage) -> object:
+    blocks = [block for block in message.content if isinstance(block, dict)]
+    blocks += [block["value"] for block in blocks if block.get("type") == "non_standard"]
+    refusals = (
+        block.get("refusal") or "no reason given" for block in blocks if block.get("type") == "refusal"
+    )
+    return message.additional_kwargs.get("refusal") or next(refusals, None)
+
+
+def broken_reply(error: BaseException) -> Failure | None:
+    """The fault behind a builtin error that LangChain raised on a 200 with no answer in it."""
+    if isinstance(error, RuntimeError) and str(error) == "Event loop is closed":
+        return Failure(Kind.CONNECTION_LOST, "The connection belonged to an event loop that has closed.")
+    if not isinstance(error, ValueError | LookupError | TypeError | AttributeError):
+        return None
+    in_parser = any(frame.f_code.co_name in _PARSERS for frame, _ in traceback.walk_tb(error.__traceback__))
+    if in_parser and type(error) is ValueError and error.args:
+        body = error.args[0]
+        if not str(body).startswith("Unexpected response type"):
+            return classify_response(200, {}, {"error": body if isinstance(body, dict) else str(body)})
+    if in_parser or (isinstance(error, IndexError) and raised_in(error) in _PICKERS):
+        return Failure(Kind.MALFORMED_OUTPUT, "The reply holds no answer.")
+    return None
+
+
+@contextmanager
+def naming_broken_replies() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if failure := broken_reply(error):
+            raise failure from None
+        raise

@@ -1,0 +1,68 @@
+"""Tools that come with a JSON schema, and have no Python signature to read."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from dalsegno.spec.context import Context
+from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.signatures import Arguments, Signature
+
+
+class ForeignFunction(ABC):
+    """A tool of another library or another process. `parameters` is the schema of its arguments."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+    @abstractmethod
+    def check(self, arguments: dict[str, Any]) -> None:
+        """Raise `Misfit` if the tool would not take these."""
+
+    @abstractmethod
+    def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """The call, ready to be made: a sync or an async function."""
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self.applied(arguments)()
+
+
+class ForeignSignature(Signature):
+    def __init__(self, function: ForeignFunction) -> None:
+        self._foreign = function
+        self.required = list(function.parameters.get("required", ()))
+        self.names = list(dict.fromkeys([*function.parameters.get("properties", ()), *self.required]))
+
+    @cached_property
+    def returns(self) -> Shape:
+        return Shape(Any)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return {"type": "object", "properties": {}, **self._foreign.parameters}
+
+    def bind(self, text: str) -> Arguments:
+        try:
+            data = json.loads(text.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            raise Misfit(f"Invalid JSON: {error}") from None
+        if not isinstance(data, dict):
+            raise Misfit("Input should be an object")
+        self._foreign.check(data)
+        properties = self.schema["properties"].items()
+        defaults = [(name, p["default"]) for name, p in properties if isinstance(p, dict) and "default" in p]
+        return Arguments(data, data, dict(item for item in data.items() if item not in defaults))
+
+    def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
+        # A schema may allow names that it does not list. Only a stand-in's values go by position.
+        is_own = set(self.required) <= values.keys()
+        return self._foreign.applied(dict(values if is_own else self._matched(values)))
+
+
+def signature_of(function: Callable[..., Any], *, context_first: bool = False) -> Signature:
+    if isinstance(function, ForeignFunction):
+        return ForeignSignature(function)
+    return Signature(function, context_first=context_first)
