@@ -1,0 +1,91 @@
+"""What the ways in which an MCP call goes wrong mean, and above all whether the tool may have run."""
+
+import re
+
+import httpx2
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
+
+from dalsegno.failures import Failure, Kind, classify, classify_response
+
+# `isError` carries only text. These say that the tool lost track of its own work, not that it declined.
+_DOUBTS = {
+    Kind.TIMEOUT: r"timed[ -]?out|timeout|deadline[ _]exceeded",
+    Kind.CONNECTION_LOST: r"connection (was )?(reset|lost|closed|aborted)|econnreset|broken pipe|hang up"
+    r"|disconnected",
+    Kind.UNAVAILABLE: r"\A(error executing tool [^\s:]+(: )?)*\Z"  # all that the Python SDK says of a crash
+    r"|internal (server )?error|bad gateway|service unavailable|(http|status|code|error)\W{1,3}5\d\d\b"
+    r"|traceback \(most",
+}
+
+
+class ServerFaultError(Exception):
+    """The server broke down in a call. It is classified as its cause, and is never taken for a refusal."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.__cause__ = failure
+
+
+class _HttpError(httpx2.RequestError):
+    """Carries an HTTP error past the SDK, which would drop its status and its hint."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
+async def keep_http_errors(response: httpx2.Response) -> None:
+    """A response hook. The SDK needs a 400 or a 404, and any answer to its probe, to find the protocol."""
+    request, status = response.request, response.status_code
+    is_probe = request.headers.get("mcp-method") == "server/discover"
+    if request.method == "POST" and not is_probe and (status in (401, 403, 429) or status >= 500):
+        await response.aread()
+        raise _HttpError(classify_response(status, response.headers, response.text))
+
+
+def of_result(text: str) -> Exception:
+    """What a result with `isError` stands for."""
+    for kind, signs in _DOUBTS.items():
+        if re.search(signs, text, re.IGNORECASE):
+            return ServerFaultError(Failure(kind, text or "The tool failed, and gave no reason."))
+    return Failure(Kind.BAD_REQUEST, text)
+
+
+def of_call(error: Exception) -> Exception:
+    """What an exception from the SDK stands for, once the request may be on its way."""
+    if isinstance(error, SessionNotFoundError):
+        return Failure(Kind.CONNECTION, "The MCP server no longer knows this session.")
+    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
+        return _of_connection(error)
+    if not isinstance(error, MCPError):
+        return ServerFaultError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
+    if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+        return Failure(Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND, error.message)
+    return ServerFaultError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
+
+
+def of_start(error: BaseException, last_words: str) -> Failure:
+    """What a failure to connect stands for. No tool has run, so it is always a refusal."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        cause = Failure(Kind.TIMEOUT, "It did not answer within connect_timeout.")
+    else:
+        cause = _of_connection(error) if isinstance(error, ConnectionClosedError) else classify(error)
+    kind = Kind.CONNECTION if cause.retryable else Kind.UNAVAILABLE
+    if cause.kind in (Kind.AUTH, Kind.QUOTA, Kind.RATE_LIMIT):
+        kind = cause.kind
+    status = f"HTTP {cause.status_code}: " if cause.status_code else ""
+    said = f" Its last output: {last_words}" if last_words else ""
+    message = f"No connection to the MCP server. {status}{cause.message}{said}"
+    return Failure(kind, message, retry_after=cause.retry_after)
+
+
+def _of_connection(error: MCPError) -> Failure:
+    cause = error.__cause__
+    if isinstance(cause, _HttpError):
+        return cause.failure
+    if isinstance(cause, httpx2.TransportError):
+        return classify(cause)
+    return Failure(Kind.CONNECTION_LOST, "The server stopped, or closed the connection.")
