@@ -1,4 +1,4 @@
-"""Listeners, and faults on the side that must not disturb the run."""
+"""Listeners, the log, and faults on the side that must not disturb the run."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,14 +6,22 @@ from functools import partial
 
 from dalsegno.failures import Failure, Kind, classify
 from dalsegno.journal.codec import Row, to_event
-from dalsegno.journal.facts import Fact
-from dalsegno.outputs import Event
+from dalsegno.journal.facts import Fact, RunFinished
+from dalsegno.outputs import Event, ExitReason
 from dalsegno.recovery.threads import call_within
 
 Listener = Callable[[Event], object]
 
 LISTENER_TIMEOUT = 10.0
 MAX_SIDE_ERRORS = 100
+
+_LEVELS = {
+    **dict.fromkeys(("attempt_failed", "task_failed", "review_expired", "run_interrupted"), logging.WARNING),
+    **dict.fromkeys(("task_started", "task_finished", "task_skipped", "task_declined"), logging.INFO),
+    **dict.fromkeys(("run_started", "run_resumed", "run_parked", "run_finished"), logging.INFO),
+    **dict.fromkeys(("review_requested", "review_decided", "rollback_started"), logging.INFO),
+}
+_LOGGED = ("task", "model", "tool", "exit_reason", "degraded", "move", "wait", "then", "verdict", "action")
 
 log = logging.getLogger("dalsegno")
 log.addHandler(logging.NullHandler())
@@ -26,6 +34,7 @@ class Audience:
         self._listeners = list(listeners)
 
     async def tell(self, row: Row, fact: Fact) -> None:
+        self._log(row, fact)
         for listener in tuple(self._listeners):
             event = to_event(self._run_id, row, fact, with_content=False)
             try:
@@ -33,6 +42,17 @@ class Audience:
             except Exception as error:
                 if self.note("listener", error).kind is Kind.TIMEOUT:
                     self._listeners.remove(listener)  # or the run would wait again at each event
+
+    def _log(self, row: Row, fact: Fact) -> None:
+        has_failed = isinstance(fact, RunFinished) and fact.exit_reason is ExitReason.ERROR
+        level = logging.ERROR if has_failed else _LEVELS.get(row.type, logging.DEBUG)
+        if log.isEnabledFor(level):
+            event = to_event(self._run_id, row, fact, with_content=False)
+            words = [event.type, *(f"{name}={event.data[name]}" for name in _LOGGED if event.data.get(name))]
+            if failure := event.data.get("failure"):
+                words.append(f"| {Failure.from_dict(failure)}")
+            line = " ".join(" ".join(words).split())  # a provider's message may have several
+            log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": event})
 
     def note(self, source: str, error: Exception) -> Failure:
         failure = classify(error).replace(source=source)

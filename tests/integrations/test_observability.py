@@ -1,0 +1,185 @@
+"""Spans, through the real OpenTelemetry SDK, and the log."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from dalsegno import Agent, Decision, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
+from dalsegno.integrations.otel import Tracing
+from dalsegno.testing import ScriptedModel, ScriptedServer, call, truncated
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+class Recorder:
+    def __init__(self):
+        self.provider, self._exporter = TracerProvider(), InMemorySpanExporter()
+        self.provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+
+    def ensemble(self, *tasks, **options):
+        return Ensemble(name="voyage", tasks=tasks, listeners=[Tracing(self.provider)], **options)
+
+    @property
+    def spans(self):
+        return self._exporter.get_finished_spans()
+
+    def tree(self, parent=None, depth=0):
+        lines = []
+        for span in self.spans:
+            if (span.parent and span.parent.span_id) == parent:
+                error = span.attributes.get("error.type")
+                assert (span.status.status_code is StatusCode.ERROR) == bool(error)
+                lines += ["  " * depth + span.name + (f" !{error}" if error else "")]
+                lines += self.tree(span.context.span_id, depth + 1)
+        return lines
+
+
+@pytest.fixture
+def traced():
+    return Recorder()
+
+
+@tool(idempotent=True)
+def tide(port: str) -> str:
+    return f"PRIVATE 06:40 at {port}"
+
+
+def book() -> str:
+    return "Booked"
+
+
+def plan(model, **options):
+    return Task("Sail from PRIVATE", name="plan", agent=Agent("Pilot", model=model, tools=[tide], **options))
+
+
+def test_a_run_is_a_tree_under_the_callers_span(traced):
+    script = call("tide", port="Cork"), Failure("rate_limit", "Slow.", retry_after=9), "At 06:40."
+    with (
+        ScriptedServer(*script) as server,
+        traced.provider.get_tracer("app").start_as_current_span("request"),
+    ):
+        output = traced.ensemble(plan(server.openai("small")), Task("Book", name="book", handler=book)).run()
+    assert output.side_errors == []
+    assert traced.tree() == [
+        "request",
+        "  invoke_workflow voyage",
+        "    invoke_agent Pilot",
+        "      chat small",
+        "      execute_tool tide",
+        "      chat small !rate_limit",
+        "      chat small",
+        "    task book",
+        "      execute_tool book",
+    ]
+    chat, _, limited, retried = traced.spans[:4]
+    assert chat.kind is SpanKind.CLIENT
+    assert {name: value for name, value in chat.attributes.items() if name.startswith("gen_ai")} == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "small",
+        "gen_ai.usage.input_tokens": 100,
+        "gen_ai.usage.output_tokens": 20,
+    }
+    assert retried.start_time - limited.end_time == 9 * 10**9
+    assert traced.spans[-2].attributes["dalsegno.exit_reason"] == "completed"
+
+
+def test_spans_hold_no_content_not_even_in_failures(traced):
+    def refuse(port: str) -> str:
+        raise ValueError(f"PRIVATE {port}")
+
+    steps = [
+        call("tide", port="PRIVATE"),
+        call("PRIVATE"),
+        call("refuse", port="x"),
+        Failure("overloaded", "PRIVATE"),
+    ]
+    agent = Agent(
+        "Pilot", goal="PRIVATE", model=ScriptedModel(*steps, truncated("PRIVATE")), tools=[tide, refuse]
+    )
+    with pytest.raises(TaskExecutionError):
+        traced.ensemble(Task("PRIVATE {x}", agent=agent)).run({"x": "PRIVATE"}, labels={"x": "PRIVATE"})
+    assert traced.tree()[:2] == ["invoke_workflow voyage !truncated", "  invoke_agent Pilot !truncated"]
+    assert "    execute_tool refuse !bad_request" in traced.tree()
+    assert "PRIVATE" not in "".join(span.to_json() for span in traced.spans)
+
+
+def test_a_parked_run_ends_its_spans_and_a_resume_has_its_own(traced):
+    pipeline = traced.ensemble(Task("Book", name="book", handler=book, review=Review()))
+    run_id = pipeline.run().run_id
+    Runs().decide(Runs().pending()[0].id, Decision.approve())
+    pipeline.resume(run_id)
+    parked = ["invoke_workflow voyage", "  task book"]
+    assert traced.tree() == [*parked, *parked, "    execute_tool book"]
+    runs = [span.attributes for span in traced.spans if span.parent is None]
+    assert [(run["dalsegno.run.id"], run["dalsegno.status"]) for run in runs] == [
+        (run_id, "waiting"),
+        (run_id, "finished"),
+    ]
+
+
+def test_a_delegate_has_a_span_of_its_own(traced):
+    navigator = Agent("Navigator", model=ScriptedModel("West."))
+    model = ScriptedModel(call("delegate_to_navigator", task="Which way?"), "West.")
+    traced.ensemble(plan(model, delegates=[navigator])).run()
+    assert traced.tree()[3:5] == ["    invoke_agent delegate_to_navigator", "      chat scripted"]
+
+
+def test_an_unknown_outcome_is_marked_on_the_call(traced):
+    def pay() -> str:
+        raise TimeoutError
+
+    with pytest.raises(TaskExecutionError):
+        traced.ensemble(Task("Pay", name="pay", handler=pay)).run()
+    assert [line.split("!")[1] for line in traced.tree()] == ["outcome_unknown"] * 3
+
+
+def test_concurrent_runs_keep_to_their_own_traces(traced):
+    pipeline = traced.ensemble(plan(ScriptedModel(respond=lambda _: "Now.")))
+    assert len(list(pipeline.map([{"n": n} for n in range(10)], concurrency=5))) == 10
+    assert traced.tree() == ["invoke_workflow voyage", "  invoke_agent Pilot", "    chat scripted"] * 10
+
+
+def test_the_log_tells_of_the_run_without_its_content(caplog):
+    caplog.set_level(logging.DEBUG, "dalsegno")
+    model = ScriptedModel(call("tide", port="PRIVATE"), Failure("quota", "Spent,\npassword=hunter22"))
+    with pytest.raises(TaskExecutionError):
+        Ensemble(tasks=[plan(model)]).run(run_id="r1")
+    assert [(r.levelname, r.dalsegno_event.type) for r in caplog.records if r.levelno >= logging.INFO] == [
+        ("INFO", "run_started"),
+        ("INFO", "task_started"),
+        ("WARNING", "attempt_failed"),
+        ("WARNING", "task_failed"),
+        ("ERROR", "run_finished"),
+    ]
+    line = "Run r1: attempt_failed task=plan move=give_up | scripted: quota: Spent, password=[redacted]"
+    assert line in caplog.messages
+    assert "PRIVATE" not in caplog.text
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+
+
+def test_a_run_is_silent_and_loads_no_integration():
+    done = python("""
+import sys
+from dalsegno import Agent, Ensemble, Failure, Task
+from dalsegno.testing import FakeClock, ScriptedModel
+with FakeClock():
+    Ensemble(tasks=[Task("Go", agent=Agent("A", model=ScriptedModel(Failure("overloaded", ""), "Ok")))]).run()
+print([m for m in sys.modules if m.startswith(("langchain", "langgraph", "mcp", "opentelemetry"))])
+""")
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+@pytest.mark.parametrize(("extra", "library"), [("langchain",) * 2, ("mcp",) * 2, ("otel", "opentelemetry")])
+def test_a_missing_extra_is_named(extra, library):
+    done = python(f"import sys; sys.modules[{library!r}] = None; import dalsegno.integrations.{extra}")
+    assert f'pip install ".[{extra}]"' in done.stderr
