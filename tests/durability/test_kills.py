@@ -18,7 +18,7 @@ from trip_pipeline import (
     trip,
 )
 
-from dalsegno import ExitReason, RunMismatchError, Runs, Status
+from dalsegno import Ensemble, ExitReason, OutcomeUnknownError, RunMismatchError, Runs, Status, Task, tool
 
 BRANCHES = 2
 
@@ -111,3 +111,25 @@ def check_rollback(ensemble, world, point, newest_first):
     assert (output.rolled_back, output.exit_reason) == (True, ExitReason.USER_EXIT_EARLY), point
     with pytest.raises(RunMismatchError):
         ensemble.resume("trip")
+
+
+def charging(world):
+    @tool(idempotent=True, undo=lambda result: world.act("refund", None))
+    def charge() -> str:
+        return world.act("charge", "receipt 99")
+
+    return Ensemble(tasks=[Task("Charge", name="charge", handler=charge)], store=world.store_path)
+
+
+def charge_and_die(folder):
+    charging(World(folder, {"leave charge": die})).run(run_id="order")
+
+
+def test_a_rollback_is_not_complete_while_a_killed_idempotent_call_may_stand(world, fork, tmp_path):
+    assert fork(charge_and_die, tmp_path).exit_code() == -signal.SIGKILL
+
+    try:
+        is_complete = charging(world).rollback("order").is_complete
+    except OutcomeUnknownError:
+        is_complete = False
+    assert is_complete == ("refund" in world.effects)

@@ -73,8 +73,8 @@ def test_a_killed_batch_goes_on_with_only_its_unfinished_items_in_flat_memory(
     assert Counter(world.calls[made:]) == Counter(set(items) - answered)
     assert runs.stats().by_exit_reason == {"completed": ITEMS + 1}
 
-    # The items in flight make the count waver. Keeping even a few objects for each item would dwarf that.
+    # The items in flight make the count waver, so take the lowest of several samples.
     blocks = [int(count) for count in world.names("blocks")]
-    fresh, continued = blocks[:sampled], blocks[sampled:]
-    for earlier, later, items_between in ((fresh[2:7], fresh[-5:], 1700), (fresh[2:7], continued[-5:], 4300)):
-        assert min(later) - min(earlier) < 3 * items_between, blocks
+    early = min(blocks[1:4])
+    for late in blocks[sampled - 3 : sampled], blocks[-3:]:
+        assert min(late) - early < 2 * ITEMS, blocks  # keeping the outputs would take dozens for each

@@ -163,6 +163,17 @@ def test_taking_over_from_inside_an_effect_asks_for_it_to_be_settled(world, fork
     assert sorted(world.effects) == sorted(RECEIPTS)
 
 
+def test_an_owner_taken_over_between_its_intent_and_its_effect_does_not_make_it(world, fork):
+    old_owner = frozen_at("after pay call_started 1", world, fork)
+    ensemble = trip(world, reviewer=approve)
+    with pytest.raises(OutcomeUnknownError):
+        take_over(ensemble)
+    assert see_through(ensemble, world)[1] == ["pay"]
+
+    assert "taken over" in thaw(old_owner)
+    assert sorted(world.effects) == sorted(RECEIPTS)
+
+
 def run_several(folder, store, number):
     world = World(folder)
     ensemble = trip(world, store)
