@@ -44,7 +44,7 @@ def submit(
     else:
         from dalsegno.workers.temporal import Temporal
 
-        with _logging():
+        with worker_log():
             run_id = Temporal(temporal).submit(ensemble, given, run_id=run_id, labels=tags)
     run = ensemble.runs.get(run_id)
     if as_json:
@@ -70,7 +70,7 @@ def worker(
 ) -> None:
     """Take the pipeline's submitted, interrupted and answered runs, until stopped."""
     ensemble = load(target, store)
-    with _logging() as log, redirect_stdout(sys.stderr):
+    with worker_log() as log, redirect_stdout(sys.stderr):
         if store and printable(store) != store:
             log.warning("`ps` shows the password in --store. Give it in $PGPASSWORD or $DALSEGNO_STORE.")
         if temporal is None:
@@ -99,7 +99,7 @@ def cancel(
 
         shared(door.store)
         before = door.get(door.find(run))
-        with _logging():
+        with worker_log():
             after = Temporal(temporal).cancel(door, before.run_id, by=by)
     if as_json:
         print_json(after.to_dict())
@@ -107,7 +107,7 @@ def cancel(
     what = "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled."
     if before.status is Status.FINISHED:
         what = f"It had already ended: {before.exit_reason}."
-    commands = Commands(store and printable(store)).next_for(after)
+    commands = Commands(store).next_for(after)
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 
 
@@ -122,7 +122,7 @@ class _Lines(logging.Handler):
 
 
 @contextmanager
-def _logging() -> Iterator[logging.Logger]:
+def worker_log() -> Iterator[logging.Logger]:
     """Show the worker's log and the webhook's, unless the pipeline's file has set logging up itself."""
     logs = [logging.getLogger(f"dalsegno.{name}") for name in ("worker", "webhook")]
     lines = _Lines()

@@ -21,6 +21,15 @@ _mutex = threading.Lock()
 _in_use: WeakValueDictionary[str, Store] = WeakValueDictionary()
 
 
+def _renew_mutex() -> None:
+    global _mutex
+    _mutex = threading.Lock()  # another thread may have held it at the fork
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_mutex)
+
+
 class StoreHandle:
     """Follows a location: `$DALSEGNO_STORE` and the working folder are read at each use, not at import.
 

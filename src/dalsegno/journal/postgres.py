@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 from dalsegno.errors import StoreError
 from dalsegno.journal.facts import FORMAT
@@ -32,8 +33,8 @@ class PostgresStore(SQLStore):
         self._link = Link(url, patience)
         self.location = self._link.location
         self._owners = Owners(self._link)
-        self._pid = os.getpid()
         self._id: str | None = None
+        _stores.add(self)
 
     def identify(self) -> str:
         """A short name that this store has, and no other, whatever URL reaches it."""
@@ -66,8 +67,13 @@ class PostgresStore(SQLStore):
         """Whether a live owner's process has said nothing to the server for some seconds, as when frozen."""
         return self._owners.is_silent(owner)
 
-    def is_usable(self) -> bool:
-        return self._pid == os.getpid()
+    def _after_fork(self) -> None:
+        """The child has none of its parent's threads, and must not speak on its parent's sessions."""
+        self._owners.leave_to_parent()
+        _inherited.append(self._owners)
+        super().__init__()
+        self._link = self._link.twin()
+        self._owners = Owners(self._link)
 
     def _commit(self, appends: Sequence[Append]) -> list[bool]:
         """A commit that was not acknowledged may have landed. If so, its repeat is refused as out of date."""
@@ -146,6 +152,19 @@ class PostgresStore(SQLStore):
         name = secrets.token_hex(4)
         session.execute("INSERT INTO store VALUES (%s, %s)", [FORMAT, name])
         return name
+
+
+_stores: WeakSet[PostgresStore] = WeakSet()
+_inherited: list[Owners] = []  # kept, since tidying their pools away would wait on the parent's locks
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        store._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _Portable:

@@ -75,7 +75,7 @@ class Link:
 
     def __init__(self, url: str, patience: float) -> None:
         self.location, self.patience = without_secrets(url), patience
-        self._options = _options(url)
+        self._url, self._options = url, _options(url)
         self._has_answered = False
         self._pool = ConnectionPool(
             connection_class=Session,
@@ -89,6 +89,10 @@ class Link:
             open=False,
         )
         weakref.finalize(self, _close, self._pool, os.getpid())
+
+    def twin(self) -> "Link":
+        """A link to the same database that shares no session with this one."""
+        return Link(self._url, self.patience)
 
     def connect(self) -> Session:
         """A session outside the pool. It raises the driver's errors."""

@@ -11,7 +11,6 @@ import selectors
 import socket
 import threading
 import time
-import weakref
 from contextlib import suppress
 
 import psycopg
@@ -43,7 +42,6 @@ class Owners:
         self._fault: psycopg.Error | None = None
         self._session: Session | None = None  # only the keeper's thread uses it
         self._bell: socket.socket | None = None  # wakes the keeper, while there is one
-        _instances.add(self)
 
     def hold(self) -> str:
         key = secrets.randbits(62)
@@ -71,6 +69,13 @@ class Owners:
         """Whether the owner has its lock, and its process has stopped speaking to the server."""
         key = _parse(owner)[0]
         return key not in self._wanted and self._ask(_IS_SILENT, key)
+
+    def leave_to_parent(self) -> None:
+        """A forked child's copy of the socket would keep its parent's runs owned after the parent's death."""
+        if self._session and not self._session.closed:
+            nothing = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nothing, self._session.fileno(), inheritable=False)
+            os.close(nothing)
 
     def _ask(self, question: str, *values: int) -> bool:
         def attempt() -> bool:
@@ -142,18 +147,3 @@ def _parse(owner: str) -> tuple[int, int]:
     """The lock's key, and when the server that gave it was started."""
     match = re.search(r":(\d+)\.(\d+)$", owner)
     return (int(match[1]), int(match[2])) if match else (-1, 0)
-
-
-_instances: weakref.WeakSet[Owners] = weakref.WeakSet()
-
-
-def _leave_to_parent() -> None:
-    """A forked child's copy of the socket would keep its parent's runs owned after the parent's death."""
-    for owners in _instances:
-        if owners._session and not owners._session.closed:
-            with open(os.devnull) as nothing:  # noqa: PTH123
-                os.dup2(nothing.fileno(), owners._session.fileno(), inheritable=False)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)

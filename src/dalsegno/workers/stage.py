@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -61,7 +62,7 @@ class _Turn:
     effects: set[str] = field(default_factory=set)  # the calls that are under way
 
     async def hear(self, event: Event) -> None:
-        if event.type == "run_resumed" and not self.has_claimed:
+        if event.type == "run_resumed" and _is_this_process(event.data["owner"]):
             self.has_claimed = True
             log.info("Run %s: running.", event.run_id)
         elif event.type == "call_started":
@@ -214,6 +215,11 @@ class Stage:
             log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
         self._refusals[run_id] = reason, times + 1
         return Rest(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
+
+
+def _is_this_process(owner: str) -> bool:
+    """A worker that loses the race for a run also hears of the winner's claim."""
+    return owner.startswith((f"{os.getpid()}:", f"{os.getpid()} "))
 
 
 def _rest_of(run: RunState) -> Rest:

@@ -7,12 +7,14 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from dalsegno.ensemble import Ensemble
@@ -123,7 +125,7 @@ class Temporal:
 
     async def connect(self) -> Client:
         async with self.asking():
-            return await Client.connect(**self._settings)
+            return await Client.connect(**self._settings, runtime=_runtime())
 
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
@@ -143,6 +145,14 @@ class Temporal:
             f"Temporal at {self.address} failed: {reason.rstrip('.')}. "
             "Check the address, the server and the $TEMPORAL_* settings.",
         )
+
+
+@cache
+def _runtime() -> Runtime:
+    """The SDK's own would print several lines a second through an outage, past Python's logging."""
+    forwarding = LogForwardingConfig(logging.getLogger("dalsegno.temporal"))
+    logs = LoggingConfig(filter=LoggingConfig.default.filter, forwarding=forwarding)
+    return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)
 
 
 def _plainly(error: str) -> str:

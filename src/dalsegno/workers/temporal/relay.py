@@ -15,6 +15,7 @@ from dalsegno.workers.temporal.client import Queue
 
 FIRST_REMINDER = 30.0  # seconds until Temporal is told again of a run that nobody has taken
 LAST_REMINDER = 600.0
+CHECK_EVERY = 15.0
 
 _AT_ONCE = 8
 
@@ -28,9 +29,13 @@ class _Told:
 class Relay:
     def __init__(self, store: Store, pipeline: str, queue: Queue) -> None:
         self._store, self._pipeline, self._queue = store, pipeline, queue
+        self._check_at = time.monotonic() + CHECK_EVERY
         self._told: dict[tuple[str, int], _Told] = {}  # by run id and number of its last event
 
     async def pass_on(self) -> None:
+        if time.monotonic() >= self._check_at:  # so that the log tells of an outage on a quiet day too
+            await self._queue.check()
+            self._check_at = time.monotonic() + CHECK_EVERY
         due = {(entry.run_id, entry.last): entry for entry in await in_thread(self._due)}
         self._told = {run: told for run, told in self._told.items() if run in due}
         now = time.monotonic()

@@ -106,10 +106,14 @@ class TemporalWorker(Service):
         assert self._loop
         turn = asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop)
         while True:
-            with suppress(Overdue):
+            try:
                 rest = await result_of(turn, HEARTBEAT_EVERY / 2)
+            except Overdue:
+                activity.heartbeat()
+            except asyncio.CancelledError:
+                return 0
+            else:
                 return None if rest.is_over else min(rest.seconds, MAX_REST)
-            activity.heartbeat()
 
     async def _take(self, run_id: str) -> Rest:
         turn = self._stage.take(run_id)

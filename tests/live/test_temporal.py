@@ -1,0 +1,236 @@
+"""A fleet of real workers on real servers, with default settings."""
+
+import asyncio
+import os
+import random
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from real_processes import PATIENCE
+from stores.servers import Postgres, TemporalServer, free_port, new_database, setting
+from temporalio.client import WorkflowExecutionStatus
+from workers import chores
+from workers.crew import EACH_ONCE, Crew, until
+
+from dalsegno import Decision
+from dalsegno.workers.temporal import Temporal
+
+pytestmark = pytest.mark.live
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_of_the_user(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("TEMPORAL_")]:
+        monkeypatch.delenv(name)
+    (tmp_path / "temporal.toml").touch()
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "temporal.toml"))
+
+
+@pytest.fixture
+def address():
+    return setting("DALSEGNO_LIVE_TEMPORAL", "the host:port of a Temporal server")
+
+
+@pytest.fixture
+def crew(tmp_path, address):
+    with new_database() as url, Crew(tmp_path, url, "--temporal", address) as crew:
+        yield crew
+
+
+def workflow(crew, address, run_id):
+    """The status and the history of the run's workflow."""
+
+    async def ask():
+        queue = await Temporal(address).queue(crew.runs.store, "chores")
+        handle = queue.client.get_workflow_handle(f"{queue.name}/{run_id}")
+        return (await handle.describe()).status, await handle.fetch_history()
+
+    return asyncio.run(ask())
+
+
+def closes(crew, address, run_id):
+    until(lambda: workflow(crew, address, run_id)[0] is WorkflowExecutionStatus.COMPLETED)
+    return True
+
+
+def test_a_killed_worker_is_replaced_within_20_seconds(crew, address):
+    crew.ready(crew.start(), crew.start())
+    inputs = "-i", "order=r", "-i", "hold=look", "-i", "note=private"
+    assert crew.command("submit", chores.__file__, "--run-id", "r", *inputs).stdout == "r\n"
+    crew.inside("r", "look").kill()
+    killed_at = time.monotonic()
+    until(lambda: crew.calls("r").count("look") == 2)
+    took = time.monotonic() - killed_at
+    crew.let_go()
+
+    print(f"MEASURED: a killed worker was replaced in {took:.1f} s")
+    assert took < 20
+    assert crew.ending("r").is_complete
+    assert crew.calls("r") == ["plan", "charge", "look", "look", "ship"]
+    assert closes(crew, address, "r")
+    history = b"".join(event.SerializeToString() for event in workflow(crew, address, "r")[1].events)
+    assert not any(text in history for text in (b"private", b"A plan", b"postgresql"))
+
+
+def test_a_frozen_worker_that_was_replaced_writes_nothing_more_and_starts_no_call(crew):
+    calls = {"reading": "look", "effect": "charge"}
+    for run_id, call in calls.items():
+        crew.submit(run_id, hold=call)
+    frozen = crew.start()
+    for run_id, call in calls.items():
+        crew.inside(run_id, call)
+    crew.ready(crew.start())
+    frozen.send_signal(signal.SIGSTOP)
+    frozen_at = time.monotonic()
+    crew.let_go()
+    assert crew.ending("reading").is_complete
+    assert crew.ending("effect").unsettled_calls
+    print(f"MEASURED: a frozen worker was replaced in {time.monotonic() - frozen_at:.1f} s")
+    before = crew.ledger(), [crew.runs.events(run_id) for run_id in calls]
+
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: crew.log(frozen).count("was taken over") == 2)
+    frozen.terminate()
+
+    assert frozen.wait(PATIENCE) == 0
+    assert (crew.ledger(), [crew.runs.events(run_id) for run_id in calls]) == before
+
+
+def test_a_parked_run_outlives_every_worker_and_goes_on_or_times_out(crew, address):
+    extras = {"answered": "ask", "cancelled": "ask", "ignored": "hurry"}
+    for run_id, extra in extras.items():
+        crew.submit(run_id, extra=extra)
+    first = crew.start("--concurrency", "1")  # so a parked run that kept its slot would stop the others
+    request = crew.parked("answered")
+    crew.parked("cancelled")
+    until(lambda: "run_parked" in [event.type for event in crew.runs.events("ignored")])
+    first.terminate()
+    assert first.wait(PATIENCE) == 0
+
+    crew.runs.decide(request.id, Decision.approve())  # which tells Temporal nothing
+    crew.start()
+
+    assert crew.ending("answered").is_complete
+    assert crew.calls("answered") == EACH_ONCE
+    assert crew.ending("ignored").exit_reason == "timeout"
+    assert any(
+        e.HasField("timer_started_event_attributes") for e in workflow(crew, address, "ignored")[1].events
+    )
+    assert crew.command("cancel", "cancelled").stdout.startswith("Cancelled.")
+    assert all(closes(crew, address, run_id) for run_id in extras)
+
+    crew.runs.request_resume("ignored")
+    assert crew.parked("ignored").task_name == "hurry"
+
+
+def test_a_tool_that_blocks_the_event_loop_keeps_its_heartbeat(crew, address):
+    crew.submit("r", extra="block", hold="block")
+    crew.start()
+    crew.inside("r", "block")
+    crew.start()
+    time.sleep(13)
+    crew.let_go()
+
+    assert crew.ending("r").is_complete
+    assert closes(crew, address, "r")
+    attempts = {
+        e.activity_task_started_event_attributes.attempt for e in workflow(crew, address, "r")[1].events
+    }
+    assert max(attempts) == 1
+
+
+def test_a_terminated_worker_hands_its_run_on(crew):
+    crew.submit("r", hold="look")
+    first = crew.start("--drain", "0")
+    crew.inside("r", "look")
+    crew.start()
+    first.terminate()
+
+    assert first.wait(PATIENCE) == 0
+    assert "Traceback" not in crew.log(first)
+    crew.let_go()
+    assert crew.ending("r").is_complete
+
+
+def test_a_worker_says_when_its_namespace_is_unknown(crew):
+    crew.environment["TEMPORAL_NAMESPACE"] = "no-such-namespace"
+    worker = crew.start()
+    until(lambda: "no-such-namespace" in crew.log(worker))
+    assert "Working on" not in crew.log(worker)
+
+
+def test_without_temporal_nothing_is_submitted_and_a_cancel_still_holds(tmp_path):
+    with new_database() as url:
+        crew = Crew(tmp_path, url, "--temporal", f"127.0.0.1:{free_port()}")
+        crew.submit("r")
+        submitted = crew.command("submit", chores.__file__, "-i", "order=x")
+        cancelled = crew.command("cancel", "r")
+
+        assert (submitted.returncode, cancelled.returncode) == (1, 0)
+        assert "Connection refused" in cancelled.stderr
+        assert [(run.run_id, run.exit_reason) for run in crew.runs.list()] == [("r", "user_exit_early")]
+
+
+def test_an_owner_that_only_temporal_has_lost_is_left_to_finish_its_side_effect(crew, address):
+    crew.submit("r", hold="charge")
+    first = crew.start("--concurrency", "1")
+    crew.inside("r", "charge")
+    crew.ready(crew.start())
+
+    async def start_over():
+        queue = await Temporal(address).queue(crew.runs.store, "chores")
+        await queue.client.get_workflow_handle(f"{queue.name}/r").terminate()
+        await queue.start("r")
+
+    def has_slept():
+        return any(e.HasField("timer_fired_event_attributes") for e in workflow(crew, address, "r")[1].events)
+
+    asyncio.run(start_over())
+    until(has_slept)
+    crew.let_go()
+
+    assert crew.ending("r").is_complete
+    assert crew.calls("r") == EACH_ONCE
+    assert closes(crew, address, "r")
+    assert "Traceback" not in crew.log(first)
+
+
+@pytest.mark.timeout(900)
+def test_500_runs_outlast_killed_workers_and_restarts_of_both_servers(tmp_path):
+    with (
+        Postgres() as postgres,
+        TemporalServer() as temporal,
+        Crew(tmp_path, postgres.url, "--temporal", temporal.address) as crew,
+    ):
+        with ThreadPoolExecutor(8) as pool:
+            names = list(pool.map(lambda n: crew.submit(f"r{n}", pause=0.1), range(500)))
+        began, workers, chance = time.monotonic(), [crew.start() for _ in range(3)], random.Random(7)
+
+        def kill():
+            workers.pop(chance.randrange(3)).kill()
+            workers.append(crew.start())
+
+        def restart(server):
+            return lambda: (server.stop(), time.sleep(2), server.start())
+
+        for n, mishap in enumerate([kill, restart(postgres), kill, kill, restart(temporal), kill, kill], 1):
+            until(lambda n=n: len(crew.ledger()) >= 220 * n, patience=300)
+            mishap()
+        until(lambda: sum(crew.runs.stats().by_exit_reason.values()) == 500, patience=300)
+
+        took, outputs = time.monotonic() - began, [crew.runs.get(name) for name in names]
+        unsettled = [output.run_id for output in outputs if not output.is_complete]
+        print(f"MEASURED: {500 - len(unsettled)} complete and {len(unsettled)} to settle, in {took:.0f} s")
+        assert all(output.is_complete or output.unsettled_calls for output in outputs)
+        assert len(unsettled) <= 5 * 8  # no more than the killed workers can have had in hand
+        assert all(worker.poll() is None for worker in workers)
+
+        for name in unsettled:
+            has_happened = crew.runs.get(name).unsettled_calls[0].tool_name in crew.calls(name)
+            crew.runs.settle(name, done=has_happened, retry=not has_happened)
+        assert all(crew.ending(name).is_complete for name in unsettled)
+        effects = Counter((run, call) for run, call, _ in crew.ledger() if call in ("charge", "ship"))
+        assert effects == {(name, call): 1 for name in names for call in ("charge", "ship")}
