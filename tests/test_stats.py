@@ -1,13 +1,13 @@
 """Counts and lists come from an index, which must always agree with the journals."""
 
 import json
-import os
 import sqlite3
 import subprocess
 import sys
 from collections import Counter
 from contextlib import closing, suppress
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +24,7 @@ from dalsegno import (
 )
 from dalsegno.models import Reply
 from dalsegno.outputs import Usage
-from dalsegno.testing import ScriptedModel, call
+from dalsegno.testing import ScriptedModel
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -90,7 +90,7 @@ def test_an_absent_store_counts_nothing_and_is_not_made():
     runs = Runs()
     runs.reindex()
     assert (runs.stats().runs, runs.stats().usage, runs.pending()) == (0, Usage(), [])
-    assert not os.path.exists(runs.store.location)  # noqa: PTH110
+    assert not Path(runs.store.location).exists()
 
 
 def test_runs_are_counted_by_how_they_stand(runs):
@@ -154,10 +154,9 @@ def test_an_expiry_shows_at_once_and_adds_no_event(runs, clock, first_look):
 
 
 def test_a_dead_owner_shows_at_once():
-    dying = (
-        "import os, dalsegno as d; d.Ensemble(tasks=[d.Task('Go.', name='go', handler=lambda: os._exit(9))])"
-    )
-    assert subprocess.run([sys.executable, "-c", f"{dying}.run({{}})"]).returncode == 9
+    task = "d.Task('Go.', name='go', handler=lambda: os._exit(9))"
+    dying = f"import os, dalsegno as d; d.Ensemble(tasks=[{task}]).run({{}})"
+    assert subprocess.run([sys.executable, "-c", dying]).returncode == 9
     assert [run.status for run in Runs().list()] == ["interrupted"]
     assert Runs().stats().by_need == {"settling": 1}
     Runs().settle(Runs().list()[0].run_id, retry=True)
@@ -230,3 +229,24 @@ def test_a_damaged_run_hides_no_other(runs):
     assert runs.stats().runs == 7
     runs.delete("plain")
     assert_agrees_with_journals(runs)
+
+
+def test_failures_are_counted_by_source_and_by_whether_their_task_got_past_them(runs):
+    busy = Failure("overloaded", "Busy.")
+    first, second = writer(busy, "Done.").tasks[0], Task("Send.", name="send", handler=send)
+    play(Ensemble(tasks=[first, second]), "late")
+    assert [(f.kind, f.origin, f.source, f.unrecovered, f.recovered) for f in runs.stats().failures] == [
+        ("outcome_unknown", "tool", "send", 2, 0),
+        ("quota", "model", "first", 1, 1),
+        ("overloaded", "model", "first", 0, 1),
+    ]
+
+
+def test_the_command_prints_the_counts(runs):
+    def command(*words):
+        return subprocess.run([sys.executable, "-m", "dalsegno", *words], capture_output=True, text=True)
+
+    assert command("reindex").stdout == "Indexed 8 runs.\n"
+    assert json.loads(command("stats", "--json").stdout)["by_exit_reason"]["error"] == 2
+    assert "quota 1 1 model first" in " ".join(command("stats").stdout.split())
+    assert command("stats", "--last", "soon").returncode == 2

@@ -54,7 +54,7 @@ def dollars(cost: float) -> str:
 def tokens(usage: Usage) -> str:
     if usage.total_tokens is None:
         return "tokens unknown"
-    return f"{usage.input_tokens:,} in + {usage.output_tokens:,} out"
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
 
 
 def spent(usage: Usage) -> str:
