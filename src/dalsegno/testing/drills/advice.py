@@ -47,7 +47,7 @@ def _lasting_faults(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
     elif _has(trial, "give_up") and not _has(trial, "task_fallback"):
         if trial.stopped_by:
             yield "while it is down, the run stops. To go on, give it a fallback or make its task optional."
-        elif _has(trial, "failed"):
+        elif _has(trial, "failed") and _is_idempotent(ensemble, trial):
             yield "while it is down, the model goes on without it. If anything can stand in, add a fallback."
 
 

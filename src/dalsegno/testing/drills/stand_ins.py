@@ -5,7 +5,7 @@ conditions, validators, reviews, undos, listeners and deps.
 """
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,7 @@ _INSTANT = 1e-6  # seconds; enough to be past a limit, whatever the rounding
 class Scene:
     """One trial as the stand-ins see it: what is to go wrong, and what they had to make up."""
 
+    scripts: Mapping[str, list[Take]]
     target: Take | None = None
     fault: Fault | None = None
     store: ScratchStore = field(default_factory=ScratchStore)
@@ -63,7 +64,7 @@ class Twin:
     """The stand-ins of one pipeline. They play whichever `scene` is set."""
 
     def __init__(self, original: Ensemble, recording: Recording) -> None:
-        self.scene = Scene()
+        self.scene = Scene(recording.scripts)
         self.recording = recording
         self._agents: dict[Player, Agent] = {}
         self._building: set[Player] = set()
@@ -142,7 +143,7 @@ class Twin:
         tool, *rest = chain
 
         async def stand_in(task: str = cue) -> Any:
-            (take,) = self.recording.scripts[task]
+            (take,) = self.scene.scripts[task]
             await self.play(take, tool.name, seconds(tool.timeout), is_fallback=is_fallback)
             return take.result
 
@@ -177,7 +178,7 @@ class _StandInModel(ScriptedModel):
     async def complete(self, request: Request) -> Reply:
         cue = request.messages[0].text.partition("\n")[0]
         turn = sum(message.role == "assistant" for message in request.messages)
-        take = self._twin.recording.scripts[cue][turn]
+        take = self._twin.scene.scripts[cue][turn]
         await self._twin.play(take, self.name, self._timeout, is_fallback=self._is_fallback)
         calls = tuple(ToolCall(cue, name, json.dumps({"task": cue})) for name, cue in take.calls)
         return Reply(take.result, calls, take.usage)

@@ -1,0 +1,231 @@
+"""Each verdict of a drill, against the same fault in the pipeline's own code, by running it.
+
+A crash is a forked process that kills itself.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import runpy
+import signal
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import pytest
+from pydantic import BaseModel
+
+from dalsegno import (
+    Agent,
+    Budget,
+    Context,
+    Decision,
+    Ensemble,
+    Failure,
+    Review,
+    Task,
+    TaskExecutionError,
+    tool,
+)
+from dalsegno.testing import FakeClock, ScriptedModel, call, drill, swap, truncated
+
+pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"), pytest.mark.timeout(900)]
+
+REFUND = Path(__file__).parents[2] / "examples" / "refund" / "pipeline.py"
+
+LASTING = {"outage", "quota", "auth", "unavailable"}
+STATUSES = {
+    "rate_limit": 429,
+    "overloaded": 503,
+    "quota": 402,
+    "auth": 401,
+    "not_found": 404,
+    "bad_request": 400,
+}
+IN_TOOLS = {
+    "connection": httpx.ConnectError("Refused."),
+    "outage": httpx.ConnectError("Refused."),
+    "connection_lost": httpx.ReadError("Reset."),
+    "timeout": httpx.ReadTimeout("Slow."),
+    "unavailable": Failure("unavailable", "Closed."),
+    "unexpected": KeyError("bug"),
+}
+IN_MODELS = {
+    "outage": Failure("connection", "Refused."),
+    "truncated": truncated("Half"),
+    "malformed_output": "",
+    "unexpected": KeyError("bug"),
+}
+
+
+class Saboteur:
+    """Wraps a pipeline's first-choice models and its tools, and spoils one trial's step."""
+
+    def __init__(self):
+        self.arm(None)
+
+    def arm(self, trial):
+        self.trial, self.calls = trial, Counter()
+
+    def fault_at(self, name):
+        self.calls[name] += 1
+        if not self.trial or name != self.trial.name or self.calls[name] < self.trial.number:
+            return None
+        fault = (
+            self.trial.fault if self.trial.fault in LASTING or self.calls[name] == self.trial.number else None
+        )
+        if fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return fault
+
+    def model(self, role, respond):
+        def spoiled(request):
+            fault = self.fault_at(role)
+            if fault is None:
+                return respond(request)
+            return IN_MODELS[fault] if fault in IN_MODELS else Failure(fault, "Injected.")
+
+        return ScriptedModel(respond=spoiled, name=role)
+
+    def tool(self, original):
+        def spoiled(**arguments):
+            fault = self.fault_at(original.name)
+            if fault in STATUSES:
+                request = httpx.Request("POST", "http://127.0.0.1:9")
+                httpx.Response(STATUSES[fault], request=request).raise_for_status()
+            if fault in IN_TOOLS:
+                raise IN_TOOLS[fault]
+            return object() if fault == "malformed_output" else original(**arguments)
+
+        return spoiled
+
+
+def attempt(play):
+    with FakeClock():
+        try:
+            return play()
+        except TaskExecutionError as error:
+            return error.output
+
+
+def really(ensemble, inputs, saboteur, trial, folder):
+    store = folder / f"{trial.name}-{trial.number}.db" if trial.fault == "crash" else ":memory:"
+    ensemble = replace(ensemble, store=store)
+    saboteur.arm(trial)
+    if trial.fault == "crash":
+        process = multiprocessing.get_context("fork").Process(
+            target=attempt, args=[lambda: ensemble.run(inputs, run_id="real")]
+        )
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    elif (output := attempt(lambda: ensemble.run(inputs, run_id="real"))).is_complete:
+        return "degraded" if output.degraded else "recovered"
+    saboteur.arm(None)
+    return "stops_resumably" if attempt(lambda: ensemble.resume("real")).is_complete else "needs_a_person"
+
+
+def compare(ensemble, inputs, saboteur, folder):
+    assert attempt(lambda: ensemble.run(inputs)).is_complete
+    trials = drill(ensemble, every_step=True).trials
+    drilled = {(t.name, t.number, t.fault): t.verdict for t in trials}
+    assert drilled == {
+        (t.name, t.number, t.fault): really(ensemble, inputs, saboteur, t, folder) for t in trials
+    }
+    return drilled
+
+
+def test_the_refund_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("BANK_TOKEN", "any-token")
+    monkeypatch.setenv("BANK_LEDGER", str(tmp_path / "ledger.jsonl"))
+    example, saboteur = runpy.run_path(str(REFUND)), Saboteur()
+    ensemble = swap(
+        replace(example["ensemble"], reviewer=lambda _: Decision.approve()),
+        models={
+            role: saboteur.model(role, example["stand_in"]) for role in ("Refund clerk", "Support writer")
+        },
+        tools={name: saboteur.tool(example[name]) for name in ("find_order", "refund")},
+    )
+
+    verdicts = compare(ensemble, {"order": "A-1002"}, saboteur, tmp_path)
+
+    assert len(verdicts) == 96
+    assert {name for (name, _, _), verdict in verdicts.items() if verdict == "needs_a_person"} == {"refund"}
+
+
+class Brief(BaseModel):
+    title: str
+
+
+@tool(idempotent=True, fallback=lambda query: "From the cache.")
+def search(query: str) -> str:
+    return "Long findings. " * 100
+
+
+@tool
+def reserve(slot: int) -> str:
+    return "Reserved."
+
+
+@tool(idempotent=True)
+def illustrate(ctx: Context) -> str:
+    return "picture.png"
+
+
+@tool(review=Review())
+def publish(ctx: Context) -> str:
+    return ctx.outputs["edit"].parsed.title
+
+
+def in_turn(*steps):
+    return lambda request: steps[sum(message.role == "assistant" for message in request.messages)]
+
+
+def newsroom(saboteur, **options):
+    """Delegation, fallbacks of all three sorts, clipping, an optional task, a guardrail and a review."""
+    editing = in_turn(
+        [call("delegate_to_reporter", task="Dig"), call("reserve", slot=1)], '{"title": "Tides"}'
+    )
+    digging = in_turn(call("search", query="tides"), "They rise.")
+    reporter = Agent("Reporter", model=saboteur.model("Reporter", digging), tools=[search])
+    editor = Agent(
+        "Editor",
+        model=saboteur.model("Editor", editing),
+        fallback_models=[ScriptedModel(respond=editing)],
+        tools=[reserve],
+        delegates=[reporter],
+    )
+    poet = Agent("Poet", model=saboteur.model("Poet", in_turn("Ebb and flow.")))
+    tasks = [
+        Task("Edit", name="edit", agent=editor, output_type=Brief, output_guardrails=[lambda _: None]),
+        Task("Add a motto", name="motto", agent=poet, fallback=lambda: "No motto.", context=["edit"]),
+        Task("Draw", name="draw", handler=illustrate, optional=True, context=["edit"]),
+        Task("Publish", name="publish", handler=publish, context=["motto", "draw"]),
+    ]
+    ensemble = Ensemble(tasks, reviewer=lambda _: Decision.approve(), **options)
+    return swap(ensemble, tools={t.name: saboteur.tool(t) for t in (search, reserve, illustrate, publish)})
+
+
+@pytest.mark.parametrize(
+    "options", [{"workflow": "parallel"}, {"budget": Budget(max_model_calls=5)}], ids=["parallel", "budget"]
+)
+def test_a_richer_pipeline(tmp_path, options):
+    saboteur = Saboteur()
+    verdicts = compare(newsroom(saboteur, **options), {}, saboteur, tmp_path)
+    assert len(verdicts) == 141
+    assert len(set(verdicts.values())) == 4
+
+
+@pytest.mark.parametrize(
+    ("timeout", "deadline", "verdict"), [(None, 3, "stops_resumably"), (3, 100, "degraded")]
+)
+def test_a_real_hang_ends_at_the_first_limit(timeout, deadline, verdict):
+    model = ScriptedModel("Done.", lambda _: asyncio.Event().wait())
+    task = Task("Sail", agent=Agent("Pilot", model=model), optional=True, timeout=timeout)
+    Ensemble([replace(task, timeout=None)]).run()
+    ensemble = Ensemble([task], budget=Budget(deadline=deadline))
+
+    (trial,) = drill(ensemble, faults=["timeout"]).trials
+
+    assert trial.verdict == verdict == ("degraded" if ensemble.run().is_complete else "stops_resumably")
