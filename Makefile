@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo locate test test-live lint
+.PHONY: demo locate test test-live lint bench
 
 demo: .venv/core
 	@$(BIN)/python examples/incident/demo.py $(MODEL)
@@ -26,6 +26,19 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ONLY names sections, as in: make bench ONLY="turns store"
+bench: .cache/bench/ready
+	@.cache/bench/bin/python -m benchmarks $(ONLY)
+
+# The peers stay out of .venv.
+.cache/bench/ready: pyproject.toml benchmarks/constraints.txt
+	@echo "Setting up .cache/bench" >&2
+	@test -x .cache/bench/bin/python || $(PYTHON) -m venv .cache/bench
+	@.cache/bench/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint benchmarks/constraints.txt --editable '.[locate,ui]' \
+		langchain langchain-openai langgraph-checkpoint-sqlite openai-agents 'pydantic-ai-slim[dbos,openai]'
+	@touch $@
 
 .venv/core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dalsegno needs Python 3.11+. Try: make PYTHON=python3.11")'

@@ -1,0 +1,44 @@
+"""Who takes part. A contender's module is imported only in that contender's own process."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from benchmarks.contenders.pipeline import Pipeline, Setup
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    pipeline: str
+
+    def build(self, setup: Setup) -> Pipeline:
+        return resolve_name(f"{__name__}.{self.pipeline}")(setup)
+
+
+CONTENDERS = {
+    "dalsegno": Contender("dalsegno", "dalsegno:Defaults"),
+    "floor": Contender("The floor", "floor:Floor"),
+    "langchain": Contender("LangChain", "langchain:Defaults"),
+    "langchain-recovery": Contender("LangChain, recovery", "langchain:Recovering"),
+    "langchain-checks": Contender("LangChain, recovery and checks", "langchain:Checked"),
+    "langgraph": Contender("LangGraph, SQLite", "langgraph:Checkpointed"),
+    "langgraph-sync": Contender("LangGraph, SQLite, sync durability", "langgraph:Synchronous"),
+    "langgraph-delta": Contender("LangGraph, SQLite, delta channel", "langgraph:Delta"),
+    "pydantic": Contender("pydantic-ai", "pydantic_ai:Defaults"),
+    "pydantic-recovery": Contender("pydantic-ai, recovery", "pydantic_ai:Recovering"),
+    "pydantic-dbos": Contender("pydantic-ai, DBOS on SQLite", "dbos:Durable"),
+    "agents": Contender("OpenAI Agents", "openai_agents:Defaults"),
+    "agents-recovery": Contender("OpenAI Agents, recovery", "openai_agents:Recovering"),
+    "agents-checks": Contender("OpenAI Agents, recovery and checks", "openai_agents:Checked"),
+    "agents-session": Contender("OpenAI Agents, SQLite session", "openai_agents:WithSession"),
+}
+
+PLAIN_PEERS = ("langchain", "pydantic", "agents")
+DURABLE_PEERS = ("langgraph", "langgraph-delta", "pydantic-dbos", "agents-session")
+RECOVERING_PEERS = (
+    "langchain-recovery",
+    "langchain-checks",
+    "pydantic-recovery",
+    "agents-recovery",
+    "agents-checks",
+)

@@ -1,0 +1,81 @@
+"""The OpenAI Agents SDK, on Chat Completions like the others."""
+
+from agents import (
+    Agent,
+    GuardrailFunctionOutput,
+    ModelBehaviorError,
+    ModelRetrySettings,
+    ModelSettings,
+    OpenAIChatCompletionsModel,
+    RunConfig,
+    Runner,
+    SQLiteSession,
+    function_tool,
+    output_guardrail,
+    retry_policies,
+)
+from openai import AsyncOpenAI
+
+from benchmarks.contenders.pipeline import ATTEMPTS, FIRST_WAIT, TURN_LIMIT, Pipeline, Setup, given
+from benchmarks.workload import INSTRUCTIONS, MODEL, ROLE
+
+
+class Defaults(Pipeline):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.agent = Agent(
+            name=ROLE,
+            instructions=INSTRUCTIONS,
+            model=OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=setup.url, api_key=setup.key)),
+            tools=[function_tool(setup.tool, timeout=setup.tool_timeout)],
+        )
+        self.config = RunConfig(tracing_disabled=True)
+        self.limits = given(max_turns=setup.max_turns)
+
+    async def ask(self, prompt, book: str, **options) -> str:
+        result = await Runner.run(self.agent, prompt, run_config=self.config, **self.limits, **options)
+        return result.final_output
+
+
+class Recovering(Defaults):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        policy = retry_policies.any(
+            retry_policies.provider_suggested(),
+            retry_policies.retry_after(),
+            retry_policies.network_error(),
+            lambda context: isinstance(context.error, ModelBehaviorError),  # a 200 with no choices
+        )
+        retry = ModelRetrySettings(
+            max_retries=ATTEMPTS - 1, backoff={"initial_delay": FIRST_WAIT, "max_delay": 30}, policy=policy
+        )
+        self.agent.model_settings = ModelSettings(retry=retry)
+        self.config.tool_not_found_behavior = "return_error_to_model"
+        self.limits = {"max_turns": TURN_LIMIT, **self.limits}
+
+
+class Checked(Recovering):
+    """A guardrail can stop an empty answer. It is not shown the finish reason of a cut-off one."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.agent.output_guardrails = [reject_empty]
+
+
+@output_guardrail
+async def reject_empty(context, agent, output: str) -> GuardrailFunctionOutput:
+    return GuardrailFunctionOutput(output_info=None, tripwire_triggered=not output)
+
+
+class WithSession(Defaults):
+    """A session keeps each finished turn, so a run with no new input goes on from the last one."""
+
+    async def ask(self, prompt, book: str) -> str:
+        session = SQLiteSession(book, self.setup.store)
+        try:
+            return await super().ask(prompt, book, session=session)
+        finally:
+            session.close()
+
+    async def resume(self, book: str) -> str:
+        return await self.ask([], book)

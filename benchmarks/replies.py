@@ -1,0 +1,73 @@
+"""What the server can say, on the Chat Completions wire: good replies, and each fault."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.workload import MODEL
+
+RETRY_AFTER = 2
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: dict[str, Any] | str
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        body = (self.body if isinstance(self.body, str) else json.dumps(self.body)).encode()
+        headers = {"content-type": "application/json", "content-length": len(body), **self.headers}
+        lines = [f"HTTP/1.1 {self.status} Status", *(f"{name}: {value}" for name, value in headers.items())]
+        return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def completion(*choices: dict[str, Any]) -> Reply:
+    usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
+    envelope = {"object": "chat.completion", "created": 1_700_000_000, "model": MODEL, "usage": usage}
+    return Reply(200, {"id": "chatcmpl-0", **envelope, "choices": choices})
+
+
+def say(text: str | None, finish: str = "stop", **fields: object) -> Reply:
+    message = {"role": "assistant", "content": text, **fields}
+    return completion({"index": 0, "message": message, "finish_reason": finish})
+
+
+def call(name: str, text: str | None = None, **arguments: object) -> Reply:
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return say(text, "tool_calls", tool_calls=[{"id": "call_0", "type": "function", "function": function}])
+
+
+def error(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Reply:
+    body = {"error": {"message": message, "type": code, "param": None, "code": code}}
+    return Reply(status, body, headers or {})
+
+
+RESET = Reply(0, "")  # the socket is reset instead
+RATE_LIMIT = error(429, "rate_limit_exceeded", "Rate limit reached.", {"retry-after": str(RETRY_AFTER)})
+BUSY = error(503, "server_error", "The server is overloaded.")
+HTML_502 = Reply(502, "<html><title>502 Bad Gateway</title></html>", {"content-type": "text/html"})
+ERROR_IN_200 = Reply(200, {"error": {"message": "Provider returned error", "code": 502}})
+EMPTY = say("")
+NO_CHOICES = completion()
+INVALID_ARGUMENTS = call("read", book="index", page="the first")
+UNKNOWN_TOOL = call("teleport")
+
+RECOVERABLE = (
+    RATE_LIMIT,
+    BUSY,
+    HTML_502,
+    RESET,
+    ERROR_IN_200,
+    EMPTY,
+    NO_CHOICES,
+    INVALID_ARGUMENTS,
+    UNKNOWN_TOOL,
+)
+
+QUOTA = error(429, "insufficient_quota", "You exceeded your current quota, please check your plan.")
+OVERFLOW = error(400, "context_length_exceeded", "This model's maximum context length is 8192 tokens.")
+TRUNCATED = say("The checksum is", "length")
+FILTERED = say("The checksum", "content_filter")
+REFUSAL = say(None, refusal="I can't help with that.")
+BROKEN = error(500, "server_error", "The server had an error while processing your request.")

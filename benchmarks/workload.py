@@ -1,0 +1,53 @@
+"""The job that every contender does: read a book with a tool, one page a turn, and give its checksum.
+
+Each page, and each of the model's notes, is 1 KB of text that depends on the book and the page. The model
+gives the right checksum only to a request that holds them all, so no contender can skip any of the work.
+"""
+
+import hashlib
+import random
+import string
+from functools import lru_cache
+
+MODEL = "gpt-4.1-mini"
+ROLE = "Reader"
+INSTRUCTIONS = f"Your role: {ROLE}"
+PROMPT = "Read {pages} pages of the book {book} and give its checksum."
+MESSAGE_BYTES = 1024
+
+_dice = random.Random(0)
+_WORDS = ["".join(_dice.choices(string.ascii_lowercase, k=_dice.randint(2, 9))) for _ in range(5000)]
+
+
+async def read(book: str, page: int) -> str:
+    """Read one page of a book."""
+    return page_text(book, page)
+
+
+def page_text(book: str, page: int) -> str:
+    return _prose(f"page {page} of {book}")
+
+
+def note_text(book: str, page: int) -> str:
+    """What the model says as it asks for a page."""
+    return _prose(f"note {page} on {book}")
+
+
+def checksum(book: str, pages: int) -> str:
+    return hashlib.sha256(f"{book}/{pages}".encode()).hexdigest()[:16]
+
+
+def books(run: str, tasks: int) -> list[str]:
+    """One for each task of a run."""
+    return [f"{run}.{task}" for task in range(1, tasks + 1)]
+
+
+def message_bytes(turns: int) -> int:
+    """Every turn but the last adds a note and a page."""
+    return (turns - 1) * 2 * MESSAGE_BYTES
+
+
+@lru_cache(maxsize=4096)
+def _prose(seed: str) -> str:
+    words = random.Random(seed).choices(_WORDS, k=MESSAGE_BYTES // 5)
+    return " ".join(words)[: MESSAGE_BYTES - 1] + "."
