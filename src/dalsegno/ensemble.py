@@ -28,6 +28,7 @@ from dalsegno.spec.review import Reviewer
 from dalsegno.spec.task import Task
 
 DEFAULT_CONCURRENCY = 8
+MAX_TASKS = 1_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,10 @@ class Ensemble:
     _store: StoreHandle = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.tasks, Sequence) and len(self.tasks) > MAX_TASKS:
+            raise ValidationError(
+                f"There are over {MAX_TASKS:,} tasks. For the same work on many items, use map."
+            )
         with Problems() as problems:
             self._check_options(problems)
             tasks = [task for task in problems.items("tasks", self.tasks) if isinstance(task, Task)]

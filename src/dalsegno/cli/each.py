@@ -17,8 +17,8 @@ from dalsegno.engine.batch import RunIds, checked_inputs
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.outputs import EnsembleOutput, Usage
+from dalsegno.spec.data import MAX_TEXT
 
-MAX_LINE = 16_000_000  # characters
 MAX_PROBLEMS = 20
 
 
@@ -109,10 +109,10 @@ def _copy_checked(
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT + 1), ""), 1):
+                if len(line) > MAX_TEXT:
                     raise ValidationError(
-                        f"{path}, line {number}: over {MAX_LINE:,} characters. Split it up."
+                        f"{path}, line {number}: over {MAX_TEXT:,} characters. Split it up."
                     )
                 if line.strip():
                     yield number, line.strip()

@@ -21,10 +21,10 @@ Item = Mapping[str, Any]
 Key = str | Callable[[Any], object] | None
 
 
-def checked_inputs(plan: Plan, inputs: object) -> dict[str, Any]:
+def checked_inputs(plan: Plan, inputs: Item) -> dict[str, Any]:
     with Problems() as problems:
         problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
-    data: dict[str, Any] = json_data(inputs, "inputs")
+    data: dict[str, Any] = json_data(dict(inputs), "inputs")
     plan.check_inputs(data)
     return data
 
@@ -82,7 +82,11 @@ async def run_each(
                 return await conductor.play(run_id, Start(inputs=inputs, labels=labels), Redo())
             except TaskExecutionError as error:
                 return error.output
-            except (RunBusyError, RunMismatchError) as error:
+            except RunBusyError as error:
+                return EnsembleOutput(
+                    run_id=run_id, pipeline=conductor.plan.name, status=Status.RUNNING, cause=str(error)
+                )
+            except RunMismatchError as error:
                 return _refused(conductor.plan, run_id, error)
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:

@@ -15,6 +15,7 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.health import Health
 from dalsegno.recovery.threads import call_within
 from dalsegno.spec.agent import Agent
+from dalsegno.spec.data import excess
 
 SHORTEST_CLIP = 400  # characters
 
@@ -44,6 +45,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             meter.charge(self.usage)
         if flaw := reply.flaw():
             raise flaw
+        if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
+            raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
         return ModelReplied(
             task=self._job.name,
             scope=self._scope,

@@ -61,8 +61,13 @@ def hiding(deps: object) -> Iterator[None]:
 
 def known_secrets() -> set[str]:
     """Every spelling of every secret that is known here and now."""
-    secrets = _registered | _scoped.get()
-    for name, value in os.environ.copy().items():
+    return _registered | _scoped.get() | _in_environment(tuple(os.environ.copy().items()))
+
+
+@lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
+    secrets: set[str] = set()
+    for name, value in variables:
         if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
             secrets.update(_secrets_of(value, _is_secret_name(name)))
     return secrets

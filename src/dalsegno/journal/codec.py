@@ -32,6 +32,7 @@ _TYPES: dict[str, type[Fact]] = {
     for cls in vars(facts).values()
     if isinstance(cls, type) and issubclass(cls, Fact) and not cls.__subclasses__()
 }
+_DEFAULTS = {cls: {f.name: f.default for f in fields(cls)} for cls in _TYPES.values()}
 _NAMES = {cls: name for name, cls in _TYPES.items()}
 
 
@@ -40,17 +41,21 @@ def _adapter(type_name: str) -> TypeAdapter[Fact]:
     return TypeAdapter(_TYPES[type_name])
 
 
-def dumps(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
-    return text.encode("utf-8", "backslashreplace").decode()  # a lone surrogate becomes its JSON escape
-
-
 def _plain(value: object) -> dict[str, Any]:
     return value.to_dict() if isinstance(value, Failure) else vars(value)
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain)
+
+
+def dumps(value: object) -> str:
+    # A lone surrogate becomes its JSON escape.
+    return _ENCODER.encode(value).encode("utf-8", "backslashreplace").decode()
+
+
 def encode(fact: Fact, seq: int, at: float) -> Row:
-    given = {f.name: value for f in fields(fact) if (value := getattr(fact, f.name)) != f.default}
+    defaults = _DEFAULTS[type(fact)]
+    given = {name: value for name, value in vars(fact).items() if value != defaults[name]}
     return Row(seq, at, FORMAT, _NAMES[type(fact)], dumps(given))
 
 

@@ -9,8 +9,11 @@ import inspect
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
+
+from dalsegno.recovery.daemons import start_daemon
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ class Overdue(TimeoutError):
 
 
 def spawn(function: Callable[[], T]) -> Future[T]:
-    """Call `function` in a thread of its own, with the caller's context variables."""
+    """Call `function` at once in another thread, with the caller's context variables."""
     future: Future[T] = _pending()
 
     def work() -> None:
@@ -29,26 +32,32 @@ def spawn(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    start_daemon(partial(contextvars.copy_context().run, work))
     return future
 
 
 async def result_of(future: Future[T], timeout: float | None = None) -> T:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
-    loop = asyncio.get_running_loop()
-    woken = asyncio.Event()
+    loop, home = asyncio.get_running_loop(), threading.get_ident()
+    woken = loop.create_future()
 
-    def wake(_: object) -> None:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(woken.set)
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
 
-    future.add_done_callback(wake)
+    def on_done(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            (loop.call_soon if threading.get_ident() == home else loop.call_soon_threadsafe)(wake)
+
+    future.add_done_callback(on_done)
+    alarm = None if timeout is None else loop.call_later(timeout, wake)
     try:
-        async with asyncio.timeout(timeout):
-            await woken.wait()
-    except TimeoutError:
-        if not future.done():
-            raise Overdue(f"No answer within {timeout:g} s.") from None
+        await woken
+    finally:
+        if alarm:
+            alarm.cancel()
+    if not future.done():
+        raise Overdue(f"No answer within {timeout:g} s.")
     return future.result()
 
 

@@ -1,27 +1,48 @@
-"""The check that what goes into the journal as it is, such as inputs, is JSON data."""
+"""What may go into the journal: JSON data, within limits."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from dalsegno.errors import ValidationError
 
 MAX_DEPTH = 100
+MAX_TEXT = 16_000_000  # characters
+MAX_VALUES = 1_000_000
+
+
+def excess(value: object) -> str | None:
+    """Which limit `value` is past. It looks no further than it takes to tell."""
+    text = values = 0
+    level: list[object] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, str | bytes):
+                text += len(item)
+            elif isinstance(item, dict | list | tuple):
+                values += len(item)
+                if values > MAX_VALUES:
+                    return f"has over {MAX_VALUES:,} values"
+                below += [*item, *item.values()] if isinstance(item, dict) else item
+        if text > MAX_TEXT:
+            return f"has over {MAX_TEXT:,} characters"
+        if not below:
+            return None
+        level = below
+    return f"is nested over {MAX_DEPTH} deep, or holds itself"
 
 
 def json_data(value: object, name: str) -> Any:
     """A copy of `value` made of JSON's own types, so that a resume sees just what the first run saw."""
+    if too_much := excess(value):
+        raise ValidationError(f"{name} {too_much}. Store it elsewhere, and pass a reference to it.")
     problems: list[str] = []
 
-    def copy(item: object, where: str, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise ValidationError(
-                f"{name} is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it."
-            )
-        if isinstance(item, Mapping) and all(isinstance(key, str) for key in item):
-            return {key: copy(each, f"{where}[{key!r}]", depth + 1) for key, each in item.items()}
+    def copy(item: object, where: str) -> Any:
+        if isinstance(item, dict) and all(isinstance(key, str) for key in item):
+            return {key: copy(each, f"{where}[{key!r}]") for key, each in item.items()}
         if isinstance(item, list | tuple):
-            return [copy(each, f"{where}[{n}]", depth + 1) for n, each in enumerate(item)]
+            return [copy(each, f"{where}[{n}]") for n, each in enumerate(item)]
         if isinstance(item, str):
             return str.__str__(item)  # the text of a str subclass, such as an enum member
         if item is None or isinstance(item, bool):
@@ -30,16 +51,19 @@ def json_data(value: object, name: str) -> Any:
             return int(item)
         if isinstance(item, float) and math.isfinite(item):
             return float(item)
-        problems.append(f"{where} {_fault(item)}, which is not JSON data. Convert it, or pass it in deps.")
+        if len(problems) < 20:
+            problems.append(
+                f"{where} {_fault(item)}, which is not JSON data. Convert it, or pass it in deps."
+            )
         return None
 
-    result = copy(value, name, 0)
+    result = copy(value, name)
     if problems:
-        raise ValidationError(*problems[:20])
+        raise ValidationError(*problems)
     return result
 
 
 def _fault(item: object) -> str:
-    if isinstance(item, Mapping):
+    if isinstance(item, dict):
         return "has a key that is not text"
     return f"is {item}" if isinstance(item, float) else f"is a {type(item).__name__}"

@@ -11,8 +11,9 @@ from typing import Any
 import pydantic
 
 from dalsegno.journal.codec import dumps
+from dalsegno.spec.data import excess
 
-_FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?!```).*+\n)*+)[ \t]*+```", re.MULTILINE)
+_FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?![ \t]*+```).*+\n)*+)[ \t]*+```", re.MULTILINE)
 _OPENING = re.compile(r"[\[{]")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _MAX_CANDIDATES = 50
@@ -46,10 +47,14 @@ class Shape:
 
     def dump(self, value: object) -> Any:
         """JSON data that `load` is known to accept."""
+        if isinstance(value, Iterator):
+            raise Misfit("it is an iterator, which may never end; return a list")
+        _check_size(value)
         try:
             data = self._data(self._adapter.validate_python(value, by_name=True))
         except Exception as error:
             raise Misfit.of(error) from None
+        _check_size(data)
         self.load(data)
         return data
 
@@ -82,6 +87,7 @@ class Shape:
         if len({dumps(each) for each in found}) > 1:
             raise Misfit("it holds several different values, and only one is wanted")
         if found:
+            _check_size(found[0])
             self.load(found[0])
             return found[0]
         with suppress(Misfit):
@@ -101,6 +107,11 @@ class Shape:
             )
         except Exception as error:
             raise Misfit.of(error) from None
+
+
+def _check_size(value: object) -> None:
+    if too_much := excess(value):
+        raise Misfit(f"it {too_much}")
 
 
 def _candidates(text: str) -> list[str]:
