@@ -227,3 +227,22 @@ def test_a_rollback_is_refused_while_a_call_is_unsettled_or_an_undo_is_out_of_re
     Runs().settle("r", retry=True)
     fails(RunMismatchError, Ensemble(ensemble.tasks[:1]).rollback, "r")
     assert undone == []
+
+
+def test_an_idempotent_call_with_an_undo_is_repeated_freely_but_never_passed_over_by_a_rollback():
+    undone = []
+    errors = [TimeoutError(), Failure("unavailable", "Down.")]
+    pay, calls = raising(*errors * 2, idempotent=True, undo=lambda receipt: undone.append(receipt))
+    assert not isinstance(fails(ToolExecutionError, solo(pay).run, run_id="r"), OutcomeUnknownError)
+    fails(ToolExecutionError, solo(pay).resume, "r")
+    fails(RunMismatchError, solo(pay).resume, "r", from_task="work")
+    assert len(fails(OutcomeUnknownError, solo(pay).rollback, "r").output.unsettled_calls) == 1
+    Runs().settle("r", done=True, result="R-1")
+    assert (solo(pay).rollback("r").undone, undone, len(calls)) == (["flaky"], ["R-1"], 4)
+
+
+@pytest.mark.parametrize("error", [ValueError("No."), Failure("malformed_output", "Junk.")], ids=repr)
+def test_an_idempotent_call_that_was_refused_leaves_nothing_in_doubt(error):
+    pay, _ = raising(error, idempotent=True, undo=lambda receipt: None)
+    fails(ToolExecutionError, solo(pay).run, run_id="r")
+    assert solo(pay).rollback("r").undone == []

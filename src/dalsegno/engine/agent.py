@@ -55,7 +55,9 @@ class AgentLoop:
             if not self.talk.unanswered:
                 await self._ask_model()
             for call in self.talk.unanswered:
-                await self._job.record(await self._answer(call))
+                answer = await self._answer(call)
+                if call.answer is None:  # a plain result is answered in the commit that records it
+                    await self._job.record(answer)
             if self.talk.calls:
                 await self._take_stock()
         self._last_round = None

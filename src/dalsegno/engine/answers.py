@@ -45,15 +45,16 @@ async def answer_call(
         key=job.key(signature, job.state.successes[signature]),
         is_on_record=before.edited is None,
     )
+    answer = answered(verdict=Verdict.RESULT, signature=signature)
     try:
-        await perform(job, invocation, recovery)
+        await perform(job, invocation, recovery, *([] if is_after or before.edited else [answer]))
     except ToolExecutionError as error:
         if not error.can_degrade or error.failure.source is None:  # severe, or the task's own timeout
             raise
         text = prompts.call_failed(error.failure)
         return answered(verdict=Verdict.FAILED, text=text, signature=signature, idempotent=tool.idempotent)
 
-    answer = answered(verdict=Verdict.RESULT, signature=signature, text=_result_text(call, before.edited))
+    answer = replace(answer, text=_result_text(call, before.edited))
     return await _review_result(job, invocation, answer) if is_after else answer
 
 

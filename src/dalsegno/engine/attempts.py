@@ -17,6 +17,7 @@ class MeasuredRung(Rung[T]):
     """Knows what its latest attempt took."""
 
     usage = Usage()
+    refused = False
     _began = 0.0
 
     def begin(self) -> None:
@@ -44,6 +45,7 @@ class JournaledLadder(Ladder[T]):
                 call=self._call,
                 failure=failure,
                 move=move,
+                refused=bool(made and made.refused),
                 wait=round(wait, 3),
                 usage=made.usage if made else Usage(),
                 seconds=made.seconds if made else 0,

@@ -31,11 +31,11 @@ class Owner:
         """Raise if no further call may start, because its result could not be recorded."""
         if self._store_error:
             raise self._store_error
-        self._check_epoch()
+        self.check_epoch()
 
     async def write(self, plan: Plan) -> None:
         def as_owner(run: RunState) -> Sequence[Fact]:
-            self._check_epoch()
+            self.check_epoch()
             return plan(run)
 
         try:
@@ -45,7 +45,7 @@ class Owner:
                 self._store_error = error
             raise
 
-    def _check_epoch(self) -> None:
+    def check_epoch(self) -> None:
         if not self.is_current:
             raise RunBusyError(
                 f"Run {self.journal.state.run_id!r} was taken over while this process stood still. "

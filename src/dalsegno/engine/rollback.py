@@ -1,6 +1,7 @@
 """Undoing a run's finished calls, newest first. An undo is a side effect like any other."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dalsegno.engine.changes import check_pipeline
 from dalsegno.engine.job import Execution, Job
@@ -12,6 +13,7 @@ from dalsegno.journal import endings
 from dalsegno.journal.facts import ROOT, Fact, RollbackStarted
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, RunState
+from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import ExitReason, RollbackOutput
 from dalsegno.spec.plan import Plan, Player
 from dalsegno.spec.shapes import Misfit
@@ -20,9 +22,10 @@ from dalsegno.spec.tools import AnyTool, as_tool
 
 def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
     check_pipeline(run, plan)
-    if run.unsettled and not run.rolled_back:
-        error = outcome_unknown(run.unsettled[0])
-        error.task_name, error.run_id, error.output = run.unsettled[0].task, run.run_id, describe(run, plan)
+    if (doubtful := run.in_doubt) and not run.rolled_back:
+        error = outcome_unknown(doubtful[0])
+        error.task_name, error.run_id = doubtful[0].task, run.run_id
+        error.output = replace(describe(run, plan), unsettled_calls=[*map(unsettled_call, doubtful)])
         error.then = f"roll back again: ensemble.rollback({run.run_id!r})"
         raise error
     for call in run.finished_calls.values():
@@ -37,7 +40,7 @@ def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
 async def roll_back(execution: Execution) -> RollbackOutput:
     run, plan = execution.owner.journal.state, execution.plan
     output = RollbackOutput(run_id=run.run_id, undone=[], failures=[], without_undo=[])
-    for call in reversed(run.finished_calls.values()):
+    for call in reversed([call for call in run.finished_calls.values() if undo_id(call.id) in run.calls]):
         tool = _tool_of(run, plan, call)
         if tool and tool.undo:
             if failure := await _undo(Job(execution, plan.steps[call.task]), call, tool, as_tool(tool.undo)):

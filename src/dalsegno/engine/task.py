@@ -203,8 +203,8 @@ class TaskRun:
 
     def _can_call_again(self, error: TaskExecutionError) -> bool:
         """A handler's refused result would fail every resume, so drop it where that is safe."""
-        handler, state = self._step.handler, self.job.state
+        state = self.job.state
         call = state.handler_call
-        if not (handler and call and call.result) or call.intent or handler.undo or state.draft:
+        if not (call and call.result) or call.intent or state.draft:
             return False
         return isinstance(error, OutputParsingError | GuardrailViolationError)

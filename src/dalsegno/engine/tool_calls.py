@@ -1,6 +1,7 @@
 """One call of a user's function: on the ladder, recorded, and never a side effect twice."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.job import Job
 from dalsegno.errors import OutcomeUnknownError, StoreError, ToolExecutionError
-from dalsegno.failures import Failure, Kind
+from dalsegno.failures import Failure, Kind, is_refusal
 from dalsegno.journal.facts import CallFinished, CallSettled, CallStarted, Fact
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, RunState
@@ -21,6 +22,8 @@ from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.recovery.threads import call_within, run_sync
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
+
+STALL = 0.05  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,7 @@ class _AlreadyDone(BaseException):
 
 
 class _ToolRung(MeasuredRung[CallFinished]):
-    """A tool that is harmless to repeat."""
+    """A tool with no side effect to keep track of."""
 
     def __init__(self, job: Job, invocation: Invocation, tool: AnyTool) -> None:
         self.name = tool.name
@@ -71,9 +74,8 @@ class _ToolRung(MeasuredRung[CallFinished]):
         return self._finished(value)
 
     def _finished(self, value: object) -> CallFinished:
-        return CallFinished(
-            **self._about, result=self._tool.signature.returns.dump(value), seconds=self.seconds
-        )
+        result = self._tool.signature.returns.dump(value)
+        return CallFinished(**self._about, result=result, seconds=self.seconds)
 
     def _on_late(self, value: object) -> None:
         """Nobody is waiting for it, and nothing depends on knowing."""
@@ -82,6 +84,7 @@ class _ToolRung(MeasuredRung[CallFinished]):
         if isinstance(error, Misfit):
             message = f"Its result is not valid as {self._tool.signature.returns.name} ({error})."
             failure = Failure(Kind.MALFORMED_OUTPUT, message, source=self.name)
+        self.refused = is_refusal(error, failure)
         return diagnose_tool(error, failure, idempotent=self._tool.idempotent)
 
 
@@ -90,9 +93,13 @@ class _EffectRung(_ToolRung):
 
     async def prepare(self) -> None:
         await super().prepare()
-        invocation = self._invocation
-        arguments = None if invocation.is_on_record else invocation.shown
-        intent = CallStarted(**self._about, key=invocation.key, arguments=arguments)
+        invocation, owner = self._invocation, self._job.execution.owner
+        intent = CallStarted(
+            **self._about,
+            key=invocation.key,
+            repeatable=self._tool.idempotent,
+            arguments=None if invocation.is_on_record else invocation.shown,
+        )
 
         def intend(_: RunState) -> Sequence[Fact]:
             if self._call.result:
@@ -100,30 +107,37 @@ class _EffectRung(_ToolRung):
             self._job.checkpoint()
             return [intent]
 
+        began = time.time()
         try:
-            await self._job.execution.owner.write(intend)
+            await owner.write(intend)
+            if time.time() - began > STALL:  # long enough, perhaps, to have been given up for dead
+                await owner.journal.refresh()
         except asyncio.CancelledError:  # the write goes through, but we know that the tool never ran
-            await self._job.record(
-                CallSettled(task=self._job.name, call=self._call.id, done=False, by="dalsegno")
-            )
+            await owner.write(self._withdraw)
             raise
+        owner.check_epoch()
         self._attempt = self._call.attempts
+
+    def _withdraw(self, _: RunState) -> Sequence[Fact]:
+        withdrawal = CallSettled(task=self._job.name, call=self._call.id, done=False, by="dalsegno")
+        return [withdrawal] if self._call.is_unsettled else []
 
     def _on_late(self, value: object) -> None:
         """Runs in a thread, perhaps long after the run has ended. The result settles the call."""
 
         def settle(run: RunState) -> Sequence[Fact]:
             call = run.calls[self._call.id]
-            is_awaited = call.result is None and call.attempts == self._attempt and not run.rolled_back
+            is_awaited = call.result is None and call.attempts == self._attempt
             return [replace(self._finished(value), late=True)] if is_awaited else []
 
-        with suppress(StoreError, Misfit):  # then the call stays unsettled, and a person is asked
-            store = self._job.execution.owner.journal.store
-            run_sync(Journal.load(store, self._job.run.run_id).write(settle))
+        if not self._tool.idempotent:  # or it would change the key of the model's next try
+            with suppress(StoreError, Misfit):  # then the call stays unsettled, and a person is asked
+                store = self._job.execution.owner.journal.store
+                run_sync(Journal.load(store, self._job.run.run_id).write(settle))
 
 
-async def perform(job: Job, invocation: Invocation, recovery: Recovery) -> None:
-    """See to it that the call has a result.
+async def perform(job: Job, invocation: Invocation, recovery: Recovery, *along: Fact) -> None:
+    """See to it that the call has a result. If it is made now, `along` shares the result's commit.
 
     Raises:
         OutcomeUnknownError: It may have had its effect.
@@ -134,7 +148,10 @@ async def perform(job: Job, invocation: Invocation, recovery: Recovery) -> None:
         return
     if call.is_unsettled:
         raise outcome_unknown(call)
-    rungs = [(_ToolRung if each.idempotent else _EffectRung)(job, invocation, each) for each in tool.chain]
+    rungs = [
+        (_EffectRung if each.undo or not each.idempotent else _ToolRung)(job, invocation, each)
+        for each in tool.chain
+    ]
     ladder: JournaledLadder[CallFinished] = JournaledLadder(
         job, tool.recovery or recovery, call.scope, call.id
     )
@@ -150,7 +167,7 @@ async def perform(job: Job, invocation: Invocation, recovery: Recovery) -> None:
         raise ToolExecutionError(
             failure, ladder.account(), tool_name=tool.name, tool_input=invocation.shown
         ) from None
-    await job.record(outcome.value)
+    await job.record(outcome.value, *along)
 
 
 def outcome_unknown(call: Call, failure: Failure | None = None) -> OutcomeUnknownError:

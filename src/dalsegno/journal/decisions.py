@@ -34,7 +34,7 @@ def expiries(run: RunState, now: float) -> list[ReviewExpired]:
 
 
 def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str) -> CallSettled:
-    calls = run.unsettled
+    calls = run.in_doubt if call_id else run.unsettled or run.in_doubt
     if done and (call_id or not calls):
         calls += [call for call in run.calls.values() if _can_be_corrected(run, call)]
     calls = [call for call in calls if call_id in (None, call.id)]

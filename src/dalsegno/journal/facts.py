@@ -186,6 +186,7 @@ class AttemptFailed(TaskFact):
     call: str | None = None  # None for a model call
     failure: StoredFailure
     move: Move
+    refused: bool = False  # the tool is known to have done nothing
     wait: float = 0
     usage: Usage = _NOTHING
     seconds: float = 0
@@ -204,6 +205,7 @@ class CallStarted(CallFact):
     fallback: str | None = None
     signature: str  # equal for calls of one tool with equal arguments
     key: str
+    repeatable: bool = False  # the tool is idempotent, and its undo says that it has an effect
     arguments: dict[str, Any] | None = content(default=None)  # left out where they are the model's own
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from dalsegno.failures import Failure, Kind
+from dalsegno.failures import Failure
 from dalsegno.journal import facts
 from dalsegno.journal.facts import ROOT, Purpose, Verdict
 from dalsegno.journal.state import (
@@ -194,8 +194,9 @@ def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -
         call.last_failure = fact.failure
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
-        elif fact.failure.kind is not Kind.OUTCOME_UNKNOWN:
-            call.intent = None
+        elif fact.refused:
+            call.tries_in_doubt -= 1
+            call.intent = call.intent if call.tries_in_doubt else None
 
 
 def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) -> None:
@@ -204,13 +205,14 @@ def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) 
         case facts.CallStarted():
             call.intent, call.intent_at, call.last_failure = fact, at, None
             call.attempts += 1
+            call.tries_in_doubt += 1
         case facts.CallFinished():
             _call_succeeded(run, task, call, fact, Result(fact.result))
         case facts.CallSettled(done=True) if call.intent:
             _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=True))
             task.recovery_path.append("settled")
-        case facts.CallSettled() if call.is_unsettled:
-            call.withdrawn_intent, call.intent = call.intent, None
+        case facts.CallSettled() if call.intent and not call.result:
+            call.withdrawn_intent, call.intent, call.tries_in_doubt = call.intent, None, 0
 
 
 def _call_succeeded(
@@ -218,7 +220,7 @@ def _call_succeeded(
 ) -> None:
     call.tool, call.fallback, call.signature, call.result = fact.tool, fact.fallback, fact.signature, result
     call.intent = call.intent or call.withdrawn_intent  # a late result overrules "retry"
-    if run.rolled_back or call.id in run.finished_calls:
+    if call.id.startswith(undo_id("")) or call.id in run.finished_calls:
         return
     run.finished_calls[call.id] = call
     task.successes[fact.signature] += 1

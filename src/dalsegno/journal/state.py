@@ -65,12 +65,14 @@ class Call:
     intent: CallStarted | None = None  # stays for as long as the side effect may have happened
     intent_at: float = 0
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
+    tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
     answer: str | None = None
 
     @property
     def is_unsettled(self) -> bool:
-        return self.intent is not None and self.result is None
+        """Whether it may have had its effect, and can't be made again until a person says."""
+        return self.intent is not None and self.result is None and not self.intent.repeatable
 
 
 @dataclass
@@ -224,3 +226,10 @@ class RunState:
     @property
     def unsettled(self) -> list[Call]:
         return [call for call in self.calls.values() if call.is_unsettled]
+
+    @property
+    def in_doubt(self) -> list[Call]:
+        """The unsettled calls, and the repeatable ones that may have taken effect and left no result."""
+        intents = [(call, call.intent.key) for call in self.calls.values() if call.intent]
+        answered = {key for call, key in intents if call.result}
+        return [call for call, key in intents if call.is_unsettled or not (call.result or key in answered)]
