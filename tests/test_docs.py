@@ -10,6 +10,7 @@ import pytest
 
 from dalsegno import errors
 from dalsegno.journal import facts
+from dalsegno.testing import ScriptedServer, call
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -50,3 +51,12 @@ def test_every_error_and_every_event_is_documented():
     assert [
         name for name in types if f"`{name}`" not in PAGES["journal.md"].read_text(encoding="utf-8")
     ] == []
+
+
+def test_the_readmes_example_runs_on_a_server(tmp_path, monkeypatch):
+    with ScriptedServer(call("search", query="tides"), "Notes.", "The article.") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "test-key")
+        (example,) = blocks("README.md", "py")
+        done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "The article.\n", done.stderr
