@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
 
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_ALWAYS_SAY = ("openai", "anthropic")
 # Where the integrations take a reply apart, and where LangChain picks the first of its choices.
 _PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_format_output"}
 _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
@@ -47,7 +48,9 @@ def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:
     if known:
         flawed = (reason for reason in known if known_finish(reason) is not Finish.COMPLETE)
         return read_finish(next(flawed, known[0]), has_calls=has_calls)
-    if (message.content or has_calls) and any(key in metadata for key in _REASON_KEYS):
+    # A stream that breaks off leaves no trace but the missing reason.
+    owes_reason = metadata.get("model_provider") in _ALWAYS_SAY and metadata.get("status") != "completed"
+    if (message.content or has_calls) and (owes_reason or any(key in metadata for key in _REASON_KEYS)):
         return read_finish(next(filter(None, reasons), None), has_calls=has_calls)
     return Finish.COMPLETE, ""  # it is empty, or this integration never says how a reply ended
 

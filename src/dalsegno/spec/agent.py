@@ -49,7 +49,8 @@ class Agent:
             problems.instance("background", self.background, str, "text")
             problems.instance("settings", self.settings, Mapping, "a dict", optional=False)
             for each in problems.items("tools", self.tools):
-                problems.expect(callable(each) or is_langchain_tool(each), "one of tools", each, "a function")
+                wanted = "its .tools()" if hasattr(each, "tools") else "a function"  # such as an MCP server
+                problems.expect(callable(each) or is_langchain_tool(each), "one of tools", each, wanted)
             for delegate in problems.items("delegates", self.delegates):
                 problems.expect(
                     isinstance(delegate, Agent | str), "a delegate", delegate, "an Agent or a role"

@@ -1,0 +1,33 @@
+"""The ladder as it is climbed outside a run: with a log for a journal, and advice that needs no command."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from dalsegno.engine.audience import log
+from dalsegno.failures import Failure, Kind
+from dalsegno.recovery.ladder import Ladder, Move, Outcome, Rung
+
+T = TypeVar("T")
+
+_ADVICE = {
+    Kind.TRUNCATED: "Raise the model's max_tokens, or ask for a shorter answer",
+    Kind.UNEXPECTED: "Fix the bug (error.failure.traceback shows where it is)",
+    Kind.OUTCOME_UNKNOWN: "Find out whether the call took effect before you run the agent again. "
+    "If the tool is harmless to repeat, list it in RecoveryMiddleware(idempotent=[...])",
+}
+
+
+class LoggedLadder(Ladder[T]):
+    async def report(self, rung: Rung[T], failure: Failure, move: Move, wait: float) -> None:
+        log.warning("%s -> %s%s", failure, move, f" in {wait:.1f} s" if wait else "")
+
+    async def result(self, rungs: Sequence[Rung[T]]) -> Outcome[T] | Failure:
+        """The failure is returned, so that the error made of it has no chain."""
+        try:
+            return await self.climb(rungs)
+        except Failure as failure:
+            return failure.replace()
+
+
+def advice(failure: Failure) -> str | None:
+    return _ADVICE.get(failure.kind)

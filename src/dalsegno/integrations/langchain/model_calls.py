@@ -1,0 +1,171 @@
+"""One model turn of a LangChain agent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain.agents.structured_output import StructuredOutputError
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
+from langchain_core.tools import BaseTool
+
+from dalsegno.engine import prompts
+from dalsegno.errors import AgentExecutionError, OutputParsingError, TaskExecutionError
+from dalsegno.failures import Failure, Kind, redact
+from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
+from dalsegno.integrations.langchain.transcript import Transcript, kept_making_mistakes, labelled
+from dalsegno.models import Finish
+from dalsegno.models import langchain_clients as clients
+from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.health import Health
+from dalsegno.recovery.ladder import Rung
+from dalsegno.recovery.threads import call_within
+from dalsegno.spec.langchain_tools import check_arguments
+from dalsegno.spec.shapes import Misfit
+
+Response = ModelResponse[Any]
+
+_MEDIA = {"image", "audio", "video", "file"}
+_SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
+
+
+class _ModelRung(Rung[Response]):
+    def __init__(self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float) -> None:
+        self.name = clients.name_of(request.model)
+        self.health = Health.of(request.model, clients.endpoint_of(request.model))
+        self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
+        self._request, self._handler, self._timeout = request, handler, timeout
+
+    async def attempt(self) -> Response:
+        self.unparsed = None
+        clients.hide_keys(self._request.model)
+        request = self._request.override(model=clients.without_retries(self._request.model))
+        try:
+            with naming_broken_replies():
+                response: Response = await call_within(partial(self._handler, request), self._timeout)
+        except StructuredOutputError as error:
+            raise _flaw(error.ai_message) or self._misfit(error.ai_message, str(error)) from None
+        reply = _reply(response)
+        if flaw := _flaw(reply):
+            raise flaw
+        is_final = not reply.tool_calls and not reply.invalid_tool_calls
+        if request.response_format and response.structured_response is None and is_final:
+            raise self._misfit(reply, "The model answered in plain text, not in the response format.")
+        return response
+
+    def _misfit(self, reply: AIMessage, reason: str) -> Failure:
+        self.unparsed = str(reply.text)
+        return Failure(Kind.MALFORMED_OUTPUT, reason)
+
+
+async def take_turn(
+    request: ModelRequest[Any],
+    handler: Callable[..., Any],
+    models: Sequence[BaseChatModel],
+    recovery: Recovery,
+    timeout: float,
+    transcript: Transcript,
+) -> Response:
+    """A reply that the graph can act on, after any that were sent back for correction."""
+    sent_back: list[BaseMessage] = []
+    corrections, degraded = 0, transcript.is_degraded
+    while True:
+        asking = request.override(messages=[*request.messages, *sent_back])  # type: ignore[list-item]
+        rungs = [_ModelRung(asking.override(model=model), handler, timeout) for model in models]
+        ladder: LoggedLadder[Response] = LoggedLadder(recovery)
+        outcome = await ladder.result(rungs)
+        if isinstance(outcome, Failure):
+            raise _gave_up(outcome, ladder.account(), rungs)
+        response, original = outcome.value, _reply(outcome.value)
+        degraded = degraded or outcome.degraded
+        reply = labelled(
+            original, degraded=degraded, fallback=outcome.degraded, recovery_path=outcome.recovery_path
+        )
+        reply, mistakes = _mistakes(reply, response, request)
+        if not mistakes:
+            messages = [reply if each is original else each for each in response.result]
+            return replace(response, result=[*sent_back, *messages])
+        if (corrections := corrections + 1) > recovery.corrections:
+            raise _uncorrected(reply, mistakes, response)
+        sent_back += [
+            reply,
+            *(_told(c, mistakes.get(c["id"], _SIBLING_IS_INVALID)) for c in reply.tool_calls),
+        ]
+
+
+def _reply(response: Response) -> AIMessage:
+    return next((each for each in reversed(response.result) if isinstance(each, AIMessage)), AIMessage(""))
+
+
+def _flaw(message: AIMessage) -> Failure | None:
+    reply = read_reply(message)
+    if reply.finish is Finish.COMPLETE and any(block["type"] in _MEDIA for block in message.content_blocks):
+        return None
+    return reply.flaw()
+
+
+def _mistakes(
+    reply: AIMessage, response: Response, request: ModelRequest[Any]
+) -> tuple[AIMessage, dict[str | None, str]]:
+    """The reply with every call well-formed, and what is wrong with the calls that the graph would mishandle.
+
+    The graph takes a reply with only unparsable calls for an answer, corrects a structured output without
+    end, and gives the error of a `return_direct` tool to the user. Other mistakes it answers well enough.
+    """
+    mistakes: dict[str | None, str] = {}
+    if request.response_format and response.structured_response is None:
+        mistakes |= {
+            each.tool_call_id: str(each.text) for each in response.result if isinstance(each, ToolMessage)
+        }
+    direct = {tool.name: tool for tool in request.tools if isinstance(tool, BaseTool) and tool.return_direct}
+    for call in reply.tool_calls:
+        try:
+            if call["name"] in direct:
+                check_arguments(direct[call["name"]], call["args"])
+        except Misfit as misfit:
+            mistakes[call["id"]] = prompts.invalid_arguments(misfit)
+    if not reply.invalid_tool_calls:
+        return reply, mistakes
+    mended = [
+        ToolCall(id=call.id, name=call.name or "unnamed", args={"invalid_arguments": call.arguments})
+        for call in read_reply(reply).tool_calls[len(reply.tool_calls) :]
+    ]
+    mistakes |= {call["id"]: prompts.invalid_arguments("they are not a JSON object") for call in mended}
+    extras = {name: value for name, value in reply.additional_kwargs.items() if name != "tool_calls"}
+    fields = {"tool_calls": reply.tool_calls + mended, "invalid_tool_calls": [], "additional_kwargs": extras}
+    return reply.model_copy(update=fields), mistakes
+
+
+def _told(call: ToolCall, text: str) -> ToolMessage:
+    return ToolMessage(redact(text), tool_call_id=call["id"], name=call["name"], status="error")
+
+
+def _uncorrected(reply: AIMessage, mistakes: dict[str | None, str], response: Response) -> TaskExecutionError:
+    call = next(call for call in reply.tool_calls if call["id"] in mistakes)
+    told = mistakes[call["id"]]
+    if any(isinstance(each, ToolMessage) and each.tool_call_id == call["id"] for each in response.result):
+        return _unparsable(f"The model kept missing the response format: {told}", json.dumps(call["args"]))
+    return kept_making_mistakes(call["name"][:64], call["args"].get("invalid_arguments", call["args"]), told)
+
+
+def _gave_up(failure: Failure, account: str, rungs: Sequence[_ModelRung]) -> TaskExecutionError:
+    for rung in rungs:
+        if (
+            rung.name == failure.source
+            and rung.unparsed is not None
+            and failure.kind is Kind.MALFORMED_OUTPUT
+        ):
+            return _unparsable(account, rung.unparsed)
+    return AgentExecutionError(failure, account, advice(failure))
+
+
+def _unparsable(problem: str, raw_output: str) -> OutputParsingError:
+    error = OutputParsingError(problem, raw_output=raw_output)
+    error.advice = "Describe the output more exactly, relax response_format, or use a stronger model"
+    return error
