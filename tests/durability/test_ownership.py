@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -37,10 +38,10 @@ def race(folder, count):
     world.faults["enter pay"] = partial(wait_until, lambda: len(world.lines("refused")) == count - 1)
     ensemble = trip(world, reviewer=approve)
     start_together(world, count)
-    try:
-        return results(ensemble.run(INPUTS, run_id="trip"))
-    except RunBusyError:
-        world.note("refused")
+    for _ in range(2):  # first against the others' claims, then against the owner that they made
+        with suppress(RunBusyError):
+            return results(ensemble.run(INPUTS, run_id="trip"))
+    return world.note("refused")
 
 
 def run_and_die(folder, point):

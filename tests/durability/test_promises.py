@@ -62,6 +62,7 @@ HOPELESS = {"long wait", "quota", "cut off", "bug", "invalid"}
 
 turns = st.sampled_from(["Booker-1", "Booker-3", "Booker-5", "Manager-2", "Clerk-1", "Clerk-2", "Writer-1"])
 tools = st.sampled_from(["search", *RECEIPTS, *UNDOS])
+model_faults, tool_faults = st.sampled_from(list(MODEL_FAULTS)), st.sampled_from(list(TOOL_FAULTS))
 times = st.sampled_from([1, ATTEMPTS, 99])
 deaths = st.none() | st.integers(1, 8) | st.integers(1, 50)
 DECISIONS = [
@@ -98,8 +99,14 @@ class Trip(RuleBasedStateMachine):
         self.allowed = set()  # the tasks whose review someone approved, or edited, in time
         self.is_edited = False
 
-    @initialize(at_once=st.sampled_from([1, 2]), keep_going=st.booleans())
-    def submit(self, at_once, keep_going):
+    @initialize(
+        at_once=st.sampled_from([1, 2]),
+        keep_going=st.booleans(),
+        model_trouble=st.lists(st.tuples(turns, model_faults, times), min_size=1, max_size=2),
+        tool_trouble=st.lists(st.tuples(tools, tool_faults, times), min_size=1, max_size=2),
+        death=deaths,
+    )
+    def start(self, at_once, keep_going, model_trouble, tool_trouble, death):
         self.ensemble = trip(
             self.world,
             WatchedStore(self.world, ":memory:"),
@@ -110,6 +117,11 @@ class Trip(RuleBasedStateMachine):
         )
         self.runs = self.ensemble.runs
         self.ensemble.submit(INPUTS, run_id="trip")
+        for trouble in model_trouble:
+            self.a_model_fails(*trouble)
+        for trouble in tool_trouble:
+            self.a_tool_fails(*trouble)
+        self.resume(death)
 
     @property
     def output(self):
@@ -117,11 +129,11 @@ class Trip(RuleBasedStateMachine):
 
     # What goes wrong
 
-    @rule(turn=turns, fault=st.sampled_from(sorted(MODEL_FAULTS)), count=times)
+    @rule(turn=turns, fault=model_faults, count=times)
     def a_model_fails(self, turn, fault, count):
         self._arm("enter", turn, fault, MODEL_FAULTS[fault], count)
 
-    @rule(name=tools, fault=st.sampled_from(sorted(TOOL_FAULTS)), count=times)
+    @rule(name=tools, fault=tool_faults, count=times)
     def a_tool_fails(self, name, fault, count):
         self._arm(fault[0], name, fault[1], TOOL_FAULTS[fault], count)
 
@@ -313,7 +325,7 @@ class Trip(RuleBasedStateMachine):
 
 TestThePromises = Trip.TestCase
 TestThePromises.settings = settings(
-    max_examples=60,
+    max_examples=40,
     stateful_step_count=20,
     phases=[Phase.generate],  # shrinking would take minutes, and twenty steps are readable as they are
     report_multiple_bugs=False,

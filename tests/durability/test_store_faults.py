@@ -66,7 +66,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing_recorded(room, world, fork,
 
     assert type(error) is StoreError
     assert str(world.store_path) in str(error)
-    assert "full" in str(error)
+    assert "full" in str(error).replace(str(world.store_path), "")
     runs = Runs(world.store_path)
     events = runs.events("trip") if runs.list() else []
     assert set(world.effects) <= {event.data["tool"] for event in events if event.type == "call_started"}
