@@ -162,6 +162,30 @@ def test_a_worker_says_when_its_namespace_is_unknown(crew):
     assert "Working on" not in crew.log(worker)
 
 
+def test_an_api_key_turns_tls_on_and_is_not_printed(crew):
+    crew.environment |= {"TEMPORAL_API_KEY": "key-of-the-namespace", "COLUMNS": "400"}
+    submitted = crew.command("submit", chores.__file__, "-i", "order=r")
+    assert "does not speak TLS" in submitted.stderr
+    assert "key-of-the-namespace" not in submitted.stderr
+
+
+def test_a_worker_outlives_temporal_and_still_stops_in_time(tmp_path):
+    with new_database() as url, TemporalServer() as server:
+        crew = Crew(tmp_path, url, "--temporal", server.address)
+        with crew:
+            crew.submit("r", hold="charge")
+            worker = crew.start()
+            crew.inside("r", "charge")
+            server.stop()
+            crew.let_go()
+            assert crew.ending("r").is_complete
+
+            worker.terminate()
+
+            assert worker.wait(PATIENCE) == 0
+            assert crew.log(worker).endswith("Stopped.\n")
+
+
 def test_without_temporal_nothing_is_submitted_and_a_cancel_still_holds(tmp_path):
     with new_database() as url:
         crew = Crew(tmp_path, url, "--temporal", f"127.0.0.1:{free_port()}")
@@ -176,8 +200,8 @@ def test_without_temporal_nothing_is_submitted_and_a_cancel_still_holds(tmp_path
 
 def test_an_owner_that_only_temporal_has_lost_is_left_to_finish_its_side_effect(crew, address):
     crew.submit("r", hold="charge")
-    first = crew.start("--concurrency", "1")
-    crew.inside("r", "charge")
+    first = crew.start("--drain", "1000")
+    crew.inside("r", "charge").terminate()  # so that the run is handed to the other one
     crew.ready(crew.start())
 
     async def start_over():

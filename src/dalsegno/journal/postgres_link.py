@@ -133,7 +133,8 @@ class Link:
         return fault
 
     def explained(self, fault: psycopg.Error) -> StoreError:
-        reason = " ".join(str(fault.diag.message_primary or fault).partition("\n")[0].split())
+        line = str(fault.diag.message_primary or fault).partition("\n")[0]
+        reason = " ".join(line.rpartition("failed: ")[2].removeprefix("FATAL:").split())
         return StoreError(
             f"The store {self.location} failed: {reason.rstrip('.')}. {_way_out(fault, reason)}"
         )

@@ -151,13 +151,10 @@ class Stage:
             return Rest(BUSY_PAUSE)
         if not run.is_due(current_clock().now()):
             return _rest_of(run)
-        if by := run.cancelled_by:  # its owner died before it could stop, and a claim would undo the cancel
-            return await self._end(journal, endings.cancelled(run, by), take_over=is_owned)
+        if ending := _without_running(run):
+            return await self._end(journal, ending, take_over=is_owned)
 
-        deaths, seq = run.crashes + 1 if run.owner else 0, run.seq
-        if deaths >= GIVE_UP_AFTER and not is_owned and not run.unsettled:
-            cause = f"Its worker died {deaths} times in a row at the same point, so it was given up."
-            return await self._give_up(journal, cause, "Find what kills the worker, such as a lack of memory")
+        deaths, seq = _deaths(run), run.seq
         with self._seats.ticket(alone=deaths >= ALONE_AFTER) as ticket:
             if not self._seats.is_seated(ticket):
                 await self._seats.wait(ticket)
@@ -185,16 +182,12 @@ class Stage:
                 raise
             await journal.refresh()
             cause = f"It broke off with {classify(error).message.rstrip('.')}."
-            return await self._give_up(journal, cause, "Fix what raises that")
+            return await self._end(journal, _given_up(journal.state, cause, "Fix what raises that"))
         log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _account(output))
         if output.exit_reason:
             return Rest(is_over=True)
         await journal.refresh()
         return _rest_of(journal.state)
-
-    async def _give_up(self, journal: Journal, cause: str, advice: str) -> Rest:
-        step = f"{advice}, then resume the run."
-        return await self._end(journal, endings.finished(journal.state, ExitReason.ERROR, cause, step, True))
 
     async def _end(self, journal: Journal, ending: RunFinished, *, take_over: bool = False) -> Rest:
         """End the run without running any of it, unless it has moved on since it was read."""
@@ -215,6 +208,25 @@ class Stage:
             log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
         self._refusals[run_id] = reason, times + 1
         return Rest(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
+
+
+def _deaths(run: RunState) -> int:
+    """Of a run whose last owner, if it has one, is gone."""
+    return run.crashes + 1 if run.owner else 0
+
+
+def _without_running(run: RunState) -> RunFinished | None:
+    """The ending of a run that is due, but is not to be run again."""
+    if run.cancelled_by:  # its owner died before it could stop, and a claim would undo the cancel
+        return endings.cancelled(run, run.cancelled_by)
+    if _deaths(run) >= GIVE_UP_AFTER and not run.unsettled:
+        cause = f"Its worker died {_deaths(run)} times in a row at the same point, so it was given up."
+        return _given_up(run, cause, "Find what kills or freezes the worker, such as a lack of memory")
+    return None
+
+
+def _given_up(run: RunState, cause: str, advice: str) -> RunFinished:
+    return endings.finished(run, ExitReason.ERROR, cause, f"{advice}, then resume the run.", escalate=True)
 
 
 def _is_this_process(owner: str) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -58,7 +60,8 @@ class Temporal:
 
     def __init__(self, address: str) -> None:
         with Problems() as problems:
-            problems.text("Temporal's address", address)
+            is_address = isinstance(address, str) and bool(re.fullmatch(r"[^\s/@]+:\d{1,5}", address))
+            problems.expect(is_address, "Temporal's address", address, "host:port, such as localhost:7233")
         self.address = address
         try:
             self._settings = ClientConfig.load_client_connect_config()
@@ -125,7 +128,7 @@ class Temporal:
 
     async def connect(self) -> Client:
         async with self.asking():
-            return await Client.connect(**self._settings, runtime=_runtime())
+            return await Client.connect(**self._settings, runtime=_runtime(os.getpid()))
 
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
@@ -148,8 +151,8 @@ class Temporal:
 
 
 @cache
-def _runtime() -> Runtime:
-    """The SDK's own would print several lines a second through an outage, past Python's logging."""
+def _runtime(pid: int) -> Runtime:
+    """One for each process. The default one prints through an outage, past Python's logging."""
     forwarding = LogForwardingConfig(logging.getLogger("dalsegno.temporal"))
     logs = LoggingConfig(filter=LoggingConfig.default.filter, forwarding=forwarding)
     return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)
@@ -157,6 +160,8 @@ def _runtime() -> Runtime:
 
 def _plainly(error: str) -> str:
     """The SDK prints a chain of Rust errors, of which the last quoted message is the one that helps."""
+    if "InvalidContentType" in error:
+        return "it does not speak TLS, which an API key turns on unless $TEMPORAL_TLS is false"
     _, is_chain, last = error.rpartition('message: "')
     return last.partition('"')[0] if is_chain else error
 

@@ -17,7 +17,7 @@ FIRST_REMINDER = 30.0  # seconds until Temporal is told again of a run that nobo
 LAST_REMINDER = 600.0
 CHECK_EVERY = 15.0
 
-_AT_ONCE = 8
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,30 @@ class Relay:
         self._check_at = time.monotonic() + CHECK_EVERY
         self._told: dict[tuple[str, int], _Told] = {}  # by run id and number of its last event
 
-    async def pass_on(self) -> None:
+    async def pass_on(self, *, has_room: bool) -> None:
+        """New runs come last, and only from a worker with room: a backlog must not flood Temporal."""
         if time.monotonic() >= self._check_at:  # so that the log tells of an outage on a quiet day too
             await self._queue.check()
             self._check_at = time.monotonic() + CHECK_EVERY
         due = {(entry.run_id, entry.last): entry for entry in await in_thread(self._due)}
         self._told = {run: told for run, told in self._told.items() if run in due}
         now = time.monotonic()
-        news = [e for run, e in due.items() if run not in self._told or self._told[run].again_at <= now]
-        for start in range(0, len(news), _AT_ONCE):
-            telling = map(self._tell, news[start : start + _AT_ONCE])
-            for fault in filter(None, await asyncio.gather(*telling, return_exceptions=True)):
-                raise fault
+        untold = [e for run, e in due.items() if run not in self._told or self._told[run].again_at <= now]
+        chosen = [*filter(_has_begun, untold), *(e for e in untold if has_room and not _has_begun(e))]
+        telling = map(self._tell, chosen[:_AT_ONCE])
+        for fault in filter(None, await asyncio.gather(*telling, return_exceptions=True)):
+            raise fault
 
     def _due(self) -> list[IndexEntry]:
         return [*Catalog(self._store).due(self._pipeline)]
 
     async def _tell(self, entry: IndexEntry) -> None:
-        await self._queue.start(entry.run_id, wake=entry.last > 1)  # a new run's workflow can't be asleep
+        await self._queue.start(entry.run_id, wake=_has_begun(entry))
         before = self._told.get((entry.run_id, entry.last))
         pause = min(2 * before.pause, LAST_REMINDER) if before else FIRST_REMINDER
         self._told[entry.run_id, entry.last] = _Told(time.monotonic() + pause, pause)
+
+
+def _has_begun(entry: IndexEntry) -> bool:
+    """Only such a run can have a workflow that is asleep."""
+    return entry.last > 1

@@ -72,7 +72,7 @@ class TemporalWorker(Service):
             self._polling = spawn(lambda: run_sync(self._poll(queue.name)))
             where = f"{self._store.location} and Temporal at {self._temporal.address}"
             log.info("Working on %r in %s, %d at a time.", self.ensemble.name, where, self.concurrency)
-        await self._relay.pass_on()
+        await self._relay.pass_on(has_room=len(self._stage.run_ids) < self.concurrency)
 
     async def _poll(self, queue: str) -> None:
         worker = Worker(
