@@ -18,6 +18,7 @@ from dalsegno import (
     Failure,
     Review,
     Runs,
+    StoreError,
     Task,
     TaskExecutionError,
     ValidationError,
@@ -219,6 +220,15 @@ def test_the_index_is_rebuilt_from_the_events_alone(runs, clock, harm):
         db.execute(harm)
     runs.reindex()
     assert everything() == before
+
+
+def test_a_damaged_index_entry_is_listed_and_says_how_to_mend_it(runs):
+    before = runs.list()
+    with closing(sqlite3.connect(runs.store.location)) as db, db:
+        db.execute("UPDATE runs SET summary = '{', tags = '['")
+    assert runs.list() == before
+    with pytest.raises(StoreError, match="dalsegno reindex"):
+        runs.delete("plain")
 
 
 def test_a_damaged_run_hides_no_other(runs):

@@ -52,7 +52,7 @@ class Runs:
     """The runs in one store. Any process may use this while others run them. The methods block.
 
     Args:
-        store: A path. By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
+        store: A path or a postgresql:// URL. By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
     """
 
     def __init__(self, store: Location = None) -> None:

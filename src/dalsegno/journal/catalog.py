@@ -95,8 +95,9 @@ class Catalog:
             return None
 
     def _summary(self, entry: IndexEntry) -> RunSummary:
-        if entry.owner is None and not self._has_lapsed(entry):
-            return index.summary_of(entry)
+        recorded = index.summary_of(entry)
+        if recorded and entry.owner is None and not self._has_lapsed(entry):
+            return recorded
         try:
             journal = Journal.load(self._store, entry.run_id)
             is_owned = journal.is_owned()
@@ -105,7 +106,7 @@ class Catalog:
         except StoreError as error:
             return RunSummary(
                 run_id=entry.run_id,
-                pipeline=index.summary_of(entry).pipeline if entry.summary else "",
+                pipeline=recorded.pipeline if recorded else "",
                 status=Status.INTERRUPTED,
                 started_at=moment(entry.started_at),
                 needs_human_review=True,

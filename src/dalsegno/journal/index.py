@@ -105,11 +105,15 @@ def _digest(value: object) -> str:
     return hashlib.blake2b(dumps(value).encode(), digest_size=10).hexdigest()
 
 
-def summary_of(entry: IndexEntry) -> RunSummary:
-    given = json.loads(entry.summary)
-    typed = {
-        "status": Status(given["status"]),
-        "exit_reason": given["exit_reason"] and ExitReason(given["exit_reason"]),
-        "usage": Usage(**given["usage"]),
-    }
-    return RunSummary(run_id=entry.run_id, started_at=moment(entry.started_at), **given | typed)
+def summary_of(entry: IndexEntry) -> RunSummary | None:
+    """`None` if the entry is empty or damaged."""
+    try:
+        given = json.loads(entry.summary)
+        typed = {
+            "status": Status(given["status"]),
+            "exit_reason": given["exit_reason"] and ExitReason(given["exit_reason"]),
+            "usage": Usage(**given["usage"]),
+        }
+        return RunSummary(run_id=entry.run_id, started_at=moment(entry.started_at), **given | typed)
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from dalsegno.errors import StoreError
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import Row
 from dalsegno.journal.store import Append, Heading, IndexEntry, Span, Store
@@ -213,15 +214,22 @@ def _replace_heading(db: Connection, run_id: str, new: Heading, changes: _Change
         "UPDATE runs SET summary = ?, tags = ?, tallies = ?, owner = ?, lapses_at = ? WHERE number = ?",
         [new.summary, json.dumps(new.tags), json.dumps(new.tallies), new.owner, new.lapses_at, number],
     )
-    had, has = set(json.loads(tags)), set(new.tags)
+    had, has = set(_parsed(tags, run_id)), set(new.tags)
     db.executemany("DELETE FROM tags WHERE tag = ? AND number = ?", [(tag, number) for tag in had - has])
     db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, number) for tag in has - had])
     difference = Counter(new.tallies)
-    difference.subtract(json.loads(tallies))
+    difference.subtract(_parsed(tallies, run_id))
     for span in Span:
         period = span.value, span.floor(started_at)
         for name, amount in difference.items():
             changes[*period, name] += amount
+
+
+def _parsed(text: str, run_id: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise StoreError(f"The index entry of run {run_id!r} is damaged. Run `dalsegno reindex`.") from None
 
 
 def _add(db: Connection, changes: _Changes) -> None:

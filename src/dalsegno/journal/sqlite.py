@@ -7,10 +7,11 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dalsegno.errors import StoreError
+from dalsegno.journal.batching import Batcher
 from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.owners import Owners
 from dalsegno.journal.sql import SQLStore, schema
@@ -55,7 +56,8 @@ class SQLiteStore(SQLStore):
         self._owners = Owners(self._path and Path(f"{self._path}-owners"))
         self._mutex = threading.Lock()
         self._db: sqlite3.Connection | None = None
-        self._opened_as: tuple[int, int] | None = None
+        self._inode: int | None = None
+        _forks.watch(self)
 
     def hold(self) -> str:
         with self._translated(), self._mutex:
@@ -71,14 +73,24 @@ class SQLiteStore(SQLStore):
             return self._owners.is_alive(owner)
 
     def is_usable(self) -> bool:
-        return self._path is None or self._opened_as in (None, self._identity())
+        return self._inode in (None, self._current_inode())
 
-    def _identity(self) -> tuple[int, int]:
-        """Changes in a forked child, and when the file is deleted or replaced."""
+    def _current_inode(self) -> int:
+        """Changes when the file is deleted or replaced."""
         try:
-            return os.getpid(), self._path.stat().st_ino if self._path else 0
+            return self._path.stat().st_ino if self._path else 0
         except OSError:
-            return os.getpid(), -1
+            return -1
+
+    @contextmanager
+    def _disconnected(self) -> Iterator[None]:
+        """Nothing uses the store meanwhile, and the next use connects again."""
+        with self._mutex:
+            if self._path and self._db:
+                self._closer.detach()
+                self._db.close()
+                self._db = None
+            yield
 
     def _is_absent(self) -> bool:
         with self._translated():
@@ -102,8 +114,8 @@ class SQLiteStore(SQLStore):
             except BaseException:
                 db.close()
                 raise
-            weakref.finalize(self, _close, db, self._mutex, os.getpid())
-            self._db, self._opened_as = db, self._identity()
+            self._closer = weakref.finalize(self, _close, db, self._mutex)
+            self._db, self._inode = db, self._current_inode()
         return self._db
 
     def _set_up(self, db: sqlite3.Connection) -> None:
@@ -154,6 +166,42 @@ class SQLiteStore(SQLStore):
             raise StoreError(f"The store {self.location} ({error.strerror}) {way_out}") from None
 
 
+class _Forks:
+    """Keeps connections from crossing a fork.
+
+    SQLite tracks its file locks per process. A child that inherits a connection believes that it holds the
+    parent's locks and takes none, so the parent's exit would delete the log that the child is writing to.
+    """
+
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
+        self._held: dict[int, ExitStack] = {}  # by the thread that is forking
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._renew)
+
+    def watch(self, store: SQLiteStore) -> None:
+        with self._mutex:
+            self._stores.add(store)
+
+    def _pause(self) -> None:
+        held = self._held[threading.get_ident()] = ExitStack()
+        held.enter_context(self._mutex)
+        for store in self._stores:
+            held.enter_context(store._disconnected())
+
+    def _go_on(self) -> None:
+        self._held.pop(threading.get_ident()).close()
+
+    def _renew(self) -> None:
+        for store in self._stores:
+            store._batcher = Batcher()  # the writing thread, and what it had queued, stay with the parent
+        self._go_on()
+
+
+_forks = _Forks()
+
+
 def _code(error: sqlite3.Error) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
@@ -169,7 +217,7 @@ def _create_privately(path: Path) -> None:
         path.touch(mode=0o600, exist_ok=False)
 
 
-def _close(db: sqlite3.Connection, mutex: "threading.Lock", pid: int) -> None:
-    if os.getpid() == pid and mutex.acquire(timeout=1):
+def _close(db: sqlite3.Connection, mutex: "threading.Lock") -> None:
+    if mutex.acquire(timeout=1):
         db.close()
         mutex.release()
