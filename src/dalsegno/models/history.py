@@ -33,15 +33,18 @@ def portable(messages: Iterable[Message], *, valid_id: re.Pattern[str], origin: 
         if not message.text.strip():
             message = replace(message, text="" if message.tool_calls else BLANK)
         if message.role == "assistant":
-            calls = [_well_formed(call, _claim(call.id, valid_id, used)) for call in message.tool_calls]
+            calls = tuple(
+                [_well_formed(call, _claim(call.id, valid_id, used)) for call in message.tool_calls]
+            )
             renamed.clear()
-            for old, new in zip(message.tool_calls, calls, strict=True):
-                renamed[old.id].append(new.id)
-            data = message.provider_data or {}
-            own = data if data.get("origin") == origin else None
-            message = Message("assistant", message.text, tuple(calls), provider_data=own)
+            if calls != message.tool_calls:
+                for old, new in zip(message.tool_calls, calls, strict=True):
+                    renamed[old.id].append(new.id)
+                message = replace(message, tool_calls=calls)
+            if message.provider_data is not None and message.provider_data.get("origin") != origin:
+                message = replace(message, provider_data=None)
         elif message.role == "tool":
-            if ids := renamed[message.tool_call_id or ""]:
+            if ids := renamed.get(message.tool_call_id or ""):
                 message = Message("tool", message.text, (), ids.popleft(), message.is_error)
         elif history and history[-1].role == "user":
             message = Message("user", f"{history.pop().text}\n\n{message.text}")
@@ -56,9 +59,9 @@ def with_distinct_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
 
 
 def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
-    # Nine letters and digits are the one shape that every provider accepts.
-    spares = (hashlib.sha256(b"%d" % n).hexdigest()[:9] for n in count(len(used)))
     if wanted in used or not valid.fullmatch(wanted):
+        # Nine letters and digits are the one shape that every provider accepts.
+        spares = (hashlib.sha256(b"%d" % n).hexdigest()[:9] for n in count(len(used)))
         wanted = next(spare for spare in spares if spare not in used)
     used.add(wanted)
     return wanted
@@ -70,7 +73,8 @@ def _well_formed(call: ToolCall, id: str) -> ToolCall:
     if not _is_object(arguments):
         # Wrapped and not dropped, so that the model can see what it is being corrected for.
         arguments = json.dumps({"invalid_arguments": arguments}, ensure_ascii=False)
-    return ToolCall(id, name, arguments)
+    is_same = id == call.id and name == call.name and arguments == call.arguments
+    return call if is_same else ToolCall(id, name, arguments)
 
 
 def _not_json(constant: str) -> NoReturn:

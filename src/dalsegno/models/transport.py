@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import httpx2
 
 CONNECT_TIMEOUT = 10
+MAX_BODY = 32 * 2**20  # bytes, once decompressed
+MAX_ERROR_BODY = 2**20
 
 
 def load_sdk(provider: Provider) -> ModuleType:
@@ -52,7 +54,24 @@ async def post(
     response: httpx2.Response = await client.post(
         connection.provider.path, cast_to=httpx2.Response, content=_encode(body), options=options
     )
+    if len(response.content) > MAX_BODY:
+        raise Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
     return response
+
+
+async def _limit_body(response: httpx2.Response) -> None:
+    """A response hook. The SDKs read a body to its end, however long, so this makes it end."""
+    read = response.aiter_bytes
+
+    async def read_some(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
+        room = MAX_BODY if response.is_success else MAX_ERROR_BODY
+        async for chunk in read(chunk_size):
+            yield chunk
+            if (room := room - len(chunk)) < 0:
+                await response.aclose()
+                return
+
+    response.aiter_bytes = read_some  # type: ignore[method-assign]
 
 
 def _encode(body: Mapping[str, Any]) -> bytes:
@@ -125,6 +144,7 @@ def _new_client(connection: Connection) -> Any:
     http_client = sdk.DefaultAsyncHttpxClient(
         verify=_ssl_context(),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # one key's session is not another's
+        event_hooks={"response": [_limit_body]},
         follow_redirects=False,  # a redirect would take the prompt, and maybe the key, somewhere else
         trust_env=not connection.is_loopback,  # no proxy can reach this machine's loopback
     )
