@@ -22,6 +22,7 @@ from dalsegno import (
     Task,
     TaskExecutionError,
     ValidationError,
+    tool,
 )
 from dalsegno.models import Reply
 from dalsegno.outputs import Usage
@@ -163,6 +164,13 @@ def test_a_dead_owner_shows_at_once():
     Runs().settle(Runs().list()[0].run_id, retry=True)
     assert Runs().stats().by_need == {"resume": 1}
     assert_agrees_with_journals(Runs())
+
+
+def test_settling_a_call_in_order_to_roll_back_queues_nothing():
+    charge = tool(idempotent=True, undo=lambda result: None)(send)
+    play(Ensemble(tasks=[Task("Charge.", name="charge", handler=charge)]), "order")
+    Runs().settle("order", done=True)
+    assert Runs().stats().by_need == {"attention": 1}
 
 
 def test_a_live_run_is_counted_as_running():

@@ -190,11 +190,11 @@ class Runs:
 
         def plan(run: RunState) -> Sequence[Fact]:
             has_failed = run.ending is not None and run.ending.exit_reason is ExitReason.ERROR
-            is_answered = has_failed and len(run.unsettled) <= 1 and not run.rolled_back
-            return [
-                decisions.settled(run, call_id, done, data, who),
-                *[ResumeRequested(by=who)] * is_answered,
-            ]
+            settled = decisions.settled(run, call_id, done, data, who)
+            intent = run.calls[settled.call].intent
+            is_for_rollback = run.rolled_back or bool(intent and intent.repeatable)
+            is_answered = has_failed and len(run.unsettled) <= 1 and not is_for_rollback
+            return [settled, *[ResumeRequested(by=who)] * is_answered]
 
         run_sync(journal.write_unowned(plan))
 

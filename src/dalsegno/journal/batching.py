@@ -6,10 +6,11 @@ from concurrent.futures import Future
 
 from dalsegno.errors import StoreError
 from dalsegno.journal.store import Append
+from dalsegno.recovery.daemons import start_daemon
 
 
 class Batcher:
-    """Commits in a thread that lives only while there is something to write."""
+    """Commits in a thread that it holds only while there is something to write."""
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
@@ -21,7 +22,7 @@ class Batcher:
         with self._mutex:
             self._queue.append((append, future))
             if not self._writing:
-                threading.Thread(target=self._drain, args=[commit], daemon=True).start()
+                start_daemon(lambda: self._drain(commit))
                 self._writing = True
         return future
 
