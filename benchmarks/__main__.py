@@ -5,26 +5,27 @@ import os
 import platform
 import sys
 import time
-from importlib import import_module
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rig import TrialError, open_rig
+from benchmarks.sections import concurrency, disk, faults, kill, load, scripts, startup, store, turns
 from benchmarks.tables import Target, print_heading, print_targets
 
-SECTIONS = (
-    "turns",
-    "startup",
-    "store",
-    "concurrency",
-    "disk",
-    "faults",
-    "load",
-    "kill",
-    "locate",
-    "dashboard",
-)
+SECTIONS = {
+    "turns": turns.report,
+    "startup": startup.report,
+    "store": store.report,
+    "concurrency": concurrency.report,
+    "disk": disk.report,
+    "faults": faults.report,
+    "load": load.report,
+    "kill": kill.report,
+    "locate": partial(scripts.report, scripts.LOCATE),
+    "dashboard": partial(scripts.report, scripts.DASHBOARD),
+}
 PACKAGES = (
     "dalsegno",
     "openai",
@@ -68,7 +69,7 @@ def main() -> int:
         for section in options.sections or SECTIONS:
             began = time.monotonic()
             try:
-                targets += import_module(f"benchmarks.sections.{section}").report(rig)
+                targets += SECTIONS[section](rig)
             except TrialError as error:
                 print(error, file=sys.stderr)
                 targets.append(Target(f"The section `{section}` runs", "a trial failed", is_met=False))

@@ -66,7 +66,12 @@ RECOVERABLE = (
 )
 
 QUOTA = error(429, "insufficient_quota", "You exceeded your current quota, please check your plan.")
-OVERFLOW = error(400, "context_length_exceeded", "This model's maximum context length is 8192 tokens.")
+OVERFLOW = error(
+    400,
+    "context_length_exceeded",
+    "This model's maximum context length is 8192 tokens. However, your messages resulted in 9000 tokens. "
+    "Please reduce the length of the messages.",
+)
 TRUNCATED = say("The checksum is", "length")
 FILTERED = say("The checksum", "content_filter")
 REFUSAL = say(None, refusal="I can't help with that.")

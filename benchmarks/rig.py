@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +95,14 @@ class Rig:
         result = None if status else json.loads(process.output.splitlines()[-1])
         return Trial(result, self._ask_server("GET", folder.name), process, folder)
 
+    def side_by_side(
+        self, function: Callable[..., object], names: Sequence[str], **options
+    ) -> dict[str, Trial]:
+        """For trials that count endings and mostly sleep. Nothing that is timed runs this way."""
+        with ThreadPoolExecutor(3) as pool:
+            trials = pool.map(lambda name: self.trial(function, name, **options), names)
+            return dict(zip(names, trials, strict=True))
+
     def python(self, *words: str, statuses: Sequence[int] = (0,)) -> Process:
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= {**_QUIET, "OPENAI_BASE_URL": f"http://127.0.0.1:{self.port}/v1"}
@@ -104,8 +113,10 @@ class Rig:
             usage = _wait(child)
             output.seek(0)
             errors.seek(0)
-            if child.returncode not in statuses:
-                raise TrialError(f"{' '.join(words)} ended with {child.returncode}:\n{errors.read()[-4000:]}")
+            complaint = errors.read()
+            has_crashed = child.returncode == 1 and "Traceback" in complaint
+            if has_crashed or child.returncode not in statuses:
+                raise TrialError(f"{' '.join(words)} ended with {child.returncode}:\n{complaint[-4000:]}")
             peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
             return Process(child.returncode, output.read(), usage.ru_utime + usage.ru_stime, peak / 1e6)
 

@@ -12,6 +12,8 @@ from pkgutil import resolve_name
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.pipeline import Pipeline, Setup
 
+OUTCOMES = ("right", "typed error", "untyped error", "silently wrong")
+
 
 @dataclass(frozen=True)
 class Entrant:

@@ -21,7 +21,7 @@ class Durable(Defaults):
         self.task = task
 
     def options(self) -> dict[str, object]:
-        return {"tools": [DBOS.step()(self.setup.tool)], "capabilities": [DBOSDurability()]}
+        return {"tools": [DBOS.step(name="read")(self.setup.tool)], "capabilities": [DBOSDurability()]}
 
     async def __aexit__(self, *_: object) -> None:
         DBOS.destroy(destroy_registry=True)

@@ -1,5 +1,7 @@
 """LangChain's `create_agent`, which is a LangGraph graph, with no checkpointer."""
 
+import asyncio
+
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     ModelCallLimitMiddleware,
@@ -7,6 +9,7 @@ from langchain.agents.middleware import (
     ModelRetryMiddleware,
     ToolRetryMiddleware,
     wrap_model_call,
+    wrap_tool_call,
 )
 from langchain_core.exceptions import ModelError
 from langchain_openai import ChatOpenAI
@@ -57,7 +60,13 @@ class Recovering(Defaults):
 
 class Checked(Recovering):
     def build(self):
-        return super().build(reject_non_answers)
+        @wrap_tool_call
+        async def time_out(request, handler):
+            return await asyncio.wait_for(handler(request), self.setup.tool_timeout)
+
+        agent = super().build(reject_non_answers, time_out)
+        agent.step_timeout = None
+        return agent
 
 
 @wrap_model_call

@@ -2,7 +2,6 @@
 
 from agents import (
     Agent,
-    GuardrailFunctionOutput,
     ModelBehaviorError,
     ModelRetrySettings,
     ModelSettings,
@@ -11,7 +10,6 @@ from agents import (
     Runner,
     SQLiteSession,
     function_tool,
-    output_guardrail,
     retry_policies,
 )
 from openai import AsyncOpenAI
@@ -21,12 +19,15 @@ from benchmarks.workload import INSTRUCTIONS, MODEL, ROLE
 
 
 class Defaults(Pipeline):
+    model_class = OpenAIChatCompletionsModel
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        self.client = AsyncOpenAI(base_url=setup.url, api_key=setup.key)
         self.agent = Agent(
             name=ROLE,
             instructions=INSTRUCTIONS,
-            model=OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=setup.url, api_key=setup.key)),
+            model=self.model_class(MODEL, self.client),
             tools=[function_tool(setup.tool, timeout=setup.tool_timeout)],
         )
         self.config = RunConfig(tracing_disabled=True)
@@ -40,6 +41,7 @@ class Defaults(Pipeline):
 class Recovering(Defaults):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        self.client.max_retries = 0  # the runner does the retrying
         policy = retry_policies.any(
             retry_policies.provider_suggested(),
             retry_policies.retry_after(),
@@ -54,17 +56,18 @@ class Recovering(Defaults):
         self.limits = {"max_turns": TURN_LIMIT, **self.limits}
 
 
+class CheckedModel(OpenAIChatCompletionsModel):
+    """A response does not carry the finish reason, so this can't tell that an answer was cut off."""
+
+    async def get_response(self, *args, **options):
+        response = await super().get_response(*args, **options)
+        if not any(item.type != "message" or item.content for item in response.output):
+            raise ModelBehaviorError("The reply is empty.")
+        return response
+
+
 class Checked(Recovering):
-    """A guardrail can stop an empty answer. It is not shown the finish reason of a cut-off one."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.agent.output_guardrails = [reject_empty]
-
-
-@output_guardrail
-async def reject_empty(context, agent, output: str) -> GuardrailFunctionOutput:
-    return GuardrailFunctionOutput(output_info=None, tripwire_triggered=not output)
+    model_class = CheckedModel
 
 
 class WithSession(Defaults):

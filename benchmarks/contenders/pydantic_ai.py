@@ -10,7 +10,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from benchmarks.contenders.pipeline import ATTEMPTS, FIRST_WAIT, Pipeline, Setup, given
+from benchmarks.contenders.pipeline import ATTEMPTS, FIRST_WAIT, TURN_LIMIT, Pipeline, Setup, given
 from benchmarks.workload import INSTRUCTIONS, MODEL
 
 
@@ -34,6 +34,7 @@ class Defaults(Pipeline):
 class Recovering(Defaults):
     def options(self) -> dict[str, object]:
         self.model.client.max_retries = 0  # the capability does the retrying
+        self.limits = UsageLimits(request_limit=TURN_LIMIT)
         retry = RetryOnModelErrors(
             retry_on=(*TRANSIENT_MODEL_ERRORS, ModelInvalidResponseError),
             max_attempts=ATTEMPTS,

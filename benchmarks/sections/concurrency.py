@@ -1,0 +1,78 @@
+"""Many runs at once in one process, on a model that takes its time."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+
+from benchmarks.contenders import PLAIN_PEERS
+from benchmarks.rig import Rig, Trial
+from benchmarks.tables import Target, print_heading, print_table, title
+from benchmarks.trial import Entrant, ending, timed, warm_up
+
+TURNS = 2
+LATENCY = 0.2
+MEMORY_MB = 500
+
+
+async def trial(entrant: Entrant, runs: int) -> dict[str, float]:
+    endings: Counter[str] = Counter()
+
+    async def one(run: str) -> None:
+        outcome, _ = await ending(pipeline, run, TURNS)
+        endings[outcome] += 1
+
+    async with entrant.pipeline() as pipeline:
+        await warm_up(pipeline)
+        cost = await timed(asyncio.gather(*(one(f"run-{n}") for n in range(runs))))
+    return {**cost, "right": endings["right"]}
+
+
+def report(rig: Rig) -> Iterator[Target]:
+    runs = rig.size(1000, quick=50)
+    print_heading(
+        f"{runs:,} runs at once",
+        f"Runs of {TURNS} turns, all started together, on a model that takes {1000 * LATENCY:.0f} ms. "
+        "Only right answers count.",
+    )
+    names = rig.among("dalsegno", *PLAIN_PEERS, "langgraph")
+    trials = {name: rig.trial(trial, name, model={"latency": LATENCY}, runs=runs) for name in names}
+    print_table(
+        [
+            "",
+            "Runs a second",
+            "Right",
+            "Requests",
+            "Clock, s",
+            "CPU, s",
+            "Server's CPU, s",
+            "Peak memory, MB",
+        ],
+        (
+            [
+                title(name),
+                f"{_rate(done):.1f}",
+                f"{done.result['right']:,}",
+                f"{done.requests('run-'):,}",
+                f"{done.result['wall']:.1f}",
+                f"{done.result['cpu']:.1f}",
+                f"{done.seen['cpu']:.1f}",
+                f"{done.process.peak_mb:.0f}",
+            ]
+            for name, done in trials.items()
+        ),
+    )
+    if ours := trials.pop("dalsegno", None):
+        right, peak = ours.result["right"], ours.process.peak_mb
+        yield Target(f"{runs:,} runs at once: all right", f"{right:,}", right == runs)
+        yield Target(f"{runs:,} runs at once: within {MEMORY_MB} MB", f"{peak:.0f} MB", peak <= MEMORY_MB)
+        if trials:
+            best = max(trials, key=lambda name: _rate(trials[name]))
+            yield Target(
+                f"{runs:,} runs at once: more a second than any peer",
+                f"{_rate(ours):.1f} against {_rate(trials[best]):.1f} ({title(best)})",
+                _rate(ours) > _rate(trials[best]),
+            )
+
+
+def _rate(done: Trial) -> float:
+    return done.result["right"] / done.result["wall"]

@@ -1,0 +1,69 @@
+"""SIGKILL inside a tool, just after its side effect, and then the framework's own way to go on."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import workload
+from benchmarks.contenders import DURABLE_PEERS
+from benchmarks.rig import Rig
+from benchmarks.tables import Target, print_heading, print_table, title
+from benchmarks.trial import Entrant
+
+TURNS = 4
+FATAL_PAGE = 2
+TOOL_SECONDS = 0.2  # time for a write in the background to land, as a real call would give it
+
+
+def paid_reading(ledger: Path, *, dies: bool):
+    async def read(book: str, page: int) -> str:
+        """Read one page of a book."""
+        await asyncio.sleep(TOOL_SECONDS)
+        with ledger.open("a") as file:
+            print(page, file=file)
+        if dies and page == FATAL_PAGE:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return await workload.read(book, page)
+
+    return read
+
+
+async def die(entrant: Entrant) -> None:
+    tool = paid_reading(entrant.folder / "ledger", dies=True)
+    async with entrant.pipeline(tool=tool, has_effect=True) as pipeline:
+        await pipeline.run("paid", TURNS)
+
+
+async def resume(entrant: Entrant) -> str:
+    tool = paid_reading(entrant.folder / "ledger", dies=False)
+    async with entrant.pipeline(tool=tool, has_effect=True) as pipeline:
+        try:
+            answer = await pipeline.resume("paid.1")
+        except Exception as error:
+            return f"stops with `{type(error).__name__}`"
+    return "finishes" if pipeline.is_right([answer], "paid", TURNS) else "finishes with a wrong answer"
+
+
+def report(rig: Rig) -> Iterator[Target]:
+    print_heading(
+        "A kill inside a tool",
+        "The tool charges for each page. Its process dies just after the second charge, and another resumes.",
+    )
+    rows = {name: _measure(rig, name) for name in rig.among("dalsegno", "langgraph-sync", *DURABLE_PEERS)}
+    print_table(
+        ["", "Charges for the finished call", "Charges for the killed call", "The resume"],
+        ([title(name), *row] for name, row in rows.items()),
+    )
+    if "dalsegno" in rows:
+        finished, killed, outcome = rows["dalsegno"]
+        is_met = finished == killed == 1 and "OutcomeUnknownError" in outcome
+        yield Target("A kill inside a tool: its effect happens once", f"{killed}, and it {outcome}", is_met)
+
+
+def _measure(rig: Rig, name: str) -> tuple[int, int, str]:
+    folder = rig.trial(die, name, status=-signal.SIGKILL).folder
+    outcome = rig.trial(resume, name, folder=folder).result
+    charges = [int(page) for page in (folder / "ledger").read_text().split()]
+    return charges.count(FATAL_PAGE - 1), charges.count(FATAL_PAGE), outcome

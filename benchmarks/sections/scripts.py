@@ -1,0 +1,27 @@
+"""The benchmarks that have no peers. Each is a script of its own, which exits 1 if it misses its limits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.rig import Rig
+from benchmarks.tables import Target, print_heading
+
+
+@dataclass(frozen=True)
+class Script:
+    heading: str
+    path: str
+    quick_sizes: tuple[str, ...]
+
+
+LOCATE = Script("The location assistant", "benchmarks/locate.py", ("1000",))
+DASHBOARD = Script("The dashboard on a large store", "benchmarks/dashboard.py", ("200", "2000"))
+
+
+def report(script: Script, rig: Rig) -> Iterator[Target]:
+    print_heading(script.heading)
+    process = rig.python(script.path, *(script.quick_sizes if rig.is_quick else ()), statuses=(0, 1))
+    print(f"```text\n{process.output}```\n")
+    yield Target(
+        f"{script.heading}: the limits of `{script.path}`", f"exit {process.status}", not process.status
+    )
