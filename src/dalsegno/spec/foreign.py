@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from dalsegno.spec.context import Context
+from dalsegno.spec.scopes import Scope
 from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.signatures import Arguments, Signature
 
@@ -62,7 +63,7 @@ class ForeignSignature(Signature):
         return self._foreign.applied(dict(values if is_own else self._matched(values)))
 
 
-def signature_of(function: Callable[..., Any], *, context_first: bool = False) -> Signature:
+def signature_of(function: Callable[..., Any], scope: Scope, *, context_first: bool = False) -> Signature:
     if isinstance(function, ForeignFunction):
         return ForeignSignature(function)
-    return Signature(function, context_first=context_first)
+    return Signature(function, context_first=context_first, scope=scope)

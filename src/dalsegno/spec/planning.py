@@ -55,7 +55,9 @@ class Planner:
             fallback = task.fallback and self._task_fallback(task.fallback, who)
         with self._reading(f"{who}: its output_type"):
             output = None if task.output_type is None else Shape(task.output_type)
-            _ = output and player and output.schema
+            if output:
+                output.check_storable()
+                _ = player and output.schema
         self._check_constraints(task, player, who)
         reviews = self._reviews(task, handler, who)
         return Step(
@@ -180,9 +182,12 @@ class Planner:
             yield
         except Exception as error:
             reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
-            self._problems.add(
-                f"{who} has a type that can't be used ({reason}). Use types that pydantic validates."
+            fix = (
+                "Define it at module level"
+                if "not defined" in reason
+                else "Use types that pydantic validates"
             )
+            self._problems.add(f"{who} has a type that can't be used ({reason}). {fix}.")
 
 
 def _reachable(agents: Sequence[Agent | str | None]) -> list[Agent]:

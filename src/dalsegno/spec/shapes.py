@@ -9,14 +9,23 @@ from functools import cached_property
 from typing import Any
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.data import excess
+from dalsegno.spec.scopes import Scope, types_around
 
 _FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?![ \t]*+```).*+\n)*+)[ \t]*+```", re.MULTILINE)
 _OPENING = re.compile(r"[\[{]")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets, within a sentence
 _MAX_CANDIDATES = 50
+_KEEP_NAN = pydantic.ConfigDict(ser_json_inf_nan="constants")
+
+
+class _Lenient(GenerateJsonSchema):
+    def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> dict[str, Any]:
+        return {}
 
 
 class Misfit(Exception):
@@ -36,10 +45,21 @@ class Misfit(Exception):
 class Shape:
     """A type that pydantic validates. Every method that takes a value raises `Misfit`."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, scope: Scope | None = None) -> None:
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
         self._annotation = annotation
-        self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(annotation)
+        self._adapter: pydantic.TypeAdapter[Any]
+        try:
+            self._adapter = pydantic.TypeAdapter(annotation, config=_KEEP_NAN)
+        except pydantic.PydanticUserError:  # it has a configuration of its own
+            self._adapter = pydantic.TypeAdapter(annotation)
+        self._adapter.rebuild(_types_namespace={**(scope or {}), **types_around(annotation)})
+
+    def check_storable(self) -> None:
+        """Raise if a value would come back from the journal as something else."""
+        schema = self._adapter.json_schema(schema_generator=_Lenient) if self._annotation is not Any else {}
+        if '"writeOnly":true' in dumps(schema):
+            raise TypeError("a secret in a result would be stored as asterisks; credentials belong in deps")
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -138,7 +158,8 @@ def _outermost(text: str) -> Iterator[str]:
             depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
             if depth == 0:
                 position = token.end()
-                yield text[opening.start() : position]
+                if not _ASIDE.fullmatch(text, max(0, opening.start() - 2), position):
+                    yield text[opening.start() : position]
                 break
         else:
             return

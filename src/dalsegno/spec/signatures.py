@@ -3,18 +3,18 @@
 import hashlib
 import inspect
 import json
-import types
 import typing
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import Parameter
 from typing import Annotated, Any
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from dalsegno.spec.context import Context
+from dalsegno.spec.scopes import Scope, definition_of
 from dalsegno.spec.shapes import Misfit, Shape
 
 
@@ -36,33 +36,46 @@ def digest(*parts: object) -> str:
 
 
 class Signature:
-    """With `context_first`, a first parameter with no annotation is the `Context`, whatever its name."""
+    """A parameter is the `Context`, or data, or the function's own affair, as `log` is in `lambda log=log:`.
 
-    def __init__(self, function: Callable[..., Any], *, context_first: bool = False) -> None:
-        self._function = function
-        self._hints = _type_hints(function)
+    Args:
+        context_first: For handlers. A first parameter with no annotation is the `Context`, whatever its
+            name, and only annotated parameters have their defaults overridden.
+        scope: The local types that its annotations may name.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, context_first: bool, scope: Scope) -> None:
+        self._function, self._scope, self._is_handler = function, scope, context_first
+        self.hints = typing.get_type_hints(
+            definition_of(function), localns={"Context": Context, **scope}, include_extras=True
+        )
+        self._signature = inspect.signature(function)
         bound = function.keywords if isinstance(function, partial) else {}
-        self._parameters = [
-            p
-            for p in inspect.signature(function).parameters.values()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
-        ]
-        self._contexts = {
-            p.name for n, p in enumerate(self._parameters) if self._is_context(p, context_first and n == 0)
-        }
-        self._open = [p for p in self._parameters if p.name not in self._contexts]
+        parameters = [p for p in self._signature.parameters.values() if p.name not in bound]
+        self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        named = [p for p in parameters if p.kind not in self._rest]
+        self._contexts = {p.name for n, p in enumerate(named) if self._is_context(p, is_first=n == 0)}
+        self._open = [p for p in named if p.name not in self._contexts and self._is_data(p)]
         self.names = [p.name for p in self._open]
         self.required = [p.name for p in self._open if p.default is p.empty]
 
-    def _is_context(self, parameter: Parameter, is_first: bool) -> bool:
-        if parameter.name not in self._hints:
-            return parameter.name == "ctx" or (is_first and parameter.default is parameter.empty)
-        hint = self._hints[parameter.name]
+    def _is_context(self, parameter: Parameter, *, is_first: bool) -> bool:
+        if parameter.name not in self.hints:
+            is_required = parameter.default is parameter.empty
+            return parameter.name == "ctx" or (self._is_handler and is_first and is_required)
+        hint = self.hints[parameter.name]
         return hint is Context or Context in typing.get_args(hint)
+
+    def _is_data(self, parameter: Parameter) -> bool:
+        if parameter.name in self.hints or parameter.default is parameter.empty:
+            return True
+        return not self._is_handler and isinstance(parameter.default, str | int | float | None)
 
     @cached_property
     def returns(self) -> Shape:
-        return Shape(self._hints.get("return", Any))
+        shape = Shape(self.hints.get("return", Any), self._scope)
+        shape.check_storable()
+        return shape
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -76,19 +89,26 @@ class Signature:
         # Fields go by alias, since a parameter may have a name that pydantic keeps for itself.
         fields: dict[str, Any] = {
             f"field_{n}": (
-                Annotated[self._hints.get(p.name, Any), pydantic.Field(alias=p.name)],
+                Annotated[self.hints.get(p.name, Any), pydantic.Field(alias=p.name)],
                 ... if p.default is p.empty else p.default,
             )
             for n, p in enumerate(self._open)
         }
-        return pydantic.create_model("arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+        model = pydantic.create_model("arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+        model.model_rebuild(_types_namespace=self._scope)
+        return model
 
     def bind(self, text: str) -> Arguments:
         """Check arguments that come as a JSON object. Raises `Misfit`."""
         try:
             model = self._model.model_validate_json(text.strip() or "{}")
             dump = partial(model.model_dump, mode="json", by_alias=True, warnings=False)
-            values = {name: value for name, (_, value) in zip(self.names, model, strict=True)}
+            values = {  # pydantic hands out copies of defaults, and the function should get its own
+                p.name: value
+                if field in model.model_fields_set or isinstance(p.default, FieldInfo)
+                else p.default
+                for p, (field, value) in zip(self._open, model, strict=True)
+            }
             return Arguments(values, dump(), dump(exclude_defaults=True))
         except Exception as error:
             raise Misfit.of(error) from None
@@ -100,24 +120,18 @@ class Signature:
     def _matched(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         if any(name in values for name in self.names):
             return {name: values[name] for name in self.names if name in values}
-        return dict(zip(self.required, values.values(), strict=False))
+        return dict(zip(self.names, values.values(), strict=False))
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
         """The function with everything filled in, ready to call."""
-        given = {**self._matched(values), **{name: context() for name in self._contexts}}
-        positional = [given.pop(p.name, p.default) for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
-        return partial(self._function, *positional, **given)
-
-
-def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    while isinstance(function, partial):
-        function = function.func
-    if not inspect.isroutine(function):
-        function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
-    # A postponed annotation may name a local class, which is in reach only if the function uses it.
-    scope: dict[str, Any] = {"Context": Context}
-    if isinstance(function, types.FunctionType):
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):
-                scope[name] = cell.cell_contents
-    return typing.get_type_hints(function, localns=scope, include_extras=True)
+        call = self._signature.bind_partial()
+        call.arguments.update({**self._matched(values), **{name: context() for name in self._contexts}})
+        args, kwargs = self._rest.get(Parameter.VAR_POSITIONAL), self._rest.get(Parameter.VAR_KEYWORD)
+        if args and not self.names:  # a wrapper that passes on whatever it gets
+            call.arguments[args] = (
+                (context(),) if self._is_handler and not self._contexts else (*values.values(),)
+            )
+        elif kwargs and (not self.names or values.keys() & self.names):
+            call.arguments[kwargs] = {name: value for name, value in values.items() if name not in self.names}
+        call.apply_defaults()
+        return partial(self._function, *call.args, **call.kwargs)

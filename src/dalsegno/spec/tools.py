@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
@@ -18,6 +18,7 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.spec.foreign import ForeignFunction, signature_of
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
+from dalsegno.spec.scopes import Scope, definition_of, types_around
 from dalsegno.spec.signatures import Signature
 
 P = ParamSpec("P")
@@ -44,11 +45,12 @@ class Tool(Generic[P, R]):
     undo: Callable[..., Any] | None = None
     review: Review | None = None
     recovery: Recovery | None = None
+    scope: Scope = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        for field in ("function", "fallback"):
-            if is_langchain_tool(given := getattr(self, field)):
-                object.__setattr__(self, field, LangChainFunction(given))
+        for part in ("function", "fallback"):
+            if is_langchain_tool(given := getattr(self, part)):
+                object.__setattr__(self, part, LangChainFunction(given))
         if isinstance(self.function, ForeignFunction):
             object.__setattr__(self, "name", self.name or self.function.name)
             object.__setattr__(
@@ -67,6 +69,7 @@ class Tool(Generic[P, R]):
             problems.function("undo", self.undo, optional=True)
             problems.instance("review", self.review, Review)
             problems.instance("recovery", self.recovery, Recovery)
+        object.__setattr__(self, "scope", types_around(definition_of(self.function)) | self.scope)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -78,7 +81,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def signature(self) -> Signature:
-        return signature_of(self.function)
+        return signature_of(self.function, self.scope)
 
     @cached_property
     def schema(self) -> ToolSchema:
@@ -141,7 +144,7 @@ def as_tool(function: Callable[..., Any] | Invocable, **defaults: Unpack[_Option
 def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
     """A tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
     handler = replace(as_tool(function, **defaults))
-    vars(handler)["signature"] = signature_of(handler.function, context_first=True)
+    vars(handler)["signature"] = signature_of(handler.function, handler.scope, context_first=True)
     return handler
 
 

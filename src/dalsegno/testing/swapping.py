@@ -16,7 +16,6 @@ from dalsegno.recovery.limits import Problems
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.plan import Step
-from dalsegno.spec.signatures import _type_hints
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import AnyTool, Tool, as_tool
 
@@ -143,7 +142,7 @@ def _disguised(fake: Function, original: AnyTool) -> Function:
         return call_fake(bound.arguments)
 
     stand_in.__name__, stand_in.__doc__ = original.name, original.description
-    stand_in.__annotations__ = _type_hints(original.function)
+    stand_in.__annotations__ = original.signature.hints
     vars(stand_in)["__signature__"] = signature
     return stand_in
 
