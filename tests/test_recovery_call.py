@@ -32,7 +32,13 @@ def test_sync_and_async_fallbacks_get_the_same_arguments():
 
 
 @pytest.mark.parametrize(
-    "validate", [lambda v: v == 2, lambda v: None if v == 2 else "Odd.", lambda v: 1 / (v - 1)]
+    "validate",
+    [
+        lambda v: v == 2,
+        lambda v: None if v == 2 else "Odd.",
+        lambda v: 1 / (v - 1),
+        lambda v: asyncio.sleep(0, v == 2),
+    ],
 )
 def test_a_value_that_does_not_validate_is_malformed(validate):
     outcome = Recovery().call(iter([1, 2]).__next__, validate=validate)

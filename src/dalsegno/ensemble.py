@@ -6,10 +6,12 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from types import UnionType
 from typing import Any, Literal
 
 from dalsegno.engine.audience import Listener
-from dalsegno.engine.batch import Item, Key, checked_inputs, run_each
+from dalsegno.engine.batch import Item, Key, checked_inputs, run_each, run_each_sync
 from dalsegno.engine.changes import Redo
 from dalsegno.engine.conductor import Conductor, Start
 from dalsegno.engine.meters import Meter
@@ -18,7 +20,7 @@ from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import in_thread, iterate_sync, run_sync
+from dalsegno.recovery.threads import in_thread, run_sync
 from dalsegno.runs import Runs
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
@@ -227,8 +229,9 @@ class Ensemble:
             key: A field name, or a function of the item, that names its run. By default its content does.
             budget: For all that this call newly spends.
         """
-        outputs = self.amap(items, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
-        return iterate_sync(outputs)
+        _check_batch(items, Iterable, key, concurrency, budget)
+        start = partial(self.amap, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
+        return run_each_sync(start, items, concurrency)
 
     async def amap(
         self,
@@ -241,14 +244,7 @@ class Ensemble:
         labels: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[EnsembleOutput, None]:
         """The async twin of `map`."""
-        with Problems() as problems:
-            is_items = isinstance(items, Iterable | AsyncIterable) and not isinstance(items, str | Mapping)
-            problems.expect(is_items, "items", items, "a list or an iterator of dicts")
-            problems.expect(
-                callable(key) or isinstance(key, str | None), "key", key, "a field name or a function"
-            )
-            problems.count("concurrency", concurrency)
-            problems.instance("budget", budget, Budget)
+        _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         meter = Meter(budget or Budget(), Usage())
         conductor = replace(self.conductor(deps), shared_meter=meter)
         await in_thread(conductor.check_models)
@@ -277,6 +273,19 @@ class Ensemble:
             max_concurrency=self.max_concurrency,
             keep_going=self.keep_going,
         )
+
+
+def _check_batch(
+    items: object, kind: type | UnionType, key: object, concurrency: object, budget: object
+) -> None:
+    with Problems() as problems:
+        is_items = isinstance(items, kind) and not isinstance(items, str | Mapping)
+        problems.expect(is_items, "items", items, "a list or an iterator of dicts")
+        problems.expect(
+            callable(key) or isinstance(key, str | None), "key", key, "a field name or a function"
+        )
+        problems.count("concurrency", concurrency)
+        problems.instance("budget", budget, Budget)
 
 
 def _run_id(run_id: str | None) -> str:

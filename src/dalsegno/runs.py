@@ -189,12 +189,8 @@ class Runs:
         journal, who = self._load(run_id), _who(by)
 
         def plan(run: RunState) -> Sequence[Fact]:
-            has_failed = run.ending is not None and run.ending.exit_reason is ExitReason.ERROR
             settled = decisions.settled(run, call_id, done, data, who)
-            intent = run.calls[settled.call].intent
-            is_for_rollback = run.rolled_back or bool(intent and intent.repeatable)
-            is_answered = has_failed and len(run.unsettled) <= 1 and not is_for_rollback
-            return [settled, *[ResumeRequested(by=who)] * is_answered]
+            return [settled, *decisions.follow_up(run, run.calls[settled.call], who)]
 
         run_sync(journal.write_unowned(plan))
 

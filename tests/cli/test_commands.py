@@ -223,3 +223,13 @@ def test_the_demo_recovers_stops_is_killed_and_writes_its_report_once():
         assert said in demo.stdout
     (report,) = Path(".dalsegno").glob("*.md")
     assert report.read_text().count("# Incident in payments") == 1
+
+
+def test_a_handler_can_neither_fake_an_exit_code_nor_spoil_the_json():
+    handler = "tool(lambda: os.system('echo noise') or sys.exit(0), idempotent=True)"
+    Path("rude.py").write_text(
+        f"import os, sys\nfrom dalsegno import *\ne = Ensemble([Task('a', handler={handler})])"
+    )
+    done = dalsegno("run rude.py --json", expect=1)
+    assert json.loads(done.stdout)["status"] == "interrupted"
+    assert "raised SystemExit" in done.stderr

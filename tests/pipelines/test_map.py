@@ -1,7 +1,9 @@
 import asyncio
 import itertools
+import sqlite3
 from contextlib import closing
 
+import pytest
 from pipeline_parts import agent, fails, solo
 
 from dalsegno import Budget, Ensemble, Runs, Task, ValidationError, tool
@@ -50,7 +52,7 @@ def test_a_bad_item_fails_alone():
     assert [output.is_complete for output in outputs] == [True, False, False, False, True]
     assert "same key" in outputs[3].cause
     assert sorted(done) == [1, 2]
-    fails(ValidationError, list, ensemble.map({"n": 1}))
+    fails(ValidationError, ensemble.map, {"n": 1})
 
 
 def test_items_are_taken_as_they_are_needed_and_leaving_early_leaves_nothing_running():
@@ -87,3 +89,39 @@ def test_one_budget_covers_what_a_map_newly_spends():
         outputs = list(ensemble.map(items(*range(7)), budget=Budget(max_model_calls=3)))
         assert sum(output.is_complete for output in outputs) == len(model.requests) == spent
         assert len(outputs) == 7
+
+
+def test_the_items_are_read_in_the_callers_thread():
+    with closing(sqlite3.connect(":memory:")) as db:
+        rows = db.execute(f"SELECT * FROM (VALUES {', '.join(f'({n})' for n in range(9))})")
+        outputs = doubling()[0].map(({"n": n} for (n,) in rows), concurrency=2)
+        assert [output.parsed for output in outputs] == list(range(0, 18, 2))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_when_the_items_raise_those_under_way_are_finished_first(is_async):
+    ensemble, seen = doubling()[0], []
+    source = ({"n": int(text)} for text in "12x3")
+
+    async def consume():
+        async for output in ensemble.amap(source):
+            seen.append(output)
+
+    fails(ValueError, lambda: asyncio.run(consume()) if is_async else seen.extend(ensemble.map(source)))
+    assert [output.parsed for output in seen] == [2, 4]
+
+
+def test_leaving_early_lets_side_effects_under_way_finish():
+    started, paid = set(), []
+
+    async def pay(n: int):
+        started.add(n)
+        while len(started) < 3:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5 * n)
+        paid.append(n)
+
+    with closing(solo(pay).map(items(0, 1, 2))) as outputs:
+        next(outputs)
+    assert [output.is_complete for output in solo(pay).map(items(0, 1, 2))] == [True] * 3
+    assert paid == [0, 1, 2]

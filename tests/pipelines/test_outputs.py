@@ -10,8 +10,16 @@ from hypothesis import strategies as st
 from pipeline_parts import agent, fails, kinds, last_said, raising, solo
 from pydantic import BaseModel, Field
 
-from dalsegno import Ensemble, GuardrailViolationError, OutputParsingError, Recovery, Task, tool
-from dalsegno.testing import call
+from dalsegno import (
+    AgentExecutionError,
+    Ensemble,
+    GuardrailViolationError,
+    OutputParsingError,
+    Recovery,
+    Task,
+    tool,
+)
+from dalsegno.testing import call, truncated
 
 
 class Port(BaseModel):
@@ -72,7 +80,7 @@ def test_any_type_that_pydantic_validates_will_do(output_type, text, value):
 _prose = st.text(st.characters(codec="utf-8", exclude_characters="[]{}`"))
 
 
-@given(_prose, st.dictionaries(st.text(), st.text()), _prose)
+@given(_prose, st.dictionaries(st.text(), st.text(), min_size=1), _prose)
 def test_any_object_is_found_in_any_prose(before, value, after):
     worker = agent(f"Look: {before}{json.dumps(value)}{after}")
     assert solo(worker, output_type=dict[str, str], ensemble=ONCE).run().parsed == value
@@ -153,3 +161,19 @@ def test_a_handler_with_a_side_effect_does_not():
     ensemble = solo(flaky, output_type=Port)
     fails(OutputParsingError, ensemble.resume, fails(OutputParsingError, ensemble.run).run_id)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("text", ["Sorry, there are no figures in source [1].", "I can't help with that []"])
+def test_brackets_within_an_apology_are_no_answer(text):
+    fails(OutputParsingError, solo(agent(text), output_type=list[int], ensemble=ONCE).run)
+
+
+def test_running_out_of_turns_does_not_let_optional_cover_a_guardrail():
+    worker = agent(*['{"name": "Top secret port"}'] * 2, max_iterations=2)
+    ensemble = solo(worker, output_type=Port, optional=True, output_guardrails=[lambda o: f"No: {o.parsed}"])
+    assert "secret" not in str(fails(GuardrailViolationError, ensemble.run))
+
+
+def test_cut_off_text_that_no_guardrail_has_seen_is_withheld():
+    ensemble = solo(agent(truncated("The PIN is 12")), output_guardrails=[lambda output: None])
+    assert fails(AgentExecutionError, ensemble.run).failure.partial_text is None

@@ -159,3 +159,10 @@ def test_from_task_replaces_a_degraded_result():
     assert ensemble.run(run_id="r").degraded
     output = ensemble.resume("r", from_task="work")
     assert (output.raw, output.degraded) == ("real", False)
+
+
+def test_a_task_added_to_a_completed_run_is_neither_passed_over_nor_run_unasked():
+    Ensemble([step("a")]).run(run_id="r")
+    longer = Ensemble([step("a"), step("b")])
+    assert "from_task='b'" in str(fails(RunMismatchError, longer.resume, "r"))
+    assert longer.resume("r", from_task="b").raw == "b"

@@ -169,7 +169,7 @@ def test_expiry_with_no_process_alive_is_a_timeout_and_never_an_approval(clock):
     assert (seen.status, seen.exit_reason, seen.needs_human_review) == ("finished", "timeout", True)
     assert (Runs().pending(), [run.run_id for run in Runs().list(exit_reason="timeout")]) == ([], ["r"])
     fails(ReviewClosedError, Runs().decide, request.id, Decision.approve())
-    assert solo(worker).resume("r").to_dict() == seen.to_dict()
+    assert (solo(worker).resume("r").cause, Runs().get("r").exit_reason) == (seen.cause, "timeout")
     assert solo(worker).resume("r").pending_reviews[0].id != request.id
     assert paid == []
 
@@ -319,3 +319,48 @@ def test_cancelling_a_live_run_lets_its_side_effect_finish_and_starts_no_other()
     send, calls = raising()
     output = solo(agent([call("pay"), call("flaky")], tools=[pay, send])).run(run_id="r")
     assert (output.exit_reason, output.unsettled_calls, calls) == ("user_exit_early", [], [])
+
+
+@pytest.mark.parametrize(
+    ("on_timeout", "ending"), [("exit", "timeout"), ("fail", "error"), ("continue", "completed")]
+)
+def test_a_gate_that_expires_while_a_sibling_works_is_heeded_at_once(on_timeout, ending, clock):
+    def outlast():
+        while not Runs().pending():
+            time.sleep(0.01)
+        clock.advance(61)
+
+    gated = step("a", review=Review(when="after", timeout=60, on_timeout=on_timeout))
+    ensemble = Ensemble([gated, step("b", outlast), step("c", context=["b"])], workflow="parallel")
+    output = fails(ReviewTimeoutError, ensemble.run).output if on_timeout == "fail" else ensemble.run()
+    assert (output.exit_reason, "c" in output) == (ending, ending == "completed")
+    assert Runs().events(output.run_id)[-1].type == "run_finished"
+
+
+def test_revising_a_tools_result_does_not_repeat_its_effect_and_the_result_is_reviewed_again():
+    worker, paid = refunds(5, 5, when="after")
+    options, seen = answering(Decision.revise("Again"), Decision.approve())
+    solo(worker, ensemble=options).run()
+    assert (paid, [request.output.raw for request in seen], last_said(worker)) == (
+        [5],
+        ["Paid 5.0"] * 2,
+        "Paid 5.0",
+    )
+
+
+@pytest.mark.parametrize(("again", "edits"), [("a", []), ("b", []), ("c", [Decision.edit('{"query": "b"}')])])
+def test_an_edited_call_is_not_repeated_after_a_revise(again, edits):
+    pay, calls = raising(review=Review())
+    worker = agent(call("flaky", query="a"), "v1", call("flaky", query=again), "v2", tools=[pay])
+    options, _ = answering(
+        Decision.edit('{"query": "b"}'), Decision.revise("Kinder"), *edits, Decision.approve()
+    )
+    assert (solo(worker, review=Review(), ensemble=options).run().raw, calls) == ("v2", ["b"])
+
+
+def test_a_request_stands_when_its_review_is_taken_out_of_the_code():
+    send, calls = raising()
+    solo(send, review=Review()).run(run_id="r")
+    assert solo(send).resume("r").status == "waiting"
+    decide(Decision.reject("No"))
+    assert (solo(send).resume("r").degraded, calls) == (True, [])

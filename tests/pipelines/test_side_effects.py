@@ -162,8 +162,9 @@ def test_a_late_result_is_journaled_and_settles_the_call(told_to_retry):
     if told_to_retry:
         Runs().settle("r", retry=True)
     go.set()
-    while Runs().events("r")[-1].type != "call_finished":
+    while not any(event.type == "call_finished" for event in Runs().events("r")):
         time.sleep(0.01)
+    assert Runs().get("r").status == "waiting"
     assert (solo(pay).resume("r").parsed, calls) == (Receipt(id="late"), [True])
 
 

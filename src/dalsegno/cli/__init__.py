@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from asyncio import CancelledError
 from collections.abc import Callable
 from functools import wraps
 from types import FrameType
@@ -43,17 +44,23 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
                 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
             ) from None
         except EnsembleError as error:
-            name, message = type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())])
-            console(stderr=True).print(
-                Panel(styled(message), title=name, title_align="left", border_style="red")
-            )
-            if given.get("as_json"):
-                print_json({"error": name, "message": message})
+            _explain(type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())]), given)
             raise Exit(
                 2 if isinstance(error, ValidationError | RunNotFoundError | RunMismatchError) else 1
             ) from None
+        except (SystemExit, CancelledError) as error:  # its code must not pass for one of ours
+            _explain(
+                type(error).__name__, "Code that was running ended the command. Runs can be resumed.", given
+            )
+            raise Exit(1) from None
 
     return explained
+
+
+def _explain(name: str, message: str, given: dict[str, Any]) -> None:
+    console(stderr=True).print(Panel(styled(message), title=name, title_align="left", border_style="red"))
+    if given.get("as_json"):
+        print_json({"error": name, "message": message})
 
 
 def _add(group: str, *commands: Callable[..., None]) -> None:

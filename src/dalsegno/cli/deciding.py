@@ -56,7 +56,7 @@ def settle(
     run: options.RunId,
     done: Annotated[bool, Option("--done", help="The call took effect.")] = False,
     result: Annotated[
-        str | None, Option(metavar="TEXT", help="With --done: its result, as text or JSON.")
+        str | None, Option(metavar="TEXT", help="With --done: its result; JSON for a typed one.")
     ] = None,
     retry: Annotated[bool, Option("--retry", help="It did not, so make it again.")] = False,
     call: Annotated[str | None, Option(metavar="ID", help="Which call, if there are several.")] = None,

@@ -1,10 +1,9 @@
 """`run --each`: a JSON line out for each line in."""
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -12,7 +11,7 @@ from typing import IO, Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dalsegno.cli.endings import exit_code
-from dalsegno.cli.terminal import console, counted, preview, spent, styled
+from dalsegno.cli.terminal import console, counted, preview, spent, stdout_reserved, styled
 from dalsegno.engine.batch import RunIds, checked_inputs
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
@@ -33,7 +32,7 @@ def run_each(
     strict: bool,
 ) -> int:
     """Return the gravest exit code of all the runs."""
-    screen, results, tally = console(stderr=True), sys.stdout, _Tally(strict)
+    screen, tally = console(stderr=True), _Tally(strict)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     with TemporaryFile("w+", encoding="utf-8") as checked:  # a pipe can be read only once
         total = _copy_checked(ensemble, path, shared, key, checked)
@@ -41,7 +40,7 @@ def run_each(
         outputs = ensemble.map(map(json.loads, checked), key=key, concurrency=concurrency, labels=labels)
         bar = Progress(*columns, console=screen, redirect_stdout=False, disable=not screen.is_terminal)
         try:
-            with closing(outputs), redirect_stdout(sys.stderr), bar:
+            with stdout_reserved() as results, closing(outputs), bar:
                 batch = bar.add_task("", total=total)
                 for output in outputs:
                     print(json.dumps(output.to_dict()), file=results, flush=True)

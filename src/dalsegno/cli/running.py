@@ -1,10 +1,10 @@
 """The commands that need the pipeline's code: run, resume, rollback and check."""
 
 import secrets
-import sys
 import time
+from asyncio import CancelledError
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -17,12 +17,11 @@ from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import Progress
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
 from dalsegno.cli.targets import load, pairs
-from dalsegno.cli.terminal import console, counted, print_json, say, styled
+from dalsegno.cli.terminal import console, counted, print_json, say, stdout_reserved, styled
+from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
 from dalsegno.outputs import EnsembleOutput
-
-GRACE = 5.0  # seconds that a side effect under way gets to finish, after Ctrl-C or SIGTERM
 
 
 def run(
@@ -87,11 +86,13 @@ def rollback(
     run_id = ensemble.runs.find(run)
     commands = Commands(_store_of(ensemble, store), target)
     try:
-        with redirect_stdout(sys.stderr):
+        with stdout_reserved():
             result = _watched(ensemble).rollback(run_id)
     except TaskExecutionError as error:
         stuck = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
         print_ending(console(stderr=True), stuck, replace(commands, goes_on_with="rollback"))
+        if as_json:
+            print_json(stuck.to_dict())
         raise Exit(1) from None
     print_ending(console(stderr=True), ensemble.runs.get(run_id), commands)
     if as_json:
@@ -143,9 +144,9 @@ def _drive(
     strict: bool,
     as_json: bool,
 ) -> None:
-    interruption = None
+    interruption: BaseException | None = None
     try:
-        with redirect_stdout(sys.stderr):  # what tools print must not end up in the result
+        with stdout_reserved():
             output = advance(_watched(ensemble))
     except TaskExecutionError as error:
         output = error.output
@@ -154,17 +155,23 @@ def _drive(
             saved = ", ".join(each.task_name for each in error.completed_outputs) or "no finished task yet"
             error.add_note(f"Saved: {saved}.\nGo on with: {commands.line('resume', commands.target, run_id)}")
         raise
-    except KeyboardInterrupt as signal:
+    except (KeyboardInterrupt, SystemExit, CancelledError) as signal:
         output, interruption = _after_interruption(ensemble, run_id, signal), signal
+        if not isinstance(signal, KeyboardInterrupt):
+            output = replace(output, cause=f"The pipeline's own code raised {type(signal).__name__}.")
     print_ending(console(stderr=True), output, commands)
     if as_json:
         print_json(output.to_dict())
     elif output.raw:
         say(output.raw)
-    raise interruption or Exit(exit_code(output, strict=strict))
+    raise (
+        interruption
+        if isinstance(interruption, KeyboardInterrupt)
+        else Exit(exit_code(output, strict=strict))
+    )
 
 
-def _after_interruption(ensemble: Ensemble, run_id: str, signal: KeyboardInterrupt) -> EnsembleOutput:
+def _after_interruption(ensemble: Ensemble, run_id: str, signal: BaseException) -> EnsembleOutput:
     """Linger, so that a side effect that is about to finish is recorded and nobody has to settle it."""
     try:
         output = ensemble.runs.get(run_id)

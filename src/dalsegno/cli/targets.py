@@ -2,12 +2,12 @@
 
 import sys
 import traceback
-from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
 
+from dalsegno.cli.terminal import stdout_reserved
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.failures import classify
@@ -37,11 +37,11 @@ def _import(source: str) -> ModuleType:
         raise ValidationError(f"There is no file {source}. Check the path.")
     sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
     try:
-        with redirect_stdout(sys.stderr):
+        with stdout_reserved():
             return _import_file(path) if is_file else import_module(source)
     except ValidationError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {frames[-1].lineno}," if frames else ""
         raise ValidationError(

@@ -1,8 +1,12 @@
 """Writing to a terminal. Stored text is only ever text here: no markup, no escapes."""
 
 import json
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -31,6 +35,18 @@ def preview(text: str, width: int = 100) -> str:
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def stdout_reserved() -> Iterator[TextIO]:
+    """Send all that users' code and its subprocesses print to standard error. Yields the real output."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as results, redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        try:
+            yield results
+        finally:
+            os.dup2(results.fileno(), 1)
 
 
 def say(text: str) -> None:

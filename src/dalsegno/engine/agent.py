@@ -26,7 +26,7 @@ WARN_AFTER, GIVE_UP_AFTER = 3, 5  # turns with the same calls and the same resul
 def _delegation(task: str) -> None: ...
 
 
-_DELEGATION = Signature(_delegation)
+_DELEGATION = Signature(_delegation, context_first=False, scope={})
 
 
 class AgentLoop:
@@ -43,6 +43,7 @@ class AgentLoop:
         self._identities: dict[str, object] = {}  # of this turn's calls
         self._last_round: object = None
         self._repeats = 0
+        self._refused: TaskExecutionError | None = None
         self._helpers: dict[str, AgentLoop] = {}
 
     @property
@@ -70,6 +71,7 @@ class AgentLoop:
     async def correct(self, error: TaskExecutionError) -> None:
         """Send the answer back with the reason, and raise `error` if that has been tried often enough."""
         await self.tell(Purpose.CORRECTION, prompts.correction(error.problem), error.failure)
+        self._refused = error
         self._allow({type(error).__name__: error})
 
     def forgive(self) -> None:
@@ -77,6 +79,8 @@ class AgentLoop:
 
     async def _ask_model(self) -> None:
         if self._turns >= self._agent.max_iterations:
+            if self._refused and self.talk.repairing:
+                raise self._refused  # the real reason, and perhaps one that nothing may cover
             raise self._stuck(f"the agent used its {self._turns} turns without giving an acceptable answer")
         output = self._job.step.output if self._scope == ROOT else None
         request = Request(

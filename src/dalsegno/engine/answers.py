@@ -10,7 +10,7 @@ from dalsegno.engine.job import Job
 from dalsegno.engine.tool_calls import Invocation, perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure, Kind
-from dalsegno.journal.facts import CallAnswered, Verdict
+from dalsegno.journal.facts import CallAnswered, CallReused, Verdict
 from dalsegno.journal.state import Call, as_text
 from dalsegno.outputs import Action
 from dalsegno.recovery import Recovery
@@ -23,19 +23,44 @@ from dalsegno.spec.tools import AnyTool
 async def answer_call(
     job: Job, call: Call, tool: AnyTool, arguments: Arguments, recovery: Recovery
 ) -> CallAnswered:
-    answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name)
-    if not call.result and (signature := arguments.signature(tool.name)) in job.state.reusable:
-        return answered(verdict=Verdict.REUSED, signature=signature)
     if tool.asks_human:
         return await _ask_human(job, call, tool, arguments)
+    asked = arguments.signature(tool.name)
+    answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name, signature=asked)
+    is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in job.state.gates
 
-    is_after = tool.review is not None and tool.review.when == "after"
-    before = await review_call(job, None if is_after else tool.review, call, tool, arguments, can_revise=True)
-    if refusal := _refusal(before, has_run=False):
-        return answered(**refusal)
-    arguments = before.edited or arguments
+    edited = None
+    if asked not in job.state.reusable or call.result:
+        before = await review_call(
+            job, None if is_after else tool.review, call, tool, arguments, can_revise=True
+        )
+        if refusal := _refusal(before, has_run=False):
+            return answered(**refusal)
+        edited = before.edited
+    invocation = _invocation(job, call, tool, arguments, edited)
+
+    if not call.result and (earlier := job.state.reusable.get(invocation.signature)):
+        if not is_after:
+            return answered(verdict=Verdict.REUSED, signature=invocation.signature)
+        await job.record(CallReused(task=job.name, call=call.id, of=earlier.id))
+    answer = answered(verdict=Verdict.RESULT)
+    try:
+        await perform(job, invocation, recovery, *([] if is_after or edited else [answer]))
+    except ToolExecutionError as error:
+        if not error.can_degrade or error.failure.source is None:  # severe, or the task's own timeout
+            raise
+        failed = replace(answer, verdict=Verdict.FAILED, text=prompts.call_failed(error.failure))
+        return replace(failed, signature=invocation.signature, idempotent=tool.idempotent)
+    answer = replace(answer, text=_result_text(call, edited))
+    return await _review_result(job, invocation, answer) if is_after else answer
+
+
+def _invocation(
+    job: Job, call: Call, tool: AnyTool, asked: Arguments, edited: Arguments | None
+) -> Invocation:
+    arguments = edited or asked
     signature = arguments.signature(tool.name)
-    invocation = Invocation(
+    return Invocation(
         call=call,
         tool=tool,
         values=arguments.values,
@@ -43,19 +68,8 @@ async def answer_call(
         signature=signature,
         # Counting only successes gives the key of a call that timed out to the model's next try at it.
         key=job.key(signature, job.state.successes[signature]),
-        is_on_record=before.edited is None,
+        is_on_record=edited is None,
     )
-    answer = answered(verdict=Verdict.RESULT, signature=signature)
-    try:
-        await perform(job, invocation, recovery, *([] if is_after or before.edited else [answer]))
-    except ToolExecutionError as error:
-        if not error.can_degrade or error.failure.source is None:  # severe, or the task's own timeout
-            raise
-        text = prompts.call_failed(error.failure)
-        return answered(verdict=Verdict.FAILED, text=text, signature=signature, idempotent=tool.idempotent)
-
-    answer = replace(answer, text=_result_text(call, before.edited))
-    return await _review_result(job, invocation, answer) if is_after else answer
 
 
 def _result_text(call: Call, edited: Arguments | None) -> str | None:

@@ -3,21 +3,35 @@
 import asyncio
 import sqlite3
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any
 
 from dalsegno.engine.changes import Redo
 from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.signals import GENTLY, GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
 from dalsegno.recovery.limits import Problems
+from dalsegno.recovery.threads import iterate_sync
 from dalsegno.spec.data import json_data
 from dalsegno.spec.plan import Plan
 from dalsegno.spec.signatures import digest
 
 Item = Mapping[str, Any]
+WINDOW = 2  # items held, as a multiple of `concurrency`
 Key = str | Callable[[Any], object] | None
 
 
@@ -98,16 +112,59 @@ async def run_each(
 
     with closing(RunIds(conductor.plan.name, key)) as ids:
         try:
-            async for item in _each(items):
-                window.append(begin(item))
-                while len(window) >= 2 * concurrency or (window and window[0].done()):
-                    yield await window.popleft()
-            while window:
-                yield await window.popleft()
-        finally:
-            for future in window:
-                future.cancel()
-            await asyncio.gather(*window, return_exceptions=True)
+            source: AsyncIterator[Item] | None = _each(items)
+            fault = None
+            while source or window:
+                if not source or len(window) >= WINDOW * concurrency or (window and window[0].done()):
+                    yield await asyncio.shield(window[0])
+                    window.popleft()
+                    continue
+                try:
+                    window.append(begin(await anext(source)))
+                except Exception as error:  # the items already under way are finished first
+                    source, fault = None, error
+            if fault and not isinstance(fault, StopAsyncIteration):
+                raise fault
+        except BaseException as reason:
+            await _leave(window, None if isinstance(reason, GeneratorExit) else GRACE)
+            raise
+
+
+async def _leave(runs: Collection[asyncio.Future[EnsembleOutput]], grace: float | None) -> None:
+    """Interrupt the runs. Their side effects may finish first, so that nobody has to settle them."""
+    for run in runs:
+        run.cancel(GENTLY)
+    with suppress(TimeoutError):  # which cancels them again, for good
+        await asyncio.wait_for(asyncio.gather(*runs, return_exceptions=True), grace)
+
+
+def run_each_sync(
+    start: Callable[[Iterable[Item]], AsyncGenerator[EnsembleOutput, None]],
+    items: Iterable[Item],
+    concurrency: int,
+) -> Generator[EnsembleOutput, None, None]:
+    """Read `items` in the caller's thread, which a database cursor insists on, a window ahead of the runs."""
+    source, ahead = iter(items), deque[Item]()
+    fault: Exception | None = None
+
+    def read(count: int) -> None:
+        nonlocal fault
+        try:
+            ahead.extend(islice(source, 0 if fault else count))
+        except Exception as error:
+            fault = error
+
+    def taken() -> Iterator[Item]:
+        while ahead:
+            yield ahead.popleft()
+
+    read(WINDOW * concurrency)
+    with closing(iterate_sync(start(taken()))) as outputs:
+        for output in outputs:
+            yield output
+            read(1)
+    if fault:
+        raise fault
 
 
 async def _each(items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Item]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal
 
 from dalsegno.engine.job import Job
@@ -71,7 +71,7 @@ async def _vet(
         output = view.task_output(job.run, job.name, raw, shape.load(data) if shape else None)
         return replace(output, degraded=output.degraded or job.state.fallback_call is not None)
 
-    await _guard(job.step.task.output_guardrails, candidate, "output", blocked=raw)
+    await _guard(job.step.task.output_guardrails, candidate, "output", blocked=[raw, data])
     return data
 
 
@@ -79,14 +79,20 @@ async def _guard(
     guardrails: Sequence[Callable[[Any], object]],
     subject: Callable[[], object],
     side: Literal["input", "output"],
-    blocked: str = "",
+    blocked: object = (),
 ) -> None:
     for guardrail in guardrails:
         if (violation := await _violation(guardrail, subject())) is not None:
-            if len(blocked.strip()) >= 8:  # anything shorter may be a word of the message itself
-                for quoted in (blocked.strip(), repr(blocked.strip())[1:-1]):
-                    violation = violation.replace(quoted, "[blocked]")
-            raise GuardrailViolationError(violation, guardrail_type=side)
+            raise GuardrailViolationError(_masked(violation, blocked), guardrail_type=side)
+
+
+def _masked(message: str, blocked: object) -> str:
+    """The message, less any quotation of the blocked text or of a string in the blocked data."""
+    if isinstance(blocked, str) and len(text := blocked.strip()) >= 8:  # a shorter one may be just a word
+        return message.replace(text, "[blocked]").replace(repr(text)[1:-1], "[blocked]")
+    if isinstance(blocked, list | dict):
+        return reduce(_masked, blocked.values() if isinstance(blocked, dict) else blocked, message)
+    return message
 
 
 async def _violation(guardrail: Callable[[Any], object], subject: object) -> str | None:

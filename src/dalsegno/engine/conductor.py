@@ -131,6 +131,11 @@ class Conductor:
             return []
         changes = reconcile(run, self.plan, redo)
         if run.ending and run.ending.exit_reason is ExitReason.COMPLETED and not redo.from_task:
+            if new := next((name for name in tasks if not run.tasks[name].is_over), None):
+                raise RunMismatchError(
+                    f"Run {run.run_id!r} completed before the pipeline had the task {new!r}. To run that "
+                    f"too, resume with from_task={new!r}."
+                )
             return []
         self.plan.check_inputs(run.start.inputs)
         return [RunResumed(pipeline=self.plan.name, tasks=tasks, owner=owner or ""), *changes]

@@ -52,10 +52,10 @@ class Ruling(Generic[T]):
 
 async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[T]:
     """The decision to go on with: never `STOP`, and `APPROVE` where nobody has to be asked."""
-    if review is None:
-        return Ruling(Action.APPROVE)
-    gate = job.state.gates.get(question.gate)
+    gate = job.state.gates.get(question.gate)  # one that was asked stands, even if the code has dropped it
     if gate is None or gate.withdrawn:
+        if review is None:
+            return Ruling(Action.APPROVE)
         request = _request(job, review, question)
         if gate is None and not await _is_wanted(job, review, request):
             return Ruling(Action.APPROVE)
@@ -74,7 +74,7 @@ async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[
     try:
         return Ruling(action, text, await question.read_edit(text))
     except TaskExecutionError as error:
-        await job.record(replace(_request(job, review, question), problem=error.problem))
+        await job.record(replace(_request(job, review or Review(), question), problem=error.problem))
         job.bad_edits += 1
         if job.bad_edits >= MAX_BAD_EDITS:
             raise

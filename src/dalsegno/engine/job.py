@@ -49,11 +49,16 @@ class Job:
         self.run: RunState = execution.owner.journal.state
         self.stopwatch = Stopwatch(step.task.timeout)
         self.bad_edits = 0
+        self.is_leaving = False
         self._nap: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
     def state(self) -> TaskState:
         return self.run.tasks[self.name]
+
+    @property
+    def is_in_effect(self) -> bool:
+        return any(call.is_unsettled for call in self.state.calls)
 
     async def record(self, *facts: Fact) -> None:
         await self.execution.owner.write(lambda _: facts)
@@ -84,6 +89,8 @@ class Job:
     def checkpoint(self) -> None:
         """Raise if no further call should start."""
         self.execution.owner.check()
+        if self.is_leaving:
+            raise asyncio.CancelledError
         if self.run.cancelled_by or self.time_left() <= 0:
             raise self._why_stop()
 
@@ -105,7 +112,7 @@ class Job:
         """Count the time, and cut the work short when it is up. A cancel lets a side effect finish first."""
 
         def is_cancelled() -> bool:
-            return bool(self.run.cancelled_by) and not any(call.is_unsettled for call in self.state.calls)
+            return bool(self.run.cancelled_by) and not self.is_in_effect
 
         with self.execution.meters[0].stopwatch.running(), self.stopwatch.running():
             self.checkpoint()

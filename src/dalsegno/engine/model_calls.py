@@ -44,7 +44,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         for meter in self._job.execution.meters:
             meter.charge(self.usage)
         if flaw := reply.flaw():
-            raise flaw
+            # No guardrail has seen the text of a reply that was cut off.
+            raise flaw.replace(partial_text=None) if self._job.step.task.output_guardrails else flaw
         if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
             raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
         return ModelReplied(

@@ -7,7 +7,6 @@ from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
-from dalsegno.recovery.clock import current_clock
 from dalsegno.spec.plan import Plan, Step
 from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.tools import AnyTool
@@ -41,7 +40,7 @@ def typed(run: RunState, step: Step, output: TaskOutput) -> TaskOutput:
 
 def describe(run: RunState, plan: Plan) -> EnsembleOutput:
     """The run as its owner leaves it."""
-    output = view.describe(run, is_owned=False, now=current_clock().now())
+    output = view.describe(run, is_owned=False, now=run.updated_at)
 
     def all_typed(outputs: list[TaskOutput]) -> list[TaskOutput]:
         return [typed(run, plan.steps[o.task_name], o) if o.task_name in plan.steps else o for o in outputs]

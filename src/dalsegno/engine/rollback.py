@@ -80,6 +80,7 @@ async def _undo(job: Job, call: Call, tool: AnyTool, undo: AnyTool) -> Failure |
         values={"result": result},
         shown={"result": call.result.value},
         signature="undo",
+        keeps_result=False,
         key=job.key(undoing.id),
     )
     try:

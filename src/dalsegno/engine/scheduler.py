@@ -1,12 +1,13 @@
 """Which tasks run when, and how the run ends."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from contextlib import suppress
+from functools import partial
 
 from dalsegno.engine.gates import ending_at
 from dalsegno.engine.job import Execution, Job
-from dalsegno.engine.signals import Ended, Parked
+from dalsegno.engine.signals import GENTLY, Ended, Parked
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.tool_calls import outcome_unknown
 from dalsegno.errors import (
@@ -36,50 +37,73 @@ class Scheduler:
             for name, step in self._plan.steps.items()
             if not self._run.tasks[name].is_over
         }
-        self._waiting = dict.fromkeys(self._tasks)
+        self._waiting: set[str] = set()
         self._running: dict[asyncio.Task[BaseException | None], str] = {}
         self._stops: dict[str, BaseException] = {}  # why each task that came to rest is not over
 
     async def play(self) -> TaskExecutionError | None:
         """Run all that can be run, and record the ending. Return the error, if that is how it ended."""
         try:
-            await self._heed_earlier_stops()
-            while self._start_ready():
-                await self._collect()
+            await self._heed(self._tasks)
+            while True:
+                while self._start_ready():
+                    await self._collect()
+                    await self._heed(self._answered())
+                self._owner.check()
+                error = self._error()
+                await self._owner.write(partial(self._ending, error))
+                if not self._owner.is_current:
+                    return error
+                await self._heed(self._answered())
+        except asyncio.CancelledError as cancellation:
+            if cancellation.args == (GENTLY,):
+                await self._let_effects_finish()
+            raise
         finally:
             for task in self._running:
                 task.cancel()
             if self._running:
                 await asyncio.wait(self._running)
-        self._owner.check()
-        error = self._error()
-        await self._owner.write(lambda run: [self._ending(run, error)])
-        return error
 
-    async def _heed_earlier_stops(self) -> None:
-        """An unsettled call, a stop or an expiry ends the run before anything new starts."""
-        await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
-        for name, task in self._tasks.items():
-            state = task.job.state
+    async def _let_effects_finish(self) -> None:
+        jobs = {task: self._tasks[name].job for task, name in self._running.items()}
+        for job in jobs.values():
+            job.is_leaving = True
+        while busy := [task for task, job in jobs.items() if job.is_in_effect and not task.done()]:
+            await asyncio.wait(busy, timeout=0.1)
+
+    def _answered(self) -> list[str]:
+        """The parked tasks whose gate has since been decided, or has expired."""
+        parked = {name: stop.gate for name, stop in self._stops.items() if isinstance(stop, Parked)}
+        return [
+            name
+            for name, gate in parked.items()
+            if not gate.is_open or gate.is_overdue(current_clock().now())
+        ]
+
+    async def _heed(self, names: Collection[str]) -> None:
+        """Put idle tasks in line, unless an unsettled call, a stop or an expiry ends the run first."""
+        if names:
+            await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+        for name in names:
+            state = self._run.tasks[name]
             unknown = (outcome_unknown(call) for call in state.calls if call.is_unsettled)
             if stop := next(unknown, None) or next(filter(None, map(ending_at, state.gates.values())), None):
                 self._stops[name] = stop
                 if isinstance(stop, TaskExecutionError):
-                    await task.fail(stop)
+                    await self._tasks[name].fail(stop)
+            else:
+                self._stops.pop(name, None)
+                self._waiting.add(name)
 
     def _start_ready(self) -> bool:
         """Start what may start, and return whether anything is running."""
-        for name, stop in list(self._stops.items()):
-            if isinstance(stop, Parked) and not stop.gate.is_open:
-                del self._stops[name]
-                self._waiting[name] = None
         if not any(map(self._holds_up_the_rest, self._stops.values())):
-            for name in list(self._waiting):
+            for name in [name for name in self._tasks if name in self._waiting]:
                 if len(self._running) >= self._room:
                     break
-                is_ready = all(self._run.tasks[each].is_over for each in self._plan.steps[name].after)
-                if is_ready and name not in self._stops:
-                    del self._waiting[name]
+                if all(self._run.tasks[each].is_over for each in self._plan.steps[name].after):
+                    self._waiting.remove(name)
                     self._running[asyncio.create_task(_outcome(self._tasks[name].run()))] = name
         return bool(self._running)
 
@@ -113,19 +137,20 @@ class Scheduler:
             return unknown
         return ParallelExecutionError(errors) if len(errors) > 1 else next(iter(errors), None)
 
-    def _ending(self, run: RunState, error: TaskExecutionError | None) -> Fact:
+    def _ending(self, error: TaskExecutionError | None, run: RunState) -> list[Fact]:
+        """Nothing, if a gate has closed just as the run was about to park at it."""
         stops = self._stops.values()
         if error:
-            escalate = any(_is_for_a_person(stop) for stop in stops)
-            return endings.finished(
-                run, ExitReason.ERROR, error.cause, f"{error.advice}, then resume the run.", escalate
-            )
+            step, escalate = f"{error.advice}, then resume the run.", any(map(_is_for_a_person, stops))
+            return [endings.finished(run, ExitReason.ERROR, error.cause, step, escalate)]
         ended = [stop.ending(run) for stop in stops if isinstance(stop, Ended)]
         if run.cancelled_by and stops:
             ended.append(endings.cancelled(run, run.cancelled_by))
         if ended:
-            return endings.gravest(ended)
-        return RunParked() if stops else endings.finished(run, ExitReason.COMPLETED)
+            return [endings.gravest(ended)]
+        if stops:
+            return [] if self._answered() else [RunParked()]
+        return [endings.finished(run, ExitReason.COMPLETED)]
 
 
 def _is_for_a_person(stop: BaseException) -> bool:

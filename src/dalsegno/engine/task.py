@@ -32,6 +32,11 @@ from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.templates import render
 from dalsegno.spec.tools import AnyTool
 
+_REDO_HANDLER = (
+    "The handler may have had a side effect, so it is not called again. Relax the check, or redo it with "
+    "from_task={!r} and repeat_effects=True"
+)
+
 
 class TaskRun:
     def __init__(self, job: Job) -> None:
@@ -188,23 +193,19 @@ class TaskRun:
                 then = "go_on"
         if state.fallback_call and state.last_failure and error.failure is not state.last_failure:
             error.problem = f"{state.last_failure}\nThen its fallback failed too: {error.problem}"
+        is_refused = isinstance(error, OutputParsingError | GuardrailViolationError) and not state.draft
+        call = state.handler_call if is_refused and not state.fallback_call else None
+        if call and call.result and not call.result.by_hand:
+            error.advice = _REDO_HANDLER.format(job.name) if call.intent else "Mend the handler or the check"
         failed = TaskFailed(
             task=job.name,
             error=type(error).__name__,
             failure=error.failure,
             then=then,
-            call_again=self._can_call_again(error),
+            call_again=bool(call and call.result and not call.intent),  # or it would fail every resume
         )
         await job.record(failed)
         error.task_name = job.name
         error.task_description = render(step.task.description, job.run.start.inputs)
         error.agent_role = error.agent_role or step.role
         return then != "stop"
-
-    def _can_call_again(self, error: TaskExecutionError) -> bool:
-        """A handler's refused result would fail every resume, so drop it where that is safe."""
-        state = self.job.state
-        call = state.handler_call
-        if not (call and call.result) or call.intent or state.draft:
-            return False
-        return isinstance(error, OutputParsingError | GuardrailViolationError)

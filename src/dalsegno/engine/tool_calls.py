@@ -12,6 +12,7 @@ from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.job import Job
 from dalsegno.errors import OutcomeUnknownError, StoreError, ToolExecutionError
 from dalsegno.failures import Failure, Kind, is_refusal
+from dalsegno.journal.decisions import follow_up
 from dalsegno.journal.facts import CallFinished, CallSettled, CallStarted, Fact
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, RunState
@@ -43,6 +44,7 @@ class Invocation:
     signature: str
     key: str
     is_on_record: bool = False
+    keeps_result: bool = True
 
 
 class _AlreadyDone(BaseException):
@@ -74,7 +76,7 @@ class _ToolRung(MeasuredRung[CallFinished]):
         return self._finished(value)
 
     def _finished(self, value: object) -> CallFinished:
-        result = self._tool.signature.returns.dump(value)
+        result = self._tool.signature.returns.dump(value) if self._invocation.keeps_result else None
         return CallFinished(**self._about, result=result, seconds=self.seconds)
 
     def _on_late(self, value: object) -> None:
@@ -127,8 +129,9 @@ class _EffectRung(_ToolRung):
 
         def settle(run: RunState) -> Sequence[Fact]:
             call = run.calls[self._call.id]
-            is_awaited = call.result is None and call.attempts == self._attempt
-            return [replace(self._finished(value), late=True)] if is_awaited else []
+            if call.result or call.attempts != self._attempt:
+                return []
+            return [replace(self._finished(value), late=True), *follow_up(run, call, by="a late result")]
 
         if not self._tool.idempotent:  # or it would change the key of the model's next try
             with suppress(StoreError, Misfit):  # then the call stays unsettled, and a person is asked

@@ -3,9 +3,9 @@
 from typing import Any
 
 from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
-from dalsegno.journal.facts import CallSettled, ReviewDecided, ReviewExpired
+from dalsegno.journal.facts import CallSettled, ResumeRequested, ReviewDecided, ReviewExpired
 from dalsegno.journal.state import Call, Gate, RunState
-from dalsegno.outputs import Action
+from dalsegno.outputs import Action, ExitReason
 
 
 def decided(gate: Gate, action: Action, text: str, by: str, now: float) -> ReviewDecided:
@@ -47,6 +47,14 @@ def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str
         ids = ", ".join(call.id for call in calls)
         raise ValidationError(f"Run {run.run_id!r} has several calls to settle. Name one of: {ids}.")
     return CallSettled(task=calls[0].task, call=calls[0].id, done=done, result=result, by=by)
+
+
+def follow_up(run: RunState, call: Call, by: str) -> list[ResumeRequested]:
+    """Settling the last call that a failed run was waiting for makes it due for a worker."""
+    has_failed = run.ending is not None and run.ending.exit_reason is ExitReason.ERROR
+    is_for_rollback = run.rolled_back or (call.intent is not None and call.intent.repeatable)
+    is_last = all(other is call for other in run.unsettled)
+    return [ResumeRequested(by=by)] if has_failed and is_last and not is_for_rollback else []
 
 
 def _can_be_corrected(run: RunState, call: Call) -> bool:

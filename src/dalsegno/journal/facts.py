@@ -220,6 +220,13 @@ class CallFinished(CallFact):
 
 
 @_fact
+class CallReused(CallFact):
+    """After a "revise", the call takes the result of an identical one, to be reviewed again."""
+
+    of: str
+
+
+@_fact
 class CallSettled(CallFact):
     done: bool
     result: Any = content(default=None)

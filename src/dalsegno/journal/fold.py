@@ -24,7 +24,7 @@ from dalsegno.recovery.ladder import Move
 
 
 def apply(run: RunState, fact: facts.Fact, at: float) -> None:
-    run.seq += 1
+    run.seq, run.updated_at = run.seq + 1, at
     if isinstance(fact, facts.ModelReplied | facts.CallFinished | facts.TaskFinished):
         run.crashes = 0
     match fact:
@@ -208,6 +208,8 @@ def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) 
             call.tries_in_doubt += 1
         case facts.CallFinished():
             _call_succeeded(run, task, call, fact, Result(fact.result))
+        case facts.CallReused():
+            call.result = run.calls[fact.of].result
         case facts.CallSettled(done=True) if call.intent:
             _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=True))
             task.recovery_path.append("settled")
@@ -222,7 +224,7 @@ def _call_succeeded(
     call.intent = call.intent or call.withdrawn_intent  # a late result overrules "retry"
     if call.id.startswith(undo_id("")) or call.id in run.finished_calls:
         return
-    run.finished_calls[call.id] = call
+    run.finished_calls[call.id] = task.finished[fact.signature] = call
     task.successes[fact.signature] += 1
     task.made_do |= fact.fallback is not None
     task.unmet = {s: tool for s, tool in task.unmet.items() if s != fact.signature and tool != fact.tool}
@@ -239,7 +241,7 @@ def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> 
         )
     )
     if call.result or fact.verdict is Verdict.DELEGATED:
-        task.answers[fact.signature] = call.answer
+        task.finished[fact.signature] = call
     if fact.failure:
         _failed(run, fact.task, fact.failure)
     if is_error:
@@ -257,7 +259,7 @@ def _answer(task: TaskState, call: Call, fact: facts.CallAnswered) -> str:
     if fact.text is not None:
         return fact.text
     if fact.verdict is Verdict.REUSED:
-        return task.reusable[fact.signature]
+        return task.reusable[fact.signature].answer or ""
     if call.result:
         return as_text(call.result.value)
     return task.conversations[call.id].messages[-1].text
@@ -270,7 +272,7 @@ def _review_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
         case facts.ReviewDecided():
             run.gates[fact.id].decision, run.has_news = fact, True
             if fact.action is Action.REVISE:
-                task.reusable = dict(task.answers)
+                task.reusable = dict(task.finished)
         case facts.ReviewExpired():
             gate = run.gates[fact.id]
             gate.expired = True

@@ -161,8 +161,8 @@ class TaskState:
 
     # By a call's signature:
     successes: Counter[str] = field(default_factory=Counter)
-    answers: dict[str, str] = field(default_factory=dict)
-    reusable: dict[str, str] = field(default_factory=dict)  # the answers as of the last "revise"
+    finished: dict[str, Call] = field(default_factory=dict)
+    reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
     unmet: dict[str, str | None] = field(default_factory=dict)  # failures told; an idempotent tool's name
 
     usage: Usage = field(default_factory=Usage)
@@ -190,6 +190,7 @@ class RunState:
     seq: int = 0
     started: RunStarted | None = None
     started_at: float = 0
+    updated_at: float = 0
     status: Status = Status.RUNNING  # as last recorded; a running owner may since have died
     owner: str | None = None
     ending: RunFinished | None = None

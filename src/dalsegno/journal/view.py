@@ -24,6 +24,8 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
     if ending:
         status, cause, step = Status.FINISHED, ending.cause, ending.next_step
+        if not run.ending and not run.cancelled_by:
+            step = "Resume the run once to record this ending, and again to ask anew."
     elif is_owned:
         status, cause, step = Status.RUNNING, None, None
     else:

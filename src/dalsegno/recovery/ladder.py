@@ -88,6 +88,7 @@ class Ladder(Generic[T]):
     def __init__(self, recovery: Recovery) -> None:
         self.recovery = recovery
         self.failures: list[Failure] = []
+        self._attempts: list[Failure] = []  # the failures, less the skips
         self._path: list[str] = []
         self._waited = 0.0
         self._clock = current_clock()
@@ -129,7 +130,7 @@ class Ladder(Generic[T]):
     def account(self) -> str:
         """The last failure of each model or tool that was tried, in order."""
         by_source: dict[str | None, list[Failure]] = {}
-        for failure in self.failures:
+        for failure in self._attempts:
             by_source.setdefault(failure.source, []).append(failure)
         return "\nThen ".join(
             f"{each[-1]}" + (f" [{len(each)} attempts]" if len(each) > 1 else "")
@@ -192,6 +193,8 @@ class Ladder(Generic[T]):
 
     async def _note(self, rung: Rung[T], failure: Failure, move: Move, wait: float = 0) -> Move:
         self.failures.append(failure)
+        if move is not Move.SKIP:
+            self._attempts.append(failure)
         self._path.append(move.step(failure))
         await self.report(rung, failure, move, wait)
         return move

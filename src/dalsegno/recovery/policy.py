@@ -126,7 +126,7 @@ class _FunctionRung(Rung[Any]):
     async def attempt(self) -> Any:
         value = await call_within(self._call, self._timeout)
         try:
-            verdict = self._validate(value) if self._validate else None
+            verdict = self._validate and await call_within(partial(self._validate, value), self._timeout)
         except Failure:
             raise
         except Exception as error:
