@@ -123,12 +123,13 @@ def test_an_outage_past_the_stores_patience_leaves_the_run_resumable():
         assert (again.resume("r").is_complete, calls) == (True, ["first", "second"])
 
 
-def test_a_server_that_falls_silent_is_not_waited_for(url):
+def test_a_server_that_falls_silent_is_not_waited_for(url, monkeypatch):
     pipeline(url, lambda: None).run()
     with Wire(url) as wire:
         runs = Runs(PostgresStore(wire.url, patience=1))
         runs.list()
         wire.is_silent = True
+        monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 2)
         with pytest.raises(StoreError, match="no reply"):
             runs.list()
 
