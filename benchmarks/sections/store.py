@@ -1,5 +1,6 @@
 """The size of the store after a long run, and the cost of resuming that run at its last tool call."""
 
+import asyncio
 import os
 import signal
 import sqlite3
@@ -29,11 +30,20 @@ async def die_at_the_end(entrant: Entrant, turns: int) -> None:
     async def read(book: str, page: int) -> str:
         """Read one page of a book."""
         if page == turns - 1:
+            await _settled(entrant.folder)
             os.kill(os.getpid(), signal.SIGKILL)
         return await workload.read(book, page)
 
     async with entrant.pipeline(tool=read, max_turns=turns) as pipeline:
         await pipeline.run("long", turns)
+
+
+async def _settled(folder: Path) -> None:
+    """Wait for writes in the background, which fall behind a model that answers at once."""
+    before = None
+    while (now := [path.stat().st_mtime_ns for path in folder.glob("*-wal")]) != before:
+        before = now
+        await asyncio.sleep(1)
 
 
 async def resume(entrant: Entrant, turns: int) -> dict[str, float]:
