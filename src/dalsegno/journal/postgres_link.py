@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -169,5 +170,9 @@ def _way_out(fault: psycopg.Error, reason: str) -> str:
 
 
 def _close(pool: ConnectionPool[Session], pid: int) -> None:
-    if os.getpid() == pid:  # a forked child would close its parent's sessions
+    if os.getpid() != pid:  # a forked child would close its parent's sessions
+        return
+    if threading.current_thread() is threading.main_thread():
         pool.close(timeout=0.5)
+    else:  # the garbage collector may be in the pool's own thread, which can't wait for itself
+        threading.Thread(target=pool.close, daemon=True).start()
