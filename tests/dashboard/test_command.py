@@ -36,11 +36,13 @@ def test_it_prints_the_token_once_and_stops_in_good_order():
         assert process.returncode == 0
 
 
-def test_a_lasting_token_is_used_and_never_printed(token):
-    with serving(DALSEGNO_UI_TOKEN=token) as (_, link):
+def test_lasting_tokens_are_used_and_never_printed(token):
+    with serving(DALSEGNO_UI_TOKEN=token, DALSEGNO_METRICS_TOKEN=f"{token}-too") as (_, link):
         address, _, shown = link.partition("?token=")
-        reply = httpx2.get(f"{address}metrics", headers={"authorization": f"Bearer {token}"}, trust_env=False)
-        assert (reply.status_code, shown) == (200, "$DALSEGNO_UI_TOKEN")
+        for either in token, f"{token}-too":
+            headers = {"authorization": f"Bearer {either}"}
+            assert httpx2.get(f"{address}metrics", headers=headers, trust_env=False).status_code == 200
+        assert shown == "$DALSEGNO_UI_TOKEN"
 
 
 def test_a_port_in_use_is_bad_usage():

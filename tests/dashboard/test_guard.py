@@ -1,12 +1,15 @@
 """Nothing is shown or changed without the token, or at another site's bidding."""
 
 import pytest
+from starlette.testclient import TestClient
 
 from dalsegno import Review, Runs, ValidationError
 from dalsegno.dashboard import create_app
 
 PATHS = ["/", "/runs", "/reviews", "/run?id=r", "/metrics", "/static/style.css", "/nowhere"]
 CANCEL = {"url": "/run?id=r", "data": {"action": "cancel"}}
+NAVIGATING = {"headers": {"sec-fetch-mode": "navigate"}, "follow_redirects": False}
+SCRAPER = "a-token-for-the-scraper"
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +39,7 @@ def test_a_wrong_token_is_refused(stranger, guess):
 
 
 def test_the_link_trades_the_token_for_a_cookie(stranger, token):
-    response = stranger.get(f"/run?id=r&token={token}", follow_redirects=False)
+    response = stranger.get(f"/run?id=r&token={token}", **NAVIGATING)
     assert response.headers["location"] == "/run?id=r"
     assert "httponly" in response.headers["set-cookie"].lower()
     page = stranger.get("/run?id=r")
@@ -44,8 +47,40 @@ def test_the_link_trades_the_token_for_a_cookie(stranger, token):
     assert token not in f"{response.headers} {page.headers} {page.text}"
 
 
+def test_the_link_serves_a_client_that_keeps_no_cookies_and_follows_no_redirects(stranger, token):
+    page = stranger.get(f"/run?id=r&token={token}", follow_redirects=False)
+    assert "A private draft." in page.text
+    assert token not in f"{page.headers} {page.text}"
+    assert stranger.get("/runs").status_code == 200
+    stranger.cookies.clear()
+    assert stranger.post(f"/run?id=r&token={token}", data=CANCEL["data"]).is_success
+    assert Runs().get("r").exit_reason == "user_exit_early"
+
+
+@pytest.mark.parametrize("foreign", [{"host": "example.invalid"}, {"origin": "http://example.invalid"}])
+def test_the_link_gives_another_site_neither_page_nor_cookie(stranger, token, foreign):
+    response = stranger.get(f"/?token={token}", headers=foreign)
+    assert (response.status_code, response.headers.get("set-cookie")) == (403, None)
+
+
+def test_the_metrics_token_reads_the_metrics_and_nothing_else(token):
+    app, origin = create_app(Runs(), token=token, metrics_token=SCRAPER), "http://127.0.0.1:8347"
+    scraper = TestClient(app, base_url=origin, headers={"authorization": f"Bearer {SCRAPER}"})
+    assert [path for path in PATHS if scraper.get(path).status_code != 401] == ["/metrics"]
+    assert scraper.get(f"/?token={SCRAPER}").status_code == 401
+    assert scraper.post(**CANCEL, headers={"origin": origin}).status_code == 401
+    assert (Runs().get("r").status, dict(scraper.cookies)) == ("waiting", {})
+    for either in SCRAPER, token:
+        assert "dalsegno_runs" in scraper.get("/metrics", headers={"authorization": f"Bearer {either}"}).text
+
+
+def test_the_metrics_token_must_be_another_than_the_main_one(token):
+    with pytest.raises(ValidationError, match="Give another"):
+        create_app(Runs(), token=token, metrics_token=token)
+
+
 def test_signing_in_never_leads_to_another_site(stranger, token):
-    response = stranger.get(f"http://127.0.0.1:8347//example.invalid?token={token}", follow_redirects=False)
+    response = stranger.get(f"http://127.0.0.1:8347//example.invalid?token={token}", **NAVIGATING)
     assert response.headers["location"] == "/example.invalid"
 
 
@@ -88,6 +123,8 @@ def test_every_answer_carries_the_policy(browser, stranger, path):
 
 
 @pytest.mark.parametrize("weak", ["", "short", "long enough, but with spaces"])
-def test_a_weak_token_is_refused(weak):
+def test_a_weak_token_is_refused(weak, token):
     with pytest.raises(ValidationError, match="16 or more"):
         create_app(Runs(), token=weak)
+    with pytest.raises(ValidationError, match="metrics token is too weak"):
+        create_app(Runs(), token=token, metrics_token=weak)

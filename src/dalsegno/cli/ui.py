@@ -15,6 +15,7 @@ from dalsegno.runs import Runs
 
 DEFAULT_PORT = 8347
 TOKEN_VARIABLE = "DALSEGNO_UI_TOKEN"
+METRICS_TOKEN_VARIABLE = "DALSEGNO_METRICS_TOKEN"
 
 
 def ui(
@@ -25,7 +26,10 @@ def ui(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Serve the dashboard, the review inbox and /metrics on 127.0.0.1."""
+    """Serve the dashboard, the review inbox and /metrics on 127.0.0.1.
+
+    $DALSEGNO_METRICS_TOKEN is a token for Prometheus, which reads /metrics and nothing else.
+    """
     from dalsegno.dashboard import Dashboard
     from dalsegno.workers import Worker
 
@@ -35,8 +39,10 @@ def ui(
     runs = worker.ensemble.runs if worker else Runs(store)
     runs.list(limit=1)  # a store that can't be read is better refused here than on every page
     token = os.environ.get(TOKEN_VARIABLE) or None
+    metrics_token = os.environ.get(METRICS_TOKEN_VARIABLE) or None
+    dashboard = Dashboard(runs, port=port, token=token, metrics_token=metrics_token, worker=worker)
 
-    with Dashboard(runs, port=port, token=token, worker=worker) as dashboard, suppress(KeyboardInterrupt):
+    with dashboard, suppress(KeyboardInterrupt):
         # A token that outlives this process is kept out of whatever logs its output.
         link = f"{dashboard.url}/?token=${TOKEN_VARIABLE}" if token else dashboard.link
         console(stderr=True).print(styled(f"Serving {runs.store.location}. Ctrl-C stops it."), soft_wrap=True)

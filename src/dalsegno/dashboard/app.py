@@ -8,20 +8,22 @@ from starlette.middleware import Middleware
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from dalsegno.dashboard.guard import Guard, check_token
+from dalsegno.dashboard.guard import Guard, Tokens
 from dalsegno.dashboard.pages import Pages
 from dalsegno.failures import EnsembleError
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
 
 
-def create_app(runs: Runs, *, token: str, worker: Worker | None = None) -> Starlette:
+def create_app(
+    runs: Runs, *, token: str, metrics_token: str | None = None, worker: Worker | None = None
+) -> Starlette:
     """The dashboard as an ASGI application, for a server on a loopback address.
 
     Args:
+        metrics_token: For a scraper. It reads /metrics and nothing else.
         worker: It is woken after each action. Running it is up to the caller.
     """
-    check_token(token)
     pages = Pages(runs, worker)
     return Starlette(
         routes=[
@@ -33,6 +35,6 @@ def create_app(runs: Runs, *, token: str, worker: Worker | None = None) -> Starl
             Route("/metrics", pages.metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ],
-        middleware=[Middleware(Guard, token=token)],
+        middleware=[Middleware(Guard, Tokens(token, metrics_token))],
         exception_handlers={EnsembleError: pages.problem, HTTPException: pages.problem},
     )

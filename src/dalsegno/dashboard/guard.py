@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
 from starlette.datastructures import MutableHeaders
@@ -12,9 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dalsegno.errors import ValidationError
 
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
-_LOOPBACK = re.compile(
-    r"(?:127\.0\.0\.1|localhost|\[::1\])(?::(\d{1,5}))?", re.ASCII
-)  # a tunnel has any port
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII)  # a tunnel has any port
+_COOKIE_RULES = "HttpOnly; Path=/; SameSite=Lax"
 
 _HEADERS = {
     "content-security-policy": (
@@ -29,62 +29,102 @@ _HEADERS = {
 }
 
 
-def check_token(token: str) -> None:
-    if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
-        raise ValidationError(
-            "The dashboard's token is too weak, or can't stand in a link. "
-            "Give 16 or more letters, digits, dots, dashes or underscores."
-        )
+@dataclass(frozen=True, repr=False)
+class Tokens:
+    """`main` sees and decides everything. `metrics` only reads /metrics."""
+
+    main: str
+    metrics: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_strength(self.main, "dashboard's token")
+        if self.metrics is not None:
+            _check_strength(self.metrics, "metrics token")
+        if self.metrics == self.main:
+            raise ValidationError(
+                "The metrics token is the dashboard's token, so a scraper could answer reviews. Give another."
+            )
 
 
 class Guard:
     """A script shows the token with each request. A browser shows it once, and gets a cookie for it."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
-        self._session = hmac.new(token.encode(), b"session", "sha256").hexdigest()
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+        self._app, self._tokens = app, tokens
+        self._session = hmac.new(tokens.main.encode(), b"session", "sha256").hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope) if scope["type"] == "http" else None
+
         async def send_hardened(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+            if request and message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if self._is_link(request) and not _foreign(request):
+                    headers["set-cookie"] = f"{_cookie(request)}={self._session}; {_COOKIE_RULES}"
             await send(message)
 
-        answer = self._intercept(Request(scope)) if scope["type"] == "http" else None
+        answer = (_foreign(request) or self._intercept(request)) if request else None
         await (answer or self._app)(scope, receive, send_hardened)
 
-    def _intercept(self, request: Request) -> Response | None:
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        if not (address := _LOOPBACK.fullmatch(host)):
-            return PlainTextResponse("The dashboard answers only to 127.0.0.1 and localhost.", 403)
-        if origin not in (None, f"{request.scope['scheme']}://{host}"):
-            return PlainTextResponse("This request came from another site, so it was refused.", 403)
+    def _is_link(self, request: Request) -> bool:
+        return _matches(request.query_params.get("token"), self._tokens.main)
 
-        cookie = f"dalsegno-{address[1] or 80}"  # browsers share a host's cookies among its ports
-        is_reading = request.method in ("GET", "HEAD")
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _matches(bearer, self._token):
+    def _intercept(self, request: Request) -> Response | None:
+        is_reading, is_metrics = request.method in ("GET", "HEAD"), request.scope["path"] == "/metrics"
+        if self._is_link(request):  # any other client may keep no cookies, so it gets the page itself
+            is_browser = request.headers.get("sec-fetch-mode") == "navigate"
+            return _without_token(request) if is_reading and is_browser else None
+        if _matches(_bearer(request), self._tokens.main):
             return None
-        if is_reading and _matches(request.query_params.get("token"), self._token):
-            return self._sign_in(request, cookie)
-        if not _matches(request.cookies.get(cookie), self._session):
+        if is_reading and is_metrics and _matches(_bearer(request), self._tokens.metrics):
+            return None
+        if not _matches(request.cookies.get(_cookie(request)), self._session):
             return PlainTextResponse(
                 "This needs the dashboard's token. Open the link that `dalsegno ui` printed.",
                 401,
                 {"www-authenticate": "Bearer"},
             )
-        if not is_reading and origin is None:
+        if not is_reading and "origin" not in request.headers:
             return PlainTextResponse("This request does not say where it came from, so it was refused.", 403)
         return None
 
-    def _sign_in(self, request: Request, cookie: str) -> Response:
-        """The redirect takes the token out of the address bar before any page can pass it on."""
-        path = "/" + quote(request.scope["path"].lstrip("/"))
-        query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
-        response = RedirectResponse(f"{path}?{query}" if query else path, 303)
-        response.set_cookie(cookie, self._session, httponly=True, samesite="lax")
-        return response
+
+def _foreign(request: Request) -> Response | None:
+    """The refusal of a request that was meant for another host, or that another site has caused."""
+    host = request.headers.get("host", "")
+    if not _LOOPBACK.fullmatch(host):
+        return PlainTextResponse("The dashboard answers only to 127.0.0.1 and localhost.", 403)
+    if request.headers.get("origin") not in (None, f"{request.scope['scheme']}://{host}"):
+        return PlainTextResponse("This request came from another site, so it was refused.", 403)
+    return None
 
 
-def _matches(given: str | None, secret: str) -> bool:
-    return given is not None and given.isascii() and hmac.compare_digest(given, secret)
+def _without_token(request: Request) -> Response:
+    """The redirect takes the token out of the address bar before any page can pass it on."""
+    path = "/" + quote(request.scope["path"].lstrip("/"))
+    query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+    return RedirectResponse(f"{path}?{query}" if query else path, 303)
+
+
+def _cookie(request: Request) -> str:
+    """Its name has the port in it, since browsers share a host's cookies among its ports."""
+    port = request.headers["host"].rpartition(":")[2]
+    return f"dalsegno-{port if port.isdigit() else 80}"
+
+
+def _bearer(request: Request) -> str | None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else None
+
+
+def _matches(given: str | None, secret: str | None) -> bool:
+    return bool(given and secret and given.isascii() and hmac.compare_digest(given, secret))
+
+
+def _check_strength(token: str, name: str) -> None:
+    if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+        raise ValidationError(
+            f"The {name} is too weak, or can't stand in a link. "
+            "Give 16 or more letters, digits, dots, dashes or underscores."
+        )

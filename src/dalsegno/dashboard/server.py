@@ -23,6 +23,7 @@ class Dashboard:
     Args:
         port: By default any that is free.
         token: By default a new one.
+        metrics_token: For a scraper. It reads /metrics and nothing else.
         worker: It is woken after each action. Running it is up to the caller.
     """
 
@@ -30,13 +31,19 @@ class Dashboard:
     _serving: Future[None]
 
     def __init__(
-        self, runs: Runs, *, port: int = 0, token: str | None = None, worker: Worker | None = None
+        self,
+        runs: Runs,
+        *,
+        port: int = 0,
+        token: str | None = None,
+        metrics_token: str | None = None,
+        worker: Worker | None = None,
     ) -> None:
         with Problems("Dashboard") as problems:
             problems.expect(type(port) is int and 0 <= port < 2**16, "port", port, "0 to 65535")
         self.port, self.token = port, secrets.token_urlsafe(32) if token is None else token
         config = uvicorn.Config(
-            create_app(runs, token=self.token, worker=worker),
+            create_app(runs, token=self.token, metrics_token=metrics_token, worker=worker),
             access_log=False,  # it would hold the token
             log_config=None,
             lifespan="off",
