@@ -173,6 +173,34 @@ def test_settling_a_call_in_order_to_roll_back_queues_nothing():
     assert Runs().stats().by_need == {"attention": 1}
 
 
+@pytest.mark.parametrize(("run_id", "exit_reason"), [("failed", "error"), ("sooner", "timeout")])
+def test_a_cancel_dismisses_an_escalation_and_keeps_the_ending(runs, clock, run_id, exit_reason):
+    clock.advance(HOUR)
+    before, after = runs.get(run_id), runs.cancel(run_id, by="ops")
+    assert (before.needs_human_review, after.needs_human_review) == (True, False)
+    assert (after.exit_reason, after.cause, after.usage) == (exit_reason, before.cause, before.usage)
+    assert {*ids(runs.list(need="attention"))} == {"failed", "sooner"} - {run_id}
+    assert runs.events(run_id)[-1].data == {"by": "ops"}
+    assert run_id not in runs.prune(0)
+    assert_agrees_with_journals(runs)
+
+
+def test_a_dismissed_run_resumes_and_can_be_escalated_again(runs):
+    runs.cancel("failed")
+    play(writer(QUOTA), "failed")
+    assert ids(runs.list(need="attention")) == ["failed"]
+    runs.cancel("failed")
+    assert writer("Done.").resume("failed").is_complete
+
+
+def test_a_cancel_adds_nothing_to_an_unknown_outcome_or_to_a_run_that_needs_nobody(runs):
+    runs.cancel("failed")
+    for run_id in "unknown", "plain", "failed":
+        before = runs.events(run_id)
+        assert runs.cancel(run_id).needs_human_review == (run_id == "unknown")
+        assert runs.events(run_id) == before
+
+
 def test_a_live_run_is_counted_as_running():
     output = Ensemble(tasks=[Task("Look.", name="look", handler=lambda: Runs().stats().by_status)]).run({})
     assert output.parsed == {"running": 1}

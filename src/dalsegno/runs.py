@@ -6,7 +6,6 @@ import builtins
 import getpass
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
 from typing import Any, TypeVar
@@ -209,24 +208,26 @@ class Runs:
         run_sync(journal.write_unowned(plan))
 
     def cancel(self, run_id: str, *, by: str | None = None) -> EnsembleOutput:
-        """End a run as `USER_EXIT_EARLY`. It stays resumable, and one that has ended stays as it is.
+        """End a run as `USER_EXIT_EARLY`. It stays resumable.
 
-        A live run stops within about a second, or when its side effect under way has finished.
+        A live run stops within about a second, or when its side effect under way has finished. A run that
+        has ended keeps its exit reason, and its escalation is dismissed: `needs_human_review` is cleared,
+        unless a call is still to be settled.
         """
         journal, who = self._load(run_id), _who(by)
         departed = None if journal.is_owned() else journal.state.owner
 
         def plan(run: RunState) -> Sequence[Fact]:
-            if run.ending or run.rolled_back:
+            if run.ending:
+                return endings.dismissal(run, run.ending, who)
+            if run.rolled_back:
                 return []
             if run.owner not in (None, departed):
                 return [CancelRequested(by=who)]
             now = current_clock().now()
-            ending = endings.foregone(run, now) or endings.cancelled(run, who)
-            return [
-                *decisions.expiries(run, now),
-                replace(ending, needs_human_review=True) if run.unsettled else ending,
-            ]
+            if ending := endings.foregone(run, now):
+                return [*decisions.expiries(run, now), ending, *endings.dismissal(run, ending, who)]
+            return [*decisions.expiries(run, now), endings.abandoned(run, who)]
 
         run_sync(journal.write(plan))
         return self._describe(journal)

@@ -71,6 +71,25 @@ def test_a_run_is_stopped_and_then_asked_to_go_on(browser, play, action):
     assert Runs().stats().by_need == {"worker": 1}
 
 
+def test_an_escalation_is_dismissed_and_its_run_kept(browser, play, clock):
+    play("First.", review=Review(timeout=60))
+    assert form(browser, "dismiss") is None
+    clock.advance(60)
+    page = press(browser, "dismiss").text
+    assert "dismissed by" in page
+    assert "Absent reviewer" in page
+    assert "Nothing needs you" in browser.get("/").text
+    assert (form(browser, "dismiss"), Runs().get("r").exit_reason) == (None, "timeout")
+
+
+def test_a_dismissal_from_an_old_page_does_not_cancel_a_run_that_went_on(browser, play):
+    play(Failure("auth", "Bad key."))
+    stale = form(browser, "dismiss")
+    press(browser, "resume")
+    assert browser.post("/run?id=r", data=stale).status_code == 409
+    assert Runs().get("r").status == "waiting"
+
+
 def test_a_question_is_answered_in_words(browser, play):
     def repeat(request):
         return request.messages[-1].text
@@ -104,7 +123,7 @@ def test_only_what_can_be_done_is_offered(browser, play):
 
 
 def test_a_call_settled_as_done_is_not_made_again(browser, unsure, sent):
-    assert form(browser, "resume") is None
+    assert (form(browser, "resume"), form(browser, "dismiss")) == (None, None)
     press(browser, "done", text="41")
     assert (unsure.resume("r").parsed, sent) == (41, [1])
 

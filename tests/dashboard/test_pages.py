@@ -114,13 +114,13 @@ def test_a_long_task_shows_its_latest_steps(browser):
     [
         (["It is swordfish."] * 3, {}),
         (["It is swordfish.", "I can't say."], {"review": Review()}),
-        ([truncated("It is swordfish")], {}),
+        ([truncated("It is swordfish")], {"output_guardrails": []}),  # with one, it is not even stored
         ([], {"handler": lambda: "It is swordfish."}),
         ([], {"inputs": {"word": "swordfish"}, "input_guardrails": [lambda ctx: "No."]}),
     ],
 )
 def test_blocked_text_is_on_no_page(browser, play, steps, options):
-    play(*steps, output_guardrails=[no_secrets], **options)
+    play(*steps, **{"output_guardrails": [no_secrets]} | options)
     assert "swordfish" in str(Runs().events("r"))
     for path in "/", "/runs", "/reviews", "/run?id=r", "/metrics":
         assert "swordfish" not in browser.get(path).raise_for_status().text

@@ -9,6 +9,7 @@ from rich.text import Text
 from dalsegno.cli.lines import line
 from dalsegno.cli.terminal import console, styled
 from dalsegno.outputs import Event
+from dalsegno.timeline import step_of
 
 _MILESTONES = {
     "task_started": ("started", "dim"),
@@ -30,7 +31,7 @@ class Progress:
     def __call__(self, event: Event) -> None:
         if event.type in ("run_started", "run_resumed"):
             self._print(styled(f"Run {event.run_id} {event.type.removeprefix('run_')}", "bold"))
-        elif text := styled(*_MILESTONES[event.type]) if event.type in _MILESTONES else line(event):
+        elif text := _news(event):
             self._print(Text.assemble(styled(f"  {event.task_name:{self._width}}  ", "bold"), text))
 
     @contextmanager
@@ -54,3 +55,10 @@ class Progress:
                 self._console.print(text, no_wrap=True, overflow="ellipsis")
             else:
                 self._console.print(text, soft_wrap=True)
+
+
+def _news(event: Event) -> Text | None:
+    if event.type in _MILESTONES:
+        return styled(*_MILESTONES[event.type])
+    step = step_of(event)
+    return line(step) if step else None

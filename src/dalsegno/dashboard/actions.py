@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from dalsegno.errors import RunMismatchError, ValidationError
-from dalsegno.outputs import Action
+from dalsegno.outputs import Action, Event
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 
@@ -14,12 +14,20 @@ def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
         case "approve" | "edit" | "revise" | "reject" | "stop":
             runs.decide(f"{run_id}:{form.get('review', '')}", Decision(Action(action), text))
         case "done" | "retry":
-            _check_unchanged(runs, run_id, form.get("seen", ""))
+            # A call keeps its id when it is retried, so a form sent twice could settle the next attempt.
+            if any(event.type == "call_started" for event in _unseen(runs, run_id, form)):
+                raise RunMismatchError(
+                    "The run has made another call since you looked. Look again, then settle it."
+                )
             is_done = action == "done"
             runs.settle(
                 run_id, done=is_done, retry=not is_done, result=text or None, call_id=form.get("call")
             )
         case "cancel":
+            runs.cancel(run_id)
+        case "dismiss":
+            if _unseen(runs, run_id, form):
+                raise RunMismatchError("The run has moved on since you looked. Look again, then dismiss it.")
             runs.cancel(run_id)
         case "resume":
             runs.request_resume(run_id)
@@ -27,9 +35,9 @@ def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
             raise ValidationError(f"There is no action {action!r}. Reload the page, and try again.")
 
 
-def _check_unchanged(runs: Runs, run_id: str, seen: str) -> None:
-    """A call keeps its id when it is retried, so a form that is sent twice could settle the next attempt."""
+def _unseen(runs: Runs, run_id: str, form: Mapping[str, str]) -> list[Event]:
+    """What has happened since the form's page was made."""
+    seen = form.get("seen", "")
     if not (seen.isascii() and seen.isdigit() and len(seen) < 10):
         raise ValidationError("The form is incomplete. Reload the page, and try again.")
-    if any(event.type == "call_started" for event in runs.events(run_id, after=int(seen))):
-        raise RunMismatchError("The run has made another call since you looked. Look again, then settle it.")
+    return runs.events(run_id, after=int(seen))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dalsegno.dashboard import wording
-from dalsegno.dashboard.timeline import Chapter, chapters
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason, Status
 from dalsegno.runs import Runs
+from dalsegno.timeline import Chapter, chapters
 
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
@@ -43,11 +43,11 @@ class Story:
             return "Rolled back" if run.exit_reason is ExitReason.USER_EXIT_EARLY else "Rollback unfinished"
         match run.exit_reason or run.status:
             case ExitReason.COMPLETED:
-                return "Went on unreviewed" if run.needs_human_review else "Completed"
+                return "Went on unreviewed" if self._was_escalated else "Completed"
             case ExitReason.USER_EXIT_EARLY:
                 return "Deliberate stop"
             case ExitReason.TIMEOUT:
-                return "Absent reviewer" if run.needs_human_review else "Out of time"
+                return "Absent reviewer" if self._was_escalated else "Out of time"
             case ExitReason.ERROR:
                 return self._fault()
             case Status.WAITING:
@@ -57,6 +57,17 @@ class Story:
     @property
     def can_cancel(self) -> bool:
         return self.run.status is not Status.FINISHED and not self.run.rolled_back
+
+    @property
+    def can_dismiss(self) -> bool:
+        return self.run.needs_human_review and not self.run.unsettled_calls
+
+    @property
+    def dismissal(self) -> Event | None:
+        """The cancel that came after the run's ending."""
+        cancel, ending = self._latest("cancel_requested"), self._latest("run_finished")
+        has_ended = self.run.status is Status.FINISHED
+        return cancel if has_ended and cancel and ending and cancel.seq > ending.seq else None
 
     @property
     def can_resume(self) -> bool:
@@ -90,6 +101,10 @@ class Story:
         return _ERRORS.get(failed.data["error"]) or wording.fault(failed.data["failure"]["kind"])
 
     @property
+    def _was_escalated(self) -> bool:
+        return self.run.needs_human_review or self.dismissal is not None
+
+    @property
     def _has_asked(self) -> bool:
         return any(event.data.get("on_timeout") == "fail" for event in self.events)
 
@@ -98,6 +113,6 @@ class Story:
         for event in reversed(self.events):
             if event.type == kind and event.data.get("then", "stop") == "stop":
                 return event
-            if event.type == "run_resumed":
+            if event.type in ("run_resumed", "rollback_started"):
                 break
         return None

@@ -1,7 +1,9 @@
 """The ways that a run ends, each with its cause and its next step."""
 
+from dataclasses import replace
+
 from dalsegno.errors import ReviewTimeoutError
-from dalsegno.journal.facts import RunFinished
+from dalsegno.journal.facts import CancelRequested, RunFinished
 from dalsegno.journal.state import Gate, RunState
 from dalsegno.outputs import ExitReason
 
@@ -25,6 +27,17 @@ def finished(
 
 def cancelled(run: RunState, by: str) -> RunFinished:
     return finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", "Resume the run to go on.")
+
+
+def abandoned(run: RunState, by: str) -> RunFinished:
+    """The cancel of a run with no owner, whose process may have died inside a side effect."""
+    ending = cancelled(run, by)
+    return replace(ending, needs_human_review=True) if run.unsettled else ending
+
+
+def dismissal(run: RunState, ending: RunFinished, by: str) -> list[CancelRequested]:
+    """What closes an escalation. An unknown outcome can only be settled."""
+    return [CancelRequested(by=by)] if ending.needs_human_review and not run.unsettled else []
 
 
 def out_of_time(run: RunState) -> RunFinished:

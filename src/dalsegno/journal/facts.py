@@ -7,8 +7,6 @@ from dataclasses import MISSING, dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
-from pydantic import PlainValidator
-
 from dalsegno.failures import Failure
 from dalsegno.models import ToolCall
 from dalsegno.outputs import Action, ExitReason, Usage
@@ -18,7 +16,17 @@ FORMAT = 1
 
 ROOT = ""  # the scope of a task's own conversation; a delegate's scope is the id of the call to it
 
-StoredFailure = Annotated[Failure, PlainValidator(Failure.from_dict)]
+
+class _FromDict:
+    """Tells pydantic how to read a stored failure, at no cost to a process that reads none."""
+
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_plain_validator_function(Failure.from_dict)
+
+
+StoredFailure = Annotated[Failure, _FromDict()]
 OnTimeout = Literal["exit", "fail", "continue"]
 
 _T = TypeVar("_T")
@@ -31,6 +39,7 @@ def content(*, default: Any = MISSING) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(content,))
 def _fact(cls: type[_T]) -> type[_T]:
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` takes its time to write one
     return dataclass(frozen=True, kw_only=True, eq=False)(cls)
 
 
@@ -77,6 +86,8 @@ class RunInterrupted(Fact):
 
 @_fact
 class CancelRequested(Fact):
+    """It asks a run's owner to stop. After an ending, it dismisses the escalation."""
+
     by: str
 
 

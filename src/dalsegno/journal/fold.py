@@ -75,6 +75,8 @@ def _run_fact(run: RunState, fact: facts.Fact, at: float) -> None:
             run.status, run.owner = Status.WAITING, None
         case facts.RunInterrupted():
             run.status, run.owner = Status.INTERRUPTED, None
+        case facts.CancelRequested() if run.ending:  # a person has dismissed its escalation
+            run.ending = replace(run.ending, needs_human_review=False)
         case facts.CancelRequested():
             run.cancelled_by = fact.by
         case facts.RunFinished():

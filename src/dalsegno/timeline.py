@@ -1,19 +1,17 @@
 """A run's events as a timeline: its tasks, and under each its attempts, waits, fallbacks and reviews.
 
 Models' replies, handlers' results and reviewers' edits are left out: a guardrail may have blocked them.
-What passed the guardrails is shown as the task's output.
+What passed the guardrails is the task's output. The command and the dashboard only draw this.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
-from dalsegno.dashboard import wording
 from dalsegno.outputs import EnsembleOutput, Event, TaskOutput, Usage
 
-_MOST_STEPS = 200  # of one task; the latest are kept
+Tone = Literal["good", "warn", "bad", "person", "plain"]
 
 _MOVES = {"fall_back": "falling back", "give_up": "giving up", "skip": "known to be down, so skipped"}
 _THEN = {
@@ -46,14 +44,24 @@ _DECIDED = {
 
 @dataclass(frozen=True)
 class Step:
-    at: datetime
-    tone: str  # good, warn, bad, person or plain
+    event: Event
+    tone: Tone
     title: str
     note: str = ""
     message: str = ""
-    details: dict[str, Any] = field(default_factory=dict)  # folded away
-    delegate: str | None = None
-    seq: int = 0
+    usage: Usage | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # for whoever asks for more
+    within: tuple["Request", ...] = ()  # the calls to the delegates that it is a step of, outermost first
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call that a model asked for."""
+
+    id: str
+    name: str
+    arguments: str
+    within: tuple["Request", ...]
 
 
 @dataclass(frozen=True)
@@ -61,14 +69,14 @@ class Chapter:
     """One task's part of the timeline."""
 
     name: str
-    tone: str
+    tone: Tone
     standing: str
     steps: list[Step]
-    omitted: int
     output: TaskOutput | None
 
 
 def chapters(run: EnsembleOutput, events: Sequence[Event]) -> list[Chapter]:
+    """While a run goes on, either of `run` and `events` may be the newer."""
     by_task: defaultdict[str, list[Event]] = defaultdict(list)
     for event in events:
         if event.task_name:
@@ -77,101 +85,110 @@ def chapters(run: EnsembleOutput, events: Sequence[Event]) -> list[Chapter]:
     outputs = {output.task_name: output for output in (*run.completed_outputs, *run.pending_outputs)}
     found = []
     for name in dict.fromkeys([*claims[-1].data["tasks"], *by_task]):
-        steps = [*_steps(by_task[name], resumes=claims[1:])]
-        omitted = max(0, len(steps) - _MOST_STEPS)
-        tone, standing = _standing(run, name, by_task[name])
-        found.append(Chapter(name, tone, standing, steps[omitted:], omitted, outputs.get(name)))
+        tone, standing = _standing(run, name, by_task[name][-1] if by_task[name] else None)
+        found.append(Chapter(name, tone, standing, [*_steps(by_task[name], claims[1:])], outputs.get(name)))
     return found
 
 
-def _standing(run: EnsembleOutput, name: str, events: Sequence[Event]) -> tuple[str, str]:
+def step_of(event: Event, request: Request | None = None) -> Step | None:
+    """`None` if the event tells a person nothing new. It may be a listener's, which has no content."""
+    return _of_a_model(event) or _of_a_call(event, request) or _of_a_person(event)
+
+
+def _standing(run: EnsembleOutput, name: str, last: Event | None) -> tuple[Tone, str]:
     if name in run:
         return ("warn", "done, degraded") if run[name].degraded else ("good", "done")
     if name in run.missing:
-        return ("plain", "skipped") if events[-1].type == "task_skipped" else ("warn", "no output")
+        return ("plain", "skipped") if last and last.type == "task_skipped" else ("warn", "no output")
     if any(call.task_name == name for call in run.unsettled_calls):
         return "bad", "outcome unknown"
     if any(review.task_name == name for review in run.pending_reviews):
         return "person", "waiting for review"
-    if not events:
+    if not last:
         return "plain", "not started"
-    if events[-1].type == "task_failed" and events[-1].data["then"] == "stop":
+    if last.type == "task_failed" and last.data["then"] == "stop":
         return "bad", "failed"
     return "plain", "running" if run.status == "running" else "unfinished"
 
 
 def _steps(events: Sequence[Event], resumes: Sequence[Event]) -> Iterator[Step]:
-    asked: dict[
-        str, dict[str, str]
-    ] = {}  # by call id: the name and arguments that a model gave, and its scope
+    requests: dict[str, Request] = {}
     previous = events[0].seq if events else 0
     for event in events:
         for resume in [each for each in resumes if previous < each.seq < event.seq][-1:]:
-            yield Step(resume.at, "plain", "The run resumed", seq=resume.seq)
+            yield Step(resume, "plain", "The run resumed")
         previous, data = event.seq, event.data
-        for n, request in enumerate(data.get("tool_calls", ()), 1):
-            asked[f"{event.seq}.{n}"] = {**request, "scope": data["scope"]}
-        request = asked.get(data.get("call") or "", {})
-        if step := _of_a_model(event) or _of_a_call(event, request) or _of_a_person(event):
-            delegation = asked.get(request.get("scope") or data.get("scope", ""))
-            yield replace(step, seq=event.seq, delegate=delegation["name"] if delegation else None)
+        request, delegation = requests.get(data.get("call") or ""), requests.get(data.get("scope", ""))
+        within = request.within if request else (*delegation.within, delegation) if delegation else ()
+        for n, asked in enumerate(data.get("tool_calls", ()), 1):
+            call_id = f"{event.seq}.{n}"
+            requests[call_id] = Request(call_id, asked["name"], asked["arguments"], within)
+        if step := step_of(event, request):
+            yield replace(step, within=within)
 
 
 def _of_a_model(event: Event) -> Step | None:
-    at, data = event.at, event.data
+    data = event.data
     match event.type:
         case "task_started":
-            return Step(at, "plain", f"Started by {data['agent_role']}" if data["agent_role"] else "Started")
+            role = data["agent_role"]
+            return Step(event, "plain", f"Started by {role}" if role else "Started")
         case "model_replied":
-            calls = ", ".join(dict.fromkeys(request["name"] for request in data["tool_calls"]))
+            calls = ", ".join(dict.fromkeys(asked["name"] for asked in data.get("tool_calls", ())))
+            did = f"asked for {calls}" if calls else "answered" if "tool_calls" in data else "replied"
             caveats = ["fallback"] * data["fallback"] + ["context clipped"] * bool(data["clipped_to"])
-            notes = [*caveats, wording.length(data["seconds"]), wording.tokens(Usage(**data["usage"]))]
-            title = f"{data['model']} asked for {calls}" if calls else f"{data['model']} answered"
-            return Step(at, "warn" if caveats else "good", title, " · ".join(notes))
+            note, usage = " · ".join([*caveats, _seconds(data["seconds"])]), Usage(**data["usage"])
+            return Step(event, "warn" if caveats else "good", f"{data['model']} {did}", note, usage=usage)
         case "model_told":
-            return Step(at, "warn", _TOLD[data["purpose"]], message=_message(data))
+            return Step(event, "warn", _TOLD[data["purpose"]], message=_message(data))
         case "attempt_failed":
             failure = data["failure"]
             status = f" (HTTP {failure['status_code']})" if failure["status_code"] else ""
-            move = _MOVES.get(data["move"], f"retrying in {wording.length(data['wait'])}")
+            move = _MOVES.get(data["move"], f"retrying in {_seconds(data['wait'])}")
             title = f"{failure['source']}: {failure['kind']}{status}"
-            return Step(at, "bad", title, move, _message(data), _traceback(data))
+            return Step(event, "bad", title, move, _message(data), details=_traceback(data))
         case "task_failed":
-            return Step(at, "bad", _THEN[data["then"]], data["error"], details=_traceback(data))
+            return Step(event, "bad", _THEN[data["then"]], data["error"], details=_traceback(data))
         case "task_reset":
-            return Step(at, "warn", "Starting over")
+            return Step(event, "warn", "Starting over")
     return None
 
 
-def _of_a_call(event: Event, request: dict[str, str]) -> Step | None:
-    at, data = event.at, event.data
+def _of_a_call(event: Event, request: Request | None) -> Step | None:
+    data = event.data
     match event.type:
         case "call_started":
-            return Step(at, "plain", f"Calling {data['fallback'] or data['tool']}", "a side effect")
+            return Step(event, "plain", f"Calling {data['fallback'] or data['tool']}", "a side effect")
         case "call_finished":
             name = f"{data['fallback']}, in place of {data['tool']}," if data["fallback"] else data["tool"]
             title = f"{name} was undone" if data["call"].startswith("undo") else f"{name} returned"
-            note = wording.length(data["seconds"]) + " · late" * data["late"]
-            details = {"Arguments": request["arguments"], "Result": data["result"]} if request else {}
-            return Step(at, "warn" if data["fallback"] else "good", title, note, details=details)
+            note = _seconds(data["seconds"]) + " · late" * data["late"]
+            details = {"arguments": request.arguments, "result": data["result"]} if request else {}
+            return Step(event, "warn" if data["fallback"] else "good", title, note, details=details)
         case "call_answered" if data["verdict"] in _VERDICTS:
-            return Step(at, "warn", f"{data['tool']}: {_VERDICTS[data['verdict']]}", message=_message(data))
+            title = f"{data['tool']}: {_VERDICTS[data['verdict']]}"
+            return Step(event, "warn", title, message=_message(data))
     return None
 
 
 def _of_a_person(event: Event) -> Step | None:
-    at, data = event.at, event.data
+    data = event.data
     match event.type:
         case "review_requested":
-            return Step(at, "person", f"Asked for a review of {data['tool'] or 'the task'}")
+            return Step(event, "person", f"Asked for a review of {data['tool'] or 'the task'}")
         case "review_decided":
-            reason = "" if data["action"] == "edit" else data["text"]
-            return Step(at, "person", f"{_DECIDED[data['action']]} by {data['by']}", message=reason)
+            reason = "" if data["action"] == "edit" else data.get("text", "")
+            return Step(event, "person", f"{_DECIDED[data['action']]} by {data['by']}", message=reason)
         case "review_expired":
-            return Step(at, "warn", "Nobody answered in time")
+            return Step(event, "warn", "Nobody answered in time")
         case "call_settled":
-            return Step(at, "person", f"Settled as {'done' if data['done'] else 'not done'} by {data['by']}")
+            title = f"Settled as {'done' if data['done'] else 'not done'} by {data['by']}"
+            return Step(event, "person", title, f"call {data['call']}")
     return None
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds // 1:.0f} s"
 
 
 def _message(data: dict[str, Any]) -> str:
@@ -182,4 +199,4 @@ def _traceback(data: dict[str, Any]) -> dict[str, str]:
     """That of a tool or a bug. A provider's refusal has nothing to add to its message."""
     failure = data["failure"]
     is_of_use = failure["traceback"] and (data.get("call") or failure["category"] == "severe")
-    return {"Traceback": failure["traceback"]} if is_of_use else {}
+    return {"traceback": failure["traceback"].rstrip()} if is_of_use else {}

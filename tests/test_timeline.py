@@ -1,0 +1,53 @@
+"""The steps that the command and the dashboard both draw."""
+
+import pytest
+from pipeline_parts import agent, raising, solo, step
+from rich.console import Console
+
+from dalsegno import Ensemble, Failure, Runs
+from dalsegno.cli.tree import run_tree
+from dalsegno.testing import call
+from dalsegno.timeline import chapters, step_of
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def delegating(role, to):
+    return agent(
+        lambda request: call(request.tools[0].name, task="When?"), "1911.", role=role, delegates=[to]
+    )
+
+
+def test_the_tree_puts_each_delegates_steps_under_the_call_to_it():
+    flaky, _ = raising(Failure("overloaded", "Busy."), idempotent=True)
+    clerk = agent(call("flaky", query="dam"), "1911.", role="Clerk", tools=[flaky])
+    run = solo(delegating("Chief", delegating("Archivist", clerk))).run({})
+    screen = Console(width=200)
+    with screen.capture() as drawn:
+        screen.print(run_tree(run, Runs().events(run.run_id), verbose=True))
+    lines = drawn.get().splitlines()
+    said = [
+        "work  done",
+        "── delegate_to_archivist",
+        "── delegate_to_clerk",
+        "✓ flaky returned",
+        "result: ok",
+    ]
+    depths = [next(line.index("──") for line in lines if words in line) for words in said]
+    assert depths == [1, 5, 9, 13, 17]
+    assert "✗ flaky: overloaded → retrying in 0." in drawn.get()
+
+
+def test_a_listeners_events_make_steps_without_their_content():
+    heard, (flaky, _) = [], raising()
+    worker = agent(Failure("overloaded", "Busy."), call("flaky"), "Done.", tools=[flaky])
+    solo(worker, ensemble={"listeners": [heard.append]}).run({})
+    titles = [each.title.split()[-1] for each in map(step_of, heard) if each]
+    assert titles == ["Analyst", "overloaded", "replied", "flaky", "returned", "replied"]
+
+
+def test_a_run_may_be_newer_than_the_events_that_were_read():
+    run = Ensemble([step("first"), step("second", only_if=lambda ctx: False)]).run({})
+    events = Runs().events(run.run_id)
+    assert [chapter.standing for chapter in chapters(run, events)] == ["done", "skipped"]
+    assert [chapter.standing for chapter in chapters(run, events[:1])] == ["done", "no output"]
