@@ -6,7 +6,8 @@ import threading
 import pytest  # noqa: F401
 from trip_pipeline import World, see_through, trip
 
-import dalsegno.cli  # noqa: F401
+import dalsegno.api
+import dalsegno.cli.running  # noqa: F401
 
 with tempfile.TemporaryDirectory() as folder:
     see_through(trip(World(folder), ":memory:"), World(folder))

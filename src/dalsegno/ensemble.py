@@ -138,7 +138,8 @@ class Ensemble:
         labels: Mapping[str, str] | None = None,
     ) -> EnsembleOutput:
         """The async twin of `run`. Cancelling it leaves the run interrupted, and resumable."""
-        return await self.conductor(deps).play(_run_id(run_id), self._start(inputs, labels), Redo())
+        conductor = await in_thread(self.conductor, deps)
+        return await conductor.play(_run_id(run_id), self._start(inputs, labels), Redo())
 
     def submit(
         self,
@@ -159,7 +160,8 @@ class Ensemble:
     ) -> str:
         """The async twin of `submit`."""
         run_id = _run_id(run_id)
-        await self.conductor().submit(run_id, self._start(inputs, labels))
+        conductor = await in_thread(self.conductor)
+        await conductor.submit(run_id, self._start(inputs, labels))
         return run_id
 
     def resume(
@@ -196,7 +198,8 @@ class Ensemble:
             is_known = from_task is None or from_task in self.plan.steps
             problems.expect(is_known, "from_task", from_task, f"one of {list(self.plan.steps)}")
         redo = Redo(from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown)
-        return await self.conductor(deps).play(run_id, None, redo)
+        conductor = await in_thread(self.conductor, deps)
+        return await conductor.play(run_id, None, redo)
 
     def rollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
         """Call each finished call's `undo`, once and newest first. The run can't be resumed afterwards.
@@ -209,7 +212,8 @@ class Ensemble:
         """The async twin of `rollback`."""
         with Problems() as problems:
             problems.identifier("run_id", run_id)
-        return await self.conductor(deps).roll_back(run_id)
+        conductor = await in_thread(self.conductor, deps)
+        return await conductor.roll_back(run_id)
 
     def map(
         self,
@@ -246,7 +250,7 @@ class Ensemble:
         """The async twin of `map`."""
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         meter = Meter(budget or Budget(), Usage())
-        conductor = replace(self.conductor(deps), shared_meter=meter)
+        conductor = replace(await in_thread(self.conductor, deps), shared_meter=meter)
         await in_thread(conductor.check_models)
         outputs = run_each(conductor, items, key=key, concurrency=concurrency, labels=_labels(labels))
         with meter.stopwatch.running():
@@ -260,7 +264,7 @@ class Ensemble:
         )
 
     def conductor(self, deps: Any = None) -> Conductor:
-        """The engine behind this door, for dalsegno's own workers."""
+        """The engine behind this door, for dalsegno's own workers. Finding the store touches the disk."""
         return Conductor(
             plan=self.plan,
             store=self._store.get(),

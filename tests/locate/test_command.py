@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from dalsegno.cli import app
+from dalsegno.cli import build_app
 from dalsegno.testing import ScriptedServer
 
 ROOT = Path(__file__).parents[2]
@@ -14,7 +14,7 @@ ADDRESSES = str(ROOT / "examples" / "addresses.csv")
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, ["locate", *arguments], catch_exceptions=False)
+    return CliRunner().invoke(build_app(), ["locate", *arguments], catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -29,10 +29,12 @@ def test_the_exit_code_follows_the_status(question, status, code):
 
 def test_with_no_lookup_it_says_how_to_set_one_up():
     assert "--addresses FILE or --nominatim URL" in run("1 Main St, Mountain View").stdout
+    for question in ("1 Main St, Mountain View", "서울 중구 세종대로 110"):
+        assert "--addresses FILE" in json.loads(run(question, "--json").stdout)["message"]
 
 
 def test_a_files_text_is_never_markup_or_an_escape(tmp_path):
-    (tmp_path / "a.csv").write_text("LON,LAT,NUMBER,STREET,REGION\n0,0,1,Elm St,[red]\x1b[2J\n")
+    (tmp_path / "a.csv").write_text("LON,LAT,NUMBER,STREET,REGION\n5.1,6.2,1,Elm St,[red]\x1b[2J\n")
     printed = run("1 Elm St", "--addresses", str(tmp_path / "a.csv")).stdout
     assert "[red]" in printed
     assert "\x1b" not in printed

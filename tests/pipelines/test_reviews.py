@@ -329,6 +329,9 @@ def test_a_gate_that_expires_while_a_sibling_works_is_heeded_at_once(on_timeout,
         while not Runs().pending():
             time.sleep(0.01)
         clock.advance(61)
+        while not any(event.type == "review_expired" for event in Runs().events(Runs().list()[0].run_id)):
+            time.sleep(0.01)
+        time.sleep(0.5)
 
     gated = step("a", review=Review(when="after", timeout=60, on_timeout=on_timeout))
     ensemble = Ensemble([gated, step("b", outlast), step("c", context=["b"])], workflow="parallel")

@@ -156,7 +156,8 @@ def test_the_package_offers_every_error_and_nothing_that_is_not_listed():
 
 
 def test_importing_the_package_or_the_command_loads_no_sdk_or_integration():
-    code = "import sys, dalsegno.cli; print(*{name.split('.')[0] for name in sys.modules})"
+    code = "import sys, dalsegno.api, dalsegno.cli; dalsegno.cli.build_app()\n"
+    code += "print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     heavy = "openai anthropic genai_prices langchain langchain_core langgraph mcp opentelemetry starlette"
     assert "dalsegno" in loaded.split()

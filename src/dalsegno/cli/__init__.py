@@ -5,23 +5,25 @@ import sys
 from asyncio import CancelledError
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
 from rich.panel import Panel
 from typer import Exit, Typer
 
-from dalsegno.cli import deciding, drill, locate, looking, running, ui, working
 from dalsegno.cli.terminal import console, print_json, styled
 from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
 from dalsegno.failures import EnsembleError
 
-app = Typer(
-    help="Run LLM agent pipelines that expect to fail, and pick them up where they stopped.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so secrets
-)
+# For each panel of the help: its commands, by the module that has them.
+_COMMANDS = {
+    "Run": {"running": ["run", "check", "resume", "rollback"], "drill": ["drill"]},
+    "Look": {"looking": ["runs", "show", "stats", "reindex"], "ui": ["ui"]},
+    "Decide": {"deciding": ["review", "settle", "prune"]},
+    "Background": {"working": ["submit", "worker", "cancel"]},
+    "More": {"locate": ["locate"]},
+}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -63,19 +65,27 @@ def _explain(name: str, message: str, given: dict[str, Any]) -> None:
         print_json({"error": name, "message": message})
 
 
-def _add(group: str, *commands: Callable[..., None]) -> None:
-    for command in commands:
-        app.command(rich_help_panel=group)(_explained(command))
-
-
-_add("Run", running.run, running.check, running.resume, running.rollback, drill.drill)
-_add("Look", looking.runs, looking.show, looking.stats, ui.ui, looking.reindex)
-_add("Decide", deciding.review, deciding.settle, deciding.prune)
-_add("Background", working.submit, working.worker, working.cancel)
-_add("More", locate.locate)
+def build_app(wanted: str | None = None) -> Typer:
+    """With every command, or with just the one that is `wanted`, so that the others cost no imports."""
+    app = Typer(
+        help="Run LLM agent pipelines that expect to fail, and pick them up where they stopped.",
+        callback=lambda: None,  # or a lone command would take the program's place
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so secrets
+    )
+    commands = [
+        (panel, module, name)
+        for panel, modules in _COMMANDS.items()
+        for module, names in modules.items()
+        for name in names
+    ]
+    for panel, module, name in [command for command in commands if command[2] == wanted] or commands:
+        app.command(rich_help_panel=panel)(_explained(getattr(import_module(f"{__name__}.{module}"), name)))
+    return app
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="dalsegno")
+    build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="dalsegno")

@@ -91,6 +91,6 @@ def _report(what: str, run: EnsembleOutput, store: str | None, as_json: bool) ->
         print_json(run.to_dict())
         return
     commands = Commands(store).next_for(run)
-    say(f"{what} To go on:" if commands else what)
+    say(f"{what} If no worker is running, go on with:" if commands else what)
     for command in commands:
         say(f"  {command}")

@@ -6,14 +6,19 @@ from dataclasses import replace
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from dalsegno.cli.terminal import stdout_reserved
-from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.failures import classify
 
+if TYPE_CHECKING:
+    from dalsegno.ensemble import Ensemble
 
-def load(target: str, store: str | None) -> Ensemble:
+
+def load(target: str, store: str | None) -> "Ensemble":
+    from dalsegno.ensemble import Ensemble  # the commands that only look have no need of the engine
+
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
         source, name = target, ""

@@ -67,4 +67,4 @@ async def owning(journal: Journal, claim: Claim, *, take_over: bool = False) -> 
             await journal.write(lambda _: [RunInterrupted()] if owner.is_current else [])
         raise
     finally:
-        journal.store.release(owner.token)
+        await in_thread(journal.store.release, owner.token)

@@ -2,12 +2,11 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
@@ -37,8 +36,10 @@ _NAMES = {cls: name for name, cls in _TYPES.items()}
 
 
 @cache
-def _adapter(type_name: str) -> TypeAdapter[Fact]:
-    return TypeAdapter(_TYPES[type_name])
+def _validator(type_name: str) -> Callable[[object], Fact]:
+    from pydantic import TypeAdapter  # listing finished runs decodes nothing
+
+    return TypeAdapter(_TYPES[type_name]).validate_python
 
 
 def _plain(value: object) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def decode(run_id: str, row: Row) -> Fact:
             f"format {FORMAT}. Upgrade dalsegno."
         )
     try:
-        return _adapter(row.type).validate_python(json.loads(row.data))
+        return _validator(row.type)(json.loads(row.data))
     except (KeyError, TypeError, ValueError, RecursionError):
         pass  # its text would quote the stored data
     raise damaged(run_id, row.seq)

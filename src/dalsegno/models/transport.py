@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import httpx2
 
 CONNECT_TIMEOUT = 10
+MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
+PER_CLIENT = 10
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_ERROR_BODY = 2**20
 
@@ -41,7 +43,7 @@ async def post(
     import httpx2
 
     sdk = load_sdk(connection.provider)
-    client = await _client_for(connection)
+    pool = await _pool_for(connection)
     options = {
         "headers": {
             **dict.fromkeys(connection.withheld_headers, sdk.omit),
@@ -51,9 +53,13 @@ async def post(
         },
         "timeout": httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
     }
-    response: httpx2.Response = await client.post(
-        connection.provider.path, cast_to=httpx2.Response, content=_encode(body), options=options
-    )
+    client = await pool.take()
+    try:
+        response: httpx2.Response = await client.post(
+            connection.provider.path, cast_to=httpx2.Response, content=_encode(body), options=options
+        )
+    finally:
+        pool.free.put_nowait(client)
     if len(response.content) > MAX_BODY:
         raise Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
     return response
@@ -101,11 +107,27 @@ def _without_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+class _Pool:
+    """Clients of one address. A client looks through all its connections at each request, so each has few."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.clients: list[Any] = []
+        self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
+        self._connection = connection
+
+    async def take(self) -> Any:
+        if self.free.empty() and len(self.clients) * PER_CLIENT < MAX_REQUESTS:
+            self.clients.append(_new_client(self._connection))
+            for _ in range(PER_CLIENT):
+                self.free.put_nowait(self.clients[-1])
+        return await self.free.get()
+
+
 class _LoopClients:
     """The clients of one loop, by provider and address."""
 
     def __init__(self) -> None:
-        self.clients: dict[tuple[str, str], Any] = {}
+        self.pools: dict[tuple[str, str], _Pool] = {}
         self.lifetime = self._live()
 
     async def _live(self) -> AsyncGenerator[None]:
@@ -115,14 +137,14 @@ class _LoopClients:
             yield
         finally:
             _by_loop.pop(loop, None)
-            for client in self.clients.values():
+            for client in [client for pool in self.pools.values() for client in pool.clients]:
                 await client.close()
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
 
 
-async def _client_for(connection: Connection) -> Any:
+async def _pool_for(connection: Connection) -> _Pool:
     loop = asyncio.get_running_loop()
     if loop not in _by_loop:
         for other in _by_loop.copy():
@@ -130,11 +152,11 @@ async def _client_for(connection: Connection) -> Any:
                 _by_loop.pop(other, None)
         _by_loop[loop] = _LoopClients()
         await anext(_by_loop[loop].lifetime)
-    clients = _by_loop[loop].clients
+    pools = _by_loop[loop].pools
     key = connection.provider.id, connection.url
-    if key not in clients:
-        clients[key] = _new_client(connection)
-    return clients[key]
+    if key not in pools:
+        pools[key] = _Pool(connection)
+    return pools[key]
 
 
 def _new_client(connection: Connection) -> Any:
