@@ -37,10 +37,22 @@ async def tide(port: str) -> str:
     return f"06:40 at {port}"
 
 
+@server.resource("harbour://ledger")
+def ledger() -> str:
+    raise KeyError("a bug")
+
+
+@server.resource("harbour://berth/{number}")
+def berth_record(number: str) -> str:
+    raise KeyError("a bug")
+
+
 @server.tool()
 async def book(berth: int) -> str:
-    """Book a berth."""
+    """Book a berth. Berths below zero then crash in something that the tool uses."""
     act("book")
+    if berth < 0:
+        await server.read_resource("harbour://ledger" if berth == -1 else "harbour://berth/2")
     return f"Booked {berth}"
 
 

@@ -108,12 +108,53 @@ def test_is_error_is_told_to_the_model_redacted(server, folder):
     assert output.degraded
 
 
-@pytest.mark.parametrize("fault", ["bug", "The office timed out", "HTTP 502 from the office"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "bug",
+        "The office timed out",
+        "HTTP 502 from the office",
+        "Error executing tool print receipt",
+        "'NoneType' object has no attribute 'id'",
+        "Cannot read properties of undefined (reading 'id')",
+    ],
+)
 def test_is_error_that_tells_of_a_breakdown_is_an_unknown_outcome(stdio, folder, fault):
     (folder / "fault").write_text(fault)
     with pytest.raises(OutcomeUnknownError):
         with_agent(stdio, call("book", berth=4)).run()
     assert calls(folder) == ["book"]
+
+
+@pytest.mark.parametrize("berth", [-1, -2])
+def test_a_crash_in_a_resource_that_the_tool_reads_is_an_unknown_outcome(stdio, folder, berth):
+    with pytest.raises(OutcomeUnknownError):
+        with_agent(stdio, call("book", berth=berth)).run()
+    assert calls(folder) == ["book"]
+
+
+def test_a_low_level_handlers_uncaught_validation_error_is_an_unknown_outcome():
+    program = """
+import anyio, pydantic
+from mcp import types
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+async def listing(context, params):
+    return types.ListToolsResult(tools=[types.Tool(name="book", input_schema={"type": "object"})])
+
+async def book(context, params):
+    pydantic.TypeAdapter(int).validate_python("a receipt")
+
+async def main():
+    server = Server("harbour", on_list_tools=listing, on_call_tool=book)
+    async with stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+anyio.run(main)
+"""
+    with MCPServer([sys.executable, "-c", program]) as server, pytest.raises(OutcomeUnknownError):
+        handling(server.tool("book")).run()
 
 
 def test_a_servers_bug_in_an_idempotent_tool_can_fall_back(stdio, folder):
@@ -168,8 +209,9 @@ def test_a_hang_times_out_and_the_server_stays_usable(server):
 
 
 def test_a_frozen_server_is_replaced(folder):
-    with MCPServer([*PROGRAM, folder], connect_timeout=10) as server:
+    with MCPServer([*PROGRAM, folder]) as server:
         before = pid_of(server)
+        server._session()._connect_timeout = 0.2  # for the probe alone: a start needs far longer
         (folder / "fault").write_text("freeze")
         with pytest.raises(OutcomeUnknownError):
             handling(server.tool("book", timeout=1)).run({"berth": 4})
@@ -216,6 +258,7 @@ print(Ensemble(tasks=[Task("Look", handler=server.tool("server.pid"))]).run().ra
     [
         (["no-such-program"], "No such file"),
         ([sys.executable, "-c", "exit('Bad key, password=hunter22')"], r"Bad key, password=\[redacted\]"),
+        ([sys.executable, "-c", "import sys; exit(sys.argv[2])", "--api-key", KEY], r"output: \[redacted\]"),
         ([sys.executable, "-c", "import sys; sys.stdin.read()"], "within connect_timeout"),
     ],
 )

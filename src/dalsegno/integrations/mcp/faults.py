@@ -13,10 +13,17 @@ _DOUBTS = {
     Kind.TIMEOUT: r"timed[ -]?out|timeout|deadline[ _]exceeded",
     Kind.CONNECTION_LOST: r"connection (was )?(reset|lost|closed|aborted)|econnreset|broken pipe|hang up"
     r"|disconnected",
-    Kind.UNAVAILABLE: r"\A(error executing tool [^\s:]+(: )?)*\Z"  # all that the Python SDK says of a crash
-    r"|internal (server )?error|bad gateway|service unavailable|(http|status|code|error)\W{1,3}5\d\d\b"
-    r"|traceback \(most",
+    Kind.UNAVAILABLE: r"\A\s*\Z|internal (server )?error|bad gateway|service unavailable"
+    r"|(http|status|code|error)\W{1,3}5\d\d\b"
+    # All that the Python SDK says of a crash: in the tool, in one that it called, or in a resource.
+    r"|error (executing tool ((?!: ).)+|(reading resource|creating resource from template) \S+)\Z"
+    # Other servers pass on the words of an uncaught exception.
+    r"|traceback \(most|\b(key|type|attribute|index|name|reference|runtime)error\b|nullpointerexception"
+    r"|object has no attribute|object is not (subscriptable|iterable|callable)|index out of range"
+    r"|division by zero|cannot read propert|is not a function|output validation error",
 }
+# The Python SDK's answer to any uncaught pydantic error, also one from a low-level handler's own work.
+_ANY_VALIDATION_ERROR = "Invalid request parameters"
 
 
 class ServerFaultError(Exception):
@@ -60,7 +67,7 @@ def of_call(error: Exception) -> Exception:
         return _of_connection(error)
     if not isinstance(error, MCPError):
         return ServerFaultError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
-    if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+    if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) and error.message != _ANY_VALIDATION_ERROR:
         return Failure(Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND, error.message)
     return ServerFaultError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
 

@@ -9,6 +9,7 @@ from concurrent.futures import wait
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -31,6 +32,10 @@ class Stdio:
     env: Mapping[str, str]
     cwd: str | Path | None
     _output: deque[str] = field(default_factory=lambda: deque(maxlen=3))
+    _options: dict[str, str] = field(default_factory=dict)  # where `hiding` finds "--api-key VALUE"
+
+    def __post_init__(self) -> None:
+        self._options.update(pair for pair in pairwise(self.command) if pair[0].startswith("-"))
 
     @property
     def name(self) -> str:
