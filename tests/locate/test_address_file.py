@@ -90,6 +90,7 @@ SAVED_AS = {
     "empty rows": "\n" + FILE.replace("\n", "\n\n,,,,,,\n"),
     "title": 'Our "main" sites, 2026\nsep=,\n' + FILE,
     "unfinished rows": FILE + ",,9,Elm Street,Berlin\n-71.19,44.47,,Elm Street\n",
+    "a row that was never geocoded": FILE + "0,0,100,North Main Street,Springfield,IL,62701\n",
     "joined files": FILE + FILE,
     "numbers as floats": FILE.replace(",100,", ",100.0,").replace("62701", "62701.0"),
     "postcode as a formula": FILE.replace("62701", '="62701"'),
@@ -123,6 +124,7 @@ def test_letter_case_and_lost_zeros_do_not_matter(load):
         (FILE.replace("39.8", ""), "line 2: LAT is missing"),
         (FILE.replace("126.97,37.56", "37.56,126.97"), "line 8: LAT is 126.97.*swapped"),
         (FILE.replace("-89.65,39.8", "-89,65,39,8"), "line 2: it has 9 values under 7 headings"),
+        (HEADER + "-89,65,39,8,100,North Main Street,Springfield,,", "line 2: decimal commas"),
         (FILE.replace("Elm", '"Elm'), "line 5: .*quotation marks"),
     ],
 )

@@ -199,6 +199,8 @@ def test_another_shape_is_malformed_output(value):
         ("1 Main St, Springfield, IL", {"address": "1 Main St, Springfield, MA"}, "failed"),
         ("1 Main St, Mountain View", {"address": "1 Main St, Boston"}, "failed"),
         ("1 Main St, Mountain View", {"city": "Palo Alto"}, "failed"),
+        ("1 Main St, Mountain View", {"latitude": 48.85, "longitude": 2.35}, "failed"),
+        ("1 Main St, Mountain View", {"latitude": 37.42, "longitude": -122.08}, "ok"),
         ("1 Main St, Lancaster", {"city": "Lincoln"}, "failed"),
         ("1 Main St, New York", {"city": "York"}, "failed"),
     ],
@@ -326,7 +328,7 @@ STEPS = st.one_of(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(
     timeouts=st.integers(0, 12),
     precise=st.lists(STEPS, min_size=1, max_size=4),

@@ -56,10 +56,15 @@ def test_the_address_is_the_question_without_its_wording(question, address):
     assert parse_query(question)["address"] == address
 
 
+def test_an_unlisted_british_county_rules_out_a_namesake_abroad():
+    assert label("7 Church Lane, Melbourne, Derbyshire") == "-"
+    assert label("1 High Street, Leicester, Leicestershire") == "Leicester/GB"
+
+
 WORDS = "where is in the of a or new york paris TX st rue de 5 10117 , ? . ' 서울 경기도 에"
 
 
-@settings(max_examples=500, deadline=None, derandomize=True, database=None)
+@settings(max_examples=500)
 @given(st.lists(st.sampled_from(WORDS.split()) | st.text(max_size=3), max_size=10).map(" ".join))
 def test_any_text_parses_and_a_city_found_is_one_that_can_be_described(question):
     parsed = parse_query(question)

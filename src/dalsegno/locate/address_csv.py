@@ -112,8 +112,11 @@ def _row(
     is_heading = _COLUMNS.get(lon.lower()) == "LON"  # joined files repeat theirs
     if is_heading or not (number and street and (lon or lat)):
         return None
+    if street.isdigit() and lat.isdigit() and lon.lstrip("+-").isdigit():
+        raise ValueError("decimal commas have split LON and LAT. Put quotation marks around them")
+    point = _degrees("LAT", lat, 90), _degrees("LON", lon, 180)
     names = map(sys.intern, (number, street, city, district, region, postcode))
-    return Row._make((*names, _degrees("LAT", lat, 90), _degrees("LON", lon, 180)))
+    return Row._make((*names, *point)) if any(point) else None  # 0, 0 is what a failed geocoder writes
 
 
 def _text(cell: str) -> str:

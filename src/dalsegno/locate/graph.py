@@ -14,6 +14,7 @@ from langgraph.types import Checkpointer
 from dalsegno.failures import Failure, Kind
 from dalsegno.locate.nodes import Lookup, Nodes
 from dalsegno.locate.state import SIDE_ERROR, Action, Event, LocationState, error_record
+from dalsegno.locate.wording import say
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.clock import Duration
 from dalsegno.recovery.limits import Problems
@@ -112,11 +113,7 @@ def _router(by_action: dict[Action | None, str]) -> Callable[[LocationState], st
 
 
 def _no_lookup(address: str) -> NoReturn:
-    raise Failure(
-        Kind.UNAVAILABLE,
-        "No precise lookup is set up. Give the command --addresses FILE or --nominatim URL, "
-        "or build_graph a precise_lookup.",
-    )
+    raise Failure(Kind.UNAVAILABLE, say("no_lookup", "en"))
 
 
 def _sync_and_async(name: str, step: _Step) -> RunnableLambda[Any, LocationState]:

@@ -176,7 +176,10 @@ class _Question:
         if is_postcode(before):  # "46001 Valencia", which is not how Americans write it
             cities = narrow_by_postcode([city for city in cities if city.country != "US"], before) or cities
         is_ambiguous = len(cities) > 1 and cities[0].population < METROPOLIS
-        return [] if is_ambiguous and self.is_unknown_region(mention.end) else cities
+        if is_ambiguous and self.is_unknown_region(mention.end):
+            return []
+        is_british = self.key(mention.end, mention.end + 1).endswith("shire")  # "Melbourne, Derbyshire"
+        return [city for city in cities if city.country == "GB" or not is_british]
 
     def region_after(self, index: int, cities: list[City]) -> tuple[int, frozenset[Region]] | None:
         """The region at `index`, or after an "in" or "in the" there."""

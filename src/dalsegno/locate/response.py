@@ -75,5 +75,6 @@ def _compose_failure(state: LocationState) -> str:
 
 
 def _why_not_precise(state: LocationState) -> str:
-    errors = [error for error in state["tool_errors"] if error["operation"] == PRECISE_LOOKUP]
-    return say(errors[-1]["category"] if state["address"] else "no_address", state["language"])
+    error = [error for error in state["tool_errors"] if error["operation"] == PRECISE_LOOKUP][-1]
+    own = (sentence for sentence in ("no_address", "no_lookup") if say(sentence, "en") == error["message"])
+    return say(next(own, error["category"]), state["language"])

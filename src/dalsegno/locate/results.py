@@ -7,14 +7,14 @@ import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from dalsegno.failures import Failure, Kind, redact
-from dalsegno.locate.gazetteer import City, gazetteer, kilometres, name_key, same_city
+from dalsegno.locate.gazetteer import City, Point, gazetteer, kilometres, name_key, same_city
 from dalsegno.locate.parser import parse_query
 from dalsegno.locate.state import printable
 from dalsegno.locate.text import phrase
 
 MIN_CONFIDENCE = 0.5
 _LONGEST_ADDRESS = 500
-_CITY_RADIUS = 50  # kilometres
+_IN_TOWN, _CITY_RADIUS, _FAR = 10, 50, 200  # kilometres from a city's centre
 
 
 def _clean(text: str) -> str:
@@ -93,11 +93,23 @@ def other_city(result: Mapping[str, Any], asked: str) -> str | None:
     name = asked.partition(",")[0]
     found: str | None = result.get("city")
     if found is None and f" {phrase(name)} " not in f" {phrase(result['address'])} ":
-        found = parse_query(result["address"][:_LONGEST_ADDRESS])["city"]
+        found = parse_query(result["address"][:_LONGEST_ADDRESS])["city"] or _far_city(result, asked)
     if found and not _can_be(found, asked):
         return found
     wrong = _ruled_out_namesake(result, asked)
     return f"{wrong.name}, {wrong.region_name()}" if wrong else None
+
+
+def _far_city(result: Mapping[str, Any], asked: str) -> str | None:
+    """For a result that names no city: the one at its coordinates, if they are far from the asked one."""
+    point, meant = _point(result), gazetteer().find(asked)
+    if point is None or not meant or any(kilometres(city.point, point) <= _FAR for city in meant):
+        return None
+    return next((f"{city.name}, {city.region_name()}" for city in gazetteer().around(point, _IN_TOWN)), None)
+
+
+def _point(result: Mapping[str, Any]) -> Point | None:
+    return (result["latitude"], result["longitude"]) if {"latitude", "longitude"} <= result.keys() else None
 
 
 def _can_be(found: str, asked: str) -> bool:
@@ -114,8 +126,7 @@ def _ruled_out_namesake(result: Mapping[str, Any], asked: str) -> City | None:
     namesakes = gazetteer().called(name_key(asked.partition(",")[0]))
     if not meant or len(meant) == len(namesakes):
         return None
-    if "latitude" in result and "longitude" in result:
-        point = (result["latitude"], result["longitude"])
+    if point := _point(result):
         nearest = min(namesakes, key=lambda city: kilometres(city.point, point))
         if kilometres(nearest.point, point) <= _CITY_RADIUS:
             return None if nearest in meant else nearest

@@ -23,6 +23,12 @@ _SENTENCES = {
     "partial": ("The precise lookup's answer was cut short.", "정밀 조회의 응답이 중간에 끊겼습니다."),
     "service_unavailable": ("No precise lookup is available.", "정밀 조회를 사용할 수 없습니다."),
     "severe": ("The precise lookup failed unexpectedly.", "정밀 조회 중 예상하지 못한 오류가 났습니다."),
+    "no_lookup": (
+        "No precise lookup is set up (give the command --addresses FILE or --nominatim URL, "
+        "or build_graph a precise_lookup).",
+        "정밀 조회가 설정되어 있지 않습니다(명령에 --addresses FILE 또는 --nominatim URL을 주거나 "
+        "build_graph에 precise_lookup을 넘겨 주세요).",
+    ),
     "no_address": ("The question has no street address.", "질문에 상세 주소가 없습니다."),
     "no_answer": ("No location could be given.", "위치를 안내해 드리지 못했습니다."),
     "no_city": (
