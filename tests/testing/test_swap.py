@@ -107,6 +107,19 @@ def test_a_handler_by_its_task_a_task_fallback_and_an_undo_are_swapped():
     undo.assert_called_once_with(receipt=Receipt(id="sorry"))
 
 
+@pytest.mark.parametrize("fake", [lambda *given: max(given), max])
+def test_a_function_that_names_no_parameter_gets_every_argument_in_order(fake):
+    def larger(first: int, second: int) -> int:
+        return real()
+
+    model = ScriptedModel(call("larger", first=1, second=2), "Two.")
+    ensemble = Ensemble([Task("Compare", agent=Agent("Judge", model=model, tools=[larger]))])
+
+    swap(ensemble, tools={"larger": fake}).run()
+
+    assert model.requests[-1].messages[-1].text == "2"
+
+
 def test_a_tool_brings_its_own_options():
     reviewed = tool(lambda city: "booked", review=Review())
     output = swap(trip, model=ScriptedModel("Go."), tools={"book": reviewed}).run({"city": "Oslo"})

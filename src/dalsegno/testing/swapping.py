@@ -169,10 +169,15 @@ class _ForeignStandIn(ForeignFunction):
 
 def _adapted(fake: Function, name: str, offered: list[str]) -> Callable[[Mapping[str, Any]], Any]:
     """Give `fake` the arguments that it names, or else the first ones in order."""
-    parameters = inspect.signature(fake).parameters.values()
+    try:
+        parameters = [*inspect.signature(fake).parameters.values()]
+    except ValueError:  # a builtin, such as `str`
+        parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if [p.kind for p in parameters] == [inspect.Parameter.VAR_POSITIONAL]:
+        return lambda arguments: fake(*arguments.values())
     if set(required) <= set(offered) and all(p.kind is not p.POSITIONAL_ONLY for p in named):
         wanted = [each for each in offered if takes_any or any(p.name == each for p in named)]
         return lambda arguments: fake(**{each: arguments[each] for each in wanted})
