@@ -86,7 +86,8 @@ def test_a_dismissal_from_an_old_page_does_not_cancel_a_run_that_went_on(browser
     play(Failure("auth", "Bad key."))
     stale = form(browser, "dismiss")
     press(browser, "resume")
-    assert browser.post("/run?id=r", data=stale).status_code == 409
+    for sent in stale, stale | {"seen": "999"}:
+        assert browser.post("/run?id=r", data=sent).status_code == 409
     assert Runs().get("r").status == "waiting"
 
 

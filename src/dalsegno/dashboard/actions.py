@@ -26,7 +26,7 @@ def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
         case "cancel":
             runs.cancel(run_id)
         case "dismiss":
-            if _unseen(runs, run_id, form):
+            if _unseen(runs, run_id, form) or not runs.get(run_id).needs_human_review:
                 raise RunMismatchError("The run has moved on since you looked. Look again, then dismiss it.")
             runs.cancel(run_id)
         case "resume":
