@@ -129,11 +129,11 @@ def test_bad_filters_are_refused(filters):
 
 
 def test_pages_neither_skip_nor_repeat_while_runs_arrive():
-    ensemble = Ensemble(tasks=[Task("Count.", name="count", handler=lambda: 1)])
+    ensemble = Ensemble(tasks=[Task("Count.", name="count", handler=lambda: 1)], store=":memory:")
     for n in range(120):
         play(ensemble, f"run-{n}")
-    seen = ids(Runs().list(status="finished", limit=55))
-    while page := Runs().list(status="finished", before=seen[-1], limit=55):
+    seen = ids(ensemble.runs.list(status="finished", limit=55))
+    while page := ensemble.runs.list(status="finished", before=seen[-1], limit=55):
         seen += ids(page)
         play(ensemble, f"new-{len(seen)}")
     assert seen == [f"run-{n}" for n in reversed(range(120))]

@@ -222,10 +222,10 @@ def test_a_long_task_is_sampled_and_says_so():
     assert len(drill(ensemble, faults=["crash"], every_step=True).trials) == 21
 
 
-@pytest.mark.parametrize("budget", [None, Budget(max_model_calls=9), Budget(deadline=60)])
+@pytest.mark.parametrize("budget", [None, Budget(max_model_calls=7), Budget(deadline=60)])
 def test_sampling_changes_no_verdict(budget):
     wordy = tool(lambda n: "word " * (100 if n == 1 else 1), name="look", idempotent=True)
-    ensemble = recorded(*(call("look", n=n) for n in range(8)), "Done.", tools=[wordy])
+    ensemble = recorded(*(call("look", n=n) for n in range(6)), "Done.", tools=[wordy])
     ensemble, faults = (
         replace(ensemble, budget=budget),
         ["rate_limit", "outage", "context_overflow", "not_found"],

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
 
 import pytest
 from langchain_openai import ChatOpenAI
@@ -110,5 +111,8 @@ def test_in_another_project_nothing_is_loaded_until_the_fixture_is_asked_for(tmp
         "def test_with(dalsegno_sandbox):\n"
         "    assert dalsegno_sandbox.runs.list() == []\n"
     )
-    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    others = [f"-pno:{each.name}" for each in entry_points(group="pytest11") if each.name != "dalsegno"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *others], cwd=tmp_path, capture_output=True, text=True
+    )
     assert "2 passed" in done.stdout, done.stdout
