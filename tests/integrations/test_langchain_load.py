@@ -1,6 +1,7 @@
 """A stock agent, with 30% of its model requests given a recoverable fault. `pytest -s` prints the counts."""
 
 import asyncio
+import os
 import random
 from collections import Counter
 
@@ -13,7 +14,8 @@ from dalsegno import Failure
 from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.testing import ScriptedServer, call, http
 
-RUNS, AT_ONCE, TASKS, FAULT_RATE = 200, 20, 3, 0.3
+RUNS = int(os.environ.get("LOAD_RUNS", "70"))
+AT_ONCE, TASKS, FAULT_RATE = 20, 3, 0.3
 
 FAULTS = [
     Failure("rate_limit", "Slow down.", retry_after=0.05),

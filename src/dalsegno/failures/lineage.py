@@ -12,9 +12,9 @@ _TRANSPORTS = frozenset(
 )
 
 
-def names(exception: BaseException) -> list[str]:
-    """`package.Class` for the exception's class and each of its bases, nearest first."""
-    return [f"{_package(cls.__module__)}.{cls.__name__}" for cls in type(exception).__mro__]
+def names(value: object) -> list[str]:
+    """`package.Class` for the value's class and each of its bases, nearest first."""
+    return [f"{_package(cls.__module__)}.{cls.__name__}" for cls in type(value).__mro__]
 
 
 def attribute(value: object, name: str) -> object:

@@ -27,6 +27,13 @@ def is_chat_model(model: object) -> bool:
     return _is_a(_core(model), "BaseChatModel")
 
 
+def alternatives(model: Any) -> list[Any]:
+    """The models inside `with_retry` and `with_fallbacks`, in the order that LangChain would try them."""
+    if _is_a(model, "RunnableWithFallbacks"):
+        return [each for inner in model.runnables for each in alternatives(inner)]
+    return alternatives(model.bound) if _is_a(model, "RunnableRetry") else [model]
+
+
 def name_of(model: object) -> str:
     """`provider:model`, as far as the model says."""
     core, params = _core(model), {}

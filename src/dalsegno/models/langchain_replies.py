@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
 
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_SAID_AGAIN = re.compile(r"\A(\w{3,40}?)\1+\Z")  # LangChain joins a stream's chunks: "stopstop"
 _ALWAYS_SAY = ("openai", "anthropic")
 # Where the integrations take a reply apart, and where LangChain picks the first of its choices.
 _PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_format_output"}
@@ -44,6 +46,7 @@ def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:
         metadata.get("native_finish_reason"),
         *(metadata.get(key) for key in (*_REASON_KEYS, "normalized_finish_reason")),
     ]
+    reasons = [_SAID_AGAIN.sub(r"\1", each) if isinstance(each, str) else each for each in reasons]
     known = [reason for reason in reasons if known_finish(reason)]
     if known:
         flawed = (reason for reason in known if known_finish(reason) is not Finish.COMPLETE)
@@ -75,7 +78,8 @@ def broken_reply(error: BaseException) -> Failure | None:
         body = error.args[0]
         if not str(body).startswith("Unexpected response type"):
             return classify_response(200, {}, {"error": body if isinstance(body, dict) else str(body)})
-    if in_parser or (isinstance(error, IndexError) and raised_in(error) in _PICKERS):
+    is_empty_stream = str(error).startswith("No generation") and raised_in(error).startswith("langchain_core")
+    if in_parser or is_empty_stream or (isinstance(error, IndexError) and raised_in(error) in _PICKERS):
         return Failure(Kind.MALFORMED_OUTPUT, "The reply holds no answer.")
     return None
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import pydantic
 
 from dalsegno.errors import ValidationError
+from dalsegno.failures.lineage import names
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.shapes import Misfit
 
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
 
 
 def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
-    bases = type(value).__mro__
-    return any(cls.__name__ == "BaseTool" and cls.__module__.startswith("langchain_core") for cls in bases)
+    return "langchain_core.BaseTool" in names(value)
 
 
 def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
@@ -44,15 +44,26 @@ def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
             raise Misfit.of(error) from None
 
 
+def unhandled(tool: BaseTool) -> BaseTool:
+    """The tool, raising what it would turn into text. Only an exception shows whether it may have acted."""
+    if not tool.handle_tool_error and not tool.handle_validation_error:
+        return tool
+    copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
+    vars(copy).update(_run=tool._run, _arun=tool._arun)  # so that a stateful tool's changes are its own
+    return copy
+
+
 @contextmanager
-def heeding_refusals() -> Iterator[None]:
+def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
     """A `ToolException` is how a LangChain tool declines a call, as a plain `ValueError` is here."""
     from langchain_core.tools import ToolException
 
     try:
         yield
     except ToolException as error:
-        raise ValueError(str(error)) from error
+        handler = tool.handle_tool_error if tool else None
+        said = handler(error) if callable(handler) else handler if isinstance(handler, str) else None
+        raise ValueError(str(said or error)) from error
 
 
 class LangChainFunction(ForeignFunction):
@@ -76,12 +87,12 @@ class LangChainFunction(ForeignFunction):
         return partial(self._acall if _is_async(self._tool) else self._call, call)
 
     def _call(self, call: dict[str, Any]) -> object:
-        with heeding_refusals():
-            return self._result(self._tool.invoke(call))
+        with heeding_refusals(self._tool):
+            return self._result(unhandled(self._tool).invoke(call))
 
     async def _acall(self, call: dict[str, Any]) -> object:
-        with heeding_refusals():
-            return self._result(await self._tool.ainvoke(call))
+        with heeding_refusals(self._tool):
+            return self._result(await unhandled(self._tool).ainvoke(call))
 
     def _result(self, message: object) -> object:
         from langchain_core.messages import ToolMessage

@@ -16,7 +16,7 @@ from dalsegno.failures import classify, is_control_signal
 from dalsegno.integrations.langchain.model_calls import take_turn
 from dalsegno.integrations.langchain.tool_calls import answer_call
 from dalsegno.integrations.langchain.transcript import Transcript
-from dalsegno.models.langchain_clients import TIMEOUT, is_chat_model
+from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
 from dalsegno.models.langchain_replies import broken_reply
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.clock import Duration, seconds
@@ -89,7 +89,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     async def _turn(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> ModelResponse[Any]:
         transcript = Transcript(request.state)
         transcript.check(self.recovery, self.max_iterations)
-        models = [request.model, *self.fallback_models]
+        models = [*alternatives(request.model), *self.fallback_models]
         return await take_turn(request, handler, models, self.recovery, self.model_timeout, transcript)
 
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:

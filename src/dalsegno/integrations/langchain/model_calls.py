@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -87,7 +88,7 @@ async def take_turn(
         reply = labelled(
             original, degraded=degraded, fallback=outcome.degraded, recovery_path=outcome.recovery_path
         )
-        reply, mistakes = _mistakes(reply, response, request)
+        reply, mistakes = _mistakes(_distinct(reply, asking.messages), response, request)
         if not mistakes:
             messages = [reply if each is original else each for each in response.result]
             return replace(response, result=[*sent_back, *messages])
@@ -101,6 +102,18 @@ async def take_turn(
 
 def _reply(response: Response) -> AIMessage:
     return next((each for each in reversed(response.result) if isinstance(each, AIMessage)), AIMessage(""))
+
+
+def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
+    """The reply with an id of its own, and one for each call.
+
+    The graph replaces a message whose id it knows, so a loop of those would never be seen. It runs a call
+    that has no id, and then fails on the result.
+    """
+    is_known = reply.id is not None and any(message.id == reply.id for message in history)
+    named = zip(reply.tool_calls, read_reply(reply).tool_calls, strict=False)
+    calls = [{**call, "id": distinct.id} for call, distinct in named]
+    return reply.model_copy(update={"id": str(uuid.uuid4()) if is_known else reply.id, "tool_calls": calls})
 
 
 def _flaw(message: AIMessage) -> Failure | None:

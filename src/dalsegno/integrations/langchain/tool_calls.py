@@ -18,7 +18,7 @@ from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.recovery.threads import call_within
-from dalsegno.spec.langchain_tools import check_arguments, heeding_refusals
+from dalsegno.spec.langchain_tools import check_arguments, heeding_refusals, unhandled
 from dalsegno.spec.shapes import Misfit
 
 # How LangGraph words any pydantic error, whether it came from the arguments or from inside the tool.
@@ -37,11 +37,13 @@ class _ToolRung(Rung[Any]):
         self._request, self._handler, self._timeout, self._idempotent = request, handler, timeout, idempotent
 
     async def attempt(self) -> Any:
-        with heeding_refusals():
-            result = await call_within(partial(self._handler, self._request), self._timeout)
+        tool = self._request.tool
+        request = self._request.override(tool=unhandled(tool)) if tool else self._request
+        with heeding_refusals(tool):
+            result = await call_within(partial(self._handler, request), self._timeout)
         if not isinstance(result, ToolMessage) or result.status != "error":
             return result
-        text, tool = str(result.text), self._request.tool
+        text = str(result.text)
         if tool is None:
             return _mistake(result, "unknown_tool", text)
         try:
