@@ -22,7 +22,7 @@ test: .venv/dev
 	$(BIN)/pytest --numprocesses auto --quiet
 
 test-live: .venv/dev
-	$(BIN)/pytest -m live --quiet -rs
+	$(BIN)/pytest -m live --numprocesses 2 --dist loadfile --quiet -rs
 
 lint: .venv/dev
 	$(BIN)/ruff check

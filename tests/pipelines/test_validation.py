@@ -41,6 +41,7 @@ def noop():
         (lambda: agent(fallback_models="openai:x"), "Give a list"),
         (lambda: Task("", handler=noop), "description is blank"),
         (lambda: Task("x", name="a\nb"), "printable"),
+        (lambda: solo(noop).run(run_id="-x"), "no dash first"),
         (lambda: Task("x", timeout=-1), "timeout is -1"),
         (lambda: Task("x", context="a"), "Give a list"),
         (lambda: tool(noop, timeout=float("nan")), "timeout is nan"),

@@ -89,7 +89,7 @@ def cancel(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """End a run early. It stays resumable."""
+    """End a run early, or dismiss an ended run's escalation. It stays resumable."""
     door = Runs(store)
     if temporal is None:
         before = door.get(door.find(run))
@@ -107,6 +107,7 @@ def cancel(
     what = "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled."
     if before.status is Status.FINISHED:
         what = f"It had already ended: {before.exit_reason}."
+        what += " Its escalation is dismissed." * (before.needs_human_review and not after.needs_human_review)
     commands = Commands(store).next_for(after)
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 

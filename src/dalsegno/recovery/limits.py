@@ -48,8 +48,10 @@ class Problems:
     def identifier(self, name: str, value: object, *, optional: bool = False) -> None:
         """A name that is stored, printed and typed on a command line."""
         if isinstance(value, str) and value.strip():
-            holds = value.isprintable() and len(value) <= MAX_NAME_LENGTH
-            self.expect(holds, name, value, f"up to {MAX_NAME_LENGTH} printable characters")
+            holds = value.isprintable() and len(value) <= MAX_NAME_LENGTH and not value.startswith("-")
+            self.expect(
+                holds, name, value, f"up to {MAX_NAME_LENGTH} printable characters, and no dash first"
+            )
         else:
             self.text(name, value, optional=optional)
 

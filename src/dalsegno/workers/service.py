@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
+from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.failures import EnsembleError, classify
 from dalsegno.recovery.clock import Duration, seconds
@@ -21,8 +22,7 @@ from dalsegno.workers.stage import Stage
 DEFAULT_DRAIN = 20.0
 
 POLL_EVERY = 0.5
-EFFECT_GRACE = 5.0  # seconds past the drain, for a side effect that is under way
-LAST_WRITES = 2.0  # seconds past that, to record the interruptions
+LAST_WRITES = 2.0  # seconds past the drain and the grace, to record the interruptions
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -47,7 +47,7 @@ class Service(ABC):
         with _on_signals(self._heed_signal):
             serving = spawn(lambda: run_sync(self.arun()))
             while not wait([serving], timeout=0.2).done:
-                if time.monotonic() > self._drain_until + EFFECT_GRACE + LAST_WRITES + 2:
+                if time.monotonic() > self._drain_until + GRACE + LAST_WRITES + 2:
                     return  # an async tool is blocking the event loop
             serving.result()
 
@@ -96,7 +96,7 @@ class Service(ABC):
                 log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(stage.run_ids))
             await _until_empty(stage, lambda: self._drain_until)
             stage.interrupt(spare_effects=True)
-            await _until_empty(stage, lambda: self._drain_until + EFFECT_GRACE)
+            await _until_empty(stage, lambda: self._drain_until + GRACE)
         finally:
             looking.cancel()
             stage.close()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from dalsegno.engine.audience import Audience
 from dalsegno.engine.changes import Redo, check_pipeline
+from dalsegno.engine.signals import GENTLY
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import (
     PromptTemplateError,
@@ -52,32 +53,23 @@ class Rest:
 
 @dataclass
 class _Turn:
-    """One run's time in this worker. It listens to the run, to know when it can leave unharmed."""
+    """One run's time in this worker. It listens to the run, to know that it is getting on."""
 
     task: asyncio.Task[Rest] = field(init=False)
     on_progress: Callable[[], None] = lambda: None
     has_begun: bool = False
     has_claimed: bool = False
-    is_leaving: bool = False
-    effects: set[str] = field(default_factory=set)  # the calls that are under way
 
     async def hear(self, event: Event) -> None:
         if event.type == "run_resumed" and _is_this_process(event.data["owner"]):
             self.has_claimed = True
             log.info("Run %s: running.", event.run_id)
-        elif event.type == "call_started":
-            self.effects.add(event.data["call"])
-        elif event.type in ("call_finished", "attempt_failed"):
-            self.effects.discard(event.data["call"])
-        if event.type in ("model_replied", "call_finished", "task_finished"):
+        elif event.type in ("model_replied", "call_finished", "task_finished"):
             self.on_progress()
-        if self.is_leaving:
-            self.leave()
 
     def leave(self) -> None:
-        self.is_leaving = True
-        if not self.effects and not self.task.cancelling():
-            self.task.cancel()
+        if not self.task.cancelling():  # a second cancel would cut a side effect short
+            self.task.cancel(GENTLY)
 
 
 class Stage:
@@ -120,9 +112,10 @@ class Stage:
     def interrupt(self, *, spare_effects: bool) -> None:
         """Leave each run for another worker: now, or as soon as it is not inside a side effect."""
         for turn in self._turns.values():
-            if not spare_effects:
-                turn.effects.clear()
-            turn.leave()
+            if spare_effects:
+                turn.leave()
+            else:
+                turn.task.cancel()
 
     async def _advance(self, run_id: str, turn: _Turn) -> Rest:
         try:

@@ -9,10 +9,11 @@ from datetime import timedelta
 from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.recovery.clock import Duration
 from dalsegno.recovery.threads import Overdue, result_of, run_sync, spawn
-from dalsegno.workers.service import DEFAULT_DRAIN, EFFECT_GRACE, LAST_WRITES, Service
+from dalsegno.workers.service import DEFAULT_DRAIN, LAST_WRITES, Service
 from dalsegno.workers.stage import Rest, Stage
 from dalsegno.workers.temporal.client import Temporal, shared
 from dalsegno.workers.temporal.relay import Relay
@@ -88,7 +89,7 @@ class TemporalWorker(Service):
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
             disable_eager_activity_execution=True,
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_EVERY),
-            graceful_shutdown_timeout=timedelta(seconds=self.drain + EFFECT_GRACE + LAST_WRITES),
+            graceful_shutdown_timeout=timedelta(seconds=self.drain + GRACE + LAST_WRITES),
         )
         polling = asyncio.create_task(worker.run())
         while not (await asyncio.wait([polling], timeout=0.1))[0] and not self._is_stopping:
