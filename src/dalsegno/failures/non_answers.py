@@ -11,12 +11,14 @@ _REASONS = {
         pause_turn""",
     Kind.CONTENT_FILTER: """content_filter content_filtered refusal guardrail_intervened safety recitation
         language blocklist prohibited_content spii model_armor escalation image_safety image_recitation
-        image_prohibited_content""",
-    Kind.OVERLOADED: "error abort insufficient_system_resource",
+        image_prohibited_content sensitive""",
+    Kind.MALFORMED_OUTPUT: """schema_enforcement_failed malformed_function_call malformed_response
+        unexpected_tool_call function_call_filter""",
+    Kind.OVERLOADED: "error network_error abort insufficient_system_resource",
     Kind.BAD_REQUEST: "missing_thought_signature",
     Kind.AUTH: "pup_limited_disabled",
 }
-_KINDS = {reason: kind for kind, reasons in _REASONS.items() for reason in reasons.split()}
+FLAWED_FINISHES = {reason: kind for kind, reasons in _REASONS.items() for reason in reasons.split()}
 
 _Path = tuple[str | int, ...]
 
@@ -60,7 +62,7 @@ def non_answer(status: int, body: object) -> Failure:
     reason = _find(body, _FINISH)
     if not isinstance(reason, str):
         return Failure(Kind.MALFORMED_OUTPUT, "The reply holds no answer.", status_code=status)
-    kind = _KINDS.get(reason.lower(), Kind.MALFORMED_OUTPUT)
+    kind = FLAWED_FINISHES.get(reason.lower(), Kind.MALFORMED_OUTPUT)
     return Failure(
         kind,
         f"The model stopped without a full answer (finish reason: {reason}).",

@@ -17,7 +17,7 @@ from dalsegno.journal.index import heading_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
 from dalsegno.recovery.clock import current_clock
-from dalsegno.recovery.threads import in_thread, result_of
+from dalsegno.recovery.threads import detached, in_thread, result_of
 
 Plan = Callable[[RunState], Sequence[Fact]]
 Observer = Callable[[Row, Fact], Awaitable[None]]
@@ -53,14 +53,14 @@ class Journal:
 
     async def refresh(self) -> None:
         """Take in what others have written."""
-        await asyncio.shield(self._in_turn(None))
+        await self._in_turn(None)
 
     async def write(self, plan: Plan) -> None:
         """Append the facts that `plan` makes of the latest state. It may be asked again, and may raise.
 
         Cancelling the caller does not cancel the write: what was paid for gets recorded.
         """
-        await asyncio.shield(self._in_turn(plan))
+        await self._in_turn(plan)
 
     async def write_unowned(self, plan: Plan) -> None:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
@@ -75,7 +75,7 @@ class Journal:
 
         await self.write(checked)
 
-    def _in_turn(self, plan: Plan | None) -> asyncio.Task[None]:
+    def _in_turn(self, plan: Plan | None) -> Awaitable[None]:
         async def work() -> None:
             async with self._turn:
                 while plan is None or not await self._try(plan):
@@ -84,9 +84,7 @@ class Journal:
                         return
 
         run = self.state
-        task = asyncio.create_task(work())
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # its caller may be gone
-        return task
+        return detached(work)
 
     async def _try(self, plan: Plan) -> bool:
         run, now = self.state, self._clock.now()

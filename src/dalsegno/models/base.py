@@ -77,7 +77,7 @@ class Finish(StrEnum):
     OVERLOADED = "overloaded"  # the provider gave up part-way
 
 
-_FLAWS = {
+FLAWS = {
     Finish.TRUNCATED: (Kind.TRUNCATED, "The reply was cut off"),
     Finish.FILTERED: (Kind.CONTENT_FILTER, "The reply was filtered or refused"),
     Finish.MALFORMED: (Kind.MALFORMED_OUTPUT, "The reply was malformed"),
@@ -103,8 +103,8 @@ class Reply:
 
     def flaw(self) -> Failure | None:
         """Why this reply is neither an answer nor a set of calls to run."""
-        if self.finish in _FLAWS:
-            kind, what = _FLAWS[self.finish]
+        if self.finish in FLAWS:
+            kind, what = FLAWS[self.finish]
             message = f"{what} ({self.detail})." if self.detail else f"{what}."
             return Failure(kind, message, partial_text=self.text if kind is Kind.TRUNCATED else None)
         if not self.text.strip() and not self.tool_calls:

@@ -2,20 +2,16 @@
 
 import re
 
-from dalsegno.models.base import Finish
+from dalsegno.failures.non_answers import FLAWED_FINISHES
+from dalsegno.models.base import FLAWS, Finish
 
 _CALLED = "tool_calls tool_call tool_use function_call"
-_WORDS = {
-    Finish.COMPLETE: f"stop end_turn stop_sequence eos eos_token complete completed {_CALLED}",
-    Finish.TRUNCATED: "length model_length max_tokens max_output_tokens model_context_window_exceeded "
-    "pause_turn",
-    Finish.FILTERED: "content_filter content_filtered refusal safety recitation blocklist prohibited_content "
-    "spii image_safety language sensitive guardrail_intervened",
-    Finish.MALFORMED: "schema_enforcement_failed malformed_function_call malformed_response "
-    "unexpected_tool_call function_call_filter",
-    Finish.OVERLOADED: "error network_error insufficient_system_resource abort",
+_COMPLETE = f"stop end_turn stop_sequence eos eos_token complete completed {_CALLED}"
+_BY_KIND = {kind: finish for finish, (kind, _) in FLAWS.items()}
+_FINISHES = {
+    **dict.fromkeys(_COMPLETE.split(), Finish.COMPLETE),
+    **{word: _BY_KIND[kind] for word, kind in FLAWED_FINISHES.items() if kind in _BY_KIND},
 }
-_FINISHES = {word: finish for finish, words in _WORDS.items() for word in words.split()}
 
 
 def known_finish(reason: object) -> Finish | None:

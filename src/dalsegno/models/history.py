@@ -10,6 +10,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 from typing import Any, NoReturn
 
@@ -70,7 +71,7 @@ def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
 def _well_formed(call: ToolCall, id: str) -> ToolCall:
     name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"
     arguments = call.arguments.strip() or "{}"
-    if not _is_object(arguments):
+    if not (_is_short_object if len(arguments) < 1000 else _is_object)(arguments):
         # Wrapped and not dropped, so that the model can see what it is being corrected for.
         arguments = json.dumps({"invalid_arguments": arguments}, ensure_ascii=False)
     is_same = id == call.id and name == call.name and arguments == call.arguments
@@ -93,3 +94,6 @@ def _is_object(text: str) -> bool:
         return isinstance(_STRICT.decode(text), dict)
     except (ValueError, RecursionError):
         return False
+
+
+_is_short_object = lru_cache(maxsize=1024)(_is_object)  # every turn asks again about each earlier call

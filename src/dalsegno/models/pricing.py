@@ -58,11 +58,48 @@ def listed_tariff(model: str, url: str, provider: str) -> Tariff | None:
     places: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": provider}]
     for place in places:
         try:
-            genai_prices.calc_price(genai_prices.Usage(input_tokens=1, output_tokens=1), model, **place)
+            found = genai_prices.calc_price(
+                genai_prices.Usage(input_tokens=1, output_tokens=1), model, **place
+            )
         except LookupError:
             continue
-        return partial(_listed_cost, model, place)
+        cost = partial(_listed_cost, model, place)
+        is_tiered = any(
+            isinstance(rate, genai_prices.types.TieredPrices) for rate in vars(found.model_price).values()
+        )
+        return cost if is_tiered or found.model.prices is not found.model_price else _linear(cost)
     return None
+
+
+def _linear(cost: Tariff) -> Tariff:
+    """A tariff that depends on neither size nor time, as rates. The library takes 0.5 ms to apply one."""
+    # One more token of each sort in turn. A count includes its parts, so the last three add to the first too.
+    probes = [
+        Tokens(0, 0),
+        Tokens(1, 0),
+        Tokens(0, 1),
+        Tokens(1, 0, 1),
+        Tokens(1, 0, 0, 1),
+        Tokens(1, 0, 0, 1, 1),
+    ]
+    costs = [each for each in map(cost, probes) if each is not None]
+    if len(costs) < len(probes):
+        return cost
+    base, fresh, output, read, written, written_1h = costs
+
+    def tariff(tokens: Tokens) -> float | None:
+        if tokens.input is None or tokens.output is None:
+            return None
+        return (
+            base
+            + tokens.input * (fresh - base)
+            + tokens.output * (output - base)
+            + tokens.cache_read * (read - fresh)
+            + tokens.cache_write * (written - fresh)
+            + tokens.cache_write_1h * (written_1h - written)
+        )
+
+    return tariff
 
 
 def _listed_cost(model: str, place: dict[str, Any], tokens: Tokens) -> float | None:

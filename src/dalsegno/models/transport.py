@@ -81,14 +81,17 @@ async def _limit_body(response: httpx2.Response) -> None:
 
 
 def _encode(body: Mapping[str, Any]) -> bytes:
+    """pydantic's writer is several times quicker on a long history, but takes too much to check settings."""
+    from pydantic_core import PydanticSerializationError, to_json
+
     try:
-        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        json.dumps({**body, "messages": None}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
     try:
-        return text.encode()
-    except UnicodeEncodeError:  # providers refuse a lone surrogate even when it is escaped
-        return _without_surrogates(text).encode()
+        return to_json(body)
+    except PydanticSerializationError:  # providers refuse a lone surrogate even when it is escaped
+        return _without_surrogates(json.dumps(body, ensure_ascii=False)).encode()
 
 
 def decode(content: bytes) -> object:

@@ -47,7 +47,10 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
 
     def on_done(_: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            (loop.call_soon if threading.get_ident() == home else loop.call_soon_threadsafe)(wake)
+            if threading.get_ident() == home:
+                wake()
+            else:
+                loop.call_soon_threadsafe(wake)
 
     future.add_done_callback(on_done)
     alarm = None if timeout is None else loop.call_later(timeout, wake)
@@ -63,6 +66,13 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:
     return await result_of(spawn(partial(function, *args)))
+
+
+async def detached(function: Callable[[], Awaitable[T]]) -> T:
+    """Await `function()` in a task of its own, which goes on if the caller is cancelled."""
+    future: Future[T] = _pending()
+    _start(function, future)
+    return await result_of(future)
 
 
 async def call_within(
