@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from dalsegno.amounts import length
 from dalsegno.outputs import EnsembleOutput, Event, TaskOutput, Usage
 
 Tone = Literal["good", "warn", "bad", "person", "plain"]
@@ -137,14 +138,14 @@ def _of_a_model(event: Event) -> Step | None:
             calls = ", ".join(dict.fromkeys(asked["name"] for asked in data.get("tool_calls", ())))
             did = f"asked for {calls}" if calls else "answered" if "tool_calls" in data else "replied"
             caveats = ["fallback"] * data["fallback"] + ["context clipped"] * bool(data["clipped_to"])
-            note, usage = " · ".join([*caveats, _seconds(data["seconds"])]), Usage(**data["usage"])
+            note, usage = " · ".join([*caveats, length(data["seconds"])]), Usage(**data["usage"])
             return Step(event, "warn" if caveats else "good", f"{data['model']} {did}", note, usage=usage)
         case "model_told":
             return Step(event, "warn", _TOLD[data["purpose"]], message=_message(data))
         case "attempt_failed":
             failure = data["failure"]
             status = f" (HTTP {failure['status_code']})" if failure["status_code"] else ""
-            move = _MOVES.get(data["move"], f"retrying in {_seconds(data['wait'])}")
+            move = _MOVES.get(data["move"], f"retrying in {length(data['wait'])}")
             title = f"{failure['source']}: {failure['kind']}{status}"
             return Step(event, "bad", title, move, _message(data), details=_traceback(data))
         case "task_failed":
@@ -162,7 +163,7 @@ def _of_a_call(event: Event, request: Request | None) -> Step | None:
         case "call_finished":
             name = f"{data['fallback']}, in place of {data['tool']}," if data["fallback"] else data["tool"]
             title = f"{name} was undone" if data["call"].startswith("undo") else f"{name} returned"
-            note = _seconds(data["seconds"]) + " · late" * data["late"]
+            note = length(data["seconds"]) + " · late" * data["late"]
             details = {"arguments": request.arguments, "result": data["result"]} if request else {}
             return Step(event, "warn" if data["fallback"] else "good", title, note, details=details)
         case "call_answered" if data["verdict"] in _VERDICTS:
@@ -185,10 +186,6 @@ def _of_a_person(event: Event) -> Step | None:
             title = f"Settled as {'done' if data['done'] else 'not done'} by {data['by']}"
             return Step(event, "person", title, f"call {data['call']}")
     return None
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds // 1:.0f} s"
 
 
 def _message(data: dict[str, Any]) -> str:

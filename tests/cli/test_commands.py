@@ -101,7 +101,7 @@ def test_an_unknown_outcome_is_settled_with_the_commands_that_it_offers():
     Path("bug").touch()
     done, _, resume = offered(dalsegno("run flow.py:main -i text=hi --run-id r", expect=1))
     verbose = dalsegno("show r --verbose").stdout
-    assert ("in send" in verbose, "hunter2" in verbose) == (True, False)
+    assert ("in send" in verbose, "hunter2" in verbose, "ladder.py" in verbose) == (True, False, False)
     dalsegno("rollback flow.py:main r", expect=1)
     dalsegno(f"{done} --result 'by hand'")
     assert dalsegno(resume).stdout == "by hand\n"

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
+from dalsegno.amounts import counted
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.looking import age
-from dalsegno.cli.terminal import counted, print_json, say
+from dalsegno.cli.terminal import print_json, say
 from dalsegno.errors import ReviewClosedError, ValidationError
 from dalsegno.outputs import Action, EnsembleOutput
 from dalsegno.runs import Runs

@@ -10,8 +10,9 @@ from typing import IO, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dalsegno.amounts import counted, spent
 from dalsegno.cli.endings import exit_code
-from dalsegno.cli.terminal import console, counted, preview, spent, stdout_reserved, styled
+from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
 from dalsegno.engine.batch import RunIds, checked_inputs
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError

@@ -9,7 +9,8 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from dalsegno.cli.terminal import counted, preview, spent, standing, styled
+from dalsegno.amounts import counted, spent
+from dalsegno.cli.terminal import preview, standing, styled
 from dalsegno.journal.locations import printable
 from dalsegno.journal.state import as_text
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status

@@ -2,7 +2,8 @@
 
 from rich.text import Text
 
-from dalsegno.cli.terminal import preview, styled, tokens_and_cost
+from dalsegno.amounts import tokens_and_cost
+from dalsegno.cli.terminal import preview, styled
 from dalsegno.timeline import Step, Tone
 
 STYLES: dict[Tone, str] = {"good": "green", "warn": "yellow", "bad": "red", "person": "cyan", "plain": "dim"}

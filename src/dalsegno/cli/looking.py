@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from dalsegno.amounts import counted, spent
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands, print_ending
 from dalsegno.cli.targets import pairs
-from dalsegno.cli.terminal import console, counted, preview, print_json, say, spent, standing, styled
+from dalsegno.cli.terminal import console, preview, print_json, say, standing, styled
 from dalsegno.cli.tree import run_tree
 from dalsegno.errors import ValidationError
 from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status

@@ -11,13 +11,14 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from dalsegno.amounts import counted
 from dalsegno.cli import options
 from dalsegno.cli.each import run_each
 from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import Progress
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
 from dalsegno.cli.targets import load, pairs
-from dalsegno.cli.terminal import console, counted, print_json, say, stdout_reserved, styled
+from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError

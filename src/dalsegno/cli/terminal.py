@@ -11,7 +11,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from dalsegno.outputs import EnsembleOutput, RunSummary, Usage
+from dalsegno.outputs import EnsembleOutput, RunSummary
 
 # Control characters but tab and newline, the overrides of writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -71,19 +71,3 @@ def standing(run: EnsembleOutput | RunSummary) -> Text:
         if holds:
             text.append(f", {label}", "yellow")
     return text
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def tokens_and_cost(usage: Usage) -> str:
-    tokens = "tokens unknown"
-    if usage.total_tokens is not None:
-        tokens = f"{usage.input_tokens:,} in + {usage.output_tokens:,} out"
-    return f"{tokens}, {'cost unknown' if usage.cost is None else f'${usage.cost:.4f}'}"
-
-
-def spent(usage: Usage) -> str:
-    calls = counted(usage.model_calls, "model call")
-    return f"{calls}, {tokens_and_cost(usage)}" if usage.model_calls else "no model calls"

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rich.text import Text
 from rich.tree import Tree
 
+from dalsegno.amounts import spent
 from dalsegno.cli.lines import STYLES, line
-from dalsegno.cli.terminal import preview, spent, standing, styled
+from dalsegno.cli.terminal import preview, standing, styled
 from dalsegno.journal.state import as_text
 from dalsegno.outputs import EnsembleOutput, Event
 from dalsegno.timeline import Chapter, Step, chapters

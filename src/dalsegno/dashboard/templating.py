@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+import dalsegno.amounts as amounts
 from dalsegno.dashboard import wording
 from dalsegno.recovery.clock import current_clock
 
@@ -41,7 +42,7 @@ def _time(moment: datetime, text: str) -> Markup:
 
 def _ago(moment: datetime) -> Markup:
     age = -_seconds_until(moment)
-    return _time(moment, "just now" if age < 10 else f"{wording.length(age)} ago")
+    return _time(moment, "just now" if age < 10 else f"{amounts.length(age)} ago")
 
 
 _templates = Environment(
@@ -52,7 +53,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals["wording"] = wording
+_templates.globals.update(amounts=amounts, wording=wording)
 _templates.filters |= {
     "run_url": run_url,
     "pretty": _pretty,

@@ -6,6 +6,7 @@ import json
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from dalsegno.failures.carried import carried_reply
 from dalsegno.failures.failure import Category, Failure, Kind
@@ -24,6 +25,7 @@ _LOCAL_FAULTS = (
     (ValueError, Kind.BAD_REQUEST),
 )
 _MAX_DEPTH = 12  # chains can be cycles
+_PLUMBING = str(Path("dalsegno", "recovery", "threads.py"))
 _MAX_TRACEBACK_LENGTH = 20_000
 
 
@@ -122,7 +124,11 @@ def _described(exception: BaseException) -> str:
 
 def _printed(exception: BaseException) -> str | None:
     try:
-        text = redact("".join(traceback.format_exception(exception)))
+        printed = traceback.TracebackException.from_exception(exception)
+        # What led up to a user's function is our plumbing, and says nothing about its fault.
+        ours = [n for n, frame in enumerate(printed.stack[:-1]) if frame.filename.endswith(_PLUMBING)]
+        del printed.stack[: ours[-1] + 1 if ours else 0]
+        text = redact("".join(printed.format()))
     except Exception:
         return None
     half = _MAX_TRACEBACK_LENGTH // 2

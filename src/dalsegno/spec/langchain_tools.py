@@ -38,8 +38,7 @@ def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
         except pydantic.ValidationError as error:
             hidden = [(name,) for name in _injected(tool)]
             if faults := [fault for fault in error.errors() if fault["loc"][:1] not in hidden]:
-                said = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults[:10])
-                raise Misfit("; ".join(each.removeprefix(": ") for each in said)) from None
+                raise Misfit.listing(faults) from None
         except Exception as error:  # a user's validator may raise anything
             raise Misfit.of(error) from None
 

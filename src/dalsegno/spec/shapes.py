@@ -10,6 +10,7 @@ from typing import Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ErrorDetails
 
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.data import excess
@@ -35,11 +36,12 @@ class Misfit(Exception):
     def of(cls, error: Exception) -> "Misfit":
         if not isinstance(error, pydantic.ValidationError):
             return cls(f"{type(error).__name__}: {error}")
-        faults = [
-            f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
-            for fault in error.errors(include_url=False, include_input=False)[:10]
-        ]
-        return cls("; ".join(faults))
+        return cls.listing(error.errors(include_url=False, include_input=False))
+
+    @classmethod
+    def listing(cls, faults: list[ErrorDetails]) -> "Misfit":
+        said = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults[:10])
+        return cls("; ".join(each.removeprefix(": ") for each in said))
 
 
 class Shape:
