@@ -1,6 +1,8 @@
 import asyncio
 import itertools
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -125,3 +127,14 @@ def test_leaving_early_lets_side_effects_under_way_finish():
         next(outputs)
     assert [output.is_complete for output in solo(pay).map(items(0, 1, 2))] == [True] * 3
     assert paid == [0, 1, 2]
+
+
+def test_a_program_that_leaves_a_map_unfinished_still_exits():
+    program = """if True:
+        import sys
+        from dalsegno import Ensemble, Task
+        outputs = Ensemble([Task("a", handler=sys.getdefaultencoding)]).map([{}] * 50)
+        print(next(outputs).raw)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("utf-8\n", "")

@@ -6,6 +6,7 @@ Every thread here is a daemon, so code that hangs in one never keeps the process
 import asyncio
 import contextvars
 import inspect
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -187,4 +188,5 @@ def iterate_sync(source: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         except StopAsyncIteration:
             return
         finally:
-            portal.call(source.aclose)
+            if not sys.is_finalizing():  # by then the loop's thread is frozen, and would never answer
+                portal.call(source.aclose)
