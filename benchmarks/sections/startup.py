@@ -26,7 +26,7 @@ async def trial(entrant: Entrant, runs: int) -> None:
 
 
 def report(rig: Rig) -> Iterator[Target]:
-    rounds = rig.size(3, quick=1)
+    rounds = rig.size(5, quick=1)
     print_heading(
         "Starting up",
         f"CPU of a whole process, the interpreter included. The median of {rounds}. "

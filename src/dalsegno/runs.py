@@ -10,8 +10,6 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, TypeVar
 
-from pydantic_core import to_jsonable_python
-
 from dalsegno.errors import (
     ReviewClosedError,
     RunBusyError,
@@ -178,6 +176,8 @@ class Runs:
             retry: It did not, so it is to be made again.
             call_id: Which call, if there are several.
         """
+        from pydantic_core import to_jsonable_python
+
         if bool(done) == bool(retry) or (retry and result is not None):
             raise ValidationError(
                 "Settle a call either as done, with a result if you have one, or to be retried."

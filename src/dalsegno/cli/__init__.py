@@ -1,5 +1,6 @@
 """The `dalsegno` command. Each subcommand is a thin call to the Python API."""
 
+import gc
 import signal
 import sys
 from asyncio import CancelledError
@@ -88,4 +89,8 @@ def build_app(wanted: str | None = None) -> Typer:
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="dalsegno")
+    gc.disable()  # imports make little garbage, and looking for it is a tenth of a short command
+    app = build_app(sys.argv[1] if len(sys.argv) > 1 else None)
+    gc.freeze()
+    gc.enable()
+    app(prog_name="dalsegno")

@@ -64,7 +64,7 @@ class Journal:
 
     async def write_unowned(self, plan: Plan) -> None:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
-        if await in_thread(self.is_owned):
+        if self.state.owner is not None and await in_thread(self.is_owned):
             raise busy(self.state)
         departed = self.state.owner
 

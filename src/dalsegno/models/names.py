@@ -4,8 +4,6 @@ from dalsegno.errors import ValidationError
 from dalsegno.models.adapter import Adapter
 from dalsegno.models.anthropic import AnthropicModel
 from dalsegno.models.base import Model
-from dalsegno.models.langchain import LangChainModel
-from dalsegno.models.langchain_clients import is_chat_model
 from dalsegno.models.openai import OpenAIModel
 
 _ADAPTERS: dict[str, type[Adapter]] = {"openai": OpenAIModel, "anthropic": AnthropicModel}
@@ -15,9 +13,12 @@ def resolve_model(model: object) -> Model:
     """The model that "openai:NAME" or "anthropic:NAME", or a LangChain chat model, stands for."""
     if isinstance(model, Model):
         return model
-    if is_chat_model(model):
-        return LangChainModel(model)
     if not isinstance(model, str):
+        from dalsegno.models.langchain import LangChainModel
+        from dalsegno.models.langchain_clients import is_chat_model
+
+        if is_chat_model(model):
+            return LangChainModel(model)
         raise ValidationError(
             'A model is "openai:NAME", "anthropic:NAME", a LangChain chat model or a dalsegno.models.Model, '
             f"not {type(model).__name__}."

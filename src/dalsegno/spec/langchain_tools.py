@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-import pydantic
-
 from dalsegno.errors import ValidationError
 from dalsegno.failures.lineage import names
 from dalsegno.spec.foreign import ForeignFunction
@@ -25,6 +23,8 @@ def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
 
 def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
     """Raise `Misfit` if the tool's own validation would turn these away, before its function runs."""
+    import pydantic
+
     schema = tool.args_schema if isinstance(tool.args_schema, dict) else tool.get_input_schema()
     if isinstance(schema, dict):
         if missing := [name for name in schema.get("required", ()) if name not in arguments]:

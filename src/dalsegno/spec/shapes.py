@@ -1,4 +1,7 @@
-"""Typed values to JSON data and back, and typed values out of a model's text."""
+"""Typed values to JSON data and back, and typed values out of a model's text.
+
+pydantic is imported where it is first used, since it costs a third of importing dalsegno.
+"""
 
 import json
 import re
@@ -6,27 +9,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
-
-import pydantic
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails
+from typing import TYPE_CHECKING, Any
 
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.data import excess
 from dalsegno.spec.scopes import Scope, types_around
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 _FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?![ \t]*+```).*+\n)*+)[ \t]*+```", re.MULTILINE)
 _OPENING = re.compile(r"[\[{]")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets, within a sentence
 _MAX_CANDIDATES = 50
-_KEEP_NAN = pydantic.ConfigDict(ser_json_inf_nan="constants")
-
-
-class _Lenient(GenerateJsonSchema):
-    def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> dict[str, Any]:
-        return {}
 
 
 class Misfit(Exception):
@@ -34,12 +30,14 @@ class Misfit(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "Misfit":
+        import pydantic
+
         if not isinstance(error, pydantic.ValidationError):
             return cls(f"{type(error).__name__}: {error}")
         return cls.listing(error.errors(include_url=False, include_input=False))
 
     @classmethod
-    def listing(cls, faults: list[ErrorDetails]) -> "Misfit":
+    def listing(cls, faults: list["ErrorDetails"]) -> "Misfit":
         said = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults[:10])
         return cls("; ".join(each.removeprefix(": ") for each in said))
 
@@ -48,18 +46,26 @@ class Shape:
     """A type that pydantic validates. Every method that takes a value raises `Misfit`."""
 
     def __init__(self, annotation: Any, scope: Scope | None = None) -> None:
+        import pydantic
+
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
         self._annotation = annotation
         self._adapter: pydantic.TypeAdapter[Any]
         try:
-            self._adapter = pydantic.TypeAdapter(annotation, config=_KEEP_NAN)
+            self._adapter = pydantic.TypeAdapter(annotation, config={"ser_json_inf_nan": "constants"})
         except pydantic.PydanticUserError:  # it has a configuration of its own
             self._adapter = pydantic.TypeAdapter(annotation)
         self._adapter.rebuild(_types_namespace={**(scope or {}), **types_around(annotation)})
 
     def check_storable(self) -> None:
         """Raise if a value would come back from the journal as something else."""
-        schema = self._adapter.json_schema(schema_generator=_Lenient) if self._annotation is not Any else {}
+        from pydantic.json_schema import GenerateJsonSchema
+
+        class Lenient(GenerateJsonSchema):
+            def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> dict[str, Any]:
+                return {}
+
+        schema = self._adapter.json_schema(schema_generator=Lenient) if self._annotation is not Any else {}
         if '"writeOnly":true' in dumps(schema):
             raise TypeError("a secret in a result would be stored as asterisks; credentials belong in deps")
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import Parameter
-from typing import Annotated, Any
-
-import pydantic
-from pydantic.fields import FieldInfo
+from typing import TYPE_CHECKING, Annotated, Any
 
 from dalsegno.spec.context import Context
 from dalsegno.spec.scopes import Scope, definition_of
 from dalsegno.spec.shapes import Misfit, Shape
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class Signature:
         return schema
 
     @cached_property
-    def _model(self) -> type[pydantic.BaseModel]:
+    def _model(self) -> type["BaseModel"]:
+        import pydantic
+
         # Fields go by alias, since a parameter may have a name that pydantic keeps for itself.
         fields: dict[str, Any] = {
             f"field_{n}": (
@@ -100,6 +102,8 @@ class Signature:
 
     def bind(self, text: str) -> Arguments:
         """Check arguments that come as a JSON object. Raises `Misfit`."""
+        from pydantic.fields import FieldInfo
+
         try:
             model = self._model.model_validate_json(text.strip() or "{}")
             dump = partial(model.model_dump, mode="json", by_alias=True, warnings=False)
