@@ -21,7 +21,7 @@ from dalsegno import (
     tool,
 )
 from dalsegno.models import Finish, Reply
-from dalsegno.testing import ScriptedModel, call, truncated
+from dalsegno.testing import ScriptedModel, call, http, truncated
 
 BUSY = Failure("overloaded", "Busy.")
 OVERFLOW = Failure("context_overflow", "Too long.")
@@ -283,3 +283,13 @@ def test_cancellation_is_never_classified_and_the_run_resumes(during, clock):
     interrupted, resumed = asyncio.run(scenario())
     assert (interrupted.status, interrupted.exit_reason) == ("interrupted", None)
     assert (resumed.raw, len(resumed.failures)) == ("ok", int(during == "backoff"))
+
+
+@pytest.mark.parametrize(
+    ("message", "requests"), [("Your credit balance is too low.", 1), ("messages: roles must alternate", 3)]
+)
+def test_a_400_for_spent_credit_opens_the_breaker_and_a_400_for_a_bad_prompt_does_not(message, requests):
+    refusal = http(400, {"type": "error", "error": {"type": "invalid_request_error", "message": message}})
+    worker = agent(model=always(refusal), fallback_models=[always("spare")])
+    assert [solo(worker).run().raw for _ in range(3)] == ["spare"] * 3
+    assert len(worker.model.requests) == requests
