@@ -1,7 +1,6 @@
 """One call of a user's function: on the ladder, recorded, and never a side effect twice."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,8 +22,6 @@ from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.recovery.threads import call_within, run_sync
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
-
-STALL = 0.05  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +106,9 @@ class _EffectRung(_ToolRung):
             self._job.checkpoint()
             return [intent]
 
-        began = time.time()
         try:
             await owner.write(intend)
-            if time.time() - began > STALL:  # long enough, perhaps, to have been given up for dead
-                await owner.journal.refresh()
+            await owner.journal.refresh()  # a process that stalled in that write may have been replaced
         except asyncio.CancelledError:  # the write goes through, but we know that the tool never ran
             await owner.write(self._withdraw)
             raise
