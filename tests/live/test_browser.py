@@ -192,7 +192,7 @@ def test_the_token_is_in_no_address_but_the_first(page, served):
     page.goto(served.link)
     page.get_by_role("link", name="Send this?").click()
     assert len(requests) > 2
-    assert not any("token" in f"{each.url} {each.headers}" for each in requests[1:])
+    assert [each.url for each in requests if "token" in f"{each.url} {each.headers}"] == [served.link]
     page.go_back()
     assert page.url == f"{served.url}/"
 

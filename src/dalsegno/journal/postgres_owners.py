@@ -23,7 +23,8 @@ SILENT_AFTER = 5  # seconds
 _SPEAK_EVERY = 1.0
 _LINGER = 30.0  # how long the session is kept with no owner
 
-_STARTED = "extract(epoch FROM pg_postmaster_start_time())::bigint"
+# In microseconds, since a server can restart within a second.
+_STARTED = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint"
 _HOLDERS = """FROM pg_locks l WHERE l.locktype = 'advisory' AND l.objsubid = 1 AND l.granted
     AND (l.classid::bigint << 32 | l.objid::bigint) = %s"""
 _IS_ALIVE = f"""SELECT EXISTS (SELECT {_HOLDERS})
