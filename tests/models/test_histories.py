@@ -94,6 +94,13 @@ def test_reasoning_goes_back_only_to_the_model_that_made_it():
     assert sent("openai", *history, name="one")["messages"][2] == plain
 
 
+def test_reasoning_goes_back_under_the_name_that_vllm_and_ollama_give_it():
+    made = {"id": "a", "type": "function", "function": {"name": "search", "arguments": "{}"}}
+    with ScriptedServer(completion(reasoning="Hm", tool_calls=[made]), "Fine.") as server:
+        ask(server.openai(), "Go", *turn(ask(server.openai())))
+    assert server.requests[1].body["messages"][2]["reasoning"] == "Hm"
+
+
 def test_thinking_blocks_go_back_unchanged_and_in_place():
     content = [
         {"type": "thinking", "thinking": "", "signature": "abc"},

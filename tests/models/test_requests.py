@@ -87,6 +87,17 @@ def test_a_schema_that_would_change_its_meaning_is_not_sent(provider, output_typ
     assert schema_sent(provider, output_type) is None
 
 
+def test_a_schema_with_too_many_choices_is_not_sent(provider):
+    choices = Literal[tuple(range(600))]
+    assert schema_sent(provider, holding(choices))
+    assert schema_sent(provider, create_model("Route", start=choices, end=choices)) is None
+
+
+def test_a_fine_tuned_model_is_sent_no_string_format():
+    assert schema_sent("openai", Port, "ft:gpt-4.1:acme::1")
+    assert schema_sent("openai", holding(date), "ft:gpt-4.1:acme::1") is None
+
+
 def test_each_provider_has_its_own_limits():
     many_optional = create_model("Many", **{f"field{n}": (int, 0) for n in range(25)})
     for output_type in (holding(int, Field(ge=1)), many_optional):
@@ -129,7 +140,7 @@ def test_a_schema_joins_the_agents_own_output_config():
     ],
 )
 def test_a_public_address_has_its_dialect(url, name, max_tokens, has_schema_mode):
-    # No loopback server can have these addresses, so this one test looks inside.
+    # No loopback server can have these addresses, so this test looks inside.
     dialect = dialect_of(OpenAIModel.provider.connect(url, "key"), name)
     assert (dialect.max_tokens_field, bool(dialect.schema_mode)) == (max_tokens, has_schema_mode)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from dalsegno.models import transport
 from dalsegno.models.base import Model, Reply, Request
 from dalsegno.models.connection import Connection, Provider, is_url
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_number, listed_tariff
+from dalsegno.models.settings import extra_headers
 from dalsegno.outputs import Usage
 from dalsegno.recovery.clock import Duration, seconds
 
@@ -67,9 +68,7 @@ class Adapter(Model):
         if self._prepared is None:
             await asyncio.to_thread(self.prepare)
         connection = self._connection
-        settings = _flatten(request.settings)
-        headers = settings.pop("extra_headers", {})
-        sent = self._write(request, settings, connection)
+        sent, headers = self._write(request, connection), extra_headers(request.settings)
         response = await transport.post(connection, sent, headers=headers, timeout=self.timeout)
         body = transport.decode(response.content)
         try:
@@ -95,8 +94,8 @@ class Adapter(Model):
         return f"<{type(self).__name__} {self.model_id}{at}>"
 
     @abstractmethod
-    def _write(self, request: Request, settings: Json, connection: Connection) -> Json:
-        """The body of the request. `settings` is this call's own copy."""
+    def _write(self, request: Request, connection: Connection) -> Json:
+        """The body of the request."""
 
     @abstractmethod
     def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
@@ -141,13 +140,6 @@ def _problems(
             pass
         case _:
             yield f"price must be (input, output) in US dollars per million tokens, not {price!r}."
-
-
-def _flatten(settings: Mapping[str, Any]) -> Json:
-    """The settings that are set. `extra_body` is how SDK users are used to passing unlisted ones."""
-    merged = {**settings, **(settings.get("extra_body") or {})}
-    unsent = ("extra_body", "stream", "stream_options")
-    return {name: value for name, value in merged.items() if value is not None and name not in unsent}
 
 
 def as_object(value: object) -> Json:

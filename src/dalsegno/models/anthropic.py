@@ -15,16 +15,13 @@ from dalsegno.models.finishes import read_finish
 from dalsegno.models.history import portable, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
+from dalsegno.models.settings import SAMPLING, extra_headers, for_messages
 
 DEFAULT_MAX_TOKENS = 16_000
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _THINKING = ("thinking", "redacted_thinking")
 _NO_SCHEMA_MODEL = re.compile(r"claude-3|claude-(opus|sonnet)-4($|-[01]\b|[-@]2025)")
-_OPENAI_SETTINGS = (
-    *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs", "seed", "n"),
-    *("parallel_tool_calls", "reasoning_effort", "verbosity", "response_format", "store", "user"),
-)
 
 
 class AnthropicModel(Adapter):
@@ -48,8 +45,9 @@ class AnthropicModel(Adapter):
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     )
 
-    def _write(self, request: Request, settings: Json, connection: Connection) -> Json:
-        body: Json = _respell(settings) | {"model": self.model_id}
+    def _write(self, request: Request, connection: Connection) -> Json:
+        body = for_messages(request.settings, self._refused_settings(request))
+        body["model"] = self.model_id
         body.setdefault("max_tokens", self._default_max_tokens(body))
         if request.system.strip():
             body["system"] = request.system
@@ -98,6 +96,11 @@ class AnthropicModel(Adapter):
         for_an_hour = as_count(as_object(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
         return Tokens(fresh + read + written, output, read, written, min(for_an_hour, written))
 
+    def _refused_settings(self, request: Request) -> frozenset[str]:
+        """The API version that the SDK asks for has no sampling settings, even at their defaults."""
+        has_own_version = "anthropic-version" in map(str.lower, extra_headers(request.settings))
+        return SAMPLING if "claude" in self.model_id and not has_own_version else frozenset()
+
     def _default_max_tokens(self, settings: Json) -> int:
         room = 4096 if "claude-3" in self.model_id else DEFAULT_MAX_TOKENS
         return room + (as_count(as_object(settings.get("thinking")).get("budget_tokens")) or 0)
@@ -130,17 +133,6 @@ class _Prefix:
             self._hash.update(json.dumps(part, sort_keys=True, default=str).encode())
         self._pending.clear()
         return self._hash.hexdigest()[:16]
-
-
-def _respell(settings: Json) -> Json:
-    """An agent's settings go to its fallbacks too, so each adapter takes either format's spelling."""
-    spellings = {"max_completion_tokens": "max_tokens", "stop": "stop_sequences"}
-    body = {spellings.get(name, name): v for name, v in settings.items() if name not in _OPENAI_SETTINGS}
-    if isinstance(body.get("stop_sequences"), str):
-        body["stop_sequences"] = [body["stop_sequences"]]
-    if isinstance(choice := body.get("tool_choice"), str):
-        body["tool_choice"] = {"type": "any" if choice == "required" else choice}
-    return body
 
 
 def _tool(tool: ToolSchema) -> Json:

@@ -10,14 +10,20 @@ from functools import lru_cache
 
 from dalsegno.models.connection import Connection
 from dalsegno.models.schemas import BOUNDS, SchemaMode
+from dalsegno.models.settings import ANTHROPIC_ONLY
 
 _OPENAI_HOSTS = ("openai.com", "openai.azure.com", "cognitiveservices.azure.com")
+_STRICT_HOSTS = ("googleapis.com", "groq.com", "mistral.ai", "services.ai.azure.com")
 _SCHEMA_HOSTS = ("googleapis.com", "mistral.ai", "x.ai", "openrouter.ai", "fireworks.ai")
 
 _OPENAI_MODEL = re.compile(r"gpt-\d|o\d(-|$)")
 _OPENAI_REASONER = re.compile(r"gpt-([5-9]|\d\d(?!-turbo))|o\d(-|$)")
+# Astra, and Sol from 6.1, can't stop reasoning, so Chat Completions gives them no tools at all.
+_TOOLS_OR_REASONING = re.compile(r"gpt-5\.6|gpt-6-sol|gpt-6(\.\d+)?-(luna|terra)")
 _MISTRAL_MODEL = re.compile(r"(mi|magi|code|dev|mini)stral|[mp]ixtral")
 _NO_SCHEMA_MODEL = re.compile(r"deepseek|^gpt-3|^gpt-4(-|$)|^gpt-4o-2024-05|^o1-(mini|preview)|^chatgpt")
+
+_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,9 @@ class Dialect:
     """One server's rules.
 
     Attributes:
-        is_openai: OpenAI's own API, which refuses any field that it does not know.
+        refused_settings: Anthropic's settings, if the server refuses any field that it does not know.
+        returned_fields: The fields of a reply that go back with its turn.
+        tools_need_no_reasoning: The model reasons by default, and refuses tools unless it is told not to.
         lists_withheld_tools: Withheld tools are sent with `tool_choice="none"`. Elsewhere they are left
             out, because some servers ignore `tool_choice`.
         answers_tool_results: An assistant turn must stand between a tool result and a user turn.
@@ -33,7 +41,9 @@ class Dialect:
         needs_reasoning: Each assistant turn must have `reasoning_content`.
     """
 
-    is_openai: bool
+    refused_settings: frozenset[str]
+    returned_fields: tuple[str, ...]
+    tools_need_no_reasoning: bool
     max_tokens_field: str
     call_id: re.Pattern[str]
     schema_mode: SchemaMode | None
@@ -50,7 +60,10 @@ def dialect_of(connection: Connection, model: str) -> Dialect:
     is_openai = connection.is_at(*_OPENAI_HOSTS) and not is_mistral and "deepseek" not in model
     counts_reasoning = is_openai or _OPENAI_REASONER.match(model)
     return Dialect(
-        is_openai=is_openai,
+        refused_settings=ANTHROPIC_ONLY if is_openai or connection.is_at(*_STRICT_HOSTS) else frozenset(),
+        # vLLM and Ollama say `reasoning`. Some hosted servers send that field and won't take it back.
+        returned_fields=(*_RETURNED_FIELDS, "reasoning") if connection.is_self_hosted else _RETURNED_FIELDS,
+        tools_need_no_reasoning=bool(_TOOLS_OR_REASONING.match(model)),
         max_tokens_field="max_completion_tokens" if counts_reasoning else "max_tokens",
         call_id=re.compile(r"[a-zA-Z0-9]{9}" if is_mistral else _call_id_pattern(model)),
         schema_mode=_schema_mode(connection, model, is_openai),
@@ -71,8 +84,10 @@ def _schema_mode(connection: Connection, model: str, is_openai: bool) -> SchemaM
     # So an unknown provider is taken to have none.
     if _NO_SCHEMA_MODEL.search(model):
         return None
+    if model.startswith("ft:") and (is_openai or _OPENAI_MODEL.match(model, len("ft:"))):
+        return SchemaMode(with_tools=True, formats=())
     if is_openai or _OPENAI_MODEL.match(model):
-        return SchemaMode(with_tools=True, keywords=frozenset() if model.startswith("ft:") else BOUNDS)
+        return SchemaMode(with_tools=True, keywords=BOUNDS)
     if "claude" in model:
         return None
     if connection.is_self_hosted:

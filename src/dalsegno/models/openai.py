@@ -13,9 +13,8 @@ from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.history import portable, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
+from dalsegno.models.settings import for_chat
 
-_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
-_ANTHROPIC_SETTINGS = ("thinking", "top_k", "output_config", "cache_control")
 # What Google documents for a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -41,10 +40,10 @@ class OpenAIModel(Adapter):
         account_headers=("OpenAI-Organization", "OpenAI-Project"),
     )
 
-    def _write(self, request: Request, settings: Json, connection: Connection) -> Json:
+    def _write(self, request: Request, connection: Connection) -> Json:
         dialect = dialect_of(connection, self.model_id)
         history = portable(request.messages, valid_id=dialect.call_id, origin=self._origin(connection))
-        body = _respell(settings, dialect)
+        body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
         body |= {"model": self.model_id, "messages": list(_messages(request.system, history, dialect))}
         if request.tools:
             body["tools"] = [_tool(tool) for tool in request.tools]
@@ -53,6 +52,8 @@ class OpenAIModel(Adapter):
         else:
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
+        if "tools" in body and dialect.tools_need_no_reasoning:
+            body.setdefault("reasoning_effort", "none")
         if output := express(request.output_schema, dialect.schema_mode, has_tools="tools" in body):
             # Strict mode has no optional properties, and to require one would override its default.
             schema = {"name": "output", "schema": output.schema, "strict": output.all_required}
@@ -69,7 +70,7 @@ class OpenAIModel(Adapter):
         message = as_object(choice.get("message"))
         calls = [as_object(call) for call in _as_list(message.get("tool_calls"))]
         finish, detail = _finish(choice, message, has_calls=bool(calls))
-        kept = _to_return(message, calls)
+        kept = _to_return(message, calls, dialect_of(connection, self.model_id))
         return Reply(
             text=_parts(message.get("content"), "text"),
             tool_calls=with_distinct_ids(map(_read_call, calls)),
@@ -89,17 +90,6 @@ class OpenAIModel(Adapter):
         read = min(read, prompt)
         written = min(as_count(details.get("cache_write_tokens")) or 0, prompt - read)
         return Tokens(prompt, completion, read, written)
-
-
-def _respell(settings: Json, dialect: Dialect) -> Json:
-    """An agent's settings go to its fallbacks too, so each adapter takes either format's spelling."""
-    spellings = {
-        "max_tokens": dialect.max_tokens_field,
-        "max_completion_tokens": dialect.max_tokens_field,
-        "stop_sequences": "stop",
-    }
-    foreign = _ANTHROPIC_SETTINGS if dialect.is_openai else ()
-    return {spellings.get(name, name): value for name, value in settings.items() if name not in foreign}
 
 
 def _tool(tool: ToolSchema) -> Json:
@@ -161,10 +151,10 @@ def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, st
     return read_finish(reason, has_calls=has_calls)
 
 
-def _to_return(message: Json, calls: list[Json]) -> Json:
+def _to_return(message: Json, calls: list[Json], dialect: Dialect) -> Json:
     """What the provider needs back with this turn."""
     kept: Json = {}
-    if fields := {name: message[name] for name in _RETURNED_FIELDS if message.get(name) is not None}:
+    if fields := {name: message[name] for name in dialect.returned_fields if message.get(name) is not None}:
         kept["message"] = fields
     if any(extras := [call.get("extra_content") for call in calls]):
         kept["calls"] = extras

@@ -11,6 +11,7 @@ _NOTES = frozenset({"title", "default", "examples", "deprecated", "readOnly", "$
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _MAX_DEPTH = 10
 _MAX_NODES = 1_000
+_MAX_CHOICES = 1_000  # OpenAI's limit on the values of all enums together
 
 BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"})
 
@@ -21,13 +22,15 @@ class SchemaMode:
 
     Attributes:
         with_tools: Whether the model can still call tools while the mode is on.
-        keywords: The constraints that it takes, beyond types, enums and common string formats.
+        keywords: The constraints that it takes, beyond types, enums and `formats`.
+        formats: The string formats that it takes.
         max_optional: How many properties may be left out of `required`, in all.
         max_unions: How many values may have several types, in all.
     """
 
     with_tools: bool = False
     keywords: frozenset[str] = frozenset()
+    formats: tuple[str, ...] = _FORMATS
     max_optional: float = math.inf
     max_unions: float = math.inf
 
@@ -47,7 +50,7 @@ def express(schema: dict[str, Any] | None, mode: SchemaMode | None, *, has_tools
         result = rewriter.rewrite({key: value for key, value in schema.items() if key != "$defs"}, depth=0)
     except _InexpressibleError:
         return None
-    if result.get("type") != "object":
+    if result.get("type") != "object" or rewriter.choices > _MAX_CHOICES:
         return None
     if rewriter.optional > mode.max_optional or rewriter.unions > mode.max_unions:
         return None
@@ -63,6 +66,7 @@ class _Rewriter:
     definitions: dict[str, Any]
     mode: SchemaMode
     nodes: int = 0
+    choices: int = 0
     optional: int = 0
     unions: int = 0
 
@@ -72,6 +76,7 @@ class _Rewriter:
             raise _InexpressibleError  # recursion ends here too
         node = self._dereference(node)
         result = {key: self._value(key, value, depth) for key, value in node.items() if key not in _NOTES}
+        self.choices += len(result.get("enum", ()))
         self.unions += "anyOf" in result or isinstance(result.get("type"), list)
         if "anyOf" in result:
             return result
@@ -99,7 +104,7 @@ class _Rewriter:
                 return [self.rewrite(child, depth + 1) for child in value]
             case "additionalProperties" if value is False:
                 return value
-            case "format" if value in _FORMATS:
+            case "format" if value in self.mode.formats:
                 return value
             case _ if key in _STRUCTURE or key in self.mode.keywords:
                 return value
