@@ -121,7 +121,8 @@ def test_each_preparation_reads_the_environment(provider, monkeypatch):
 def test_another_address_gets_nothing_from_the_environment(provider, monkeypatch):
     for name in ("API_KEY", "AUTH_TOKEN", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"{provider.upper()}_{name}", "private")
-    monkeypatch.setenv(f"{provider.upper()}_CUSTOM_HEADERS", "X-Gateway: private\nauthorization: private")
+    headers = "X-Gateway: private\nauthorization: private\nanthropic-workspace-id: private"
+    monkeypatch.setenv(f"{provider.upper()}_CUSTOM_HEADERS", headers)
     with ScriptedServer("Hi", "Hi") as server:
         ask(getattr(server, provider)(api_key=None))
         ask(getattr(server, provider)(api_key="its-own-key"))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import json
 import ssl
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Hashable, Mapping
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -46,7 +46,6 @@ async def post(
     pool = await _pool_for(connection)
     options = {
         "headers": {
-            **dict.fromkeys(connection.withheld_headers, sdk.omit),
             "Content-Type": "application/json",
             "Authorization": f"Bearer {connection.key}" if connection.key else sdk.omit,
             **headers,
@@ -127,10 +126,10 @@ class _Pool:
 
 
 class _LoopClients:
-    """The clients of one loop, by provider and address."""
+    """The clients of one loop, by provider, address and withheld headers."""
 
     def __init__(self) -> None:
-        self.pools: dict[tuple[str, str], _Pool] = {}
+        self.pools: dict[Hashable, _Pool] = {}
         self.lifetime = self._live()
 
     async def _live(self) -> AsyncGenerator[None]:
@@ -156,7 +155,7 @@ async def _pool_for(connection: Connection) -> _Pool:
         _by_loop[loop] = _LoopClients()
         await anext(_by_loop[loop].lifetime)
     pools = _by_loop[loop].pools
-    key = connection.provider.id, connection.url
+    key = connection.provider.id, connection.url, connection.withheld_headers
     if key not in pools:
         pools[key] = _Pool(connection)
     return pools[key]
@@ -176,6 +175,8 @@ def _new_client(connection: Connection) -> Any:
     return getattr(sdk, connection.provider.client_class)(
         api_key="per-request",  # without one, the SDK goes looking for credentials
         base_url=connection.parts._replace(query="").geturl(),
+        # Here and not with each request, where the anthropic SDK won't omit a workspace or a user profile.
+        default_headers=dict.fromkeys(connection.withheld_headers, sdk.omit),
         default_query=dict(parse_qsl(connection.parts.query)),
         max_retries=0,
         http_client=http_client,
