@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from dalsegno.outputs import Usage
 from dalsegno.recovery.threads import in_thread
 
 if TYPE_CHECKING:
-    from langchain_core.messages import AIMessage, BaseMessage
+    from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 _MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
@@ -95,17 +95,24 @@ class LangChainModel(Model):
         counts = message.usage_metadata
         if not counts or not counts["input_tokens"]:
             return Usage(1, None, None, None)
-        cache = counts.get("input_token_details", {})
-        read, written = cache.get("cache_read") or 0, cache.get("cache_creation") or 0
-        tokens, tariff = (
-            Tokens(counts["input_tokens"], counts["output_tokens"], read, written),
-            self._tariff(),
-        )
+        tokens, tariff = _count(counts), self._tariff()
         return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
 
     def _tariff(self) -> Tariff | None:
         provider, _, model = self.name.partition(":")
         return listed_tariff(model, clients.address_of(self.chat_model), provider) if model else None
+
+
+def _count(counts: UsageMetadata) -> Tokens:
+    details: Mapping[str, Any] = counts.get("input_token_details", {})
+
+    def total(*endings: str) -> int:
+        return sum(count or 0 for name, count in details.items() if name.endswith(endings))
+
+    # ChatOpenAI puts the service tier before these names, and ChatAnthropic splits writes by lifetime.
+    written = total("_5m_input_tokens", "_1h_input_tokens") or total("cache_creation")
+    cached = total("cache_read"), written, total("_1h_input_tokens")
+    return Tokens(counts["input_tokens"], counts["output_tokens"], *cached)
 
 
 def _is_async_only(model: object) -> bool:
