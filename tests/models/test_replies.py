@@ -14,7 +14,10 @@ ENDINGS = {
         *(None, "", "OTHER", "a_new_reason", 7),
     ],
     Finish.FILTERED: ["content_filter", "refusal", "SAFETY", "content_filter: RECITATION"],
-    Finish.MALFORMED: ["schema_enforcement_failed", "MALFORMED_FUNCTION_CALL", "tool_calls", "tool_use"],
+    Finish.MALFORMED: [
+        *("schema_enforcement_failed", "MALFORMED_FUNCTION_CALL", "malformed_tool_use"),
+        *("malformed_model_output", "tool_calls", "tool_use"),
+    ],
     Finish.OVERLOADED: ["error", "insufficient_system_resource"],
 }
 

@@ -8,12 +8,12 @@ from dalsegno.failures.failure import Failure, Kind
 
 _REASONS = {
     Kind.TRUNCATED: """length model_length max_tokens max_output_tokens model_context_window_exceeded
-        pause_turn""",
+        pause_turn server_timeout continuation max_messages reasoning_deadline_exceeded""",
     Kind.CONTENT_FILTER: """content_filter content_filtered refusal guardrail_intervened safety recitation
         language blocklist prohibited_content spii model_armor escalation image_safety image_recitation
         image_prohibited_content sensitive""",
     Kind.MALFORMED_OUTPUT: """schema_enforcement_failed malformed_function_call malformed_response
-        unexpected_tool_call function_call_filter""",
+        malformed_model_output malformed_tool_use unexpected_tool_call function_call_filter""",
     Kind.OVERLOADED: "error network_error abort insufficient_system_resource",
     Kind.BAD_REQUEST: "missing_thought_signature",
     Kind.AUTH: "pup_limited_disabled",
