@@ -122,6 +122,12 @@ def with_genai(url, timeout):
         client.models.generate_content(model="m", contents="Hello")
 
 
+def with_genai_interactions(url, timeout):
+    options = {"base_url": url, "timeout": int(timeout * 1_000), "retry_options": {"attempts": 1}}
+    with genai.Client(api_key=KEY, vertexai=False, http_options=options) as client:
+        client.interactions.create(model="m", input="Hello")
+
+
 def with_botocore(url, timeout):
     config = botocore.config.Config(read_timeout=timeout, retries={"total_max_attempts": 1})
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": KEY}

@@ -36,9 +36,10 @@ def carried_reply(exception: BaseException) -> Carried | None:
         return _reply(attribute(exception, "status"), headers, attribute(exception, "message"))
     if "urllib3.ResponseError" in lineage and (gave_up := re.search(r"many (\d{3}) ", words(exception))):
         return Carried(int(gave_up[1]), None, words(exception))
-    if "google.APIError" in lineage or "google.GoogleAPICallError" in lineage:
-        body = attribute(exception, "details") or attribute(exception, "message")
-        return _reply(attribute(exception, "code"), headers, body)
+    # google-genai has two classes named APIError. The one of its Interactions API has a `status_code`.
+    is_google = "google.APIError" in lineage or "google.GoogleAPICallError" in lineage
+    if is_google and (code := attribute(exception, "code")):
+        return _reply(code, headers, attribute(exception, "details") or attribute(exception, "message"))
     status = attribute(exception, "status_code") or attribute(response, "status_code")
     if status is None and "openai.APIError" in lineage and (event := attribute(exception, "body")):
         return Carried(200, None, {"error": event})

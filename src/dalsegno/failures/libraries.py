@@ -46,7 +46,7 @@ _CLASSES = {
     Kind.MALFORMED_OUTPUT: """
         openai.APIResponseValidationError anthropic.APIResponseValidationError google.UnknownApiResponseError
         httpx.DecodingError requests.ContentDecodingError urllib3.DecodeError aiohttp.ContentTypeError
-        geopy.GeocoderParseError langchain_core.OutputParserException""",
+        google.APIResponseValidationError geopy.GeocoderParseError langchain_core.OutputParserException""",
     Kind.TRUNCATED: "openai.LengthFinishReasonError",
 }
 
@@ -56,9 +56,9 @@ _VAGUE_CLASSES = {
         openai.APIConnectionError anthropic.APIConnectionError google.TransportError httpx.TransportError
         requests.ConnectionError urllib3.ProtocolError urllib3.MaxRetryError urllib3.SSLError
         urllib3.ProxyError urllib.URLError botocore.ConnectionError botocore.HTTPClientError
-        geopy.GeocoderUnavailable langchain_core.ModelConnectionError""",
+        google.APIConnectionError geopy.GeocoderUnavailable langchain_core.ModelConnectionError""",
     Kind.TIMEOUT: """
-        openai.APITimeoutError anthropic.APITimeoutError geopy.GeocoderTimedOut
+        openai.APITimeoutError anthropic.APITimeoutError google.APITimeoutError geopy.GeocoderTimedOut
         langchain_core.ModelTimeoutError""",
     Kind.OVERLOADED: "requests.RetryError openai.APIError",
     Kind.RATE_LIMIT: "geopy.GeocoderRateLimited",
