@@ -13,7 +13,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import classify_response, register_secret
 from dalsegno.models import transport
 from dalsegno.models.base import Model, Reply, Request
-from dalsegno.models.connection import Connection, Provider, is_url
+from dalsegno.models.connection import Connection, Provider, is_url, key_digest
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_number, listed_tariff
 from dalsegno.models.settings import extra_headers
 from dalsegno.outputs import Usage
@@ -83,7 +83,7 @@ class Adapter(Model):
     @property
     def endpoint(self) -> Hashable:
         connection = self._connection
-        return connection.url, self.model_id, connection.key_digest
+        return connection.url, self.model_id, key_digest(connection.key)
 
     @property
     def has_price(self) -> bool:

@@ -92,10 +92,6 @@ class Connection:
         """The host and port, with no credentials."""
         return self.parts.netloc.rpartition("@")[2]
 
-    @property
-    def key_digest(self) -> str:
-        return hashlib.sha256(self.key.encode(errors="replace")).hexdigest()[:16]
-
     @cached_property
     def is_loopback(self) -> bool:
         return self.host == "localhost" or bool(self._ip and self._ip.is_loopback)
@@ -119,6 +115,11 @@ class Connection:
             return ipaddress.ip_address(self.host)
         except ValueError:
             return None
+
+
+def key_digest(key: str) -> str:
+    """What tells keys apart in an endpoint, which may be printed."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
 
 
 def is_url(text: object) -> bool:

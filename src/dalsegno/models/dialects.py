@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dalsegno.models.connection import Connection
+from dalsegno.models.history import MISTRAL_ID, PLAIN_ID
 from dalsegno.models.schemas import BOUNDS, SchemaMode
 from dalsegno.models.settings import ANTHROPIC_ONLY
 
@@ -23,6 +24,7 @@ _TOOLS_OR_REASONING = re.compile(r"gpt-5\.6|gpt-6-sol|gpt-6(\.\d+)?-(luna|terra)
 _MISTRAL_MODEL = re.compile(r"(mi|magi|code|dev|mini)stral|[mp]ixtral")
 _NO_SCHEMA_MODEL = re.compile(r"deepseek|^gpt-3|^gpt-4(-|$)|^gpt-4o-2024-05|^o1-(mini|preview)|^chatgpt")
 
+_PRINTABLE_ID = re.compile(r"[!-~]{1,40}")
 _RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
 
 
@@ -65,7 +67,7 @@ def dialect_of(connection: Connection, model: str) -> Dialect:
         returned_fields=(*_RETURNED_FIELDS, "reasoning") if connection.is_self_hosted else _RETURNED_FIELDS,
         tools_need_no_reasoning=bool(_TOOLS_OR_REASONING.match(model)),
         max_tokens_field="max_completion_tokens" if counts_reasoning else "max_tokens",
-        call_id=re.compile(r"[a-zA-Z0-9]{9}" if is_mistral else _call_id_pattern(model)),
+        call_id=MISTRAL_ID if is_mistral else PLAIN_ID if "claude" in model else _PRINTABLE_ID,
         schema_mode=_schema_mode(connection, model, is_openai),
         lists_withheld_tools=is_openai or "claude" in model,
         answers_tool_results=is_mistral,
@@ -73,10 +75,6 @@ def dialect_of(connection: Connection, model: str) -> Dialect:
         needs_reasoning=connection.is_at("deepseek.com", "moonshot.ai", "moonshot.cn")
         or (model.startswith("deepseek") and connection.is_self_hosted),
     )
-
-
-def _call_id_pattern(model: str) -> str:
-    return r"[a-zA-Z0-9_-]{1,40}" if "claude" in model else r"[!-~]{1,40}"
 
 
 def _schema_mode(connection: Connection, model: str, is_openai: bool) -> SchemaMode | None:

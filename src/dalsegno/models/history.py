@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 from dalsegno.models.base import Message, ToolCall
 
 BLANK = "(empty)"
+PLAIN_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 _ANY_ID = re.compile(r".+")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,18 +11,16 @@ from pydantic_core import to_jsonable_python
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.models import langchain_clients as clients
-from dalsegno.models.base import Message, Model, Reply, Request, ToolSchema
-from dalsegno.models.history import portable
+from dalsegno.models.base import Message, Model, Reply, Request
+from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, portable
 from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
+from dalsegno.models.openai import function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
 from dalsegno.outputs import Usage
 from dalsegno.recovery.threads import in_thread
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata
-
-_CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
-_MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 class LangChainModel(Model):
@@ -40,7 +37,7 @@ class LangChainModel(Model):
         self._tariff()
 
     async def complete(self, request: Request) -> Reply:
-        valid_id = _MISTRAL_CALL_ID if "mistral" in self.name.lower() else _CALL_ID
+        valid_id = MISTRAL_ID if "mistral" in self.name.lower() else PLAIN_ID
         history = portable(request.messages, valid_id=valid_id, origin=self._origin)
         model, messages = self._bound(request), _messages(request.system, history)
         with naming_broken_replies():
@@ -72,7 +69,7 @@ class LangChainModel(Model):
         # Some providers refuse a history that mentions unlisted tools. The engine runs no withheld one.
         if tools := request.tools or request.withheld_tools:
             try:
-                model = model.bind_tools([_tool(each) for each in tools])
+                model = model.bind_tools([function_tool(each) for each in tools])
             except NotImplementedError:
                 raise Failure(Kind.BAD_REQUEST, "This LangChain model can't call tools.") from None
         return model.bind(**settings)
@@ -118,11 +115,6 @@ def _count(counts: UsageMetadata) -> Tokens:
 def _is_async_only(model: object) -> bool:
     """ChatOpenAI has no sync client when its key comes from an async function."""
     return getattr(model, "root_client", True) is None and bool(getattr(model, "root_async_client", None))
-
-
-def _tool(tool: ToolSchema) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
 
 
 def _messages(system: str, history: list[Message]) -> list[BaseMessage]:

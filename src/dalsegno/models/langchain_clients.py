@@ -5,7 +5,6 @@ LangChain has no common interface for these, so they are found by their shape.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, SecretStr
 
 from dalsegno.failures import register_secret
+from dalsegno.models.connection import key_digest
 
 _T = TypeVar("_T")
 
@@ -50,8 +50,8 @@ def address_of(model: object) -> str:
 def endpoint_of(model: object) -> Hashable | None:
     """Equal to the endpoint of dalsegno's own adapter for the same address, model and key."""
     for client in _sdk_clients(model):
-        digest = hashlib.sha256(str(getattr(client, "api_key", "")).encode(errors="replace")).hexdigest()
-        return address_of(model), name_of(model).partition(":")[2], digest[:16]
+        digest = key_digest(str(getattr(client, "api_key", "")))
+        return address_of(model), name_of(model).partition(":")[2], digest
     return None
 
 

@@ -46,9 +46,9 @@ class OpenAIModel(Adapter):
         body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
         body |= {"model": self.model_id, "messages": list(_messages(request.system, history, dialect))}
         if request.tools:
-            body["tools"] = [_tool(tool) for tool in request.tools]
+            body["tools"] = [function_tool(tool) for tool in request.tools]
         elif request.withheld_tools and dialect.lists_withheld_tools:
-            body |= {"tools": [_tool(tool) for tool in request.withheld_tools], "tool_choice": "none"}
+            body |= {"tools": [function_tool(tool) for tool in request.withheld_tools], "tool_choice": "none"}
         else:
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
@@ -92,7 +92,7 @@ class OpenAIModel(Adapter):
         return Tokens(prompt, completion, read, written)
 
 
-def _tool(tool: ToolSchema) -> Json:
+def function_tool(tool: ToolSchema) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
