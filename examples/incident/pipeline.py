@@ -1,6 +1,8 @@
 """Turn a folder of logs into an incident report. The logs beside this file are made up.
 
-MODEL=openai:gpt-5-mini dalsegno run examples/incident/pipeline.py -i audience=customers -i report=report.md
+    dalsegno run examples/incident/pipeline.py -i audience=customers -i report=report.md
+
+That needs OPENAI_API_KEY, or another model in MODEL. `make demo` runs it with no key.
 """
 
 import os

@@ -1,0 +1,28 @@
+"""The pages are whole: their links lead somewhere, and nothing is left out."""
+
+import re
+
+import pytest
+from docs.pages import PAGES, ROOT, text
+
+from dalsegno import errors
+from dalsegno.journal import facts
+
+
+@pytest.mark.parametrize("name", sorted(PAGES))
+def test_every_link_leads_somewhere(name):
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", text(name))
+    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = text("README.md")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_error_and_every_event_is_documented():
+    named = [name for name in vars(errors) if re.fullmatch(r"[A-Z]\w+Error", name)]
+    assert [name for name in named if f"`{name}`" not in text("errors.md")] == []
+    stored = [c for c in vars(facts).values() if isinstance(c, type) and issubclass(c, facts.Fact)]
+    types = [re.sub(r"(?<=.)([A-Z])", r"_\1", c.__name__).lower() for c in stored if not c.__subclasses__()]
+    assert [name for name in types if f"`{name}`" not in text("journal.md")] == []
