@@ -46,7 +46,7 @@ async def keep_http_errors(response: httpx2.Response) -> None:
     """A response hook. The SDK needs a 400 or a 404, and any answer to its probe, to find the protocol."""
     request, status = response.request, response.status_code
     is_probe = request.headers.get("mcp-method") == "server/discover"
-    if request.method == "POST" and not is_probe and (status in (401, 403, 429) or status >= 500):
+    if request.method == "POST" and not is_probe and status > 400 and status != 404:
         await response.aread()
         raise _HttpError(classify_response(status, response.headers, response.text))
 
@@ -93,6 +93,7 @@ def _of_connection(error: MCPError) -> Failure:
     cause = error.__cause__
     if isinstance(cause, _HttpError):
         return cause.failure
-    if isinstance(cause, httpx2.TransportError):
+    # A GET tries to resume the reply to a call that has arrived, so its refusal says nothing of that call.
+    if isinstance(cause, httpx2.TransportError) and cause.request.method == "POST":
         return classify(cause)
     return Failure(Kind.CONNECTION_LOST, "The server stopped, or closed the connection.")

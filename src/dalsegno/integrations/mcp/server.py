@@ -7,13 +7,14 @@ import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from jsonschema.validators import validator_for
 from mcp import Client, types
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from referencing import Registry
 
 from dalsegno.errors import ValidationError
@@ -153,7 +154,9 @@ class MCPServer:
                     session.end()
             else:
                 if not result.is_error:
-                    return _text(result) or result.structured_content or ""
+                    return _text(result) or (
+                        "" if result.structured_content is None else result.structured_content
+                    )
                 raise faults.of_result(_text(result))
             is_lost = isinstance(fault, Failure) and fault.kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
             if is_lost and isinstance(self._transport, Stdio):
@@ -167,7 +170,11 @@ class MCPServer:
                 await client.list_tools(cache_mode="bypass")
             except ConnectionClosedError:
                 raise Failure(Kind.CONNECTION, "The MCP server had stopped before the call.") from None
-        return await client.call_tool(name, arguments)
+        result = await client.call_tool(name, arguments)
+        if not result.is_error:
+            with suppress(MCPError):  # the tool has run, whether or not its schema can be fetched
+                await client.session.validate_tool_result(name, result)
+        return result
 
 
 class _Function(ForeignFunction):

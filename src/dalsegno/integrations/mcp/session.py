@@ -86,6 +86,7 @@ class Session:
         """After a call was given up: a server that answers nothing any more makes way for a fresh one."""
         try:
             async with asyncio.timeout(self._connect_timeout):
-                await client.list_tools(cache_mode="bypass")
-        except Exception:
+                with suppress(Exception):  # an error is an answer too, and other calls may be under way
+                    await client.list_tools(cache_mode="bypass")
+        except TimeoutError:
             self.end()

@@ -25,6 +25,9 @@ from dalsegno.recovery.threads import in_thread, spawn
 
 _LONGEST_LINE = 10_000
 
+# The SDK's check of a result can make a request, whose failure would pass for that of the call.
+_client = partial(Client, validate_tool_results=False)
+
 
 @dataclass(frozen=True, repr=False)
 class Stdio:
@@ -54,7 +57,7 @@ class Stdio:
         reader = spawn(partial(self._read_errors, source))
         try:
             with os.fdopen(sink, "w") as errors:
-                async with Client(stdio_client(parameters, errors)) as client:
+                async with _client(stdio_client(parameters, errors)) as client:
                     yield client
         finally:
             await in_thread(partial(wait, [reader], timeout=1))
@@ -85,6 +88,11 @@ class Http:
             event_hooks={"response": [keep_http_errors]},
             trust_env=urlsplit(self.url).hostname not in ("localhost", "127.0.0.1", "::1"),
         ) as http:
-            transport = streamable_http_client(self.url, http_client=http, keep_open_on_network_error=True)
-            async with Client(transport) as client:
+            transport = streamable_http_client(
+                self.url,
+                http_client=http,
+                keep_open_on_network_error=True,
+                max_sse_event_size=None,  # or a result over 1 MiB is lost, though not as JSON or over stdio
+            )
+            async with _client(transport) as client:
                 yield client

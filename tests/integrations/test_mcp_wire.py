@@ -1,0 +1,141 @@
+"""MCP over HTTP, against a scripted server that keeps sessions, as those before protocol 2026-07-28 do."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from real_processes import wait_until
+
+from dalsegno import Ensemble, OutcomeUnknownError, Task, ToolExecutionError
+from dalsegno.integrations.mcp import MCPServer
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+BOOK = {"name": "book", "inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
+BOOKED = {"content": [{"type": "text", "text": "Booked"}], "structuredContent": {}}
+
+
+class Exchange(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.heard.append(self.message["method"])
+        self.server.script.get(self.message["method"], lambda self: self.send(400))(self)
+
+    def send(self, status, body=""):
+        self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream" if status == 200 else "text/plain")
+        self.send_header("Mcp-Session-Id", "one")
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def answer(self, result):
+        self.send(
+            200, f"data: {json.dumps({'jsonrpc': '2.0', 'id': self.message['id'], 'result': result})}\n\n"
+        )
+
+    def log_message(self, *args):
+        pass
+
+
+class Office(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Exchange)
+        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "office", "version": "1"}}
+        self.heard = []
+        self.script = {
+            "initialize": lambda exchange: exchange.answer({"protocolVersion": "2025-11-25", **about}),
+            "notifications/initialized": lambda exchange: exchange.send(202),
+            "tools/list": lambda exchange: exchange.answer({"tools": [BOOK]}),
+            "tools/call": lambda exchange: exchange.answer(BOOKED),
+        }
+
+    def stop(self):
+        self.shutdown()
+        self.socket.close()
+
+
+@pytest.fixture
+def office():
+    office = Office()
+    threading.Thread(target=office.serve_forever, args=[0.01], daemon=True).start()
+    yield office
+    office.stop()
+
+
+@pytest.fixture
+def server(office):
+    with MCPServer(f"http://127.0.0.1:{office.server_port}/mcp") as server:
+        server.tools()
+        yield server
+
+
+def book(server, **options):
+    return Ensemble([Task("Book", handler=server.tool("book", **options))]).run()
+
+
+def test_a_stream_that_breaks_and_cannot_be_resumed_is_an_unknown_outcome(office, server):
+    def die_in_mid_call(exchange):
+        office.stop()
+        exchange.send(200, "id: 1\nretry: 1\ndata:\n\n")
+
+    office.script["tools/call"] = die_in_mid_call
+    with pytest.raises(OutcomeUnknownError, match="connection_lost"):
+        book(server)
+
+
+@pytest.mark.parametrize("status", [404, 429])
+def test_a_call_that_succeeded_is_not_repeated_when_its_schema_cannot_be_fetched(office, server, status):
+    server.close()  # the next session has yet to list the tools
+    office.script["tools/list"] = lambda exchange: exchange.send(status)
+
+    assert book(server).raw == "Booked"
+    assert office.heard.count("tools/call") == 1
+
+
+def test_a_result_that_misses_its_schema_is_no_success(office, server):
+    office.script["tools/call"] = lambda exchange: exchange.answer({"content": BOOKED["content"]})
+    with pytest.raises(OutcomeUnknownError, match="malformed_output"):
+        book(server)
+
+
+def test_a_result_of_several_megabytes_arrives(office, server):
+    result = {**BOOKED, "content": [{"type": "text", "text": "x" * 2_000_000}]}
+    office.script["tools/call"] = lambda exchange: exchange.answer(result)
+    assert len(book(server).raw) == 2_000_000
+
+
+def test_an_empty_structured_result_is_kept(office, server):
+    office.script["tools/call"] = lambda exchange: exchange.answer({**BOOKED, "content": []})
+    assert book(server).parsed == {}
+
+
+def test_a_call_that_is_too_large_is_a_refusal(office, server):
+    office.script["tools/call"] = lambda exchange: exchange.send(413, "Request body too large")
+    with pytest.raises(ToolExecutionError, match="too large") as caught:
+        book(server)
+    assert not caught.value.output.unsettled_calls
+
+
+def test_a_server_that_answers_the_probe_with_an_error_keeps_its_other_calls(office, server):
+    release, arrived = threading.Event(), threading.Event()
+    office.script["tools/call"] = lambda exchange: (arrived.set(), release.wait(20), exchange.answer(BOOKED))
+    office.script["tools/list"] = lambda exchange: exchange.send(429)
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(book, server)
+        arrived.wait(20)
+        with pytest.raises(OutcomeUnknownError):
+            book(server, timeout=0.05)
+        wait_until(lambda: office.heard.count("tools/list") == 2)
+        with pytest.raises(OutcomeUnknownError):  # by now the probe has had its answer
+            book(server, timeout=0.05)
+        release.set()
+
+        assert patient.result().raw == "Booked"
+
+
+def test_a_request_timeout_from_a_gateway_is_an_unknown_outcome(office, server):
+    office.script["tools/call"] = lambda exchange: exchange.send(408)
+    with pytest.raises(OutcomeUnknownError):
+        book(server)
