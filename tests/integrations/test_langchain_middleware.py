@@ -296,6 +296,25 @@ def test_a_tool_that_may_have_had_its_effect_is_never_run_again(ask, error):
     assert "hunter22" not in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.parametrize(
+    ("result", "options"),
+    [(Command(update={"messages": []}), {}), ("paid", {"response_format": "content_and_artifact"})],
+)
+def test_a_result_that_langchain_rejects_is_not_told_as_a_refusal(ask, result, options):
+    calls = []
+
+    @tool(**options)
+    def pay(amount: int):
+        """Pay."""
+        calls.append(amount)
+        return result
+
+    steps = call("pay", amount=5), call("pay", amount=5), "It failed."
+    with ScriptedServer(*steps) as server, pytest.raises(OutcomeUnknownError, match="rejected"):
+        ask(openai(server), [pay])
+    assert calls == [5]
+
+
 def test_a_hung_tool_has_an_unknown_outcome():
     @tool
     async def pay() -> str:

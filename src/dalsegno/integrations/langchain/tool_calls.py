@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from traceback import walk_tb
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
@@ -26,7 +28,7 @@ _VALIDATION_ERROR = "Error invoking tool "
 
 
 class _InvalidDataError(Exception):
-    """The tool ran, and failed to validate something of its own, such as a receipt."""
+    """The tool ran, and something of its own failed a validation: a receipt, say, or its result."""
 
 
 class _ToolRung(Rung[Any]):
@@ -39,7 +41,7 @@ class _ToolRung(Rung[Any]):
     async def attempt(self) -> Any:
         tool = self._request.tool
         request = self._request.override(tool=unhandled(tool)) if tool else self._request
-        with heeding_refusals(tool):
+        with heeding_refusals(tool), _doubting_rejected_results():
             result = await call_within(partial(self._handler, request), self._timeout)
         if not isinstance(result, ToolMessage) or result.status != "error":
             return result
@@ -87,6 +89,19 @@ async def answer_call(
         prompts.call_failed(failure), tool_call_id=call["id"], name=call["name"], status="error"
     )
     return labelled(told, failure=failure.kind.value, idempotent=idempotent)
+
+
+@contextmanager
+def _doubting_rejected_results() -> Iterator[None]:
+    """LangChain and LangGraph reject what a tool returned with a plain `ValueError`, as if it had refused."""
+    try:
+        yield
+    except ValueError as error:
+        places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
+        if places[-1] in ("BaseTool.run", "BaseTool.arun") or "ToolNode._normalize_tool_response" in places:
+            cause = Failure(Kind.MALFORMED_OUTPUT, f"LangChain rejected what the tool returned. {error}")
+            raise _InvalidDataError from cause
+        raise
 
 
 def _mistake(result: ToolMessage, kind: str, text: str) -> ToolMessage:
