@@ -66,6 +66,7 @@ def test_fifty_live_runs_share_five_connections(url):
 
 @pytest.mark.parametrize("lost", ["commit", "reply"])
 def test_a_write_that_was_not_acknowledged_is_recorded_once(url, lost):
+    sql(url, f"ALTER DATABASE {urlsplit(url).path[1:]} SET extra_float_digits = 0")  # which rounds times
     calls = []
     handlers = [lambda: calls.append("a"), lambda: calls.append("b")]
     undisturbed = pipeline(url, lambda: None, lambda: None).run()
@@ -132,6 +133,17 @@ def test_a_server_that_falls_silent_is_not_waited_for(url, monkeypatch):
         monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 2)
         with pytest.raises(StoreError, match="no reply"):
             runs.list()
+
+
+def test_a_reindex_does_not_leave_its_long_timeout_behind(url, monkeypatch):
+    pipeline(url, lambda: None).run()
+    monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 1)
+    with ThreadPoolExecutor() as pool, Wire(url) as wire:
+        store = PostgresStore(wire.url, patience=0)
+        store.reset_index()
+        wire.is_silent = True
+        with pytest.raises(StoreError, match="no reply"):
+            pool.submit(store.is_alive, "1 on elsewhere:1.1").result(10)
 
 
 def test_an_owner_whose_sessions_are_cut_takes_its_runs_back(url):

@@ -103,8 +103,12 @@ class PostgresStore(SQLStore):
         """The driver's errors pass, for `Link.persist` to judge."""
         if write and self._id is None:
             self._set_up()
-        with self._link.pool.connection() as session, session.transaction() if write else nullcontext():
-            yield _Portable(session)
+        with self._link.pool.connection() as session:
+            try:
+                with session.transaction() if write else nullcontext():
+                    yield _Portable(session)
+            finally:
+                session.extra_time = 0
 
     def _lock_tables(self, db: Connection) -> None:
         assert isinstance(db, _Portable)
@@ -172,12 +176,11 @@ class _Portable:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        session.reply_timeout = Session.reply_timeout
 
     def allow_minutes(self) -> None:
         """For work on every run at once."""
         self._session.execute("SET LOCAL statement_timeout = '10min'")
-        self._session.reply_timeout += 600
+        self._session.extra_time = 600
 
     def execute(self, statement: str, values: Sequence[Any], /) -> Cursor:
         return self._session.execute(statement.replace("?", "%s"), values)

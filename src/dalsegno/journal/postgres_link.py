@@ -35,6 +35,8 @@ _SESSION = f"""
     SET search_path = {SCHEMA};
     SET default_transaction_isolation = 'read committed';
     SET statement_timeout = '15s';
+    -- A write whose reply was lost is recognised by its rows, so their times must come back unrounded.
+    SET extra_float_digits = 3;
     -- A client that freezes in mid-write must not keep rows from the others.
     SET idle_in_transaction_session_timeout = '5s';
     -- A machine that vanishes gives up its runs.
@@ -51,9 +53,10 @@ logging.getLogger("psycopg").addHandler(logging.NullHandler())  # or its pool pr
 
 class Session(psycopg.Connection[tuple[Any, ...]]):
     reply_timeout = REPLY_TIMEOUT
+    extra_time = 0.0
 
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        began, limit = time.monotonic(), timeout or self.reply_timeout
+        began, limit = time.monotonic(), timeout or self.reply_timeout + self.extra_time
         try:
             return super().wait(gen, interval, limit)
         except Exception:
