@@ -4,19 +4,22 @@ import asyncio
 import os
 import random
 import signal
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from real_processes import PATIENCE
 from stores.servers import Postgres, TemporalServer, free_port, new_database, setting
 from temporalio.client import WorkflowExecutionStatus
-from workers import chores
+from workers import chores, tls
 from workers.crew import EACH_ONCE, Crew, until
 
-from dalsegno import Decision
-from dalsegno.workers.temporal import Temporal
+from dalsegno import Decision, Ensemble, Failure, Task
+from dalsegno.journal.postgres import PostgresStore
+from dalsegno.workers.temporal import Temporal, TemporalWorker
 
 pytestmark = pytest.mark.live
 
@@ -35,9 +38,31 @@ def address():
 
 
 @pytest.fixture
-def crew(tmp_path, address):
-    with new_database() as url, Crew(tmp_path, url, "--temporal", address) as crew:
+def url():
+    with new_database() as url:
+        yield url
+
+
+@pytest.fixture
+def crew(tmp_path, address, url):
+    with Crew(tmp_path, url, "--temporal", address) as crew:
         yield crew
+
+
+def greeter(store, name="greeter", handler=lambda: "Hello"):
+    return Ensemble([Task("Greet", name="greet", handler=handler)], name=name, store=store)
+
+
+@contextmanager
+def serving(ensemble, address, **options):
+    worker = TemporalWorker(ensemble, address, **options)
+    with ThreadPoolExecutor() as pool:
+        served = pool.submit(worker.run)
+        try:
+            yield worker
+        finally:
+            worker.stop()
+    served.result()
 
 
 def workflow(crew, address, run_id):
@@ -167,6 +192,71 @@ def test_an_api_key_turns_tls_on_and_is_not_printed(crew):
     submitted = crew.command("submit", chores.__file__, "-i", "order=r")
     assert "does not speak TLS" in submitted.stderr
     assert "key-of-the-namespace" not in submitted.stderr
+
+
+def test_a_fleet_works_over_mutual_tls_with_an_api_key_from_a_file(url, address, tmp_path, monkeypatch):
+    ensemble = greeter(url)
+    with tls.TlsFront(address, tmp_path) as front:
+        settings = {
+            "API_KEY": "XZ" * 8 + "\n",
+            "TLS_SERVER_NAME": tls.NAME,
+            "TLS_SERVER_CA_CERT_PATH": front.certificate,
+            "TLS_CLIENT_CERT_PATH": front.certificate,
+            "TLS_CLIENT_KEY_PATH": front.key,
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(f"TEMPORAL_{name}", str(value))
+        run_id = Temporal(front.address).submit(ensemble)
+        with serving(ensemble, front.address):
+            until(lambda: ensemble.runs.get(run_id).is_complete)
+
+    assert b"\xfc\xfd" * 8 in front.heard  # the key, in HTTP/2's Huffman code
+
+
+def test_a_certificate_that_is_not_trusted_is_explained(url, address, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_TLS", "true")
+    with tls.TlsFront(address, tmp_path) as front, pytest.raises(Failure) as caught:
+        Temporal(front.address).submit(greeter(url))
+    assert "failed: its certificate is not trusted (UnknownIssuer)" in str(caught.value)
+
+
+def test_the_longest_names_fit_temporals_ids(url, address):
+    ensemble = greeter(url, name="\N{ANCHOR}" * 200)
+    run_id = ensemble.submit(run_id="\N{ANCHOR}" * 200)
+    with serving(ensemble, address):
+        until(lambda: ensemble.runs.get(run_id).is_complete, patience=10)
+    assert ensemble.runs.get(run_id).raw == "Hello"
+
+
+def test_names_with_slashes_do_not_share_a_workflow(url, address):
+    Temporal(address).submit(greeter(url, name="a"), run_id="b/c")
+    ensemble = greeter(url, name="a/b")
+    Temporal(address).submit(ensemble, run_id="c")
+    with serving(ensemble, address):
+        until(lambda: ensemble.runs.get("c").is_complete, patience=10)
+    assert not ensemble.runs.get("b/c").is_complete
+
+
+def test_a_busy_worker_does_not_read_the_whole_backlog(url, address):
+    class Counting(PostgresStore):
+        def scan(self, *tags, **options):
+            reads = looks if "due" in tags else []
+            reads.append(0)
+            for entry in super().scan(*tags, **options):
+                reads[-1] += 1
+                yield entry
+
+    async def submit_all():
+        await asyncio.gather(*(ensemble.asubmit() for _ in range(250)))
+
+    looks, may_end = [], threading.Event()
+    ensemble = greeter(Counting(url), handler=lambda: may_end.wait(PATIENCE))
+    asyncio.run(submit_all())
+    with serving(ensemble, address, concurrency=1):
+        until(lambda: len(looks) > 2)
+        may_end.set()
+
+    assert 0 < max(looks) < 200
 
 
 def test_a_worker_outlives_temporal_and_still_stops_in_time(tmp_path):

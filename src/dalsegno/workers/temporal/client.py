@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 import os
 import re
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from dalsegno.journal.postgres import PostgresStore
 
 REPLY_TIMEOUT = 15.0
+
+_LONGEST_PART = 100  # bytes. Temporal's ids stop at 1,000 by default, and at 255 in its SQL schemas
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -69,7 +72,9 @@ class Temporal:
             problem = str(error).partition("\n")[0]  # the rest may quote the file, and so a key
             raise ValidationError(f"Temporal's settings can't be read: {problem}. Mend them.") from None
         self._settings["target_host"] = address
-        register_secret(self._settings.get("api_key"))
+        if key := self._settings.get("api_key"):
+            self._settings["api_key"] = key.strip()  # the SDK silently sends none if it ends in a newline
+            register_secret(key.strip())
 
     def submit(
         self,
@@ -123,7 +128,7 @@ class Temporal:
 
     async def queue(self, store: Store, pipeline: str) -> Queue:
         """Connect to the pipeline's task queue. Its name keeps two stores in one namespace apart."""
-        name = f"dalsegno/{await in_thread(shared(store).identify)}/{pipeline}"
+        name = f"dalsegno/{await in_thread(shared(store).identify)}/{_part(pipeline)}"
         return Queue(self, await self.connect(), name)
 
     async def connect(self) -> Client:
@@ -158,10 +163,19 @@ def _runtime(pid: int) -> Runtime:
     return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)
 
 
+def _part(name: str) -> str:
+    """The name as part of an id: a digest, if it is too long or could be read as two parts."""
+    if len(name.encode()) <= _LONGEST_PART and "/" not in name:
+        return name
+    return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
+
+
 def _plainly(error: str) -> str:
     """The SDK prints a chain of Rust errors, of which the last quoted message is the one that helps."""
     if "InvalidContentType" in error:
         return "it does not speak TLS, which an API key turns on unless $TEMPORAL_TLS is false"
+    if flaw := re.search(r"InvalidCertificate\((\w+)", error):
+        return f"its certificate is not trusted ({flaw[1]})"
     _, is_chain, last = error.rpartition('message: "')
     return last.partition('"')[0] if is_chain else error
 
@@ -184,7 +198,7 @@ class Queue:
             await self.client.start_workflow(
                 WORKFLOW,
                 run_id,
-                id=f"{self.name}/{run_id}",
+                id=f"{self.name}/{_part(run_id)}",
                 task_queue=self.name,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 start_signal=WAKE if wake else None,

@@ -18,6 +18,7 @@ LAST_REMINDER = 600.0
 CHECK_EVERY = 15.0
 
 _AT_ONCE = 32
+_LOOK_AHEAD = 100  # of the runs that are yet to be told, so that a poll costs the same with any backlog
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,24 @@ class Relay:
         if time.monotonic() >= self._check_at:  # so that the log tells of an outage on a quiet day too
             await self._queue.check()
             self._check_at = time.monotonic() + CHECK_EVERY
-        due = {(entry.run_id, entry.last): entry for entry in await in_thread(self._due)}
-        self._told = {run: told for run, told in self._told.items() if run in due}
-        now = time.monotonic()
-        untold = [e for run, e in due.items() if run not in self._told or self._told[run].again_at <= now]
+        untold = await in_thread(self._untold)
         chosen = [*filter(_has_begun, untold), *(e for e in untold if has_room and not _has_begun(e))]
         telling = map(self._tell, chosen[:_AT_ONCE])
         for fault in filter(None, await asyncio.gather(*telling, return_exceptions=True)):
             raise fault
 
-    def _due(self) -> list[IndexEntry]:
-        return [*Catalog(self._store).due(self._pipeline)]
+    def _untold(self) -> list[IndexEntry]:
+        """The oldest due runs that Temporal should hear of. Those that are not met again are forgotten."""
+        now, untold, met = time.monotonic(), [], {}
+        for entry in Catalog(self._store).due(self._pipeline):
+            if told := self._told.get(run := (entry.run_id, entry.last)):
+                met[run] = told
+            if not told or told.again_at <= now:
+                untold.append(entry)
+                if len(untold) == _LOOK_AHEAD:
+                    break
+        self._told = met
+        return untold
 
     async def _tell(self, entry: IndexEntry) -> None:
         await self._queue.start(entry.run_id, wake=_has_begun(entry))
