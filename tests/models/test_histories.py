@@ -172,3 +172,23 @@ def test_thinking_survives_the_journal_and_a_resume(tmp_path):
         assert ensemble.resume(caught.value.run_id).raw == "Done."
     openers = [said["content"][0]["type"] for said in server.requests[-1].body["messages"][1::2]]
     assert openers == ["thinking", "thinking"]
+
+
+@pytest.mark.parametrize(("provider", "name", "options"), ENDPOINTS)
+def test_a_request_is_the_same_whatever_was_sent_before_it(provider, name, options):
+    with ScriptedServer(respond=lambda request: "Fine.") as server, asyncio.Runner() as runner:
+        model = getattr(server, provider)(name)
+
+        @settings(max_examples=15)
+        @given(histories(), histories(), st.sampled_from(["Be brief.", "Be kind."]))
+        def check(history, other, system):
+            stops = [n for n, each in enumerate(history) if n and each.role != "tool"]
+            requests = [request(*history[:n], tools=(SEARCH,), settings=options) for n in stops]
+            requests += [request(*each, system=system, tools=(SEARCH,)) for each in (history, history, other)]
+            memo = {}
+            for each in requests:
+                runner.run(model.complete(each))
+                runner.run(model.complete(replace(each, memo=memo)))
+                assert server.requests[-1].body == server.requests[-2].body
+
+        check()

@@ -33,7 +33,8 @@ class AgentLoop:
     """One conversation. The messages are in the journal; the allowances are here, so a resume renews them."""
 
     def __init__(self, job: Job, player: Player, opening: str, scope: str = ROOT, depth: int = 0) -> None:
-        self._job, self._player, self._opening, self._scope, self._depth = job, player, opening, scope, depth
+        self._job, self._player, self._scope, self._depth = job, player, scope, depth
+        self._system, self._opening = prompts.system(job, player.agent), Message("user", opening)
         self._agent = player.agent
         self._recovery = player.agent.recovery or job.execution.recovery
         self._delegates = player.delegates if depth < MAX_DELEGATION_DEPTH else {}
@@ -45,6 +46,7 @@ class AgentLoop:
         self._repeats = 0
         self._refused: TaskExecutionError | None = None
         self._helpers: dict[str, AgentLoop] = {}
+        self._memo: dict[object, object] = {}
 
     @property
     def talk(self) -> Conversation:
@@ -84,12 +86,13 @@ class AgentLoop:
             raise self._stuck(f"the agent used its {self._turns} turns without giving an acceptable answer")
         output = self._job.step.output if self._scope == ROOT else None
         request = Request(
-            system=prompts.system(self._job, self._agent),
-            messages=(Message("user", self._opening), *self.talk.messages),
+            system=self._system,
+            messages=(self._opening, *self.talk.messages),
             tools=() if self.talk.repairing else self._tools,
             withheld_tools=self._tools if self.talk.repairing else (),
             output_schema=output.schema if output else None,
             settings=self._agent.settings,
+            memo=self._memo,
         )
         await take_turn(self._job, self._scope, self._agent, self._recovery, request)
         self._turns += 1

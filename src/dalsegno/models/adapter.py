@@ -16,6 +16,7 @@ from dalsegno.models.base import Model, Reply, Request
 from dalsegno.models.connection import Connection, Provider, is_url, key_digest
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_number, listed_tariff
 from dalsegno.models.settings import extra_headers
+from dalsegno.models.transcripts import Transcript
 from dalsegno.outputs import Usage
 from dalsegno.recovery.clock import Duration, seconds
 
@@ -68,8 +69,9 @@ class Adapter(Model):
         if self._prepared is None:
             await asyncio.to_thread(self.prepare)
         connection = self._connection
-        sent, headers = self._write(request, connection), extra_headers(request.settings)
-        response = await transport.post(connection, sent, headers=headers, timeout=self.timeout)
+        fields, sent = self._write(request, connection)
+        content, headers = transport.request_body(fields, sent.encoded), extra_headers(request.settings)
+        response = await transport.post(connection, content, headers=headers, timeout=self.timeout)
         body = transport.decode(response.content)
         try:
             if not isinstance(body, dict) or body.get("error"):
@@ -94,11 +96,11 @@ class Adapter(Model):
         return f"<{type(self).__name__} {self.model_id}{at}>"
 
     @abstractmethod
-    def _write(self, request: Request, connection: Connection) -> Json:
-        """The body of the request."""
+    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
+        """The body of the request: its other fields, and its `messages`."""
 
     @abstractmethod
-    def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
+    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
         """The reply in `body`, less its usage."""
 
     @abstractmethod

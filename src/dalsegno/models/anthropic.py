@@ -6,16 +6,18 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
 from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.finishes import read_finish
-from dalsegno.models.history import portable, with_distinct_ids
+from dalsegno.models.history import Mender, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
 from dalsegno.models.settings import SAMPLING, extra_headers, for_messages
+from dalsegno.models.transcripts import Transcript, transcript_of
 
 DEFAULT_MAX_TOKENS = 16_000
 
@@ -45,7 +47,7 @@ class AnthropicModel(Adapter):
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> Json:
+    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
         body = for_messages(request.settings, self._refused_settings(request))
         body["model"] = self.model_id
         body.setdefault("max_tokens", self._default_max_tokens(body))
@@ -57,16 +59,17 @@ class AnthropicModel(Adapter):
             body["tools"] = [_tool(tool) for tool in tools]
             if not request.tools:
                 body["tool_choice"] = {"type": "none"}
-        history = portable(request.messages, valid_id=_CALL_ID, origin=self._origin(connection))
-        body["messages"] = list(_turns(history, _Prefix(body)))
-        if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(body["messages"]):
+        head = body.get("system"), body.get("tools")
+        begin = partial(_SignedTranscript, Mender(_CALL_ID, self._origin(connection)), *head)
+        transcript = transcript_of(request, self, (connection, head), begin)
+        if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
             del body["thinking"]
         if output := express(request.output_schema, self._schema_mode(connection), has_tools=bool(tools)):
             mode = {"format": {"type": "json_schema", "schema": output.schema}}
             body["output_config"] = mode | as_object(body.get("output_config"))
-        return body
+        return body, transcript
 
-    def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
+    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
         content = body.get("content")
         if not isinstance(content, list) and not body.get("stop_reason"):
             raise NotAReplyError(body)
@@ -77,7 +80,8 @@ class AnthropicModel(Adapter):
             detail = f"{detail}: {why}"
         data = None
         if any(block.get("type") in _THINKING for block in blocks):
-            prefix = _Prefix(sent, *sent["messages"]).digest
+            assert isinstance(sent, _SignedTranscript)
+            prefix = sent.prefix.digest
             data = {"origin": self._origin(connection), "prefix": prefix, "layout": list(_layout(blocks))}
         return Reply(
             text="".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
@@ -113,6 +117,12 @@ class AnthropicModel(Adapter):
         return SchemaMode(with_tools=True, max_optional=24, max_unions=16)
 
 
+class _SignedTranscript(Transcript):
+    def __init__(self, mender: Mender, system: object, tools: object) -> None:
+        self.prefix = _Prefix(system, tools)
+        super().__init__(mender, partial(_turns, self.prefix))
+
+
 class _Prefix:
     """A running digest of the system prompt, the tools and the turns so far.
 
@@ -120,9 +130,9 @@ class _Prefix:
     changed: when a result was clipped, say, or a tool was edited before a resume.
     """
 
-    def __init__(self, body: Json, *turns: Json) -> None:
+    def __init__(self, system: object, tools: object) -> None:
         self._hash = hashlib.sha256()
-        self._pending: list[object] = [body.get("system"), json.dumps(body.get("tools"), default=str), *turns]
+        self._pending: list[object] = [system, json.dumps(tools, default=str)]
 
     def add(self, turn: Json) -> None:
         self._pending.append(turn)
@@ -139,7 +149,7 @@ def _tool(tool: ToolSchema) -> Json:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
-def _turns(history: list[Message], prefix: _Prefix) -> Iterator[Json]:
+def _turns(prefix: _Prefix, history: list[Message]) -> Iterator[Json]:
     """Alternating turns. Tool results, and any user text after them, make one user turn."""
     for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
         if is_assistant:

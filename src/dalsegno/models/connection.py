@@ -84,6 +84,10 @@ class Connection:
         return urlsplit(self.url)
 
     @property
+    def base_url(self) -> str:
+        return self.parts._replace(query="", fragment="").geturl().rstrip("/")
+
+    @property
     def host(self) -> str:
         return self.parts.hostname or ""
 

@@ -7,10 +7,9 @@ Prompt caches and signed thinking rely on that.
 import hashlib
 import json
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
 from typing import Any, NoReturn
 
@@ -24,41 +23,49 @@ _ANY_ID = re.compile(r".+")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-def portable(messages: Iterable[Message], *, valid_id: re.Pattern[str], origin: str) -> list[Message]:
-    """The history with no blank text, no two user turns in a row and only well-formed calls.
+class Mender:
+    """Gives one history no blank text, no two user turns in a row and only well-formed calls.
 
     Only the `provider_data` marked with `origin` is kept.
     """
-    history: list[Message] = []
-    used: set[str] = set()
-    renamed: dict[str, deque[str]] = defaultdict(deque)
-    for message in messages:
-        if not message.text.strip():
-            message = replace(message, text="" if message.tool_calls else BLANK)
-        if message.role == "assistant":
-            calls = tuple(
-                [_well_formed(call, _claim(call.id, valid_id, used)) for call in message.tool_calls]
-            )
-            renamed.clear()
-            if calls != message.tool_calls:
-                for old, new in zip(message.tool_calls, calls, strict=True):
-                    renamed[old.id].append(new.id)
-                message = replace(message, tool_calls=calls)
-            if message.provider_data is not None and message.provider_data.get("origin") != origin:
-                message = replace(message, provider_data=None)
-        elif message.role == "tool":
-            if ids := renamed.get(message.tool_call_id or ""):
-                message = Message("tool", message.text, (), ids.popleft(), message.is_error)
-        elif history and history[-1].role == "user":
-            message = Message("user", f"{history.pop().text}\n\n{message.text}")
-        history.append(message)
-    return history
+
+    def __init__(self, valid_id: re.Pattern[str], origin: str) -> None:
+        self._valid_id, self._origin = valid_id, origin
+        self._used: set[str] = set()
+        self._renamed: dict[str, deque[str]] = {}  # of the latest calls
+
+    def mend(self, messages: Iterable[Message]) -> list[Message]:
+        """The history may come in parts, if each later one begins with an assistant's message."""
+        history: list[Message] = []
+        for message in messages:
+            if not message.text.strip():
+                message = replace(message, text="" if message.tool_calls else BLANK)
+            if message.role == "assistant":
+                message = self._assistant(message)
+            elif message.role == "tool":
+                if ids := self._renamed.get(message.tool_call_id or ""):
+                    message = replace(message, tool_call_id=ids.popleft())
+            elif history and history[-1].role == "user":
+                message = Message("user", f"{history.pop().text}\n\n{message.text}")
+            history.append(message)
+        return history
+
+    def _assistant(self, message: Message) -> Message:
+        given = message.tool_calls
+        calls = tuple(_well_formed(call, _claim(call.id, self._valid_id, self._used)) for call in given)
+        self._renamed = {}
+        if calls != given:
+            for old, new in zip(given, calls, strict=True):
+                self._renamed.setdefault(old.id, deque()).append(new.id)
+            message = replace(message, tool_calls=calls)
+        is_foreign = message.provider_data is not None and message.provider_data.get("origin") != self._origin
+        return replace(message, provider_data=None) if is_foreign else message
 
 
 def with_distinct_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     """A reply's calls, each with an id of its own. Some servers give none, or the same to all."""
     used: set[str] = set()
-    return tuple(replace(call, id=_claim(call.id, _ANY_ID, used)) for call in calls)
+    return tuple(ToolCall(_claim(call.id, _ANY_ID, used), call.name, call.arguments) for call in calls)
 
 
 def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
@@ -73,11 +80,10 @@ def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
 def _well_formed(call: ToolCall, id: str) -> ToolCall:
     name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"
     arguments = call.arguments.strip() or "{}"
-    if not (_is_short_object if len(arguments) < 1000 else _is_object)(arguments):
+    if not _is_object(arguments):
         # Wrapped and not dropped, so that the model can see what it is being corrected for.
         arguments = json.dumps({"invalid_arguments": arguments}, ensure_ascii=False)
-    is_same = id == call.id and name == call.name and arguments == call.arguments
-    return call if is_same else ToolCall(id, name, arguments)
+    return ToolCall(id, name, arguments)
 
 
 def _not_json(constant: str) -> NoReturn:
@@ -96,6 +102,3 @@ def _is_object(text: str) -> bool:
         return isinstance(_STRICT.decode(text), dict)
     except (ValueError, RecursionError):
         return False
-
-
-_is_short_object = lru_cache(maxsize=1024)(_is_object)  # every turn asks again about each earlier call

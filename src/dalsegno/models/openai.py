@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from functools import partial
 
 from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.dialects import Dialect, dialect_of
 from dalsegno.models.finishes import known_finish, read_finish
-from dalsegno.models.history import portable, with_distinct_ids
+from dalsegno.models.history import Mender, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
 from dalsegno.models.settings import for_chat
+from dalsegno.models.transcripts import Transcript, transcript_of
 
 # What Google documents for a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -40,11 +42,10 @@ class OpenAIModel(Adapter):
         account_headers=("OpenAI-Organization", "OpenAI-Project"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> Json:
+    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
         dialect = dialect_of(connection, self.model_id)
-        history = portable(request.messages, valid_id=dialect.call_id, origin=self._origin(connection))
         body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
-        body |= {"model": self.model_id, "messages": list(_messages(request.system, history, dialect))}
+        body["model"] = self.model_id
         if request.tools:
             body["tools"] = [function_tool(tool) for tool in request.tools]
         elif request.withheld_tools and dialect.lists_withheld_tools:
@@ -58,9 +59,15 @@ class OpenAIModel(Adapter):
             # Strict mode has no optional properties, and to require one would override its default.
             schema = {"name": "output", "schema": output.schema, "strict": output.all_required}
             body.setdefault("response_format", {"type": "json_schema", "json_schema": schema})
-        return body
 
-    def _read(self, body: Json, sent: Json, connection: Connection) -> Reply:
+        def begin() -> Transcript:
+            system = [{"role": "system", "content": request.system}] if request.system.strip() else []
+            mender = Mender(dialect.call_id, self._origin(connection))
+            return Transcript(mender, partial(_turns, dialect), system)
+
+        return body, transcript_of(request, self, (connection, request.system), begin)
+
+    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
         choices = body.get("choices")
         choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
         if choice.get("error"):
@@ -97,9 +104,7 @@ def function_tool(tool: ToolSchema) -> Json:
     return {"type": "function", "function": function}
 
 
-def _messages(system: str, history: list[Message], dialect: Dialect) -> Iterator[Json]:
-    if system.strip():
-        yield {"role": "system", "content": system}
+def _turns(dialect: Dialect, history: list[Message]) -> Iterator[Json]:
     previous = None
     for message in history:
         if message.role == "assistant":

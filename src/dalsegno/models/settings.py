@@ -17,7 +17,7 @@ _OPENAI_ONLY = frozenset(
     prompt_cache_retention reasoning_effort response_format safety_identifier seed store top_logprobs user
     verbosity web_search_options""".split()  # noqa: SIM905
 )
-_NOT_IN_THE_BODY = ("extra_body", "extra_headers", "stream", "stream_options")
+_NOT_IN_THE_BODY = ("extra_body", "extra_headers", "messages", "stream", "stream_options")
 
 
 def extra_headers(settings: Mapping[str, Any]) -> Mapping[str, str]:

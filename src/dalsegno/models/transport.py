@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import json
 import ssl
-from collections.abc import AsyncGenerator, Hashable, Mapping
+from collections.abc import AsyncGenerator, Hashable, Iterable, Mapping
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,9 @@ PER_CLIENT = 10
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_ERROR_BODY = 2**20
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_DECODER = json.JSONDecoder(strict=False)
+
 
 def load_sdk(provider: Provider) -> ModuleType:
     """Do the slow work that comes before a first request."""
@@ -37,25 +40,26 @@ def load_sdk(provider: Provider) -> ModuleType:
 
 
 async def post(
-    connection: Connection, body: Mapping[str, Any], *, headers: Mapping[str, str], timeout: float
+    connection: Connection, body: bytes, *, headers: Mapping[str, str], timeout: float
 ) -> httpx2.Response:
     """Send `body` once. The SDK raises on any status but 2xx."""
     import httpx2
 
-    sdk = load_sdk(connection.provider)
     pool = await _pool_for(connection)
     options = {
         "headers": {
             "Content-Type": "application/json",
-            "Authorization": f"Bearer {connection.key}" if connection.key else sdk.omit,
+            "Authorization": f"Bearer {connection.key}" if connection.key else pool.omit,
             **headers,
         },
-        "timeout": httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
+        "timeout": httpx2.Timeout(
+            connect=min(timeout, CONNECT_TIMEOUT), read=timeout, write=timeout, pool=None
+        ),
     }
     client = await pool.take()
     try:
         response: httpx2.Response = await client.post(
-            connection.provider.path, cast_to=httpx2.Response, content=_encode(body), options=options
+            pool.url, cast_to=httpx2.Response, content=body, options=options
         )
     finally:
         pool.free.put_nowait(client)
@@ -79,25 +83,23 @@ async def _limit_body(response: httpx2.Response) -> None:
     response.aiter_bytes = read_some  # type: ignore[method-assign]
 
 
-def _encode(body: Mapping[str, Any]) -> bytes:
-    """pydantic's writer is several times quicker on a long history, but takes too much to check settings."""
-    from pydantic_core import PydanticSerializationError, to_json
+def request_body(fields: Mapping[str, Any], turns: Iterable[bytes]) -> bytes:
+    """`fields` and, as `messages`, turns that are encoded already."""
+    return b'%b,"messages":[%b]}' % (encode(fields).removesuffix(b"}"), b",".join(turns))
 
+
+def encode(data: object) -> bytes:
     try:
-        json.dumps({**body, "messages": None}, allow_nan=False)
+        return _without_surrogates(_ENCODER.encode(data)).encode()  # providers refuse one even if escaped
     except (TypeError, ValueError) as error:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
-    try:
-        return to_json(body)
-    except PydanticSerializationError:  # providers refuse a lone surrogate even when it is escaped
-        return _without_surrogates(json.dumps(body, ensure_ascii=False)).encode()
 
 
 def decode(content: bytes) -> object:
     """A reply's JSON data, or its text if it is not JSON. Whatever comes out can be written as UTF-8."""
     text = content.decode("utf-8-sig", errors="replace")
     try:
-        data = json.loads(text, strict=False)
+        data = _DECODER.decode(text)
         if "\\ud" in text or "\\uD" in text:
             return json.loads(_without_surrogates(json.dumps(data, ensure_ascii=False)))
     except (ValueError, RecursionError):
@@ -106,7 +108,7 @@ def decode(content: bytes) -> object:
 
 
 def _without_surrogates(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Pool:
@@ -115,6 +117,8 @@ class _Pool:
     def __init__(self, connection: Connection) -> None:
         self.clients: list[Any] = []
         self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
+        self.omit = load_sdk(connection.provider).omit
+        self.url = connection.base_url + connection.provider.path  # whole, or the SDK joins it each time
         self._connection = connection
 
     async def take(self) -> Any:
@@ -174,7 +178,7 @@ def _new_client(connection: Connection) -> Any:
     )
     return getattr(sdk, connection.provider.client_class)(
         api_key="per-request",  # without one, the SDK goes looking for credentials
-        base_url=connection.parts._replace(query="").geturl(),
+        base_url=connection.base_url,
         # Here and not with each request, where the anthropic SDK won't omit a workspace or a user profile.
         default_headers=dict.fromkeys(connection.withheld_headers, sdk.omit),
         default_query=dict(parse_qsl(connection.parts.query)),
