@@ -1,6 +1,8 @@
+import asyncio
 import json
 import threading
 import time
+from contextlib import suppress
 from urllib.error import HTTPError
 
 import pytest
@@ -147,6 +149,20 @@ def test_a_handler_settled_without_the_result_that_it_owes_is_labelled():
     Runs().settle("r", done=True)
     output = solo(_pay).resume("r")
     assert (output.is_complete, output.parsed, output.degraded) == (True, None, True)
+
+
+def test_the_result_of_an_async_tool_that_outlasts_its_cancel_settles_the_call():
+    @tool(timeout=0.05)
+    async def pay() -> Receipt:
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return Receipt(id="late")
+
+    with suppress(OutcomeUnknownError):  # unless the result is on record by then
+        solo(pay).run(run_id="r")
+    while not any(event.type == "call_finished" for event in Runs().events("r")):
+        time.sleep(0.01)
+    assert solo(pay).resume("r").parsed == Receipt(id="late")
 
 
 @pytest.mark.parametrize("told_to_retry", [False, True])

@@ -17,6 +17,8 @@ from typing import Any, Self, TypeVar
 from dalsegno.recovery.daemons import start_daemon
 
 T = TypeVar("T")
+Late = Callable[[Any], None] | None
+_AnyFuture = Future[T] | asyncio.Future[T]
 
 
 class Overdue(TimeoutError):
@@ -71,14 +73,12 @@ async def in_thread(function: Callable[..., T], *args: object) -> T:
 
 async def detached(function: Callable[[], Awaitable[T]]) -> T:
     """Await `function()` in a task of its own, which goes on if the caller is cancelled."""
-    future: Future[T] = _pending()
-    _start(function, future)
-    return await result_of(future)
+    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    _start(function, answer)
+    return await answer
 
 
-async def call_within(
-    function: Callable[[], Any], timeout: float | None, *, on_late: Callable[[Any], None] | None = None
-) -> Any:
+async def call_within(function: Callable[[], Any], timeout: float | None, *, on_late: Late = None) -> Any:
     """Call a sync or async function, and come back in time whatever it does.
 
     An async function is cancelled when we stop waiting. A sync one can't be, so if it returns
@@ -87,32 +87,55 @@ async def call_within(
     Raises:
         Overdue: After `timeout` seconds.
     """
-    task = None
-    if inspect.iscoroutinefunction(function):
-        future: Future[Any] = _pending()
-        task = _start(function, future)
-    else:
-        future = spawn(function)
-    try:
-        value = await result_of(future, timeout)
-    except (Overdue, asyncio.CancelledError):
-        if task:
-            task.cancel()
-        if on_late:
-            future.add_done_callback(partial(_hand_over, on_late))
-        raise
+    call = _as_a_task if inspect.iscoroutinefunction(function) else _in_a_thread
+    value = await call(function, timeout, on_late)
     if inspect.isawaitable(value):  # a lambda around an async function
         return await call_within(partial(_awaited, value), timeout, on_late=on_late)
     return value
+
+
+async def _in_a_thread(function: Callable[[], T], timeout: float | None, on_late: Late) -> T:
+    future = spawn(function)
+    try:
+        return await result_of(future, timeout)
+    except (Overdue, asyncio.CancelledError):
+        future.add_done_callback(partial(_pass_on, on_late))
+        raise
+
+
+async def _as_a_task(function: Callable[[], Awaitable[T]], timeout: float | None, on_late: Late) -> T:
+    loop = asyncio.get_running_loop()
+    answer: asyncio.Future[T] = loop.create_future()
+    task = _start(function, answer, on_late)
+    alarm = None if timeout is None else loop.call_later(timeout, _give_up, answer, timeout)
+    try:
+        return await answer
+    except (Overdue, asyncio.CancelledError):
+        task.cancel()
+        _pass_on(on_late, answer)  # the value may have come just ahead of the cancel
+        raise
+    finally:
+        if alarm:
+            alarm.cancel()
+
+
+def _give_up(answer: asyncio.Future[Any], timeout: float) -> None:
+    if not answer.done():
+        answer.set_exception(Overdue(f"No answer within {timeout:g} s."))
 
 
 async def _awaited(value: Awaitable[T]) -> T:
     return await value
 
 
-def _hand_over(on_late: Callable[[Any], None], future: Future[Any]) -> None:
-    if future.exception() is None and not inspect.isawaitable(future.result()):
-        spawn(partial(on_late, future.result()))
+def _pass_on(on_late: Late, future: _AnyFuture[Any]) -> None:
+    if not future.cancelled() and future.exception() is None:
+        _hand_over(on_late, future.result())
+
+
+def _hand_over(on_late: Late, value: object) -> None:
+    if on_late and not inspect.isawaitable(value):
+        spawn(partial(on_late, value))
 
 
 def _pending() -> Future[Any]:
@@ -121,14 +144,22 @@ def _pending() -> Future[Any]:
     return future
 
 
-def _start(function: Callable[[], Awaitable[T]], future: Future[T]) -> asyncio.Task[None]:
-    """Run as a task whose every ending, `SystemExit` too, goes to `future` and spares the loop."""
+def _start(
+    function: Callable[[], Awaitable[T]], answer: _AnyFuture[T], on_late: Late = None
+) -> asyncio.Task[None]:
+    """Run as a task whose every ending, `SystemExit` too, goes to `answer` and spares the loop."""
 
     async def work() -> None:
         try:
-            future.set_result(await function())
+            value = await function()
         except BaseException as error:
-            future.set_exception(error)
+            if not answer.done():
+                answer.set_exception(error)
+        else:
+            if answer.done():
+                _hand_over(on_late, value)
+            else:
+                answer.set_result(value)
 
     return asyncio.create_task(work())
 

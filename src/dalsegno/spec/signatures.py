@@ -5,7 +5,7 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +17,8 @@ from dalsegno.spec.shapes import Misfit, Shape
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+_CANONICAL = json.JSONEncoder(sort_keys=True)
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -25,14 +27,17 @@ class Arguments:
     values: Mapping[str, Any]
     data: dict[str, Any]
     chosen: dict[str, Any]
+    _signatures: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def signature(self, tool_name: str) -> str:
         """Equal for identical calls, however the model spelled them."""
-        return digest(tool_name, self.chosen)
+        if tool_name not in self._signatures:
+            self._signatures[tool_name] = digest(tool_name, self.chosen)
+        return self._signatures[tool_name]
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_CANONICAL.encode(parts).encode()).hexdigest()[:32]
 
 
 class Signature:
@@ -109,9 +114,9 @@ class Signature:
             dump = partial(model.model_dump, mode="json", by_alias=True, warnings=False)
             values = {  # pydantic hands out copies of defaults, and the function should get its own
                 p.name: value
-                if field in model.model_fields_set or isinstance(p.default, FieldInfo)
+                if name in model.model_fields_set or isinstance(p.default, FieldInfo)
                 else p.default
-                for p, (field, value) in zip(self._open, model, strict=True)
+                for p, (name, value) in zip(self._open, model, strict=True)
             }
             return Arguments(values, dump(), dump(exclude_defaults=True))
         except Exception as error:
