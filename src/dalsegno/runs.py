@@ -112,7 +112,7 @@ class Runs:
 
     def find(self, prefix: str) -> str:
         """The id that is `prefix`, or else the only one that starts with it."""
-        if self.store.read(_checked(prefix), after=2**62)[1]:
+        if self.store.last(_checked(prefix)).result():
             return prefix
         ids = [entry.run_id for entry in islice(self.store.scan(prefix=prefix), 5)]
         if len(ids) > 1:
@@ -241,7 +241,7 @@ class Runs:
         except RunNotFoundError:
             raise
         except StoreError:  # a damaged run has to be removable too
-            last = self.store.read(run_id, after=2**62)[1]
+            last = self.store.last(run_id).result()
         else:
             if journal.is_owned():
                 raise busy(journal.state)

@@ -56,6 +56,13 @@ def test_a_new_store_is_empty(store):
     assert [*store.scan(), *store.lapsing(), *store.totals(Span.EVER)] == []
 
 
+def test_many_runs_learn_their_last_event_at_once(store):
+    assert store.last("a").result() == 0
+    assert all(add(store, run_id, after).result() for run_id, after in [("a", 0), ("b", 0), ("b", 1)])
+    looks = [store.last(run_id) for run_id in ["a", "b", "none"] * 1_000]
+    assert [look.result() for look in looks] == [1, 2, 0] * 1_000
+
+
 def test_rows_come_back_exactly(store):
     data = "\"%s ? \\u0000 ' é🎼" + "x" * 3_000_000 + '"'
     assert add(store, "a", data=data).result()

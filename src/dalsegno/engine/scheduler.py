@@ -26,7 +26,6 @@ from dalsegno.outputs import ExitReason
 from dalsegno.recovery.clock import current_clock
 
 POLL_EVERY = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
-POLL_AT_LEAST_EVERY = 10.0  # when the event loop is running late, and a thousand looks would make it later
 
 
 class Scheduler:
@@ -39,7 +38,6 @@ class Scheduler:
             for name, step in self._plan.steps.items()
             if not self._run.tasks[name].is_over
         }
-        self._looked_at = time.monotonic()
         self._waiting: set[str] = set()
         self._running: dict[asyncio.Task[BaseException | None], str] = {}
         self._stops: dict[str, BaseException] = {}  # why each task that came to rest is not over
@@ -116,10 +114,9 @@ class Scheduler:
         return not (self._keep_going and isinstance(stop, TaskExecutionError))
 
     async def _collect(self) -> None:
-        late_at = time.monotonic() + 1.05 * POLL_EVERY
-        done, _ = await asyncio.wait(self._running, timeout=POLL_EVERY, return_when=asyncio.FIRST_COMPLETED)
-        if not done and not late_at < time.monotonic() < self._looked_at + POLL_AT_LEAST_EVERY:
-            self._looked_at = time.monotonic()
+        next_look = POLL_EVERY - time.monotonic() % POLL_EVERY  # the same for all runs, which share a query
+        done, _ = await asyncio.wait(self._running, timeout=next_look, return_when=asyncio.FIRST_COMPLETED)
+        if not done:
             with suppress(StoreError):  # the next write will say so, if it lasts
                 await self._owner.journal.refresh()
         for task in done:

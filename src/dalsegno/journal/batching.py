@@ -1,44 +1,47 @@
-"""Group commit: appends that arrive during one commit share the next."""
+"""Group commit, and its like for reads: requests that arrive during one trip to the store share the next."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import Generic, TypeVar
 
 from dalsegno.errors import StoreError
-from dalsegno.journal.store import Append
 from dalsegno.recovery.daemons import start_daemon
 
+Q = TypeVar("Q")
+A = TypeVar("A")
 
-class Batcher:
-    """Commits in a thread that it holds only while there is something to write."""
+
+class Batcher(Generic[Q, A]):
+    """Serves in a thread that it holds only while there are requests."""
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
-        self._queue: list[tuple[Append, Future[bool]]] = []
-        self._writing = False
+        self._queue: list[tuple[Q, Future[A]]] = []
+        self._serving = False
 
-    def submit(self, append: Append, commit: Callable[[Sequence[Append]], list[bool]]) -> Future[bool]:
-        future: Future[bool] = Future()
+    def submit(self, request: Q, serve: Callable[[Sequence[Q]], list[A]]) -> Future[A]:
+        future: Future[A] = Future()
         with self._mutex:
-            self._queue.append((append, future))
-            if not self._writing:
-                start_daemon(lambda: self._drain(commit))
-                self._writing = True
+            self._queue.append((request, future))
+            if not self._serving:
+                start_daemon(lambda: self._drain(serve))
+                self._serving = True
         return future
 
-    def _drain(self, commit: Callable[[Sequence[Append]], list[bool]]) -> None:
+    def _drain(self, serve: Callable[[Sequence[Q]], list[A]]) -> None:
         while batch := self._take():
             try:
-                results = commit([append for append, _ in batch])
+                answers = serve([request for request, _ in batch])
             except Exception as error:
                 for _, future in batch:  # each run adds its own outputs to its error
                     future.set_exception(StoreError(str(error)))
             else:
-                for (_, future), result in zip(batch, results, strict=True):
-                    future.set_result(result)
+                for (_, future), answer in zip(batch, answers, strict=True):
+                    future.set_result(answer)
 
-    def _take(self) -> list[tuple[Append, Future[bool]]]:
+    def _take(self) -> list[tuple[Q, Future[A]]]:
         with self._mutex:
             batch, self._queue = self._queue, []
-            self._writing = bool(batch)
+            self._serving = bool(batch)
             return batch

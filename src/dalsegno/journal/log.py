@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from dalsegno.errors import RunBusyError, RunNotFoundError
 from dalsegno.journal.codec import Row, damaged, decode, encode
@@ -52,15 +53,16 @@ class Journal:
         return owner is not None
 
     async def refresh(self) -> None:
-        """Take in what others have written."""
-        await self._in_turn(None)
+        """Take in what others have written. Mostly there is nothing, and many runs learn that at once."""
+        if await result_of(self.store.last(self.state.run_id)) != self.state.seq:
+            await detached(self._catch_up)
 
     async def write(self, plan: Plan) -> None:
         """Append the facts that `plan` makes of the latest state. It may be asked again, and may raise.
 
         Cancelling the caller does not cancel the write: what was paid for gets recorded.
         """
-        await self._in_turn(plan)
+        await detached(partial(self._write, plan))
 
     async def write_unowned(self, plan: Plan) -> None:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
@@ -75,16 +77,17 @@ class Journal:
 
         await self.write(checked)
 
-    def _in_turn(self, plan: Plan | None) -> Awaitable[None]:
-        async def work() -> None:
-            async with self._turn:
-                while plan is None or not await self._try(plan):
-                    await self._tell(self._fold(*await in_thread(self.store.read, run.run_id, run.seq)))
-                    if plan is None:
-                        return
+    async def _catch_up(self) -> None:
+        async with self._turn:
+            await self._read_on()
 
-        run = self.state
-        return detached(work)
+    async def _write(self, plan: Plan) -> None:
+        async with self._turn:
+            while not await self._try(plan):
+                await self._read_on()
+
+    async def _read_on(self) -> None:
+        await self._tell(self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq)))
 
     async def _try(self, plan: Plan) -> bool:
         run, now = self.state, self._clock.now()

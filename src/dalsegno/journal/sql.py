@@ -14,6 +14,7 @@ from dalsegno.journal.codec import Row
 from dalsegno.journal.store import Append, Heading, IndexEntry, Span, Store
 
 _PAGE = 50
+_MOST_IDS = 500  # in one statement
 _ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
 _NO_HEADING = Heading("", (), {})
 
@@ -65,7 +66,8 @@ class SQLStore(Store):
     """A subclass brings the connection and the owners. "Read committed" is isolation enough."""
 
     def __init__(self) -> None:
-        self._batcher = Batcher()
+        self._appends: Batcher[Append, bool] = Batcher()
+        self._looks: Batcher[str, int] = Batcher()
 
     @abstractmethod
     def _transaction(self, *, write: bool) -> AbstractContextManager[Connection]:
@@ -79,7 +81,10 @@ class SQLStore(Store):
         """Keep other writers out until this transaction ends, where writing does not do so anyway."""
 
     def append(self, append: Append) -> Future[bool]:
-        return self._batcher.submit(append, self._commit)
+        return self._appends.submit(append, self._commit)
+
+    def last(self, run_id: str) -> Future[int]:
+        return self._looks.submit(run_id, self._lasts)
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
         found = self._select(  # one statement, so that both parts see one moment
@@ -151,6 +156,14 @@ class SQLStore(Store):
             results = {n: _append(db, append, changes) for n, append in in_order}
             _add(db, changes)
         return [results[n] for n in range(len(appends))]
+
+    def _lasts(self, run_ids: Sequence[str]) -> list[int]:
+        found: dict[str, int] = {}
+        for start in range(0, len(run_ids), _MOST_IDS):
+            some = run_ids[start : start + _MOST_IDS]
+            marks = ", ".join("?" * len(some))
+            found.update(self._select(f"SELECT run_id, last FROM runs WHERE run_id IN ({marks})", some))
+        return [found.get(run_id, 0) for run_id in run_ids]
 
     def _select(self, query: str, values: Sequence[Any]) -> list[Any]:
         if self._is_absent():

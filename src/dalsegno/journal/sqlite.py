@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dalsegno.errors import StoreError
-from dalsegno.journal.batching import Batcher
 from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.owners import Owners
 from dalsegno.journal.sql import SQLStore, schema
@@ -195,7 +194,7 @@ class _Forks:
 
     def _renew(self) -> None:
         for store in self._stores:
-            store._batcher = Batcher()  # the writing thread, and what it had queued, stay with the parent
+            SQLStore.__init__(store)  # its threads, and what they had queued, stay with the parent
         self._go_on()
 
 

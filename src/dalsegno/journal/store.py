@@ -74,8 +74,12 @@ class Store(ABC):
         """Return at once. The future is true once the rows are durable, and false if the run has moved on."""
 
     @abstractmethod
+    def last(self, run_id: str) -> Future[int]:
+        """Return at once. The future is the number of the run's last event (0 for no such run)."""
+
+    @abstractmethod
     def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
-        """The rows past number `after`, and the number of the run's last event (0 for no such run)."""
+        """The rows past number `after`, and the number of the run's last event at that moment."""
 
     @abstractmethod
     def delete(self, run_id: str, last: int) -> bool:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
 from dalsegno.journal.codec import Row
@@ -12,6 +13,8 @@ from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Append, Store
 from dalsegno.outputs import ExitReason
 from dalsegno.runs import Runs
+
+T = TypeVar("T")
 
 
 def read_run(store: Store, pipeline: str, run: str | None) -> tuple[str, list[Row]]:
@@ -79,9 +82,10 @@ class ScratchStore:
         is_next = append.after == len(self.rows)
         if is_next:
             self.rows += append.rows
-        written: Future[bool] = Future()
-        written.set_result(is_next)
-        return written
+        return _done(is_next)
+
+    def last(self, run_id: str) -> Future[int]:
+        return _done(len(self.rows))
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
         return self.rows[after:], len(self.rows)
@@ -94,3 +98,9 @@ class ScratchStore:
 
     def is_alive(self, owner: str) -> bool:
         return False  # a resume only ever follows an ending or a crash
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
