@@ -313,3 +313,36 @@ def test_a_listener_that_raises_never_masks_the_real_error():
     error = fails(AgentExecutionError, solo(agent(QUOTA), ensemble={"listeners": [broken]}).run)
     assert kinds(error.output) == ["quota"]
     assert "listener bug" in error.output.side_errors[0].message
+
+
+def test_a_listener_whose_own_request_times_out_still_hears_the_rest():
+    heard = []
+
+    def post(event):
+        heard.append(event.type)
+        raise TimeoutError("The metrics server is slow.")
+
+    solo(lambda: "done", ensemble={"listeners": [post]}).run(run_id="r")
+    assert heard == [event.type for event in Runs().events("r")]
+
+
+def test_listeners_hear_nothing_of_a_run_that_another_owner_got_to_first():
+    def let_another_run_it():
+        solo(lambda: "theirs").run(run_id="r")
+
+    heard = []
+    late = solo(lambda: "ours", ensemble={"listeners": [heard.append], "deps": let_another_run_it})
+    assert (late.run(run_id="r").raw, heard) == ("theirs", [])
+
+
+def test_listeners_hear_of_a_cancel_from_elsewhere():
+    async def wait_for_the_cancel():
+        await asyncio.to_thread(Runs().cancel, "r")
+        await asyncio.Event().wait()
+
+    heard = []
+    waiting = tool(wait_for_the_cancel, idempotent=True)
+    assert (
+        solo(waiting, ensemble={"listeners": [heard.append]}).run(run_id="r").exit_reason == "user_exit_early"
+    )
+    assert [event.type for event in heard[-2:]] == ["cancel_requested", "run_finished"]

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dalsegno.failures import Failure, Kind, classify
+from dalsegno.failures import Failure, classify
 from dalsegno.journal.codec import Row, to_event
 from dalsegno.journal.facts import Fact, RunFinished
 from dalsegno.outputs import Event, ExitReason
-from dalsegno.recovery.threads import call_within
+from dalsegno.recovery.threads import Overdue, call_within
 
 Listener = Callable[[Event], object]
 
@@ -40,7 +40,8 @@ class Audience:
             try:
                 await call_within(partial(listener, event), LISTENER_TIMEOUT)
             except Exception as error:
-                if self.note("listener", error).kind is Kind.TIMEOUT:
+                self.note("listener", error)
+                if isinstance(error, Overdue):
                     self._listeners.remove(listener)  # or the run would wait again at each event
 
     def _log(self, row: Row, fact: Fact) -> None:
@@ -54,9 +55,8 @@ class Audience:
             line = " ".join(" ".join(words).split())  # a provider's message may have several
             log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": event})
 
-    def note(self, source: str, error: Exception) -> Failure:
+    def note(self, source: str, error: Exception) -> None:
         failure = classify(error).replace(source=source)
         log.warning("Run %s: %s", self._run_id, failure)
         if len(self.side_errors) < MAX_SIDE_ERRORS:
             self.side_errors.append(failure)
-        return failure

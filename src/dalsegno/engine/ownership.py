@@ -20,7 +20,7 @@ class Owner:
 
     def __init__(self, journal: Journal, token: str) -> None:
         self.journal = journal
-        self.token = token
+        self.token = journal.token = token
         self._store_error: StoreError | None = None
 
     @property

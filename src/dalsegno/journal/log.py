@@ -25,10 +25,19 @@ Observer = Callable[[Row, Fact], Awaitable[None]]
 
 
 class Journal:
+    """One process's hold on a run's events.
+
+    Attributes:
+        observer: Hears of what is written here, and of what others write while the run is ours. Another
+            owner's events are for that owner to tell.
+        token: What the run's `owner` is while it is ours.
+    """
+
     def __init__(self, store: Store, run_id: str) -> None:
         self.store = store
         self.state = RunState(run_id)
         self.observer: Observer | None = None
+        self.token: str | None = None
         self._turn = asyncio.Lock()
         self._clock = current_clock()
 
@@ -87,7 +96,9 @@ class Journal:
                 await self._read_on()
 
     async def _read_on(self) -> None:
-        await self._tell(self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq)))
+        entries = self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq))
+        if self.token and self.token == self.state.owner:
+            await self._tell(entries)
 
     async def _try(self, plan: Plan) -> bool:
         run, now = self.state, self._clock.now()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -61,7 +60,7 @@ class _Turn:
     has_claimed: bool = False
 
     async def hear(self, event: Event) -> None:
-        if event.type == "run_resumed" and _is_this_process(event.data["owner"]):
+        if event.type == "run_resumed":
             self.has_claimed = True
             log.info("Run %s: running.", event.run_id)
         elif event.type in ("model_replied", "call_finished", "task_finished"):
@@ -220,11 +219,6 @@ def _without_running(run: RunState) -> RunFinished | None:
 
 def _given_up(run: RunState, cause: str, advice: str) -> RunFinished:
     return endings.finished(run, ExitReason.ERROR, cause, f"{advice}, then resume the run.", escalate=True)
-
-
-def _is_this_process(owner: str) -> bool:
-    """A worker that loses the race for a run also hears of the winner's claim."""
-    return owner.startswith((f"{os.getpid()}:", f"{os.getpid()} "))
 
 
 def _rest_of(run: RunState) -> Rest:
