@@ -251,3 +251,17 @@ def test_a_tool_that_needs_a_graph_is_refused_before_any_call():
 
     with pytest.raises(ValidationError, match="'peek' needs runtime"):
         ensemble(ScriptedModel(), peek)
+
+
+def test_a_result_that_langchain_rejects_is_not_told_as_a_refusal():
+    calls = []
+
+    @lc.tool(response_format="content_and_artifact")
+    def pay(amount: int):
+        """Pay."""
+        calls.append(amount)
+        return "paid, with no artifact"
+
+    with pytest.raises(OutcomeUnknownError, match="rejected"):
+        ensemble(ScriptedModel(call("pay", amount=5), call("pay", amount=5), "It failed."), pay).run()
+    assert calls == [5]

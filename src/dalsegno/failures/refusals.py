@@ -8,6 +8,14 @@ from dalsegno.failures.failure import Category, Failure, Kind
 from dalsegno.failures.lineage import ancestors, caught_by_transport
 
 
+class DoubtfulError(Exception):
+    """A tool broke down after it may have acted. It is classified as `failure`, and is never a refusal."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.__cause__ = failure
+
+
 def is_refusal(exception: BaseException, failure: Failure) -> bool:
     """Whether `exception`, classified as `failure`, proves that the call had no side effect.
 

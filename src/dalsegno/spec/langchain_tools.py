@@ -6,15 +6,19 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from dalsegno.errors import ValidationError
+from dalsegno.failures import DoubtfulError, Failure, Kind
 from dalsegno.failures.lineage import names
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.shapes import Misfit
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
+
+_NORMALISER = "ToolNode._normalize_tool_response"
 
 
 def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
@@ -54,7 +58,10 @@ def unhandled(tool: BaseTool) -> BaseTool:
 
 @contextmanager
 def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
-    """A `ToolException` is how a LangChain tool declines a call, as a plain `ValueError` is here."""
+    """A `ToolException` is how a LangChain tool declines a call, as a plain `ValueError` is here.
+
+    LangChain's own plain `ValueError` is no refusal: it rejects what the tool returned.
+    """
     from langchain_core.tools import ToolException
 
     try:
@@ -63,6 +70,12 @@ def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
         handler = tool.handle_tool_error if tool else None
         said = handler(error) if callable(handler) else handler if isinstance(handler, str) else None
         raise ValueError(str(said or error)) from error
+    except ValueError as error:
+        places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
+        if places[-1] not in ("BaseTool.run", "BaseTool.arun") and _NORMALISER not in places:
+            raise
+        cause = Failure(Kind.MALFORMED_OUTPUT, f"LangChain rejected what the tool returned. {error}")
+        raise DoubtfulError(cause) from cause
 
 
 class LangChainFunction(ForeignFunction):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from traceback import walk_tb
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
@@ -14,7 +12,7 @@ from langgraph.errors import is_invalid_resume
 
 from dalsegno.engine import prompts
 from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
-from dalsegno.failures import Category, Failure, Kind, redact
+from dalsegno.failures import Category, DoubtfulError, Failure, Kind, redact
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.recovery import Recovery
@@ -27,10 +25,6 @@ from dalsegno.spec.shapes import Misfit
 _VALIDATION_ERROR = "Error invoking tool "
 
 
-class _InvalidDataError(Exception):
-    """The tool ran, and something of its own failed a validation: a receipt, say, or its result."""
-
-
 class _ToolRung(Rung[Any]):
     def __init__(
         self, request: ToolCallRequest, handler: Callable[..., Any], timeout: float, idempotent: bool
@@ -41,7 +35,7 @@ class _ToolRung(Rung[Any]):
     async def attempt(self) -> Any:
         tool = self._request.tool
         request = self._request.override(tool=unhandled(tool)) if tool else self._request
-        with heeding_refusals(tool), _doubting_rejected_results():
+        with heeding_refusals(tool):
             result = await call_within(partial(self._handler, request), self._timeout)
         if not isinstance(result, ToolMessage) or result.status != "error":
             return result
@@ -54,8 +48,8 @@ class _ToolRung(Rung[Any]):
             return _mistake(result, "arguments", prompts.invalid_arguments(misfit))
         if text.startswith(_VALIDATION_ERROR):
             reason = text.rpartition("with error:")[2].partition("Please fix")[0].strip()
-            cause = Failure(Kind.MALFORMED_OUTPUT, f"A validation failed inside the tool. {reason}".strip())
-            raise _InvalidDataError from cause
+            message = f"A validation failed inside the tool. {reason}".strip()
+            raise DoubtfulError(Failure(Kind.MALFORMED_OUTPUT, message))
         raise ValueError(text)  # the tool's own word that it declined
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
@@ -89,19 +83,6 @@ async def answer_call(
         prompts.call_failed(failure), tool_call_id=call["id"], name=call["name"], status="error"
     )
     return labelled(told, failure=failure.kind.value, idempotent=idempotent)
-
-
-@contextmanager
-def _doubting_rejected_results() -> Iterator[None]:
-    """LangChain and LangGraph reject what a tool returned with a plain `ValueError`, as if it had refused."""
-    try:
-        yield
-    except ValueError as error:
-        places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
-        if places[-1] in ("BaseTool.run", "BaseTool.arun") or "ToolNode._normalize_tool_response" in places:
-            cause = Failure(Kind.MALFORMED_OUTPUT, f"LangChain rejected what the tool returned. {error}")
-            raise _InvalidDataError from cause
-        raise
 
 
 def _mistake(result: ToolMessage, kind: str, text: str) -> ToolMessage:

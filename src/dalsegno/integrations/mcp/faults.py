@@ -6,7 +6,7 @@ import httpx2
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 
-from dalsegno.failures import Failure, Kind, classify, classify_response
+from dalsegno.failures import DoubtfulError, Failure, Kind, classify, classify_response
 
 # `isError` carries only text. These say that the tool lost track of its own work, not that it declined.
 _DOUBTS = {
@@ -24,14 +24,6 @@ _DOUBTS = {
 }
 # The Python SDK's answer to any uncaught pydantic error, also one from a low-level handler's own work.
 _ANY_VALIDATION_ERROR = "Invalid request parameters"
-
-
-class ServerFaultError(Exception):
-    """The server broke down in a call. It is classified as its cause, and is never taken for a refusal."""
-
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(str(failure))
-        self.__cause__ = failure
 
 
 class _HttpError(httpx2.RequestError):
@@ -55,7 +47,7 @@ def of_result(text: str) -> Exception:
     """What a result with `isError` stands for."""
     for kind, signs in _DOUBTS.items():
         if re.search(signs, text, re.IGNORECASE):
-            return ServerFaultError(Failure(kind, text or "The tool failed, and gave no reason."))
+            return DoubtfulError(Failure(kind, text or "The tool failed, and gave no reason."))
     return Failure(Kind.BAD_REQUEST, text)
 
 
@@ -66,10 +58,10 @@ def of_call(error: Exception) -> Exception:
     if isinstance(error, ConnectionClosedError | RequestTimeoutError):
         return _of_connection(error)
     if not isinstance(error, MCPError):
-        return ServerFaultError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
+        return DoubtfulError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
     if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) and error.message != _ANY_VALIDATION_ERROR:
         return Failure(Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND, error.message)
-    return ServerFaultError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
+    return DoubtfulError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
 
 
 def of_start(error: BaseException, last_words: str) -> Failure:

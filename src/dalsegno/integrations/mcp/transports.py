@@ -21,6 +21,7 @@ from mcp.client.streamable_http import streamable_http_client
 from dalsegno.engine.audience import log
 from dalsegno.failures import redact
 from dalsegno.integrations.mcp.faults import keep_http_errors
+from dalsegno.models.transport import MAX_BODY
 from dalsegno.recovery.threads import in_thread, spawn
 
 _LONGEST_LINE = 10_000
@@ -92,7 +93,7 @@ class Http:
                 self.url,
                 http_client=http,
                 keep_open_on_network_error=True,
-                max_sse_event_size=None,  # or a result over 1 MiB is lost, though not as JSON or over stdio
+                max_sse_event_size=MAX_BODY,  # the default would lose a result over 1 MiB
             )
             async with _client(transport) as client:
                 yield client
