@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from pipeline_parts import agent, raising, solo
 
 from dalsegno import (
     Agent,
@@ -26,7 +27,7 @@ from dalsegno import (
 )
 from dalsegno.models import Reply
 from dalsegno.outputs import Usage
-from dalsegno.testing import ScriptedModel
+from dalsegno.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -286,6 +287,13 @@ def test_failures_are_counted_by_source_and_by_whether_their_task_got_past_them(
         ("quota", "model", "first", 1, 1),
         ("overloaded", "model", "first", 0, 1),
     ]
+
+
+@pytest.mark.parametrize(("tries", "counts"), [(1, (1, 0)), (2, (0, 1))])
+def test_a_tools_failure_is_unrecovered_until_it_is_made_good(tries, counts):
+    pay, _ = raising(Failure("auth", "No token."))
+    solo(agent(*[call("flaky")] * tries, "I did what I could.", tools=[pay])).run()
+    assert [(f.kind, f.unrecovered, f.recovered) for f in Runs().stats().failures] == [("auth", *counts)]
 
 
 def test_the_command_prints_the_counts(runs):

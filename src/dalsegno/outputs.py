@@ -212,6 +212,7 @@ class FailureCount(Record):
     """How often one `source` failed in one way. `origin` says whether that is a model, a tool or a task.
 
     A failure is `unrecovered` if its task failed or was cut short, until that task has an output.
+    So is a tool's failure that the model was told of, until a later call makes it good.
     """
 
     kind: str

@@ -1,7 +1,6 @@
 """How each fact changes a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
-from typing import Literal
 
 from dalsegno.failures import Failure
 from dalsegno.journal import facts
@@ -147,13 +146,9 @@ def _new_call(
     return call
 
 
-def _failed(
-    run: RunState, task: str, failure: Failure, origin: Literal["model", "tool", "task"] = "task"
-) -> None:
+def _failed(run: RunState, task: str, failure: Failure, setback: Setback | None = None) -> None:
     run.failures.append(failure)
-    run.setbacks.append(
-        Setback(task, failure.kind, origin, task if origin == "task" else failure.source or "")
-    )
+    run.setbacks.append(setback or Setback(task, failure.kind, "task", task))
 
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
@@ -188,12 +183,13 @@ def _model_told(run: RunState, task: TaskState, fact: facts.ModelTold) -> None:
 
 def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -> None:
     _spend(run, task, fact.usage)
-    _failed(run, fact.task, fact.failure, "tool" if fact.call else "model")
+    failure, call = fact.failure, run.calls[fact.call] if fact.call else None
+    setback = Setback(fact.task, failure.kind, "tool" if call else "model", failure.source or "", call)
+    _failed(run, fact.task, failure, setback)
     if not run.rolled_back:
-        task.recovery_path.append(fact.move.step(fact.failure))
-    if fact.call and fact.move is not Move.SKIP:
-        call = run.calls[fact.call]
-        call.last_failure = fact.failure
+        task.recovery_path.append(fact.move.step(failure))
+    if call and fact.move is not Move.SKIP:
+        call.last_failure = failure
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
         elif fact.refused:
@@ -252,6 +248,7 @@ def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> 
         case Verdict.DELEGATED:
             talk.delegated[fact.tool] += 1
         case Verdict.FAILED:
+            call.signature = fact.signature
             task.unmet[fact.signature] = fact.tool if fact.idempotent else None
         case Verdict.DECLINED:
             task.made_do = True

@@ -59,7 +59,7 @@ class Call:
     request: ToolCall | None = None  # None unless a model asked for it
     tool: str = ""
     fallback: str | None = None
-    signature: str = ""
+    signature: str = ""  # known once it has a result, or the model was told that it failed
     attempts: int = 0
     last_failure: Failure | None = None
     intent: CallStarted | None = None  # stays for as long as the side effect may have happened
@@ -133,6 +133,7 @@ class Setback:
     kind: Kind
     origin: Literal["model", "tool", "task"]
     source: str
+    call: Call | None = None
 
 
 class Phase(Enum):
