@@ -18,10 +18,10 @@ from dalsegno.engine.meters import Meter
 from dalsegno.errors import ValidationError
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import in_thread, run_sync
 from dalsegno.runs import Runs
+from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.plan import Plan

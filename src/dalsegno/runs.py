@@ -36,9 +36,9 @@ from dalsegno.outputs import (
     Stats,
     Status,
 )
-from dalsegno.recovery.clock import Duration, current_clock, seconds
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import run_sync
+from dalsegno.problems import Problems
+from dalsegno.runtime.clock import Duration, current_clock, seconds
+from dalsegno.runtime.threads import run_sync
 from dalsegno.spec.data import json_data
 from dalsegno.spec.review import Decision
 

@@ -9,7 +9,7 @@ from langchain_openai import ChatOpenAI
 
 from dalsegno import Agent, Ensemble, Failure, Runs, Task
 from dalsegno.models import Message, Model, OpenAIModel, Reply, Request
-from dalsegno.recovery.threads import run_sync
+from dalsegno.runtime.threads import run_sync
 from dalsegno.testing import RealModelError, Sandbox, ScriptedModel, ScriptedServer, drill
 
 

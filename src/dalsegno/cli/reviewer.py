@@ -14,7 +14,7 @@ from dalsegno.cli.endings import request_text, time_left
 from dalsegno.cli.progress import Progress
 from dalsegno.cli.terminal import console, styled
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.recovery.threads import Overdue, result_of, spawn
+from dalsegno.runtime.threads import Overdue, result_of, spawn
 from dalsegno.spec.review import Decision
 
 _FOLLOW_UPS = {Action.EDIT: "Use this instead", Action.REVISE: "What should change", Action.REJECT: "Why"}

@@ -9,9 +9,9 @@ import uvicorn
 
 from dalsegno.dashboard.app import create_app
 from dalsegno.errors import ValidationError
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import spawn
+from dalsegno.problems import Problems
 from dalsegno.runs import Runs
+from dalsegno.runtime.threads import spawn
 from dalsegno.workers import Worker
 
 _HOST = "127.0.0.1"

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 import dalsegno.amounts as amounts
 from dalsegno.dashboard import wording
-from dalsegno.recovery.clock import current_clock
+from dalsegno.runtime.clock import current_clock
 
 # Control characters but tab and line breaks, the overrides of writing direction, and lone surrogates.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

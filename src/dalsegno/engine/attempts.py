@@ -7,8 +7,8 @@ from dalsegno.failures import Failure
 from dalsegno.journal.facts import AttemptFailed
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import current_clock
 from dalsegno.recovery.ladder import Ladder, Move, Rung
+from dalsegno.runtime.clock import current_clock
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from dalsegno.failures import Failure, classify
 from dalsegno.journal.codec import Row, to_event
 from dalsegno.journal.facts import Fact, RunFinished
 from dalsegno.outputs import Event, ExitReason
-from dalsegno.recovery.threads import Overdue, call_within
+from dalsegno.runtime.threads import Overdue, call_within
 
 Listener = Callable[[Event], object]
 

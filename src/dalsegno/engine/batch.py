@@ -24,8 +24,8 @@ from dalsegno.engine.signals import GENTLY, GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import iterate_sync
+from dalsegno.problems import Problems
+from dalsegno.runtime.threads import iterate_sync
 from dalsegno.spec.data import json_data
 from dalsegno.spec.plan import Plan
 from dalsegno.spec.signatures import digest

@@ -13,7 +13,7 @@ from dalsegno.journal import view
 from dalsegno.journal.facts import TaskDrafted
 from dalsegno.journal.state import Call
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.recovery.threads import call_within
+from dalsegno.runtime.threads import call_within
 from dalsegno.spec.shapes import Misfit, Shape
 
 

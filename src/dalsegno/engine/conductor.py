@@ -23,11 +23,11 @@ from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import current_clock
-from dalsegno.recovery.limits import Problems
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.recovery.threads import call_within, in_thread
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import call_within, in_thread
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.plan import Plan
 from dalsegno.spec.review import Reviewer

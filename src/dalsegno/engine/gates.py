@@ -19,9 +19,9 @@ from dalsegno.journal import decisions, endings, view
 from dalsegno.journal.facts import ReviewRequested
 from dalsegno.journal.state import Call, Gate
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.recovery.clock import current_clock, seconds
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.recovery.threads import call_within
+from dalsegno.runtime.clock import current_clock, seconds
+from dalsegno.runtime.threads import call_within
 from dalsegno.spec.review import Decision, Review
 from dalsegno.spec.templates import render
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dalsegno.errors import BudgetExceededError
 from dalsegno.outputs import Usage
-from dalsegno.recovery.clock import Duration, current_clock, seconds
+from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.spec.budget import Budget
 
 

@@ -13,7 +13,7 @@ from dalsegno.models import Model, Reply, Request
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.health import Health
-from dalsegno.recovery.threads import call_within
+from dalsegno.runtime.threads import call_within
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import excess
 

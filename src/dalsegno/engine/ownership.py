@@ -10,7 +10,7 @@ from dalsegno.errors import RunBusyError, StoreError
 from dalsegno.journal.facts import Fact, RunInterrupted
 from dalsegno.journal.log import Journal, Plan
 from dalsegno.journal.state import RunState
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.threads import in_thread
 
 Claim = Callable[[RunState, str], Sequence[Fact]]
 

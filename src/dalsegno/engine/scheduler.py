@@ -23,7 +23,7 @@ from dalsegno.journal import decisions, endings
 from dalsegno.journal.facts import Fact, RunParked
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason
-from dalsegno.recovery.clock import current_clock
+from dalsegno.runtime.clock import current_clock
 
 POLL_EVERY = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
 

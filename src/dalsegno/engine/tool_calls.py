@@ -17,9 +17,9 @@ from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import unsettled_call
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import seconds
 from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
-from dalsegno.recovery.threads import call_within, run_sync
+from dalsegno.runtime.clock import seconds
+from dalsegno.runtime.threads import call_within, run_sync
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
 

@@ -25,7 +25,7 @@ _LOCAL_FAULTS = (
     (ValueError, Kind.BAD_REQUEST),
 )
 _MAX_DEPTH = 12  # chains can be cycles
-_PLUMBING = str(Path("dalsegno", "recovery", "threads.py"))
+_PLUMBING = str(Path("dalsegno", "runtime", "threads.py"))
 _MAX_TRACEBACK_LENGTH = 20_000
 
 

@@ -21,10 +21,10 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, classify, register_secret
 from dalsegno.journal.codec import moment
 from dalsegno.outputs import Event
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import Duration, seconds
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import spawn
+from dalsegno.runtime.clock import Duration, seconds
+from dalsegno.runtime.threads import spawn
 
 MAX_QUEUED = 1_000
 EXIT_WAIT = 5.0  # seconds that an exiting process waits for its alerts

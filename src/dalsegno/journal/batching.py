@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from dalsegno.errors import StoreError
-from dalsegno.recovery.daemons import start_daemon
+from dalsegno.runtime.daemons import start_daemon
 
 Q = TypeVar("Q")
 A = TypeVar("A")

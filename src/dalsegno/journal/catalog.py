@@ -15,7 +15,7 @@ from dalsegno.journal.codec import moment
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Append, IndexEntry, Span, Store
 from dalsegno.outputs import ReviewRequest, RunSummary, Stats, Status
-from dalsegno.recovery.clock import current_clock
+from dalsegno.runtime.clock import current_clock
 
 _BATCH = 500
 _HOURLY_UP_TO = 3 * Span.DAY

@@ -17,8 +17,8 @@ from dalsegno.journal.fold import apply
 from dalsegno.journal.index import heading_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
-from dalsegno.recovery.clock import current_clock
-from dalsegno.recovery.threads import detached, in_thread, result_of
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import detached, in_thread, result_of
 
 Plan = Callable[[RunState], Sequence[Fact]]
 Observer = Callable[[Row, Fact], Awaitable[None]]

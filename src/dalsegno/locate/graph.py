@@ -15,10 +15,10 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.locate.nodes import Lookup, Nodes
 from dalsegno.locate.state import SIDE_ERROR, Action, Event, LocationState, error_record
 from dalsegno.locate.wording import say
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import run_sync
+from dalsegno.runtime.clock import Duration
+from dalsegno.runtime.threads import run_sync
 
 EventSink = Callable[[Event], Any]
 _Step = Callable[[Any], Coroutine[Any, Any, LocationState]]

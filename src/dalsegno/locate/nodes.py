@@ -22,8 +22,8 @@ from dalsegno.locate.state import (
 )
 from dalsegno.locate.wording import say
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import Duration, current_clock
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.clock import Duration, current_clock
+from dalsegno.runtime.threads import in_thread
 
 Lookup = Callable[[str], Any]
 T = TypeVar("T")

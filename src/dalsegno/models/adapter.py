@@ -18,7 +18,7 @@ from dalsegno.models.pricing import Price, Tariff, Tokens, is_number, listed_tar
 from dalsegno.models.settings import extra_headers
 from dalsegno.models.transcripts import Transcript
 from dalsegno.outputs import Usage
-from dalsegno.recovery.clock import Duration, seconds
+from dalsegno.runtime.clock import Duration, seconds
 
 Json = dict[str, Any]
 

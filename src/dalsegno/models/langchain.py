@@ -17,7 +17,7 @@ from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
 from dalsegno.models.openai import function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
 from dalsegno.outputs import Usage
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.threads import in_thread
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary, finalize
 
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.recovery.clock import Clock, current_clock
+from dalsegno.runtime.clock import Clock, current_clock
 
 OUTAGE_AFTER = 5  # failures in a row
 PROBE_EVERY = 30.0  # seconds

@@ -11,9 +11,9 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
-from dalsegno.recovery.clock import current_clock
 from dalsegno.recovery.health import Health
-from dalsegno.recovery.threads import Overdue
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import Overdue
 
 if TYPE_CHECKING:
     from dalsegno.recovery.policy import Recovery

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from dalsegno.failures import Classifier, Failure, Kind, classify
-from dalsegno.recovery.clock import Duration, current_clock, seconds
+from dalsegno.problems import Problems
 from dalsegno.recovery.ladder import Ladder, Outcome, Rung
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import call_within, run_sync
+from dalsegno.runtime.clock import Duration, current_clock, seconds
+from dalsegno.runtime.threads import call_within, run_sync
 
 DEFAULT_TIMEOUT = 300.0
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
+from dalsegno.runtime.clock import Duration
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent, delegate_tool_name
 from dalsegno.spec.plan import Plan, Player, Step
 from dalsegno.spec.review import Review

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from dalsegno.journal.facts import OnTimeout
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
+from dalsegno.runtime.clock import Duration
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from dalsegno.outputs import TaskOutput
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
+from dalsegno.runtime.clock import Duration
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.context import Context
 from dalsegno.spec.review import Review

@@ -11,10 +11,10 @@ from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.models import ToolSchema
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.limits import Problems
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.runtime.clock import Duration
 from dalsegno.spec.foreign import ForeignFunction, signature_of
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review

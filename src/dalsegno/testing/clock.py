@@ -5,7 +5,7 @@ import random
 from contextlib import ExitStack
 from typing import Self
 
-from dalsegno.recovery.clock import Clock, Duration, seconds, use_clock
+from dalsegno.runtime.clock import Clock, Duration, seconds, use_clock
 
 
 class FakeClock(Clock):

@@ -12,8 +12,8 @@ from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Store
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.adapter import Adapter
-from dalsegno.recovery import clock
 from dalsegno.runs import Runs
+from dalsegno.runtime import clock
 from dalsegno.testing.clock import FakeClock
 from dalsegno.testing.model import ScriptedModel
 from dalsegno.testing.server import is_scripted

@@ -12,7 +12,7 @@ from typing import Any
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.models import Model
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.plan import Step

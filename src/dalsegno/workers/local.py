@@ -8,7 +8,7 @@ from itertools import islice
 
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.store import IndexEntry
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.service import POLL_EVERY, Service
 from dalsegno.workers.stage import Rest, Stage
 

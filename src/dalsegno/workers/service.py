@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.failures import EnsembleError, classify
-from dalsegno.recovery.clock import Duration, seconds
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import in_thread, run_sync, spawn
+from dalsegno.problems import Problems
+from dalsegno.runtime.clock import Duration, seconds
+from dalsegno.runtime.threads import in_thread, run_sync, spawn
 from dalsegno.workers.stage import Stage
 
 DEFAULT_DRAIN = 20.0

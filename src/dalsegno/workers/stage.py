@@ -27,8 +27,8 @@ from dalsegno.journal.facts import RunFinished
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason
-from dalsegno.recovery.clock import current_clock
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.seats import Seats
 
 # Counted in processes that died with the run, one after another, before it got anything done.

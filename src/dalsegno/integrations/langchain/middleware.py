@@ -18,11 +18,11 @@ from dalsegno.integrations.langchain.tool_calls import answer_call
 from dalsegno.integrations.langchain.transcript import Transcript
 from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
 from dalsegno.models.langchain_replies import broken_reply
+from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.clock import Duration, seconds
-from dalsegno.recovery.limits import Problems
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.recovery.threads import run_sync
+from dalsegno.runtime.clock import Duration, seconds
+from dalsegno.runtime.threads import run_sync
 
 
 class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):

@@ -26,7 +26,7 @@ from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.health import Health
 from dalsegno.recovery.ladder import Rung
-from dalsegno.recovery.threads import call_within
+from dalsegno.runtime.threads import call_within
 from dalsegno.spec.langchain_tools import check_arguments
 from dalsegno.spec.shapes import Misfit
 

@@ -17,7 +17,7 @@ from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
-from dalsegno.recovery.threads import call_within
+from dalsegno.runtime.threads import call_within
 from dalsegno.spec.langchain_tools import check_arguments, heeding_refusals, unhandled
 from dalsegno.spec.shapes import Misfit
 

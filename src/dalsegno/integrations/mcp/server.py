@@ -23,10 +23,10 @@ from dalsegno.integrations.mcp import faults
 from dalsegno.integrations.mcp.session import Session
 from dalsegno.integrations.mcp.transports import Http, Stdio
 from dalsegno.models.connection import is_url
-from dalsegno.recovery.clock import Duration, seconds
-from dalsegno.recovery.limits import Problems
+from dalsegno.problems import Problems
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.recovery.threads import call_within, run_sync
+from dalsegno.runtime.clock import Duration, seconds
+from dalsegno.runtime.threads import call_within, run_sync
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool, tool

@@ -14,7 +14,7 @@ from mcp import Client
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.mcp import faults
 from dalsegno.integrations.mcp.transports import Http, Stdio
-from dalsegno.recovery.threads import result_of, spawn
+from dalsegno.runtime.threads import result_of, spawn
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from dalsegno.engine.audience import log
 from dalsegno.failures import redact
 from dalsegno.integrations.mcp.faults import keep_http_errors
 from dalsegno.models.transport import MAX_BODY
-from dalsegno.recovery.threads import in_thread, spawn
+from dalsegno.runtime.threads import in_thread, spawn
 
 _LONGEST_LINE = 10_000
 

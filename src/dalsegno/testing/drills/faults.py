@@ -7,7 +7,7 @@ from functools import partial
 from urllib.error import HTTPError
 
 from dalsegno.failures import Failure, Kind
-from dalsegno.recovery.threads import Overdue
+from dalsegno.runtime.threads import Overdue
 from dalsegno.spec.shapes import Misfit
 
 _INJECTED = "Injected by a drill."

@@ -14,7 +14,7 @@ from dalsegno.errors import BudgetExceededError, TaskExecutionError, ValidationE
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, Usage
-from dalsegno.recovery.clock import current_clock
+from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.budget import Budget
 from dalsegno.testing.clock import FakeClock
 from dalsegno.testing.drills.faults import Crash, Fault

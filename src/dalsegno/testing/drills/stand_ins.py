@@ -16,8 +16,8 @@ from dalsegno.journal import endings
 from dalsegno.journal.codec import Row
 from dalsegno.journal.sqlite import MEMORY
 from dalsegno.models import Model, Reply, Request, ToolCall
-from dalsegno.recovery.clock import current_clock, seconds
-from dalsegno.recovery.threads import Overdue
+from dalsegno.runtime.clock import current_clock, seconds
+from dalsegno.runtime.threads import Overdue
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.plan import Player, Step

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import in_thread, run_sync
+from dalsegno.problems import Problems
+from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.testing.drills.advice import advise
 from dalsegno.testing.drills.faults import FAULTS, Fault
 from dalsegno.testing.drills.recording import recording_of

@@ -26,9 +26,9 @@ from dalsegno.failures import Failure, Kind, register_secret
 from dalsegno.journal.postgres_url import is_postgres
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, Status
-from dalsegno.recovery.limits import Problems
-from dalsegno.recovery.threads import in_thread, run_sync
+from dalsegno.problems import Problems
 from dalsegno.runs import Runs
+from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.workers.temporal.workflow import WAKE, WORKFLOW
 
 if TYPE_CHECKING:

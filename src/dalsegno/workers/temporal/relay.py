@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.store import IndexEntry, Store
-from dalsegno.recovery.threads import in_thread
+from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.temporal.client import Queue
 
 FIRST_REMINDER = 30.0  # seconds until Temporal is told again of a run that nobody has taken

@@ -11,8 +11,8 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
-from dalsegno.recovery.clock import Duration
-from dalsegno.recovery.threads import Overdue, result_of, run_sync, spawn
+from dalsegno.runtime.clock import Duration
+from dalsegno.runtime.threads import Overdue, result_of, run_sync, spawn
 from dalsegno.workers.service import DEFAULT_DRAIN, LAST_WRITES, Service
 from dalsegno.workers.stage import Rest, Stage
 from dalsegno.workers.temporal.client import Temporal, shared

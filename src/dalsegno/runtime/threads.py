@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from dalsegno.recovery.daemons import start_daemon
+from dalsegno.runtime.daemons import start_daemon
 
 T = TypeVar("T")
 Late = Callable[[Any], None] | None

@@ -1,0 +1,1 @@
+"""Time, threads and tasks: what every floor above waits with."""
