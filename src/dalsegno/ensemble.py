@@ -11,10 +11,11 @@ from types import UnionType
 from typing import Any, Literal
 
 from dalsegno.engine.audience import Listener
-from dalsegno.engine.batch import Item, Key, checked_inputs, run_each, run_each_sync
+from dalsegno.engine.batch import Item, run_each, run_each_sync
 from dalsegno.engine.changes import Redo
 from dalsegno.engine.conductor import Conductor, Start
 from dalsegno.engine.meters import Meter
+from dalsegno.engine.run_ids import Key
 from dalsegno.errors import ValidationError
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
@@ -106,7 +107,7 @@ class Ensemble:
     def check(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Raise the `ValidationError` that `run` would, without making any call."""
         if inputs is not None:
-            checked_inputs(self.plan, inputs)
+            self.plan.accept(inputs)
         self.conductor().check_models()
 
     def run(
@@ -180,8 +181,10 @@ class Ensemble:
             repeat_effects: Let `from_task` redo tasks that had side effects.
             retry_unknown: Declare that the calls with unknown outcomes did not take effect.
         """
-        options: dict[str, Any] = {"from_task": from_task, "repeat_effects": repeat_effects}
-        return run_sync(self.aresume(run_id, deps=deps, retry_unknown=retry_unknown, **options))
+        resuming = self.aresume(
+            run_id, deps=deps, from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown
+        )
+        return run_sync(resuming)
 
     async def aresume(
         self,
@@ -259,9 +262,7 @@ class Ensemble:
                     yield output
 
     def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> Start:
-        return Start(
-            inputs=checked_inputs(self.plan, {} if inputs is None else inputs), labels=_labels(labels)
-        )
+        return Start(inputs=self.plan.accept({} if inputs is None else inputs), labels=_labels(labels))
 
     def conductor(self, deps: Any = None) -> Conductor:
         """The engine behind this door, for dalsegno's own workers. Finding the store touches the disk."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
+from urllib.parse import urlsplit
 
 from dalsegno.errors import ValidationError
 
@@ -90,3 +91,13 @@ class Problems:
 
 def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def is_url(text: object) -> bool:
+    if not isinstance(text, str) or not text.strip().isprintable():
+        return False
+    try:
+        parts = urlsplit(text.strip())
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

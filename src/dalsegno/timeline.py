@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dalsegno.amounts import length
 from dalsegno.outputs import EnsembleOutput, Event, TaskOutput, Usage
+from dalsegno.wording import length
 
 Tone = Literal["good", "warn", "bad", "person", "plain"]
 

@@ -4,15 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
-from dalsegno.amounts import counted
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
-from dalsegno.cli.looking import age
 from dalsegno.cli.terminal import print_json, say
 from dalsegno.errors import ReviewClosedError, ValidationError
 from dalsegno.outputs import Action, EnsembleOutput
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
+from dalsegno.wording import counted
 
 
 def review(
@@ -80,7 +79,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Delete completed and rolled-back runs that are old enough."""
-    pruned = Runs(store).prune(age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
+    pruned = Runs(store).prune(options.age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
     if as_json:
         print_json(pruned)
     else:

@@ -11,11 +11,11 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 from dalsegno import testing
-from dalsegno.amounts import counted
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, styled
 from dalsegno.testing.drills.report import DrillReport, Trial, Verdict, listed
+from dalsegno.wording import counted
 
 MANY_FAULTS = 6
 

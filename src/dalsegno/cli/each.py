@@ -10,14 +10,14 @@ from typing import IO, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from dalsegno.amounts import counted, spent
 from dalsegno.cli.endings import exit_code
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
-from dalsegno.engine.batch import RunIds, checked_inputs
+from dalsegno.engine.run_ids import RunIds
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.outputs import EnsembleOutput, Usage
 from dalsegno.spec.data import MAX_TEXT
+from dalsegno.wording import counted, spent
 
 MAX_PROBLEMS = 20
 
@@ -92,7 +92,7 @@ def _copy_checked(
     with closing(RunIds(ensemble.name, key)) as ids:
         for number, line in _lines(path):
             try:
-                item = checked_inputs(ensemble.plan, shared | _parsed(line))
+                item = ensemble.plan.accept(shared | _parsed(line))
                 ids.of(item)
             except ValidationError as error:
                 problems += [f"{path}, line {number}: {problem}" for problem in error.problems]

@@ -9,11 +9,11 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from dalsegno.amounts import counted, spent
 from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable
-from dalsegno.journal.state import as_text
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status
+from dalsegno.wording import counted, spent
 
 _EXIT_CODES: dict[ExitReason | Status, int] = {
     ExitReason.COMPLETED: 0,

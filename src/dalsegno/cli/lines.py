@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from dalsegno.amounts import tokens_and_cost
 from dalsegno.cli.terminal import preview, styled
 from dalsegno.timeline import Step, Tone
+from dalsegno.wording import tokens_and_cost
 
 STYLES: dict[Tone, str] = {"good": "green", "warn": "yellow", "bad": "red", "person": "cyan", "plain": "dim"}
 

@@ -1,31 +1,18 @@
 """The commands that look at runs: runs, show, stats and reindex."""
 
-import re
-from datetime import timedelta
 from typing import Annotated
 
 from typer import Option
 
-from dalsegno.amounts import counted, spent
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands, print_ending
-from dalsegno.cli.targets import pairs
 from dalsegno.cli.terminal import console, preview, print_json, say, standing, styled
 from dalsegno.cli.tree import run_tree
-from dalsegno.errors import ValidationError
 from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
 from dalsegno.runs import Runs
+from dalsegno.wording import NEEDS, counted, spent
 
 PAGE = 30
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_NEEDS = {
-    Need.SETTLING: "with an unknown outcome",
-    Need.REVIEW: "waiting for a review",
-    Need.ATTENTION: "escalated",
-    Need.RESUME: "waiting for a resume",
-    Need.WORKER: "queued",
-}
 
 
 def runs(
@@ -43,7 +30,7 @@ def runs(
         status=status,
         exit_reason=exit_reason,
         need=need,
-        labels=pairs(labels, "--label"),
+        labels=options.pairs(labels, "--label"),
         limit=limit if as_json else page + 1,
     )
     if as_json:
@@ -103,7 +90,7 @@ def stats(
     as_json: options.Json = False,
 ) -> None:
     """Count the runs by how they stand, their failures by kind and source, and what they spent."""
-    totals = Runs(store).stats(age(last, "--last") if last else None)
+    totals = Runs(store).stats(options.age(last, "--last") if last else None)
     if as_json:
         print_json(totals.to_dict())
         return
@@ -111,16 +98,10 @@ def stats(
     say(f"{counted(totals.runs, 'run')} · {floor}{spent(totals.known_usage)}")
     unfinished = {status: count for status, count in totals.by_status.items() if status != Status.FINISHED}
     _print_counts(totals.by_exit_reason | unfinished)
-    held_up = {_NEEDS[Need(need)]: count for need, count in totals.by_need.items()}
+    held_up = {NEEDS[Need(need)]: count for need, count in totals.by_need.items()}
     _print_counts({"degraded": totals.degraded} | held_up, "Of these")
     if totals.failures:
         _print_failures(totals.failures)
-
-
-def age(text: str, option: str) -> timedelta:
-    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip())):
-        raise ValidationError(f"{option} got {text!r}. Give a number and s, m, h, d or w, as in 30d.")
-    return timedelta(**{_UNITS[found[2]]: float(found[1])})
 
 
 def _print_counts(counts: dict[str, int], title: str = "") -> None:

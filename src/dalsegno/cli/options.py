@@ -1,8 +1,12 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and how their text is read."""
 
+import re
+from datetime import timedelta
 from typing import Annotated
 
 from typer import Argument, Option
+
+from dalsegno.errors import ValidationError
 
 Target = Annotated[str, Argument(help="The pipeline: file.py[:name] or module[:name].", show_default=False)]
 RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or a unique prefix.", show_default=False)]
@@ -19,3 +23,23 @@ Inputs = Annotated[
 ]
 Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label; repeatable.")]
 By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides; by default your user name.")]
+
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def pairs(items: list[str] | None, option: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        if not (key and equals):
+            raise ValidationError(f"{option} got {item!r}. Write it as KEY=VALUE.")
+        if found.setdefault(key, value) != value:
+            raise ValidationError(f"{option} got two values for {key!r}. Give one.")
+    return found
+
+
+def age(text: str, option: str) -> timedelta:
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip())):
+        raise ValidationError(f"{option} got {text!r}. Give a number and s, m, h, d or w, as in 30d.")
+    return timedelta(**{_UNITS[found[2]]: float(found[1])})

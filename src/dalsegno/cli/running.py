@@ -11,18 +11,18 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from dalsegno.amounts import counted
 from dalsegno.cli import options
 from dalsegno.cli.each import run_each
 from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import Progress
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
-from dalsegno.cli.targets import load, pairs
+from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
 from dalsegno.outputs import EnsembleOutput
+from dalsegno.wording import counted
 
 
 def run(
@@ -40,7 +40,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a pipeline. Exit: 0 completed, 1 error, 2 bad usage, 3 stopped, 4 timeout, 5 waiting."""
-    given, tags = pairs(inputs, "-i"), pairs(labels, "--label")
+    given, tags = options.pairs(inputs, "-i"), options.pairs(labels, "--label")
     if (each and run_id) or (key and not each):
         raise ValidationError(
             "--run-id names a single run, and --key the runs of --each. Use the one that fits."
@@ -111,7 +111,7 @@ def check(
 ) -> None:
     """Validate a pipeline, its keys and any inputs given, without making a call."""
     ensemble = load(target, store)
-    ensemble.check(pairs(inputs, "-i") if inputs else None)
+    ensemble.check(options.pairs(inputs, "-i") if inputs else None)
     plan = ensemble.plan
     models = list(dict.fromkeys(model.name for model in plan.models))
     if as_json:

@@ -1,4 +1,4 @@
-"""From what is typed on the command line to an ensemble and its inputs."""
+"""From what is typed on the command line to an ensemble."""
 
 import sys
 import traceback
@@ -62,14 +62,3 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[name] = module = util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def pairs(items: list[str] | None, option: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for item in items or ():
-        key, equals, value = item.partition("=")
-        if not (key and equals):
-            raise ValidationError(f"{option} got {item!r}. Write it as KEY=VALUE.")
-        if found.setdefault(key, value) != value:
-            raise ValidationError(f"{option} got two values for {key!r}. Give one.")
-    return found

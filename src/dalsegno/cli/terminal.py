@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -12,16 +11,9 @@ from rich.console import Console
 from rich.text import Text
 
 from dalsegno.outputs import EnsembleOutput, RunSummary
-
-# Control characters but tab and newline, the overrides of writing direction, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from dalsegno.wording import plain
 
 _STYLES = {"completed": "green", "error": "red", "running": "cyan"}
-
-
-def plain(text: str) -> str:
-    """The text with everything that a terminal would act on spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def styled(text: object, style: str = "") -> Text:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from rich.text import Text
 from rich.tree import Tree
 
-from dalsegno.amounts import spent
 from dalsegno.cli.lines import STYLES, line
 from dalsegno.cli.terminal import preview, standing, styled
-from dalsegno.journal.state import as_text
+from dalsegno.journal.codec import as_text
 from dalsegno.outputs import EnsembleOutput, Event
 from dalsegno.timeline import Chapter, Step, chapters
+from dalsegno.wording import spent
 
 _LONGEST_RESULT = 2000
 

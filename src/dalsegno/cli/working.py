@@ -10,7 +10,7 @@ from typer import Option
 
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
-from dalsegno.cli.targets import load, pairs
+from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, styled
 from dalsegno.ensemble import DEFAULT_CONCURRENCY
 from dalsegno.journal.locations import printable
@@ -37,7 +37,7 @@ def submit(
     as_json: options.Json = False,
 ) -> None:
     """Record a run for a worker to take, and print its id."""
-    given, tags = pairs(inputs, "-i"), pairs(labels, "--label")
+    given, tags = options.pairs(inputs, "-i"), options.pairs(labels, "--label")
     ensemble = load(target, store)
     if temporal is None:
         run_id = ensemble.submit(given, run_id=run_id, labels=tags)

@@ -11,7 +11,7 @@ from dalsegno.dashboard.app import create_app
 from dalsegno.errors import ValidationError
 from dalsegno.problems import Problems
 from dalsegno.runs import Runs
-from dalsegno.runtime.threads import spawn
+from dalsegno.runtime.threads import spawn, wait_for
 from dalsegno.workers import Worker
 
 _HOST = "127.0.0.1"
@@ -65,8 +65,7 @@ class Dashboard:
 
     def wait(self) -> None:
         """Block until the process is interrupted."""
-        while not wait([self._serving], timeout=0.5).done:  # an endless wait is deaf to Ctrl-C on Windows
-            pass
+        wait_for(self._serving)
         self._serving.result()
 
     def __enter__(self) -> Self:

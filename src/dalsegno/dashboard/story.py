@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dalsegno.dashboard import wording
+from dalsegno.dashboard import labels
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason, Status
 from dalsegno.runs import Runs
 from dalsegno.timeline import Chapter, chapters
@@ -98,7 +98,7 @@ class Story:
     def _fault(self) -> str:
         if not (failed := self._latest("task_failed")):  # its gate has expired, and nobody has recorded that
             return "Absent reviewer" if self._has_asked else "Error"
-        return _ERRORS.get(failed.data["error"]) or wording.fault(failed.data["failure"]["kind"])
+        return _ERRORS.get(failed.data["error"]) or labels.fault(failed.data["failure"]["kind"])
 
     @property
     def _was_escalated(self) -> bool:

@@ -1,7 +1,6 @@
 """Turning values into HTML. Stored text is only ever text here."""
 
 import json
-import re
 import shlex
 from datetime import datetime
 from typing import Any
@@ -10,17 +9,13 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-import dalsegno.amounts as amounts
-from dalsegno.dashboard import wording
+import dalsegno.wording as wording
+from dalsegno.dashboard import labels
 from dalsegno.runtime.clock import current_clock
-
-# Control characters but tab and line breaks, the overrides of writing direction, and lone surrogates.
-_DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def render(page: str, **values: Any) -> str:
-    html = _templates.get_template(f"{page}.html").render(page=page, **values)
-    return _DECEPTIVE.sub(lambda match: ascii(match[0])[1:-1], html)
+    return wording.plain(_templates.get_template(f"{page}.html").render(page=page, **values))
 
 
 def run_url(run_id: str) -> str:
@@ -42,7 +37,7 @@ def _time(moment: datetime, text: str) -> Markup:
 
 def _ago(moment: datetime) -> Markup:
     age = -_seconds_until(moment)
-    return _time(moment, "just now" if age < 10 else f"{amounts.length(age)} ago")
+    return _time(moment, "just now" if age < 10 else f"{wording.length(age)} ago")
 
 
 _templates = Environment(
@@ -53,7 +48,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(amounts=amounts, wording=wording)
+_templates.globals.update(labels=labels, wording=wording)
 _templates.filters |= {
     "run_url": run_url,
     "pretty": _pretty,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 from dalsegno.engine import prompts
 from dalsegno.engine.answers import answer_call
@@ -128,15 +129,8 @@ class AgentLoop:
         answered = partial(CallAnswered, task=self._job.name, call=call.id, tool=name)
         if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
             return answered(verdict=Verdict.RESULT)
-        failure = Failure(Kind.MALFORMED_OUTPUT, text, source=name)
-        self._mistakes[kind] = ToolExecutionError(
-            failure,
-            f"the model kept making invalid calls. The last, of {name!r}, was told: {text}",
-            "Describe the tools more clearly, or use a stronger model",
-            tool_name=name,
-            tool_input=call.request.arguments,
-        )
-        return answered(verdict=Verdict.INVALID, text=text, failure=failure)
+        error = self._mistakes[kind] = kept_making_mistakes(name, call.request.arguments, text)
+        return answered(verdict=Verdict.INVALID, text=text, failure=error.failure)
 
     async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:
         job, delegate, signature = self._job, self._delegates[name], arguments.signature(name)
@@ -179,6 +173,16 @@ class AgentLoop:
         error = MaxIterationsExceededError(problem, max_iterations=limit, actual_iterations=self._turns)
         error.agent_role = self._agent.role
         return error
+
+
+def kept_making_mistakes(name: str, arguments: Mapping[str, Any] | str, told: str) -> ToolExecutionError:
+    return ToolExecutionError(
+        Failure(Kind.MALFORMED_OUTPUT, told, source=name),
+        f"the model kept making invalid calls. The last, of {name!r}, was told: {told}",
+        "Describe the tools more clearly, or use a stronger model",
+        tool_name=name,
+        tool_input=arguments,
+    )
 
 
 def _names(names: Iterable[str]) -> str:

@@ -10,8 +10,9 @@ from dalsegno.engine.job import Job
 from dalsegno.engine.tool_calls import Invocation, perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.codec import as_text
 from dalsegno.journal.facts import CallAnswered, CallReused, Verdict
-from dalsegno.journal.state import Call, as_text
+from dalsegno.journal.state import Call
 from dalsegno.outputs import Action
 from dalsegno.recovery import Recovery
 from dalsegno.spec.review import Review

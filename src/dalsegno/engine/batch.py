@@ -1,7 +1,6 @@
 """`map`: one run for each item, a few at a time."""
 
 import asyncio
-import sqlite3
 from collections import deque
 from collections.abc import (
     AsyncGenerator,
@@ -20,62 +19,16 @@ from typing import Any
 
 from dalsegno.engine.changes import Redo
 from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.run_ids import Key, RunIds
 from dalsegno.engine.signals import GENTLY, GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
-from dalsegno.problems import Problems
 from dalsegno.runtime.threads import iterate_sync
-from dalsegno.spec.data import json_data
 from dalsegno.spec.plan import Plan
-from dalsegno.spec.signatures import digest
 
 Item = Mapping[str, Any]
 WINDOW = 2  # items held, as a multiple of `concurrency`
-Key = str | Callable[[Any], object] | None
-
-
-def checked_inputs(plan: Plan, inputs: Item) -> dict[str, Any]:
-    with Problems() as problems:
-        problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
-    data: dict[str, Any] = json_data(dict(inputs), "inputs")
-    plan.check_inputs(data)
-    return data
-
-
-class RunIds:
-    """Names each item's run, whatever its place in the batch. The tally is on disk, to keep memory flat."""
-
-    def __init__(self, pipeline: str, key: Key) -> None:
-        self._pipeline, self._key = pipeline, key
-        self._seen = sqlite3.connect("", check_same_thread=False)
-        self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
-
-    def close(self) -> None:
-        self._seen.close()
-
-    def of(self, item: dict[str, Any]) -> str:
-        run_id = f"{self._pipeline}-{digest(item)[:20] if self._key is None else self._key_of(item)}"
-        with Problems() as problems:
-            problems.identifier("the run id from its key", run_id)
-        (times,) = self._seen.execute(
-            "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET times = times + 1 RETURNING times",
-            [run_id],
-        ).fetchone()
-        if times > 1 and self._key is not None:
-            raise ValidationError(
-                f"An earlier item has the same key, and so the run {run_id!r}. Make the keys unique."
-            )
-        return run_id if times == 1 else f"{run_id}-{times}"
-
-    def _key_of(self, item: dict[str, Any]) -> object:
-        try:
-            key = self._key(item) if callable(self._key) else item[str(self._key)]
-        except Exception as error:
-            raise ValidationError(f"The item's key can't be had ({error!r}). Give every item one.") from None
-        if key is None or key == "":
-            raise ValidationError("The item's key is empty. Give every item one.")
-        return key
 
 
 async def run_each(
@@ -105,7 +58,7 @@ async def run_each(
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
-            inputs = checked_inputs(conductor.plan, item)
+            inputs = conductor.plan.accept(item)
             return asyncio.create_task(run(ids.of(inputs), inputs))
         except ValidationError as error:
             return asyncio.create_task(asyncio.sleep(0, _refused(conductor.plan, "", error)))

@@ -29,9 +29,9 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import call_within, in_thread
 from dalsegno.spec.budget import Budget
+from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan
 from dalsegno.spec.review import Reviewer
-from dalsegno.spec.signatures import digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +73,12 @@ class Conductor:
     async def play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
         """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist."""
         journal = await self._open(run_id, must_exist=start is None)
-        if not self._facts_to_go_on(start, redo, journal.state, owner=None):
+        claim = partial(self._claim, start, redo)
+        if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
             return results.describe(journal.state, self.plan)
         await in_thread(self.check_models)
         error = None
-        async with self._executing(
-            journal, partial(self._facts_to_go_on, start, redo), redo.take_over
-        ) as execution:
+        async with self._executing(journal, claim, redo.take_over) as execution:
             if execution.owner.is_current:  # or another process has just completed it
                 error = await Scheduler(
                     execution, max_concurrency=self.max_concurrency, keep_going=self.keep_going
@@ -98,7 +97,7 @@ class Conductor:
         """Record a new run for a worker to take. A known one stays as it is."""
 
         def plan(run: RunState) -> list[Fact]:
-            facts = self._facts_to_go_on(start, Redo(), run, owner=None)  # raises if it is another run
+            facts = self._claim(start, Redo(), run, owner=None)  # raises if it is another run
             return [] if run.started else facts
 
         await (await self._open(run_id, must_exist=False)).write(plan)
@@ -115,9 +114,8 @@ class Conductor:
             journal.must_exist()
         return journal
 
-    def _facts_to_go_on(
-        self, start: Start | None, redo: Redo, run: RunState, owner: str | None
-    ) -> list[Fact]:
+    def _claim(self, start: Start | None, redo: Redo, run: RunState, owner: str | None) -> list[Fact]:
+        """The facts with which `owner` starts or resumes the run. There are none if it has nothing to do."""
         tasks = tuple(self.plan.steps)
         if start and not run.started:
             nonce = secrets.token_hex(8)

@@ -23,9 +23,9 @@ from dalsegno.journal.facts import Fact
 from dalsegno.journal.state import RunState, TaskState
 from dalsegno.recovery import Recovery
 from dalsegno.spec.context import Context
+from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan, Step
 from dalsegno.spec.review import Reviewer
-from dalsegno.spec.signatures import digest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, classify, register_secret
 from dalsegno.journal.codec import moment
 from dalsegno.outputs import Event
-from dalsegno.problems import Problems
+from dalsegno.problems import Problems, is_url
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import spawn
@@ -185,7 +185,7 @@ class _Endpoint:
     """The only holder of the URL. It posts with urllib, since httpx logs the URL of each request."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        if not _is_http_url(url):
+        if not (is_url(url) and url.isascii() and len(url.split()) == 1):
             raise ValidationError("Webhook: url is not an http:// or https:// address. Give the whole URL.")
         parts = urlsplit(url.strip())
         login, _, host = parts.netloc.rpartition("@")
@@ -209,13 +209,3 @@ class _Endpoint:
         else:
             return
         raise failure.replace(message=message, partial_text=None, traceback=None)
-
-
-def _is_http_url(url: object) -> bool:
-    if not isinstance(url, str) or not url.isascii() or len(url.split()) != 1:
-        return False
-    try:
-        parts = urlsplit(url.strip())
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

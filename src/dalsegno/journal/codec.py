@@ -54,6 +54,11 @@ def dumps(value: object) -> str:
     return _ENCODER.encode(value).encode("utf-8", "backslashreplace").decode()
 
 
+def as_text(value: Any) -> str:
+    """A JSON value as a model or a person reads it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def encode(fact: Fact, seq: int, at: float) -> Row:
     defaults = _DEFAULTS[type(fact)]
     given = {name: value for name, value in vars(fact).items() if value != defaults[name]}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dalsegno.failures import Failure
 from dalsegno.journal import facts
+from dalsegno.journal.codec import as_text
 from dalsegno.journal.facts import ROOT, Purpose, Verdict
 from dalsegno.journal.state import (
     Call,
@@ -14,7 +15,6 @@ from dalsegno.journal.state import (
     RunState,
     Setback,
     TaskState,
-    as_text,
     clipped,
 )
 from dalsegno.models import Message, ToolCall

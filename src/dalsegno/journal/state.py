@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.codec import as_text
 from dalsegno.journal.facts import (
     CallStarted,
     ReviewDecided,
@@ -19,11 +19,6 @@ from dalsegno.journal.facts import (
 )
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
-
-
-def as_text(value: Any) -> str:
-    """A JSON value as a model or a person reads it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:

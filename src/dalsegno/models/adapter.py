@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, ClassVar
 
-from dalsegno.errors import ValidationError
 from dalsegno.failures import classify_response, register_secret
 from dalsegno.models import transport
 from dalsegno.models.base import Model, Reply, Request
-from dalsegno.models.connection import Connection, Provider, is_url, key_digest
-from dalsegno.models.pricing import Price, Tariff, Tokens, is_number, listed_tariff
+from dalsegno.models.connection import Connection, Provider, key_digest
+from dalsegno.models.pricing import Price, Tariff, Tokens, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
 from dalsegno.models.transcripts import Transcript
 from dalsegno.outputs import Usage
+from dalsegno.problems import Problems, is_url
 from dalsegno.runtime.clock import Duration, seconds
 
 Json = dict[str, Any]
@@ -45,8 +44,15 @@ class Adapter(Model):
         requests_per_minute: float | None = None,
         price: Price | tuple[float, float] | None = None,
     ) -> None:
-        if problems := list(_problems(name, base_url, api_key, timeout, requests_per_minute, price)):
-            raise ValidationError(*(f"{type(self).__name__}: {problem}" for problem in problems))
+        with Problems(type(self).__name__) as problems:
+            problems.text("name", name)
+            if base_url is not None and not is_url(base_url):  # not quoted, since it may hold a password
+                problems.add("base_url is no address. Give one that begins with http:// or https://.")
+            problems.instance("api_key", api_key, str, "some text")
+            problems.duration("timeout", timeout)
+            problems.amount("requests_per_minute", requests_per_minute, optional=True)
+            is_price = isinstance(price, Price | None) or _is_pair_of_rates(price)
+            problems.expect(is_price, "price", price, "(input, output) in US dollars per million tokens")
         self.model_id = name
         self.name = f"{self.provider.id}:{name}"
         self.timeout = seconds(timeout)
@@ -121,27 +127,8 @@ class Adapter(Model):
         return listed_tariff(self.model_id, connection.url, self.provider.id)
 
 
-def _problems(
-    name: object, base_url: object, api_key: object, timeout: object, pace: Any, price: Any
-) -> Iterator[str]:
-    if not isinstance(name, str) or not name.strip():
-        yield f"name must be the provider's name for the model, not {name!r}."
-    if base_url is not None and not is_url(base_url):
-        yield f"base_url must be an http:// or https:// address, not {base_url!r}."
-    if api_key is not None and not isinstance(api_key, str):
-        yield f"api_key must be a str, not {type(api_key).__name__}."
-    limit: Any = seconds(timeout) if isinstance(timeout, timedelta) else timeout
-    if not (is_number(limit) and limit > 0):
-        yield f"timeout must be a number of seconds above 0, not {timeout!r}."
-    if pace is not None and not (is_number(pace) and pace > 0):
-        yield f"requests_per_minute must be a number above 0, not {pace!r}."
-    match price:
-        case None | Price():
-            pass
-        case (first, second) if all(is_number(rate) and rate >= 0 for rate in (first, second)):
-            pass
-        case _:
-            yield f"price must be (input, output) in US dollars per million tokens, not {price!r}."
+def _is_pair_of_rates(price: object) -> bool:
+    return isinstance(price, tuple | list) and len(price) == 2 and all(map(is_rate, price))
 
 
 def as_object(value: object) -> Json:

@@ -11,6 +11,7 @@ from typing import Literal
 from urllib.parse import SplitResult, urlsplit
 
 from dalsegno.errors import ValidationError
+from dalsegno.problems import is_url
 
 
 @dataclass(frozen=True)
@@ -124,13 +125,3 @@ class Connection:
 def key_digest(key: str) -> str:
     """What tells keys apart in an endpoint, which may be printed."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
-
-
-def is_url(text: object) -> bool:
-    if not isinstance(text, str) or not text.strip().isprintable():
-        return False
-    try:
-        parts = urlsplit(text.strip())
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

@@ -35,7 +35,7 @@ class Price:
 
     def __post_init__(self) -> None:
         rates = [self.input, self.output, 0 if self.cached_input is None else self.cached_input]
-        if not all(is_number(rate) and rate >= 0 for rate in rates):
+        if not all(map(is_rate, rates)):
             raise ValidationError(f"A price is US dollars per million tokens, 0 or more, not {self!r}.")
 
     def cost(self, tokens: Tokens) -> float | None:
@@ -46,8 +46,8 @@ class Price:
         return (fresh * self.input + tokens.cache_read * cached_rate + tokens.output * self.output) / 1e6
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+def is_rate(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
 @lru_cache(maxsize=256)

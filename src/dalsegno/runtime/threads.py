@@ -39,6 +39,12 @@ def spawn(function: Callable[[], T]) -> Future[T]:
     return future
 
 
+def wait_for(future: Future[Any]) -> None:
+    """Block until it is done. On Windows, only a timed wait notices Ctrl-C."""
+    while not wait([future], timeout=0.5).done:
+        pass
+
+
 async def result_of(future: Future[T], timeout: float | None = None) -> T:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
     loop, home = asyncio.get_running_loop(), threading.get_ident()
@@ -195,8 +201,7 @@ class _Portal:
         tasks: list[asyncio.Task[None]] = []
         self._loop.call_soon_threadsafe(lambda: tasks.append(_start(function, future)))
         try:
-            while not wait([future], timeout=0.5).done:  # on Windows only a timed wait notices Ctrl-C
-                pass
+            wait_for(future)
         except BaseException:
             self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             wait([future], timeout=10)

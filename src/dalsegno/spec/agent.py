@@ -11,8 +11,8 @@ from dalsegno.errors import ValidationError
 from dalsegno.models import Model, resolve_model
 from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
+from dalsegno.spec.data import digest
 from dalsegno.spec.langchain_tools import is_langchain_tool
-from dalsegno.spec.signatures import digest
 from dalsegno.spec.tools import Invocable
 
 

@@ -1,5 +1,7 @@
 """What may go into the journal: JSON data, within limits."""
 
+import hashlib
+import json
 import math
 from typing import Any
 
@@ -8,6 +10,8 @@ from dalsegno.errors import ValidationError
 MAX_DEPTH = 100
 MAX_TEXT = 16_000_000  # characters
 MAX_VALUES = 1_000_000
+
+_CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
 def excess(value: object) -> str | None:
@@ -67,3 +71,8 @@ def _fault(item: object) -> str:
     if isinstance(item, dict):
         return "has a key that is not text"
     return f"is {item}" if isinstance(item, float) else f"is a {type(item).__name__}"
+
+
+def digest(*parts: object) -> str:
+    """Equal for equal JSON data. Stored signatures and keys are made with it, so it must never change."""
+    return hashlib.sha256(_CANONICAL.encode(parts).encode()).hexdigest()[:32]

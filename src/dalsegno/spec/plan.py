@@ -10,7 +10,9 @@ from dalsegno.errors import PromptTemplateError, ValidationError
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.facts import TaskStarted
 from dalsegno.models import Model
+from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent
+from dalsegno.spec.data import json_data
 from dalsegno.spec.review import Review
 from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.signatures import Arguments
@@ -84,6 +86,14 @@ class Plan:
         while more := {s.name for s in self.steps.values() if found.intersection(s.after)} - found:
             found |= more
         return found
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A new run's inputs as they are stored, once they are known to be JSON data and enough."""
+        with Problems() as problems:
+            problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
+        data: dict[str, Any] = json_data(dict(inputs), "inputs")
+        self.check_inputs(data)
+        return data
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Report every name that any task lacks, before the first call is paid for."""

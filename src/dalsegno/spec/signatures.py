@@ -1,8 +1,6 @@
 """How a user's function is called: which parameter gets what, and what it returns."""
 
-import hashlib
 import inspect
-import json
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +9,12 @@ from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from dalsegno.spec.context import Context
+from dalsegno.spec.data import digest
 from dalsegno.spec.scopes import Scope, definition_of
 from dalsegno.spec.shapes import Misfit, Shape
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
-
-_CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -34,10 +31,6 @@ class Arguments:
         if tool_name not in self._signatures:
             self._signatures[tool_name] = digest(tool_name, self.chosen)
         return self._signatures[tool_name]
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(_CANONICAL.encode(parts).encode()).hexdigest()[:32]
 
 
 class Signature:

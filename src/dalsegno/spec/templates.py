@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dalsegno.journal.state import as_text
+from dalsegno.journal.codec import as_text
 
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d]\w*+\})\}|\{([^\W\d]\w*+)\}")
 

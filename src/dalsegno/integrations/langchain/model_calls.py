@@ -16,10 +16,11 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessag
 from langchain_core.tools import BaseTool
 
 from dalsegno.engine import prompts
+from dalsegno.engine.agent import kept_making_mistakes
 from dalsegno.errors import AgentExecutionError, OutputParsingError, TaskExecutionError
 from dalsegno.failures import Failure, Kind, redact
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
-from dalsegno.integrations.langchain.transcript import Transcript, kept_making_mistakes, labelled
+from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.models import Finish
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.langchain_replies import naming_broken_replies, read_reply

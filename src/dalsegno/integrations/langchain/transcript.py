@@ -15,10 +15,9 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 
-from dalsegno.engine.agent import GIVE_UP_AFTER, WARN_AFTER
+from dalsegno.engine.agent import GIVE_UP_AFTER, WARN_AFTER, kept_making_mistakes
 from dalsegno.engine.prompts import LOOP_WARNING
-from dalsegno.errors import MaxIterationsExceededError, ToolExecutionError
-from dalsegno.failures import Failure, Kind
+from dalsegno.errors import MaxIterationsExceededError
 from dalsegno.recovery import Recovery
 
 _M = TypeVar("_M", bound=BaseMessage)
@@ -34,16 +33,6 @@ def label(message: BaseMessage) -> dict[str, Any]:
 def labelled(message: _M, **facts: object) -> _M:
     metadata = {**message.response_metadata, "dalsegno": label(message) | facts}
     return message.model_copy(update={"response_metadata": metadata})
-
-
-def kept_making_mistakes(name: str, arguments: Mapping[str, Any] | str, told: str) -> ToolExecutionError:
-    return ToolExecutionError(
-        Failure(Kind.MALFORMED_OUTPUT, told, source=name),
-        f"The model kept making invalid calls. The last, of {name!r}, was told: {told}",
-        "Describe the tools more clearly, or use a stronger model",
-        tool_name=name,
-        tool_input=arguments,
-    )
 
 
 @dataclass

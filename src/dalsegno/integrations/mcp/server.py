@@ -22,8 +22,7 @@ from dalsegno.failures import Failure, Kind, classify, hiding
 from dalsegno.integrations.mcp import faults
 from dalsegno.integrations.mcp.session import Session
 from dalsegno.integrations.mcp.transports import Http, Stdio
-from dalsegno.models.connection import is_url
-from dalsegno.problems import Problems
+from dalsegno.problems import Problems, is_url
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import call_within, run_sync

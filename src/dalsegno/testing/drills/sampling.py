@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dalsegno.engine.model_calls import SHORTEST_CLIP
-from dalsegno.journal.state import as_text
+from dalsegno.journal.codec import as_text
 from dalsegno.spec.plan import Plan
 from dalsegno.testing.drills.recording import Performer, Recording, Take
 

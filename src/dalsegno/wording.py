@@ -1,6 +1,24 @@
-"""Counts, times, tokens and money in words, for the command and the dashboard alike."""
+"""Text for people: counts, times, money, needs and stored text, in the command and the dashboard alike."""
 
-from dalsegno.outputs import Usage
+import re
+
+from dalsegno.outputs import Need, Usage
+
+NEEDS = {
+    Need.SETTLING: "outcome unknown",
+    Need.REVIEW: "waiting for review",
+    Need.ATTENTION: "escalated",
+    Need.RESUME: "waiting for a resume",
+    Need.WORKER: "queued",
+}
+
+# Control characters but tab and newline, the overrides of writing direction, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """The text with all that could steer a terminal, or deceive a reader, spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def counted(number: int, noun: str) -> str:

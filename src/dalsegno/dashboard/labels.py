@@ -1,15 +1,12 @@
 """The dashboard's words for states and faults."""
 
 from dalsegno.failures import Kind
+from dalsegno.wording import NEEDS
 
 _STATES = {
     "user_exit_early": "stopped",
     "timeout": "timed out",
-    "needs-settling": "outcome unknown",
-    "needs-review": "waiting for review",
-    "needs-attention": "escalated",
-    "needs-resume": "waiting for a resume",
-    "needs-worker": "queued",
+    **{f"needs-{need}": words for need, words in NEEDS.items()},
 }
 
 _FAULTS = {

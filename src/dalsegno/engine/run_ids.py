@@ -1,0 +1,46 @@
+"""The id of each run of a batch."""
+
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from dalsegno.errors import ValidationError
+from dalsegno.problems import Problems
+from dalsegno.spec.data import digest
+
+Key = str | Callable[[Any], object] | None
+
+
+class RunIds:
+    """Names each item's run, whatever its place in the batch. The tally is on disk, to keep memory flat."""
+
+    def __init__(self, pipeline: str, key: Key) -> None:
+        self._pipeline, self._key = pipeline, key
+        self._seen = sqlite3.connect("", check_same_thread=False)
+        self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
+
+    def close(self) -> None:
+        self._seen.close()
+
+    def of(self, item: dict[str, Any]) -> str:
+        run_id = f"{self._pipeline}-{digest(item)[:20] if self._key is None else self._key_of(item)}"
+        with Problems() as problems:
+            problems.identifier("the run id from its key", run_id)
+        (times,) = self._seen.execute(
+            "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET times = times + 1 RETURNING times",
+            [run_id],
+        ).fetchone()
+        if times > 1 and self._key is not None:
+            raise ValidationError(
+                f"An earlier item has the same key, and so the run {run_id!r}. Make the keys unique."
+            )
+        return run_id if times == 1 else f"{run_id}-{times}"
+
+    def _key_of(self, item: dict[str, Any]) -> object:
+        try:
+            key = self._key(item) if callable(self._key) else item[str(self._key)]
+        except Exception as error:
+            raise ValidationError(f"The item's key can't be had ({error!r}). Give every item one.") from None
+        if key is None or key == "":
+            raise ValidationError("The item's key is empty. Give every item one.")
+        return key
