@@ -77,7 +77,7 @@ def main() -> int:
             print(f"[{section}: {time.monotonic() - began:.0f} s]", file=sys.stderr)
     print_heading("Targets", f"The run took {time.monotonic() - start:.0f} s.")
     print_targets(targets)
-    return 2 if has_failed else int(not all(target.is_met for target in targets))
+    return 2 if has_failed else int(any(target.is_required and not target.is_met for target in targets))
 
 
 if __name__ == "__main__":

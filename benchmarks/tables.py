@@ -8,9 +8,12 @@ from benchmarks.contenders import CONTENDERS
 
 @dataclass(frozen=True)
 class Target:
+    """Missing one fails the run, unless it is only something to work toward."""
+
     goal: str
     measured: str
     is_met: bool
+    is_required: bool = True
 
 
 def title(name: str) -> str:

@@ -18,6 +18,7 @@ class Contender:
 CONTENDERS = {
     "dalsegno": Contender("dalsegno", "dalsegno:Defaults"),
     "floor": Contender("The floor", "floor:Floor"),
+    "bare": Contender("The floor, less its commits", "floor:Bare"),
     "langchain": Contender("LangChain", "langchain:Defaults"),
     "langchain-recovery": Contender("LangChain, recovery", "langchain:Recovering"),
     "langchain-checks": Contender("LangChain, recovery and checks", "langchain:Checked"),

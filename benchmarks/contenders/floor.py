@@ -47,3 +47,10 @@ class Floor(Pipeline):
     def _commit(self, book: str, event: object) -> None:
         with self.db:
             self.db.execute("INSERT INTO events VALUES (?, ?)", (book, json.dumps(event)))
+
+
+class Bare(Floor):
+    """What is left of the floor without its commits."""
+
+    def _commit(self, book: str, event: object) -> None:
+        pass

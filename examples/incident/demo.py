@@ -1,7 +1,7 @@
 """Run the incident pipeline into trouble and out again, with the real command.
 
 With no argument the model is a script on a loopback server, which also plays the faults. Given a model
-such as openai:gpt-5-mini, the same pipeline runs on it, and the only planned fault is the kill.
+such as openai:gpt-5.4-mini, the same pipeline runs on it, and the only planned fault is the kill.
 """
 
 import json
@@ -91,7 +91,7 @@ def main(model=None):
             kill_when(start(*START), lambda: has_finished("triage"))
         else:
             server = stack.enter_context(ScriptedServer(*SCRIPT))
-            os.environ.update(MODEL="openai:gpt-5-mini", OPENAI_BASE_URL=f"{server.url}/v1")
+            os.environ.update(MODEL="openai:gpt-5.4-mini", OPENAI_BASE_URL=f"{server.url}/v1")
             os.environ.update(OPENAI_API_KEY="scripted-key")
             print("No real model is used: a scripted server on this machine plays the model and its faults.")
             print("The tools, files and processes are real. For a real model: make demo MODEL=openai:NAME")

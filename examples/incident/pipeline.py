@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from dalsegno import Agent, Context, Ensemble, Failure, Task, tool
 
 LOGS = Path(__file__).parent / "logs"
-MODEL = os.environ.get("MODEL", "openai:gpt-5-mini")
+MODEL = os.environ.get("MODEL", "openai:gpt-5.4-mini")
 
 
 class Findings(BaseModel):
