@@ -52,7 +52,7 @@ SCRIPT = [
 
 
 def narrate(text):
-    print(f"\n━━ {text}", flush=True)
+    print(f"\n== {text}", flush=True)
 
 
 def start(*arguments):

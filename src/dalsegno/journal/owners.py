@@ -61,7 +61,7 @@ class Owners:
         self._path = path
 
     def hold(self) -> str:
-        offset = secrets.randbits(48)
+        offset = secrets.randbits(40)  # Windows has to seek there, and a file system has a largest offset
         with self._file() as (fd, ours):
             if fd is not None:
                 _lock(fd, offset)
