@@ -136,10 +136,11 @@ def test_the_address_in_the_environment_gets_its_key(provider, monkeypatch):
     assert server.requests[0].headers["authorization"] == "Bearer key-from-the-environment"
 
 
-def test_a_query_in_the_address_is_kept():
-    with ScriptedServer("Hi") as server:
-        ask(server.openai(base_url=f"{server.url}/openai/deployments/d?api-version=1"))
-    assert server.requests[0].path == "/openai/deployments/d/chat/completions?api-version=1"
+def test_a_query_in_the_address_is_kept(provider):
+    with ScriptedServer("Fine.") as server:
+        ask(getattr(server, provider)(base_url=f"{server.url}/deployments/d/?api-version=1&a=&a=b%20c"))
+    path = {"openai": "chat/completions", "anthropic": "v1/messages"}[provider]
+    assert server.requests[0].path == f"/deployments/d/{path}?api-version=1&a=&a=b%20c"
 
 
 def test_an_endpoint_is_an_address_a_model_and_a_key():

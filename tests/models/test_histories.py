@@ -1,5 +1,8 @@
 import asyncio
+import gc
 import json
+import weakref
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -184,11 +187,30 @@ def test_a_request_is_the_same_whatever_was_sent_before_it(provider, name, optio
         def check(history, other, system):
             stops = [n for n, each in enumerate(history) if n and each.role != "tool"]
             requests = [request(*history[:n], tools=(SEARCH,), settings=options) for n in stops]
-            requests += [request(*each, system=system, tools=(SEARCH,)) for each in (history, history, other)]
-            memo = {}
+            later = [history, history, [history[0], *other[1:]]]  # a retry, and then a rewritten history
+            requests += [request(*each, system=system, tools=(SEARCH,)) for each in later]
             for each in requests:
                 runner.run(model.complete(each))
-                runner.run(model.complete(replace(each, memo=memo)))
+                runner.run(model.complete(deepcopy(each)))  # of which nothing can have been kept
                 assert server.requests[-1].body == server.requests[-2].body
 
         check()
+
+
+def test_a_conversation_is_not_kept_past_its_messages(provider):
+    with ScriptedServer(call("search"), "Fine.") as server:
+        model, history = getattr(server, provider)(), [Message("user", "Go")]
+        history += turn(ask(model, *history, tools=(SEARCH,)))
+        ask(model, *history, tools=(SEARCH,))
+    messages = [weakref.ref(message) for message in history]
+    history.clear()
+    gc.collect()
+    assert [message() for message in messages] == [None] * 3
+
+
+def test_a_number_that_json_lacks_goes_back_as_the_server_gave_it():
+    with ScriptedServer(completion(extra_content={"score": float("nan")})) as server:
+        history = turn(ask(server.openai()))
+        with pytest.raises(Exception, match="not well formed"):  # this server is stricter than that one
+            ask(server.openai(), "Go", *history, "Go on")
+    assert str(server.requests[1].body["messages"][2]["extra_content"]) == "{'score': nan}"

@@ -35,7 +35,8 @@ class AgentLoop:
 
     def __init__(self, job: Job, player: Player, opening: str, scope: str = ROOT, depth: int = 0) -> None:
         self._job, self._player, self._scope, self._depth = job, player, scope, depth
-        self._system, self._opening = prompts.system(job, player.agent), Message("user", opening)
+        self._system = prompts.system(job, player.agent)
+        self._opening = Message("user", opening)  # one object, by which an adapter knows the conversation
         self._agent = player.agent
         self._recovery = player.agent.recovery or job.execution.recovery
         self._delegates = player.delegates if depth < MAX_DELEGATION_DEPTH else {}
@@ -47,7 +48,6 @@ class AgentLoop:
         self._repeats = 0
         self._refused: TaskExecutionError | None = None
         self._helpers: dict[str, AgentLoop] = {}
-        self._memo: dict[object, object] = {}
 
     @property
     def talk(self) -> Conversation:
@@ -93,7 +93,6 @@ class AgentLoop:
             withheld_tools=self._tools if self.talk.repairing else (),
             output_schema=output.schema if output else None,
             settings=self._agent.settings,
-            memo=self._memo,
         )
         await take_turn(self._job, self._scope, self._agent, self._recovery, request)
         self._turns += 1

@@ -6,7 +6,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from dalsegno.failures import classify_response, register_secret
 from dalsegno.models import transport
@@ -14,12 +14,16 @@ from dalsegno.models.base import Model, Reply, Request
 from dalsegno.models.connection import Connection, Provider, key_digest
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
-from dalsegno.models.transcripts import Transcript
 from dalsegno.outputs import Usage
 from dalsegno.problems import Problems, is_url
 from dalsegno.runtime.clock import Duration, seconds
 
 Json = dict[str, Any]
+
+
+class Written(NamedTuple):
+    body: bytes
+    digest: str = ""  # of all that the reply's thinking will be signed together with
 
 
 class NotAReplyError(Exception):
@@ -75,9 +79,8 @@ class Adapter(Model):
         if self._prepared is None:
             await asyncio.to_thread(self.prepare)
         connection = self._connection
-        fields, sent = self._write(request, connection)
-        content, headers = transport.request_body(fields, sent.encoded), extra_headers(request.settings)
-        response = await transport.post(connection, content, headers=headers, timeout=self.timeout)
+        sent, headers = self._write(request, connection), extra_headers(request.settings)
+        response = await transport.post(connection, sent.body, headers=headers, timeout=self.timeout)
         body = transport.decode(response.content)
         try:
             if not isinstance(body, dict) or body.get("error"):
@@ -102,11 +105,11 @@ class Adapter(Model):
         return f"<{type(self).__name__} {self.model_id}{at}>"
 
     @abstractmethod
-    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
-        """The body of the request: its other fields, and its `messages`."""
+    def _write(self, request: Request, connection: Connection) -> Written:
+        """The request in this format."""
 
     @abstractmethod
-    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
+    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
         """The reply in `body`, less its usage."""
 
     @abstractmethod

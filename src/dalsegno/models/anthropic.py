@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
+from dalsegno.models.adapter import Adapter, Json, NotAReplyError, Written, as_count, as_object, as_text
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.finishes import read_finish
@@ -18,6 +18,7 @@ from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
 from dalsegno.models.settings import SAMPLING, extra_headers, for_messages
 from dalsegno.models.transcripts import Transcript, transcript_of
+from dalsegno.models.transport import request_body
 
 DEFAULT_MAX_TOKENS = 16_000
 
@@ -47,7 +48,7 @@ class AnthropicModel(Adapter):
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
+    def _write(self, request: Request, connection: Connection) -> Written:
         body = for_messages(request.settings, self._refused_settings(request))
         body["model"] = self.model_id
         body.setdefault("max_tokens", self._default_max_tokens(body))
@@ -59,17 +60,17 @@ class AnthropicModel(Adapter):
             body["tools"] = [_tool(tool) for tool in tools]
             if not request.tools:
                 body["tool_choice"] = {"type": "none"}
-        head = body.get("system"), body.get("tools")
-        begin = partial(_SignedTranscript, Mender(_CALL_ID, self._origin(connection)), *head)
-        transcript = transcript_of(request, self, (connection, head), begin)
-        if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
-            del body["thinking"]
         if output := express(request.output_schema, self._schema_mode(connection), has_tools=bool(tools)):
             mode = {"format": {"type": "json_schema", "schema": output.schema}}
             body["output_config"] = mode | as_object(body.get("output_config"))
-        return body, transcript
+        head = body.get("system"), body.get("tools")
+        begin = partial(_SignedTranscript, Mender(_CALL_ID, self._origin(connection)), *head)
+        with transcript_of(request, (connection, self.model_id), head, begin) as transcript:
+            if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
+                del body["thinking"]
+            return Written(request_body(body, transcript.encoded), transcript.prefix.digest)
 
-    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
+    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
         content = body.get("content")
         if not isinstance(content, list) and not body.get("stop_reason"):
             raise NotAReplyError(body)
@@ -80,9 +81,11 @@ class AnthropicModel(Adapter):
             detail = f"{detail}: {why}"
         data = None
         if any(block.get("type") in _THINKING for block in blocks):
-            assert isinstance(sent, _SignedTranscript)
-            prefix = sent.prefix.digest
-            data = {"origin": self._origin(connection), "prefix": prefix, "layout": list(_layout(blocks))}
+            data = {
+                "origin": self._origin(connection),
+                "prefix": sent.digest,
+                "layout": list(_layout(blocks)),
+            }
         return Reply(
             text="".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
             tool_calls=calls,

@@ -57,7 +57,6 @@ class Request:
         withheld_tools: Tools that the history may mention, but that the model must not call now.
         output_schema: The JSON schema that the final answer must fit. The prompt states it too.
         settings: The agent's settings, such as `temperature` and `max_tokens`.
-        memo: Lasts from one request of a conversation to the next, for work that a model need not redo.
     """
 
     system: str
@@ -66,7 +65,6 @@ class Request:
     withheld_tools: tuple[ToolSchema, ...] = ()
     output_schema: dict[str, Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    memo: dict[object, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 class Finish(StrEnum):

@@ -85,8 +85,8 @@ class Connection:
         return urlsplit(self.url)
 
     @property
-    def base_url(self) -> str:
-        return self.parts._replace(query="", fragment="").geturl().rstrip("/")
+    def request_url(self) -> str:
+        return self.parts._replace(path=self.parts.path.rstrip("/") + self.provider.path).geturl()
 
     @property
     def host(self) -> str:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from functools import partial
 
-from dalsegno.models.adapter import Adapter, Json, NotAReplyError, as_count, as_object, as_text
+from dalsegno.models.adapter import Adapter, Json, NotAReplyError, Written, as_count, as_object, as_text
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.dialects import Dialect, dialect_of
@@ -16,6 +16,7 @@ from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
 from dalsegno.models.settings import for_chat
 from dalsegno.models.transcripts import Transcript, transcript_of
+from dalsegno.models.transport import request_body
 
 # What Google documents for a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -42,7 +43,7 @@ class OpenAIModel(Adapter):
         account_headers=("OpenAI-Organization", "OpenAI-Project"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> tuple[Json, Transcript]:
+    def _write(self, request: Request, connection: Connection) -> Written:
         dialect = dialect_of(connection, self.model_id)
         body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
         body["model"] = self.model_id
@@ -65,9 +66,10 @@ class OpenAIModel(Adapter):
             mender = Mender(dialect.call_id, self._origin(connection))
             return Transcript(mender, partial(_turns, dialect), system)
 
-        return body, transcript_of(request, self, (connection, request.system), begin)
+        with transcript_of(request, (connection, self.model_id), request.system, begin) as transcript:
+            return Written(request_body(body, transcript.encoded))
 
-    def _read(self, body: Json, sent: Transcript, connection: Connection) -> Reply:
+    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
         choices = body.get("choices")
         choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
         if choice.get("error"):

@@ -1,11 +1,13 @@
 """A conversation in one provider's format. It is written once, and each request adds only the new turns."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from weakref import finalize
 
 from dalsegno.models.base import Message, Request
 from dalsegno.models.history import Mender
-from dalsegno.models.transport import encode
+from dalsegno.models.transport import encode_turn
 
 Turn = dict[str, Any]
 
@@ -22,35 +24,44 @@ class Transcript:
         self, mender: Mender, write: Callable[[list[Message]], Iterable[Turn]], opening: Iterable[Turn] = ()
     ) -> None:
         self.turns = list(opening)
-        self.encoded = [*map(encode, self.turns)]
+        self.encoded = [*map(encode_turn, self.turns)]
         self._mender, self._write = mender, write
-        self._messages: tuple[Message, ...] = ()
+        self._count = 0
+        self._after_first: tuple[Message, ...] = ()  # holding the first would keep it, and this, for ever
 
     def leads_to(self, messages: tuple[Message, ...]) -> bool:
         """Only an assistant's message leaves the turn before it as it was."""
-        known = len(self._messages)
-        return messages[:known] == self._messages and all(m.role == "assistant" for m in messages[known:][:1])
+        is_a_start = messages[1 : self._count] == self._after_first
+        return is_a_start and all(each.role == "assistant" for each in messages[self._count :][:1])
 
     def extend_to(self, messages: tuple[Message, ...]) -> None:
-        turns = list(self._write(self._mender.mend(messages[len(self._messages) :])))
-        self.encoded += [*map(encode, turns)]
+        turns = list(self._write(self._mender.mend(messages[self._count :])))
+        self.encoded += map(encode_turn, turns)
         self.turns += turns
-        self._messages = messages
+        self._count, self._after_first = len(messages), messages[1:]
 
 
-def transcript_of(
-    request: Request, writer: object, basis: object, begin: Callable[[], Transcript]
-) -> Transcript:
-    """The writer's transcript of the request: the last one, if that can go on, or else one begun anew.
+T = TypeVar("T", bound=Transcript)
+
+# A conversation is known by its first message, and its transcripts last as long as that very object.
+_kept: dict[int, dict[Hashable, tuple[object, Any]]] = {}
+
+
+@contextmanager
+def transcript_of(request: Request, writer: Hashable, basis: object, begin: Callable[[], T]) -> Iterator[T]:
+    """Lend the writer's transcript of the request: the last one, if that can go on, or else a new one.
 
     Args:
-        basis: All that the turns depend on, other than the messages.
+        basis: All else that the turns depend on, such as the system prompt.
     """
-    had_basis, transcript = request.memo.pop(writer, (None, None))  # so that one that fails is not kept
-    if not (
-        isinstance(transcript, Transcript) and had_basis == basis and transcript.leads_to(request.messages)
-    ):
+    first = request.messages[0] if request.messages else request
+    if id(first) not in _kept:
+        _kept[id(first)] = {}
+        finalize(first, _kept.pop, id(first), None)
+    by_writer = _kept[id(first)]
+    had_basis, transcript = by_writer.pop(writer, (None, None))  # no other thread has it meanwhile
+    if not (transcript and had_basis == basis and transcript.leads_to(request.messages)):
         transcript = begin()
     transcript.extend_to(request.messages)
-    request.memo[writer] = basis, transcript
-    return transcript
+    yield transcript
+    by_writer[writer] = basis, transcript

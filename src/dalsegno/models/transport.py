@@ -13,7 +13,6 @@ from collections.abc import AsyncGenerator, Hashable, Iterable, Mapping
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl
 
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
@@ -28,7 +27,8 @@ PER_CLIENT = 10
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_ERROR_BODY = 2**20
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_LENIENT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -85,14 +85,20 @@ async def _limit_body(response: httpx2.Response) -> None:
 
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes]) -> bytes:
     """`fields` and, as `messages`, turns that are encoded already."""
-    return b'%b,"messages":[%b]}' % (encode(fields).removesuffix(b"}"), b",".join(turns))
-
-
-def encode(data: object) -> bytes:
     try:
-        return _without_surrogates(_ENCODER.encode(data)).encode()  # providers refuse one even if escaped
+        head = _encoded(_STRICT.encode(fields))
     except (TypeError, ValueError) as error:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
+    return b'%b,"messages":[%b]}' % (head.removesuffix(b"}"), b",".join(turns))
+
+
+def encode_turn(turn: object) -> bytes:
+    """What a server put in a turn goes back as it came, even a NaN."""
+    return _encoded(_LENIENT.encode(turn))
+
+
+def _encoded(text: str) -> bytes:
+    return _without_surrogates(text).encode()  # providers refuse a lone one even when it is escaped
 
 
 def decode(content: bytes) -> object:
@@ -118,7 +124,7 @@ class _Pool:
         self.clients: list[Any] = []
         self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
         self.omit = load_sdk(connection.provider).omit
-        self.url = connection.base_url + connection.provider.path  # whole, or the SDK joins it each time
+        self.url = connection.request_url  # whole, or the SDK joins it each time
         self._connection = connection
 
     async def take(self) -> Any:
@@ -178,10 +184,9 @@ def _new_client(connection: Connection) -> Any:
     )
     return getattr(sdk, connection.provider.client_class)(
         api_key="per-request",  # without one, the SDK goes looking for credentials
-        base_url=connection.base_url,
+        base_url=connection.parts._replace(query="").geturl(),
         # Here and not with each request, where the anthropic SDK won't omit a workspace or a user profile.
         default_headers=dict.fromkeys(connection.withheld_headers, sdk.omit),
-        default_query=dict(parse_qsl(connection.parts.query)),
         max_retries=0,
         http_client=http_client,
     )
