@@ -151,6 +151,17 @@ def test_a_handler_settled_without_the_result_that_it_owes_is_labelled():
     assert (output.is_complete, output.parsed, output.degraded) == (True, None, True)
 
 
+def test_an_answer_that_was_due_in_time_outlasts_a_stall_of_the_loop():
+    @tool(timeout=0.05)
+    async def pay() -> str:
+        asyncio.get_running_loop().call_soon(time.sleep, 0.1)  # another run's tool, say
+        await asyncio.sleep(0.001)
+        return "paid"
+
+    output = solo(pay).run()
+    assert (output.raw, output.failures) == ("paid", [])
+
+
 def test_the_result_of_an_async_tool_that_outlasts_its_cancel_settles_the_call():
     @tool(timeout=0.05)
     async def pay() -> Receipt:

@@ -12,6 +12,7 @@ from pipeline_parts import agent, fails, last_said, solo, step
 from dalsegno import (
     AgentExecutionError,
     Ensemble,
+    OutcomeUnknownError,
     OutputParsingError,
     PromptTemplateError,
     Recovery,
@@ -34,8 +35,16 @@ def nested(depth, width=1):
 TOO_MUCH = {
     "16,000,000 characters": lambda: ["x" * 8_000_001] * 2,
     "1,000,000 values": lambda: nested(60, width=2),
+    "4,000 digits": lambda: [-(10**5000)],
     "100 deep": lambda: nested(5000),
 }
+
+
+def test_a_result_that_python_cannot_write_out_is_no_refusal():
+    def pay() -> int:
+        return 10**5000
+
+    fails(OutcomeUnknownError, solo(pay).run)
 
 
 @pytest.mark.parametrize("limit", TOO_MUCH)

@@ -81,8 +81,9 @@ class _ToolRung(MeasuredRung[CallFinished]):
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         if isinstance(error, Misfit):
-            message = f"Its result is not valid as {self._tool.signature.returns.name} ({error})."
-            failure = Failure(Kind.MALFORMED_OUTPUT, message, source=self.name)
+            wanted = self._tool.signature.returns.name
+            fault = "can't be stored" if wanted == "Any" else f"is not valid as {wanted}"
+            failure = Failure(Kind.MALFORMED_OUTPUT, f"Its result {fault} ({error}).", source=self.name)
         self.refused = is_refusal(error, failure)
         return diagnose_tool(error, failure, idempotent=self._tool.idempotent)
 

@@ -1,6 +1,6 @@
 """Who is alive on this machine.
 
-An owner locks one byte of a shared file, and its token is that byte's offset. The system drops the lock
+An owner locks one byte of a shared file, and its token names that byte. The system drops the lock
 the moment the process dies and keeps it while the process is merely frozen, so there is no lease to tune.
 """
 
@@ -61,12 +61,13 @@ class Owners:
         self._path = path
 
     def hold(self) -> str:
-        offset = secrets.randbits(40)  # Windows has to seek there, and a file system has a largest offset
+        owner = f"{os.getpid()}:{secrets.randbits(48)}"
+        offset = _offset(owner)
         with self._file() as (fd, ours):
             if fd is not None:
                 _lock(fd, offset)
             ours.add(offset)
-        return f"{os.getpid()}:{offset}"
+        return owner
 
     def release(self, owner: str) -> None:
         with self._file() as (fd, ours):
@@ -105,4 +106,5 @@ class Owners:
 
 
 def _offset(owner: str) -> int:
-    return int(owner.rpartition(":")[2])
+    """Windows has to seek there, and a file system has a largest offset."""
+    return int(owner.rpartition(":")[2]) % 2**40

@@ -113,7 +113,8 @@ async def _as_a_task(function: Callable[[], Awaitable[T]], timeout: float | None
     loop = asyncio.get_running_loop()
     answer: asyncio.Future[T] = loop.create_future()
     task = _start(function, answer, on_late)
-    alarm = None if timeout is None else loop.call_later(timeout, _give_up, answer, timeout)
+    # One turn late: after a stall of the loop, the task may be awake already and about to answer.
+    alarm = None if timeout is None else loop.call_later(timeout, loop.call_soon, _give_up, answer, timeout)
     try:
         return await answer
     except (Overdue, asyncio.CancelledError):

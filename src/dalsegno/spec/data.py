@@ -10,7 +10,9 @@ from dalsegno.errors import ValidationError
 MAX_DEPTH = 100
 MAX_TEXT = 16_000_000  # characters
 MAX_VALUES = 1_000_000
+MAX_DIGITS = 4_000  # Python will not write out a much longer number
 
+_TOO_LARGE = 10**MAX_DIGITS
 _CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
@@ -23,6 +25,8 @@ def excess(value: object) -> str | None:
         for item in level:
             if isinstance(item, str | bytes):
                 text += len(item)
+            elif isinstance(item, int) and abs(item) >= _TOO_LARGE:
+                return f"has a number of over {MAX_DIGITS:,} digits"
             elif isinstance(item, dict | list | tuple):
                 values += len(item)
                 if values > MAX_VALUES:

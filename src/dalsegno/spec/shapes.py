@@ -32,6 +32,8 @@ class Misfit(Exception):
     def of(cls, error: Exception) -> "Misfit":
         import pydantic
 
+        if isinstance(error, Misfit):
+            return error
         if not isinstance(error, pydantic.ValidationError):
             return cls(f"{type(error).__name__}: {error}")
         return cls.listing(error.errors(include_url=False, include_input=False))
@@ -77,13 +79,13 @@ class Shape:
         """JSON data that `load` is known to accept."""
         if isinstance(value, Iterator):
             raise Misfit("it is an iterator, which may never end; return a list")
-        _check_size(value)
-        try:
+        try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
+            _check_size(value)
             data = self._data(self._adapter.validate_python(value, by_name=True))
+            _check_size(data)
+            self.load(data)
         except Exception as error:
             raise Misfit.of(error) from None
-        _check_size(data)
-        self.load(data)
         return data
 
     def load(self, data: Any) -> Any:
