@@ -121,7 +121,7 @@ def test_a_function_that_names_no_parameter_gets_every_argument_in_order(fake):
 
 
 def test_a_tool_brings_its_own_options():
-    reviewed = tool(lambda city: "booked", review=Review())
+    reviewed = tool(lambda ctx: "booked", review=Review())
     output = swap(trip, model=ScriptedModel("Go."), tools={"book": reviewed}).run({"city": "Oslo"})
     assert output.pending_reviews[0].tool_name == "book"
 

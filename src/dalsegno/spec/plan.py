@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dalsegno.errors import PromptTemplateError, ValidationError
+from dalsegno.errors import PromptTemplateError
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.facts import TaskStarted
 from dalsegno.models import Model
@@ -61,6 +61,21 @@ class Step:
         signature = self.handler.signature
         return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
 
+    def misfits(self, inputs: Mapping[str, Any]) -> Iterator[str]:
+        """Why the handler, if there is one, can't take these inputs."""
+        if not self.handler:
+            return
+        for name in self.handler.signature.presumed_contexts.intersection(inputs):
+            yield (
+                f"The handler of task {self.name!r} would get the Context as {name!r}, which is also an "
+                f"input. Annotate the parameter, as in `{name}: str` or `{name}: Context`."
+            )
+        try:
+            if self.handler.signature.names:
+                self.handler_arguments(inputs)
+        except Misfit as misfit:
+            yield f"The inputs don't fit the handler of task {self.name!r}: {misfit}. Correct them."
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -102,23 +117,15 @@ class Plan:
             if name not in inputs and user not in missing.setdefault(name, []):
                 missing[name].append(user)
         if missing:
-            problems = [
+            lacks = [
                 f"The input {name!r} is missing; it is used by {' and '.join(users)}. "
                 f"Give it, or write {{{{{name}}}}} for literal braces."
                 for name, users in missing.items()
             ]
-            raise PromptTemplateError(*problems, missing_variables=list(missing))
-        problems = []
-        for step in self.steps.values():
-            try:
-                if step.handler and step.handler.signature.names:
-                    step.handler_arguments(inputs)
-            except Misfit as misfit:
-                problems.append(
-                    f"The inputs don't fit the handler of task {step.name!r}: {misfit}. Correct them."
-                )
-        if problems:
-            raise ValidationError(*problems)
+            raise PromptTemplateError(*lacks, missing_variables=list(missing))
+        with Problems() as problems:
+            for step in self.steps.values():
+                problems.add(*step.misfits(inputs))
 
     def _wanted(self) -> list[tuple[str, str]]:
         wanted = []
@@ -126,7 +133,17 @@ class Plan:
             names = variables(f"{step.task.description} {step.task.expected_output or ''}")
             names += step.handler.signature.required if step.handler else []
             wanted += [(f"task {step.name!r}", name) for name in names]
+            asked = _inputs_in(step.review_before, step.handler) + _inputs_in(step.review_after, None)
+            wanted += [(f"the review of task {step.name!r}", name) for name in asked]
+        for tool in (tool for player in self.players for tool in player.tools.values()):
+            wanted += [(f"the review of {tool.name!r}", name) for name in _inputs_in(tool.review, tool)]
         for agent in (player.agent for player in self.players):
             names = variables(f"{agent.goal or ''} {agent.background or ''}")
             wanted += [(f"agent {agent.role!r}", name) for name in names]
         return wanted
+
+
+def _inputs_in(review: Review | None, tool: AnyTool | None) -> list[str]:
+    """The names in a review's prompt, less those that the call's arguments fill."""
+    names = variables(review.prompt) if review and review.prompt else []
+    return [name for name in names if not (tool and name in tool.signature.names)]
