@@ -25,7 +25,7 @@ async def trial(entrant: Entrant, runs: int, profile: str | None) -> list[dict[s
 
 
 def report(rig: Rig) -> Iterator[Target]:
-    rounds, runs = rig.size(5, quick=1), rig.size(3, quick=1)
+    rounds, runs = rig.size(4, quick=1), rig.size(5, quick=1)
     print_heading(
         "CPU per turn",
         f"Runs of {TURNS} turns. The median of {rounds * runs} runs, from {rounds} processes each.",

@@ -34,10 +34,7 @@ class Problems:
 
     def expect(self, holds: bool, name: str, value: object, wanted: str) -> bool:
         if not holds:
-            plain = isinstance(value, str | int | float | timedelta | None)
-            self.add(
-                f"{name} is {repr(value)[:60] if plain else f'a {type(value).__name__}'}. Give {wanted}."
-            )
+            self.add(f"{name} is {_shown(value)}. Give {wanted}.")
         return holds
 
     def text(self, name: str, value: object, *, optional: bool = False) -> None:
@@ -87,6 +84,12 @@ class Problems:
     def functions(self, name: str, value: object) -> None:
         for item in self.items(name, value):
             self.function(f"one of {name}", item)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str):
+        return repr(value if len(value) <= 60 else f"{value[:59]}…")
+    return repr(value) if isinstance(value, int | float | timedelta | None) else f"a {type(value).__name__}"
 
 
 def _is_positive(value: object) -> bool:

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -233,3 +234,8 @@ def test_a_handler_can_neither_fake_an_exit_code_nor_spoil_the_json():
     done = dalsegno("run rude.py --json", expect=1)
     assert json.loads(done.stdout)["status"] == "interrupted"
     assert "raised SystemExit" in done.stderr
+
+
+def test_the_version_is_the_packages():
+    done = subprocess.run([*COMMAND, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"dalsegno {version('dalsegno')}\n")

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import Annotated, Any
 
 from rich.panel import Panel
-from typer import Exit, Typer
+from typer import Exit, Option, Typer
 
 from dalsegno.cli.terminal import console, print_json, styled
 from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
@@ -66,11 +66,24 @@ def _explain(name: str, message: str, given: dict[str, Any]) -> None:
         print_json({"error": name, "message": message})
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"dalsegno {version('dalsegno')}")
+        raise Exit
+
+
+def _program(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None: ...
+
+
 def build_app(wanted: str | None = None) -> Typer:
     """With every command, or with just the one that is `wanted`, so that the others cost no imports."""
     app = Typer(
         help="Run LLM agent pipelines that expect to fail, and pick them up where they stopped.",
-        callback=lambda: None,  # or a lone command would take the program's place
+        callback=_program,  # without one, a lone command would take the program's place
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so secrets

@@ -65,6 +65,8 @@ def settle(
     as_json: options.Json = False,
 ) -> None:
     """Say what became of a call whose outcome is unknown."""
+    if done == retry:
+        raise ValidationError("Give either --done, if the call took effect, or --retry, if it did not.")
     door = Runs(store)
     run_id = door.find(run)
     door.settle(run_id, done=done, retry=retry, result=result, call_id=call, by=by)

@@ -38,9 +38,10 @@ class RunIds:
 
     def _key_of(self, item: dict[str, Any]) -> object:
         try:
-            key = self._key(item) if callable(self._key) else item[str(self._key)]
+            key = self._key(item) if callable(self._key) else item.get(str(self._key))
         except Exception as error:
-            raise ValidationError(f"The item's key can't be had ({error!r}). Give every item one.") from None
+            raise ValidationError(f"The key function raised {error!r}. Mend it, or the item.") from None
         if key is None or key == "":
-            raise ValidationError("The item's key is empty. Give every item one.")
+            what = "key" if callable(self._key) else f"field {self._key!r}"
+            raise ValidationError(f"The item's {what} is missing or empty. Give every item one.")
         return key
