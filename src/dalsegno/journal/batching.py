@@ -1,4 +1,4 @@
-"""Group commit, and its like for reads: requests that arrive during one trip to the store share the next."""
+"""Requests that arrive during one trip to the store share the next. For appends, that is group commit."""
 
 import threading
 from collections.abc import Callable, Sequence
