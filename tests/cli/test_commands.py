@@ -237,5 +237,4 @@ def test_a_handler_can_neither_fake_an_exit_code_nor_spoil_the_json():
 
 
 def test_the_version_is_the_packages():
-    done = subprocess.run([*COMMAND, "--version"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, f"dalsegno {version('dalsegno')}\n")
+    assert dalsegno("--version").stdout == f"dalsegno {version('dalsegno')}\n"

@@ -8,14 +8,13 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from real_processes import PATIENCE
 from stores.servers import Postgres, TemporalServer, free_port, new_database, setting
 from temporalio.client import WorkflowExecutionStatus
 from workers import chores, tls
-from workers.crew import EACH_ONCE, Crew, until
+from workers.crew import EACH_ONCE, Crew, in_background, until
 
 from dalsegno import Decision, Ensemble, Failure, Task
 from dalsegno.journal.postgres import PostgresStore
@@ -53,16 +52,8 @@ def greeter(store, name="greeter", handler=lambda: "Hello"):
     return Ensemble([Task("Greet", name="greet", handler=handler)], name=name, store=store)
 
 
-@contextmanager
 def serving(ensemble, address, **options):
-    worker = TemporalWorker(ensemble, address, **options)
-    with ThreadPoolExecutor() as pool:
-        served = pool.submit(worker.run)
-        try:
-            yield worker
-        finally:
-            worker.stop()
-    served.result()
+    return in_background(TemporalWorker(ensemble, address, **options))
 
 
 def workflow(crew, address, run_id):

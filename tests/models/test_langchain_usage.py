@@ -9,11 +9,6 @@ from dalsegno.models import resolve_model
 from dalsegno.testing import ScriptedServer, http
 
 
-@pytest.fixture(autouse=True)
-def no_tracing(monkeypatch):
-    monkeypatch.setenv("LANGSMITH_TRACING", "false")
-
-
 def test_cache_writes_that_are_split_by_lifetime_are_priced():
     usage = {"input_tokens": 100, "output_tokens": 50, "cache_creation_input_tokens": 4000}
     usage["cache_creation"] = {"ephemeral_5m_input_tokens": 3000, "ephemeral_1h_input_tokens": 1000}

@@ -8,6 +8,7 @@ from urllib.error import HTTPError
 import pytest
 from pipeline_parts import agent, fails, last_said, raising, solo
 from pydantic import BaseModel
+from real_processes import wait_until
 
 from dalsegno import (
     Context,
@@ -171,8 +172,7 @@ def test_the_result_of_an_async_tool_that_outlasts_its_cancel_settles_the_call()
 
     with suppress(OutcomeUnknownError):  # unless the result is on record by then
         solo(pay).run(run_id="r")
-    while not any(event.type == "call_finished" for event in Runs().events("r")):
-        time.sleep(0.01)
+    wait_until(lambda: any(event.type == "call_finished" for event in Runs().events("r")))
     assert solo(pay).resume("r").parsed == Receipt(id="late")
 
 
@@ -189,8 +189,7 @@ def test_a_late_result_is_journaled_and_settles_the_call(told_to_retry):
     if told_to_retry:
         Runs().settle("r", retry=True)
     go.set()
-    while not any(event.type == "call_finished" for event in Runs().events("r")):
-        time.sleep(0.01)
+    wait_until(lambda: any(event.type == "call_finished" for event in Runs().events("r")))
     assert Runs().get("r").status == "waiting"
     assert (solo(pay).resume("r").parsed, calls) == (Receipt(id="late"), [True])
 

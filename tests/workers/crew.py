@@ -4,12 +4,26 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 from real_processes import PATIENCE
 from workers import chores
 
 EACH_ONCE = ["plan", "charge", "look", "ship"]
+
+
+@contextmanager
+def in_background(worker):
+    """Run a worker of this process for the length of the block."""
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(worker.run)
+        try:
+            yield worker
+        finally:
+            worker.stop()
+            running.result(PATIENCE)
 
 
 class Crew:

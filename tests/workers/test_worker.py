@@ -6,13 +6,12 @@ import sqlite3
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from real_processes import PATIENCE
-from workers.crew import until
+from workers.crew import in_background, until
 
 from dalsegno import Agent, Decision, Ensemble, Review, Task, ValidationError, tool
 from dalsegno.journal.sqlite import SQLiteStore
@@ -20,16 +19,8 @@ from dalsegno.testing import ScriptedModel
 from dalsegno.workers import Worker
 
 
-@contextmanager
 def working(ensemble, **options):
-    worker = Worker(ensemble, **options)
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(worker.run)
-        try:
-            yield worker
-        finally:
-            worker.stop()
-            running.result(PATIENCE)
+    return in_background(Worker(ensemble, **options))
 
 
 def one_task(handler=lambda: "done", review=None, **options):

@@ -135,16 +135,15 @@ class _Prefix:
 
     def __init__(self, system: object, tools: object) -> None:
         self._hash = hashlib.sha256()
-        self._pending: list[object] = [system, json.dumps(tools, default=str)]
+        self.add(system)
+        self.add(json.dumps(tools, default=str))
 
-    def add(self, turn: Json) -> None:
-        self._pending.append(turn)
+    def add(self, part: object) -> None:
+        """With sorted keys, since a store may reorder those of a stored block."""
+        self._hash.update(json.dumps(part, sort_keys=True, default=str).encode())
 
     @property
     def digest(self) -> str:
-        for part in self._pending:  # with sorted keys, since a store may reorder those of a stored block
-            self._hash.update(json.dumps(part, sort_keys=True, default=str).encode())
-        self._pending.clear()
         return self._hash.hexdigest()[:16]
 
 

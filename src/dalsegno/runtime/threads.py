@@ -25,6 +25,10 @@ class Overdue(TimeoutError):
     """A call ran into the timeout that we set for it."""
 
 
+def _overdue(timeout: float | None) -> Overdue:
+    return Overdue(f"No answer within {timeout:g} s.")
+
+
 def spawn(function: Callable[[], T]) -> Future[T]:
     """Call `function` at once in another thread, with the caller's context variables."""
     future: Future[T] = _pending()
@@ -69,7 +73,7 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
         if alarm:
             alarm.cancel()
     if not future.done():
-        raise Overdue(f"No answer within {timeout:g} s.")
+        raise _overdue(timeout)
     return future.result()
 
 
@@ -128,7 +132,7 @@ async def _as_a_task(function: Callable[[], Awaitable[T]], timeout: float | None
 
 def _give_up(answer: asyncio.Future[Any], timeout: float) -> None:
     if not answer.done():
-        answer.set_exception(Overdue(f"No answer within {timeout:g} s."))
+        answer.set_exception(_overdue(timeout))
 
 
 async def _awaited(value: Awaitable[T]) -> T:

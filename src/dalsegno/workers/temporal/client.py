@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 import os
 import re
@@ -29,6 +28,7 @@ from dalsegno.outputs import EnsembleOutput, Status
 from dalsegno.problems import Problems
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
+from dalsegno.spec.data import digest
 from dalsegno.workers.temporal.workflow import WAKE, WORKFLOW
 
 if TYPE_CHECKING:
@@ -165,9 +165,7 @@ def _runtime(pid: int) -> Runtime:
 
 def _part(name: str) -> str:
     """The name as part of an id: a digest, if it is too long or could be read as two parts."""
-    if len(name.encode()) <= _LONGEST_PART and "/" not in name:
-        return name
-    return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
+    return name if len(name.encode()) <= _LONGEST_PART and "/" not in name else digest(name)
 
 
 def _plainly(error: str) -> str:
