@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -282,10 +283,8 @@ def test_a_store_that_fails_once_leaves_every_run_listed_and_resumable(side, wri
     assert set(Counter(world.calls).values()) == {len(run_ids)}
 
 
-def test_the_default_store_is_for_its_owner_alone_and_ignored_by_git(world, tmp_path, monkeypatch):
-    project = tmp_path / "project"
-    subprocess.run(["git", "init", "-q", project], check=True)
-    monkeypatch.chdir(project)
+def test_the_default_store_is_for_its_owner_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DALSEGNO_STORE")
     ensemble = Ensemble(tasks=[Task("Add", name="add", handler=lambda c: 1)])
     umask = os.umask(0)
@@ -300,6 +299,15 @@ def test_the_default_store_is_for_its_owner_alone_and_ignored_by_git(world, tmp_
     assert {"runs.db", "runs.db-wal"} <= {file.name for file in files}
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     assert stat.S_IMODE(Path(".dalsegno").stat().st_mode) == 0o700
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_the_default_store_is_ignored_by_git(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DALSEGNO_STORE")
+    subprocess.run(["git", "init", "-q"], check=True)
+    Ensemble(tasks=[Task("Add", name="add", handler=lambda c: 1)]).run()
+    assert Path(".dalsegno/runs.db").exists()
     assert subprocess.check_output(["git", "status", "--porcelain", "--untracked-files=all"]) == b""
 
 
