@@ -23,6 +23,4 @@ def test_the_readme_lists_every_page():
 def test_every_error_and_every_event_is_documented():
     named = [name for name in vars(errors) if re.fullmatch(r"[A-Z]\w+Error", name)]
     assert [name for name in named if f"`{name}`" not in text("errors.md")] == []
-    stored = [c for c in vars(facts).values() if isinstance(c, type) and issubclass(c, facts.Fact)]
-    types = [re.sub(r"(?<=.)([A-Z])", r"_\1", c.__name__).lower() for c in stored if not c.__subclasses__()]
-    assert [name for name in types if f"`{name}`" not in text("journal.md")] == []
+    assert [name for name in facts.TYPES if f"`{name}`" not in text("journal.md")] == []

@@ -1,7 +1,6 @@
 """Facts to JSON text and back. A stored name only ever selects one of the classes in `facts`."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
@@ -10,8 +9,8 @@ from typing import Any
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
-from dalsegno.journal import facts
-from dalsegno.journal.facts import FORMAT, Fact
+from dalsegno.journal.facts import FORMAT, TYPES, Fact
+from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
 
 
@@ -26,20 +25,15 @@ class Row:
     data: str
 
 
-_TYPES: dict[str, type[Fact]] = {
-    re.sub(r"(?<=.)([A-Z])", r"_\1", cls.__name__).lower(): cls
-    for cls in vars(facts).values()
-    if isinstance(cls, type) and issubclass(cls, Fact) and not cls.__subclasses__()
-}
-_DEFAULTS = {cls: {f.name: f.default for f in fields(cls)} for cls in _TYPES.values()}
-_NAMES = {cls: name for name, cls in _TYPES.items()}
+_DEFAULTS = {cls: {f.name: f.default for f in fields(cls)} for cls in TYPES.values()}
+_NAMES = {cls: name for name, cls in TYPES.items()}
 
 
 @cache
 def _validator(type_name: str) -> Callable[[object], Fact]:
     from pydantic import TypeAdapter  # listing finished runs decodes nothing
 
-    return TypeAdapter(_TYPES[type_name]).validate_python
+    return TypeAdapter(TYPES[type_name]).validate_python
 
 
 def _plain(value: object) -> dict[str, Any]:
@@ -66,16 +60,23 @@ def encode(fact: Fact, seq: int, at: float) -> Row:
 
 
 def decode(run_id: str, row: Row) -> Fact:
-    if row.format != FORMAT:
-        raise StoreError(
-            f"Run {run_id!r} has an event in journal format {row.format}, and this dalsegno reads "
-            f"format {FORMAT}. Upgrade dalsegno."
-        )
+    """Raises `StoreError` for an event that is damaged, or that this release would misread."""
     try:
-        return _validator(row.type)(json.loads(row.data))
-    except (KeyError, TypeError, ValueError, RecursionError):
+        if row.format > FORMAT:
+            raise _too_new(run_id, f"is in journal format {row.format}, and this one reads up to {FORMAT}")
+        type_name, data = upgraded(row.format, row.type, json.loads(row.data))
+        if type_name not in TYPES:
+            raise _too_new(run_id, f"has the unknown type {type_name[:60]!r}")
+        if unknown := data.keys() - _DEFAULTS[TYPES[type_name]].keys():
+            raise _too_new(run_id, f"has the unknown field {min(unknown)[:60]!r}")
+        return _validator(type_name)(data)
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         pass  # its text would quote the stored data
     raise damaged(run_id, row.seq)
+
+
+def _too_new(run_id: str, trait: str) -> StoreError:
+    return StoreError(f"Run {run_id!r} has an event from a newer dalsegno: it {trait}. Upgrade dalsegno.")
 
 
 def damaged(run_id: str, seq: int) -> StoreError:
@@ -94,4 +95,4 @@ def to_event(run_id: str, row: Row, fact: Fact, *, with_content: bool) -> Event:
     data = {f.name: getattr(fact, f.name) for f in fields(fact) if with_content or not f.metadata}
     if not with_content and data.get("failure"):
         data["failure"] = data["failure"].replace(partial_text=None, traceback=None)
-    return Event(run_id, row.seq, moment(row.at), row.type, json.loads(dumps(data)))
+    return Event(run_id, row.seq, moment(row.at), _NAMES[type(fact)], json.loads(dumps(data)))

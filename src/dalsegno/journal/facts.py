@@ -3,6 +3,7 @@
 A field made with `content()` can hold a prompt, an argument or an output, and is kept from listeners.
 """
 
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
@@ -12,7 +13,8 @@ from dalsegno.models import ToolCall
 from dalsegno.outputs import Action, ExitReason, Usage
 from dalsegno.recovery.ladder import Move
 
-FORMAT = 1
+FORMAT = 2
+TYPES: dict[str, type[Any]] = {}  # every event's class, by its stored name
 
 ROOT = ""  # the scope of a task's own conversation; a delegate's scope is the id of the call to it
 
@@ -28,6 +30,8 @@ class _FromDict:
 
 StoredFailure = Annotated[Failure, _FromDict()]
 OnTimeout = Literal["exit", "fail", "continue"]
+Check = Literal["guardrail", "verify"]
+Remedy = Literal["same_call", "same_tool", "any_tool"]  # whose later success makes a failed call good
 
 _T = TypeVar("_T")
 _NOTHING = Usage()
@@ -38,12 +42,19 @@ def content(*, default: Any = MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(content,))
-def _fact(cls: type[_T]) -> type[_T]:
-    cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` takes its time to write one
-    return dataclass(frozen=True, kw_only=True, eq=False)(cls)
+def _fact(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
+    """Declare an event. A class may be renamed, and its stored name may not. A base class has none."""
+
+    def declare(cls: type[_T]) -> type[_T]:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` takes its time to write one
+        if stored_name:
+            TYPES[stored_name] = cls
+        return dataclass(frozen=True, kw_only=True, eq=False)(cls)
+
+    return declare
 
 
-@_fact
+@_fact()
 class Fact:
     pass
 
@@ -51,7 +62,7 @@ class Fact:
 # The run
 
 
-@_fact
+@_fact("run_started")
 class RunStarted(Fact):
     pipeline: str
     tasks: tuple[str, ...]
@@ -59,44 +70,48 @@ class RunStarted(Fact):
     labels: dict[str, str]
     nonce: str  # keeps idempotency keys apart when a run id is used again elsewhere
     owner: str | None = None  # none for a run that was submitted to workers
+    definition: dict[str, Any] | None = content(default=None)  # unknown for a run of format 1
 
 
-@_fact
+@_fact("run_resumed")
 class RunResumed(Fact):
     pipeline: str
     tasks: tuple[str, ...]
     owner: str
+    definition: dict[str, Any] | None = content(default=None)  # left out unless it has changed
+    kept: tuple[str, ...] = ()  # tasks that go on with the prompt that they began with
+    took_over: bool = False  # the last owner may still be alive
 
 
-@_fact
+@_fact("rollback_started")
 class RollbackStarted(Fact):
     pipeline: str
     owner: str
 
 
-@_fact
+@_fact("run_parked")
 class RunParked(Fact):
     pass
 
 
-@_fact
+@_fact("run_interrupted")
 class RunInterrupted(Fact):
     pass
 
 
-@_fact
+@_fact("cancel_requested")
 class CancelRequested(Fact):
     """It asks a run's owner to stop. After an ending, it dismisses the escalation."""
 
     by: str
 
 
-@_fact
+@_fact("resume_requested")
 class ResumeRequested(Fact):
     by: str
 
 
-@_fact
+@_fact("run_finished")
 class RunFinished(Fact):
     exit_reason: ExitReason
     cause: str | None = None
@@ -109,12 +124,12 @@ class RunFinished(Fact):
 # Tasks
 
 
-@_fact
+@_fact()
 class TaskFact(Fact):
     task: str
 
 
-@_fact
+@_fact("task_started")
 class TaskStarted(TaskFact):
     description: str = content()  # the template: inputs are stored once, with the run
     expected_output: str | None = content(default=None)
@@ -122,17 +137,17 @@ class TaskStarted(TaskFact):
     agent_role: str | None = None
 
 
-@_fact
+@_fact("task_skipped")
 class TaskSkipped(TaskFact):
     pass
 
 
-@_fact
+@_fact("task_reset")
 class TaskReset(TaskFact):
     new_keys: bool
 
 
-@_fact
+@_fact("task_drafted")
 class TaskDrafted(TaskFact):
     """An output passed its checks. It is `text`, else the result of `call`, else the model's last reply."""
 
@@ -142,17 +157,18 @@ class TaskDrafted(TaskFact):
     no_result: bool = False  # a person settled the call as done, and gave none
 
 
-@_fact
+@_fact("task_finished")
 class TaskFinished(TaskFact):
     pass
 
 
-@_fact
+@_fact("task_declined")
 class TaskDeclined(TaskFact):
     reason: str = content()
+    stops: bool = False  # the tasks that depend on it do not run
 
 
-@_fact
+@_fact("task_failed")
 class TaskFailed(TaskFact):
     error: str  # the exception's class name, for people to read
     failure: StoredFailure
@@ -163,11 +179,12 @@ class TaskFailed(TaskFact):
 # Models and tools
 
 
-@_fact
+@_fact("model_replied")
 class ModelReplied(TaskFact):
     scope: str = ROOT
     model: str
     text: str = content(default="")
+    reasoning: str = content(default="")
     tool_calls: tuple[ToolCall, ...] = content(default=())
     provider_data: dict[str, Any] | None = content(default=None)
     usage: Usage
@@ -183,7 +200,7 @@ class Purpose(StrEnum):
     REVISION = "revision"
 
 
-@_fact
+@_fact("model_told")
 class ModelTold(TaskFact):
     scope: str = ROOT
     purpose: Purpose
@@ -191,24 +208,26 @@ class ModelTold(TaskFact):
     failure: StoredFailure | None = None
 
 
-@_fact
+@_fact("attempt_failed")
 class AttemptFailed(TaskFact):
     scope: str = ROOT
     call: str | None = None  # None for a model call
     failure: StoredFailure
     move: Move
+    check: Check | None = None  # what failed, if it was neither the model nor the tool
     refused: bool = False  # the tool is known to have done nothing
+    used_key: bool = False  # an idempotent tool showed that it has a side effect
     wait: float = 0
     usage: Usage = _NOTHING
     seconds: float = 0
 
 
-@_fact
+@_fact()
 class CallFact(TaskFact):
     call: str
 
 
-@_fact
+@_fact("call_started")
 class CallStarted(CallFact):
     """The intent to make a side effect. It is on disk before the tool runs."""
 
@@ -216,11 +235,12 @@ class CallStarted(CallFact):
     fallback: str | None = None
     signature: str  # equal for calls of one tool with equal arguments
     key: str
-    repeatable: bool = False  # the tool is idempotent, and its undo says that it has an effect
+    repeatable: bool = False  # the tool is idempotent, and may have an effect all the same
+    verifiable: bool = False  # the tool has a verify function
     arguments: dict[str, Any] | None = content(default=None)  # left out where they are the model's own
 
 
-@_fact
+@_fact("call_finished")
 class CallFinished(CallFact):
     tool: str
     fallback: str | None = None
@@ -228,26 +248,42 @@ class CallFinished(CallFact):
     result: Any = content(default=None)
     seconds: float = 0
     late: bool = False
+    read_only: bool = False  # it had an intent, and finished without reading its idempotency key
 
 
-@_fact
+@_fact("call_reused")
 class CallReused(CallFact):
     """After a "revise", the call takes the result of an identical one, to be reviewed again."""
 
     of: str
 
 
-@_fact
+@_fact("call_settled")
 class CallSettled(CallFact):
     done: bool
     result: Any = content(default=None)
     by: str
 
 
+@_fact("call_verified")
+class CallVerified(CallFact):
+    """The tool's verify function settled an unknown outcome."""
+
+    done: bool
+    result: Any = content(default=None)
+
+
+@_fact("key_expired")
+class KeyExpired(CallFact):
+    """The provider may have forgotten the call's idempotency key, so its outcome is now unknown."""
+
+
 class Verdict(StrEnum):
     RESULT = "result"
     DELEGATED = "delegated"
     REUSED = "reused"
+    REPEATED = "repeated"  # the model asked again for a side effect that it has had
+    DUPLICATE = "duplicate"  # the provider sent one call twice
     INVALID = "invalid"
     FAILED = "failed"
     DECLINED = "declined"
@@ -255,7 +291,7 @@ class Verdict(StrEnum):
     OVER_CAP = "over_cap"
 
 
-@_fact
+@_fact("call_answered")
 class CallAnswered(CallFact):
     """The model was told how its call went: `text`, else the result that is already on record."""
 
@@ -264,13 +300,14 @@ class CallAnswered(CallFact):
     text: str | None = content(default=None)
     signature: str = ""
     idempotent: bool = False
+    made_good_by: Remedy | None = None
     failure: StoredFailure | None = None
 
 
 # People
 
 
-@_fact
+@_fact("review_requested")
 class ReviewRequested(TaskFact):
     id: str
     gate: str
@@ -278,13 +315,14 @@ class ReviewRequested(TaskFact):
     call: str | None = None
     tool: str | None = None
     arguments: dict[str, Any] | None = content(default=None)
+    schema_digest: str = ""  # of the tool's parameters and their defaults
     actions: tuple[Action, ...]
     deadline: float | None = None
     on_timeout: OnTimeout = "exit"
     problem: str | None = content(default=None)
 
 
-@_fact
+@_fact("review_decided")
 class ReviewDecided(TaskFact):
     id: str
     action: Action
@@ -292,6 +330,6 @@ class ReviewDecided(TaskFact):
     by: str
 
 
-@_fact
+@_fact("review_expired")
 class ReviewExpired(TaskFact):
     id: str

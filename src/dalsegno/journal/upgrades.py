@@ -1,0 +1,29 @@
+"""The way up from each older journal format.
+
+Stored events are never rewritten. Each is brought up to the current format as it is read, one format at a
+time, so a run that an older release began may hold events of several formats.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dalsegno.journal.facts import FORMAT
+
+Data = dict[str, Any]
+
+
+def _from_format_1(type_name: str, data: Data) -> tuple[str, Data]:
+    """Format 1 had one rule for what makes a failed call good. Format 2 records the rule with the call."""
+    if type_name == "call_answered" and data["verdict"] == "failed":
+        return type_name, {**data, "made_good_by": "same_tool" if data.get("idempotent") else "same_call"}
+    return type_name, data
+
+
+_STEPS: dict[int, Callable[[str, Data], tuple[str, Data]]] = {1: _from_format_1}
+
+
+def upgraded(stored_format: int, type_name: str, data: Data) -> tuple[str, Data]:
+    """An event's type and data, as the current format would have stored them."""
+    for older in range(stored_format, FORMAT):
+        type_name, data = _STEPS[older](type_name, data)
+    return type_name, data
