@@ -8,7 +8,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 FIELDS = """error errors message code type status details metadata raw loc msg retryDelay choices
     finish_reason candidates content text stop_reason promptFeedback blockReason response output"""
 PIECES = """password token api_key = : " ' \\ Bearer Basic :// @ ? & key= ; , . ) ] [redacted] sk- hunter22
-    Ab1Ab1Ab1Ab1Ab1 cookie: None { <html> data: 429"""
+    Ab1Ab1Ab1Ab1Ab1 cookie: None { <html> data: 429 --password -u mysql -p ... [ DB_PASS= -c"""
 HEADERS = "retry-after retry-after-ms date x-ratelimit-reset x-amzn-errortype"
 
 texts = st.text() | st.lists(st.sampled_from([*PIECES.split(), " ", "\n"]), max_size=14).map("".join)

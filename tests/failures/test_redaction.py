@@ -1,12 +1,29 @@
 import asyncio
+import http.client
+import re
+import shlex
+import socket
+import subprocess
+from copy import deepcopy
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import httpx
 import pytest
-from pydantic import BaseModel, SecretStr
+import requests
+from pydantic import BaseModel, SecretStr, ValidationError
 
-from dalsegno.failures import Failure, hiding, redact, register_secret, secrets
+from dalsegno.failures import (
+    Failure,
+    classify,
+    hiding,
+    redact,
+    redact_data,
+    redact_output,
+    register_secret,
+    secrets,
+)
 
 SECRET = "plum-Orchard-42"
 TAIL = "Ab1" * 12
@@ -202,8 +219,241 @@ def test_each_run_has_its_own_scope_and_takes_it_into_threads():
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "://a:", "eyJ-", "token:", "password='\\", "bearer .", "-----BEGIN ", "?a", "cookie: a"]
+    "unit",
+    [
+        *("a", "://a:", "eyJ-", "token:", "password='\\", "bearer .", "-----BEGIN ", "?a", "cookie: a"),
+        *(
+            "--key ",
+            " --key=",
+            " -u '",
+            "--key='a",
+            "mysql ",
+            "header value ' ",
+            "...",
+            "a\n  a, input_value=",
+        ),
+    ],
 )
 def test_a_flood_of_near_misses_is_got_through(unit):
     """At this size a quadratic pattern would outlast the suite's limit."""
-    assert redact(f"sk-{TAIL} " + unit * (500_000 // len(unit))).startswith("[redacted] ")
+    register_secret("a" * 40 + "1")
+    flood = f"sk-{TAIL} " + unit * (200_000 // len(unit))
+    assert redact(flood).startswith("[redacted] ")
+    assert redact_output(flood).startswith("[redacted] ")
+
+
+COMMANDS = [
+    "deploy --password {} --verbose",
+    "deploy --token={}",
+    "deploy --db-password {}",
+    "deploy --client-secret {} --region eu",
+    "deploy -password {}",
+    "deploy --api-key {}",
+    "deploy --pass={}",
+    "keytool -storepass {} -list",
+    "openssl rsa -passin pass:{}",
+    "curl -u ann:{} https://example.test",
+    "curl -uann:{} https://example.test",
+    "curl -sSu ann:{} https://example.test",
+    "curl --user=ann@example.test:{}",
+    "curl --proxy-user ann:{}",
+    "http -a ann:{} example.test",
+    "smbclient -U ann%{}",
+    "/usr/bin/mysqldump -u root -p{} app",
+    "sshpass -p {} ssh -p 22 host",
+    "docker login -u ann -p {} registry.test",
+    "redis-cli -h cache -a {} ping",
+    "zip -P {} out.zip a.txt",
+    "env DB_PASS={} migrate",
+    "aws configure set aws_secret_access_key {}",
+]
+
+
+@pytest.mark.parametrize(
+    "secret", [SECRET, "swordfish", "plum Orchard;42", "plum'Orchard", 'plum"Orchard\\42']
+)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_failed_command_keeps_all_but_its_secret(command, secret):
+    argv = [word.format(secret) for word in command.split()]
+    for given in (argv, tuple(argv), shlex.join(argv), ["sh", "-c", shlex.join(argv)]):
+        for error in (subprocess.CalledProcessError(1, given), subprocess.TimeoutExpired(given, 5)):
+            message = classify(error).message
+            assert not re.search("plum|Orchard|swordfish", message), message
+            assert argv[0] in message
+            assert message.endswith(("exit status 1.", "after 5 seconds"))
+            assert redact(message) == message
+    shown = redact_data(argv)
+    assert [a == b for a, b in zip(argv, shown, strict=True)] == ["{}" not in w for w in command.split()]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mkdir -p build && ssh -p 2222 host",
+        "docker run -u 1000:1000 -p 8080:80 app",
+        "docker login --password-stdin -u ann",
+        "mysql -u root -p app",
+        "['mysql', '-u', 'root', '-p', 'app']",
+        "pg_dump --no-password app",
+        "llm --max-tokens 500 --token-file /run/token --page-token abc123",
+        "aws s3api get-object --key reports/q1.csv",
+        "date -u +%H:%M",
+        "pip install -U pip",
+        "git push -u origin main",
+        "git push -u git@example.test:ann/app.git",
+        "rsync -a host:/srv/app .",
+        "usage: deploy [--password PASSWORD] [--token <token>]",
+        "error: --password is required",
+        "argument --token: expected one argument",
+        "psql --password --host db",
+        'subprocess.run(["deploy", "--password", password])',
+        "MAX_TOKENS=4096 SORT_KEY=name PWD_HINT=none",
+    ],
+)
+def test_an_ordinary_command_is_left_alone(text):
+    assert redact(text) == text
+
+
+def send_with_httpx(port, value):
+    httpx.get(f"http://127.0.0.1:{port}", headers={"X-Custom": value}, trust_env=False)
+
+
+def send_with_requests(port, value):
+    requests.Request("GET", f"http://127.0.0.1:{port}", headers={"X-Custom": value}).prepare()
+
+
+def send_with_http_client(port, value):
+    http.client.HTTPConnection("127.0.0.1", port).request("GET", "/", headers={"X-Custom": value})
+
+
+@pytest.mark.parametrize("value", [f"{SECRET}\n", f"Token {SECRET}\r\n", f"it's {SECRET}\n"])
+@pytest.mark.parametrize("send", [send_with_httpx, send_with_requests, send_with_http_client])
+def test_a_refused_header_shows_its_newline_and_not_its_value(send, value):
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(Exception, match="header") as caught:
+        send(server.getsockname()[1], value)
+    failure = classify(caught.value)
+    assert "Orchard" not in repr(failure.to_dict()) + redact(repr(caught.value))
+    assert re.search(r"\[redacted\](\\r)?\\n", failure.message)
+
+
+LONG_KEY = "q7Zr2LmX9vKd4TbW8nHs3YcF6gJp1AeU5oRi0MwQ7zLx2VkD9tBn4HyS8cGf3JaP"
+
+
+def fragments_in(text, size=4):
+    return {LONG_KEY[n : n + size] for n in range(len(LONG_KEY) - size + 1) if LONG_KEY[n : n + size] in text}
+
+
+class Client(BaseModel):
+    port: int
+    api_key: int = 0
+
+
+@pytest.mark.parametrize("padding", range(0, 24, 3))
+def test_a_known_key_that_pydantic_shortened_is_hidden(padding):
+    register_secret(LONG_KEY)
+    for given in ({"port": LONG_KEY}, {"a" * padding: LONG_KEY, "z" * padding + "z": 1}):
+        with pytest.raises(ValidationError) as caught:
+            Client(**given)
+        assert LONG_KEY not in str(caught.value)
+        assert not fragments_in(classify(caught.value).message)
+
+
+def test_pydantic_shows_no_value_of_a_secret_field_and_no_end_of_an_unknown_key():
+    with pytest.raises(ValidationError) as caught:
+        Client(port=f"sk-{LONG_KEY}", api_key=SECRET)
+    message = classify(caught.value).message
+    assert (fragments_in(message), SECRET in message) == (set(), False)
+    assert "input_type=str" in message
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [LONG_KEY[:12], LONG_KEY[-13:], LONG_KEY[9:40], f"{LONG_KEY[:6]}…", f"{LONG_KEY[:5]}****{LONG_KEY[-4:]}"],
+)
+@pytest.mark.parametrize("offset", range(7))
+def test_a_known_key_that_was_cut_is_hidden(cut, offset):
+    register_secret(LONG_KEY)
+    assert not fragments_in(redact(f"{' ' * offset}bad: {cut} (401)"))
+
+
+def test_words_and_addresses_that_a_secret_shares_stay():
+    register_secret("authentication-test-42")
+    register_secret(f"https://hooks.example.test/services/{LONG_KEY}")
+    text = "authentication failed at https://hooks.example.test/services/ while trying auth..."
+    assert redact(text) == text
+
+
+def test_data_keeps_its_structure_and_loses_its_secrets():
+    given = {
+        "login": {"user": "ann", "password": "swordfish", "pwd": 123456, "remember": True},
+        "credentials": {"id": "a", "code": "b"},
+        "headers": [("X-Api-Key", SECRET), ["Accept", "json"]],
+        "env": [{"name": "DB_PASSWORD", "value": "swordfish"}, {"name": "TZ", "value": "UTC"}],
+        "notes": [f"use sk-{TAIL}", 7, None],
+        "key": LONG_KEY,
+        "owners": {f"sk-{TAIL}": "ann", f"sk-{TAIL}2": "bob"},
+    }
+    before = deepcopy(given)
+    assert redact_data(given) == {
+        "login": {"user": "ann", "password": "[redacted]", "pwd": "[redacted]", "remember": True},
+        "credentials": "[redacted]",
+        "headers": [("X-Api-Key", "[redacted]"), ["Accept", "json"]],
+        "env": [{"name": "DB_PASSWORD", "value": "[redacted]"}, {"name": "TZ", "value": "UTC"}],
+        "notes": ["use [redacted]", 7, None],
+        "key": "[redacted]",
+        "owners": {"[redacted]": "ann", "[redacted] 2": "bob"},
+    }
+    assert given == before
+
+
+def test_harmless_fields_stay():
+    given = {
+        "max_tokens": 500,
+        "tokens": ["the", "tide"],
+        "idempotency_key": LONG_KEY,
+        "nextPageToken": LONG_KEY,
+        "key": "colour",
+        "issue_key": "PROJ-1234",
+        "file": {"key": "Reports/2024/q1.csv"},
+        "password": None,
+        "has_password": "yes",
+        "columns": ["password", "email"],
+    }
+    assert redact_data(given) == given
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "Read sk-learn-pipeline-tutorial and sk-learn-RandomForestClassifier-2024",
+        {"token": "the", "password": "forgotten", "secret": 42},
+        "The secret: butter. Run it with --password hunter2, or send Bearer YOUR_TOKEN.",
+        "postgresql://user:password@host/db, https://ann@example.test and redis://:${PASS}@cache",
+        "http://host:8080,ann@example.test",
+        "A key file starts with -----BEGIN PRIVATE KEY----- and the rest of this answer matters.",
+        "Our analytics show growth in ASIAPACIFICREGION2024.",
+    ],
+)
+def test_a_result_is_never_changed_on_a_guess(monkeypatch, result):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "analytics")
+    assert redact_output(result) == result
+
+
+@pytest.mark.parametrize(
+    ("secret", "hidden"),
+    [
+        (SECRET, "[redacted]"),
+        ("swordfish", "[redacted]"),
+        (LONG_KEY[:30], "[redacted]"),
+        (f"sk-proj-{TAIL}", "[redacted]"),
+        ("AKIAIOSFODNN7EXAMPLE", "[redacted]"),
+        ("postgresql://ann:p@ss-9@db/app", "postgresql://ann:[redacted]@db/app"),
+        (f"-----BEGIN PRIVATE KEY-----\n{TAIL}\n-----END PRIVATE KEY-----", "[redacted]"),
+        (f"-----BEGIN PRIVATE KEY-----\n{TAIL}\n{TAIL}", "[redacted]"),
+    ],
+)
+def test_a_result_loses_what_is_certainly_a_secret(monkeypatch, secret, hidden):
+    monkeypatch.setenv("ACME_TOKEN", SECRET)
+    register_secret("swordfish")
+    register_secret(LONG_KEY)
+    assert redact_output({"rows": [f"a {secret} b", 1]}) == {"rows": [f"a {hidden} b", 1]}

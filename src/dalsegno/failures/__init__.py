@@ -1,13 +1,15 @@
 """What went wrong, said once and without secrets: `Failure`, the classifiers that make one, and redaction."""
 
+from dalsegno.failures.data_redaction import redact_data, redact_output
 from dalsegno.failures.exceptions import Classifier, classify, is_control_signal
 from dalsegno.failures.failure import Category, EnsembleError, Failure, Kind
-from dalsegno.failures.redaction import redact
+from dalsegno.failures.redaction import REDACTED, redact
 from dalsegno.failures.refusals import DoubtfulError, is_refusal
 from dalsegno.failures.responses import classify_response
 from dalsegno.failures.secrets import hiding, register_secret
 
 __all__ = [
+    "REDACTED",
     "Category",
     "Classifier",
     "DoubtfulError",
@@ -20,5 +22,7 @@ __all__ = [
     "is_control_signal",
     "is_refusal",
     "redact",
+    "redact_data",
+    "redact_output",
     "register_secret",
 ]

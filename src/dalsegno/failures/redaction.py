@@ -1,4 +1,4 @@
-"""Takes secrets out of failure text.
+"""Takes secrets out of text.
 
 Each pattern starts at a literal, and then either consumes all that it scans or scans a bounded length,
 so the time taken is linear in the text.
@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import binascii
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 
-from dalsegno.failures.secrets import known_secrets
+from dalsegno.failures.secret_fragments import Fragments, Span, merged
+from dalsegno.failures.secret_names import is_secret_field, is_word, looks_random
+from dalsegno.failures.secret_options import secret_options
+from dalsegno.failures.secrets import is_registered, known_secrets
 
 REDACTED = "[redacted]"
 
 _PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END [A-Z ]{1,50}-----|\Z)"
+_CUT_PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:(?:\s|\\[nr]){0,8}[\w+/=]{16,})+"
 _KEY_SHAPES = (
     r"sk-[\w-]{12,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, LiteLLM
     r"(?:gsk_|xai-|hf_|pplx-|r8_|fw_|csk-|npm_|whsec_)[A-Za-z0-9]{16,}",
@@ -25,16 +31,30 @@ _KEY_SHAPES = (
     r"SG\.[\w-]{16,64}\.[\w-]{16,}",  # SendGrid
     r"(?<!-)eyJ[\w-]{8,}+\.[\w-]++\.[\w-]*",  # JSON Web Token
 )
-_KEY = rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{'|'.join(_KEY_SHAPES)})"
+_KEY = (
+    rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{'|'.join(_KEY_SHAPES)})"
+    r"(?:\.\.\.[\w-]+)?"  # the end of a key that was shortened in the middle
+)
 _USER = r"""[^\s/?#"']"""
 _RAW_LOGIN = r"""[^\s/:@"']{0,100}+:(?!\d{1,5}[/?#])[^\s@"']{1,200}+"""  # with a password left unescaped
-_IN_URL = (
-    rf"(?<=://)(?:{_USER}{{1,1000}}|{_RAW_LOGIN}(?:@{_USER}{{0,200}})?)(?=@)",
-    r"(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)\d+/[\w-]+|(?<=/bot)\d{5,15}:[\w-]{20,}",
+_URL_LOGIN = rf"(?<=://)(?:{_USER}{{1,1000}}|{_RAW_LOGIN}(?:@{_USER}{{0,200}})?)(?=@)"
+_URL_PASSWORD = r"""(://[^\s/:@"',]{0,100}+:)(?!\d{1,5}[/?#,])([^\s/"']{1,200})(?=@)"""
+_STAND_IN = r"(?i)(?:my|your)?_?(?:password|passwd|pass|pwd|secret)|[<{\[].*[>}\]]|\$\{.*\}|\$[a-z_]+|\*+|x+"
+_URL_PATH = (
+    r"(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)\d+/[\w-]+|(?<=/bot)\d{5,15}:[\w-]{20,}"
 )
 _QUERY = r"""(?i)([?&;](?:key|sig|[\w-]{0,20}(?:signature|credential)|auth|code|appid|jwt|pass)=)[^\s&#"']+"""
 _COOKIE = r"""(?i)(\bcookie: ?)(?=[\w.-]{1,100}=)[^\r\n"']+"""
 _HEADER_TUPLE = r"""(?i)(\(b?["'](?:[\w-]{1,30}-(?:key|token)|authorization|cookie)["'], b?["'])[^"'\n]+"""
+# An HTTP client quotes the value that it refuses. Space at its ends is usually the fault, so that stays.
+_REFUSED_HEADER = (
+    r"""(?i)(header value:? b?(?P<mark>\\{0,3}["'])(?:\\{1,4}[nrt]| ){0,8}+)"""
+    r"""(?:(?!(?:\\{1,4}[nrt]| ){0,8}(?P=mark))(?:\\.|[^\n]))++"""
+)
+# pydantic names a field on one line, and quotes its value on the next.
+_REFUSED_FIELD = (
+    r"(?m)^(?P<lead>(?P<name>[\w.-]{1,200})\n  .{1,400}?, input_value=)(?P<value>.{1,60}?)(?=, input_type=)"
+)
 _SCHEME = r"(?i)\b(bearer|basic)( {1,5}|%20)([\w~+/-][\w.~+/-]*(?<!\.)=*)"
 
 _NAME = (
@@ -56,26 +76,93 @@ _PROSE = (
 
 def redact(text: str) -> str:
     """The text with every secret that can be recognised replaced by `[redacted]`. Idempotent."""
-    text = re.sub(_PRIVATE_KEY, REDACTED, text)
-    text = _without_known_secrets(text)
-    for pattern in (*_IN_URL, _KEY):
-        text = re.sub(pattern, REDACTED, text)
-    for pattern in (_QUERY, _COOKIE, _HEADER_TUPLE):
-        text = re.sub(pattern, rf"\1{REDACTED}", text)
-    text = re.sub(_SCHEME, _without_credential, text)
-    return re.sub(_PAIR, _without_value, text)
+    return current_redactor().text(text)
 
 
-def _without_known_secrets(text: str) -> str:
-    for secret in sorted(known_secrets(), key=len, reverse=True):  # one may contain another
+def current_redactor() -> Redactor:
+    """A redactor for the secrets that are known here and now. Get it once for many texts."""
+    return _redactor_for(known_secrets())
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = sorted(secrets, key=len, reverse=True)  # one may contain another
+        self._fragments = Fragments(self._secrets)
+
+    def text(self, text: str) -> str:
+        """Remove what is a secret by its value, its shape or its place."""
+        text = _without_values(re.sub(_PRIVATE_KEY, REDACTED, text), self._secrets)
+        text = blanked(text, [*self._fragments.anywhere(text), *self._fragments.at_cuts(text)])
+        for pattern in (_URL_LOGIN, _URL_PATH, _KEY):
+            text = re.sub(pattern, REDACTED, text)
+        for pattern in (_QUERY, _COOKIE, _HEADER_TUPLE, _REFUSED_HEADER):
+            text = re.sub(pattern, rf"\1{REDACTED}", text)
+        text = re.sub(_REFUSED_FIELD, _without_input, text)
+        text = blanked(text, secret_options(text))
+        text = re.sub(_SCHEME, _without_credential, text)
+        return re.sub(_PAIR, _without_value, text)
+
+    def output(self, text: str) -> str:
+        """Remove only what is certainly a secret, since this text is somebody's result."""
+        text = re.sub(_PRIVATE_KEY, _without_key_block, text)
+        present = [secret for secret in self._secrets if secret in text]
+        text = _without_values(text, [s for s in present if is_registered(s) or not _is_everyday(s)])
+        text = blanked(text, [(a, b) for a, b in self._fragments.anywhere(text) if looks_random(text[a:b])])
+        if "://" in text:
+            text = re.sub(_URL_PASSWORD, _without_url_password, text)
+            text = re.sub(_URL_PATH, _without_random, text)
+        return re.sub(_KEY, _without_random, text)
+
+
+_redactor_for = lru_cache(maxsize=32)(Redactor)
+
+
+def blanked(text: str, spans: Iterable[Span]) -> str:
+    """The text with `[redacted]` in place of each span."""
+    kept, position = [], 0
+    for start, end in merged(spans):
+        kept.append(text[position:start])
+        position = end
+    return REDACTED.join([*kept, text[position:]])
+
+
+def _without_values(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
         if secret in text:
             text = REDACTED.join(part.replace(secret, REDACTED) for part in text.split(REDACTED))
     return text
 
 
+def _is_everyday(secret: str) -> bool:
+    """Whether a result may hold this by chance, as it may `analytics` when that is a database's password."""
+    return len(secret) <= 12 and (secret.isdigit() or is_word(secret.lower() if secret.isupper() else secret))
+
+
+def _without_random(match: re.Match[str]) -> str:
+    return REDACTED if looks_random(match[0]) else match[0]
+
+
+def _without_key_block(match: re.Match[str]) -> str:
+    """A text that only mentions the first line of a key keeps all that follows it."""
+    if re.search(r"-----END [A-Z ]{1,50}-----\Z", match[0][-70:]):
+        return _without_random(match)
+    return re.sub(_CUT_PRIVATE_KEY, REDACTED, match[0])
+
+
+def _without_url_password(match: re.Match[str]) -> str:
+    return match[0] if re.fullmatch(_STAND_IN, match[2]) else match[1] + REDACTED
+
+
+def _without_input(match: re.Match[str]) -> str:
+    is_secret = is_secret_field(match["name"], match["value"]) and not match["value"].startswith(
+        ("{", "None")
+    )
+    return match["lead"] + REDACTED if is_secret else match[0]
+
+
 def _without_credential(match: re.Match[str]) -> str:
     scheme, gap, value = match.groups()
-    is_secret = _is_login(value) if scheme.lower() == "basic" else not _is_word(value.rstrip("="))
+    is_secret = _is_login(value) if scheme.lower() == "basic" else not is_word(value.rstrip("="))
     return f"{scheme}{gap}{REDACTED}" if is_secret else match[0]
 
 
@@ -84,7 +171,7 @@ def _without_value(match: re.Match[str]) -> str:
     if match["quote"]:
         value, before, after = match["quoted"], lead + match["quote"], ""
     else:
-        value = match["bare"].rstrip(".)]}")
+        value = match["bare"].rstrip(".)]}\\")
         if match["bare"].startswith(REDACTED) and len(value) < len(REDACTED):
             return match[0]
         before, after = lead + (match["scheme"] or ""), match["bare"][len(value) :]
@@ -97,18 +184,14 @@ def _is_harmless(value: str, pair: re.Match[str]) -> bool:
     in_sentence = pair["link"].strip() == ":" and not pair["scheme"]
     if in_sentence and pair["name"].lower() == "token":  # to parsers and models, a token is a piece of text
         stands_alone = pair.string[pair.start() - 1 : pair.start()] not in ("_", "-")
-        if len(value) < 6 or (stands_alone and _is_word(value)):
+        if len(value) < 6 or (stands_alone and is_word(value)):
             return True
     return in_sentence and bool(pair["bare"] and re.fullmatch(_PROSE, value))
-
-
-def _is_word(text: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z][a-z]{0,14}", text))
 
 
 def _is_login(text: str) -> bool:
     """Whether this is `user:password` in Base64, as opposed to the word after "basic"."""
     try:
-        return not _is_word(text) and b":" in binascii.a2b_base64(text + "==")
+        return not is_word(text) and b":" in binascii.a2b_base64(text + "==")
     except ValueError:
         return False

@@ -14,6 +14,8 @@ from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
+from dalsegno.failures.secret_names import is_secret_name
+
 _MIN_LENGTH = 6
 _MAX_DEPTH = 6
 _MAX_MEMBERS = 500  # of one container
@@ -25,11 +27,6 @@ _PLACEHOLDER = re.compile(
     r"|required|disabled|enabled|example|unknown|anything|ollama|openai|lm-studio|postgres|bearer|[\d.]{1,7}",
     re.I,
 )
-_SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|secret|token|apikey|credential|(^|_)(key|auth|authorization|cookie|pass|pat)"
-    r"|_pwd|secrets|passwords|credentials|api_keys|(^|api_|access_|auth_)tokens|key_base)(_value|_\d+)?$"
-)
-_HARMLESS_NAME = re.compile(r"(cache|foreign|idempotency|object|partition|primary|public|row|s3|sort)_key$")
 _URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
 
 _registered: set[str] = set()
@@ -37,7 +34,7 @@ _scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=fro
 
 
 def register_secret(value: str | None) -> None:
-    """Keep this value out of all failure text, for the life of the process.
+    """Keep this value out of all that dalsegno shows, for the life of the process.
 
     A placeholder such as `none`, or anything under six characters, is ignored.
     """
@@ -59,9 +56,14 @@ def hiding(deps: object) -> Iterator[None]:
         _scoped.reset(token)
 
 
-def known_secrets() -> set[str]:
+def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
-    return _registered | _scoped.get() | _in_environment(tuple(os.environ.copy().items()))
+    return _scoped.get().union(_registered, _in_environment(tuple(os.environ.copy().items())))
+
+
+def is_registered(secret: str) -> bool:
+    """Whether this was declared a secret, as opposed to found under a secret-like name."""
+    return secret in _registered
 
 
 @lru_cache(maxsize=1)
@@ -69,14 +71,8 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
     secrets: set[str] = set()
     for name, value in variables:
         if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
-            secrets.update(_secrets_of(value, _is_secret_name(name)))
+            secrets.update(_secrets_of(value, is_secret_name(name)))
     return secrets
-
-
-@lru_cache(maxsize=2_048)
-def _is_secret_name(name: str) -> bool:
-    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[ .-]", "_", name[-80:]).lower()
-    return bool(_SECRET_NAME.search(snake_case)) and not _HARMLESS_NAME.search(snake_case)
 
 
 def _secrets_of(value: str, is_secret: bool) -> set[str]:
@@ -111,7 +107,7 @@ def _secrets_in(deps: object) -> Iterator[str]:
             elif depth < _MAX_DEPTH and len(pending) < _MAX_OBJECTS:
                 for name, member in islice(_members(value), _MAX_MEMBERS):
                     inherits = is_secret and issubclass(type(value), Mapping | list | tuple | set | frozenset)
-                    named = type(name) is str and _is_secret_name(name)
+                    named = type(name) is str and is_secret_name(name)
                     pending.append((member, inherits or named, depth + 1))
 
 

@@ -1,0 +1,75 @@
+"""Takes secrets out of JSON-like data, and keeps its structure."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
+from dalsegno.failures.secret_names import is_secret_field
+from dalsegno.failures.secret_options import secret_options
+
+
+def redact_data(value: Any) -> Any:
+    """A copy of a tool's arguments or result, or of other JSON-like data, that is safe to show.
+
+    Each string goes through `redact`, and the whole value under a name such as `password` is replaced.
+    """
+    return _copy(value, cache(current_redactor().text), by_name=True)
+
+
+def redact_output(value: Any) -> Any:
+    """A copy of what a run produced, text or JSON-like data, without what is certainly a secret.
+
+    That is a known value, an unmistakable key, a private key or a URL's password. Nothing is removed for
+    the word beside it or the name above it, since a wrong guess would be a wrong result.
+    """
+    return _copy(value, cache(current_redactor().output), by_name=False)
+
+
+def _copy(value: Any, clean: Callable[[str], str], *, by_name: bool) -> Any:
+    if isinstance(value, str):
+        cleaned = clean(value)
+        return value if cleaned == value else cleaned  # a member of a string enum stays one
+    if isinstance(value, Mapping):
+        fields = _without_secret_fields(value) if by_name else value
+        members = [_copy(member, clean, by_name=by_name) for member in fields.values()]
+        return dict(zip(_clean_keys(fields, clean), members, strict=True))
+    if isinstance(value, list | tuple):
+        items = _without_secret_items(value) if by_name else value
+        copied = [_copy(item, clean, by_name=by_name) for item in items]
+        return copied if isinstance(value, list) else tuple(copied)
+    return value
+
+
+def _clean_keys(keys: Iterable[Any], clean: Callable[[str], str]) -> Iterable[Any]:
+    """Keys that would come out alike are numbered, so that no entry is lost."""
+    cleaned: dict[Any, None] = {}
+    for key in keys:
+        shown = clean(key) if isinstance(key, str) else key
+        cleaned[f"{shown} {len(cleaned) + 1}" if shown in cleaned else shown] = None
+    return cleaned
+
+
+def _without_secret_fields(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """In `{"name": "DB_PASSWORD", "value": ...}`, the value goes by the name beside it."""
+    label = fields.get("name") or fields.get("key") or fields.get("Name") or fields.get("Key")
+    return {
+        name: REDACTED
+        if _is_secret(label if label and name in ("value", "Value") else name, value)
+        else value
+        for name, value in fields.items()
+    }
+
+
+def _without_secret_items(items: Sequence[Any]) -> Sequence[Any]:
+    """A list of strings may be a header and its value, or a command line."""
+    if not items or not all(isinstance(item, str) and "\0" not in item for item in items):
+        return items
+    if len(items) == 2 and items[0].lower().endswith(("authorization", "cookie", "-key", "-token")):
+        return [items[0], REDACTED] if is_secret_field(*items) else items
+    command = "\0" + "\0".join(items)
+    return blanked(command, secret_options(command)).split("\0")[1:]
+
+
+def _is_secret(name: object, value: object) -> bool:
+    return isinstance(name, str) and is_secret_field(name, value)
