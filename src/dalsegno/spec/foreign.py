@@ -34,6 +34,7 @@ class ForeignFunction(ABC):
 class ForeignSignature(Signature):
     def __init__(self, function: ForeignFunction) -> None:
         self._foreign = function
+        self.takes_context = False
         self.presumed_contexts = set()
         self.required = list(function.parameters.get("required", ()))
         self.names = list(dict.fromkeys([*function.parameters.get("properties", ()), *self.required]))

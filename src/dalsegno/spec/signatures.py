@@ -54,6 +54,8 @@ class Signature:
         named = [p for p in parameters if p.kind not in self._rest]
         self._contexts = {p.name for n, p in enumerate(named) if self._is_context(p, is_first=n == 0)}
         self._open = [p for p in named if p.name not in self._contexts and self._is_data(p)]
+        passes_context_on = context_first and Parameter.VAR_POSITIONAL in self._rest and not self._open
+        self.takes_context: bool = bool(self._contexts) or passes_context_on
         self.presumed_contexts = self._contexts - self.hints.keys() - {"ctx"}
         self.names = [p.name for p in self._open]
         self.required = [p.name for p in self._open if p.default is p.empty]
