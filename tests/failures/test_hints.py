@@ -63,7 +63,47 @@ def test_only_the_limit_that_was_hit_is_waited_for():
     assert wait(resets, status=500) is None
 
 
-@pytest.mark.parametrize(("seconds", "kind"), [(3_600, "rate_limit"), (43_200, "quota")])
-def test_a_limit_that_lasts_half_a_day_is_a_quota(seconds, kind):
+@pytest.mark.parametrize(("seconds", "kind"), [(3_600, "rate_limit"), (7_200, "quota")])
+def test_a_limit_that_lasts_hours_is_a_quota(seconds, kind):
     failure = classify_response(429, {"retry-after": str(seconds)}, "")
+    assert (failure.kind, failure.retry_after) == (kind, seconds)
+
+
+@pytest.mark.parametrize(
+    ("clock", "seconds", "kind"), [("00:00:40", 40, "rate_limit"), ("03:00:00", 10_800, "quota")]
+)
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda clock, _: ({}, {"message": f"Your window resets at 2030-01-01T{clock}.000Z."}),
+        lambda clock, _: ({}, {"message": f"You regain access on 2030-01-01 at {clock} UTC."}),
+        lambda clock, _: (
+            {},
+            {"message": f"Try again after 2030-01-01 {int(clock[:2]) + 8:02}{clock[2:]} +0800"},
+        ),
+        lambda clock, _: ({}, {"details": [{"metadata": {"quotaResetTimeStamp": f"2030-01-01T{clock}Z"}}]}),
+        lambda _, seconds: ({}, {"resets_at": EPOCH + seconds}),
+        lambda _, seconds: ({}, {"resets_in_seconds": seconds}),
+        lambda _, seconds: ({}, {"metadata": {"headers": {"X-RateLimit-Reset": f"{EPOCH + seconds}000"}}}),
+        lambda _, seconds: ({"anthropic-ratelimit-unified-reset": str(EPOCH + seconds)}, {}),
+    ],
+)
+def test_a_time_of_reset_gives_the_wait_and_the_kind(reply, clock, seconds, kind):
+    headers, error = reply(clock, seconds)
+    failure = classify_response(429, NOW | headers, {"error": {"message": "Stop.", **error}})
+    assert (failure.kind, failure.retry_after) == (kind, seconds)
+
+
+@pytest.mark.parametrize(
+    ("clock", "seconds", "kind"), [("00:00:40", 40, "rate_limit"), ("11:00:00", None, "quota")]
+)
+def test_a_distant_time_with_no_zone_gives_no_wait(clock, seconds, kind):
+    failure = classify_response(429, NOW, f"Your limit will reset at 2030-01-01 {clock}")
+    assert (failure.kind, failure.retry_after) == (kind, seconds)
+
+
+@pytest.mark.parametrize(("left", "seconds", "kind"), [("0", 30_000, "quota"), ("900", None, "rate_limit")])
+def test_a_daily_limit_counts_only_when_it_is_spent(left, seconds, kind):
+    headers = {"x-ratelimit-reset-requests-day": "30000", "x-ratelimit-remaining-requests-day": left}
+    failure = classify_response(429, headers, "")
     assert (failure.kind, failure.retry_after) == (kind, seconds)

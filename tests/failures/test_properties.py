@@ -6,10 +6,12 @@ from dalsegno.failures import Category, classify, classify_response, redact
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 FIELDS = """error errors message code type status details metadata raw loc msg retryDelay choices
-    finish_reason candidates content text stop_reason promptFeedback blockReason response output"""
+    finish_reason candidates content text stop_reason promptFeedback blockReason response output
+    base_resp status_code error_code resets_at headers"""
 PIECES = """password token api_key = : " ' \\ Bearer Basic :// @ ? & key= ; , . ) ] [redacted] sk- hunter22
-    Ab1Ab1Ab1Ab1Ab1 cookie: None { <html> data: 429 --password -u mysql -p ... [ DB_PASS= -c"""
-HEADERS = "retry-after retry-after-ms date x-ratelimit-reset x-amzn-errortype"
+    Ab1Ab1Ab1Ab1Ab1 cookie: None { <html> data: 429 --password -u mysql -p ... [ DB_PASS= -c
+    upstream returned 503 tokens limit requested resets at 2030-13-45 9999-12-31T23:59-99:99"""
+HEADERS = "retry-after retry-after-ms date x-ratelimit-reset x-amzn-errortype x-ratelimit-limit-tokens"
 
 texts = st.text() | st.lists(st.sampled_from([*PIECES.split(), " ", "\n"]), max_size=14).map("".join)
 bodies = st.recursive(
@@ -30,6 +32,12 @@ def test_any_reply_is_classified(status, headers, body):
     assert failure.message
     assert failure.category is not Category.SEVERE
     assert failure.kind != "connection"
+
+
+@seeded
+@given(st.integers(400, 599), bodies)
+def test_nothing_is_retried_against_the_servers_advice(status, body):
+    assert not classify_response(status, {"x-should-retry": "false"}, body).retryable
 
 
 @seeded

@@ -90,6 +90,34 @@ def test_a_hopeless_fault_costs_one_request(provider, kind):
     assert error.failure.partial_text == ("Half a" if kind == "truncated" else None)
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        http(400, {"error": {"message": "Provider returned error", "metadata": {"raw": "ERROR"}}}),
+        http(422, {"error": {"message": "No."}}, {"x-should-retry": "true"}),
+        http(409, {"error": {"message": "The lock is held."}}),
+    ],
+)
+def test_a_passing_fault_under_a_4xx_is_retried(provider, fault):
+    with faulty(provider, fault, "TWO", "THREE") as (_, run):
+        output = run()
+    assert (output.raw, output.degraded, len(output.failures)) == ("THREE", False, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (http(503, {"error": {"message": "Busy"}}, {"x-should-retry": "false"}), "unavailable"),
+        (http(200, {"base_resp": {"status_code": 1008, "status_msg": ""}}), "quota"),
+        (http(429, {"error": {"message": "TPM: Limit 500, Requested 900"}}), "context_overflow"),
+    ],
+)
+def test_a_hopeless_fault_under_a_hopeful_status_costs_one_request(provider, fault, kind):
+    with faulty(provider, fault) as (server, run):
+        error = fails(AgentExecutionError, run)
+    assert (error.failure.kind, error.failure.status_code, len(server.requests)) == (kind, fault.status, 2)
+
+
 def test_a_permanent_500_stops_after_six_requests(provider):
     with faulty(provider, *[http(500, "Oops")] * 9) as (server, run):
         assert "[6 attempts]" in str(fails(AgentExecutionError, run))

@@ -22,8 +22,8 @@ FLAWED_FINISHES = {reason: kind for kind, reasons in _REASONS.items() for reason
 
 _Path = tuple[str | int, ...]
 
-# Where OpenAI (Chat Completions, Responses), Anthropic, Gemini and Bedrock keep each thing.
-_INNER_ERROR: tuple[_Path, ...] = (("choices", 0, "error"), ("response", "error"))
+# Where OpenAI (Chat Completions, Responses), Anthropic, Gemini, Bedrock and Tencent keep each thing.
+_INNER_ERROR: tuple[_Path, ...] = (("choices", 0, "error"), ("response", "error"), ("Response", "Error"))
 _FINISH: tuple[_Path, ...] = (
     ("choices", 0, "finish_reason"),
     ("incomplete_details", "reason"),
@@ -51,7 +51,17 @@ def error_inside(body: object) -> object:
     """The error that a reply with a good status holds, if it holds one."""
     body = _unwrap(body)
     labelled = _find(body, (("object",), ("type",))) == "error"
-    return body if labelled or _find(body, (("error",), ("errors",))) else _find(body, _INNER_ERROR)
+    if labelled or _find(body, (("error",), ("errors",))) or _has_error_code(body):
+        return body
+    return _find(body, _INNER_ERROR)
+
+
+def _has_error_code(body: object) -> bool:
+    """Whether the body reports a fault by a code of its own, as MiniMax, Baidu and DashScope do."""
+    code = _at(body, ("base_resp", "status_code"))  # MiniMax may send a part of an answer beside it
+    if not code and not _find(body, (*_CONTENT, *_FINISH)):
+        code = _find(body, (("error_code",), ("code",)))
+    return isinstance(code, int | str) and code not in (0, 200, "", "0", "200", "ok", "success", "Success")
 
 
 def non_answer(status: int, body: object) -> Failure:

@@ -19,10 +19,13 @@ from dalsegno.failures.redaction import redact
 
 # Field names, in lower case and without underscores.
 _MESSAGES = {"message", "msg", "errormessage", "errordescription", "error", "errors", "detail", "title"}
+_MESSAGES |= {"statusmsg", "statusmessage", "errormsg"}
 _MESSAGES |= {"raw", "originalmessage"}  # what a gateway heard from the provider behind it
 _CODES = {"code", "type", "status", "statuscode", "reason", "errorcode", "errortype", "quotaid"}
 _ENVELOPES = {"error", "errors", "detail", "details", "innererror", "metadata", "violations", "raw"}
-_DELAYS = {"retrydelay", "retryafter", "retryafterseconds"}
+_ENVELOPES |= {"baseresp", "headers"}  # MiniMax; the provider's headers, as OpenRouter passes them on
+_DELAYS = {"retrydelay", "retryafter", "retryafterseconds", "retryat", "quotaresetdelay", "xratelimitreset"}
+_DELAYS |= {"resetat", "resetsat", "resettime", "resetsinseconds", "quotaresettimestamp"}
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 200
@@ -34,9 +37,14 @@ _QUOTATION = re.compile(rf"(?P<blame>(?:error|exception)[:( -]{{1,3}}b?)?(?<![^\
 _ECHO_FOLLOWS = re.compile(
     r"""["'](?:input|prompt|messages|content|failed_generation|flagged_input)["']:\s?["'\[{]|input_value="""
     r"|(?:^|(?<=[.\n(;,]))\s?(?:(?:your|the|original) )?(?:prompt|input|query|text)(?: was)?\s?[:=]"
-    r"|\b(?:received(?: messages)?|request body|you sent|offending \w+)\s?[:=]",
+    r"|\b(?:received(?: messages)?|request body|you sent|offending \w+|but got)\s?[:=]",
     re.I,
 )
+_RELAYED_STATUS = re.compile(
+    r"(?:\b(?:upstream|provider|backend|origin)\b[^\n.]{0,40}?"
+    r"(?:returned|responded with|status|code|http|error)|\b(?:error code|api error))[:( ]{1,3}([45]\d\d)\b"
+)
+_LINK = re.compile(r"https?://[^\s#]{1,200}#([\w-]{1,40})")
 _MARKUP = re.compile(r"\s*<(?:!doctype|\?xml|html|head|body|title|h1|center|error)", re.I)
 
 
@@ -45,12 +53,15 @@ class Reply:
     """What a server said about a fault.
 
     Attributes:
-        status: The HTTP status or, for an error inside a 200, the status that the body names.
+        status: The HTTP status, or the one that counts in its place: that of an error inside a 200, or
+            the provider's, if a gateway's own status blames the wrong side.
         headers: Named in lower case.
-        codes: Every machine-readable label, in snake case and without `_error` or `_exception`.
+        codes: Every machine-readable label, in snake case and without `_error` or `_exception`. A
+            number comes with its field, as `errorcode=17`, and the anchor of a link as `link=anchor`.
         message: The server's own words, for people.
         text: Those words for rules: in lower case, without quotations and links.
-        delay: A wait named in a field of the body, as written.
+        delay: A wait or a time of reset named in a field of the body, as written.
+        should_retry: What `x-should-retry` says. As in the SDKs, it counts only on an error status.
     """
 
     status: int
@@ -59,6 +70,7 @@ class Reply:
     message: str
     text: str
     delay: str | None
+    should_retry: bool | None
 
 
 def parse_body(body: object) -> object:
@@ -85,16 +97,36 @@ def read_reply(status: int, headers: Any, body: object) -> Reply:
     labels.append(lowered.get("x-amzn-errortype", "").partition(":")[0])
     messages = list(dict.fromkeys(value for name, value in fields if name in _MESSAGES))
     labels += [message for message in messages if re.fullmatch(r"\w+", message)]
-    if status < 300:
-        status = next((int(label) for label in labels if re.fullmatch(r"[45][0-9][0-9]", label)), status)
+    codes = {_snake_case(label) for label in labels if 0 < len(label) <= 120}
+    numbers = [(name, value) for name, value in fields if name in _CODES and value.isdigit()]
+    codes |= {f"{'code' if name == 'type' else name}={number}" for name, number in numbers}
+    codes |= {f"link={_snake_case(link)}" for message in messages for link in _LINK.findall(message)}
+    text = "\n".join(_own_words(message) for message in messages[:8])
+    advice = lowered.get("x-should-retry", "").lower() if status >= 300 else ""
     return Reply(
-        status=status,
+        status=_deciding_status(status, labels, text),
         headers=lowered,
-        codes=frozenset(_snake_case(label) for label in labels if 0 < len(label) <= 120),
+        codes=frozenset(codes),
         message=_readable(messages),
-        text="\n".join(_own_words(message) for message in messages[:8]),
+        text=text,
         delay=next((value for name, value in fields if name in _DELAYS), None),
+        should_retry={"true": True, "false": False}.get(advice),
     )
+
+
+def _deciding_status(status: int, labels: list[str], text: str) -> int:
+    named = [int(label) for label in labels if re.fullmatch(r"[45][0-9][0-9]", label)]
+    if status < 300:
+        status = named[0] if named else status
+    # Some services put `"code": 500` on every error, so a status in the body must be said to be another's.
+    relayed = [int(found) for found in _RELAYED_STATUS.findall(text)]
+    if re.search(r"upstream|provider|litellm", text):
+        relayed += named
+    if status in (400, 404, 422, 424):
+        return next((each for each in relayed if each in (408, 429) or each >= 500), status)
+    if status in (500, 502):
+        return next((each for each in relayed if each in (400, 401, 402, 413, 422)), status)
+    return status
 
 
 def _lower_case(headers: Any) -> dict[str, str]:
@@ -168,7 +200,7 @@ def _readable(messages: list[str]) -> str:
 
 
 def _plain(name: object) -> str:
-    return str(name).lower().replace("_", "")
+    return str(name).lower().replace("_", "").replace("-", "")
 
 
 def _snake_case(label: str) -> str:

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from dalsegno.failures.failure import Failure, Kind
-from dalsegno.failures.hints import wait_hint
+from dalsegno.failures.hints import LONG_WAIT, wait_hint
 from dalsegno.failures.non_answers import error_inside, non_answer
 from dalsegno.failures.reply import Reply, parse_body, read_reply
 from dalsegno.failures.rules import kind_of
 
-_QUOTA_WAIT = 6 * 3_600  # a "rate limit" that lifts no sooner than this is a spent allowance
 _MAX_MESSAGE_LENGTH = 600
 
 
@@ -30,9 +29,20 @@ def classify_response(status: int, headers: Mapping[str, str] | None, body: obje
     reply = read_reply(status, headers, body)
     kind = kind_of(reply)
     wait = wait_hint(reply, kind)
-    if kind is Kind.RATE_LIMIT and wait is not None and wait >= _QUOTA_WAIT:
+    if kind is Kind.RATE_LIMIT and wait is not None and wait > LONG_WAIT:
         kind = Kind.QUOTA
-    return Failure(kind, _message(reply), retry_after=wait, status_code=status)
+    failure = Failure(kind, _message(reply), retry_after=wait, status_code=status)
+    if failure.retryable and reply.should_retry is False:
+        return failure.replace(kind=_lasting_kind(kind, status))
+    return failure
+
+
+def _lasting_kind(kind: Kind, status: int) -> Kind:
+    """The kind of a fault that looks like a passing one, when the server says that a retry cannot help."""
+    if kind is Kind.RATE_LIMIT:
+        return Kind.QUOTA
+    blames_request = status == 409 or (kind is Kind.MALFORMED_OUTPUT and status < 500)
+    return Kind.BAD_REQUEST if blames_request else Kind.UNAVAILABLE
 
 
 def _message(reply: Reply) -> str:
@@ -41,5 +51,7 @@ def _message(reply: Reply) -> str:
     if reply.message:
         return reply.message
     phrase = next((known.phrase for known in HTTPStatus if known == reply.status >= 300), "")
-    codes = ", ".join(sorted(code for code in reply.codes if code and not code.isdigit())[:3])
+    codes = ", ".join(
+        sorted(code for code in reply.codes if code and not code.isdigit() and "=" not in code)[:3]
+    )
     return ": ".join(filter(None, (phrase, codes))) or "The server reported an error and gave no reason."

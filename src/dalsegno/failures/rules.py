@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from dalsegno.failures import phrases as says
 from dalsegno.failures.failure import Kind
+from dalsegno.failures.hints import stated_wait
 from dalsegno.failures.reply import Reply
+from dalsegno.failures.token_limits import exceeds_whole_limit
 
 
 @dataclass(frozen=True)
@@ -16,40 +19,100 @@ class Rule:
     """Matches a reply with one of `statuses` that has one of `codes` or says one of `phrases`.
 
     `codes` are shell patterns, separated by spaces, for `Reply.codes`. `phrases` are regular expressions
-    for `Reply.text`. A rule with neither goes by the status alone.
+    for `Reply.text`. A rule with neither goes by the status alone. The reply must also pass `when`, and
+    say none of the phrases in `unless`.
     """
 
     kind: Kind
     statuses: Container[int] | None = None
     codes: str = ""
     phrases: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+    when: Callable[[Reply], bool] | None = None
 
     def matches(self, reply: Reply) -> bool:
         if self.statuses is not None and reply.status not in self.statuses:
             return False
-        return (
+        named = (
             not (self.codes or self.phrases)
             or any(fnmatchcase(code, pattern) for pattern in self.codes.split() for code in reply.codes)
-            or any(re.search(phrase, reply.text) for phrase in self.phrases)
+            or _says(reply, self.phrases)
         )
+        return named and not _says(reply, self.unless) and (self.when is None or self.when(reply))
 
+
+def _says(reply: Reply, phrases: tuple[str, ...]) -> bool:
+    return any(re.search(phrase, reply.text) for phrase in phrases)
+
+
+def _gives_no_reason(reply: Reply) -> bool:
+    """Whether a gateway says that its provider failed, and neither of them says why."""
+    rest, blamed = re.subn("|".join(says.UPSTREAM_FAILED), "", reply.text)
+    words = set(re.findall(r"\w+", re.sub(r"\([\w .-]*\)", "", rest)))  # less the provider's name
+    labels = {code for code in reply.codes if not re.search(r"\d$", code)}
+    return blamed > 0 and words | labels <= _EMPTY_WORDS
+
+
+def _is_a_limit(reply: Reply) -> bool:
+    """A 400 may speak of seconds or days for other reasons, such as a video's frames per second."""
+    return reply.status != 400 or _says(reply, says.A_LIMIT)
+
+
+def _names_no_short_wait(reply: Reply) -> bool:
+    wait = stated_wait(reply)
+    return wait is None or wait > _SHORT_WAIT
+
+
+def _complains(reply: Reply) -> bool:
+    return _says(reply, says.COMPLAINT)
+
+
+def _asks_for_a_retry(reply: Reply) -> bool:
+    return reply.should_retry is True
+
+
+_SHORT_WAIT = 120  # seconds
+_EMPTY_WORDS = {
+    "error",
+    "unknown",
+    "null",
+    "none",
+    "upstream",
+    "provider",
+    "api",
+    "server",
+    "invalid_request",
+}
 
 _IN_A_200 = range(300)
 _SERVER = range(500, 600)
 # A gateway may pass on any upstream fault as a 500, a 502 or an event in a stream.
 _RELAYED = {*_IN_A_200, 500, 502}
-_REJECTED = {*_RELAYED, 400, 403, 413, 422, 424}
-_LIMITED = {*_RELAYED, 403, 429}
+_REJECTED = {*_RELAYED, 400, 403, 409, 413, 422, 424, 503, 529}
+_LIMITED = {*_RELAYED, 400, 403, 429}
+_CLIENT = {400, 404, 409, 422, 424}  # the statuses under which a passing fault may hide
 
-# Labels with one meaning, whatever the status and the wording.
-_CERTAIN = (
+_PASSING = (*says.SHORT_WINDOW, *says.SHORT_WAIT, *says.BUSY)
+_SERVERS_TROUBLE = (*says.BUSY, *says.SERVER_FAULT)
+
+# Labels that name a cause, whatever the status. Servers borrow some of them for passing faults, and then
+# the message says so.
+_LABELS = (
+    # DashScope words its limit per minute as OpenAI words a spent account, but links to `#token-limit`.
+    Rule(Kind.RATE_LIMIT, {429}, codes="link=token_limit throttling_allocation_quota", unless=(r"\bfree\b",)),
     Rule(Kind.RATE_LIMIT, codes="in_flight_budget_exhausted"),
     Rule(
         Kind.QUOTA,
-        codes="""insufficient_quota insufficient_*balance insufficient_credit* credit_balance* credit_limit*
-        *spend_limit* *usage_limit* billing billing_*limit* billing_not_active payment_required
-        budget_exceeded *_exceeds_budget service_quota_exceeded blocked_api_access daily_limit* *per_day*
-        *per_month*""",
+        codes="""*insufficient_*balance *balance_insufficient *balance_not_enough *low_balance *arrear*
+        *overdue insufficient_credit* credit_balance* credit_limit* *spend_limit* billing billing_*limit*
+        billing_not_active payment_required budget_exceeded *_exceeds_budget service_quota_exceeded
+        blocked_api_access *pack_exhausted *charge_resource_exhaust *free_tier_only set_limit_exceeded
+        daily_limit* *per_day* *per_month*""",
+    ),
+    Rule(
+        Kind.QUOTA,
+        codes="insufficient_*quota exceeded_current_quota *_quota_failed *usage_limit* *quota_exhausted",
+        unless=_PASSING,
     ),
     Rule(
         Kind.CONTEXT_OVERFLOW,
@@ -59,7 +122,8 @@ _CERTAIN = (
     Rule(
         Kind.CONTENT_FILTER,
         codes="""content_filter* content_blocked *policy_violation bio_policy cyber_policy
-        moderation_blocked refusal prohibited_content safety recitation blocklist spii image_safety""",
+        moderation_blocked refusal prohibited_content safety recitation blocklist spii image_safety
+        data_inspection_failed *sensitive_content_detected""",
     ),
     Rule(
         Kind.MALFORMED_OUTPUT,
@@ -74,137 +138,90 @@ _CERTAIN = (
         invalid_client account_deactivated access_terminated organization_on_hold organization_restricted
         unsupported_country* cmek_key_disabled cmek_not_approved cmek_key_network_blocked
         *key_creator_not_member""",
+        unless=_PASSING,
     ),
     Rule(
         Kind.NOT_FOUND,
         codes="""model_not_found model_decommissioned model_deprecated model_not_available invalid_model
         unknown_model unavailable_model deployment_not_found resource_not_found""",
+        unless=_PASSING,
     ),
 )
 
 # Every limit looks like a 429. Waiting helps with a short window only, and its message often advertises
 # a paid plan, so the short window is looked for before any talk of money.
 _LIMITS = (
-    Rule(Kind.QUOTA, _LIMITED, phrases=(r"\blimit:? 0(?![\d.]\d|\d)",)),
+    Rule(Kind.QUOTA, _LIMITED - {400}, phrases=(r"\blimit:? 0(?![\d.]\d|\d)",)),
     Rule(Kind.CONTEXT_OVERFLOW, phrases=(r"request too large for\b",)),
+    Rule(Kind.CONTEXT_OVERFLOW, {*_IN_A_200, 413, 429}, when=exceeds_whole_limit),
+    Rule(Kind.CONTEXT_OVERFLOW, _LIMITED, phrases=says.SHORT_WINDOW, when=exceeds_whole_limit),
+    Rule(Kind.RATE_LIMIT, _LIMITED, "*per_minute* *per_second*", says.SHORT_WINDOW, when=_is_a_limit),
+    Rule(Kind.QUOTA, _LIMITED, phrases=says.LONG_WINDOW, when=_is_a_limit),
+    Rule(Kind.QUOTA, phrases=says.NO_MONEY),
+    Rule(Kind.QUOTA, phrases=says.ALLOWANCE_USED, when=_names_no_short_wait),
+    Rule(Kind.QUOTA, {429}, phrases=says.RESET_BY_THE_CLOCK, when=lambda reply: stated_wait(reply) is None),
+    Rule(Kind.QUOTA, {400}, codes="token_limit_exceeded", unless=says.TOO_LONG),
+    Rule(Kind.QUOTA, {402}),
+)
+
+# A lasting cause that the message names counts for more than a status or a type that suggests a retry.
+_LASTING = (
+    Rule(Kind.CONTEXT_OVERFLOW, {*_REJECTED, 401}, phrases=says.TOO_LONG, unless=says.SHORT_WINDOW),
+    Rule(Kind.CONTEXT_OVERFLOW, {429}, phrases=says.TOO_LONG, unless=says.ANY_RATE),
     Rule(
-        Kind.RATE_LIMIT,
-        _LIMITED,
-        codes="*per_minute* *per_second*",
-        phrases=(r"(per|/)[ _-]?(min(ute)?|sec(ond)?)(?![a-z])", r"\b[rt]p[ms]\b"),
+        Kind.CONTEXT_OVERFLOW,
+        {*_RELAYED, 400, 422},
+        phrases=says.TOO_MANY_TOKENS,
+        unless=(*says.ANY_RATE, *says.OUTPUT_LIMIT, *says.TIMED_OUT),
     ),
-    Rule(
-        Kind.QUOTA,
-        _LIMITED,
-        phrases=(
-            r"per[ _-]?(day|week|month)|per 86400s|\b[rt]pd\b",
-            r"\b(daily|weekly|monthly)\b.{0,40}(limit|quota|allocation|allowance|cap\b|threshold)",
-            r"(doesn't|does not) have a free quota",
-        ),
-    ),
-    Rule(
-        Kind.QUOTA,
-        phrases=(
-            r"(credits?|balance) (is |are |has been )?(too low|depleted|exhausted|insufficient)",
-            r"(insufficient|not enough|out of|no remaining) (\w+ )?(credits?|balance|quota)",
-            r"(used all|have any|requires more|purchase more) (\w+ )?credits",
-            r"(reached|exceeded|hit) .{0,50}(usage|spend(ing)?|billing|credit) (limit|cap)",
-            r"(usage|spend(ing)?|billing( hard)?|credit|key) (limit|cap) (has been )?(reached|exceeded)",
-            r"budget (has been |is )?exceeded|exceeded ?budget|crossed spend",
-            r"extra usage is required|account is not active",
-        ),
-    ),
+    Rule(Kind.CONTENT_FILTER, _REJECTED, phrases=says.FILTERED, unless=says.BUSY),
+    Rule(Kind.AUTH, {*_REJECTED, 429}, phrases=says.BAD_KEY, unless=says.TOO_FAST),
+    Rule(Kind.NOT_FOUND, {*_REJECTED, 404, 429} - {403, 503}, phrases=says.NO_SUCH_MODEL, unless=says.BUSY),
+    Rule(Kind.MALFORMED_OUTPUT, _REJECTED, phrases=says.BAD_GENERATION),
+    Rule(Kind.TRUNCATED, {400}, phrases=(r"could not finish the message because max_tokens",)),
+    Rule(Kind.UNAVAILABLE, _RELAYED, phrases=(r"requires more (system|gpu) memory|unable to load model",)),
+    Rule(Kind.BAD_REQUEST, _SERVER, codes="not_supported invalid_argument", phrases=says.CALLERS_FAULT),
+    Rule(Kind.BAD_REQUEST, _SERVER, phrases=(r"litellm\.badrequesterror",), unless=_SERVERS_TROUBLE),
+)
+
+# And a passing cause counts for more than a status or a type that blames the request.
+_TRANSIENT = (
     Rule(
         Kind.OVERLOADED,
         codes="""overloaded *_overloaded model_not_ready *capacity_exceeded *capacity_exhausted no_capacity
         resource_unavailable""",
     ),
-    Rule(
-        Kind.OVERLOADED,
-        {429},
-        phrases=(
-            r"overloaded|high (demand|traffic)|(server|service) is busy|temporarily unable to process",
-            r"capacity exceeded|(at|no|insufficient|out of) capacity",
-        ),
-    ),
+    Rule(Kind.OVERLOADED, {*_IN_A_200, *_CLIENT, 401, 403, 429}, phrases=says.BUSY, unless=says.COMPLAINT),
     # Google words every limit as OpenAI words a spent account; its lasting ones were caught above.
     Rule(Kind.RATE_LIMIT, _LIMITED, codes="resource_exhausted"),
-    Rule(Kind.QUOTA, phrases=(r"exceeded your current quota(?!.*retry in)",)),
-    Rule(Kind.QUOTA, codes="quota_exceeded"),
+    Rule(Kind.QUOTA, phrases=(r"exceeded your current quota(?!.*retry in)",), unless=says.SHORT_WAIT),
+    Rule(Kind.QUOTA, codes="quota_exceeded account_quota_exceeded", unless=says.SHORT_WAIT),
     Rule(Kind.QUOTA, {400, 403}, phrases=(r"quota (is |has been )?exceeded",)),
-    Rule(Kind.QUOTA, {400}, codes="token_limit_exceeded"),
-    Rule(Kind.QUOTA, {402}),
+    Rule(Kind.RATE_LIMIT, _LIMITED, phrases=says.TOO_FAST, unless=says.COMPLAINT),
+    Rule(Kind.TIMEOUT, {*_IN_A_200, *_CLIENT, 500}, phrases=says.TIMED_OUT, unless=says.COMPLAINT),
+    Rule(Kind.CONNECTION_LOST, _CLIENT, phrases=says.UPSTREAM_SILENT, unless=says.COMPLAINT),
+    Rule(Kind.OVERLOADED, _CLIENT, when=_gives_no_reason),
 )
 
-_TOO_LONG = (
-    r"(max(imum)?|model's) (context|prompt|input|sequence|model) (length|window|size)",
-    r"(exceed\w*|longer than|greater than|larger than|too \w+ for|over) .{0,60}\bcontext\b(?! deadline)",
-    r"context[ _]?(length|window|size|limit)[ _]?(has been |is |was )?(exceeded|overflow|full|only)",
-    r"less than the context length",
-    r"(prompt|input|conversation|messages)( \S+){0,4} too (long|large)",
-    r"(input|prompt) (token count|tokens?|length)\b.{0,60}(exceed|but the model only supports)",
-    r"(total|number of) (\w+ )?tokens\b.{0,60}exceed",
-    r"inputs.? tokens \+ .?max_new_tokens|inputs.? must have less than",
-    r"reduce the length of the (messages|prompt|input)",
-    r"too many (input tokens|total text bytes)|max_model_len|max_seq_len",
-    r"max_tokens must be at least 1, got -\d",  # vLLM subtracts the prompt from the window
-    r"(content|input|instructions|output|text)'?: string too long",
-    r"(payload|request|body) size exceeds",
+# Vendors give one number different meanings. So a number counts only in the field and under the status
+# that its vendor uses, and only if the message named no cause.
+_NUMBERS = (
+    # Zhipu and Z.ai
+    Rule(Kind.QUOTA, {*_IN_A_200, 429}, codes="code=1113 code=130[489] code=131[046-9] code=132[01]"),
+    Rule(Kind.AUTH, {*_IN_A_200, 429}, codes="code=111[02] code=131[135]"),
+    # MiniMax, in `base_resp.status_code`, and Baidu, in `error_code`
+    Rule(Kind.QUOTA, _IN_A_200, codes="statuscode=1008 statuscode=2056 errorcode=1[79]"),
+    Rule(
+        Kind.RATE_LIMIT, _IN_A_200, codes="statuscode=1002 statuscode=2045 errorcode=18 errorcode=33650[12]"
+    ),
+    Rule(Kind.AUTH, _IN_A_200, codes="statuscode=1004 statuscode=2049 errorcode=6 errorcode=11[01]"),
+    Rule(Kind.CONTENT_FILTER, _IN_A_200, codes="statuscode=102[67]"),
+    Rule(Kind.BAD_REQUEST, _IN_A_200, codes="statuscode=2013 statuscode=1042 errorcode=33600[123]"),
+    # SiliconFlow
+    Rule(Kind.QUOTA, {403}, codes="code=30001"),
 )
 
-_FILTERED = (
-    r"content[ _]?(management |filtering |moderation )?(policy|filter)|content exists risk",
-    r"(input|prompt|content|request|output|response) (was|has been|is) (flagged|filtered)",
-    r"violat\w+ .{0,30}(usage|safety|content) (polic|guideline)|safety (system|filter|reasons)",
-    r"requires moderation|inappropriate content|(blocked by|violated) .{0,30}guardrail|prompt injection",
-)
-
-_BAD_KEY = (
-    r"(invalid|incorrect|missing|expired|no) (x-)?api[ _-]?key",
-    r"api[ _-]?key (is |was |has )?(not valid|invalid|expired|not found|missing|reported as leaked)",
-    r"(location|country|region|territory) (is )?not supported",
-    r"not (available|allowed) (in|from) .{0,20}countr",
-    r"(organization|account) (has been|is) (disabled|suspended|restricted|deactivated)",
-    r"security token .{0,30}(invalid|expired)|organization must be verified",
-    r"not allowed to (use|access)\b.{0,20}model|(don't|does not|do not) have access to (the )?model",
-)
-
-_NO_SUCH_MODEL = (
-    r"\bmodel:?( \S+){0,2} (was |is )?(not found|does not exist|doesn't exist|not exist)",
-    r"(invalid|unknown|no such|not a valid) model(?! (param|output|response|input))",
-    r"model identifier is invalid|on-demand throughput|no endpoints found|no healthy deployments",
-    r"non-serverless model",
-    r"model\b.{0,80}(decommissioned|been (deprecated|retired)|end of its life)",
-)
-
-_BAD_GENERATION = (
-    r"model (produced|generated) (an? )?invalid",
-    r"(error parsing|failed to parse) tool call|failed to (call a function|generate json)",
-    r"failed to parse input at pos|output that does not match the expected",
-)
-
-# Local servers and gateways report these with a 5xx, though the same request will always fail.
-_CALLERS_FAULT = (
-    r"requires --\w+|does not support|unsupported ?param|input is not supported",
-    r"roles must alternate|jinja exception|at row \d+, column \d+",  # a chat template rejected the history
-    r"litellm\.badrequesterror",
-)
-
-# Faults that many servers name only in words, under a status that says little.
-_WORDING = (
-    Rule(Kind.CONTEXT_OVERFLOW, _REJECTED, phrases=_TOO_LONG),
-    Rule(Kind.CONTENT_FILTER, _REJECTED, phrases=_FILTERED),
-    Rule(Kind.AUTH, _REJECTED, phrases=_BAD_KEY),
-    Rule(Kind.NOT_FOUND, _REJECTED - {403}, phrases=_NO_SUCH_MODEL),
-    Rule(Kind.MALFORMED_OUTPUT, _REJECTED, phrases=_BAD_GENERATION),
-    Rule(Kind.TRUNCATED, {400}, phrases=(r"could not finish the message because max_tokens",)),
-    Rule(Kind.UNAVAILABLE, _RELAYED, phrases=(r"requires more (system|gpu) memory|unable to load model",)),
-    Rule(Kind.BAD_REQUEST, _SERVER, codes="not_supported invalid_argument", phrases=_CALLERS_FAULT),
-    Rule(Kind.RATE_LIMIT, _LIMITED, phrases=(r"rate[ _-]?limit|too many requests|throttl",)),
-    Rule(Kind.TIMEOUT, {*_IN_A_200, 500}, phrases=(r"request timed out|deadline exceeded|timeout error",)),
-)
-
-# Labels for a whole family, which count only when nothing above said more.
+# Labels and words for a whole family, which count only when nothing above said more.
 _FAMILIES = (
     Rule(
         Kind.RATE_LIMIT,
@@ -212,14 +229,20 @@ _FAMILIES = (
         request_limit_exceeded provisioned_throughput_exceeded""",
     ),
     Rule(Kind.TIMEOUT, {*_IN_A_200, *_SERVER}, codes="timeout *_timeout deadline_exceeded"),
+    Rule(Kind.TIMEOUT, _CLIENT, codes="model_timeout upstream_timeout gateway_timeout"),
     Rule(Kind.OVERLOADED, {409, 424}, codes="aborted model model_stream"),
+    Rule(Kind.OVERLOADED, {*range(400, 408), *range(409, 419), 422, 423, 424, 501}, when=_asks_for_a_retry),
     Rule(
         Kind.AUTH,
         {*_IN_A_200, 400},
-        codes="authentication unauthenticated unauthorized permission permission_denied access_denied",
+        codes="""authentication unauthenticated unauthorized permission permission_denied access_denied
+        auth_failure*""",
     ),
+    Rule(Kind.OVERLOADED, {*_IN_A_200, *_CLIENT}, phrases=says.SERVER_FAULT, unless=says.COMPLAINT),
+    Rule(Kind.OVERLOADED, _CLIENT, codes="provider_unavailable service_unavailable", unless=says.COMPLAINT),
     Rule(Kind.NOT_FOUND, _IN_A_200, codes="not_found *_not_found"),
     Rule(Kind.BAD_REQUEST, _IN_A_200, codes="invalid_* bad_request validation unprocessable image_*"),
+    Rule(Kind.BAD_REQUEST, {500, 502}, codes="invalid_request", when=_complains),
 )
 
 _STATUSES = (
@@ -229,12 +252,13 @@ _STATUSES = (
     Rule(Kind.CONTEXT_OVERFLOW, {413}),
     Rule(Kind.RATE_LIMIT, {420, 429}),
     Rule(Kind.OVERLOADED, {425, 498}),
+    Rule(Kind.OVERLOADED, {409}, unless=says.LASTING_CONFLICT),  # the SDKs take it for a lock's timeout
     Rule(Kind.CONNECTION_LOST, {499}),
     Rule(Kind.UNAVAILABLE, {501, 505}),
     Rule(Kind.BAD_REQUEST, range(300, 500)),
 )
 
-RULES = (*_CERTAIN, *_LIMITS, *_WORDING, *_FAMILIES, *_STATUSES)
+RULES = (*_LABELS, *_LIMITS, *_LASTING, *_TRANSIENT, *_NUMBERS, *_FAMILIES, *_STATUSES)
 
 
 def kind_of(reply: Reply) -> Kind:
