@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-# Source this as root, from the repository's root, to start PostgreSQL and Temporal's development server.
+# Source this as root, from the repository's root, to start PostgreSQL and Temporal's development server,
+# and to install PgBouncer.
 #
-# Exports DALSEGNO_LIVE_POSTGRES, DALSEGNO_LIVE_TEMPORAL and DALSEGNO_LIVE_FLEET_BIN, and appends the
-# servers' process ids to the array `pids`. The caller kills those on exit.
+# Exports DALSEGNO_LIVE_POSTGRES, DALSEGNO_LIVE_TEMPORAL, DALSEGNO_LIVE_FLEET_BIN and
+# DALSEGNO_LIVE_PGBOUNCER, and appends the servers' process ids to the array `pids`. The caller kills those on exit.
 
 # Not in the clone, which PostgreSQL's user may be unable to read.
 fleet_home=$(mktemp -d /tmp/dalsegno-fleet.XXXXXX)
@@ -32,6 +33,15 @@ fleet_install() {
         export DALSEGNO_LIVE_FLEET_BIN=$fleet_bin
 }
 
+fleet_install_pgbouncer() {
+    if [[ ! -x /usr/sbin/pgbouncer ]]; then
+        apt-get update -qq &&
+            DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
+                pgbouncer >/dev/null || return
+    fi
+    export DALSEGNO_LIVE_PGBOUNCER=/usr/sbin/pgbouncer
+}
+
 fleet_start_postgres() {
     local port work=$fleet_home/postgres password=live-test-password
     local as_nobody=(env -C "$work" setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups)
@@ -55,4 +65,4 @@ fleet_start_temporal() {
         --address "127.0.0.1:$port" && export DALSEGNO_LIVE_TEMPORAL=127.0.0.1:$port
 }
 
-fleet_install && fleet_start_postgres && fleet_start_temporal
+fleet_install && fleet_install_pgbouncer && fleet_start_postgres && fleet_start_temporal

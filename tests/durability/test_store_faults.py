@@ -29,6 +29,7 @@ from trip_pipeline import (
 )
 
 from dalsegno import Agent, Ensemble, Runs, Status, StoreError, Task, tool
+from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.testing import ScriptedModel, call
 
@@ -110,6 +111,47 @@ def test_a_read_only_folder_is_named_before_any_call(has_store, fork):
     assert "kept/runs.db" in message
     assert "writable" in message
     assert calls == []
+
+
+def read_a_read_only_store(fixture):
+    with tempfile.TemporaryDirectory() as folder:
+        path, user = Path(shutil.copy(fixture, folder)), os.geteuid()
+        Runs(shutil.copy(fixture, Path(folder, "warm.db"))).get("completed")  # a stranger can't import
+        path.chmod(0o444)
+        Path(folder).chmod(0o555)
+        os.seteuid(user or NOBODY)
+        try:
+            runs = Runs(path)
+            with pytest.raises(StoreError, match="writable"):
+                runs.delete("completed")
+            return {run.run_id: run.status for run in runs.list()}, results(runs.get("completed"))
+        finally:
+            os.seteuid(user)
+
+
+def test_a_read_only_store_of_an_old_format_can_be_read(fork):
+    fixture = Path(__file__).with_name("fixtures") / "format-1.db"
+    statuses, outputs = fork(read_a_read_only_store, fixture).result()
+
+    assert (len(statuses), statuses["interrupted"], outputs) == (8, Status.INTERRUPTED, UNBROKEN)
+
+
+def test_a_store_is_not_stamped_by_a_write_that_fails(world):
+    ensemble = trip(world)
+    ensemble.submit(INPUTS, run_id="trip")
+    sql(world.store_path, f"PRAGMA user_version = {FORMAT - 1}")
+    sql(world.store_path, "CREATE TRIGGER jam AFTER INSERT ON events BEGIN SELECT raise(ABORT, 'jam'); END")
+
+    with pytest.raises(StoreError, match="jam"):
+        ensemble.resume("trip")
+    assert sql(world.store_path, "PRAGMA user_version") == [(FORMAT - 1,)]
+
+
+def test_a_commit_asks_for_the_drives_own_cache_to_be_flushed(world):
+    store = SQLiteStore(world.store_path)
+    with store._transaction(write=True) as db:
+        names = ("synchronous", "fullfsync", "checkpoint_fullfsync")
+        assert [db.execute(f"PRAGMA {name}").fetchone()[0] for name in names] == [2, 1, 1]
 
 
 def test_a_locked_store_stops_the_run_before_its_next_effect(world):
@@ -197,7 +239,7 @@ def test_an_event_edited_to_name_a_class_imports_nothing(edit, world, used_store
     sql(used_store, f"UPDATE events SET {edit} WHERE seq = 5")
 
     for attempt in (trip(world).resume, Runs(used_store).get, Runs(used_store).events):
-        with pytest.raises(StoreError, match="damaged at event 5"):
+        with pytest.raises(StoreError, match=r"damaged at event 5|has the unknown (type|field)"):
             attempt("trip")
     assert "planted" not in sys.modules
     Runs(used_store).delete("trip")

@@ -69,6 +69,13 @@ class _Server:
         self.process.send_signal(self.stop_signal)
         self.process.wait(PATIENCE)
 
+    def without_root(self):
+        """The options of `Popen` for a server that refuses to run as root."""
+        if os.getuid() != 0:
+            return {}
+        shutil.chown(self.home, "nobody")
+        return {"user": "nobody"}
+
     def succeeds(self, program, *arguments):
         return subprocess.run([self.bin / program, *arguments], capture_output=True).returncode == 0
 
@@ -76,21 +83,49 @@ class _Server:
 class Postgres(_Server):
     stop_signal = signal.SIGQUIT  # as a crash: no checkpoint, and no goodbye to its clients
 
-    def __init__(self):
+    def __init__(self, *arguments):
         super().__init__()
         self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
-        self._user = {"user": "nobody"} if os.getuid() == 0 else {}
-        if self._user:
-            shutil.chown(self.home, "nobody")
+        self._arguments, self._user = arguments, self.without_root()
         initdb = [self.bin / "initdb", "-A", "trust", "-U", "test", "-E", "UTF8", "--no-sync", "data"]
         subprocess.run(initdb, cwd=self.home, check=True, capture_output=True, **self._user)
 
     def launch(self, **options):
-        where = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.home]
+        where = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.home, *self._arguments]
         return subprocess.Popen([self.bin / "postgres", "-D", "data", *where], **options, **self._user)
 
     def is_ready(self):
         return self.succeeds("pg_isready", "-d", self.url)
+
+
+class PgBouncer(_Server):
+    """A pooler in front of the database at `url`."""
+
+    def __init__(self, url, **settings):
+        self._program = setting("DALSEGNO_LIVE_PGBOUNCER", "the path of pgbouncer")
+        super().__init__()
+        server = urlsplit(url)
+        self.url = f"postgresql://test@127.0.0.1:{self.port}/pooled"
+        login = f"user={server.username}" + (f" password={server.password}" if server.password else "")
+        own = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "any",
+        }
+        lines = [
+            "[databases]",
+            f"pooled = host={server.hostname} port={server.port or 5432} dbname={server.path[1:]} {login}",
+            "[pgbouncer]",
+            *(f"{name} = {value}" for name, value in (own | settings).items()),
+        ]
+        (self.home / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+
+    def launch(self, **options):
+        return subprocess.Popen([self._program, "pgbouncer.ini"], **options, **self.without_root())
+
+    def is_ready(self):
+        return "process up" in (self.home / "log").read_text()
 
 
 class TemporalServer(_Server):

@@ -1,16 +1,19 @@
 """One suite for every store."""
 
 import signal
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 
 import pytest
 from real_processes import PATIENCE, Child, wait_until
-from stores.servers import new_database
+from stores.servers import new_database, sql
 
-from dalsegno import Decision, Ensemble, Review, ReviewClosedError, RunBusyError, Runs, Task
+from dalsegno import Decision, Ensemble, Review, ReviewClosedError, RunBusyError, Runs, StoreError, Task
 from dalsegno.journal.codec import Row
+from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.store import Append, Heading, Span
 
 NOON = 1_800_000_000.123456
@@ -132,6 +135,42 @@ def test_a_delete_leaves_nothing_and_spares_a_run_that_has_moved(store):
     assert store.delete("a", 1)
     assert (store.read("a"), ids(store.scan("t")), store.totals(Span.EVER)) == (([], 0), [], [])
     assert add(store, "a").result()
+
+
+def stamp(location, new=None):
+    """The store's format, as another program would read it or set it."""
+    if location.startswith("postgres"):
+        if new is not None:
+            sql(location, f"UPDATE dalsegno.store SET format = {new}")
+        return sql(location, "SELECT format FROM dalsegno.store")[0][0]
+    with closing(sqlite3.connect(location)) as db:
+        if new is not None:
+            db.execute(f"PRAGMA user_version = {new}")
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_an_older_store_is_stamped_with_its_first_new_event_and_not_before(store, location):
+    add(store, "a").result()
+    assert stamp(location) == FORMAT
+    stamp(location, FORMAT - 1)
+
+    assert store.read("a") == ([row(1)], 1)
+    assert store.append(Append("a", 1, (), Heading("{}", ["t"], {}))).result()
+    assert not add(store, "a", 7).result()
+    assert stamp(location) == FORMAT - 1
+
+    assert add(store, "a", 1).result()
+    assert (stamp(location), store.read("a")) == (FORMAT, ([row(1), row(2)], 2))
+
+
+def test_a_process_that_is_connected_writes_nothing_once_the_store_is_newer(store, location):
+    add(store, "a", tags=["t"]).result()
+    stamp(location, FORMAT + 1)
+
+    for write in (lambda: add(store, "a", 1).result(), lambda: store.delete("a", 1), store.reset_index):
+        with pytest.raises(StoreError, match="newer dalsegno"):
+            write()
+    assert (stamp(location), store.read("a"), ids(store.scan("t"))) == (FORMAT + 1, ([row(1)], 1), ["a"])
 
 
 def hold(location, note):

@@ -7,51 +7,29 @@ the moment the process dies and keeps it while the process is merely frozen, so 
 import errno
 import os
 import secrets
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-if sys.platform == "win32":
-    import msvcrt
+from dalsegno.journal.file_locks import try_lock, unlock
 
-    def _lock(fd: int, offset: int) -> None:
-        os.lseek(fd, offset, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-
-    def _unlock(fd: int, offset: int) -> None:
-        os.lseek(fd, offset, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
-
-    _probe = _lock
-else:
-    import fcntl
-
-    def _lock(fd: int, offset: int) -> None:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
-
-    def _unlock(fd: int, offset: int) -> None:
-        fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
-
-    def _probe(fd: int, offset: int) -> None:
-        fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, offset)
-
-
-# POSIX locks belong to the process, and closing any descriptor of a file drops them all.
-# So the whole process shares one descriptor for each file, and remembers its own locks.
+# For each file, the bytes that this process has locked, and the one descriptor that holds those locks.
 _mutex = threading.Lock()
-_open: dict[Path | None, tuple[int | None, set[int]]] = {}
+_held: dict[Path | None, tuple[int | None, set[int]]] = {}
 
 
-def _forget() -> None:
-    global _mutex
-    _mutex = threading.Lock()
-    _open.clear()
+def _leave_to_parent() -> None:
+    """A forked child's copy of a descriptor would keep its parent's runs owned after the parent's death."""
+    for fd, _ in _held.values():
+        if fd is not None:
+            os.close(fd)
+    _held.clear()
+    _mutex.release()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_leave_to_parent
+    )
 
 
 class Owners:
@@ -61,48 +39,39 @@ class Owners:
         self._path = path
 
     def hold(self) -> str:
-        owner = f"{os.getpid()}:{secrets.randbits(48)}"
-        offset = _offset(owner)
-        with self._file() as (fd, ours):
-            if fd is not None:
-                _lock(fd, offset)
-            ours.add(offset)
+        with _mutex:
+            if self._path not in _held:
+                opened = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600) if self._path else None
+                _held[self._path] = opened, set()
+            fd, ours = _held[self._path]
+            owner = f"{os.getpid()}:{secrets.randbits(48)}"
+            if fd is not None and not try_lock(fd, _offset(owner)):
+                raise BlockingIOError(errno.EAGAIN, "its file of owners is locked")
+            ours.add(_offset(owner))
         return owner
 
     def release(self, owner: str) -> None:
-        with self._file() as (fd, ours):
+        with _mutex:
+            fd, ours = _held.get(self._path, (None, set()))
             ours.discard(_offset(owner))
             if fd is not None:
-                _unlock(fd, _offset(owner))
+                unlock(fd, _offset(owner))
+                if not ours:
+                    del _held[self._path]
+                    os.close(fd)
 
     def is_alive(self, owner: str) -> bool:
         offset = _offset(owner)
-        with self._file() as (fd, ours):
-            if offset in ours or fd is None:
-                return offset in ours
-            try:
-                _probe(fd, offset)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    return True
-                raise
-            _unlock(fd, offset)
-            return False
-
-    @contextmanager
-    def _file(self) -> Iterator[tuple[int | None, set[int]]]:
         with _mutex:
-            if self._path not in _open:
-                opened = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600) if self._path else None
-                _open[self._path] = (opened, set())
-            fd, ours = _open[self._path]
-            try:
-                yield fd, ours
-            finally:
-                if not ours:
-                    del _open[self._path]
-                    if fd is not None:
-                        os.close(fd)
+            if self._path in _held and offset in _held[self._path][1]:
+                return True
+            if self._path is None or not self._path.exists():
+                return False
+            with self._path.open("rb", buffering=0) as file:
+                if not try_lock(file.fileno(), offset, shared=True):
+                    return True
+                unlock(file.fileno(), offset)
+                return False
 
 
 def _offset(owner: str) -> int:

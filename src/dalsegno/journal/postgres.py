@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -103,12 +103,14 @@ class PostgresStore(SQLStore):
         """The driver's errors pass, for `Link.persist` to judge."""
         if write and self._id is None:
             self._set_up()
-        with self._link.pool.connection() as session:
-            try:
-                with session.transaction() if write else nullcontext():
-                    yield _Portable(session)
-            finally:
-                session.extra_time = 0
+        with self._link.transaction() as session:
+            yield _Portable(session)
+
+    def _read_format(self, db: Connection) -> int:
+        return int(db.execute("SELECT format FROM store", []).fetchall()[0][0])
+
+    def _raise_format(self, db: Connection) -> None:
+        db.execute("UPDATE store SET format = greatest(format, ?)", [FORMAT])
 
     def _lock_tables(self, db: Connection) -> None:
         assert isinstance(db, _Portable)
@@ -117,13 +119,13 @@ class PostgresStore(SQLStore):
 
     def _is_absent(self) -> bool:
         if self._id is None:
-            with self._link.pool.connection() as session:
+            with self._link.transaction() as session:
                 self._id = self._read_id(session)
         return self._id is None
 
     def _set_up(self) -> str:
         """Workers that start together take turns, and all but the first find the work done."""
-        with self._link.pool.connection() as session, session.transaction():
+        with self._link.transaction() as session:
             session.execute("SELECT pg_advisory_xact_lock(%s::integer, %s::integer)", _SET_UP_LOCK)
             found = self._read_id(session) or self._create(session)
         self._id = found
@@ -139,11 +141,7 @@ class PostgresStore(SQLStore):
             raise StoreError(
                 f"The schema {SCHEMA!r} of {self.location} is another program's. Name another database."
             )
-        if about[0] > FORMAT:
-            raise StoreError(
-                f"The store {self.location} is from a newer dalsegno (journal format {about[0]}; this one "
-                f"reads {FORMAT}). It was left untouched. Upgrade dalsegno."
-            )
+        self._refuse_newer(about[0])
         return str(about[1])
 
     def _create(self, session: Session) -> str:

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 import psycopg
@@ -31,29 +33,42 @@ _CLIENT_DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
-_SESSION = f"""
-    SET search_path = {SCHEMA};
-    SET default_transaction_isolation = 'read committed';
-    SET statement_timeout = '15s';
+# Every setting ends with its transaction, so none reaches a pooler's next client.
+_BEGIN = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL search_path = {SCHEMA};
+    SET LOCAL statement_timeout = '15s';
     -- A write whose reply was lost is recognised by its rows, so their times must come back unrounded.
-    SET extra_float_digits = 3;
+    SET LOCAL extra_float_digits = 3;
     -- A client that freezes in mid-write must not keep rows from the others.
-    SET idle_in_transaction_session_timeout = '5s';
-    -- A machine that vanishes gives up its runs.
+    SET LOCAL idle_in_transaction_session_timeout = '5s';
+    -- An intent has to be on disk before its side effect.
+    SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
+"""
+# A machine that vanishes gives up its runs. These are set only where the session ends with our socket.
+_KEEPALIVES = """
     SET tcp_keepalives_idle = 5;
     SET tcp_keepalives_interval = 2;
     SET tcp_keepalives_count = 3;
-    SET tcp_user_timeout = 10000;
-    -- An intent has to be on disk before its side effect.
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+    SET tcp_user_timeout = 10000
 """
+_POOLER_ROUNDS = 6
+_NO_SESSION = "the login was accepted, but no session became free"
+_TOO_FEW = re.compile(  # PostgreSQL's words, then PgBouncer's
+    rf"too many (clients|connections)|connection slots|no more connections|query_wait_timeout|{_NO_SESSION}"
+)
 
 logging.getLogger("psycopg").addHandler(logging.NullHandler())  # or its pool prints each failed reconnection
+
+
+class NoReplyError(psycopg.OperationalError):
+    pass
 
 
 class Session(psycopg.Connection[tuple[Any, ...]]):
     reply_timeout = REPLY_TIMEOUT
     extra_time = 0.0
+    is_direct = False
 
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
         began, limit = time.monotonic(), timeout or self.reply_timeout + self.extra_time
@@ -63,11 +78,20 @@ class Session(psycopg.Connection[tuple[Any, ...]]):
             if time.monotonic() - began < limit:
                 raise
         self.pgconn.finish()
-        raise psycopg.OperationalError(f"no reply within {limit:g} s")
+        raise NoReplyError(f"no reply within {limit:g} s")
+
+    def server_pid(self) -> int:
+        """The server process that answers just now. Asking leaves nothing behind in it."""
+        return int(self.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
 
 
 def _configure(session: Session) -> None:
-    session.execute(_SESSION)
+    try:
+        session.is_direct = session.server_pid() == session.info.backend_pid  # a pooler makes one up
+    except NoReplyError:
+        raise psycopg.OperationalError(_NO_SESSION) from None
+    if session.is_direct:
+        session.execute(_KEEPALIVES)
 
 
 class Link:
@@ -108,13 +132,35 @@ class Link:
             raise
         return session
 
-    @property
-    def pool(self) -> ConnectionPool[Session]:
+    @contextmanager
+    def transaction(self) -> Iterator[Session]:
+        """A session of the pool, which commits at the end. It raises the driver's errors."""
         if not self._has_answered:
-            self.connect().close()  # the pool would say that it has no connection, and not why
+            with closing(self.connect()) as first:  # the pool would say that it has none, and not why
+                if not first.is_direct:
+                    self._refuse_transaction_pooler(first)
             self._pool.open()
             self._has_answered = True
-        return self._pool
+        with self._pool.connection() as session:
+            session.extra_time = 0
+            session.execute(_BEGIN, prepare=False)
+            yield session
+
+    def _refuse_transaction_pooler(self, first: Session) -> None:
+        """Each of two clients must keep a server process of its own.
+
+        A transaction pooler hands both the same process when it is idle, and moves them about when it is
+        busy. Each client asks twice running, so that taking turns between two processes shows too.
+        """
+        with closing(self.connect()) as second:
+            pids = [each.server_pid() for each in (first, first, second, second) * _POOLER_ROUNDS]
+        ours, theirs = pids[0], pids[2]
+        if ours == theirs or pids != [ours, ours, theirs, theirs] * _POOLER_ROUNDS:
+            raise StoreError(
+                f"The store {self.location} is behind a pooler in transaction or statement mode, where a "
+                "dead process would keep its runs locked. Connect to PostgreSQL directly, or use the "
+                "pooler's session mode (in PgBouncer, pool_mode = session)."
+            )
 
     def persist(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, again if the connection fails it. It must be harmless to repeat."""
@@ -165,6 +211,11 @@ def _way_out(fault: psycopg.Error, reason: str) -> str:
         return "Name the primary server, not a standby."
     if isinstance(fault, errors.DiskFull):
         return "Free some space, then resume."
+    if _TOO_FEW.search(reason):
+        return (
+            f"There are too few connections: each process uses up to {POOL_SIZE + 1}. Run fewer processes, "
+            "or raise the limit (max_connections, the role's or the database's, or the pooler's)."
+        )
     if "password" in reason or "role " in reason:
         return "Check the user, and the password in the URL, $PGPASSWORD or ~/.pgpass."
     if "database " in reason and "does not exist" in reason:

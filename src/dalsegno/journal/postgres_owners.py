@@ -80,7 +80,7 @@ class Owners:
 
     def _ask(self, question: str, *values: int) -> bool:
         def attempt() -> bool:
-            with self._link.pool.connection() as session:
+            with self._link.transaction() as session:
                 return bool(session.execute(question, values).fetchall()[0][0])
 
         return self._link.persist(attempt)

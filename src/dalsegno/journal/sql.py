@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from dalsegno.errors import StoreError
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import Row
+from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.store import Append, Heading, IndexEntry, Span, Store
 
 _PAGE = 50
@@ -73,6 +74,21 @@ class SQLStore(Store):
     def _transaction(self, *, write: bool) -> AbstractContextManager[Connection]:
         """Commit at the end, roll back on an error, and turn the driver's errors into `StoreError`."""
 
+    @abstractmethod
+    def _read_format(self, db: Connection) -> int:
+        """The store's stamp: the newest format that its events may have."""
+
+    @abstractmethod
+    def _raise_format(self, db: Connection) -> None:
+        """Stamp the store with `FORMAT`, as a part of this transaction."""
+
+    def _refuse_newer(self, stamp: int) -> None:
+        if stamp > FORMAT:
+            raise StoreError(
+                f"The store {self.location} is from a newer dalsegno (journal format {stamp}; this one "
+                f"reads {FORMAT}). It was left untouched. Upgrade dalsegno."
+            )
+
     def _is_absent(self) -> bool:
         """Whether the store has yet to be made. Reading does not make it."""
         return False
@@ -97,6 +113,7 @@ class SQLStore(Store):
     def delete(self, run_id: str, last: int) -> bool:
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
+            self._refuse_newer(self._read_format(db))
             if not _append(db, Append(run_id, last, (), _NO_HEADING), changes):
                 return False
             db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
@@ -144,6 +161,7 @@ class SQLStore(Store):
         if self._is_absent():
             return
         with self._transaction(write=True) as db:
+            self._refuse_newer(self._read_format(db))
             self._lock_tables(db)
             for statement in _RESET:
                 db.execute(statement, [])
@@ -152,9 +170,13 @@ class SQLStore(Store):
         """Every writer takes runs in order of id and then totals in order of key, so none can deadlock."""
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
+            stamp = self._read_format(db)
+            self._refuse_newer(stamp)
             in_order = sorted(enumerate(appends), key=lambda pair: pair[1].run_id)
             results = {n: _append(db, append, changes) for n, append in in_order}
             _add(db, changes)
+            if stamp < FORMAT and any(append.rows and results[n] for n, append in in_order):
+                self._raise_format(db)
         return [results[n] for n in range(len(appends))]
 
     def _lasts(self, run_ids: Sequence[str]) -> list[int]:

@@ -4,8 +4,8 @@ import errno
 import os
 import sqlite3
 import threading
-import time
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,31 +13,46 @@ from pathlib import Path
 from dalsegno.errors import StoreError
 from dalsegno.journal.facts import FORMAT
 from dalsegno.journal.owners import Owners
-from dalsegno.journal.sql import SQLStore, schema
+from dalsegno.journal.sql import Connection, SQLStore, schema
+from dalsegno.journal.sqlite_guard import Guard
+from dalsegno.journal.working_folder import working_folder
 
 MEMORY = ":memory:"
 
 _APPLICATION_ID = int.from_bytes(b"dsgn")
 
+_STAMP = f"PRAGMA user_version = {FORMAT}"
 _SCHEMA = (
     *schema(serial="INTEGER PRIMARY KEY", compact="WITHOUT ROWID"),
     f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
+    _STAMP,
+)
+_SETTINGS = (
+    "PRAGMA synchronous = FULL",
+    "PRAGMA fullfsync = ON",  # on macOS, a plain fsync leaves the data in the drive's cache
+    "PRAGMA checkpoint_fullfsync = ON",
+    "PRAGMA secure_delete = ON",
 )
 
 _FULL = "can't grow: the disk is full. Free some space, then resume."
 _UNWRITABLE = "can't be opened for writing. Make the file and its folder writable, or name another store."
+_LOCKED = "is locked by another program. Close that program, then resume."
 _DAMAGED = "is damaged, or is no SQLite file. Restore it from a backup, or name another store."
 _WAYS_OUT: dict[int, str] = {
     sqlite3.SQLITE_FULL: _FULL,
     sqlite3.SQLITE_READONLY: _UNWRITABLE,
     sqlite3.SQLITE_CANTOPEN: _UNWRITABLE,
     sqlite3.SQLITE_PERM: _UNWRITABLE,
-    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program, then resume.",
+    sqlite3.SQLITE_BUSY: _LOCKED,
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
     sqlite3.SQLITE_NOTADB: _DAMAGED,
     sqlite3.SQLITE_IOERR: "met a disk error. Check that the disk is sound and not full, then resume.",
 }
+_SYSTEM_WAYS_OUT: dict[int | None, str] = {errno.ENOSPC: _FULL, errno.EDQUOT: _FULL, errno.EAGAIN: _LOCKED}
+
+# A tool may leave a connection of its own open. Later ones in this process share its view of the log,
+# so the latest stores in which tools ran stay open, and keep other processes from deleting that log.
+_kept_open: deque["SQLiteStore"] = deque(maxlen=8)
 
 
 class SQLiteStore(SQLStore):
@@ -53,6 +68,7 @@ class SQLiteStore(SQLStore):
         self.location = str(self._path or MEMORY)
         self._busy_timeout = busy_timeout
         self._owners = Owners(self._path and Path(f"{self._path}-owners"))
+        self._guard = Guard(self._path, busy_timeout)
         self._mutex = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
@@ -61,9 +77,14 @@ class SQLiteStore(SQLStore):
     def hold(self) -> str:
         with self._translated(), self._mutex:
             self._connection()
-            return self._owners.hold()
+            owner = self._owners.hold()
+        working_folder.run_started(owner)
+        if self._path and self not in list(_kept_open):
+            _kept_open.append(self)
+        return owner
 
     def release(self, owner: str) -> None:
+        working_folder.run_ended(owner)
         with suppress(OSError):
             self._owners.release(owner)
 
@@ -83,13 +104,19 @@ class SQLiteStore(SQLStore):
 
     @contextmanager
     def _disconnected(self) -> Iterator[None]:
-        """Nothing uses the store meanwhile, and the next use connects again."""
+        """Nothing uses the store meanwhile. Its guard keeps the log in place, if it connects again."""
         with self._mutex:
-            if self._path and self._db:
+            db, pid = self._db if self._path else None, os.getpid()
+            if db:
                 self._closer.detach()
-                self._db.close()
+                db.close()
                 self._db = None
             yield
+            if os.getpid() != pid or not self.is_usable():
+                self._guard.forget()
+            elif db:
+                with suppress(StoreError), self._translated():  # the next use tries again, and reports it
+                    self._connection()
 
     def _is_absent(self) -> bool:
         with self._translated():
@@ -97,9 +124,16 @@ class SQLiteStore(SQLStore):
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        with self._translated(), self._mutex, self._connection() as db:
-            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield db
+        with self._translated(), self._mutex:
+            db = self._connection()
+            with self._guard.transaction(db, write=write):
+                yield db
+
+    def _read_format(self, db: Connection) -> int:
+        return int(db.execute("PRAGMA user_version", []).fetchall()[0][0])
+
+    def _raise_format(self, db: Connection) -> None:
+        db.execute(_STAMP, [])
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
@@ -109,49 +143,33 @@ class SQLiteStore(SQLStore):
                 self.location, timeout=self._busy_timeout, isolation_level=None, check_same_thread=False
             )
             try:
-                self._set_up(db)
+                with self._guard.connecting():
+                    self._set_up(db)
             except BaseException:
-                db.close()
+                self._guard.close(db)
                 raise
-            self._closer = weakref.finalize(self, _close, db, self._mutex)
+            self._closer = weakref.finalize(self, _close, db, self._guard, self._mutex)
             self._db, self._inode = db, self._current_inode()
         return self._db
 
     def _set_up(self, db: sqlite3.Connection) -> None:
         is_new = self._is_new(db)  # before any write, so that a file we refuse stays untouched
-        self._switch_to_wal(db)
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA secure_delete = ON")
+        for statement in _SETTINGS:
+            db.execute(statement)
+        self._guard.start_log(db)
         if is_new:
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                for statement in _SCHEMA if self._is_new(db) else ():
+            with self._guard.transaction(db, write=True):
+                for statement in _SCHEMA:
                     db.execute(statement)
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
-        application, version, tables = db.execute(
+        application, stamp, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if tables and application != _APPLICATION_ID:
             raise StoreError(f"{self.location} is another program's database. Name another store.")
-        if version > FORMAT:
-            raise StoreError(
-                f"The store {self.location} is from a newer dalsegno (journal format {version}; this one "
-                f"reads {FORMAT}). It was left untouched. Upgrade dalsegno."
-            )
+        self._refuse_newer(stamp)
         return not tables
-
-    def _switch_to_wal(self, db: sqlite3.Connection) -> None:
-        """When two processes make this switch at once, SQLite fails one of them without waiting."""
-        give_up = time.monotonic() + self._busy_timeout
-        while True:
-            try:
-                db.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.01)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -161,15 +179,15 @@ class SQLiteStore(SQLStore):
             way_out = _WAYS_OUT.get(_code(error), _DAMAGED)
             raise StoreError(f"The store {self.location} ({error}) {way_out}") from None
         except OSError as error:
-            way_out = _FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else _UNWRITABLE
+            way_out = _SYSTEM_WAYS_OUT.get(error.errno, _UNWRITABLE)
             raise StoreError(f"The store {self.location} ({error.strerror}) {way_out}") from None
 
 
 class _Forks:
-    """Keeps connections from crossing a fork.
+    """Keeps connections and their locks from crossing a fork.
 
-    SQLite tracks its file locks per process. A child that inherits a connection believes that it holds the
-    parent's locks and takes none, so the parent's exit would delete the log that the child is writing to.
+    A child that inherits a connection believes that it holds its parent's SQLite locks. One that keeps a
+    guard's descriptors would hold a lock for good if its parent died in the middle of a write.
     """
 
     def __init__(self) -> None:
@@ -216,7 +234,7 @@ def _create_privately(path: Path) -> None:
         path.touch(mode=0o600, exist_ok=False)
 
 
-def _close(db: sqlite3.Connection, mutex: "threading.Lock") -> None:
+def _close(db: sqlite3.Connection, guard: Guard, mutex: "threading.Lock") -> None:
     if mutex.acquire(timeout=1):
-        db.close()
+        guard.close(db)
         mutex.release()

@@ -1,0 +1,144 @@
+"""Keeps an SQLite file safe in a process that can lose SQLite's own locks at any moment.
+
+SQLite takes ordinary POSIX locks, which vanish when a tool closes any descriptor of the store's files. So
+each lock that matters is backed by one that survives (see `file_locks`).
+
+A shared lock is taken on SQLite's own byte, and so binds every program that uses SQLite. An exclusive one
+would shut out our own connection there, so it is taken on a spare byte, and binds dalsegno's processes.
+SQLite's bytes are part of its file format: https://sqlite.org/walformat.html
+"""
+
+import errno
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
+
+from dalsegno.journal.file_locks import try_lock, unlock
+
+# In the database file, on the page that SQLite keeps free for locks.
+_LOG_IN_USE = 2**30 + 2  # a connection that closes deletes the log unless somebody shares this
+_CONNECTING = 2**30 + 512  # spare
+_WRITING = 2**30 + 513  # spare
+
+# In the log's index, the "-shm" file. SQLite needs a byte to itself in order to:
+_RECOVER = 122  # rebuild the index
+_CHECKPOINT = 123  # copy the log into the database file
+_RESTART = 127  # write over the log from its start
+_RESET = 128  # empty the index, as the first connection does
+
+_LOSES_LOCKS = sys.platform != "win32"
+
+
+class Guard:
+    """The locks behind one connection. With no path, there is nothing to lock.
+
+    Its methods raise `BlockingIOError` after waiting `timeout` seconds for a lock.
+    """
+
+    def __init__(self, path: Path | None, timeout: float) -> None:
+        self._path, self._timeout = path, timeout
+        self._file: int | None = None
+        self._index: int | None = None
+        self._is_read_only = False
+
+    @contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Keep the log from being deleted from now on, and let no other process connect or close."""
+        if self._path and self._file is None:
+            self._is_read_only = not _is_writable(self._path)
+            self._file = os.open(self._path, os.O_RDONLY if self._is_read_only else os.O_RDWR)
+        with self._turn(_CONNECTING, self._timeout):
+            if Path(f"{self._path}-wal").exists():
+                self._keep_log()
+            yield
+
+    def start_log(self, db: sqlite3.Connection) -> None:
+        """While `connecting`, put the file in WAL mode, and keep its index from being emptied from now on."""
+        if self._path is None or self._is_read_only:
+            return
+        if not _has_log(db):
+            self._let_log_go()  # the switch needs the file to itself
+            if _is_writable(self._path.parent):
+                db.execute("PRAGMA journal_mode = WAL")
+        if _has_log(db) and _LOSES_LOCKS:
+            self._keep_log()
+            if self._index is None:
+                self._index = os.open(f"{self._path}-shm", os.O_RDONLY)
+            _wait_for(self._index, _RESET, self._timeout, shared=True)
+
+    @contextmanager
+    def transaction(self, db: sqlite3.Connection, *, write: bool) -> Iterator[None]:
+        """Writers take turns, and their commits make the checkpoints. Readers hold up only those."""
+        if write:
+            with self._turn(_WRITING, self._timeout), db:
+                db.execute("BEGIN IMMEDIATE")
+                with self._preventing(_RECOVER):
+                    yield
+                    db.commit()
+        else:
+            with self._preventing(_CHECKPOINT), self._preventing(_RESTART), db:
+                db.execute("BEGIN")
+                yield
+
+    def close(self, db: sqlite3.Connection) -> None:
+        """Close the connection. The last one on the file moves the log into it, and deletes the log."""
+        with closing(db), suppress(OSError), self._turn(_CONNECTING, timeout=1):
+            self._let_log_go()
+            db.close()
+        self.forget()
+
+    def forget(self) -> None:
+        """Close the descriptors. In a forked child, that leaves the parent its locks."""
+        for fd in (self._file, self._index):
+            if fd is not None:
+                os.close(fd)
+        self._file = self._index = None
+
+    def _keep_log(self) -> None:
+        if _LOSES_LOCKS and self._file is not None:
+            _wait_for(self._file, _LOG_IN_USE, self._timeout, shared=True)
+
+    def _let_log_go(self) -> None:
+        if _LOSES_LOCKS and self._file is not None:
+            unlock(self._file, _LOG_IN_USE)
+
+    def _preventing(self, byte: int) -> AbstractContextManager[None]:
+        return _holding(self._index, byte, self._timeout, shared=True)
+
+    def _turn(self, byte: int, timeout: float) -> AbstractContextManager[None]:
+        """A file that is open for reading takes only shared locks, and SQLite writes nothing to it."""
+        return _holding(self._file, byte, timeout, shared=self._is_read_only)
+
+
+@contextmanager
+def _holding(fd: int | None, byte: int, timeout: float, *, shared: bool) -> Iterator[None]:
+    if fd is None:
+        yield
+        return
+    _wait_for(fd, byte, timeout, shared=shared)
+    try:
+        yield
+    finally:
+        unlock(fd, byte)
+
+
+def _wait_for(fd: int, byte: int, timeout: float, *, shared: bool) -> None:
+    give_up, pause = time.monotonic() + timeout, 0.0005
+    while not try_lock(fd, byte, shared=shared):
+        if time.monotonic() > give_up:
+            raise BlockingIOError(errno.EAGAIN, "database is locked")
+        time.sleep(pause := min(2 * pause, 0.02))
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def _has_log(db: sqlite3.Connection) -> bool:
+    """Whether the file is in WAL mode. Reading from such a file opens its log and its index."""
+    db.execute("PRAGMA user_version").fetchall()
+    return db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
