@@ -1,6 +1,7 @@
 """From what a user writes for `store` to the store itself."""
 
 import os
+import stat
 import threading
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -10,8 +11,10 @@ from dalsegno.extras import require
 from dalsegno.journal.postgres_url import is_postgres, without_secrets
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Store
+from dalsegno.journal.working_folder import working_folder
 
-DEFAULT_PATH = ".dalsegno/runs.db"
+_FOLDER, _FILE = ".dalsegno", "runs.db"
+_PROJECT_MARKS = (".git", "pyproject.toml")
 
 _CHOICES = f'Give a path, a postgresql:// URL or "{MEMORY}".'
 
@@ -43,7 +46,7 @@ class StoreHandle:
         self._store: Store | None = None
 
     def get(self) -> Store:
-        location = self._location or os.environ.get("DALSEGNO_STORE") or DEFAULT_PATH
+        location = self._location or os.environ.get("DALSEGNO_STORE") or _default_path()
         if isinstance(location, Store):
             return location
         with _mutex:
@@ -59,11 +62,41 @@ def printable(location: str) -> str:
     return without_secrets(location) if is_postgres(location) else location
 
 
+def _default_path() -> Path:
+    """The store in the nearest `.dalsegno` folder of this project, or else a new one."""
+    start = working_folder.get()
+    home = Path(os.path.expanduser("~")).resolve()  # noqa: PTH111, since Path.home raises if there is none
+    for folder in (start, *start.parents):
+        if folder == home:
+            break
+        if os.path.isdir(folder / _FOLDER):  # noqa: PTH112, since Path.is_dir raises in a forbidden folder
+            if folder != start:
+                _refuse_planted(folder / _FOLDER)
+            return folder / _FOLDER / _FILE
+        if any(os.path.lexists(folder / mark) for mark in _PROJECT_MARKS):
+            break
+    return start / _FOLDER / _FILE
+
+
+def _refuse_planted(found: Path) -> None:
+    """Anybody could make `/tmp/.dalsegno`, and read the runs of all who work below `/tmp`."""
+    is_public = found.parent.stat().st_mode & stat.S_IWOTH
+    if is_public and hasattr(os, "geteuid") and found.lstat().st_uid != os.geteuid():
+        raise ValidationError(
+            f"The nearest store, {found}, is another user's, in a folder that anybody can write to. "
+            f"Make a folder {_FOLDER} of your own, or set $DALSEGNO_STORE."
+        )
+
+
+def _absolute(path: Path) -> Path:
+    return path if path.is_absolute() else working_folder.get() / path
+
+
 def _shared(location: str) -> Store:
     scheme, is_url, _ = location.partition("://")
     if is_url and not is_postgres(location):
         raise ValidationError(f"There is no store for {scheme}:// URLs. {_CHOICES}")
-    key = location if is_url else str(Path(location).expanduser().resolve())
+    key = location if is_url else str(_absolute(Path(location).expanduser()).resolve())
     store = _in_use.get(key)
     if store is None or not store.is_usable():
         store = _in_use[key] = _postgres(key) if is_url else SQLiteStore(key)
