@@ -5,6 +5,7 @@ from dalsegno.errors import (
     AgentExecutionError,
     BudgetExceededError,
     ConstraintViolationError,
+    GuardrailExecutionError,
     GuardrailViolationError,
     MaxIterationsExceededError,
     OutcomeUnknownError,
@@ -23,6 +24,7 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import Category, EnsembleError, Failure, Kind, classify, classify_response, redact
 from dalsegno.outputs import (
+    Effect,
     EnsembleOutput,
     Event,
     ExitReason,
@@ -41,6 +43,7 @@ from dalsegno.spec.context import Context
 from dalsegno.spec.review import Decision, Review
 from dalsegno.spec.task import Constraints, Task
 from dalsegno.spec.tools import Tool, ask_human, tool
+from dalsegno.spec.verification import Done, NotDone
 
 __all__ = [
     "Agent",
@@ -52,15 +55,19 @@ __all__ = [
     "Constraints",
     "Context",
     "Decision",
+    "Done",
+    "Effect",
     "Ensemble",
     "EnsembleError",
     "EnsembleOutput",
     "Event",
     "ExitReason",
     "Failure",
+    "GuardrailExecutionError",
     "GuardrailViolationError",
     "Kind",
     "MaxIterationsExceededError",
+    "NotDone",
     "Outcome",
     "OutcomeUnknownError",
     "OutputParsingError",

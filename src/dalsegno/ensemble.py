@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dalsegno.engine.audience import Listener
 from dalsegno.engine.batch import Item, run_each, run_each_sync
-from dalsegno.engine.changes import Redo
+from dalsegno.engine.changes import OnChange, Redo
 from dalsegno.engine.conductor import Conductor, Start
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.run_ids import Key
@@ -25,7 +25,7 @@ from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
-from dalsegno.spec.plan import Plan
+from dalsegno.spec.plan import UNNAMED, Plan
 from dalsegno.spec.planning import Planner
 from dalsegno.spec.review import Reviewer
 from dalsegno.spec.task import Task
@@ -52,7 +52,7 @@ class Ensemble:
 
     tasks: Sequence[Task]
     _: KW_ONLY
-    name: str = "pipeline"
+    name: str = UNNAMED
     agents: Sequence[Agent] = ()
     workflow: Literal["sequential", "parallel"] = "sequential"
     max_concurrency: int | None = None
@@ -138,7 +138,7 @@ class Ensemble:
         deps: Any = None,
         labels: Mapping[str, str] | None = None,
     ) -> EnsembleOutput:
-        """The async twin of `run`. Cancelling it leaves the run interrupted, and resumable."""
+        """The async twin of `run`. A cancel interrupts the run, after any side effect under way."""
         conductor = await in_thread(self.conductor, deps)
         return await conductor.play(_run_id(run_id), self._start(inputs, labels), Redo())
 
@@ -173,6 +173,7 @@ class Ensemble:
         from_task: str | None = None,
         repeat_effects: bool = False,
         retry_unknown: bool = False,
+        on_change: OnChange = None,
     ) -> EnsembleOutput:
         """Go on from where the run stopped. Nothing that is recorded is done again.
 
@@ -180,9 +181,16 @@ class Ensemble:
             from_task: Redo this task and its dependants, with new idempotency keys.
             repeat_effects: Let `from_task` redo tasks that had side effects.
             retry_unknown: Declare that the calls with unknown outcomes did not take effect.
+            on_change: With "keep", a task that has finished or has had a side effect stands by the prompt
+                that it began with. With "redo", the tasks whose definition has changed are done again.
         """
         resuming = self.aresume(
-            run_id, deps=deps, from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown
+            run_id,
+            deps=deps,
+            from_task=from_task,
+            repeat_effects=repeat_effects,
+            retry_unknown=retry_unknown,
+            on_change=on_change,
         )
         return run_sync(resuming)
 
@@ -194,13 +202,20 @@ class Ensemble:
         from_task: str | None = None,
         repeat_effects: bool = False,
         retry_unknown: bool = False,
+        on_change: OnChange = None,
     ) -> EnsembleOutput:
         """The async twin of `resume`."""
         with Problems() as problems:
             problems.identifier("run_id", run_id)
             is_known = from_task is None or from_task in self.plan.steps
             problems.expect(is_known, "from_task", from_task, f"one of {list(self.plan.steps)}")
-        redo = Redo(from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown)
+            _check_on_change(problems, on_change)
+        redo = Redo(
+            from_task=from_task,
+            repeat_effects=repeat_effects,
+            retry_unknown=retry_unknown,
+            on_change=on_change,
+        )
         conductor = await in_thread(self.conductor, deps)
         return await conductor.play(run_id, None, redo)
 
@@ -227,6 +242,8 @@ class Ensemble:
         budget: Budget | None = None,
         deps: Any = None,
         labels: Mapping[str, str] | None = None,
+        batch: str | None = None,
+        on_change: OnChange = None,
     ) -> Generator[EnsembleOutput, None, None]:
         """Run each item as the inputs of a run, and yield the outputs in order, failed ones too.
 
@@ -235,10 +252,17 @@ class Ensemble:
         Args:
             key: A field name, or a function of the item, that names its run. By default its content does.
             budget: For all that this call newly spends.
+            batch: Names this job, so that equal items of another job get runs of their own. `deps` needs it.
+            on_change: For an item that was finished under another definition: "keep" yields its result,
+                labelled `stale`, and "redo" does the changed tasks again.
+
+        Raises:
+            RunMismatchError: There is such an item, and no `on_change`.
         """
         _check_batch(items, Iterable, key, concurrency, budget)
+        labels = _batch_labels(labels, batch, deps, on_change)
         start = partial(self.amap, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
-        return run_each_sync(start, items, concurrency)
+        return run_each_sync(partial(start, batch=batch, on_change=on_change), items, concurrency)
 
     async def amap(
         self,
@@ -249,13 +273,24 @@ class Ensemble:
         budget: Budget | None = None,
         deps: Any = None,
         labels: Mapping[str, str] | None = None,
+        batch: str | None = None,
+        on_change: OnChange = None,
     ) -> AsyncGenerator[EnsembleOutput, None]:
         """The async twin of `map`."""
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
+        labels = _batch_labels(labels, batch, deps, on_change)
         meter = Meter(budget or Budget(), Usage())
         conductor = replace(await in_thread(self.conductor, deps), shared_meter=meter)
         await in_thread(conductor.check_models)
-        outputs = run_each(conductor, items, key=key, concurrency=concurrency, labels=_labels(labels))
+        outputs = run_each(
+            conductor,
+            items,
+            key=key,
+            concurrency=concurrency,
+            labels=labels,
+            batch=batch,
+            on_change=on_change,
+        )
         with meter.stopwatch.running():
             async with aclosing(outputs):
                 async for output in outputs:
@@ -291,6 +326,29 @@ def _check_batch(
         )
         problems.count("concurrency", concurrency)
         problems.instance("budget", budget, Budget)
+
+
+def _batch_labels(
+    labels: Mapping[str, str] | None, batch: str | None, deps: object, on_change: object
+) -> dict[str, str]:
+    """The labels of a batch's runs, once it is clear which job they belong to."""
+    labels = _labels(labels)
+    with Problems() as problems:
+        _check_on_change(problems, on_change)
+        if batch != "":
+            problems.identifier("batch", batch, optional=True)
+        if batch is None and deps is not None:
+            problems.add(
+                "map can't tell whether these deps are those that an item was run with before, since deps "
+                'are not stored. Name the job with batch="...", such as the tenant and the date.'
+            )
+        if batch and labels.setdefault("batch", batch) != batch:
+            problems.add("labels has a batch that differs from the batch option. Give it once.")
+    return labels
+
+
+def _check_on_change(problems: Problems, on_change: object) -> None:
+    problems.expect(on_change in (None, "keep", "redo"), "on_change", on_change, '"keep" or "redo"')
 
 
 def _run_id(run_id: str | None) -> str:

@@ -10,6 +10,7 @@ EnsembleError
 │   ├── MaxIterationsExceededError
 │   ├── OutputParsingError
 │   ├── GuardrailViolationError
+│   ├── GuardrailExecutionError
 │   ├── ConstraintViolationError
 │   ├── BudgetExceededError
 │   ├── ReviewTimeoutError
@@ -24,8 +25,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from dalsegno.failures import Category, EnsembleError, Failure, Kind, redact
-from dalsegno.outputs import EnsembleOutput, TaskOutput
+from dalsegno.failures import Category, EnsembleError, Failure, Kind, redact, redact_data
+from dalsegno.outputs import Effect, EnsembleOutput, TaskOutput, listed
 
 
 class ValidationError(EnsembleError):
@@ -78,6 +79,7 @@ class TaskExecutionError(EnsembleError):
         failure: The fault that ended the task.
         problem: What failed, in a sentence.
         advice: What to do before resuming.
+        effects: The side effects that took place before it.
     """
 
     _advice: ClassVar[str | None] = None
@@ -88,6 +90,7 @@ class TaskExecutionError(EnsembleError):
     run_id: str = ""
     then: str = ""  # how to go on, where that is not a resume
     output: EnsembleOutput
+    effects: Sequence[Effect] = ()
 
     def __init__(self, failure: Failure, problem: str | None = None, advice: str | None = None) -> None:
         self.failure = failure
@@ -110,14 +113,20 @@ class TaskExecutionError(EnsembleError):
 
     def __str__(self) -> str:
         if not self.run_id:
-            return f"{self.problem}\nNext: {self.advice}."
+            return f"{self.problem}{_effects_line(self.effects)}\nNext: {self.advice}."
         saved = ", ".join(output.task_name for output in self.completed_outputs) or "no finished task yet"
         then = self.then or f"resume the run: ensemble.resume({self.run_id!r})"
-        return f"{self.cause}\nSaved: {saved}.\nNext: {self.advice}, then {then}."
+        return (
+            f"{self.cause}\nSaved: {saved}.{_effects_line(self.effects)}\nNext: {self.advice}, then {then}."
+        )
+
+
+def _effects_line(effects: Sequence[Effect]) -> str:
+    return f"\nSide effects that took place: {listed(effects)}." if effects else ""
 
 
 class _FinalError(TaskExecutionError):
-    """A limit that someone set on purpose, which no fallback may get around."""
+    """A limit or a check that someone set on purpose, which no fallback may get around."""
 
     @property
     def can_degrade(self) -> bool:
@@ -142,7 +151,7 @@ class ToolExecutionError(TaskExecutionError):
     ) -> None:
         super().__init__(failure, problem, advice)
         self.tool_name = tool_name
-        self.tool_input = tool_input
+        self.tool_input: Mapping[str, Any] | str = redact_data(tool_input)
 
 
 class OutcomeUnknownError(ToolExecutionError):
@@ -167,7 +176,7 @@ class OutputParsingError(TaskExecutionError):
 
     def __init__(self, problem: str, *, raw_output: str) -> None:
         super().__init__(Failure(Kind.MALFORMED_OUTPUT, problem), problem)
-        self.raw_output = raw_output
+        self.raw_output = redact(raw_output)
 
 
 class GuardrailViolationError(_FinalError):
@@ -180,6 +189,18 @@ class GuardrailViolationError(_FinalError):
         super().__init__(Failure(Kind.CONTENT_FILTER, problem), problem)
         self.guardrail_type = guardrail_type
         self.violation = redact(violation)
+
+
+class GuardrailExecutionError(_FinalError):
+    """A guardrail kept raising, so it has not judged. The draft stays in the journal, unpublished."""
+
+    def __init__(self, failure: Failure, account: str, *, guardrail_type: Literal["input", "output"]) -> None:
+        problem = f"an {guardrail_type} guardrail failed, so nothing was judged: {account}"
+        is_bug = failure.kind in (Kind.UNEXPECTED, Kind.BAD_REQUEST)
+        super().__init__(
+            failure, problem, "Fix the guardrail; to block, it returns a message" if is_bug else None
+        )
+        self.guardrail_type = guardrail_type
 
 
 class ConstraintViolationError(TaskExecutionError):
@@ -236,6 +257,10 @@ class StoreError(EnsembleError):
         super().__init__(redact(message))
         self.run_id: str | None = None
         self.completed_outputs: list[TaskOutput] = []
+        self.effects: Sequence[Effect] = ()
+
+    def __str__(self) -> str:
+        return super().__str__() + _effects_line(self.effects)
 
 
 class RunNotFoundError(StoreError):

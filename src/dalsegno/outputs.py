@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from dalsegno.failures import Failure
+from dalsegno.failures import Failure, redact_data, redact_output
 
 _N = TypeVar("_N", int, float)
 
@@ -42,10 +43,28 @@ class Action(StrEnum):
 
 
 class Record:
-    """A dataclass that can be had as JSON data."""
+    """A dataclass whose JSON data and `repr` hold no secret. Its fields say how they are redacted."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {f.name: _plain(getattr(self, f.name)) for f in fields(self)}  # type: ignore[arg-type]
+        return {f.name: _redactor(f)(_plain(getattr(self, f.name))) for f in fields(self)}  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        shown = (f"{f.name}={_shown(getattr(self, f.name), f)}" for f in fields(self))  # type: ignore[arg-type]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+_DATA = {"redact": redact_data}  # whatever looks like a secret is removed
+_PRODUCT = {"redact": redact_output}  # a run's result: only what is certainly a secret is removed
+
+
+def _redactor(of: Field[Any]) -> Callable[[Any], Any]:
+    return of.metadata.get("redact", lambda value: value)  # type: ignore[no-any-return]
+
+
+def _shown(value: object, of: Field[Any]) -> str:
+    if isinstance(value, str | dict):
+        return repr(_redactor(of)(value))
+    return str(_redactor(of)(repr(value)))
 
 
 def _plain(value: Any) -> Any:
@@ -84,20 +103,20 @@ def _add(a: _N | None, b: _N | None) -> _N | None:
     return None if a is None or b is None else a + b
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TaskOutput(Record):
     """One task's result. `parsed` is the typed output or the handler's value, else `None`."""
 
     task_name: str
-    raw: str
-    parsed: Any = None
+    raw: str = field(metadata=_PRODUCT)
+    parsed: Any = field(default=None, metadata=_PRODUCT)
     agent_role: str | None = None
     degraded: bool = False
     recovery_path: list[str] = field(default_factory=list)
     usage: Usage = Usage()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ReviewRequest(Record):
     """A question for a person: about an `output`, or about a call of `tool_name` with `arguments`.
 
@@ -107,10 +126,10 @@ class ReviewRequest(Record):
     id: str
     run_id: str
     task_name: str
-    prompt: str
+    prompt: str = field(metadata=_DATA)
     output: TaskOutput | None = None
     tool_name: str | None = None
-    arguments: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = field(default=None, metadata=_DATA)
     deadline: datetime | None = None
     actions: tuple[Action, ...] = tuple(Action)
     problem: str | None = None
@@ -118,7 +137,7 @@ class ReviewRequest(Record):
 
 @dataclass(frozen=True)
 class UnsettledCall(Record):
-    """A side effect that may or may not have happened."""
+    """A side effect that may or may not have happened. Its `arguments` are redacted."""
 
     id: str
     task_name: str
@@ -128,12 +147,36 @@ class UnsettledCall(Record):
     started_at: datetime
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Effect(Record):
+    """A side effect that took place. Its `arguments` and `result` are JSON data, redacted."""
+
+    task_name: str
+    tool_name: str
+    arguments: dict[str, Any]
+    result: Any
+    undone: bool = False
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        shortened = arguments if len(arguments) <= 80 else f"{arguments[:79]}…"
+        return f"{self.tool_name}({shortened}){' (undone)' * self.undone}"
+
+
+def listed(effects: Sequence[Effect]) -> str:
+    """Side effects on one line, for a message. Past ten, the rest are counted by tool."""
+    rest = Counter(effect.tool_name for effect in effects[10:])
+    return ", ".join([*map(str, effects[:10]), *(f"{count} more of {name}" for name, count in rest.items())])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class EnsembleOutput(Record):
     """A run as it stands: how it ended, what it finished and what went wrong on the way.
 
     Attributes:
         raw: The final task's text; `None` unless the run is complete and that task has an output.
+        stale: It was made under another definition of the pipeline than the one that now returns it.
+        effects: The side effects that took place, oldest first.
         pending_outputs: Outputs that were made but not approved.
         missing: Why each skipped, declined or failed optional task has no output.
         failures: Every failure in order, the recovered ones too.
@@ -149,11 +192,13 @@ class EnsembleOutput(Record):
     degraded: bool = False
     needs_human_review: bool = False
     rolled_back: bool = False
-    raw: str | None = None
-    parsed: Any = None
+    stale: bool = False
+    raw: str | None = field(default=None, metadata=_PRODUCT)
+    parsed: Any = field(default=None, metadata=_PRODUCT)
+    effects: list[Effect] = field(default_factory=list)
     completed_outputs: list[TaskOutput] = field(default_factory=list)
     pending_outputs: list[TaskOutput] = field(default_factory=list)
-    missing: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict, metadata=_DATA)
     failures: list[Failure] = field(default_factory=list)
     usage: Usage = Usage()
     cause: str | None = None
@@ -161,7 +206,7 @@ class EnsembleOutput(Record):
     pending_reviews: list[ReviewRequest] = field(default_factory=list)
     unsettled_calls: list[UnsettledCall] = field(default_factory=list)
     side_errors: list[Failure] = field(default_factory=list)
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict, metadata=_DATA)
 
     @property
     def is_complete(self) -> bool:
@@ -180,7 +225,7 @@ class EnsembleOutput(Record):
         return {**super().to_dict(), "is_complete": self.is_complete}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class RunSummary(Record):
     """One line of a list of runs. The fields mean what they do in `EnsembleOutput`."""
 
@@ -194,7 +239,7 @@ class RunSummary(Record):
     rolled_back: bool = False
     cause: str | None = None
     usage: Usage = Usage()
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict, metadata=_DATA)
 
 
 class Need(StrEnum):
@@ -255,7 +300,7 @@ class Stats(Record):
     periods: list[Period]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Event(Record):
     """One entry of a run's journal. `seq` counts from 1, and `data` holds the fields of its `type`."""
 
@@ -263,7 +308,7 @@ class Event(Record):
     seq: int
     at: datetime
     type: str
-    data: dict[str, Any]
+    data: dict[str, Any] = field(metadata=_DATA)
 
     @property
     def task_name(self) -> str | None:

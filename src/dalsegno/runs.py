@@ -6,6 +6,7 @@ import builtins
 import getpass
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
 from typing import Any, TypeVar
@@ -199,7 +200,7 @@ class Runs:
 
         def plan(run: RunState) -> Sequence[Fact]:
             now = current_clock().now()
-            if run.rolled_back or (run.ending and run.ending.exit_reason is ExitReason.COMPLETED):
+            if run.rolled_back or run.is_complete:
                 state = "was rolled back" if run.rolled_back else "is complete"
                 raise RunMismatchError(f"Run {run_id!r} {state}, so it can't go on. Start a new run.")
             ending = None if run.ending else endings.foregone(run, now)
@@ -279,7 +280,8 @@ class Runs:
 
     def _describe(self, journal: Journal) -> EnsembleOutput:
         is_owned = journal.is_owned()
-        return view.describe(journal.state, is_owned=is_owned, now=current_clock().now())
+        output = view.describe(journal.state, is_owned=is_owned, now=current_clock().now())
+        return replace(output, effects=view.effects(journal.state))
 
 
 def _checked(run_id: str) -> str:

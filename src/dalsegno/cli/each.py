@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,7 +14,7 @@ from dalsegno.cli.endings import exit_code
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
 from dalsegno.engine.run_ids import RunIds
 from dalsegno.ensemble import Ensemble
-from dalsegno.errors import ValidationError
+from dalsegno.errors import RunMismatchError, ValidationError
 from dalsegno.outputs import EnsembleOutput, Usage
 from dalsegno.spec.data import MAX_TEXT
 from dalsegno.wording import counted, spent
@@ -26,29 +26,33 @@ def run_each(
     ensemble: Ensemble,
     path: Path,
     shared: dict[str, str],
+    mapping: Callable[..., Generator[EnsembleOutput, None, None]],
     *,
     key: str | None,
-    concurrency: int,
-    labels: dict[str, str],
+    batch: str | None,
     strict: bool,
 ) -> int:
-    """Return the gravest exit code of all the runs."""
+    """Return the gravest exit code of all the runs. `mapping` is `ensemble.map` with its other options."""
     screen, tally = console(stderr=True), _Tally(strict)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     with TemporaryFile("w+", encoding="utf-8") as checked:  # a pipe can be read only once
-        total = _copy_checked(ensemble, path, shared, key, checked)
+        total = _copy_checked(ensemble, path, shared, RunIds(ensemble.name, key, batch), checked)
         checked.seek(0)
-        outputs = ensemble.map(map(json.loads, checked), key=key, concurrency=concurrency, labels=labels)
+        outputs = mapping(map(json.loads, checked), key=key, batch=batch)
         bar = Progress(*columns, console=screen, redirect_stdout=False, disable=not screen.is_terminal)
         try:
             with stdout_reserved() as results, closing(outputs), bar:
-                batch = bar.add_task("", total=total)
+                counter = bar.add_task("", total=total)
                 for output in outputs:
                     print(json.dumps(output.to_dict()), file=results, flush=True)
                     tally.add(output)
-                    bar.update(batch, advance=1, description=str(tally))
-        finally:
+                    bar.update(counter, advance=1, description=str(tally))
+        except RunMismatchError:  # the same command again would not help
+            raise
+        except BaseException:
             screen.print(styled(tally.summary(total)), soft_wrap=True)
+            raise
+    screen.print(styled(tally.summary(total)), soft_wrap=True)
     return min(tally.exit_codes - {0}, default=0)
 
 
@@ -57,7 +61,7 @@ class _Tally:
         self.exit_codes: set[int] = set()
         self._strict = strict
         self._endings: Counter[str] = Counter()
-        self._degraded = 0
+        self._labelled: Counter[str] = Counter()
         self._usage = Usage()
         self._first: dict[str, EnsembleOutput] = {}
 
@@ -65,14 +69,15 @@ class _Tally:
         ending = output.exit_reason or output.status
         self.exit_codes.add(exit_code(output, strict=self._strict))
         self._endings[ending] += 1
-        self._degraded += output.degraded
+        self._labelled += Counter(degraded=int(output.degraded), stale=int(output.stale))
         self._usage += output.usage
         if not output.is_complete:
             self._first.setdefault(ending, output)
 
     def __str__(self) -> str:
         counts = [f"{count:,} {ending}" for ending, count in self._endings.most_common()]
-        return ", ".join(counts) + (f" ({self._degraded:,} degraded)" if self._degraded else "")
+        labelled = ", ".join(f"{count:,} {label}" for label, count in self._labelled.items())
+        return ", ".join(counts) + (f" ({labelled})" if labelled else "")
 
     def summary(self, total: int) -> str:
         lines = [f"{counted(total, 'item')}: {str(self) or 'none finished'} · {spent(self._usage)} in all"]
@@ -83,13 +88,11 @@ class _Tally:
         return "\n".join(lines)
 
 
-def _copy_checked(
-    ensemble: Ensemble, path: Path, shared: dict[str, str], key: str | None, copy: IO[str]
-) -> int:
+def _copy_checked(ensemble: Ensemble, path: Path, shared: dict[str, str], ids: RunIds, copy: IO[str]) -> int:
     """Check every line before anything is spent, and return how many items there are."""
     total = 0
     problems: list[str] = []
-    with closing(RunIds(ensemble.name, key)) as ids:
+    with closing(ids):
         for number, line in _lines(path):
             try:
                 item = ensemble.plan.accept(shared | _parsed(line))

@@ -12,7 +12,7 @@ from rich.text import Text
 from dalsegno.cli.terminal import preview, standing, styled
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable
-from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status
+from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, listed
 from dalsegno.wording import counted, spent
 
 _EXIT_CODES: dict[ExitReason | Status, int] = {
@@ -68,6 +68,8 @@ def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> N
         console.print(
             styled(f"Run {run.run_id} ") + standing(run) + styled(f": {spent(run.usage)}{recovered}")
         )
+        if run.stale:
+            console.print(styled("  Stale: the pipeline has changed since this result was made.", "yellow"))
         for reason in _why_degraded(run):
             console.print(styled(f"  {reason}", "yellow"))
     elif run.status is not Status.RUNNING:
@@ -102,6 +104,8 @@ def _account(run: EnsembleOutput) -> Table:
         table.add_row("Review", request_text(review, with_deadline=True))
     saved = [output.task_name + " (degraded)" * output.degraded for output in run.completed_outputs]
     table.add_row("Saved", styled(f"{', '.join(saved) or 'no finished task yet'} · {spent(run.usage)}"))
+    if run.effects:
+        table.add_row("Effects", styled(listed(run.effects)))
     table.add_row("Next", styled(run.next_step or ""))
     return table
 

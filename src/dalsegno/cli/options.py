@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -22,6 +22,10 @@ Inputs = Annotated[
     list[str] | None, Option("--input", "-i", metavar="KEY=VALUE", help="An input; repeatable.")
 ]
 Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label; repeatable.")]
+OnChange = Annotated[
+    Literal["keep", "redo"] | None,
+    Option("--on-change", help="What to do with work that was done before the pipeline changed."),
+]
 By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides; by default your user name.")]
 
 

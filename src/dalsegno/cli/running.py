@@ -2,10 +2,10 @@
 
 import secrets
 import time
-from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +21,7 @@ from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, sty
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
+from dalsegno.failures import redact_output
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.wording import counted
 
@@ -36,6 +37,10 @@ def run(
         str | None, Option(metavar="FIELD", help="With --each: the field that names a run.")
     ] = None,
     concurrency: Annotated[int, Option(min=1, help="With --each: runs at once.")] = DEFAULT_CONCURRENCY,
+    batch: Annotated[
+        str | None, Option(metavar="NAME", help="With --each: keeps this job's runs apart from others'.")
+    ] = None,
+    on_change: options.OnChange = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
@@ -45,11 +50,12 @@ def run(
         raise ValidationError(
             "--run-id names a single run, and --key the runs of --each. Use the one that fits."
         )
+    if not each and (batch is not None or on_change):
+        raise ValidationError("--batch and --on-change go with --each. For one run, use resume --on-change.")
     ensemble = load(target, store)
     if each:
-        raise Exit(
-            run_each(ensemble, each, given, key=key, concurrency=concurrency, labels=tags, strict=strict)
-        )
+        mapping = partial(ensemble.map, concurrency=concurrency, labels=tags, on_change=on_change)
+        raise Exit(run_each(ensemble, each, given, mapping, key=key, batch=batch, strict=strict))
     name = secrets.token_hex(6) if run_id is None else run_id
     commands = Commands(_store_of(ensemble, store), target)
     _drive(ensemble, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json)
@@ -63,6 +69,7 @@ def resume(
     ] = None,
     repeat_effects: Annotated[bool, Option("--repeat-effects", help="Let --from redo side effects.")] = False,
     retry_unknown: Annotated[bool, Option("--retry-unknown", help="Make the unsettled calls again.")] = False,
+    on_change: options.OnChange = None,
     strict: options.Strict = False,
     store: options.Store = None,
     as_json: options.Json = False,
@@ -73,7 +80,11 @@ def resume(
 
     def go_on(e: Ensemble) -> EnsembleOutput:
         return e.resume(
-            run_id, from_task=from_task, repeat_effects=repeat_effects, retry_unknown=retry_unknown
+            run_id,
+            from_task=from_task,
+            repeat_effects=repeat_effects,
+            retry_unknown=retry_unknown,
+            on_change=on_change,
         )
 
     _drive(ensemble, run_id, go_on, Commands(_store_of(ensemble, store), target), strict, as_json)
@@ -156,20 +167,14 @@ def _drive(
             saved = ", ".join(each.task_name for each in error.completed_outputs) or "no finished task yet"
             error.add_note(f"Saved: {saved}.\nGo on with: {commands.line('resume', commands.target, run_id)}")
         raise
-    except (KeyboardInterrupt, SystemExit, CancelledError) as signal:
+    except KeyboardInterrupt as signal:
         output, interruption = _after_interruption(ensemble, run_id, signal), signal
-        if not isinstance(signal, KeyboardInterrupt):
-            output = replace(output, cause=f"The pipeline's own code raised {type(signal).__name__}.")
     print_ending(console(stderr=True), output, commands)
     if as_json:
         print_json(output.to_dict())
     elif output.raw:
-        say(output.raw)
-    raise (
-        interruption
-        if isinstance(interruption, KeyboardInterrupt)
-        else Exit(exit_code(output, strict=strict))
-    )
+        say(redact_output(output.raw))
+    raise interruption or Exit(exit_code(output, strict=strict))
 
 
 def _after_interruption(ensemble: Ensemble, run_id: str, signal: BaseException) -> EnsembleOutput:

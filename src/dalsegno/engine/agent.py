@@ -11,11 +11,13 @@ from dalsegno.engine import prompts
 from dalsegno.engine.answers import answer_call
 from dalsegno.engine.job import Job
 from dalsegno.engine.model_calls import take_turn
+from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.facts import ROOT, CallAnswered, ModelTold, Purpose, Verdict
 from dalsegno.journal.state import Call, Conversation
 from dalsegno.models import Message, Request, ToolSchema
+from dalsegno.recovery.tool_failures import Remedy
 from dalsegno.spec.plan import Player
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.signatures import Arguments, Signature
@@ -128,8 +130,11 @@ class AgentLoop:
         answered = partial(CallAnswered, task=self._job.name, call=call.id, tool=name)
         if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
             return answered(verdict=Verdict.RESULT)
+        if call.is_unsettled:
+            raise outcome_unknown(call)
         error = self._mistakes[kind] = kept_making_mistakes(name, call.request.arguments, text)
-        return answered(verdict=Verdict.INVALID, text=text, failure=error.failure)
+        remedy: Remedy = "any_tool" if kind == "unknown_tool" else "same_tool"
+        return answered(verdict=Verdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
 
     async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:
         job, delegate, signature = self._job, self._delegates[name], arguments.signature(name)

@@ -1,22 +1,26 @@
 """What a model is told about one of its tool calls, and all that happens before that."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dalsegno.engine import prompts
+from dalsegno.engine.call_reviews import as_recorded, review_call
 from dalsegno.engine.gates import Question, Ruling, ask
+from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.job import Job
-from dalsegno.engine.tool_calls import Invocation, perform
+from dalsegno.engine.repeats import find_repeat, review_of_repeat
+from dalsegno.engine.tool_calls import perform
 from dalsegno.errors import ToolExecutionError
-from dalsegno.failures import Failure, Kind
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.facts import CallAnswered, CallReused, Verdict
 from dalsegno.journal.state import Call
 from dalsegno.outputs import Action
 from dalsegno.recovery import Recovery
+from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
 from dalsegno.spec.review import Review
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
 
@@ -30,81 +34,78 @@ async def answer_call(
     answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name, signature=asked)
     is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in job.state.gates
 
-    edited = None
+    edited = repeat = None
     if asked not in job.state.reusable or call.result:
-        before = await review_call(
-            job, None if is_after else tool.review, call, tool, arguments, can_revise=True
-        )
+        repeat = find_repeat(job, call, tool, asked)
+        if repeat and not repeat.is_for_a_person:
+            return repeat.answer(call, tool, asked)
+        review = review_of_repeat(tool) if repeat else None if is_after else tool.review
+        before = await review_call(job, review, call, tool, arguments, can_revise=True)
         if refusal := _refusal(before, has_run=False):
             return answered(**refusal)
         edited = before.edited
-    invocation = _invocation(job, call, tool, arguments, edited)
+    invocation = _invocation(job, call, tool, edited or arguments)
 
     if not call.result and (earlier := job.state.reusable.get(invocation.signature)):
         if not is_after:
             return answered(verdict=Verdict.REUSED, signature=invocation.signature)
         await job.record(CallReused(task=job.name, call=call.id, of=earlier.id))
+    elif edited and (unasked := find_repeat(job, call, tool, invocation.signature)) and unasked != repeat:
+        return unasked.answer(call, tool, invocation.signature)  # the edit has made it a repeat
     answer = answered(verdict=Verdict.RESULT)
     try:
         await perform(job, invocation, recovery, *([] if is_after or edited else [answer]))
     except ToolExecutionError as error:
-        if not error.can_degrade or error.failure.source is None:  # severe, or the task's own timeout
-            raise
-        failed = replace(answer, verdict=Verdict.FAILED, text=prompts.call_failed(error.failure))
-        return replace(failed, signature=invocation.signature, idempotent=tool.idempotent)
+        return _failed(invocation, error)
     answer = replace(answer, text=_result_text(call, edited))
     return await _review_result(job, invocation, answer) if is_after else answer
 
 
-def _invocation(
-    job: Job, call: Call, tool: AnyTool, asked: Arguments, edited: Arguments | None
-) -> Invocation:
-    arguments = edited or asked
+def _invocation(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
     signature = arguments.signature(tool.name)
+    arguments = as_recorded(job, call, tool, arguments)
+    # Counting only successes gives the key of a call that timed out to the model's next try at it.
+    key = call.intent.key if call.intent else job.key(signature, job.state.successes[signature])
     return Invocation(
         call=call,
         tool=tool,
         values=arguments.values,
         shown=arguments.data,
         signature=signature,
-        # Counting only successes gives the key of a call that timed out to the model's next try at it.
-        key=job.key(signature, job.state.successes[signature]),
-        is_on_record=edited is None,
+        key=key,
+        is_on_record=tool.needs_intent and _model_wrote(call, arguments.data),
+    )
+
+
+def _model_wrote(call: Call, arguments: dict[str, Any]) -> bool:
+    with suppress(ValueError):
+        return bool(call.request and json.loads(call.request.arguments) == arguments)
+    return False
+
+
+def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
+    """Tell the model of the failure, or raise it if the task has to stop."""
+    call, tool, failure = invocation.call, invocation.tool, error.failure
+    is_task_timeout = failure.source is None
+    if not error.can_degrade or is_task_timeout or (not tool.idempotent and is_out_of_service(failure)):
+        raise error
+    return CallAnswered(
+        task=call.task,
+        call=call.id,
+        tool=tool.name,
+        verdict=Verdict.FAILED,
+        text=prompts.call_failed(failure),
+        signature=invocation.signature,
+        idempotent=tool.idempotent,
+        made_good_by=remedy_for(failure, is_read_only=not (tool.has_effect or call.used_key or call.intent)),
     )
 
 
 def _result_text(call: Call, edited: Arguments | None) -> str | None:
     """`None` where the recorded result says it all."""
     assert call.result
-    text = prompts.DONE_BY_HAND if call.result.by_hand and call.result.value is None else None
+    text = prompts.DONE_WITHOUT_RESULT if call.result.by_hand and call.result.value is None else None
     return prompts.edited_call(edited.data, text or as_text(call.result.value)) if edited else text
-
-
-async def review_call(
-    job: Job, review: Review | None, call: Call, tool: AnyTool, arguments: Arguments, *, can_revise: bool
-) -> Ruling[Arguments]:
-    """The gate before a tool or a handler. An edit there is a JSON object of arguments."""
-
-    async def read_edit(text: str) -> Arguments:
-        try:
-            return tool.signature.bind(text)
-        except Misfit as misfit:
-            failure = Failure(Kind.BAD_REQUEST, f"The edit is no valid JSON object of arguments: {misfit}")
-            raise ToolExecutionError(failure, failure.message, tool_name=tool.name, tool_input=text) from None
-
-    gate = f"before-{call.id}"
-    if call.result and gate not in job.state.gates:
-        return Ruling(Action.APPROVE)
-    question = Question(
-        gate=gate,
-        prompt=f"Call {tool.name}?" if call.request else f"Run task {job.name!r}?",
-        call=call,
-        tool=tool.name,
-        arguments=arguments.data,
-        can_revise=can_revise,
-        read_edit=read_edit if arguments.data else None,
-    )
-    return await ask(job, review, question)
 
 
 async def _review_result(job: Job, invocation: Invocation, answer: CallAnswered) -> CallAnswered:

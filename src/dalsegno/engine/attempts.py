@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from dalsegno.engine.job import Job
 from dalsegno.failures import Failure
-from dalsegno.journal.facts import AttemptFailed
+from dalsegno.journal.facts import AttemptFailed, Check
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Ladder, Move, Rung
@@ -17,7 +17,7 @@ class MeasuredRung(Rung[T]):
     """Knows what its latest attempt took."""
 
     usage = Usage()
-    refused = False
+    refused = used_key = False
     _began = 0.0
 
     def begin(self) -> None:
@@ -29,9 +29,11 @@ class MeasuredRung(Rung[T]):
 
 
 class JournaledLadder(Ladder[T]):
-    def __init__(self, job: Job, recovery: Recovery, scope: str, call: str | None = None) -> None:
+    def __init__(
+        self, job: Job, recovery: Recovery, scope: str, call: str | None = None, check: Check | None = None
+    ) -> None:
         super().__init__(recovery)
-        self._job, self._scope, self._call = job, scope, call
+        self._job, self._scope, self._call, self._check = job, scope, call, check
 
     def time_left(self) -> float:
         return self._job.time_left()
@@ -43,9 +45,11 @@ class JournaledLadder(Ladder[T]):
                 task=self._job.name,
                 scope=self._scope,
                 call=self._call,
+                check=self._check,
                 failure=failure,
                 move=move,
                 refused=bool(made and made.refused),
+                used_key=bool(made and made.used_key),
                 wait=round(wait, 3),
                 usage=made.usage if made else Usage(),
                 seconds=made.seconds if made else 0,

@@ -13,22 +13,53 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from dalsegno.engine.changes import Redo
+from dalsegno.engine.changes import OnChange, Redo, changed_parts, check_pipeline
 from dalsegno.engine.conductor import Conductor, Start
 from dalsegno.engine.run_ids import Key, RunIds
-from dalsegno.engine.signals import GENTLY, GRACE
+from dalsegno.engine.signals import GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
-from dalsegno.runtime.threads import iterate_sync
+from dalsegno.runtime.threads import AT_ONCE, iterate_sync
 from dalsegno.spec.plan import Plan
 
 Item = Mapping[str, Any]
 WINDOW = 2  # items held, as a multiple of `concurrency`
+
+
+class _OutdatedError(Exception):
+    """An item was finished under another definition. It ends the whole `map`, and not just that item."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ItemStart(Start):
+    """An item's id follows from its content, so a known id does not show that the job is the same."""
+
+    batch: str | None
+    on_change: OnChange
+
+    def check(self, run: RunState, plan: Plan) -> None:
+        check_pipeline(run, plan)
+        super().check(run, plan)
+        is_other_batch = self.batch and run.start.labels.get("batch") != self.batch
+        if is_other_batch or (self.batch is None and run.start.labels != self.labels):
+            raise RunMismatchError(
+                f"Run {run.run_id!r} has these inputs and other labels, so it may be another job. Name each "
+                'job with batch="..." (--batch), or give batch="" to share the run.'
+            )
+        if run.is_complete and not self.on_change and (changes := changed_parts(run, plan)):
+            parts = ", ".join(dict.fromkeys(part for each in changes.values() for part in each))
+            raise _OutdatedError(
+                f"Run {run.run_id!r} was finished under another definition. Changed: {parts}. "
+                'Give on_change="keep" (--on-change keep) to get such results labelled stale, or '
+                'on_change="redo" to do the changed tasks again.'
+            )
 
 
 async def run_each(
@@ -38,23 +69,17 @@ async def run_each(
     key: Key,
     concurrency: int,
     labels: dict[str, str],
+    batch: str | None,
+    on_change: OnChange,
 ) -> AsyncGenerator[EnsembleOutput, None]:
     """Yield in the items' order. Only twice `concurrency` items are held, so a slow one delays the rest."""
     room = asyncio.Semaphore(concurrency)
     window: deque[asyncio.Future[EnsembleOutput]] = deque()
 
     async def run(run_id: str, inputs: dict[str, Any]) -> EnsembleOutput:
+        start = _ItemStart(inputs=inputs, labels=labels, batch=batch, on_change=on_change)
         async with room:
-            try:
-                return await conductor.play(run_id, Start(inputs=inputs, labels=labels), Redo())
-            except TaskExecutionError as error:
-                return error.output
-            except RunBusyError as error:
-                return EnsembleOutput(
-                    run_id=run_id, pipeline=conductor.plan.name, status=Status.RUNNING, cause=str(error)
-                )
-            except RunMismatchError as error:
-                return _refused(conductor.plan, run_id, error)
+            return await _run_item(conductor, run_id, start)
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
@@ -63,7 +88,7 @@ async def run_each(
         except ValidationError as error:
             return asyncio.create_task(asyncio.sleep(0, _refused(conductor.plan, "", error)))
 
-    with closing(RunIds(conductor.plan.name, key)) as ids:
+    with closing(RunIds(conductor.plan.name, key, batch)) as ids:
         try:
             source: AsyncIterator[Item] | None = _each(items)
             fault = None
@@ -79,16 +104,33 @@ async def run_each(
             if fault and not isinstance(fault, StopAsyncIteration):
                 raise fault
         except BaseException as reason:
-            await _leave(window, None if isinstance(reason, GeneratorExit) else GRACE)
+            await _leave(window, GRACE if reason.args == (AT_ONCE,) else None)
             raise
+
+
+async def _run_item(conductor: Conductor, run_id: str, start: _ItemStart) -> EnsembleOutput:
+    plan = conductor.plan
+    try:
+        return await conductor.play(run_id, start, Redo(on_change=start.on_change))
+    except TaskExecutionError as error:
+        return error.output
+    except RunBusyError as error:
+        return EnsembleOutput(run_id=run_id, pipeline=plan.name, status=Status.RUNNING, cause=str(error))
+    except RunMismatchError as error:
+        return _refused(plan, run_id, error)
+    except _OutdatedError as error:
+        raise RunMismatchError(str(error)) from None
 
 
 async def _leave(runs: Collection[asyncio.Future[EnsembleOutput]], grace: float | None) -> None:
     """Interrupt the runs. Their side effects may finish first, so that nobody has to settle them."""
     for run in runs:
-        run.cancel(GENTLY)
-    with suppress(TimeoutError):  # which cancels them again, for good
-        await asyncio.wait_for(asyncio.gather(*runs, return_exceptions=True), grace)
+        run.cancel()
+    ended = asyncio.gather(*runs, return_exceptions=True)
+    await asyncio.wait([ended], timeout=grace)
+    for run in runs:
+        run.cancel(AT_ONCE)
+    await ended
 
 
 def run_each_sync(

@@ -1,13 +1,19 @@
 """Fix, then resume: what a changed pipeline means for what is already recorded."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from dalsegno.engine.results import typed
+from dalsegno.engine.results import tool_of, typed
 from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
 from dalsegno.journal.facts import CallSettled, Fact, TaskReset, TaskStarted
-from dalsegno.journal.state import RunState
-from dalsegno.spec.plan import Plan, Step
+from dalsegno.journal.state import Call, RunState
+from dalsegno.spec.definition import differences, prompts
+from dalsegno.spec.plan import UNNAMED, Plan, Step
+
+OnChange = Literal["keep", "redo"] | None
+
+_PROMPT = "has another prompt now"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +21,7 @@ class Redo:
     """What the caller of `resume` has allowed.
 
     Attributes:
+        on_change: What becomes of work that was done under another definition.
         only_if_due: For workers: leave the run as it is unless it is waiting for one.
         take_over: For a caller that knows the owner to be lost, though it may still seem alive.
     """
@@ -22,6 +29,7 @@ class Redo:
     from_task: str | None = None
     repeat_effects: bool = False
     retry_unknown: bool = False
+    on_change: OnChange = None
     only_if_due: bool = False
     take_over: bool = False
 
@@ -34,51 +42,106 @@ def check_pipeline(run: RunState, plan: Plan) -> None:
         )
 
 
-def reconcile(run: RunState, plan: Plan, redo: Redo) -> list[Fact]:
-    """The facts that make the journal fit the plan. Raises `RunMismatchError` where none may."""
+def check_same_job(run: RunState, plan: Plan) -> None:
+    """A worker picks its runs by name, which another job may share. Nobody has asked it for this very run."""
+    if set(run.order) != plan.steps.keys():
+        fault = f"the tasks {', '.join(run.order)}, and this worker has {', '.join(plan.steps)}"
+    elif plan.name == UNNAMED and run.definition and prompts(run.definition) != prompts(plan.definition):
+        fault = "other prompts than this worker's, and neither pipeline has a name"
+    else:
+        return
+    raise RunMismatchError(
+        f"It was passed over: it has {fault}. Give each pipeline a name of its own. If this is the same "
+        "job, resume the run once by its id."
+    )
+
+
+def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
+    """By task, how the plan differs from the run's definition. Format 1 has only what tasks began with."""
+    if run.definition:
+        return differences(run.definition, plan.definition)
+    began = {name: task.started for name, task in run.tasks.items() if task.started}
+    changes = {name: _change(started, plan.steps.get(name)) for name, started in began.items()}
+    changes |= {name: "is new" for name in plan.steps if name not in run.order}
+    return {name: [f"task {name!r} (it {change})"] for name, change in changes.items() if change}
+
+
+def reconcile(run: RunState, plan: Plan, redo: Redo) -> tuple[list[Fact], list[str]]:
+    """The facts that make the journal fit the plan, and the tasks that keep the prompt they began with.
+
+    Raises:
+        RunMismatchError: The plan has changed in a way that the caller has not allowed for.
+    """
     check_pipeline(run, plan)
     if run.rolled_back:
         raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
     retried = run.unsettled if redo.retry_unknown else []
     facts: list[Fact] = [CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried]
-    to_redo = plan.downstream(redo.from_task) if redo.from_task else set()
+    to_redo, kept = _to_redo(run, plan, redo), []
     for name, task in list(run.tasks.items()):
         if task.started is None:
             continue
         step = plan.steps.get(name)
-        effects = [call for call in task.effects if call not in retried]
-        done = ", ".join(dict.fromkeys(repr(call.intent.tool) for call in effects if call.intent))
-        if name in to_redo or (redo.from_task and step is None):
-            if any(call.is_unsettled for call in effects):
-                raise RunMismatchError(f"Task {name!r} has a call with an unknown outcome. Settle it first.")
-            if effects and not redo.repeat_effects:
-                raise RunMismatchError(
-                    f"Redoing task {name!r} could repeat the side effect of {done}. If that is what you "
-                    "want, pass repeat_effects=True (--repeat-effects)."
-                )
+        effects = [call for call in task.calls if call not in retried and _is_effect(run, plan, call)]
+        change = None if task.is_kept and step else _change(task.started, step)
+        if name in to_redo:
+            _check_redo(name, effects, redo)
             facts.append(TaskReset(task=name, new_keys=True))
-        elif change := _change(task.started, step):
-            if task.is_over or effects:
-                raise _changed(name, change, step, f"had the side effect of {done}" if effects else None)
+        elif change and not (task.is_over or effects):
             facts.append(TaskReset(task=name, new_keys=False))
+        elif change and not (change == _PROMPT and redo.on_change == "keep"):
+            raise _changed(name, change, step, effects)
         elif step:
             typed(run, step, view.task_output(run, name))
-    return facts
+            kept += [name] if change else []
+    return facts, kept
+
+
+def _to_redo(run: RunState, plan: Plan, redo: Redo) -> set[str]:
+    first = [redo.from_task] if redo.from_task else []
+    if redo.on_change == "redo":
+        changed = changed_parts(run, plan)
+        first += [name for name in plan.steps if name in changed or run.tasks[name].is_kept]
+    gone = run.tasks.keys() - plan.steps.keys() if redo.from_task or redo.on_change == "redo" else set()
+    return gone.union(*map(plan.downstream, first))
+
+
+def _is_effect(run: RunState, plan: Plan, call: Call) -> bool:
+    """Format 1 did not record whether a tool that took the `Context` read its key."""
+    is_unrecorded = not run.start.definition and call.id in run.finished_calls and not call.is_read_only
+    tool = tool_of(run, plan, call) if is_unrecorded else None
+    return call.intent is not None or (tool is not None and tool.needs_intent)
+
+
+def _check_redo(name: str, effects: list[Call], redo: Redo) -> None:
+    if any(call.is_unsettled for call in effects):
+        raise RunMismatchError(f"Task {name!r} has a call with an unknown outcome. Settle it first.")
+    if effects and not redo.repeat_effects:
+        raise RunMismatchError(
+            f"Redoing task {name!r} could repeat the side effect of {_tools(effects)}. If that is what you "
+            "want, resume the run with repeat_effects=True (--repeat-effects)."
+        )
+
+
+def _tools(calls: list[Call]) -> str:
+    return ", ".join(dict.fromkeys(repr(call.intent.tool if call.intent else call.tool) for call in calls))
 
 
 def _change(was: TaskStarted, step: Step | None) -> str | None:
     if step is None:
         return "is gone from the pipeline, or has another name"
-    if (was.description, was.expected_output) != (step.task.description, step.task.expected_output):
-        return "has another prompt now"
     if set(was.after) != set(step.after):
         return "has other dependencies now"
+    if (was.description, was.expected_output) != (step.task.description, step.task.expected_output):
+        return _PROMPT
     return None
 
 
-def _changed(name: str, change: str, step: Step | None, effect: str | None) -> RunMismatchError:
+def _changed(name: str, change: str, step: Step | None, effects: list[Call]) -> RunMismatchError:
+    done = f"had the side effect of {_tools(effects)}" if effects else "finished"
+    keep = 'keep the old prompt for this run with on_change="keep", ' if change == _PROMPT else ""
     redo = f"from_task={name!r}" if step else "from_task= its successor"
     return RunMismatchError(
-        f"Task {name!r} {change}, but it has already {effect or 'finished'}. Change it back, or redo it with "
-        f"{redo}{' and repeat_effects=True' if effect else ''}."
+        f"Task {name!r} {change}, but it has already {done}. Change it back, {keep}or redo it with "
+        f"{redo}{' and repeat_effects=True' if effects else ''}."
     )

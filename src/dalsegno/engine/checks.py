@@ -3,17 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from traceback import format_tb
 from typing import Any, Literal
 
+from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.job import Job
 from dalsegno.engine.results import shape_of
-from dalsegno.errors import GuardrailViolationError, OutputParsingError, TaskExecutionError
-from dalsegno.failures import Kind, classify, is_control_signal
+from dalsegno.errors import (
+    GuardrailExecutionError,
+    GuardrailViolationError,
+    OutputParsingError,
+    TaskExecutionError,
+)
+from dalsegno.failures import Failure, Kind, classify, is_control_signal
 from dalsegno.journal import view
-from dalsegno.journal.facts import TaskDrafted
+from dalsegno.journal.facts import ROOT, TaskDrafted
 from dalsegno.journal.state import Call
+from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
-from dalsegno.runtime.threads import call_within
+from dalsegno.runtime.threads import Overdue, call_within
 from dalsegno.spec.shapes import Misfit, Shape
 
 
@@ -29,7 +37,7 @@ async def is_wanted(job: Job) -> bool:
 
 
 async def guard_input(job: Job) -> None:
-    await _guard(job.step.task.input_guardrails, job.context, "input")
+    await _guard(job, job.step.task.input_guardrails, job.context, "input")
 
 
 async def vet_reply(job: Job, text: str) -> TaskDrafted:
@@ -71,19 +79,56 @@ async def _vet(
         output = view.task_output(job.run, job.name, raw, shape.load(data) if shape else None)
         return replace(output, degraded=output.degraded or job.state.fallback_call is not None)
 
-    await _guard(job.step.task.output_guardrails, candidate, "output", blocked=[raw, data])
+    await _guard(job, job.step.task.output_guardrails, candidate, "output", unjudged=[raw, data])
     return data
 
 
 async def _guard(
+    job: Job,
     guardrails: Sequence[Callable[[Any], object]],
     subject: Callable[[], object],
     side: Literal["input", "output"],
-    blocked: object = (),
+    unjudged: object = (),
 ) -> None:
+    player = job.step.player
+    recovery = (player and player.agent.recovery) or job.execution.recovery
     for guardrail in guardrails:
-        if (violation := await _violation(guardrail, subject())) is not None:
-            raise GuardrailViolationError(_masked(violation, blocked), guardrail_type=side)
+        ladder: JournaledLadder[str | None] = JournaledLadder(job, recovery, ROOT, check="guardrail")
+        try:
+            violation = (await ladder.climb([_GuardrailRung(job, guardrail, subject, unjudged)])).value
+        except Failure as failure:
+            raise GuardrailExecutionError(failure, ladder.account(), guardrail_type=side) from None
+        if violation is not None:
+            raise GuardrailViolationError(_masked(violation, unjudged), guardrail_type=side)
+
+
+class _GuardrailRung(MeasuredRung[str | None]):
+    """Gives the guardrail's objection, or `None`. A guardrail that raises has not judged."""
+
+    def __init__(
+        self, job: Job, guardrail: Callable[[Any], object], subject: Callable[[], object], unjudged: object
+    ) -> None:
+        self.name = getattr(guardrail, "__name__", type(guardrail).__name__)
+        self._job, self._guardrail, self._subject, self._unjudged = job, guardrail, subject, unjudged
+
+    async def prepare(self) -> None:
+        self._job.checkpoint()
+        self.begin()
+
+    async def attempt(self) -> str | None:
+        verdict = await call_within(partial(self._guardrail, self._subject()), DEFAULT_TIMEOUT)
+        if verdict is None:
+            return None
+        if isinstance(verdict, str):
+            return verdict or f"{self.name} gave no reason"
+        return f"{self.name} returned a {type(verdict).__name__}, where None passes and a message blocks"
+
+    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
+        """Another library's message may quote any part of the text, so only its type and place are kept."""
+        is_own = isinstance(error, Overdue) or (isinstance(error, Failure) and not error.is_copy)
+        message = _masked(failure.message, self._unjudged) if is_own else f"It raised {type(error).__name__}."
+        place = "".join(format_tb(error.__traceback__, limit=-3))
+        return Diagnosis(failure.replace(message=message, partial_text=None, traceback=place))
 
 
 def _masked(message: str, blocked: object) -> str:
@@ -93,18 +138,3 @@ def _masked(message: str, blocked: object) -> str:
     if isinstance(blocked, list | dict):
         return reduce(_masked, blocked.values() if isinstance(blocked, dict) else blocked, message)
     return message
-
-
-async def _violation(guardrail: Callable[[Any], object], subject: object) -> str | None:
-    name = getattr(guardrail, "__name__", type(guardrail).__name__)
-    try:
-        verdict = await call_within(partial(guardrail, subject), DEFAULT_TIMEOUT)
-    except Exception as error:
-        if is_control_signal(error):
-            raise
-        return f"{name} raised {type(error).__name__}"  # its message might quote what it was given
-    if verdict is None:
-        return None
-    if isinstance(verdict, str):
-        return verdict or f"{name} gave no reason"
-    return f"{name} returned a {type(verdict).__name__}, where None passes and a message blocks"

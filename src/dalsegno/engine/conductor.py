@@ -11,23 +11,24 @@ from typing import Any
 
 from dalsegno.engine import results, rollback
 from dalsegno.engine.audience import Audience, Listener
-from dalsegno.engine.changes import Redo, reconcile
+from dalsegno.engine.changes import Redo, changed_parts, check_pipeline, reconcile
 from dalsegno.engine.job import Execution
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
 from dalsegno.engine.scheduler import Scheduler
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
 from dalsegno.failures import classify, hiding
+from dalsegno.journal import view
 from dalsegno.journal.facts import Fact, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
-from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
+from dalsegno.outputs import EnsembleOutput, RollbackOutput
 from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.threads import call_within, in_thread
+from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan
@@ -36,8 +37,29 @@ from dalsegno.spec.review import Reviewer
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
+    """What a run is begun with, if its id is new."""
+
     inputs: dict[str, Any]
     labels: dict[str, str]
+
+    def event(self, plan: Plan, owner: str | None) -> RunStarted:
+        return RunStarted(
+            pipeline=plan.name,
+            tasks=tuple(plan.steps),
+            inputs=self.inputs,
+            labels=self.labels,
+            nonce=secrets.token_hex(8),
+            owner=owner,
+            definition=plan.definition,
+        )
+
+    def check(self, run: RunState, plan: Plan) -> None:
+        """Raise if the run that already has this id is another job."""
+        if digest(self.inputs) != digest(run.start.inputs):
+            raise RunMismatchError(
+                f"Run {run.run_id!r} was started with other inputs. Give the same ones, resume it "
+                "without any, or use another run id."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +93,17 @@ class Conductor:
                     )
 
     async def play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
-        """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist."""
+        """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist.
+
+        Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
+        """
+        return await insulated(partial(self._play, run_id, start, redo))
+
+    async def _play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
         journal = await self._open(run_id, must_exist=start is None)
         claim = partial(self._claim, start, redo)
         if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
-            return results.describe(journal.state, self.plan)
+            return self._describe(journal.state)
         await in_thread(self.check_models)
         error = None
         async with self._executing(journal, claim, redo.take_over) as execution:
@@ -83,15 +111,17 @@ class Conductor:
                 error = await Scheduler(
                     execution, max_concurrency=self.max_concurrency, keep_going=self.keep_going
                 ).play()
-        output = replace(
-            results.describe(journal.state, self.plan), side_errors=execution.audience.side_errors
-        )
+            output = replace(self._describe(journal.state), side_errors=execution.audience.side_errors)
         if error is None:
             return output
         for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
-            each.run_id, each.output = run_id, output
+            each.run_id, each.output, each.effects = run_id, output, output.effects
             each.__context__ = None  # what lay behind it is in `failure`, redacted
         raise error.with_traceback(None)
+
+    def _describe(self, run: RunState) -> EnsembleOutput:
+        is_stale = run.is_complete and bool(changed_parts(run, self.plan))
+        return results.describe(run, self.plan, is_stale=is_stale)
 
     async def submit(self, run_id: str, start: Start) -> None:
         """Record a new run for a worker to take. A known one stays as it is."""
@@ -116,27 +146,35 @@ class Conductor:
 
     def _claim(self, start: Start | None, redo: Redo, run: RunState, owner: str | None) -> list[Fact]:
         """The facts with which `owner` starts or resumes the run. There are none if it has nothing to do."""
-        tasks = tuple(self.plan.steps)
+        plan, tasks = self.plan, tuple(self.plan.steps)
         if start and not run.started:
-            nonce = secrets.token_hex(8)
-            return [RunStarted(pipeline=self.plan.name, tasks=tasks, nonce=nonce, owner=owner, **vars(start))]
-        if start and digest(start.inputs) != digest(run.start.inputs):
-            raise RunMismatchError(
-                f"Run {run.run_id!r} was started with other inputs. Give the same ones, resume it "
-                "without any, or use another run id."
-            )
+            return [start.event(plan, owner)]
+        if start:
+            start.check(run, plan)
         if redo.only_if_due and not run.is_due(current_clock().now()):
             return []
-        changes = reconcile(run, self.plan, redo)
-        if run.ending and run.ending.exit_reason is ExitReason.COMPLETED and not redo.from_task:
+        is_outdated = run.is_complete and bool(redo.on_change and changed_parts(run, plan))
+        if is_outdated and redo.on_change == "keep" and not redo.from_task:
+            check_pipeline(run, plan)
+            return []
+        changes, kept = reconcile(run, plan, redo)
+        if run.is_complete and not (redo.from_task or changes or is_outdated):
             if new := next((name for name in tasks if not run.tasks[name].is_over), None):
                 raise RunMismatchError(
                     f"Run {run.run_id!r} completed before the pipeline had the task {new!r}. To run that "
                     f"too, resume with from_task={new!r}."
                 )
             return []
-        self.plan.check_inputs(run.start.inputs)
-        return [RunResumed(pipeline=self.plan.name, tasks=tasks, owner=owner or ""), *changes]
+        plan.check_inputs(run.start.inputs)
+        resumed = RunResumed(
+            pipeline=plan.name,
+            tasks=tasks,
+            owner=owner or "",
+            definition=None if plan.definition == run.definition else plan.definition,
+            kept=tuple(kept),
+            took_over=redo.take_over,
+        )
+        return [resumed, *changes]
 
     async def _deps(self) -> Any:
         if self.deps is not None or self.make_deps is None:
@@ -169,7 +207,8 @@ class Conductor:
                     )
         except StoreError as error:
             if run.started:
-                error.run_id = run.run_id
+                with hiding(deps):
+                    error.run_id, error.effects = run.run_id, view.effects(run)
                 with suppress(RunMismatchError):
                     error.completed_outputs = results.describe(run, self.plan).completed_outputs
             raise

@@ -13,7 +13,13 @@ from typing import Any, Generic, TypeVar
 from dalsegno.engine.job import Job
 from dalsegno.engine.results import typed
 from dalsegno.engine.signals import Ended, Parked
-from dalsegno.errors import ReviewClosedError, ReviewTimeoutError, TaskExecutionError, ValidationError
+from dalsegno.errors import (
+    GuardrailExecutionError,
+    ReviewClosedError,
+    ReviewTimeoutError,
+    TaskExecutionError,
+    ValidationError,
+)
 from dalsegno.failures import is_control_signal
 from dalsegno.journal import decisions, endings, view
 from dalsegno.journal.facts import ReviewRequested
@@ -39,6 +45,8 @@ class Question(Generic[T]):
     call: Call | None = None
     tool: str | None = None
     arguments: dict[str, Any] | None = None
+    schema_digest: str = ""
+    is_binding: bool = False  # the call is yet to be made, so a decision covers only this very call
     can_revise: bool = False
     read_edit: Callable[[str], Awaitable[T]] | None = None
 
@@ -53,7 +61,9 @@ class Ruling(Generic[T]):
 async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[T]:
     """The decision to go on with: never `STOP`, and `APPROVE` where nobody has to be asked."""
     gate = job.state.gates.get(question.gate)  # one that was asked stands, even if the code has dropped it
-    if gate is None or gate.withdrawn:
+    if gate and _is_about_another_call(gate, question):
+        await job.record(_request(job, review or Review(), question))
+    elif gate is None or gate.withdrawn:
         if review is None:
             return Ruling(Action.APPROVE)
         request = _request(job, review, question)
@@ -73,12 +83,25 @@ async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[
         return Ruling(action, text)
     try:
         return Ruling(action, text, await question.read_edit(text))
+    except GuardrailExecutionError:  # the edit has not been judged, so it stands for the next resume
+        raise
     except TaskExecutionError as error:
         await job.record(replace(_request(job, review or Review(), question), problem=error.problem))
         job.bad_edits += 1
         if job.bad_edits >= MAX_BAD_EDITS:
             raise
     raise Parked(job.state.gates[question.gate])
+
+
+def _is_about_another_call(gate: Gate, question: Question[T]) -> bool:
+    """Whether the tool or its defaults have changed under an open or an approved request.
+
+    Arguments that differ under the same schema come from a default factory. The approved ones are used.
+    """
+    asked = gate.request
+    may_go_ahead = gate.is_open or (gate.decision and gate.decision.action in (Action.APPROVE, Action.EDIT))
+    has_new_defaults = asked.arguments != question.arguments and asked.schema_digest != question.schema_digest
+    return bool(question.is_binding and may_go_ahead and (asked.tool != question.tool or has_new_defaults))
 
 
 async def record_expiries(job: Job) -> None:
@@ -104,6 +127,7 @@ def _request(job: Job, review: Review, question: Question[T]) -> ReviewRequested
         call=question.call.id if question.call else None,
         tool=question.tool,
         arguments=question.arguments,
+        schema_digest=question.schema_digest,
         actions=tuple(action for action in Action if not impossible.get(action)),
         deadline=None if review.timeout is None else current_clock().now() + seconds(review.timeout),
         on_timeout=review.on_timeout,

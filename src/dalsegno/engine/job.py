@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ from dalsegno.journal import endings, view
 from dalsegno.journal.facts import Fact
 from dalsegno.journal.state import RunState, TaskState
 from dalsegno.recovery import Recovery
-from dalsegno.spec.context import Context
+from dalsegno.runtime.threads import STILL_RUNNING
+from dalsegno.spec.context import WatchedContext
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan, Step
 from dalsegno.spec.review import Reviewer
@@ -50,6 +52,7 @@ class Job:
         self.stopwatch = Stopwatch(step.task.timeout)
         self.bad_edits = 0
         self.is_leaving = False
+        self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self._nap: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
@@ -58,7 +61,10 @@ class Job:
 
     @property
     def is_in_effect(self) -> bool:
-        return any(call.is_unsettled for call in self.state.calls)
+        """Whether an attempt at a side effect is under way."""
+        token = self.execution.owner.token
+        attempted = (call for call in self.state.calls if call.intent and call.intent_owner == token)
+        return any(not call.result and not call.last_failure for call in attempted)
 
     async def record(self, *facts: Fact) -> None:
         await self.execution.owner.write(lambda _: facts)
@@ -66,8 +72,8 @@ class Job:
     def key(self, *call: object) -> str:
         return digest(self.run.start.nonce, self.name, self.state.key_epoch, *call)
 
-    def context(self, key: str | None = None, attempt: int = 1) -> Context:
-        return Context(
+    def context(self, key: str | None = None, attempt: int = 1) -> WatchedContext:
+        return WatchedContext(
             inputs=deepcopy(self.run.start.inputs),
             outputs=FinishedOutputs(self.run, self.execution.plan),
             missing=view.missing(self.run),
@@ -102,7 +108,9 @@ class Job:
         return self._timed_out()
 
     def _timed_out(self) -> TaskExecutionError:
-        failure = Failure(Kind.TIMEOUT, f"The task ran past its timeout of {self.stopwatch.limit:g} s.")
+        message = f"The task ran past its timeout of {self.stopwatch.limit:g} s."
+        is_running = self.abandoned is not None and not self.abandoned.done()
+        failure = Failure(Kind.TIMEOUT, f"{message} {STILL_RUNNING}" if is_running else message)
         if self.step.handler:
             return ToolExecutionError(failure, tool_name=self.step.handler.name, tool_input={})
         return AgentExecutionError(failure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 
 from dalsegno.errors import RunBusyError, StoreError
@@ -22,6 +23,7 @@ class Owner:
         self.journal = journal
         self.token = journal.token = token
         self._store_error: StoreError | None = None
+        self._abandoned: list[tuple[str, Future[None]]] = []  # a call's id, and the end of its attempt
 
     @property
     def is_current(self) -> bool:
@@ -45,6 +47,20 @@ class Owner:
                 self._store_error = error
             raise
 
+    def outlive(self, call_id: str, ended: Future[None]) -> None:
+        """Stay alive until an abandoned attempt has ended, so that nobody takes it for dead before then."""
+        self._abandoned.append((call_id, ended))
+
+    def is_still_running(self, call_id: str) -> bool:
+        return any(each == call_id and not ended.done() for each, ended in self._abandoned)
+
+    def release(self) -> None:
+        """Give up the token: now, or when the last abandoned attempt ends."""
+        if running := next((ended for _, ended in self._abandoned if not ended.done()), None):
+            running.add_done_callback(lambda _: self.release())
+        else:
+            self.journal.store.release(self.token)
+
     def check_epoch(self) -> None:
         if not self.is_current:
             raise RunBusyError(
@@ -67,4 +83,4 @@ async def owning(journal: Journal, claim: Claim, *, take_over: bool = False) -> 
             await journal.write(lambda _: [RunInterrupted()] if owner.is_current else [])
         raise
     finally:
-        await in_thread(journal.store.release, owner.token)
+        await in_thread(owner.release)

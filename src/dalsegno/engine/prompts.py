@@ -15,7 +15,7 @@ LOOP_WARNING = (
 )
 TOOLS_ARE_OFF = "Not run: tools are off. Reply with the corrected answer."
 YES = "Yes."
-DONE_BY_HAND = "The call took effect, as a person has confirmed. Its result was not recorded."
+DONE_WITHOUT_RESULT = "The call took effect, as was confirmed afterwards. Its result was not recorded."
 
 
 def system(job: Job, agent: Agent) -> str:
@@ -28,7 +28,9 @@ def system(job: Job, agent: Agent) -> str:
 
 
 def opening(job: Job) -> str:
-    task, output, inputs = job.step.task, job.step.output, job.run.start.inputs
+    """The task's prompt is the one that it started with, which a resume may have kept."""
+    task, output, inputs = job.state.started, job.step.output, job.run.start.inputs
+    assert task
     return _paragraphs(
         render(task.description, inputs),
         task.expected_output and f"Expected output: {render(task.expected_output, inputs)}",
@@ -87,6 +89,12 @@ def over_cap(role: str, cap: int) -> str:
 
 def call_failed(failure: Failure) -> str:
     return f"The call failed ({failure.kind}): {failure.message}"
+
+
+def repeated(earlier_answer: str) -> str:
+    return (
+        f"Not run again: this very call has already been made, and took effect. Its result: {earlier_answer}"
+    )
 
 
 def declined(reason: str, *, has_run: bool) -> str:

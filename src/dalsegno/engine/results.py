@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
+from dalsegno.journal.facts import ROOT
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
-from dalsegno.spec.plan import Plan, Step
+from dalsegno.spec.plan import Plan, Player, Step
 from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.tools import AnyTool
 
@@ -15,6 +16,28 @@ from dalsegno.spec.tools import AnyTool
 def server_of(tool: AnyTool, call: Call) -> AnyTool:
     """Which of a tool and its fallbacks gave the call's result."""
     return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
+
+
+def tool_of(run: RunState, plan: Plan, call: Call) -> AnyTool | None:
+    """The tool that the pipeline now has for a recorded call: the fallback, if one gave its result."""
+    step = plan.steps.get(call.task)
+    if step is None:
+        return None
+    if call.request:
+        player = _player_in(run, step.player, call.scope)
+        tool = player.tools.get(call.request.name) if player else None
+    else:
+        role = call.intent.signature if call.intent else call.signature
+        tool = step.fallback if role == "fallback" else step.handler
+    return server_of(tool, call) if tool else None
+
+
+def _player_in(run: RunState, manager: Player | None, scope: str) -> Player | None:
+    if scope == ROOT:
+        return manager
+    delegation = run.calls[scope]
+    player = _player_in(run, manager, delegation.scope)
+    return player.delegates.get(delegation.request.name) if player and delegation.request else None
 
 
 def shape_of(run: RunState, step: Step, call: Call | None) -> Shape | None:
@@ -38,18 +61,26 @@ def typed(run: RunState, step: Step, output: TaskOutput) -> TaskOutput:
         ) from None
 
 
-def describe(run: RunState, plan: Plan) -> EnsembleOutput:
-    """The run as its owner leaves it."""
+def describe(run: RunState, plan: Plan, *, is_stale: bool = False) -> EnsembleOutput:
+    """The run as its owner leaves it. A stale result that no longer fits its type stays JSON data."""
     output = view.describe(run, is_owned=False, now=run.updated_at)
 
-    def all_typed(outputs: list[TaskOutput]) -> list[TaskOutput]:
-        return [typed(run, plan.steps[o.task_name], o) if o.task_name in plan.steps else o for o in outputs]
+    def with_type(output: TaskOutput) -> TaskOutput:
+        step = plan.steps.get(output.task_name)
+        try:
+            return typed(run, step, output) if step else output
+        except RunMismatchError:
+            if not is_stale:
+                raise
+            return output
 
-    completed = all_typed(output.completed_outputs)
+    completed = [*map(with_type, output.completed_outputs)]
     return replace(
         output,
+        stale=is_stale or output.stale,
+        effects=view.effects(run),
         completed_outputs=completed,
-        pending_outputs=all_typed(output.pending_outputs),
+        pending_outputs=[*map(with_type, output.pending_outputs)],
         parsed=None if output.raw is None else completed[-1].parsed,
     )
 

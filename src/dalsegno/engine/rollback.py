@@ -4,32 +4,36 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dalsegno.engine.changes import check_pipeline
+from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.job import Execution, Job
-from dalsegno.engine.results import describe, server_of
-from dalsegno.engine.tool_calls import Invocation, outcome_unknown, perform
+from dalsegno.engine.results import describe, tool_of
+from dalsegno.engine.tool_calls import perform
+from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import RunMismatchError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.facts import ROOT, Fact, RollbackStarted
+from dalsegno.journal.facts import Fact, RollbackStarted
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import ExitReason, RollbackOutput
-from dalsegno.spec.plan import Plan, Player
+from dalsegno.spec.plan import Plan
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool, as_tool
 
 
 def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
     check_pipeline(run, plan)
-    if (doubtful := run.in_doubt) and not run.rolled_back:
+    doubtful = [call for call in run.in_doubt if call.is_unsettled or _may_need_undo(run, plan, call)]
+    if doubtful and not run.rolled_back:
         error = outcome_unknown(doubtful[0])
         error.task_name, error.run_id = doubtful[0].task, run.run_id
         error.output = replace(describe(run, plan), unsettled_calls=[*map(unsettled_call, doubtful)])
+        error.effects = error.output.effects
         error.then = f"roll back again: ensemble.rollback({run.run_id!r})"
         raise error
     for call in run.finished_calls.values():
-        if call.intent and _tool_of(run, plan, call) is None:
+        if call.intent and tool_of(run, plan, call) is None:
             raise RunMismatchError(
                 f"Task {call.task!r} called {call.tool!r}, which the pipeline no longer has, so "
                 "its undo can't be found. Put it back."
@@ -37,17 +41,22 @@ def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
     return [RollbackStarted(pipeline=plan.name, owner=owner)]
 
 
+def _may_need_undo(run: RunState, plan: Plan, call: Call) -> bool:
+    tool = tool_of(run, plan, call)
+    return tool is None or any(each.undo for each in tool.chain)
+
+
 async def roll_back(execution: Execution) -> RollbackOutput:
     run, plan = execution.owner.journal.state, execution.plan
     output = RollbackOutput(run_id=run.run_id, undone=[], failures=[], without_undo=[])
     for call in reversed([call for call in run.finished_calls.values() if undo_id(call.id) in run.calls]):
-        tool = _tool_of(run, plan, call)
+        tool = tool_of(run, plan, call)
         if tool and tool.undo:
             if failure := await _undo(Job(execution, plan.steps[call.task]), call, tool, as_tool(tool.undo)):
                 output.failures.append(failure.replace(source=tool.name))
             else:
                 output.undone.append(tool.name)
-        elif tool and call.intent:
+        elif tool and call.took_effect:
             output.without_undo.append(tool.name)
 
     cause = "It was rolled back." + "".join(f"\nThe undo of {failure}" for failure in output.failures)
@@ -88,23 +97,3 @@ async def _undo(job: Job, call: Call, tool: AnyTool, undo: AnyTool) -> Failure |
     except ToolExecutionError as error:
         return error.failure
     return None
-
-
-def _tool_of(run: RunState, plan: Plan, call: Call) -> AnyTool | None:
-    step = plan.steps.get(call.task)
-    if step is None:
-        return None
-    if call.request:
-        player = _player_in(run, step.player, call.scope)
-        tool = player.tools.get(call.tool) if player else None
-    else:
-        tool = step.fallback if call.signature == "fallback" else step.handler
-    return server_of(tool, call) if tool else None
-
-
-def _player_in(run: RunState, manager: Player | None, scope: str) -> Player | None:
-    if scope == ROOT:
-        return manager
-    delegation = run.calls[scope]
-    player = _player_in(run, manager, delegation.scope)
-    return player.delegates.get(delegation.request.name) if player and delegation.request else None

@@ -14,8 +14,8 @@ Key = str | Callable[[Any], object] | None
 class RunIds:
     """Names each item's run, whatever its place in the batch. The tally is on disk, to keep memory flat."""
 
-    def __init__(self, pipeline: str, key: Key) -> None:
-        self._pipeline, self._key = pipeline, key
+    def __init__(self, pipeline: str, key: Key, batch: str | None) -> None:
+        self._prefix, self._key = f"{pipeline}:{batch}:" if batch else f"{pipeline}-", key
         self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
 
@@ -23,7 +23,7 @@ class RunIds:
         self._seen.close()
 
     def of(self, item: dict[str, Any]) -> str:
-        run_id = f"{self._pipeline}-{digest(item)[:20] if self._key is None else self._key_of(item)}"
+        run_id = f"{self._prefix}{digest(item)[:20] if self._key is None else self._key_of(item)}"
         with Problems() as problems:
             problems.identifier("the run id from its key", run_id)
         (times,) = self._seen.execute(

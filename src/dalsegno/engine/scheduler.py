@@ -8,9 +8,10 @@ from functools import partial
 
 from dalsegno.engine.gates import ending_at
 from dalsegno.engine.job import Execution, Job
-from dalsegno.engine.signals import GENTLY, Ended, Parked
+from dalsegno.engine.results import tool_of
+from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task import TaskRun
-from dalsegno.engine.tool_calls import outcome_unknown
+from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import (
     BudgetExceededError,
     GuardrailViolationError,
@@ -21,9 +22,10 @@ from dalsegno.errors import (
 )
 from dalsegno.journal import decisions, endings
 from dalsegno.journal.facts import Fact, RunParked
-from dalsegno.journal.state import RunState
+from dalsegno.journal.state import Call, RunState
 from dalsegno.outputs import ExitReason
 from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import AT_ONCE
 
 POLL_EVERY = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
 
@@ -57,7 +59,7 @@ class Scheduler:
                     return error
                 await self._heed(self._answered())
         except asyncio.CancelledError as cancellation:
-            if cancellation.args == (GENTLY,):
+            if cancellation.args != (AT_ONCE,):
                 await self._let_effects_finish()
             raise
         finally:
@@ -88,7 +90,7 @@ class Scheduler:
             await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
         for name in names:
             state = self._run.tasks[name]
-            unknown = (outcome_unknown(call) for call in state.calls if call.is_unsettled)
+            unknown = (outcome_unknown(call) for call in state.calls if self._needs_a_person(call))
             if stop := next(unknown, None) or next(filter(None, map(ending_at, state.gates.values())), None):
                 self._stops[name] = stop
                 if isinstance(stop, TaskExecutionError):
@@ -97,10 +99,23 @@ class Scheduler:
                 self._stops.pop(name, None)
                 self._waiting.add(name)
 
+    def _needs_a_person(self, call: Call) -> bool:
+        if not call.is_unsettled:
+            return False
+        tool = tool_of(self._run, self._plan, call)
+        attempted = tool and tool.attempted_in(call.intent)
+        return not (attempted and attempted.verify)
+
+    def _rejected(self) -> set[str]:
+        """The rejected tasks that stop their dependants, and those dependants."""
+        names = [name for name in self._plan.steps if self._run.tasks[name].stops_dependants]
+        return set().union(*map(self._plan.downstream, names))
+
     def _start_ready(self) -> bool:
         """Start what may start, and return whether anything is running."""
         if not any(map(self._holds_up_the_rest, self._stops.values())):
-            for name in [name for name in self._tasks if name in self._waiting]:
+            ready = self._waiting - self._rejected()
+            for name in [name for name in self._tasks if name in ready]:
                 if len(self._running) >= self._room:
                     break
                 if all(self._run.tasks[each].is_over for each in self._plan.steps[name].after):
@@ -152,6 +167,8 @@ class Scheduler:
             return [endings.gravest(ended)]
         if stops:
             return [] if self._answered() else [RunParked()]
+        if unrun := [name for name in self._tasks if name in self._waiting]:
+            return [endings.rejected(run, unrun)]
         return [endings.finished(run, ExitReason.COMPLETED)]
 
 

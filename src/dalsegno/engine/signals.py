@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dalsegno.journal.facts import RunFinished
 from dalsegno.journal.state import Gate, RunState
 
-GENTLY = "let side effects finish"  # as the message of a run's cancellation
-GRACE = 5.0  # seconds that they get, when somebody is waiting to leave
+GRACE = 5.0  # seconds that side effects get to finish, when somebody is waiting to leave
 
 
 class Parked(BaseException):

@@ -5,12 +5,14 @@ from typing import Literal
 
 from dalsegno.engine import checks, prompts
 from dalsegno.engine.agent import AgentLoop
-from dalsegno.engine.answers import review_call
+from dalsegno.engine.call_reviews import as_recorded, review_call
 from dalsegno.engine.gates import Question, ask, consult
+from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.job import Job
 from dalsegno.engine.meters import Stopwatch
 from dalsegno.engine.signals import Ended, Parked
-from dalsegno.engine.tool_calls import Invocation, outcome_unknown, perform
+from dalsegno.engine.tool_calls import perform
+from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import (
     ConstraintViolationError,
     GuardrailViolationError,
@@ -18,6 +20,7 @@ from dalsegno.errors import (
     OutputParsingError,
     TaskExecutionError,
 )
+from dalsegno.failures import redact
 from dalsegno.journal.facts import (
     Purpose,
     TaskDeclined,
@@ -28,6 +31,7 @@ from dalsegno.journal.facts import (
 )
 from dalsegno.journal.state import Call, Draft, Phase
 from dalsegno.outputs import Action
+from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.templates import render
 from dalsegno.spec.tools import AnyTool
@@ -64,7 +68,7 @@ class TaskRun:
         try:
             async with job.working():
                 await self._advance()
-        except (Ended, TaskExecutionError) as reason:
+        except (Ended, Parked, TaskExecutionError) as reason:
             if not isinstance(reason, OutcomeUnknownError):
                 self._check_settled()  # time may have run out inside a side effect
             raise
@@ -104,15 +108,19 @@ class TaskRun:
             ruling = await review_call(
                 job, step.review_before, call, step.handler, arguments, can_revise=False
             )
-            work = partial(self._call, call, step.handler, ruling.edited or arguments)
+            arguments = as_recorded(job, call, step.handler, ruling.edited or arguments)
+            work = partial(self._call, call, step.handler, arguments)
         else:
             ruling = await ask(
                 job, step.review_before, Question(gate="before", prompt=f"Run task {job.name!r}?")
             )
             work = partial(self._converse)
         if ruling.action is Action.REJECT:
-            return TaskDeclined(task=job.name, reason=ruling.text)
+            return self._declined(step.review_before, ruling.text)
         return await work()
+
+    def _declined(self, review: Review | None, reason: str) -> TaskDeclined:
+        return TaskDeclined(task=self.job.name, reason=reason, stops=(review or Review()).on_reject == "stop")
 
     async def _call(self, call: Call, tool: AnyTool, arguments: Arguments) -> TaskDrafted:
         job = self.job
@@ -177,9 +185,14 @@ class TaskRun:
         if ruling.action is Action.REVISE:
             await self._loop.tell(Purpose.REVISION, prompts.revision(ruling.text))
         elif ruling.action is Action.REJECT:
-            await job.record(TaskDeclined(task=job.name, reason=ruling.text))
+            await job.record(self._declined(self._step.review_after, ruling.text))
         else:
             await job.record(*([ruling.edited] if ruling.edited else []), TaskFinished(task=job.name))
+
+    def _may_call_again(self, call: Call) -> bool:
+        """Whether calling the handler again is harmless: it only read, or it passed on its key."""
+        handler = self._step.handler
+        return not call.intent or (call.intent.repeatable and handler is not None and not handler.has_effect)
 
     async def fail(self, error: TaskExecutionError) -> bool:
         """Record the error, and return whether the task's `fallback` or `optional` covers it."""
@@ -195,17 +208,18 @@ class TaskRun:
             error.problem = f"{state.last_failure}\nThen its fallback failed too: {error.problem}"
         is_refused = isinstance(error, OutputParsingError | GuardrailViolationError) and not state.draft
         call = state.handler_call if is_refused and not state.fallback_call else None
+        is_harmless = call is not None and self._may_call_again(call)
         if call and call.result and not call.result.by_hand:
-            error.advice = _REDO_HANDLER.format(job.name) if call.intent else "Mend the handler or the check"
+            error.advice = "Mend the handler or the check" if is_harmless else _REDO_HANDLER.format(job.name)
         failed = TaskFailed(
             task=job.name,
             error=type(error).__name__,
             failure=error.failure,
             then=then,
-            call_again=bool(call and call.result and not call.intent),  # or it would fail every resume
+            call_again=bool(call and call.result and is_harmless),  # or it would fail every resume
         )
         await job.record(failed)
         error.task_name = job.name
-        error.task_description = render(step.task.description, job.run.start.inputs)
+        error.task_description = redact(render(step.task.description, job.run.start.inputs))
         error.agent_role = error.agent_role or step.role
         return then != "stop"

@@ -82,7 +82,10 @@ class Failure(EnsembleError):
         partial_text: What a model wrote before it was cut off. Never an answer.
         source: The name of the model, tool or function that failed.
         traceback: The printed traceback of the exception behind it.
+        is_copy: True of each failure that a ladder or a run hands out. Such a one is not a tool's own word.
     """
+
+    is_copy = False
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Failure(EnsembleError):
         traceback: str | None = None,
     ) -> None:
         if kind not in _KINDS:
-            # Not a ValueError: from inside a tool, that would read as "nothing happened".
+            # Not a ValueError, which a tool may list among its refusals.
             raise TypeError(f"{kind!r} is not a kind of failure. Use one of: {', '.join(_KINDS)}.")
         self.kind = _KINDS[kind]
         self.message = _shorten(_clean(str(message)))
@@ -131,7 +134,9 @@ class Failure(EnsembleError):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Failure:
-        return cls(data["kind"], data["message"], **{name: data.get(name) for name in _DETAILS})
+        failure = cls(data["kind"], data["message"], **{name: data.get(name) for name in _DETAILS})
+        failure.is_copy = True
+        return failure
 
     def __str__(self) -> str:
         source = f"{self.source}: " if self.source else ""

@@ -1,8 +1,10 @@
 """The ways that a run ends, each with its cause and its next step."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dalsegno.errors import ReviewTimeoutError
+from dalsegno.failures import redact
 from dalsegno.journal.facts import CancelRequested, RunFinished
 from dalsegno.journal.state import Gate, RunState
 from dalsegno.outputs import ExitReason
@@ -20,7 +22,7 @@ def finished(
         cause=cause,
         next_step=step,
         degraded=run.degraded,
-        needs_human_review=escalate or any(task.unreviewed for task in run.tasks.values()),
+        needs_human_review=escalate or any(task.needs_a_person for task in run.tasks.values()),
         usage=run.usage,
     )
 
@@ -38,6 +40,15 @@ def abandoned(run: RunState, by: str) -> RunFinished:
 def dismissal(run: RunState, ending: RunFinished, by: str) -> list[CancelRequested]:
     """What closes an escalation. An unknown outcome can only be settled."""
     return [CancelRequested(by=by)] if ending.needs_human_review and not run.unsettled else []
+
+
+def rejected(run: RunState, unrun: Sequence[str]) -> RunFinished:
+    """The ending of a run in which rejected tasks have kept `unrun` from running."""
+    names = [name for name in run.order if run.tasks[name].stops_dependants]
+    reasons = "; ".join(f"Task {name!r} has no output: {run.tasks[name].why_missing}" for name in names)
+    cause = f"{redact(reasons).rstrip('.: ')}. Not run: {', '.join(unrun)}."
+    step = f"Nothing more is due. To try again, resume with from_task={names[0]!r} (--from)."
+    return finished(run, ExitReason.USER_EXIT_EARLY, cause, step)
 
 
 def out_of_time(run: RunState) -> RunFinished:

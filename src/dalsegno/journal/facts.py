@@ -12,6 +12,7 @@ from dalsegno.failures import Failure
 from dalsegno.models import ToolCall
 from dalsegno.outputs import Action, ExitReason, Usage
 from dalsegno.recovery.ladder import Move
+from dalsegno.recovery.tool_failures import Remedy
 
 FORMAT = 2
 TYPES: dict[str, type[Any]] = {}  # every event's class, by its stored name
@@ -31,7 +32,6 @@ class _FromDict:
 StoredFailure = Annotated[Failure, _FromDict()]
 OnTimeout = Literal["exit", "fail", "continue"]
 Check = Literal["guardrail", "verify"]
-Remedy = Literal["same_call", "same_tool", "any_tool"]  # whose later success makes a failed call good
 
 _T = TypeVar("_T")
 _NOTHING = Usage()

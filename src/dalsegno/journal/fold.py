@@ -1,8 +1,9 @@
 """How each fact changes a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
+from typing import Literal
 
-from dalsegno.failures import Failure
+from dalsegno.failures import Failure, Kind
 from dalsegno.journal import facts
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.facts import ROOT, Purpose, Verdict
@@ -15,16 +16,21 @@ from dalsegno.journal.state import (
     RunState,
     Setback,
     TaskState,
+    UnmetCall,
     clipped,
 )
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
 
+_KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
+_PROGRESS = facts.ModelReplied | facts.CallFinished | facts.CallVerified | facts.TaskFinished
+_SUCCESSES = (Verdict.RESULT, Verdict.DELEGATED, Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE)
+
 
 def apply(run: RunState, fact: facts.Fact, at: float) -> None:
     run.seq, run.updated_at = run.seq + 1, at
-    if isinstance(fact, facts.ModelReplied | facts.CallFinished | facts.TaskFinished):
+    if isinstance(fact, _PROGRESS):
         run.crashes = 0
     match fact:
         case facts.ModelReplied():
@@ -55,15 +61,14 @@ def _run_fact(run: RunState, fact: facts.Fact, at: float) -> None:
     match fact:
         case facts.RunStarted():
             run.started, run.started_at, run.order, run.owner = fact, at, fact.tasks, fact.owner
+            run.definition = fact.definition
             if fact.owner is None:
                 run.status, run.has_news = Status.WAITING, True
         case facts.ResumeRequested():
             run.status, run.owner, run.ending, run.cancelled_by = Status.WAITING, None, None, None
             run.has_news, run.crashes = True, 0
         case facts.RunResumed():
-            run.crashes, run.has_news = run.crashes + 1 if run.owner else 0, False
-            run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, fact.owner, None, None
-            run.order = fact.tasks
+            _run_resumed(run, fact)
         case facts.RollbackStarted():
             run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, fact.owner, None, None
             run.rolled_back = True
@@ -81,6 +86,16 @@ def _run_fact(run: RunState, fact: facts.Fact, at: float) -> None:
         case facts.RunFinished():
             run.status, run.owner, run.ending = Status.FINISHED, None, fact
             _withdraw_gates(run)
+
+
+def _run_resumed(run: RunState, fact: facts.RunResumed) -> None:
+    if fact.took_over and run.owner:
+        run.displaced_owners |= {run.owner}
+    run.crashes, run.has_news = run.crashes + 1 if run.owner else 0, False
+    run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, fact.owner, None, None
+    run.order, run.definition = fact.tasks, fact.definition or run.definition
+    for name in fact.kept:
+        run.tasks[name].is_kept = True
 
 
 def _withdraw_gates(run: RunState) -> None:
@@ -107,7 +122,7 @@ def _task_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
             task.phase = Phase.FINISHED
         case facts.TaskDeclined():
             task.phase, task.why_missing = Phase.DECLINED, f"a reviewer declined it: {fact.reason}"
-            task.made_do, task.draft = True, None
+            task.made_do, task.draft, task.stops_dependants = True, None, fact.stops
 
 
 def _draft(run: RunState, task: TaskState, fact: facts.TaskDrafted) -> Draft:
@@ -123,6 +138,8 @@ def _draft(run: RunState, task: TaskState, fact: facts.TaskDrafted) -> Draft:
 
 def _task_failed(run: RunState, task: TaskState, fact: facts.TaskFailed) -> None:
     task.last_failure = fact.failure
+    for call in task.calls:
+        call.recent_attempts.clear()
     if not any(str(failure) == str(fact.failure) for failure in run.failures):
         _failed(run, fact.task, fact.failure)
     if fact.then == "fall_back":
@@ -184,12 +201,14 @@ def _model_told(run: RunState, task: TaskState, fact: facts.ModelTold) -> None:
 def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -> None:
     _spend(run, task, fact.usage)
     failure, call = fact.failure, run.calls[fact.call] if fact.call else None
-    setback = Setback(fact.task, failure.kind, "tool" if call else "model", failure.source or "", call)
+    origin: Literal["model", "tool"] = "tool" if call or fact.check else "model"
+    setback = Setback(fact.task, failure.kind, origin, failure.source or "", call)
     _failed(run, fact.task, failure, setback)
     if not run.rolled_back:
         task.recovery_path.append(fact.move.step(failure))
-    if call and fact.move is not Move.SKIP:
+    if call and not fact.check and fact.move is not Move.SKIP:
         call.last_failure = failure
+        call.used_key |= fact.used_key
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
         elif fact.refused:
@@ -201,18 +220,31 @@ def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) 
     call = run.calls[fact.call]
     match fact:
         case facts.CallStarted():
-            call.intent, call.intent_at, call.last_failure = fact, at, None
+            call.intent, call.intent_at, call.intent_owner, call.last_failure = fact, at, run.owner, None
+            task.key_first_used.setdefault(fact.key, at)
             call.attempts += 1
+            call.recent_attempts[fact.fallback or fact.tool] += 1
             call.tries_in_doubt += 1
         case facts.CallFinished():
             _call_succeeded(run, task, call, fact, Result(fact.result))
+            if fact.read_only:
+                call.intent, call.is_read_only = None, True
+        case facts.KeyExpired() if call.intent:
+            call.intent = replace(call.intent, repeatable=False)
+            call.last_failure = Failure(Kind.OUTCOME_UNKNOWN, _KEY_EXPIRED, source=call.intent.tool)
         case facts.CallReused():
             call.result = run.calls[fact.of].result
         case facts.CallSettled(done=True) if call.intent:
             _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=True))
             task.recovery_path.append("settled")
-        case facts.CallSettled() if call.intent and not call.result:
+        case facts.CallVerified(done=True) if call.intent:
+            _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=fact.result is None))
+            task.recovery_path.append("verified:done")
+        case facts.CallSettled() | facts.CallVerified() if call.intent and not call.result:
+            task.key_first_used.pop(call.intent.key, None)
             call.withdrawn_intent, call.intent, call.tries_in_doubt = call.intent, None, 0
+            if isinstance(fact, facts.CallVerified):
+                task.recovery_path.append("verified:not_done")
 
 
 def _call_succeeded(
@@ -225,14 +257,18 @@ def _call_succeeded(
     run.finished_calls[call.id] = task.finished[fact.signature] = call
     task.successes[fact.signature] += 1
     task.made_do |= fact.fallback is not None
-    task.unmet = {s: tool for s, tool in task.unmet.items() if s != fact.signature and tool != fact.tool}
+    _make_good(task, fact.tool, fact.signature)
+
+
+def _make_good(task: TaskState, tool: str, signature: str) -> None:
+    task.unmet = {key: call for key, call in task.unmet.items() if not call.is_made_good_by(tool, signature)}
 
 
 def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> None:
     call = run.calls[fact.call]
     talk = task.conversations[call.scope]
     call.answer = _answer(task, call, fact)
-    is_error = fact.verdict not in (Verdict.RESULT, Verdict.DELEGATED, Verdict.REUSED)
+    is_error = fact.verdict not in _SUCCESSES
     talk.messages.append(
         Message(
             "tool", call.answer, tool_call_id=call.request.id if call.request else None, is_error=is_error
@@ -242,16 +278,16 @@ def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> 
         task.finished[fact.signature] = call
     if fact.failure:
         _failed(run, fact.task, fact.failure)
-    if is_error:
+    if is_error or fact.verdict in (Verdict.REPEATED, Verdict.DUPLICATE):
         task.recovery_path.append(f"{fact.verdict}:{fact.tool}")
-    match fact.verdict:
-        case Verdict.DELEGATED:
-            talk.delegated[fact.tool] += 1
-        case Verdict.FAILED:
-            call.signature = fact.signature
-            task.unmet[fact.signature] = fact.tool if fact.idempotent else None
-        case Verdict.DECLINED:
-            task.made_do = True
+    if fact.made_good_by:
+        failure = fact.failure or call.last_failure
+        kind = failure.kind if failure else None
+        task.unmet[call.id] = UnmetCall(fact.tool, fact.signature, fact.made_good_by, kind)
+    elif not is_error and not call.result:  # a result has been counted when it came
+        _make_good(task, fact.tool, fact.signature)
+    talk.delegated[fact.tool] += fact.verdict is Verdict.DELEGATED
+    task.made_do |= fact.verdict in (Verdict.DECLINED, Verdict.REPEATED)
 
 
 def _answer(task: TaskState, call: Call, fact: facts.CallAnswered) -> str:
@@ -267,6 +303,8 @@ def _answer(task: TaskState, call: Call, fact: facts.CallAnswered) -> str:
 def _review_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
     match fact:
         case facts.ReviewRequested():
+            if (earlier := task.gates.get(fact.gate)) and earlier.is_open:  # its call has changed
+                earlier.withdrawn = True
             run.gates[fact.id] = task.gates[fact.gate] = Gate(fact)
         case facts.ReviewDecided():
             run.gates[fact.id].decision, run.has_news = fact, True

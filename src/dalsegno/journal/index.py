@@ -27,7 +27,8 @@ def heading_after(run: RunState, new: Sequence[facts.Fact], now: float) -> Headi
     of_tasks = [fact for fact in new if isinstance(fact, facts.TaskFact)]
     if run.owner and len(of_tasks) == len(new) and not any(isinstance(fact, _BY_PEOPLE) for fact in new):
         return None
-    after = deepcopy(run) if of_tasks else _shallow_copy(run)
+    changes_tasks = of_tasks or any(isinstance(fact, facts.RunResumed) and fact.kept for fact in new)
+    after = deepcopy(run) if changes_tasks else _shallow_copy(run)
     for fact in new:
         apply(after, fact, now)
     return heading_of(after, is_owned=after.owner is not None, now=now)
@@ -70,7 +71,7 @@ def heading_of(run: RunState, *, is_owned: bool, now: float) -> Heading:
 
 def need_of(run: EnsembleOutput) -> Need | None:
     needs = {
-        Need.SETTLING: run.unsettled_calls,
+        Need.SETTLING: run.unsettled_calls and run.needs_human_review,  # or its `verify` will settle it
         Need.REVIEW: run.pending_reviews,
         Need.ATTENTION: run.needs_human_review,
         Need.RESUME: run.status is Status.INTERRUPTED,

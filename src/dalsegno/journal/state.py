@@ -18,7 +18,8 @@ from dalsegno.journal.facts import (
     TaskStarted,
 )
 from dalsegno.models import Message, ToolCall
-from dalsegno.outputs import Action, Status, Usage
+from dalsegno.outputs import Action, ExitReason, Status, Usage
+from dalsegno.recovery.tool_failures import Remedy
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
@@ -37,7 +38,7 @@ def clipped(messages: list[Message], limit: int) -> list[Message]:
 @dataclass(frozen=True)
 class Result:
     value: Any
-    by_hand: bool = False  # a person settled the call, and gave this value or none
+    by_hand: bool = False  # a person settled the call with this value or none, or `verify` did with none
 
     @property
     def raw(self) -> str:
@@ -54,11 +55,15 @@ class Call:
     request: ToolCall | None = None  # None unless a model asked for it
     tool: str = ""
     fallback: str | None = None
-    signature: str = ""  # known once it has a result, or the model was told that it failed
+    signature: str = ""  # known once it has a result
     attempts: int = 0
     last_failure: Failure | None = None
     intent: CallStarted | None = None  # stays for as long as the side effect may have happened
     intent_at: float = 0
+    intent_owner: str | None = None  # who made the latest attempt
+    used_key: bool = False  # an attempt of an idempotent tool has shown that it has a side effect
+    is_read_only: bool = False  # it took the `Context`, and finished without reading its idempotency key
+    recent_attempts: Counter[str] = field(default_factory=Counter)  # by tool, since its task last failed
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
@@ -66,8 +71,12 @@ class Call:
 
     @property
     def is_unsettled(self) -> bool:
-        """Whether it may have had its effect, and can't be made again until a person says."""
+        """Whether it may have had its effect, and can't be made again until it is settled."""
         return self.intent is not None and self.result is None and not self.intent.repeatable
+
+    @property
+    def took_effect(self) -> bool:
+        return self.intent is not None and self.result is not None
 
 
 @dataclass
@@ -131,6 +140,21 @@ class Setback:
     call: Call | None = None
 
 
+@dataclass(frozen=True)
+class UnmetCall:
+    """A call whose failure the model was told of. It degrades its task until it is made good."""
+
+    tool: str
+    signature: str
+    remedy: Remedy
+    kind: Kind | None
+
+    def is_made_good_by(self, tool: str, signature: str) -> bool:
+        if self.remedy == "same_call":
+            return signature == self.signature
+        return self.remedy == "any_tool" or tool == self.tool
+
+
 class Phase(Enum):
     UNSTARTED = auto()
     STARTED = auto()
@@ -146,6 +170,8 @@ class TaskState:
     phase: Phase = Phase.UNSTARTED
     started: TaskStarted | None = None
     why_missing: str = ""
+    stops_dependants: bool = False  # a reviewer rejected it
+    is_kept: bool = False  # it stands by the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
     conversations: defaultdict[str, Conversation] = field(default_factory=lambda: defaultdict(Conversation))
@@ -159,7 +185,9 @@ class TaskState:
     successes: Counter[str] = field(default_factory=Counter)
     finished: dict[str, Call] = field(default_factory=dict)
     reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
-    unmet: dict[str, str | None] = field(default_factory=dict)  # failures told; an idempotent tool's name
+
+    unmet: dict[str, UnmetCall] = field(default_factory=dict)  # by the call's id
+    key_first_used: dict[str, float] = field(default_factory=dict)  # when, by idempotency key
 
     usage: Usage = field(default_factory=Usage)
     recovery_path: list[str] = field(default_factory=list)
@@ -175,9 +203,12 @@ class TaskState:
         return self.made_do or bool(self.unmet)
 
     @property
-    def effects(self) -> list[Call]:
-        """The calls that had, or may have had, a side effect."""
-        return [call for call in self.calls if call.intent]
+    def needs_a_person(self) -> bool:
+        """Whether it went on past an expired review, a bad key or a spent quota."""
+        kinds = {call.kind for call in self.unmet.values()}
+        if self.last_failure and (self.phase is Phase.MISSING or (self.draft and self.fallback_call)):
+            kinds.add(self.last_failure.kind)
+        return self.unreviewed or not kinds.isdisjoint((Kind.AUTH, Kind.QUOTA))
 
 
 @dataclass
@@ -195,6 +226,9 @@ class RunState:
     has_news: bool = False  # it was submitted, answered or asked to go on since its last claim
     crashes: int = 0  # owners in a row that died without getting anything done
 
+    displaced_owners: frozenset[str] = frozenset()  # those that were replaced while they may have been alive
+
+    definition: dict[str, Any] | None = None  # as of its latest start or resume
     order: tuple[str, ...] = ()
     tasks: defaultdict[str, TaskState] = field(default_factory=lambda: defaultdict(TaskState))
     calls: dict[str, Call] = field(default_factory=dict)
@@ -212,6 +246,10 @@ class RunState:
     @property
     def degraded(self) -> bool:
         return any(task.degraded for task in self.tasks.values())
+
+    @property
+    def is_complete(self) -> bool:
+        return self.ending is not None and self.ending.exit_reason is ExitReason.COMPLETED
 
     def is_due(self, now: float) -> bool:
         """Whether a worker should take the run, provided that no live process has it."""

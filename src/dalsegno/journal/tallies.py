@@ -35,7 +35,7 @@ def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]
     for setback in run.setbacks:
         task = run.tasks[setback.task]
         has_failed = not task.draft and bool(task.last_failure or output.exit_reason)
-        is_unmet = setback.call and not setback.call.result and setback.call.signature in task.unmet
+        is_unmet = setback.call and setback.call.id in task.unmet
         recovered = not (has_failed or is_unmet or setback.task in unsettled)
         yield "failure", setback.kind, setback.origin, setback.source[:_LONGEST_SOURCE], recovered
 

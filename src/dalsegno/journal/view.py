@@ -3,11 +3,15 @@
 import json
 from copy import deepcopy
 from dataclasses import fields
+from typing import Any
 
+from dalsegno.failures import redact_data
 from dalsegno.journal.codec import moment
 from dalsegno.journal.endings import foregone
+from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
+    Effect,
     EnsembleOutput,
     ExitReason,
     ReviewRequest,
@@ -19,8 +23,10 @@ from dalsegno.outputs import (
 
 
 def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
+    """All but the run's `effects`, which the index has no use for."""
     ending = run.ending or (None if is_owned else foregone(run, now))
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
+    is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
     if ending:
         status, cause, step = Status.FINISHED, ending.cause, ending.next_step
@@ -30,7 +36,7 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
         status, cause, step = Status.RUNNING, None, None
     else:
         status = Status.WAITING if run.status is Status.WAITING else Status.INTERRUPTED
-        cause, step = _why_idle(run, status, reviews, unsettled)
+        cause, step = _why_idle(run, status, reviews, unsettled, is_for_a_person)
 
     drafted = [name for name in run.order if run.tasks[name].draft]
     completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
@@ -42,8 +48,9 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
         status=status,
         exit_reason=ending.exit_reason if ending else None,
         degraded=run.degraded,
-        needs_human_review=ending.needs_human_review if ending else bool(unsettled),
+        needs_human_review=ending.needs_human_review if ending else is_for_a_person,
         rolled_back=run.rolled_back,
+        stale=any(task.is_kept for task in run.tasks.values()),
         raw=final.raw if final else None,
         parsed=final.parsed if final else None,
         completed_outputs=completed,
@@ -62,14 +69,20 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
 
 
 def _why_idle(
-    run: RunState, status: Status, reviews: list[ReviewRequest], unsettled: list[UnsettledCall]
+    run: RunState,
+    status: Status,
+    reviews: list[ReviewRequest],
+    unsettled: list[UnsettledCall],
+    is_for_a_person: bool,
 ) -> tuple[str, str]:
     if run.rolled_back:
         return "Its rollback was interrupted.", "Roll back again to finish."
     if unsettled:
         return (
             f"Its process ended inside {unsettled[0].tool_name!r}, which may or may not have taken effect.",
-            "Find out which, settle the call as done or to be retried, then resume the run.",
+            "Find out which, settle the call as done or to be retried, then resume the run."
+            if is_for_a_person
+            else "Resume the run, or let a worker take it: the tool's verify function will find out.",
         )
     if reviews:
         tasks = ", ".join(repr(review.task_name) for review in reviews)
@@ -132,8 +145,27 @@ def review_request(run: RunState, gate: Gate) -> ReviewRequest:
 def unsettled_call(call: Call) -> UnsettledCall:
     intent = call.intent
     assert intent
-    arguments = deepcopy(intent.arguments)
-    if arguments is None:
-        arguments = json.loads(call.request.arguments.strip() or "{}") if call.request else {}
-    tool = intent.fallback or intent.tool
+    tool, arguments = intent.fallback or intent.tool, redact_data(arguments_of(call))
     return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at))
+
+
+def effects(run: RunState) -> list[Effect]:
+    """A handler that was called again with the same key has had one effect."""
+    found = {}
+    for call in run.finished_calls.values():
+        if call.intent and call.result:
+            arguments, result = redact_data([arguments_of(call), call.result.value])
+            undo = run.calls.get(undo_id(call.id))
+            effect = Effect(
+                call.task, call.fallback or call.tool, arguments, result, bool(undo and undo.result)
+            )
+            found[call.intent.key if call.intent.repeatable else call.id] = effect
+    return list(found.values())
+
+
+def arguments_of(call: Call) -> dict[str, Any]:
+    """The exact arguments of a call that has an intent."""
+    assert call.intent
+    if call.intent.arguments is not None:
+        return deepcopy(call.intent.arguments)
+    return json.loads(call.request.arguments.strip() or "{}") if call.request else {}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
 from dalsegno.recovery.health import Health
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.threads import Overdue
+from dalsegno.runtime.threads import Aborted, Overdue
 
 if TYPE_CHECKING:
     from dalsegno.recovery.policy import Recovery
@@ -49,17 +49,24 @@ class Diagnosis:
     failure: Failure
     may_retry: bool = True
     may_fall_back: bool = True
+    is_refusal: bool = False
 
 
-def diagnose_tool(error: Exception, failure: Failure, *, idempotent: bool) -> Diagnosis:
-    """A tool with a side effect goes on only after a refusal, and is retried only on its own word."""
-    if not idempotent and not is_refusal(error, failure):
+def diagnose_tool(
+    error: Exception, failure: Failure, *, idempotent: bool, refusals: Sequence[type[BaseException]] = ()
+) -> Diagnosis:
+    """After a tool with a side effect has failed, the ladder goes on only if the tool refused the call."""
+    refused = not isinstance(error, Overdue | Aborted) and is_refusal(error, failure, refusals)
+    if not idempotent and not refused:
         message = f"[{failure.kind}] {failure.message}"
         return Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
+    if refused and failure.kind is Kind.UNEXPECTED:  # a type that is declared is no bug
+        failure = failure.replace(kind=Kind.BAD_REQUEST)
     return Diagnosis(
         failure,
-        may_retry=failure.category is Category.TRANSIENT and (idempotent or isinstance(error, Failure)),
+        may_retry=failure.category is Category.TRANSIENT,
         may_fall_back=failure.category is not Category.INVALID_INPUT,
+        is_refusal=refused,
     )
 
 

@@ -17,16 +17,25 @@ from typing import Any, Self, TypeVar
 from dalsegno.runtime.daemons import start_daemon
 
 T = TypeVar("T")
-Late = Callable[[Any], None] | None
+OnAbandon = Callable[[Future[Any]], None] | None
 _AnyFuture = Future[T] | asyncio.Future[T]
+
+AT_ONCE = "do not wait for side effects"  # as the message of a run's cancellation
+STILL_RUNNING = "The function could not be stopped, and may still be running."
+
+_THREAD_STARTERS = frozenset({"to_thread", "run_in_executor", "wrap_future", "run_sync_in_worker_thread"})
 
 
 class Overdue(TimeoutError):
     """A call ran into the timeout that we set for it."""
 
 
-def _overdue(timeout: float | None) -> Overdue:
-    return Overdue(f"No answer within {timeout:g} s.")
+class Aborted(Exception):
+    """A user's function ended in a way that would otherwise end the program, or pass for a cancel."""
+
+
+def _overdue(timeout: float | None, remark: str = "") -> Overdue:
+    return Overdue(f"No answer within {timeout:g} s. {remark}".rstrip())
 
 
 def spawn(function: Callable[[], T]) -> Future[T]:
@@ -51,6 +60,13 @@ def wait_for(future: Future[Any]) -> None:
 
 async def result_of(future: Future[T], timeout: float | None = None) -> T:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
+    await _until_done(future, timeout)
+    if not future.done():
+        raise _overdue(timeout)
+    return future.result()
+
+
+async def _until_done(future: Future[Any], timeout: float | None) -> None:
     loop, home = asyncio.get_running_loop(), threading.get_ident()
     woken = loop.create_future()
 
@@ -72,9 +88,6 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
     finally:
         if alarm:
             alarm.cancel()
-    if not future.done():
-        raise _overdue(timeout)
-    return future.result()
 
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:
@@ -88,65 +101,87 @@ async def detached(function: Callable[[], Awaitable[T]]) -> T:
     return await answer
 
 
-async def call_within(function: Callable[[], Any], timeout: float | None, *, on_late: Late = None) -> Any:
+async def insulated(function: Callable[[], Awaitable[T]]) -> T:
+    """Await `function()` in a task of its own, which is cancelled once and then given time to wind up.
+
+    A second cancel, which some frameworks send at every turn of the loop, ends only the caller's wait. It
+    reaches the task if its message is `AT_ONCE`.
+    """
+    outcome: Future[T] = _pending()
+    task = _start(function, outcome)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError as first:
+        task.cancel(*first.args)
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as second:
+            if second.args == (AT_ONCE,):
+                task.cancel(AT_ONCE)
+                await asyncio.wait([task])
+        raise
+    return outcome.result()
+
+
+async def call_within(
+    function: Callable[[], Any], timeout: float | None, *, on_abandon: OnAbandon = None
+) -> Any:
     """Call a sync or async function, and come back in time whatever it does.
 
-    An async function is cancelled when we stop waiting. A sync one can't be, so if it returns
-    after all, its value goes to `on_late`, in a thread.
+    An async function is cancelled when we stop waiting, and a sync one is left running. Either way
+    `on_abandon` gets a future, which is done when the function has really ended.
 
     Raises:
         Overdue: After `timeout` seconds.
+        Aborted: The function called `sys.exit`, or let out the cancellation of some task of its own.
     """
-    call = _as_a_task if inspect.iscoroutinefunction(function) else _in_a_thread
-    value = await call(function, timeout, on_late)
+    outcome: Future[Any]
+    if inspect.iscoroutinefunction(function):
+        task = _start(function, outcome := _pending())
+    else:
+        task, outcome = None, spawn(function)
+    try:
+        await _until_done(outcome, timeout)
+    except asyncio.CancelledError:
+        _abandon(outcome, task, on_abandon)
+        raise
+    if not outcome.done():
+        may_go_on = _abandon(outcome, task, on_abandon)
+        raise _overdue(timeout, STILL_RUNNING if may_go_on else "")
+    try:
+        value = outcome.result()
+    except SystemExit as error:
+        raise Aborted(f"It called sys.exit({error.code!r}).") from error
+    except asyncio.CancelledError as error:
+        raise Aborted("Something that it awaited was cancelled.") from error
     if inspect.isawaitable(value):  # a lambda around an async function
-        return await call_within(partial(_awaited, value), timeout, on_late=on_late)
+        return await call_within(partial(_awaited, value), timeout, on_abandon=on_abandon)
     return value
 
 
-async def _in_a_thread(function: Callable[[], T], timeout: float | None, on_late: Late) -> T:
-    future = spawn(function)
-    try:
-        return await result_of(future, timeout)
-    except (Overdue, asyncio.CancelledError):
-        future.add_done_callback(partial(_pass_on, on_late))
-        raise
-
-
-async def _as_a_task(function: Callable[[], Awaitable[T]], timeout: float | None, on_late: Late) -> T:
-    loop = asyncio.get_running_loop()
-    answer: asyncio.Future[T] = loop.create_future()
-    task = _start(function, answer, on_late)
-    # One turn late: after a stall of the loop, the task may be awake already and about to answer.
-    alarm = None if timeout is None else loop.call_later(timeout, loop.call_soon, _give_up, answer, timeout)
-    try:
-        return await answer
-    except (Overdue, asyncio.CancelledError):
+def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
+    """Stop the call as far as Python can, and return whether its work may go on."""
+    is_out_of_sight = task is not None and _awaits_a_thread(task)
+    if task:  # one that is cancelled before its first step sets no outcome
         task.cancel()
-        _pass_on(on_late, answer)  # the value may have come just ahead of the cancel
-        raise
-    finally:
-        if alarm:
-            alarm.cancel()
+        task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
+    if on_abandon:
+        on_abandon(_pending() if is_out_of_sight else outcome)
+    return task is None or is_out_of_sight
 
 
-def _give_up(answer: asyncio.Future[Any], timeout: float) -> None:
-    if not answer.done():
-        answer.set_exception(_overdue(timeout))
+def _awaits_a_thread(task: asyncio.Task[None]) -> bool:
+    """Whether the task's work may go on in a thread after the task is cancelled, as under `to_thread`."""
+    awaited: object = task.get_coro()
+    while inspect.iscoroutine(awaited):
+        if not _THREAD_STARTERS.isdisjoint(awaited.cr_code.co_names):
+            return True
+        awaited = awaited.cr_await
+    return False
 
 
 async def _awaited(value: Awaitable[T]) -> T:
     return await value
-
-
-def _pass_on(on_late: Late, future: _AnyFuture[Any]) -> None:
-    if not future.cancelled() and future.exception() is None:
-        _hand_over(on_late, future.result())
-
-
-def _hand_over(on_late: Late, value: object) -> None:
-    if on_late and not inspect.isawaitable(value):
-        spawn(partial(on_late, value))
 
 
 def _pending() -> Future[Any]:
@@ -155,9 +190,7 @@ def _pending() -> Future[Any]:
     return future
 
 
-def _start(
-    function: Callable[[], Awaitable[T]], answer: _AnyFuture[T], on_late: Late = None
-) -> asyncio.Task[None]:
+def _start(function: Callable[[], Awaitable[T]], answer: _AnyFuture[T]) -> asyncio.Task[None]:
     """Run as a task whose every ending, `SystemExit` too, goes to `answer` and spares the loop."""
 
     async def work() -> None:
@@ -167,9 +200,7 @@ def _start(
             if not answer.done():
                 answer.set_exception(error)
         else:
-            if answer.done():
-                _hand_over(on_late, value)
-            else:
+            if not answer.done():
                 answer.set_result(value)
 
     return asyncio.create_task(work())
@@ -208,7 +239,7 @@ class _Portal:
         try:
             wait_for(future)
         except BaseException:
-            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel(AT_ONCE))
             wait([future], timeout=10)
             raise
         return future.result()

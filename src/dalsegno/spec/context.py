@@ -27,3 +27,14 @@ class Context:
     task_name: str = ""
     idempotency_key: str = ""
     attempt: int = 1
+
+
+class WatchedContext(Context):
+    """Notes whether its idempotency key was read, which shows that an idempotent tool has a side effect."""
+
+    key_was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("idempotency_key", "__dict__", "__reduce_ex__"):  # a copy or a pickle takes the key along
+            object.__setattr__(self, "key_was_read", True)
+        return object.__getattribute__(self, name)

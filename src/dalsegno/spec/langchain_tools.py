@@ -58,9 +58,9 @@ def unhandled(tool: BaseTool) -> BaseTool:
 
 @contextmanager
 def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
-    """A `ToolException` is how a LangChain tool declines a call, as a plain `ValueError` is here.
+    """A `ToolException` is how a LangChain tool declines a call, and its handler words the refusal.
 
-    LangChain's own plain `ValueError` is no refusal: it rejects what the tool returned.
+    LangChain's own plain `ValueError` is never one: it rejects what the tool returned.
     """
     from langchain_core.tools import ToolException
 
@@ -69,7 +69,7 @@ def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
     except ToolException as error:
         handler = tool.handle_tool_error if tool else None
         said = handler(error) if callable(handler) else handler if isinstance(handler, str) else None
-        raise ValueError(str(said or error)) from error
+        raise Failure(Kind.BAD_REQUEST, str(said or error)) from error
     except ValueError as error:
         places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
         if places[-1] not in ("BaseTool.run", "BaseTool.arun") and _NORMALISER not in places:
@@ -112,7 +112,7 @@ class LangChainFunction(ForeignFunction):
         if not isinstance(message, ToolMessage):
             raise TypeError(f"{self.name} returned a {type(message).__name__}, which only a graph can use.")
         if message.status == "error":
-            raise ValueError(str(message.text))
+            raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
         return str(message.text) or message.content
 
 

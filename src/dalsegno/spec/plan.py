@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from dalsegno.errors import PromptTemplateError
@@ -13,12 +14,15 @@ from dalsegno.models import Model
 from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import json_data
+from dalsegno.spec.definition import Definition, definition_of_plan
 from dalsegno.spec.review import Review
 from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.task import Task
 from dalsegno.spec.templates import variables
 from dalsegno.spec.tools import AnyTool
+
+UNNAMED = "pipeline"  # the name of an ensemble that was given none
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,10 @@ class Plan:
     @property
     def models(self) -> list[Model]:
         return list({id(model): model for player in self.players for model in player.agent.models}.values())
+
+    @cached_property
+    def definition(self) -> Definition:
+        return definition_of_plan(self)
 
     @property
     def inputs(self) -> list[str]:

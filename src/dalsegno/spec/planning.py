@@ -132,6 +132,10 @@ class Planner:
                 self._problems.add(f"{who}: its fallback has a review. Put the review on the tool itself.")
             if each.undo and not as_tool(each.undo).signature.accepts(["result"]):
                 self._problems.add(f"{who}: its undo takes too much. Let it take the result and a Context.")
+            if each.verifier and not each.verifier.signature.accepts(tool.signature.names):
+                self._problems.add(
+                    f"{who}: its verify takes other parameters. Let it take the same ones, and a Context."
+                )
         return tool
 
     def _task_fallback(self, function: Callable[..., Any], who: str) -> AnyTool:

@@ -21,6 +21,7 @@ class Review:
         timeout: Wall-clock time, which runs also while no process does.
         on_timeout: End the run as `TIMEOUT` ("exit") or as an error ("fail"), or, after a task,
             "continue" with the run marked as needing review.
+        on_reject: After a rejected task, the tasks that depend on it "stop", or "continue" and are told why.
     """
 
     prompt: str | None = None
@@ -29,6 +30,7 @@ class Review:
     only_if: Callable[[ReviewRequest], object] | None = None
     timeout: Duration | None = None
     on_timeout: OnTimeout = "exit"
+    on_reject: Literal["stop", "continue"] = "stop"
 
     def __post_init__(self) -> None:
         with Problems("Review") as problems:
@@ -38,6 +40,8 @@ class Review:
             problems.duration("timeout", self.timeout, optional=True)
             known = self.on_timeout in ("exit", "fail", "continue")
             problems.expect(known, "on_timeout", self.on_timeout, '"exit", "fail" or "continue"')
+            known = self.on_reject in ("stop", "continue")
+            problems.expect(known, "on_reject", self.on_reject, '"stop" or "continue"')
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Decision:
 
     @classmethod
     def reject(cls, reason: str = "") -> Self:
-        """Decline the call or the task. The run goes on, degraded, and later tasks see why."""
+        """Decline the task, which stops those that depend on it, or the call, whose model is told why."""
         return cls(Action.REJECT, reason)
 
     @classmethod

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.facts import CallStarted
 from dalsegno.models import ToolSchema
 from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
@@ -23,6 +24,9 @@ from dalsegno.spec.signatures import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Refusals = Sequence[type[BaseException]]
+
+DEFAULT_VERIFY_AFTER = 30.0
 
 
 class Invocable(Protocol):
@@ -40,6 +44,11 @@ class Tool(Generic[P, R]):
     name: str = ""
     description: str = ""
     idempotent: bool = False
+    idempotent_for: Duration | None = None
+    refusals: Refusals | bool = ()
+    verify: Callable[..., Any] | None = None
+    verify_after: Duration = DEFAULT_VERIFY_AFTER
+    allow_repeats: bool = False
     timeout: Duration = DEFAULT_TIMEOUT
     fallback: Callable[..., Any] | None = None
     undo: Callable[..., Any] | None = None
@@ -62,14 +71,26 @@ class Tool(Generic[P, R]):
         object.__setattr__(self, "name", self.name or getattr(named, "__name__", type(named).__name__))
         object.__setattr__(self, "description", self.description or inspect.getdoc(named) or "")
         with Problems(f"Tool {self.name!r}") as problems:
-            problems.function("the tool", self.function)
-            problems.instance("idempotent", self.idempotent, bool, "True or False", optional=False)
-            problems.duration("timeout", self.timeout)
-            problems.function("fallback", self.fallback, optional=True)
-            problems.function("undo", self.undo, optional=True)
-            problems.instance("review", self.review, Review)
-            problems.instance("recovery", self.recovery, Recovery)
+            self._check_options(problems)
+        object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
         object.__setattr__(self, "scope", types_around(definition_of(self.function)) | self.scope)
+
+    def _check_options(self, problems: Problems) -> None:
+        problems.function("the tool", self.function)
+        for name in ("idempotent", "allow_repeats"):
+            problems.instance(name, getattr(self, name), bool, "True or False", optional=False)
+        for name in ("fallback", "undo", "verify"):
+            problems.function(name, getattr(self, name), optional=True)
+        problems.duration("timeout", self.timeout)
+        problems.duration("idempotent_for", self.idempotent_for, optional=True)
+        problems.duration("verify_after", self.verify_after, zero=True)
+        problems.instance("review", self.review, Review)
+        problems.instance("recovery", self.recovery, Recovery)
+        if self.refusals is True and not self.refusal_types:
+            problems.add("refusals=True is for an MCP tool. List exception types, as in refusals=[Declined].")
+        for each in () if isinstance(self.refusals, bool) else problems.items("refusals", self.refusals):
+            is_type = isinstance(each, type) and issubclass(each, Exception)
+            problems.expect(is_type, "one of refusals", each, "an exception type")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -92,7 +113,44 @@ class Tool(Generic[P, R]):
         """This tool, then its fallbacks. A plain function stands in on this tool's terms."""
         if self.fallback is None:
             return (self,)
-        return (self, *as_tool(self.fallback, idempotent=self.idempotent, timeout=self.timeout).chain)
+        stand_in = as_tool(
+            self.fallback,
+            idempotent=self.idempotent,
+            idempotent_for=self.idempotent_for,
+            refusals=self.refusal_types,
+            timeout=self.timeout,
+        )
+        return (self, *stand_in.chain)
+
+    @cached_property
+    def verifier(self) -> AnyTool | None:
+        return None if self.verify is None else as_tool(self.verify, idempotent=True)
+
+    def attempted_in(self, intent: CallStarted | None) -> AnyTool | None:
+        """Which of this tool and its fallbacks recorded the intent, if any still has that name."""
+        if intent is None or intent.tool != self.name:
+            return None
+        return (
+            next((each for each in self.chain[1:] if each.name == intent.fallback), None)
+            if intent.fallback
+            else self
+        )
+
+    @property
+    def refusal_types(self) -> Refusals:
+        if not isinstance(self.refusals, bool):
+            return self.refusals
+        is_trusted = self.refusals and isinstance(self.function, ForeignFunction)
+        return getattr(self.function, "reported_errors", ()) if is_trusted else ()
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether its options say that it changes something. Reading the idempotency key says so too."""
+        return not self.idempotent or self.undo is not None or self.idempotent_for is not None
+
+    @property
+    def needs_intent(self) -> bool:
+        return self.has_effect or self.signature.takes_context
 
     @property
     def asks_human(self) -> bool:
@@ -106,6 +164,11 @@ class _Options(TypedDict, total=False):
     name: str
     description: str
     idempotent: bool
+    idempotent_for: Duration | None
+    refusals: Refusals | bool
+    verify: Callable[..., Any] | None
+    verify_after: Duration
+    allow_repeats: bool
     timeout: Duration
     fallback: Callable[..., Any] | None
     undo: Callable[..., Any] | None
@@ -125,6 +188,14 @@ def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
     Args:
         idempotent: Repeating the call is harmless: it only reads, or it passes on `ctx.idempotency_key`.
             Any other tool is never run again after a failure that leaves its outcome unknown.
+        idempotent_for: The tool is idempotent for as long as its provider keeps a key. Past that, a call
+            with no result has an unknown outcome.
+        refusals: Exception types that the function raises only when it has done nothing.
+        verify: Settles an unknown outcome. It takes the tool's arguments and the `Context`, only reads, and
+            returns `Done(result)` or `NotDone()`.
+        verify_after: How long an effect may take to show; 30 seconds by default. Until that long after the
+            attempt has ended, `NotDone` does not count.
+        allow_repeats: A model may have the same side effect several times in one task.
         timeout: For each attempt; 300 seconds by default. A sync function that overruns is left running.
         fallback: A function to try next, with the same arguments.
         undo: Called by a rollback, with this tool's result.

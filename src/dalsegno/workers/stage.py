@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from dalsegno.engine.audience import Audience
-from dalsegno.engine.changes import Redo, check_pipeline
-from dalsegno.engine.signals import GENTLY
+from dalsegno.engine.changes import Redo, check_pipeline, check_same_job
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import (
     PromptTemplateError,
@@ -28,12 +27,13 @@ from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.threads import in_thread
+from dalsegno.runtime.threads import AT_ONCE, in_thread
 from dalsegno.workers.seats import Seats
 
 # Counted in processes that died with the run, one after another, before it got anything done.
 ALONE_AFTER = 2
 GIVE_UP_AFTER = 4
+GIVE_UP_UNSETTLED_AFTER = 12  # a wait for `verify_after` gets nothing done, and may outlast several workers
 
 BUSY_PAUSE = 3.0  # seconds between looks at a run that another process has
 MAX_PAUSE = 300.0  # and at most, between tries at one that this worker can't take
@@ -67,8 +67,8 @@ class _Turn:
             self.on_progress()
 
     def leave(self) -> None:
-        if not self.task.cancelling():  # a second cancel would cut a side effect short
-            self.task.cancel(GENTLY)
+        if not self.task.cancelling():  # after a second cancel, the task would not wait for its run
+            self.task.cancel()
 
 
 class Stage:
@@ -114,7 +114,7 @@ class Stage:
             if spare_effects:
                 turn.leave()
             else:
-                turn.task.cancel()
+                turn.task.cancel(AT_ONCE)
 
     async def _advance(self, run_id: str, turn: _Turn) -> Rest:
         try:
@@ -143,6 +143,7 @@ class Stage:
             return Rest(BUSY_PAUSE)
         if not run.is_due(current_clock().now()):
             return _rest_of(run)
+        check_same_job(run, self._ensemble.plan)
         if ending := _without_running(run):
             return await self._end(journal, ending, take_over=is_owned)
 
@@ -168,7 +169,7 @@ class Stage:
             output = error.output
         except (StoreError, ValidationError):
             raise
-        except BaseException as error:  # such as sys.exit() in a tool, which would only happen again
+        except BaseException as error:  # such as KeyboardInterrupt from a tool, which would only happen again
             if turn.task.cancelling():
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
                 raise
@@ -211,7 +212,7 @@ def _without_running(run: RunState) -> RunFinished | None:
     """The ending of a run that is due, but is not to be run again."""
     if run.cancelled_by:  # its owner died before it could stop, and a claim would undo the cancel
         return endings.cancelled(run, run.cancelled_by)
-    if _deaths(run) >= GIVE_UP_AFTER and not run.unsettled:
+    if _deaths(run) >= (GIVE_UP_UNSETTLED_AFTER if run.unsettled else GIVE_UP_AFTER):
         cause = f"Its worker died {_deaths(run)} times in a row at the same point, so it was given up."
         return _given_up(run, cause, "Find what kills or freezes the worker, such as a lack of memory")
     return None

@@ -144,7 +144,7 @@ class MCPServer:
             try:
                 result = await session.ask(partial(self._send, name, arguments))
             except Failure as failure:
-                fault: Exception = failure.replace()
+                fault: Exception = Failure(failure.kind, failure.message, retry_after=failure.retry_after)
             except CancelledError:  # of the request alone, as its session ended
                 fault = Failure(Kind.CONNECTION_LOST, "The connection to the MCP server was closed.")
             except Exception as error:

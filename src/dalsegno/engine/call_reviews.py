@@ -1,0 +1,70 @@
+"""The review before a tool or a handler, and the arguments that the call is then made with."""
+
+from dalsegno.engine.gates import Question, Ruling, ask
+from dalsegno.engine.job import Job
+from dalsegno.engine.unknown_outcomes import outcome_unknown
+from dalsegno.errors import ToolExecutionError
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal.codec import dumps
+from dalsegno.journal.state import Call
+from dalsegno.journal.view import arguments_of
+from dalsegno.outputs import Action
+from dalsegno.spec.data import digest
+from dalsegno.spec.review import Review
+from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.signatures import Arguments
+from dalsegno.spec.tools import AnyTool
+
+
+async def review_call(
+    job: Job, review: Review | None, call: Call, tool: AnyTool, arguments: Arguments, *, can_revise: bool
+) -> Ruling[Arguments]:
+    """Ask about a call, if its review says so. An edit is a JSON object of arguments."""
+
+    async def read_edit(text: str) -> Arguments:
+        try:
+            return tool.signature.bind(text)
+        except Misfit as misfit:
+            failure = Failure(Kind.BAD_REQUEST, f"The edit is no valid JSON object of arguments: {misfit}")
+            raise ToolExecutionError(failure, failure.message, tool_name=tool.name, tool_input=text) from None
+
+    has_begun = bool(call.result or call.intent)
+    if _gate(call) not in job.state.gates and (has_begun or review is None):
+        return Ruling(Action.APPROVE)
+    question = Question(
+        gate=_gate(call),
+        prompt=f"Call {tool.name}?" if call.request else f"Run task {job.name!r}?",
+        call=call,
+        tool=tool.name,
+        arguments=arguments.data,
+        schema_digest=digest(tool.signature.schema) if tool.signature.names else "",
+        is_binding=not has_begun,
+        can_revise=can_revise,
+        read_edit=read_edit if arguments.data else None,
+    )
+    return await ask(job, review, question)
+
+
+def as_recorded(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Arguments:
+    """The arguments that the call began with, or that a person approved, where a default now gives others."""
+    gate = job.state.gates.get(_gate(call))
+    if call.intent and not call.result:
+        recorded = arguments_of(call)
+    elif gate and gate.decision and gate.decision.action is Action.APPROVE and not call.result:
+        recorded = gate.request.arguments or {}
+    else:
+        return arguments
+    try:
+        return arguments if recorded == arguments.data else tool.signature.bind(dumps(recorded))
+    except Misfit as misfit:
+        problem = f"The tool no longer takes the arguments that the call was recorded with: {misfit}"
+        if call.is_unsettled:
+            raise outcome_unknown(call, problem) from None
+        failure = Failure(Kind.UNEXPECTED, problem)
+        raise ToolExecutionError(
+            failure, problem, "Restore the tool's parameters", tool_name=tool.name, tool_input=recorded
+        ) from None
+
+
+def _gate(call: Call) -> str:
+    return f"before-{call.id}"

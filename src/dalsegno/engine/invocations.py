@@ -1,0 +1,32 @@
+"""A call of a user's function, ready to be made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dalsegno.journal.state import Call
+from dalsegno.spec.tools import AnyTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """A tool, its arguments and their place in the journal.
+
+    Attributes:
+        values: The arguments as the function takes them.
+        shown: The same as JSON data, for people.
+        is_on_record: Whether the journal has these arguments already, in the model's reply.
+    """
+
+    call: Call
+    tool: AnyTool
+    values: Mapping[str, Any]
+    shown: dict[str, Any]
+    signature: str
+    key: str
+    is_on_record: bool = False
+    keeps_result: bool = True
+
+    def stored(self, tool: AnyTool, value: object) -> Any:
+        """What the journal keeps of a result of `tool`, which may be a fallback. Raises `Misfit`."""
+        return tool.signature.returns.dump(value) if self.keeps_result else None

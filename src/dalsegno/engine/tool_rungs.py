@@ -1,0 +1,169 @@
+"""One attempt at a tool: its intent, its result, and what its failure says about a side effect."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+from inspect import isawaitable
+from typing import Any
+
+from dalsegno.engine.attempts import MeasuredRung
+from dalsegno.engine.invocations import Invocation
+from dalsegno.engine.job import Job
+from dalsegno.errors import StoreError
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal.decisions import follow_up
+from dalsegno.journal.facts import CallFinished, CallSettled, CallStarted, Fact, KeyExpired
+from dalsegno.journal.log import Journal
+from dalsegno.journal.state import RunState
+from dalsegno.recovery import Recovery
+from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
+from dalsegno.runtime.clock import current_clock, seconds
+from dalsegno.runtime.daemons import start_daemon
+from dalsegno.runtime.threads import Overdue, call_within, run_sync
+from dalsegno.spec.context import Context, WatchedContext
+from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.tools import AnyTool
+
+
+class AttemptWithheld(BaseException):
+    """The attempt is not made: an earlier one's result has arrived, or its outcome has become unknown."""
+
+
+class ToolRung(MeasuredRung[CallFinished]):
+    """A tool that can have no side effect."""
+
+    def __init__(self, job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
+        self.name = tool.name
+        self._job, self._invocation, self._tool, self._call = job, invocation, tool, invocation.call
+        self._recovery = recovery
+        self._contexts: list[WatchedContext] = []
+        self._about: dict[str, Any] = {
+            "task": job.name,
+            "call": invocation.call.id,
+            "tool": invocation.tool.name,
+            "fallback": None if tool is invocation.tool else tool.name,
+            "signature": invocation.signature,
+        }
+
+    async def prepare(self) -> None:
+        self._job.checkpoint()
+        self._function = self._tool.signature.applied(self._invocation.values, self._context)
+        self.begin()
+
+    async def attempt(self) -> CallFinished:
+        value = await call_within(self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
+        return self._finished(value)
+
+    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
+        tool = self._tool
+        if isinstance(error, Misfit):
+            wanted = tool.signature.returns.name
+            fault = "can't be stored" if wanted == "Any" else f"is not valid as {wanted}"
+            failure = Failure(Kind.MALFORMED_OUTPUT, f"Its result {fault} ({error}).", source=self.name)
+        refusals = () if isinstance(error, Misfit) else tool.refusal_types
+        return diagnose_tool(error, failure, idempotent=tool.idempotent, refusals=refusals)
+
+    def _context(self) -> Context:
+        self._contexts.append(self._job.context(self._invocation.key, self._call.attempts + 1))
+        return self._contexts[-1]
+
+    def _finished(self, value: object) -> CallFinished:
+        result = self._invocation.stored(self._tool, value)
+        return CallFinished(**self._about, result=result, seconds=self.seconds)
+
+    def _on_abandon(self, outcome: Future[Any]) -> None:
+        self._job.abandoned = outcome
+
+
+class EffectRung(ToolRung):
+    """A tool that may have a side effect. Its intent is on disk first, and only a refusal takes it back."""
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        owner = self._job.execution.owner
+        try:
+            await owner.write(self._intend)
+            await owner.journal.refresh()  # a process that stalled in that write may have been replaced
+        except asyncio.CancelledError:  # the write goes through, but we know that the tool never ran
+            await owner.write(self._withdraw)
+            raise
+        owner.check_epoch()
+        if self._call.result or (self._tool.idempotent and self._call.is_unsettled):
+            raise AttemptWithheld
+
+    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
+        diagnosis = super().diagnose(error, failure)
+        self.used_key = self._tool.idempotent and not self._has_only_read()
+        self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
+        if self._tool.verify and self._call.recent_attempts[self.name] >= self._recovery.attempts:
+            return replace(diagnosis, may_retry=False)  # its verified attempts were made on earlier climbs
+        return diagnosis
+
+    def _has_only_read(self) -> bool:
+        has_read_key = self._call.used_key or any(context.key_was_read for context in self._contexts)
+        return not (self._tool.has_effect or has_read_key)
+
+    def _finished(self, value: object) -> CallFinished:
+        finished = super()._finished(value)
+        return replace(finished, read_only=True) if self._has_only_read() else finished
+
+    def _intend(self, _: RunState) -> Sequence[Fact]:
+        if self._call.result:
+            return []
+        self._job.checkpoint()
+        intent = CallStarted(
+            **self._about,
+            key=self._invocation.key,
+            repeatable=self._tool.idempotent,
+            verifiable=self._tool.verify is not None,
+            arguments=None if self._invocation.is_on_record else self._invocation.shown,
+        )
+        if not self._has_key_expired():
+            return [intent]
+        return [*([] if self._call.intent else [intent]), KeyExpired(task=intent.task, call=intent.call)]
+
+    def _has_key_expired(self) -> bool:
+        """An attempt that left no result may belong to an earlier call, which the model is trying again."""
+        task, key, lifetime = self._job.state, self._invocation.key, self._tool.idempotent_for
+        if lifetime is None or key not in task.key_first_used:
+            return False
+        is_in_doubt = any(call.intent and call.intent.key == key and not call.result for call in task.calls)
+        return is_in_doubt and current_clock().now() - task.key_first_used[key] >= seconds(lifetime)
+
+    def _withdraw(self, _: RunState) -> Sequence[Fact]:
+        withdrawal = CallSettled(task=self._job.name, call=self._call.id, done=False, by="dalsegno")
+        is_only_attempt = self._call.tries_in_doubt == 1 and not self._call.last_failure
+        is_ours = self._call.intent_owner == self._job.execution.owner.token
+        return [withdrawal] if is_ours and is_only_attempt and not self._call.result else []
+
+    def _on_abandon(self, outcome: Future[Any]) -> None:
+        super()._on_abandon(outcome)
+        if self._tool.idempotent:  # a late result would change the key of the model's next try
+            return
+        ended: Future[None] = Future()
+        self._job.execution.owner.outlive(self._call.id, ended)
+        record = partial(self._record_late, self._call.attempts, outcome, ended)
+        in_context = partial(copy_context().run, record)
+        outcome.add_done_callback(lambda _: start_daemon(in_context))
+
+    def _record_late(self, attempt: int, outcome: Future[Any], ended: Future[None]) -> None:
+        """Runs in a thread, perhaps long after the run has ended. A result settles the call."""
+
+        def settle(run: RunState) -> Sequence[Fact]:
+            call = run.calls[self._call.id]
+            if call.result or call.attempts != attempt:
+                return []
+            finished = replace(self._finished(outcome.result()), late=True)
+            return [finished, *follow_up(run, call, by="a late result")]
+
+        try:
+            with suppress(StoreError, Misfit):  # then the call stays unsettled
+                if outcome.exception() is None and not isawaitable(outcome.result()):
+                    store = self._job.execution.owner.journal.store
+                    run_sync(Journal.load(store, self._job.run.run_id).write(settle))
+        finally:
+            ended.set_result(None)

@@ -1,0 +1,111 @@
+"""A pipeline's definition: all that shapes its results, as JSON data that each run records.
+
+Code, limits, recovery policies and fallback models are no part of it. They decide whether a run gets a
+result, and a fallback's result is labelled anyway.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from dalsegno.failures import redact_output
+from dalsegno.journal.codec import dumps
+from dalsegno.spec.shapes import Shape
+from dalsegno.spec.tools import AnyTool
+
+if TYPE_CHECKING:
+    from dalsegno.spec.plan import Plan, Player, Step
+
+Definition = dict[str, Any]
+
+
+def definition_of_plan(plan: Plan) -> Definition:
+    """Tasks and delegates name their agents by position, since two agents may share a role."""
+    from pydantic_core import to_jsonable_python
+
+    numbers = {player: n for n, player in enumerate(plan.players)}
+    definition = {
+        "tasks": {name: _task(step, numbers) for name, step in plan.steps.items()},
+        "agents": [_agent(player, numbers) for player in plan.players],
+    }
+    as_json = dumps(to_jsonable_python(definition, inf_nan_mode="strings", fallback=_type_name))
+    return json.loads(as_json)  # type: ignore[no-any-return]
+
+
+def _task(step: Step, numbers: dict[Player, int]) -> dict[str, Any]:
+    parts = {
+        "prompt": [step.task.description, step.task.expected_output],
+        "dependencies": sorted(step.after),
+        "output type": step.output and _schema(step.output),
+        "handler": step.handler and [step.handler.name, _parameters(step.handler)],
+        "agent": numbers.get(step.player) if step.player else None,
+    }
+    return {name: part for name, part in parts.items() if part not in (None, [])}
+
+
+def _agent(player: Player, numbers: dict[Player, int]) -> dict[str, Any]:
+    agent = player.agent
+    return {
+        "role": agent.role,
+        "persona": [agent.goal, agent.background],
+        "model": agent.models[0].name,
+        "settings": {
+            name: redact_output(v) for name, v in agent.settings.items() if name not in _CREDENTIALS
+        },
+        "tools": {name: [tool.description, _parameters(tool)] for name, tool in player.tools.items()},
+        "delegates": [numbers[each] for each in player.delegates.values()],
+    }
+
+
+_CREDENTIALS = ("extra_headers", "extra_query", "api_key")
+
+
+def _parameters(tool: AnyTool) -> object:
+    return tool.signature.schema if tool.signature.names else None
+
+
+def _schema(shape: Shape) -> object:
+    with suppress(Exception):  # a handler's type needs no JSON schema
+        return shape.schema
+    return shape.name
+
+
+def _type_name(value: object) -> str:
+    return type(value).__name__
+
+
+def differences(old: Definition, new: Definition) -> dict[str, list[str]]:
+    """By task, what has changed: phrases such as "the persona of agent 'Clerk'"."""
+    found = {}
+    for name in {**old["tasks"], **new["tasks"]} if old != new else ():
+        if name not in old["tasks"] or name not in new["tasks"]:
+            found[name] = [f"task {name!r} ({'new' if name in new['tasks'] else 'removed'})"]
+            continue
+        before, after = dict(_parts(old, name)), dict(_parts(new, name))
+        # A part that only one of them has belongs to an agent that was replaced, which is named too.
+        if changed := [part for part in after if part in before and before[part] != after[part]]:
+            found[name] = changed
+    return found
+
+
+def prompts(definition: Definition) -> list[object]:
+    """What the tasks and their agents are told to do."""
+    parts = (part for name in sorted(definition["tasks"]) for part in _parts(definition, name))
+    return [value for label, value in parts if label.startswith(("the prompt", "the persona"))]
+
+
+def _parts(definition: Definition, name: str) -> Iterator[tuple[str, object]]:
+    task, agents = definition["tasks"][name], definition["agents"]
+    for part in ("prompt", "dependencies", "output type", "handler"):
+        yield f"the {part} of task {name!r}", task.get(part)
+    reached = [task["agent"]] if "agent" in task else []
+    yield f"the agent of task {name!r}", [agents[number]["role"] for number in reached]
+    for number in reached:  # it grows as delegates are found
+        agent = agents[number]
+        for part in ("persona", "model", "settings", "tools"):
+            yield f"the {part} of agent {agent['role']!r}", agent[part]
+        yield f"the delegates of agent {agent['role']!r}", [agents[n]["role"] for n in agent["delegates"]]
+        reached += [n for n in agent["delegates"] if n not in reached]

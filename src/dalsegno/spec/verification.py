@@ -1,0 +1,16 @@
+"""What a tool's `verify` function answers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Done:
+    """The call took effect. `result` is what the tool would have returned."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class NotDone:
+    """The call has not taken effect."""
