@@ -6,6 +6,7 @@ from rich.console import Console
 
 from dalsegno import Ensemble, Failure, Runs
 from dalsegno.cli.tree import run_tree
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.testing import call
 from dalsegno.timeline import chapters, step_of
 
@@ -24,7 +25,7 @@ def test_the_tree_puts_each_delegates_steps_under_the_call_to_it():
     run = solo(delegating("Chief", delegating("Archivist", clerk))).run({})
     screen = Console(width=200)
     with screen.capture() as drawn:
-        screen.print(run_tree(run, Runs().events(run.run_id), verbose=True))
+        screen.print(run_tree(RedactedRun.read(Runs(), run.run_id), verbose=True))
     lines = drawn.get().splitlines()
     said = [
         "work  done",

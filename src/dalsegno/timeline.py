@@ -28,6 +28,8 @@ _TOLD = {
 }
 _VERDICTS = {
     "reused": "not run again; it got the recorded result",
+    "repeated": "asked for again, and not run; it got the recorded result",
+    "duplicate": "sent twice by the provider, and run once",
     "invalid": "an invalid call, sent back",
     "failed": "the model was told that it failed",
     "declined": "declined",
@@ -146,10 +148,15 @@ def _of_a_model(event: Event) -> Step | None:
             failure = data["failure"]
             status = f" (HTTP {failure['status_code']})" if failure["status_code"] else ""
             move = _MOVES.get(data["move"], f"retrying in {length(data['wait'])}")
-            title = f"{failure['source']}: {failure['kind']}{status}"
+            source = (
+                f"The guardrail {failure['source']}" if data["check"] == "guardrail" else failure["source"]
+            )
+            title = f"{source}: {failure['kind']}{status}"
             return Step(event, "bad", title, move, _message(data), details=_traceback(data))
         case "task_failed":
             return Step(event, "bad", _THEN[data["then"]], data["error"], details=_traceback(data))
+        case "task_declined" if data["stops"]:
+            return Step(event, "warn", "The tasks that depend on this one do not run")
         case "task_reset":
             return Step(event, "warn", "Starting over")
     return None
@@ -159,16 +166,31 @@ def _of_a_call(event: Event, request: Request | None) -> Step | None:
     data = event.data
     match event.type:
         case "call_started":
-            return Step(event, "plain", f"Calling {data['fallback'] or data['tool']}", "a side effect")
+            note = "idempotent, and may have a side effect" if data["repeatable"] else "a side effect"
+            return Step(event, "plain", f"Calling {data['fallback'] or data['tool']}", note)
         case "call_finished":
             name = f"{data['fallback']}, in place of {data['tool']}," if data["fallback"] else data["tool"]
             title = f"{name} was undone" if data["call"].startswith("undo") else f"{name} returned"
-            note = length(data["seconds"]) + " · late" * data["late"]
-            details = {"arguments": request.arguments, "result": data["result"]} if request else {}
-            return Step(event, "warn" if data["fallback"] else "good", title, note, details=details)
+            note = (
+                length(data["seconds"]) + " · late" * data["late"] + " · no side effect" * data["read_only"]
+            )
+            return Step(
+                event, "warn" if data["fallback"] else "good", title, note, details=_exchange(request, data)
+            )
+        case "call_verified":
+            found = "took effect" if data["done"] else "did not take effect"
+            title = f"Verified that {request.name if request else 'the call'} {found}"
+            details = _exchange(request, data) if data["done"] else {}
+            return Step(
+                event, "good" if data["done"] else "warn", title, "by its verify function", details=details
+            )
+        case "key_expired":
+            return Step(event, "bad", "The idempotency key has expired, so the outcome is unknown")
         case "call_answered" if data["verdict"] in _VERDICTS:
             title = f"{data['tool']}: {_VERDICTS[data['verdict']]}"
-            return Step(event, "warn", title, message=_message(data))
+            return Step(
+                event, "plain" if data["verdict"] == "duplicate" else "warn", title, message=_message(data)
+            )
     return None
 
 
@@ -186,6 +208,10 @@ def _of_a_person(event: Event) -> Step | None:
             title = f"Settled as {'done' if data['done'] else 'not done'} by {data['by']}"
             return Step(event, "person", title, f"call {data['call']}")
     return None
+
+
+def _exchange(request: Request | None, data: dict[str, Any]) -> dict[str, Any]:
+    return {"arguments": request.arguments, "result": data["result"]} if request else {}
 
 
 def _message(data: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from dalsegno.failures import (
     Failure,
     classify,
     hiding,
+    hiding_fields,
     redact,
     redact_data,
     redact_output,
@@ -299,6 +300,7 @@ def test_a_failed_command_keeps_all_but_its_secret(command, secret):
         "aws s3api get-object --key reports/q1.csv",
         "date -u +%H:%M",
         "pip install -U pip",
+        "You can set password ages",
         "git push -u origin main",
         "git push -u git@example.test:ann/app.git",
         "rsync -a host:/srv/app .",
@@ -404,6 +406,19 @@ def test_data_keeps_its_structure_and_loses_its_secrets():
         "owners": {"[redacted]": "ann", "[redacted] 2": "bob"},
     }
     assert given == before
+
+
+def test_a_string_of_json_is_redacted_as_data():
+    assert redact_data('{"auth": ["ann", "plum"], "n": 1}') == '{"auth": "[redacted]", "n": 1}'
+    assert redact_data('{"n":1}') == '{"n":1}'
+    assert TAIL not in redact_data("[" * 700 + f'"sk-{TAIL}"' + "]" * 700)
+
+
+def test_a_secret_field_is_hidden_wherever_it_is_repeated():
+    with hiding_fields([{"login": {"user": "annabelle", "password": SECRET}, "key": "colours"}]):
+        assert redact(f"annabelle {SECRET} colours") == "annabelle [redacted] colours"
+    assert redact(SECRET) == SECRET
+    assert redact_data([{"token": SECRET}, f"sent {SECRET}"]) == [{"token": "[redacted]"}, "sent [redacted]"]
 
 
 def test_harmless_fields_stay():

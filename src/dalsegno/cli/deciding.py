@@ -9,6 +9,7 @@ from dalsegno.cli.endings import Commands
 from dalsegno.cli.terminal import print_json, say
 from dalsegno.errors import ReviewClosedError, ValidationError
 from dalsegno.outputs import Action, EnsembleOutput
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 from dalsegno.wording import counted
@@ -35,9 +36,10 @@ def review(
     if len(chosen) != 1:
         raise ValidationError("Give exactly one of --approve, --edit, --revise, --reject and --stop.")
     door = Runs(store)
-    output = door.get(door.find(run))
-    door.decide(_request_id(output, request), chosen[0], by=by)
-    _report(f"Recorded: {chosen[0].action}.", door.get(output.run_id), store, as_json)
+    shown = RedactedRun.read(door, door.find(run))
+    request_id = _request_id(shown.run, request)
+    door.decide(request_id, shown.with_secrets(request_id, chosen[0]), by=by)
+    _report(f"Recorded: {chosen[0].action}.", RedactedRun.read(door, shown.run.run_id), store, as_json)
 
 
 def _request_id(run: EnsembleOutput, chosen: str | None) -> str:
@@ -70,7 +72,9 @@ def settle(
     door = Runs(store)
     run_id = door.find(run)
     door.settle(run_id, done=done, retry=retry, result=result, call_id=call, by=by)
-    _report(f"Settled as {'done' if done else 'to be retried'}.", door.get(run_id), store, as_json)
+    _report(
+        f"Settled as {'done' if done else 'to be retried'}.", RedactedRun.read(door, run_id), store, as_json
+    )
 
 
 def prune(
@@ -88,11 +92,11 @@ def prune(
         say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'run')}.")
 
 
-def _report(what: str, run: EnsembleOutput, store: str | None, as_json: bool) -> None:
+def _report(what: str, shown: RedactedRun, store: str | None, as_json: bool) -> None:
     if as_json:
-        print_json(run.to_dict())
+        print_json(shown.to_dict())
         return
-    commands = Commands(store).next_for(run)
+    commands = Commands(store).next_for(shown.run)
     say(f"{what} If no worker is running, go on with:" if commands else what)
     for command in commands:
         say(f"  {command}")

@@ -9,6 +9,7 @@ from dalsegno.cli.endings import Commands, print_ending
 from dalsegno.cli.terminal import console, preview, print_json, say, standing, styled
 from dalsegno.cli.tree import run_tree
 from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
+from dalsegno.redacted_runs import RedactedRun, redacted
 from dalsegno.runs import Runs
 from dalsegno.wording import NEEDS, counted, spent
 
@@ -39,7 +40,7 @@ def runs(
     if not found:
         say(f"No {'such ' if status or exit_reason or need or labels else ''}runs in {door.store.location}.")
         return
-    _print_table(found[:page])
+    _print_table(redacted(found[:page]))
     if len(found) > page:
         say("There are more. Raise --limit, or filter.")
 
@@ -72,14 +73,14 @@ def show(
 ) -> None:
     """Draw a run as a tree: tasks, attempts, waits, fallbacks, tokens, cost and the ending."""
     door = Runs(store)
-    output = door.get(door.find(run))
+    shown = RedactedRun.read(door, door.find(run))
     if as_json:
-        print_json(output.to_dict())
+        print_json(shown.to_dict())
         return
     screen = console()
-    screen.print(run_tree(output, door.events(output.run_id), verbose=verbose))
-    if not output.is_complete:
-        print_ending(screen, output, Commands(store))
+    screen.print(run_tree(shown, verbose=verbose))
+    if not shown.run.is_complete:
+        print_ending(screen, shown.run, Commands(store))
 
 
 def stats(

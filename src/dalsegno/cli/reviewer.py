@@ -13,7 +13,9 @@ from rich.panel import Panel
 from dalsegno.cli.endings import request_text, time_left
 from dalsegno.cli.progress import Progress
 from dalsegno.cli.terminal import console, styled
+from dalsegno.errors import ValidationError
 from dalsegno.outputs import Action, ReviewRequest
+from dalsegno.redacted_runs import redacted, with_secrets
 from dalsegno.runtime.threads import Overdue, result_of, spawn
 from dalsegno.spec.review import Decision
 
@@ -41,7 +43,7 @@ class TerminalReviewer:
                 self._typing = None
             with self._progress.paused():
                 title = styled(f"Review of task {request.task_name}")
-                body = request_text(request, with_deadline=False)
+                body = request_text(redacted(request), with_deadline=False)
                 self._console.print(Panel(body, title=title, title_align="left", border_style="cyan"))
                 try:
                     decision = await self._decide(request)
@@ -59,7 +61,10 @@ class TerminalReviewer:
             action = choices.get(word)
             text = await self._ask(request, _FOLLOW_UPS[action]) if action in _FOLLOW_UPS else ""
             if action and (text or action not in (Action.EDIT, Action.REVISE)):
-                return Decision(action, text)
+                try:
+                    return with_secrets(request, Decision(action, text))
+                except ValidationError as refusal:
+                    self._console.print(styled(refusal, "red"))
         return None
 
     async def _ask(self, request: ReviewRequest, prompt: str) -> str:

@@ -8,21 +8,22 @@ from rich.tree import Tree
 from dalsegno.cli.lines import STYLES, line
 from dalsegno.cli.terminal import preview, standing, styled
 from dalsegno.journal.codec import as_text
-from dalsegno.outputs import EnsembleOutput, Event
-from dalsegno.timeline import Chapter, Step, chapters
+from dalsegno.outputs import EnsembleOutput
+from dalsegno.redacted_runs import RedactedRun
+from dalsegno.timeline import Chapter, Step
 from dalsegno.wording import spent
 
 _LONGEST_RESULT = 2000
 
 
-def run_tree(run: EnsembleOutput, events: Sequence[Event], *, verbose: bool) -> Tree:
-    started = events[0].at.astimezone()
+def run_tree(shown: RedactedRun, *, verbose: bool) -> Tree:
+    run, started = shown.run, shown.events[0].at.astimezone()
     title = Text.assemble(styled(f"{run.pipeline} {run.run_id}  ", "bold"), standing(run))
     facts = [f"{started:%Y-%m-%d %H:%M:%S}", spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
     if verbose:
-        tree.add(styled(f"inputs: {as_text(events[0].data['inputs'])}", "dim"))
-    for chapter in chapters(run, events):
+        tree.add(styled(f"inputs: {as_text(shown.inputs)}", "dim"))
+    for chapter in shown.chapters:
         branch = tree.add(_heading(run, chapter))
         _draw(branch, chapter.steps, verbose)
         if raw := chapter.output and chapter.output.raw:

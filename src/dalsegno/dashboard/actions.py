@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from dalsegno.errors import RunMismatchError, ValidationError
 from dalsegno.outputs import Action, Event
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 
@@ -12,7 +13,8 @@ def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
     action, text = form.get("action", ""), form.get("text", "")
     match action:
         case "approve" | "edit" | "revise" | "reject" | "stop":
-            runs.decide(f"{run_id}:{form.get('review', '')}", Decision(Action(action), text))
+            request_id, decision = f"{run_id}:{form.get('review', '')}", Decision(Action(action), text)
+            runs.decide(request_id, RedactedRun.read(runs, run_id).with_secrets(request_id, decision))
         case "done" | "retry":
             # A call keeps its id when it is retried, so a form sent twice could settle the next attempt.
             if any(event.type == "call_started" for event in _unseen(runs, run_id, form)):

@@ -17,7 +17,8 @@ from dalsegno.dashboard.story import Story
 from dalsegno.dashboard.templating import render, run_url
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
 from dalsegno.failures import EnsembleError
-from dalsegno.outputs import ExitReason, Need, Status
+from dalsegno.outputs import ExitReason, Need, ReviewRequest, Status
+from dalsegno.redacted_runs import RedactedRun, redacted
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
 
@@ -44,7 +45,7 @@ class Pages:
         return self._page(
             "overview",
             ever=ever,
-            reviews=self._runs.pending(limit=_SHOWN_PER_NEED),
+            reviews=self._pending(_SHOWN_PER_NEED),
             held_up={need: self._stories(need) for need in (Need.SETTLING, Need.ATTENTION, Need.RESUME)},
             window=window,
             windows=_WINDOWS,
@@ -54,7 +55,7 @@ class Pages:
         )
 
     def reviews(self, request: Request) -> Response:
-        found = self._runs.pending(limit=_INBOX + 1)
+        found = self._pending(_INBOX + 1)
         return self._page("reviews", reviews=found[:_INBOX], has_more=len(found) > _INBOX)
 
     def runs(self, request: Request) -> Response:
@@ -76,20 +77,29 @@ class Pages:
 
     def problem(self, request: Request, error: Exception) -> Response:
         message = error.detail if isinstance(error, HTTPException) else str(error)
-        return self._page("problem", _status_of(error), message=message)
+        return self._page("problem", _status_of(error), message=redacted(message))
 
     def _act(self, run_id: str, form: Mapping[str, str]) -> Response:
         try:
             actions.perform(self._runs, run_id, form)
         except EnsembleError as error:
-            refusal = {"refusal": str(error), "unsent": form.get("text")}
+            status, refusal = _status_of(error), {"refusal": str(error), "unsent": form.get("text")}
             try:
-                return self._page("run", _status_of(error), story=Story.read(self._runs, run_id), **refusal)
+                story = Story.read(self._runs, run_id)
             except EnsembleError:
-                return self._page("problem", _status_of(error), message="The run can't be read.", **refusal)
+                return self._page("problem", status, message="The run can't be read.", **redacted(refusal))
+            return self._page("run", status, story=story, **story.redacted(refusal))
         if self._worker:
             self._worker.wake()
         return RedirectResponse(run_url(run_id), 303)
+
+    def _pending(self, limit: int) -> list[ReviewRequest]:
+        """A prompt may quote its run's inputs, so each is redacted with its own run's secrets."""
+        reviews = []
+        for review in self._runs.pending(limit=limit):
+            with suppress(StoreError):  # deleted just now
+                reviews.append(RedactedRun.read(self._runs, review.run_id).redacted(review))
+        return reviews
 
     def _stories(self, need: Need) -> list[Story]:
         stories = []
@@ -112,7 +122,7 @@ class Pages:
         filters = {name: query[name] for name in ("state", "pipeline", "label") if name in query}
         older = found[size:] and {**filters, "before": found[size - 1].run_id}
         return {
-            "runs": found[:size],
+            "runs": redacted(found[:size]),
             "states": _STATES,
             "filters": filters,
             "newest": f"/runs?{urlencode(filters)}" if "before" in query else None,

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from dalsegno.dashboard import labels
-from dalsegno.outputs import EnsembleOutput, Event, ExitReason, Status
-from dalsegno.runs import Runs
-from dalsegno.timeline import Chapter, chapters
+from dalsegno.outputs import Event, ExitReason, Status
+from dalsegno.redacted_runs import RedactedRun
 
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
@@ -19,20 +16,7 @@ _ERRORS = {
 }
 
 
-@dataclass(frozen=True)
-class Story:
-    run: EnsembleOutput
-    events: list[Event]
-
-    @classmethod
-    def read(cls, runs: Runs, run_id: str) -> Story:
-        events = runs.events(run_id)  # first, so that a form never vouches for more than `run` shows
-        return cls(runs.get(run_id), events)
-
-    @property
-    def chapters(self) -> list[Chapter]:
-        return chapters(self.run, self.events)
-
+class Story(RedactedRun):
     @property
     def diagnosis(self) -> str:
         """In a word or two, why the run stands as it does."""
@@ -93,7 +77,7 @@ class Story:
         """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
         started = {event.task_name for event in self.events if event.type == "task_started"}
         blocked = {e.task_name for e in self.events if e.data.get("error") == "GuardrailViolationError"}
-        return None if blocked - started else self.events[0].data["inputs"]
+        return None if blocked - started else super().inputs
 
     def _fault(self) -> str:
         if not (failed := self._latest("task_failed")):  # its gate has expired, and nobody has recorded that

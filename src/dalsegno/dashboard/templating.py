@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 import dalsegno.wording as wording
 from dalsegno.dashboard import labels
+from dalsegno.failures import REDACTED
 from dalsegno.runtime.clock import current_clock
 
 
@@ -48,7 +49,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(labels=labels, wording=wording)
+_templates.globals.update(labels=labels, wording=wording, redacted=REDACTED)
 _templates.filters |= {
     "run_url": run_url,
     "pretty": _pretty,

@@ -6,7 +6,7 @@ from dalsegno.failures.failure import Category, EnsembleError, Failure, Kind
 from dalsegno.failures.redaction import REDACTED, redact
 from dalsegno.failures.refusals import DoubtfulError, is_refusal
 from dalsegno.failures.responses import classify_response
-from dalsegno.failures.secrets import hiding, register_secret
+from dalsegno.failures.secrets import hiding, hiding_fields, register_secret
 
 __all__ = [
     "REDACTED",
@@ -19,6 +19,7 @@ __all__ = [
     "classify",
     "classify_response",
     "hiding",
+    "hiding_fields",
     "is_control_signal",
     "is_refusal",
     "redact",

@@ -1,20 +1,25 @@
 """Takes secrets out of JSON-like data, and keeps its structure."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
 from dalsegno.failures.secret_names import is_secret_field
 from dalsegno.failures.secret_options import secret_options
+from dalsegno.failures.secrets import hiding_fields
 
 
 def redact_data(value: Any) -> Any:
     """A copy of a tool's arguments or result, or of other JSON-like data, that is safe to show.
 
-    Each string goes through `redact`, and the whole value under a name such as `password` is replaced.
+    Each string goes through `redact`, and the whole value under a name such as `password` is replaced,
+    also where the data repeats it. A string that is a JSON object or array is redacted as one.
     """
-    return _copy(value, cache(current_redactor().text), by_name=True)
+    with hiding_fields(value):
+        return _copy(value, cache(current_redactor().text), by_name=True)
 
 
 def redact_output(value: Any) -> Any:
@@ -26,7 +31,19 @@ def redact_output(value: Any) -> Any:
     return _copy(value, cache(current_redactor().output), by_name=False)
 
 
+def json_in(text: object) -> Any:
+    """The JSON object or array that this text is, else `None`."""
+    if isinstance(text, str) and text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return None
+
+
 def _copy(value: Any, clean: Callable[[str], str], *, by_name: bool) -> Any:
+    if by_name and (data := json_in(value)) is not None:
+        with suppress(RecursionError):  # then it is redacted as text
+            hidden = _copy(data, clean, by_name=True)
+            return value if hidden == data else json.dumps(hidden, ensure_ascii=False)
     if isinstance(value, str):
         cleaned = clean(value)
         return value if cleaned == value else cleaned  # a member of a string enum stays one

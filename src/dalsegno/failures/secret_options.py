@@ -32,7 +32,7 @@ _PROGRAMS = {
     r"ldap(?:search|add|modify|delete|whoami)": "-w",
     r"curl": r"(?P<login>-u)",
     r"https?|xh": r"(?P<login>-a)",
-    r"set": r"(?:aws_secret_access_key|aws_session_token|[\w./:]{0,60}(?:_authToken|password))\b",
+    r"config(?:ure)?": r"(?:aws_secret_access_key|aws_session_token|[\w./:]{0,60}(?:_authToken|password))\b",
 }
 _PROGRAM = re.compile(rf"""\b(?:{"|".join(f"({names})" for names in _PROGRAMS)})(?=[ \0]|{_QUOTE},)""")
 _PASSWORD_OPTIONS = [

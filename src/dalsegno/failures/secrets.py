@@ -6,20 +6,21 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
-from dalsegno.failures.secret_names import is_secret_name
+from dalsegno.failures.secret_names import is_secret_field, is_secret_name
 
 _MIN_LENGTH = 6
 _MAX_DEPTH = 6
 _MAX_MEMBERS = 500  # of one container
 _MAX_OBJECTS = 10_000
+_MAX_FIELD_SECRETS = 500  # each is one more search of every text
 
 # Stand-ins for a key that a local server does not check. Hiding them would only shred messages.
 _PLACEHOLDER = re.compile(
@@ -42,14 +43,23 @@ def register_secret(value: str | None) -> None:
         _registered.update(_spellings(value))
 
 
-@contextmanager
-def hiding(deps: object) -> Iterator[None]:
+def hiding(deps: object) -> AbstractContextManager[None]:
     """Within this block, also hide the strings that `deps` holds under secret-like names.
 
     `deps` is searched once, on entry, and none of its properties is run. The scope follows the context:
     into tasks and `asyncio.to_thread`, but not into a bare thread.
     """
-    token = _scoped.set(_scoped.get().union(_secrets_in(deps)))
+    return _scope(_secrets_in(deps))
+
+
+def hiding_fields(data: object) -> AbstractContextManager[None]:
+    """Within this block, also hide the strings that JSON-like `data` holds in fields such as `password`."""
+    return _scope(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
+
+
+@contextmanager
+def _scope(secrets: Iterable[str]) -> Iterator[None]:
+    token = _scoped.set(_scoped.get().union(secrets))
     try:
         yield
     finally:
@@ -88,6 +98,18 @@ def _spellings(value: str) -> set[str]:
         return set()
     encoded = value.encode(errors="replace")
     return {value, quote(encoded, safe=""), quote_plus(encoded), json.dumps(value)[1:-1], repr(value)[1:-1]}
+
+
+def _secret_fields(data: object) -> Iterator[str]:
+    pending = deque([("", data)])
+    while pending:
+        name, value = pending.popleft()
+        if isinstance(value, str):
+            yield from _secrets_of(value, is_secret_field(name, value))
+        elif isinstance(value, Mapping):
+            pending.extend((str(key), member) for key, member in value.items())
+        elif isinstance(value, list | tuple):
+            pending.extend((name, item) for item in value)
 
 
 def _secrets_in(deps: object) -> Iterator[str]:

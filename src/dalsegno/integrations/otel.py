@@ -27,7 +27,8 @@ _OPENINGS = {"run_started", "run_resumed", "rollback_started"}
 _ENDINGS = {"run_finished": "finished", "run_parked": "waiting", "run_interrupted": "interrupted"}
 _TASK_ENDINGS = {"task_finished", "task_skipped", "task_declined", "task_failed"}
 _NOTED = {"review_requested", "review_decided", "review_expired", "model_told", "call_answered"}
-_NOTED_FIELDS = ("action", "purpose", "verdict")
+_NOTED |= {"call_verified", "key_expired"}
+_NOTED_FIELDS = ("action", "purpose", "verdict", "done")
 # Where LangChain's name for a provider is not the conventions'.
 _PROVIDERS = {
     "amazon_bedrock": "aws.bedrock",
@@ -82,7 +83,7 @@ class _RunSpans:
         self._run = self._start(f"invoke_workflow {name or ''}".strip(), None, _time(event), attributes)
         self._tasks: dict[str, Span] = {}
         self._delegates: dict[tuple[str, str], Span] = {}  # by task and call
-        self._effects: dict[tuple[str, str], Span] = {}
+        self._calls: dict[tuple[str, str], Span] = {}
         self._error = "_OTHER"
 
     def follow(self, event: Event, task: str) -> None:
@@ -91,12 +92,14 @@ class _RunSpans:
             self._end_task(event, task)
         elif event.type == "task_started":
             self._task(event, task)
+        elif event.type == "attempt_failed" and data["check"]:
+            _end_attempt(self._check_span(event, task), event)
         elif event.type == "model_replied" or (event.type == "attempt_failed" and data["call"] is None):
             self._model_call(event, task)
         elif event.type == "call_started":
-            self._effects[task, data["call"]] = self._tool_span(event, task)
+            self._calls[task, data["call"]] = self._tool_span(event, task)
         elif event.type in ("call_finished", "attempt_failed"):
-            begun = self._effects.pop((task, data["call"]), None)
+            begun = self._calls.pop((task, data["call"]), None)
             _end_attempt(begun or self._tool_span(event, task), event)
         elif event.type == "call_answered" and (task, data["call"]) in self._delegates:
             span = self._delegates.pop((task, data["call"]))
@@ -134,6 +137,8 @@ class _RunSpans:
 
     def _end_task(self, event: Event, task: str) -> None:
         self._task(event, task).set_attribute("dalsegno.task.outcome", event.type.removeprefix("task_"))
+        if event.type == "task_declined":
+            self._tasks[task].set_attribute("dalsegno.task.stops_dependants", event.data["stops"])
         error = event.data["failure"]["kind"] if event.type == "task_failed" else None
         if error:
             self._tasks[task].set_attribute("dalsegno.error.class", event.data["error"])
@@ -141,7 +146,7 @@ class _RunSpans:
         self._close_task(event, task, error)
 
     def _close_task(self, event: Event, task: str, error: str | None) -> None:
-        for spans, kind in ((self._effects, "outcome_unknown"), (self._delegates, error)):
+        for spans, kind in ((self._calls, "outcome_unknown"), (self._delegates, error)):
             for key in [key for key in spans if key[0] == task]:
                 _end(spans.pop(key), event, kind)
         _end(self._tasks.pop(task), event, error)
@@ -179,6 +184,12 @@ class _RunSpans:
         }
         return self._start(f"execute_tool {name}", self._task(event, task), _began(event), attributes)
 
+    def _check_span(self, event: Event, task: str) -> Span:
+        """A guardrail or a verify function failed, which is no fault of the model or the tool."""
+        attributes = {"dalsegno.check": event.data["check"], "gen_ai.tool.call.id": event.data["call"]}
+        name = f"check {event.data['failure']['source']}"
+        return self._start(name, self._task(event, task), _began(event), attributes)
+
     def _start(
         self,
         name: str,
@@ -193,6 +204,8 @@ class _RunSpans:
 
 def _end_attempt(span: Span, event: Event) -> None:
     failure = event.data.get("failure")
+    if event.data.get("read_only"):
+        span.set_attribute("dalsegno.tool.read_only", True)
     if failure:
         recovery = {
             "dalsegno.recovery.move": event.data["move"],

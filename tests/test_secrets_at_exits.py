@@ -1,0 +1,185 @@
+"""Secrets are planted all over some runs, and nothing that is printed, served or sent may hold one."""
+
+import logging
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from starlette.testclient import TestClient
+
+from dalsegno import Agent, Decision, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
+from dalsegno.cli import build_app
+from dalsegno.cli.progress import Progress
+from dalsegno.dashboard import create_app
+from dalsegno.integrations import webhook
+from dalsegno.integrations.otel import Tracing
+from dalsegno.testing import ScriptedModel, call
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+PLANTED = {
+    "in the environment": "env-Quince-11",
+    "in an input": "input-Medlar-22",
+    "in a label": "label-Sloe-33",
+    "in an argument": "argument-Damson-44",
+    "in a result": "result-Rowan-55",
+    "on a command line": "option-Bullace-66",
+    "in a reviewer's text": "sk-" + "Rev7" * 8,
+    "in a draft": "sk-" + "Dra8" * 8,
+}
+ENV, INPUT, LABEL, ARGUMENT, RESULT, OPTION, FEEDBACK, DRAFT = PLANTED.values()
+INPUTS, LABELS = {"site": "harbour", "password": INPUT}, {"team": "ops", "api_key": LABEL}
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    monkeypatch.setenv("ACME_TOKEN", ENV)
+    monkeypatch.setenv("COLUMNS", "400")
+
+
+def log_in(user: str, password: str) -> dict:
+    return {"access_token": RESULT, "note": f"{user} used {password} and {ENV}"}
+
+
+def deploy(command: list[str], password: str) -> str:
+    raise subprocess.CalledProcessError(1, command)
+
+
+def pipelines(**options):
+    """By run id. They wait at a call, wait at a draft, end with an unknown outcome, and complete."""
+
+    def pipeline(name, *script, login_review=None, review=None):
+        script = call("log_in", user="ann", password=ARGUMENT), *script
+        tools = [tool(log_in, review=login_review), deploy]
+        model = ScriptedModel(Failure("overloaded", f"Busy, {ENV}."), *script)
+        task = Task("Deploy {site}", name="work", agent=Agent("Ops", model=model, tools=tools), review=review)
+        return Ensemble([task], name=name, **options)
+
+    return {
+        "call": pipeline("call", login_review=Review("Log in to {site} with {password}?")),
+        "draft": pipeline("draft", "First.", f"Use {DRAFT}.", review=Review("Is {password} right?")),
+        "unknown": pipeline(
+            "unknown", call("deploy", command=["ship", "--password", OPTION], password=ARGUMENT)
+        ),
+        "done": pipeline("done", f"Use {DRAFT} and {ENV}."),
+    }
+
+
+def play(**options):
+    """Make the runs, and return each one's output or error."""
+    endings = []
+    for run_id, ensemble in pipelines(**options).items():
+        try:
+            endings.append(ensemble.run(INPUTS, run_id=run_id, labels=LABELS))
+        except TaskExecutionError as error:
+            endings.append(error)
+        if run_id == "draft" and endings[-1].pending_reviews:
+            Runs().decide(endings[-1].pending_reviews[0].id, Decision.revise(f"Mention {FEEDBACK}."))
+            endings.append(ensemble.resume(run_id))
+    return endings
+
+
+def dalsegno(capfd, *words):
+    capfd.readouterr()
+    build_app(words[0])(words, standalone_mode=False)
+    return "".join(capfd.readouterr())
+
+
+def browser():
+    client = TestClient(create_app(Runs(), token="t" * 20), base_url="http://127.0.0.1:8347")
+    client.headers["Authorization"] = f"Bearer {'t' * 20}"
+    return client
+
+
+def command(*words):
+    def printed(capfd, **_):
+        play()
+        return "".join(dalsegno(capfd, *(w.replace("RUN", run_id) for w in words)) for run_id in pipelines())
+
+    return printed
+
+
+def page(path):
+    def served(**_):
+        play()
+        return "".join(browser().get(path.replace("RUN", run_id)).text for run_id in pipelines())
+
+    return served
+
+
+def refused_form(**_):
+    play()
+    return browser().post("/run?id=call", data={"action": "revise", "review": "0", "text": FEEDBACK}).text
+
+
+def live_progress(capfd, **_):
+    play(listeners=[Progress(["work"])])
+    return capfd.readouterr().err
+
+
+def spans(**_):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    play(listeners=[Tracing(provider)])
+    return "".join(span.to_json() for span in exporter.get_finished_spans())
+
+
+def alerts(monkeypatch, **_):
+    posts = []
+    monkeypatch.setattr(webhook._Endpoint, "webhook", lambda _, body: posts.append(body))
+    hook = webhook.Webhook("http://127.0.0.1:9/")
+    play(listeners=[hook])
+    assert hook.flush()
+    return repr(posts)
+
+
+def logs(caplog, **_):
+    caplog.set_level(logging.DEBUG, "dalsegno")
+    play()
+    return caplog.text
+
+
+@pytest.fixture
+def keyboard(monkeypatch):
+    """Type lines ahead, on a terminal that stands in for standard input."""
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", buffering=0) as keys, os.fdopen(theirs) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield lambda *lines: keys.write("".join(f"{line}\n" for line in lines).encode())
+
+
+EXITS = {  # each with a sign that it showed the text around the secrets
+    "show": (command("show", "RUN"), "Log in to harbour with [redacted]?"),
+    "show --verbose": (command("show", "RUN", "--verbose"), "ann used [redacted] and [redacted]"),
+    "runs": (command("runs"), "may or may not"),
+    "live progress": (live_progress, "Busy, [redacted]."),
+    "overview": (page("/"), "Is [redacted] right?"),
+    "review inbox": (page("/reviews"), "Is [redacted] right?"),
+    "list of runs": (page("/runs"), "may or may not"),
+    "run's page": (page("/run?id=RUN"), "Mention [redacted]."),
+    "metrics": (page("/metrics"), 'source="deploy"'),
+    "refused form": (refused_form, "This is what you wrote"),
+    "spans": (spans, "execute_tool deploy"),
+    "webhook": (alerts, "needs a person"),
+    "logs": (logs, "Busy, [redacted]."),
+}
+
+
+@pytest.mark.parametrize("name", EXITS)
+def test_no_secret_gets_out(name, capfd, caplog, monkeypatch, tmp_path, keyboard):
+    exit_, sign = EXITS[name]
+    text = exit_(capfd=capfd, caplog=caplog, monkeypatch=monkeypatch, tmp_path=tmp_path, keyboard=keyboard)
+    assert [where for where, secret in PLANTED.items() if secret in text] == []
+    assert sign in text
+
+
+def test_the_program_itself_gets_the_real_values():
+    at_call, _, at_draft, _, done = play()
+    assert at_call.pending_reviews[0].arguments["password"] == ARGUMENT
+    assert at_draft.pending_reviews[0].output.raw == f"Use {DRAFT}."
+    assert done.raw == f"Use {DRAFT} and {ENV}."
