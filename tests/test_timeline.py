@@ -4,7 +4,7 @@ import pytest
 from pipeline_parts import agent, raising, solo, step
 from rich.console import Console
 
-from dalsegno import Ensemble, Failure, Runs
+from dalsegno import Context, Decision, Done, Ensemble, Failure, Review, Runs, tool
 from dalsegno.cli.tree import run_tree
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.testing import call
@@ -45,6 +45,36 @@ def test_a_listeners_events_make_steps_without_their_content():
     solo(worker, ensemble={"listeners": [heard.append]}).run({})
     titles = [each.title.split()[-1] for each in map(step_of, heard) if each]
     assert titles == ["Analyst", "overloaded", "replied", "flaky", "returned", "replied"]
+
+
+def told(run):
+    return [(s.title, s.note) for each in chapters(run, Runs().events(run.run_id)) for s in each.steps]
+
+
+def test_a_verified_call_and_a_repeated_one_are_told_as_such():
+    paying, _ = raising(TimeoutError(), verify=lambda query: Done("Paid"))
+    steps = told(solo(agent(call("flaky"), call("flaky"), "Done.", tools=[paying])).run({}))
+    assert ("flaky: outcome_unknown", "it may have taken effect") in steps
+    assert ("Verified that flaky took effect", "by its verify function") in steps
+    assert ("flaky: asked for again, and not run; it got the recorded result", "") in steps
+    assert [title for title, _ in steps].count("Calling flaky") == 1
+
+
+def test_an_idempotent_tool_is_not_said_to_have_had_a_side_effect():
+    @tool(idempotent=True)
+    def look(ctx: Context) -> str:
+        return "Seen."
+
+    _, started, finished = told(solo(look).run({}))
+    assert started == ("Calling look", "idempotent, and may have a side effect")
+    assert finished[1].endswith("no side effect")
+
+
+@pytest.mark.parametrize(("on_reject", "stops"), [("stop", True), ("continue", False)])
+def test_a_rejection_says_whether_it_stops_later_tasks(on_reject, stops):
+    tasks = [step("first", review=Review(on_reject=on_reject)), step("second")]
+    steps = told(Ensemble(tasks, reviewer=lambda _: Decision.reject("No.")).run({}))
+    assert (("The tasks that depend on this one do not run", "") in steps) is stops
 
 
 def test_a_run_may_be_newer_than_the_events_that_were_read():

@@ -41,10 +41,7 @@ class RedactedRun:
 
     @cached_property
     def run(self) -> EnsembleOutput:
-        why_missing = self.redacted([*self.exact.missing.values()])  # a task may well be called "auth"
-        return replace(
-            self.redacted(self.exact), missing=dict(zip(self.exact.missing, why_missing, strict=True))
-        )
+        return self.redacted(self.exact)
 
     @property
     def chapters(self) -> list[Chapter]:
@@ -92,6 +89,9 @@ def redacted(value: _T) -> _T:
     match value:
         case Failure():
             copy = value.replace()
+        case EnsembleOutput():  # `missing` is by task, and a task may well be called "auth"
+            missing = {name: redact_data(why) for name, why in value.missing.items()}
+            copy = replace(_redacted_fields(value), missing=missing)
         case ReviewRequest():
             copy = _redacted_request(value)
         case TaskOutput():

@@ -148,6 +148,7 @@ def _of_a_model(event: Event) -> Step | None:
             failure = data["failure"]
             status = f" (HTTP {failure['status_code']})" if failure["status_code"] else ""
             move = _MOVES.get(data["move"], f"retrying in {length(data['wait'])}")
+            move = "it may have taken effect" if failure["kind"] == "outcome_unknown" else move
             source = (
                 f"The guardrail {failure['source']}" if data["check"] == "guardrail" else failure["source"]
             )

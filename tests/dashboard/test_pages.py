@@ -126,6 +126,17 @@ def test_blocked_text_is_on_no_page(browser, play, steps, options):
         assert "swordfish" not in browser.get(path).raise_for_status().text
 
 
+def test_a_runs_page_lists_its_side_effects_and_marks_the_undone(browser, play):
+    def pay(amount: int) -> str:
+        return "Paid."
+
+    tools = [look, tool(pay, undo=lambda amount: None)]
+    ensemble = play(call("look", word="x"), call("pay", amount=5), Failure("auth", "No."), tools=tools)
+    assert 'Side effects pay in task write {"amount": 5} Timeline' in words(browser.get("/run?id=r"))
+    ensemble.rollback("r")
+    assert "Side effects pay in task write undone" in words(browser.get("/run?id=r"))
+
+
 def test_a_blocked_edit_is_not_shown_to_the_next_reviewer(browser, play):
     ensemble = play("Draft.", output_guardrails=[no_secrets], review=Review())
     Runs().decide(Runs().pending()[0].id, Decision.edit("It is swordfish."))

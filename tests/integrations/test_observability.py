@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from dalsegno import Agent, Decision, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
+from dalsegno import Agent, Decision, Done, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
 from dalsegno.integrations.otel import Tracing
 from dalsegno.testing import ScriptedModel, ScriptedServer, call, truncated
 
@@ -92,7 +92,7 @@ def test_a_run_is_a_tree_under_the_callers_span(traced):
 
 def test_spans_hold_no_content_not_even_in_failures(traced):
     def refuse(port: str) -> str:
-        raise ValueError(f"PRIVATE {port}")
+        raise Failure("bad_request", f"PRIVATE {port}")
 
     steps = [
         call("tide", port="PRIVATE"),
@@ -108,6 +108,34 @@ def test_spans_hold_no_content_not_even_in_failures(traced):
     assert traced.tree()[:2] == ["invoke_workflow voyage !truncated", "  invoke_agent Pilot !truncated"]
     assert "    execute_tool refuse !bad_request" in traced.tree()
     assert "PRIVATE" not in "".join(span.to_json() for span in traced.spans)
+
+
+def test_a_failed_check_is_neither_a_model_call_nor_a_tool_call(traced):
+    def flaky(answer):
+        replies = [answer, Failure("overloaded", "Busy.")]
+
+        def check(*_):
+            if isinstance(reply := replies.pop(), Failure):
+                raise reply
+            return reply
+
+        return check
+
+    def pay() -> str:
+        raise TimeoutError
+
+    look_up, polite = flaky(Done("Paid")), flaky(None)
+    paying = tool(pay, verify=lambda: look_up())
+    traced.ensemble(Task("Pay", name="pay", handler=paying, output_guardrails=[polite])).run()
+    assert traced.tree() == [
+        "invoke_workflow voyage",
+        "  task pay",
+        "    execute_tool pay !outcome_unknown",
+        "    check verify of pay !overloaded",
+        "    check check !overloaded",
+    ]
+    [verified] = [event for span in traced.spans for event in span.events]
+    assert (verified.name, dict(verified.attributes)) == ("dalsegno.call_verified", {"dalsegno.done": True})
 
 
 def test_a_parked_run_ends_its_spans_and_a_resume_has_its_own(traced):

@@ -22,7 +22,7 @@ def review(
         str | None, Option("--edit", "--answer", metavar="TEXT", help="Use this output, arguments or answer.")
     ] = None,
     revise: Annotated[str | None, Option(metavar="TEXT", help="Have the agent try again.")] = None,
-    reject: Annotated[str | None, Option(metavar="TEXT", help="Decline it, and let the run go on.")] = None,
+    reject: Annotated[str | None, Option(metavar="TEXT", help="Decline it, for this reason.")] = None,
     stop: Annotated[bool, Option("--stop", help="End the run.")] = False,
     request: Annotated[str | None, Option(metavar="ID", help="Which request, if there are several.")] = None,
     by: options.By = None,

@@ -9,6 +9,7 @@ from dalsegno.redacted_runs import RedactedRun
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
     "GuardrailViolationError": "Blocked by a guardrail",
+    "GuardrailExecutionError": "Broken guardrail",
     "BudgetExceededError": "Over budget",
     "ReviewTimeoutError": "Absent reviewer",
     "ConstraintViolationError": "Broken constraint",
@@ -76,7 +77,7 @@ class Story(RedactedRun):
     def inputs(self) -> object:
         """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
         started = {event.task_name for event in self.events if event.type == "task_started"}
-        blocked = {e.task_name for e in self.events if e.data.get("error") == "GuardrailViolationError"}
+        blocked = {e.task_name for e in self.events if e.data.get("error", "").startswith("Guardrail")}
         return None if blocked - started else super().inputs
 
     def _fault(self) -> str:

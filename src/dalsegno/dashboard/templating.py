@@ -12,6 +12,7 @@ from markupsafe import Markup
 import dalsegno.wording as wording
 from dalsegno.dashboard import labels
 from dalsegno.failures import REDACTED
+from dalsegno.journal.codec import as_text
 from dalsegno.runtime.clock import current_clock
 
 
@@ -53,6 +54,7 @@ _templates.globals.update(labels=labels, wording=wording, redacted=REDACTED)
 _templates.filters |= {
     "run_url": run_url,
     "pretty": _pretty,
+    "as_text": as_text,
     "ago": _ago,
     "clock": lambda moment: _time(moment, f"{moment.astimezone():%H:%M:%S}"),
     "seconds_until": _seconds_until,
