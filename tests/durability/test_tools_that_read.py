@@ -17,6 +17,7 @@ from real_processes import PATIENCE, die, wait_for, wait_until
 from trip_pipeline import INPUTS, RECEIPTS, UNBROKEN, World, approve, results, see_through, trip
 
 from dalsegno import Ensemble, RunBusyError, Runs, Status, StoreError, Task
+from dalsegno.journal import sqlite_guard
 from dalsegno.journal.codec import Row
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.journal.store import Append
@@ -155,6 +156,27 @@ def test_a_reader_keeps_its_snapshot_and_holds_up_no_writer(checkpoint_first, wo
 
     assert store.delete("a", 1)
     checkpoint()
+    for after in range(20):
+        assert add(store, "b", after, "x" * 9_000)
+    world.note("written")
+
+    assert reader.result() == [("a", "kept")]
+
+
+def read_during_a_checkpoint(folder):
+    """A checkpoint that lost its own lock goes on although a reader has come since."""
+    sqlite_guard._CHECKPOINT = 0
+    return stop_in_a_transaction(folder, False, "written")
+
+
+def test_the_log_is_not_written_over_while_a_reader_is_in_it(world, fork, tmp_path):
+    store = SQLiteStore(world.store_path)
+    add(store, "a", 0, "kept")
+    reader = fork(read_during_a_checkpoint, tmp_path)
+    wait_for(world, "inside")
+
+    with closing(sqlite3.connect(world.store_path)) as db:
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)")
     for after in range(20):
         assert add(store, "b", after, "x" * 9_000)
     world.note("written")
