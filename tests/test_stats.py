@@ -291,7 +291,7 @@ def test_failures_are_counted_by_source_and_by_whether_their_task_got_past_them(
 
 @pytest.mark.parametrize(("tries", "counts"), [(1, (1, 0)), (2, (0, 1))])
 def test_a_tools_failure_is_unrecovered_until_it_is_made_good(tries, counts):
-    pay, _ = raising(Failure("auth", "No token."))
+    pay, _ = raising(Failure("auth", "No token."), idempotent=True)
     solo(agent(*[call("flaky")] * tries, "I did what I could.", tools=[pay])).run()
     assert [(f.kind, f.unrecovered, f.recovered) for f in Runs().stats().failures] == [("auth", *counts)]
 

@@ -198,7 +198,9 @@ class GuardrailExecutionError(_FinalError):
         problem = f"an {guardrail_type} guardrail failed, so nothing was judged: {account}"
         is_bug = failure.kind in (Kind.UNEXPECTED, Kind.BAD_REQUEST)
         super().__init__(
-            failure, problem, "Fix the guardrail; to block, it returns a message" if is_bug else None
+            failure,
+            problem,
+            "Fix the guardrail (it blocks by returning a message, not by raising)" if is_bug else None,
         )
         self.guardrail_type = guardrail_type
 

@@ -51,27 +51,27 @@ def raised(error, *, cause=None, handling=None):
         (TimeoutError(), "timeout", False),
         (subprocess.TimeoutExpired("job", 1), "timeout", False),
         (ValueError("No such size."), "bad_request", True),
-        (OutOfStock(), "bad_request", False),
-        (json.JSONDecodeError("Expecting value", "", 0), "malformed_output", False),
+        (OutOfStock(), "bad_request", True),
+        (json.JSONDecodeError("Expecting value", "", 0), "malformed_output", True),
         (FileNotFoundError(), "not_found", True),
         (PermissionError(), "auth", True),
         (Rejected(422), "bad_request", True),
         (Rejected(408), "timeout", False),
         (Rejected(303), "bad_request", False),
         (Rejected(500), "overloaded", False),
-        (OSError(errno.ENOSPC, "Full"), "unexpected", False),
-        (KeyError("rate limit 429 timeout"), "unexpected", False),
-        (type("ConnectError", (Exception,), {})(), "unexpected", False),
+        (OSError(errno.ENOSPC, "Full"), "unexpected", True),
+        (KeyError("rate limit 429 timeout"), "unexpected", True),
+        (type("ConnectError", (Exception,), {})(), "unexpected", True),
         (Failure("rate_limit", "Wait."), "rate_limit", True),
         (Failure("overloaded", "Busy."), "overloaded", True),
         (Failure("overloaded", "Busy.", status_code=503), "overloaded", False),
         (Failure("timeout", "Slow."), "timeout", False),
         (Failure("connection_lost", "Cut."), "connection_lost", False),
         (Failure("severe", "Fire."), "severe", False),
-        (raised(RuntimeError(), cause=Rejected(429)), "rate_limit", False),
-        (raised(RuntimeError(), cause=ConnectionRefusedError()), "connection", False),
-        (raised(RuntimeError(), cause=ValueError()), "unexpected", False),
-        (raised(KeyError(), handling=ConnectionRefusedError()), "unexpected", False),
+        (raised(RuntimeError(), cause=Rejected(429)), "rate_limit", True),
+        (raised(RuntimeError(), cause=ConnectionRefusedError()), "connection", True),
+        (raised(RuntimeError(), cause=ValueError()), "unexpected", True),
+        (raised(KeyError(), handling=ConnectionRefusedError()), "unexpected", True),
         (raised(ValueError(), cause=TimeoutError()), "bad_request", False),
         (raised(ValueError(), handling=ConnectionResetError()), "bad_request", False),
         (raised(ValueError(), handling=Rejected(502)), "bad_request", False),
@@ -83,15 +83,16 @@ def raised(error, *, cause=None, handling=None):
         (ExceptionGroup("", [TimeoutError(), ExceptionGroup("", [KeyError()])]), "unexpected", False),
     ],
 )
-def test_an_exception_has_a_kind_and_may_prove_that_nothing_happened(error, kind, refusal):
+def test_an_exception_has_a_kind_and_is_a_refusal_only_if_declared_and_beyond_doubt(error, kind, refusal):
     failure = classify(error)
-    assert (failure.kind, is_refusal(error, failure)) == (kind, refusal)
+    assert (failure.kind, is_refusal(error, failure, [type(error)])) == (kind, refusal)
+    assert is_refusal(error, failure) == (refusal and isinstance(error, Failure))
 
 
 def test_hiding_a_timeout_with_from_none_does_not_make_a_refusal():
     error = raised(ValueError("Payment failed."), handling=TimeoutError())
     error.__suppress_context__ = True
-    assert not is_refusal(error, classify(error))
+    assert not is_refusal(error, classify(error), [ValueError])
 
 
 def test_a_failure_comes_back_as_itself():
@@ -157,7 +158,7 @@ def test_a_chain_that_is_a_cycle_ends():
     first, second = ValueError(), RuntimeError()
     first.__cause__, second.__cause__ = second, first
     assert classify(second).kind == "unexpected"
-    assert is_refusal(first, classify(first))
+    assert is_refusal(first, classify(first), [ValueError])
 
 
 def test_control_signals_are_told_from_errors():

@@ -184,7 +184,7 @@ def outcome(call, url, timeout=30, **options):
         call(url, timeout, **options)
     except Exception as error:
         failure = classify(error)
-        return failure, is_refusal(error, failure)
+        return failure, is_refusal(error, failure, [Exception])
     pytest.fail("The call succeeded.")
 
 

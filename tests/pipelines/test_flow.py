@@ -281,11 +281,10 @@ def test_one_ensemble_serves_many_threads():
     assert len(ensemble.runs.list(exit_reason="completed")) == 40
 
 
-@pytest.mark.parametrize("signal", [SystemExit(7), KeyboardInterrupt()], ids=repr)
-def test_a_control_signal_passes_through_every_policy(signal):
-    flaky, calls = raising(signal, idempotent=True, fallback=lambda: "no")
+def test_ctrl_c_passes_through_every_policy():
+    flaky, calls = raising(KeyboardInterrupt(), idempotent=True, fallback=lambda: "no")
     ensemble = solo(flaky, optional=True)
-    fails(type(signal), ensemble.run, run_id="r")
+    fails(KeyboardInterrupt, ensemble.run, run_id="r")
     assert (Runs().get("r").status, Runs().get("r").failures, len(calls)) == ("interrupted", [], 1)
     assert ensemble.resume("r").raw == "ok"
 

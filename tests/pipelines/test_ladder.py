@@ -216,13 +216,15 @@ def test_a_result_of_the_wrong_type_is_a_failure():
     ("idempotent", "second", "degraded"), [(True, "b", False), (False, "a", False), (False, "b", True)]
 )
 def test_a_failure_that_was_told_is_degraded_until_it_is_made_good(idempotent, second, degraded):
-    flaky, _ = raising(ValueError("No."), idempotent=idempotent)
+    flaky, _ = raising(Failure("bad_request", "No."), idempotent=idempotent)
     worker = agent(call("flaky", query="a"), call("flaky", query=second), "ok", tools=[flaky])
     assert solo(worker).run().degraded is degraded
 
 
 def test_a_handlers_failure_fails_its_task():
-    error = fails(ToolExecutionError, solo(raising(ValueError("No."))[0]).run, {"query": "q"})
+    error = fails(
+        ToolExecutionError, solo(raising(ValueError("No."), refusals=[ValueError])[0]).run, {"query": "q"}
+    )
     assert (error.tool_name, error.tool_input, error.failure.kind) == ("flaky", {"query": "q"}, "bad_request")
 
 

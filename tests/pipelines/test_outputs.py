@@ -86,15 +86,16 @@ def test_any_object_is_found_in_any_prose(before, value, after):
     assert solo(worker, output_type=dict[str, str], ensemble=ONCE).run().parsed == value
 
 
-def test_invalid_output_goes_back_with_the_reason_and_tools_off():
-    flaky, calls = raising()
+@pytest.mark.parametrize("only_reads", [True, False])
+def test_invalid_output_goes_back_with_the_reason_and_tools_off(only_reads):
+    flaky, calls = raising(idempotent=only_reads)
     worker = agent('{"depthInMetres": "deep"}', call("flaky"), BREST, tools=[flaky])
     output = solo(worker, output_type=Port).run()
     first, repair, _ = worker.model.requests
     assert (len(first.tools), repair.tools, calls) == (1, (), [])
     assert first.output_schema == Port.model_json_schema()
     assert "depthInMetres: Input should be a valid integer" in repair.messages[-1].text
-    assert (output.parsed.depth, output.degraded) == (12, False)
+    assert (output.parsed.depth, output.degraded) == (12, not only_reads)
 
 
 def test_two_corrections_at_most_and_a_resume_gets_two_more():
@@ -129,12 +130,8 @@ def test_a_blocked_output_is_sent_back_and_only_the_mended_one_goes_on():
     assert "1234" not in repr(worker.model.requests[2])
 
 
-def _raises(output):
-    raise ValueError(output.raw[4:])
-
-
 @pytest.mark.parametrize(
-    "guardrail", [lambda o: f"Found {o.raw!r}", _raises, lambda o: True, lambda o: "", lambda o: o]
+    "guardrail", [lambda o: f"Found {o.raw!r}", lambda o: True, lambda o: "", lambda o: o]
 )
 def test_whatever_is_not_none_blocks_and_the_blocked_text_goes_nowhere(guardrail):
     heard = []

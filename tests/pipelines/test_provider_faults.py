@@ -37,8 +37,8 @@ RECOVERABLE = {
     "error in a 200": [http(200, {"error": {"message": "Provider returned error", "code": 502}})],
     "empty content": [""],
     "no choices": [http(200, {"choices": []})],
-    "invalid arguments": [call("lookup", word=[])],
-    "unknown tool": [call("teleport")],
+    "invalid arguments": [call("lookup", word=[]), call("lookup", word="a")],
+    "unknown tool": [call("teleport"), call("lookup", word="a")],
 }
 
 
@@ -67,7 +67,7 @@ def test_a_fault_that_can_be_cured_is(provider, fault, clock):
     with faulty(provider, *RECOVERABLE[fault], "TWO", "THREE") as (server, run):
         output = run()
     assert [each.raw for each in output.completed_outputs] == ["ONE", "TWO", "THREE"]
-    assert (output.degraded, len(output.failures)) == (False, len(RECOVERABLE[fault]))
+    assert (output.degraded, len(output.failures)) == (False, 4 if fault == "four 503s" else 1)
     assert output.usage.model_calls == len(server.requests)
     assert fault != "429" or clock.sleeps == [7]
 

@@ -108,7 +108,13 @@ def test_unless_it_has_had_a_side_effect():
 
 def test_starting_over_keeps_the_idempotency_keys():
     keys = []
-    pay = tool(lambda ctx: keys.append(ctx.idempotency_key), name="pay", idempotent=True)
+
+    @tool(idempotent=True)
+    def pay(ctx):
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            raise Failure("bad_request", "Not yet.")
+
     task = Task("Pay", agent=agent(call("pay"), QUOTA, call("pay"), "ok", tools=[pay]))
     fails(AgentExecutionError, Ensemble([task]).run, run_id="r")
     Ensemble([replace(task, description="Pay now")]).resume("r")
@@ -140,7 +146,7 @@ def test_from_task_redoes_a_task_and_its_dependants_with_new_keys():
         return step(name, lambda ctx: ctx.idempotency_key, **options)
 
     ensemble = Ensemble([keyed("a"), keyed("b"), keyed("c", context=["b"])], workflow="parallel")
-    before, after = ensemble.run(run_id="r"), ensemble.resume("r", from_task="b")
+    before, after = ensemble.run(run_id="r"), ensemble.resume("r", from_task="b", repeat_effects=True)
     assert [before[name].raw == after[name].raw for name in "abc"] == [True, False, False]
 
 

@@ -124,10 +124,10 @@ def test_endless_bad_edits_are_bounded_and_covered_by_nothing():
     fails(OutputParsingError, ensemble.run)
 
 
-def test_a_rejected_task_has_no_output_and_later_tasks_see_why():
+def test_a_rejected_task_has_no_output_and_later_tasks_may_go_on_and_see_why():
     worker = agent("DRAFT", "ok")
     tasks = [
-        Task("1", name="write", agent=worker, review=Review(), fallback=lambda: "x"),
+        Task("1", name="write", agent=worker, review=Review(on_reject="continue"), fallback=lambda: "x"),
         Task("2", agent=worker),
     ]
     output = Ensemble(tasks, reviewer=lambda request: Decision.reject("Too rude")).run()

@@ -12,7 +12,7 @@ def one_of_each():
     solo(agent("ok")).run(run_id="done", labels={"team": "a", "env": "test"})
     fails(Exception, solo(agent(Failure("quota", "Spent."))).run, run_id="failed", labels={"team": "a"})
     solo(agent("ok"), review=Review()).run(run_id="parked")
-    fails(SystemExit, solo(raising(SystemExit(), idempotent=True)[0]).run, run_id="dead")
+    fails(KeyboardInterrupt, solo(raising(KeyboardInterrupt(), idempotent=True)[0]).run, run_id="dead")
 
 
 def ids(runs):

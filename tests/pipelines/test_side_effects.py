@@ -46,16 +46,6 @@ def test_the_intent_is_on_disk_before_the_tool_runs():
     assert solo(lambda ctx: Runs().events(ctx.run_id)[-1].type).run().raw == "call_started"
 
 
-@pytest.mark.parametrize(
-    "error", [ValueError("No."), FileNotFoundError(), http_error(429), ConnectionRefusedError()], ids=repr
-)
-def test_a_refusal_is_told_to_the_model_and_not_retried(error):
-    pay, calls = raising(error)
-    worker = agent(call("flaky"), "Could not pay", tools=[pay])
-    assert (solo(worker).run().degraded, len(calls)) == (True, 1)
-    assert last_said(worker).startswith("The call failed")
-
-
 def test_a_tools_own_transient_failure_is_retried_with_the_same_key():
     seen = []
 
@@ -71,7 +61,7 @@ def test_a_tools_own_transient_failure_is_retried_with_the_same_key():
 def test_a_key_outlives_a_failure_but_not_a_success_or_its_run():
     keys = []
 
-    @tool(idempotent=True)
+    @tool(idempotent=True, allow_repeats=True)
     def pay(ctx: Context):
         keys.append(ctx.idempotency_key)
         if len(keys) == 1:
@@ -194,7 +184,7 @@ def test_a_late_result_is_journaled_and_settles_the_call(told_to_retry):
     assert (solo(pay).resume("r").parsed, calls) == (Receipt(id="late"), [True])
 
 
-def trip(undone, *, hotel_undo_errors=(), car=ValueError("No cars.")):  # noqa: B008
+def trip(undone, *, hotel_undo_errors=(), car=Failure("not_found", "No cars.")):  # noqa: B008
     errors = list(hotel_undo_errors)
 
     def cancel(receipt: Receipt, ctx: Context):
@@ -270,6 +260,6 @@ def test_an_idempotent_call_with_an_undo_is_repeated_freely_but_never_passed_ove
 
 @pytest.mark.parametrize("error", [ValueError("No."), Failure("malformed_output", "Junk.")], ids=repr)
 def test_an_idempotent_call_that_was_refused_leaves_nothing_in_doubt(error):
-    pay, _ = raising(error, idempotent=True, undo=lambda receipt: None)
+    pay, _ = raising(error, idempotent=True, refusals=[ValueError], undo=lambda receipt: None)
     fails(ToolExecutionError, solo(pay).run, run_id="r")
     assert solo(pay).rollback("r").undone == []

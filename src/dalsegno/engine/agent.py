@@ -133,7 +133,9 @@ class AgentLoop:
         if call.is_unsettled:
             raise outcome_unknown(call)
         error = self._mistakes[kind] = kept_making_mistakes(name, call.request.arguments, text)
-        remedy: Remedy = "any_tool" if kind == "unknown_tool" else "same_tool"
+        remedy: Remedy | None = "any_tool" if kind == "unknown_tool" else "same_tool"
+        if kind == "tools_off" and not ((tool := self._player.tools.get(name)) and tool.has_effect):
+            remedy = None  # the corrected answer does not depend on a lookup
         return answered(verdict=Verdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
 
     async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:

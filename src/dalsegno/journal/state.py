@@ -204,10 +204,11 @@ class TaskState:
 
     @property
     def needs_a_person(self) -> bool:
-        """Whether it went on past an expired review, a bad key or a spent quota."""
+        """Whether it went on past an expired review, or past a tool's bad key or spent quota."""
         kinds = {call.kind for call in self.unmet.values()}
-        if self.last_failure and (self.phase is Phase.MISSING or (self.draft and self.fallback_call)):
-            kinds.add(self.last_failure.kind)
+        if self.is_over:  # `optional` or a `fallback` may have covered a tool that stopped the task
+            unanswered = (call for call in self.calls if not call.result and call.answer is None)
+            kinds |= {call.last_failure.kind for call in unanswered if call.last_failure}
         return self.unreviewed or not kinds.isdisjoint((Kind.AUTH, Kind.QUOTA))
 
 

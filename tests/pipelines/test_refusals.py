@@ -1,0 +1,157 @@
+"""A failed side effect did nothing only if its tool says so."""
+
+import asyncio
+import sys
+import threading
+from urllib.error import HTTPError
+
+import pytest
+from langchain_core.tools import ToolException
+from pipeline_parts import agent, fails, last_said, raising, solo
+
+from dalsegno import (
+    Failure,
+    OutcomeUnknownError,
+    Recovery,
+    TaskExecutionError,
+    ToolExecutionError,
+    ValidationError,
+    tool,
+)
+from dalsegno.testing import call
+
+
+class CardDeclined(Exception):
+    pass
+
+
+def http_error(status):
+    return HTTPError("http://127.0.0.1/pay", status, "No", {}, None)
+
+
+def throw(error):
+    raise error
+
+
+def while_handling(first, then):
+    try:
+        raise first
+    except Exception:
+        raise then from None
+
+
+def from_a_nested_run(rethrow):
+    inner = solo(raising(Failure("bad_request", "No."))[0], ensemble={"store": ":memory:"})
+    raise rethrow(fails(ToolExecutionError, inner.run))
+
+
+UNDECLARED = {
+    "a number that does not parse": lambda: int("1,030"),
+    "a missing folder": lambda: throw(FileNotFoundError()),
+    "a second request's 429": lambda: throw(http_error(429)),
+    "a second connection": lambda: throw(ConnectionRefusedError()),
+}
+NEVER = {
+    "a ladder's failure": lambda: Recovery(attempts=2).call(throw, Failure("rate_limit", "Wait.")),
+    "a nested run's error": lambda: from_a_nested_run(lambda error: error),
+    "a nested run's failure": lambda: from_a_nested_run(lambda error: error.failure),
+    "its own word after a timeout": lambda: while_handling(TimeoutError(), Failure("overloaded", "Busy.")),
+    "a listed type after a 502": lambda: while_handling(http_error(502), CardDeclined()),
+    "a framework's word after a reset": lambda: while_handling(ConnectionResetError(), ToolException("No.")),
+    "a redirect": lambda: throw(http_error(303)),
+    "a 408": lambda: throw(http_error(408)),
+    "a result that can't be stored": object,
+    "sys.exit": lambda: sys.exit(0),
+    "a cancellation": lambda: throw(asyncio.CancelledError()),
+}
+
+
+@pytest.mark.parametrize("fault", [*UNDECLARED, *NEVER])
+def test_a_fault_after_the_effect_asks_a_person(fault):
+    paid = []
+
+    def pay():
+        paid.append("card")
+        return (UNDECLARED | NEVER)[fault]()
+
+    refusals = [Exception] if fault in NEVER else []
+    ensemble = solo(tool(pay, refusals=refusals, fallback=lambda: paid.append("cheque")), optional=True)
+    errors = [fails(OutcomeUnknownError, ensemble.run, run_id="r") for _ in range(2)]
+    assert paid == ["card"]
+    assert all(cure in str(errors[0]) for cure in ("idempotent=True", "refusals=", "verify="))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [CardDeclined("No."), http_error(422), ToolException("No."), Failure("not_found", "No.")],
+    ids=repr,
+)
+def test_a_declared_refusal_is_told_to_the_model(error):
+    pay, calls = raising(error, refusals=[CardDeclined, HTTPError])
+    worker = agent(call("flaky"), "Could not pay", tools=[pay])
+    output = solo(worker).run()
+    assert (output.degraded, output.effects, len(calls)) == (True, [], 1)
+    assert last_said(worker).startswith("The call failed")
+
+
+def test_a_declared_refusal_that_will_pass_is_retried():
+    pay, calls = raising(http_error(429), ConnectionRefusedError(), refusals=[OSError])
+    output = solo(pay).run()
+    assert (output.degraded, len(output.effects), len(calls)) == (False, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tries"), [("auth", 1), ("quota", 1), ("unavailable", 1), ("rate_limit", 6)]
+)
+def test_a_side_effect_that_is_out_of_service_stops_its_task_until_a_resume(kind, tries):
+    pay, calls = raising(*[Failure(kind, "No.")] * tries)
+    worker = agent(call("flaky"), "Paid", tools=[pay])
+    error = fails(ToolExecutionError, solo(worker).run, run_id="r")
+    assert (error.failure.kind, error.output.needs_human_review, len(worker.model.requests)) == (
+        kind,
+        True,
+        1,
+    )
+    output = solo(worker).resume("r")
+    assert (output.raw, output.degraded, output.needs_human_review, len(calls)) == (
+        "Paid",
+        False,
+        False,
+        tries + 1,
+    )
+
+
+@pytest.mark.parametrize("refusals", [True, CardDeclined, [CardDeclined()], ["CardDeclined"]], ids=repr)
+def test_refusals_are_a_list_of_types(refusals):
+    assert "refusals" in str(fails(ValidationError, tool, print, refusals=refusals))
+
+
+async def _awaits_a_cancelled_task():
+    inner = asyncio.ensure_future(asyncio.Event().wait())
+    inner.cancel()
+    await inner
+
+
+@pytest.mark.parametrize("function", [lambda: sys.exit(3), _awaits_a_cancelled_task])
+def test_an_exit_or_a_cancellation_inside_a_lookup_is_its_bug(function):
+    error = fails(ToolExecutionError, solo(tool(function, idempotent=True)).run)
+    assert (error.failure.kind, error.output.exit_reason) == ("unexpected", "error")
+
+
+@pytest.mark.parametrize("how", ["sync", "to_thread", "async", "the task's timeout"])
+def test_a_timeout_says_when_the_function_may_still_be_running(how):
+    release = threading.Event()
+
+    async def hang():
+        await asyncio.Event().wait()
+
+    async def hang_in_a_thread():
+        await asyncio.to_thread(release.wait)
+
+    function = {"async": hang, "to_thread": hang_in_a_thread}.get(how, lambda: release.wait())
+    limit = {"timeout": 0.2}
+    handler = tool(function, idempotent=True, **{} if how == "the task's timeout" else limit)
+    options = limit if how == "the task's timeout" else {}
+    error = fails(TaskExecutionError, solo(handler, ensemble={"recovery": Recovery.none()}, **options).run)
+    release.set()
+    assert ("may still be running" in str(error)) == (how != "async")
