@@ -227,11 +227,7 @@ EXITS = {  # each with a sign that it showed the text around the secrets
 }
 
 
-QUOTING_A_PROMPT = ("run", "run --json", "terminal reviewer", "to_dict")
-LEAKS = pytest.mark.xfail(strict=True, reason="A run's ending shows a review as it is stored.")
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[LEAKS] * (n in QUOTING_A_PROMPT)) for n in EXITS])
+@pytest.mark.parametrize("name", EXITS)
 def test_no_secret_gets_out(name, capfd, caplog, monkeypatch, tmp_path, keyboard):
     exit_, sign = EXITS[name]
     text = exit_(capfd=capfd, caplog=caplog, monkeypatch=monkeypatch, tmp_path=tmp_path, keyboard=keyboard)
@@ -244,3 +240,13 @@ def test_the_program_itself_gets_the_real_values():
     assert at_call.pending_reviews[0].arguments["password"] == ARGUMENT
     assert at_draft.pending_reviews[0].output.raw == f"Use {DRAFT}."
     assert done.raw == f"Use {DRAFT} and {ENV}."
+
+
+def test_a_failure_that_quotes_a_secret_input_or_argument_is_stored_without_it():
+    def log_in(password: str) -> str:
+        raise RuntimeError(f"Neither {password} nor {INPUT} is right.")
+
+    agent = Agent("Ops", model=ScriptedModel(call("log_in", password=ARGUMENT)), tools=[log_in])
+    with pytest.raises(TaskExecutionError, match=r"Neither \[redacted\] nor \[redacted\]"):
+        Ensemble([Task("Log in", agent=agent)]).run(INPUTS)
+    assert "Neither [redacted] nor [redacted]" in Runs().list()[0].cause

@@ -46,7 +46,7 @@ class Ensemble:
         reviewer: Decides at review gates. Without one, or if it returns `None`, the run parks.
         listeners: Called with each `Event`, which holds no prompt, argument or output.
         store: A path, ":memory:" or a postgresql:// URL. By default `$DALSEGNO_STORE`, else
-            `.dalsegno/runs.db`.
+            `runs.db` in the project's nearest `.dalsegno` folder.
         deps: Makes the `deps` of each run that is given none, as in the command.
     """
 

@@ -127,7 +127,7 @@ class ReviewRequest(Record):
     run_id: str
     task_name: str
     prompt: str = field(metadata=_DATA)
-    output: TaskOutput | None = None
+    output: TaskOutput | None = field(default=None, metadata=_DATA)
     tool_name: str | None = None
     arguments: dict[str, Any] | None = field(default=None, metadata=_DATA)
     deadline: datetime | None = None
@@ -149,7 +149,10 @@ class UnsettledCall(Record):
 
 @dataclass(frozen=True)
 class Effect(Record):
-    """A side effect that took place. Its `arguments` and `result` are JSON data, redacted."""
+    """A side effect that took place. Its `arguments` and `result` are JSON data, redacted.
+
+    The `result` is `None` where a guardrail has kept it from being published.
+    """
 
     task_name: str
     tool_name: str

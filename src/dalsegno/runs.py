@@ -50,7 +50,8 @@ class Runs:
     """The runs in one store. Any process may use this while others run them. The methods block.
 
     Args:
-        store: A path or a postgresql:// URL. By default `$DALSEGNO_STORE`, else `.dalsegno/runs.db`.
+        store: A path or a postgresql:// URL. By default `$DALSEGNO_STORE`, else `runs.db` in the project's
+            nearest `.dalsegno` folder.
     """
 
     def __init__(self, store: Location = None) -> None:

@@ -3,7 +3,7 @@
 import pytest
 from pipeline_parts import agent, fails, raising, solo
 
-from dalsegno import Decision, Failure, GuardrailExecutionError, Review, Runs, tool
+from dalsegno import Decision, Failure, GuardrailExecutionError, GuardrailViolationError, Review, Runs, tool
 from dalsegno.testing import call
 
 A, B, OTHER = call("flaky", query="a"), call("flaky", query="b"), call("other")
@@ -90,3 +90,16 @@ def test_an_edit_outlasts_a_guardrail_that_is_down():
     ensemble = solo(worker, review=Review(), output_guardrails=[guardrail_that_raises(KeyError())])
     fails(GuardrailExecutionError, ensemble.resume, "r")
     assert ensemble.resume("r").raw == "Edited."
+
+
+def test_a_blocked_result_is_in_no_list_of_effects():
+    ensemble = solo(raising(then="The PIN is 1234")[0], output_guardrails=[lambda _: "No PINs."])
+    (effect,) = fails(GuardrailViolationError, ensemble.run).output.effects
+    assert (effect.tool_name, effect.result) == ("flaky", None)
+
+
+def test_a_secret_of_the_deps_that_reaches_a_result_stays_hidden_after_the_run():
+    token = "plum-Orchard-7Q2xv"
+    output = solo(lambda ctx: f"Used {ctx.deps['token']}").run(deps={"token": token})
+    assert token in output.raw
+    assert token not in f"{output} {output.to_dict()}"

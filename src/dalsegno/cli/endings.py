@@ -13,6 +13,7 @@ from dalsegno.cli.terminal import preview, standing, styled
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, listed
+from dalsegno.redacted_runs import redacted
 from dalsegno.wording import counted, spent
 
 _EXIT_CODES: dict[ExitReason | Status, int] = {
@@ -61,6 +62,7 @@ class Commands:
 
 
 def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> None:
+    run = redacted(run)
     for failure in run.side_errors[:3]:
         console.print(styled(f"On the side, {failure}", "yellow"))
     if run.is_complete:

@@ -13,7 +13,9 @@ RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or a unique pre
 Store = Annotated[
     str | None,
     Option(
-        "--store", metavar="PATH|URL", help="The journal; by default $DALSEGNO_STORE, else .dalsegno/runs.db."
+        "--store",
+        metavar="PATH|URL",
+        help="The journal; by default $DALSEGNO_STORE, else in the nearest .dalsegno.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]

@@ -17,7 +17,8 @@ from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
 from dalsegno.engine.scheduler import Scheduler
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
-from dalsegno.failures import classify, hiding
+from dalsegno.failures import classify, hiding, hiding_fields
+from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal import view
 from dalsegno.journal.facts import Fact, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
@@ -193,22 +194,24 @@ class Conductor:
         audience = Audience(run.run_id, self.listeners)
         journal.observer = audience.tell
         deps = await self._deps()
-        try:
-            with hiding(deps):
+        with hiding(deps):
+            try:
                 async with owning(journal, claim, take_over=take_over) as owner:
-                    yield Execution(
-                        plan=self.plan,
-                        owner=owner,
-                        deps=deps,
-                        recovery=self.recovery,
-                        audience=audience,
-                        reviewer=self.reviewer,
-                        meters=[Meter(self.budget, run.usage), *filter(None, [self.shared_meter])],
-                    )
-        except StoreError as error:
-            if run.started:
-                with hiding(deps):
+                    with hiding_fields(run.start.inputs):
+                        yield Execution(
+                            plan=self.plan,
+                            owner=owner,
+                            deps=deps,
+                            recovery=self.recovery,
+                            audience=audience,
+                            reviewer=self.reviewer,
+                            meters=[Meter(self.budget, run.usage), *filter(None, [self.shared_meter])],
+                        )
+            except StoreError as error:
+                if run.started:
                     error.run_id, error.effects = run.run_id, view.effects(run)
-                with suppress(RunMismatchError):
-                    error.completed_outputs = results.describe(run, self.plan).completed_outputs
-            raise
+                    with suppress(RunMismatchError):
+                        error.completed_outputs = results.describe(run, self.plan).completed_outputs
+                raise
+            finally:
+                keep_hiding(view.exact_texts(run))

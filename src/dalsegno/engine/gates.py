@@ -20,7 +20,7 @@ from dalsegno.errors import (
     TaskExecutionError,
     ValidationError,
 )
-from dalsegno.failures import is_control_signal
+from dalsegno.failures import is_control_signal, redact_data
 from dalsegno.journal import decisions, endings, view
 from dalsegno.journal.facts import ReviewRequested
 from dalsegno.journal.state import Call, Gate
@@ -123,7 +123,7 @@ def _request(job: Job, review: Review, question: Question[T]) -> ReviewRequested
         task=job.name,
         id=f"{job.run.run_id}:{secrets.token_hex(4)}",
         gate=question.gate,
-        prompt=render(review.prompt, values) if review.prompt else question.prompt,
+        prompt=render(review.prompt, redact_data(values)) if review.prompt else question.prompt,
         call=question.call.id if question.call else None,
         tool=question.tool,
         arguments=question.arguments,

@@ -15,6 +15,7 @@ from dalsegno.engine.tool_calls import perform
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import (
     ConstraintViolationError,
+    GuardrailExecutionError,
     GuardrailViolationError,
     OutcomeUnknownError,
     OutputParsingError,
@@ -216,6 +217,7 @@ class TaskRun:
             error=type(error).__name__,
             failure=error.failure,
             then=then,
+            blocked=isinstance(error, GuardrailViolationError | GuardrailExecutionError),
             call_again=bool(call and call.result and is_harmless),  # or it would fail every resume
         )
         await job.record(failed)

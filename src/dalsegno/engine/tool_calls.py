@@ -8,7 +8,7 @@ from dalsegno.engine.job import Job
 from dalsegno.engine.tool_rungs import AttemptWithheld, EffectRung, ToolRung
 from dalsegno.engine.unknown_outcomes import verify
 from dalsegno.errors import ToolExecutionError
-from dalsegno.failures import Failure, Kind
+from dalsegno.failures import Failure, Kind, hiding_fields
 from dalsegno.journal.facts import CallFinished, Fact
 from dalsegno.recovery import Recovery
 from dalsegno.spec.tools import AnyTool
@@ -41,7 +41,8 @@ async def _climb(
     ]
     ladder: JournaledLadder[CallFinished] = JournaledLadder(job, recovery, call.scope, call.id)
     try:
-        return (await ladder.climb(rungs)).value
+        with hiding_fields(invocation.shown):
+            return (await ladder.climb(rungs)).value
     except AttemptWithheld:
         return None
     except Failure as failure:

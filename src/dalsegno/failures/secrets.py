@@ -31,6 +31,7 @@ _PLACEHOLDER = re.compile(
 _URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
 
 _registered: set[str] = set()
+_leaked: set[str] = set()  # of some run's `deps`, and found in what that run handed back
 _scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=frozenset())
 
 
@@ -57,6 +58,12 @@ def hiding_fields(data: object) -> AbstractContextManager[None]:
     return _scope(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
 
 
+def keep_hiding(texts: Iterable[str]) -> None:
+    """Go on hiding, after the block has ended, those of its secrets that are in `texts`."""
+    if secrets := _scoped.get():
+        _leaked.update(secret for text in texts for secret in secrets if secret in text)
+
+
 @contextmanager
 def _scope(secrets: Iterable[str]) -> Iterator[None]:
     token = _scoped.set(_scoped.get().union(secrets))
@@ -68,7 +75,7 @@ def _scope(secrets: Iterable[str]) -> Iterator[None]:
 
 def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
-    return _scoped.get().union(_registered, _in_environment(tuple(os.environ.copy().items())))
+    return _scoped.get().union(_registered, _leaked, _in_environment(tuple(os.environ.copy().items())))
 
 
 def is_registered(secret: str) -> bool:

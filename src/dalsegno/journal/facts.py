@@ -174,6 +174,7 @@ class TaskFailed(TaskFact):
     failure: StoredFailure
     then: Literal["stop", "fall_back", "go_on"]
     call_again: bool = False  # the handler's result was refused, and calling it again is harmless
+    blocked: bool = False  # a guardrail has kept the task's result from being published
 
 
 # Models and tools

@@ -117,6 +117,8 @@ def _task_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
             run.tasks[fact.task] = TaskState(key_epoch=task.key_epoch + fact.new_keys)
         case facts.TaskDrafted():
             task.draft = _draft(run, task, fact)
+            if task.draft.call:
+                task.draft.call.is_blocked = False
             task.made_do |= fact.no_result or task.fallback_call is not None
         case facts.TaskFinished():
             task.phase = Phase.FINISHED
@@ -140,6 +142,7 @@ def _task_failed(run: RunState, task: TaskState, fact: facts.TaskFailed) -> None
     task.last_failure = fact.failure
     for call in task.calls:
         call.recent_attempts.clear()
+        call.is_blocked |= fact.blocked and call.request is None and not task.draft
     if not any(str(failure) == str(fact.failure) for failure in run.failures):
         _failed(run, fact.task, fact.failure)
     if fact.then == "fall_back":

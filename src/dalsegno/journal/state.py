@@ -67,6 +67,7 @@ class Call:
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
+    is_blocked: bool = False  # its result has not passed the task's guardrails
     answer: str | None = None
 
     @property

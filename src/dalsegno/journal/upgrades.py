@@ -13,7 +13,9 @@ Data = dict[str, Any]
 
 
 def _from_format_1(type_name: str, data: Data) -> tuple[str, Data]:
-    """Format 1 had one rule for what makes a failed call good. Format 2 records the rule with the call."""
+    """Format 2 records what makes a failed call good, and whether a guardrail has blocked a result."""
+    if type_name == "task_failed":
+        return type_name, {**data, "blocked": data["error"] == "GuardrailViolationError"}
     if type_name == "call_answered" and data["verdict"] == "failed":
         return type_name, {**data, "made_good_by": "same_tool" if data.get("idempotent") else "same_call"}
     return type_name, data

@@ -1,12 +1,13 @@
 """A run's state as users see it. No pipeline code is needed, so `parsed` is JSON data here."""
 
 import json
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any
 
 from dalsegno.failures import redact_data
-from dalsegno.journal.codec import moment
+from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import foregone
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, Gate, Phase, RunState
@@ -154,13 +155,24 @@ def effects(run: RunState) -> list[Effect]:
     found = {}
     for call in run.finished_calls.values():
         if call.intent and call.result:
-            arguments, result = redact_data([arguments_of(call), call.result.value])
+            arguments, result = redact_data(
+                [arguments_of(call), None if call.is_blocked else call.result.value]
+            )
             undo = run.calls.get(undo_id(call.id))
             effect = Effect(
                 call.task, call.fallback or call.tool, arguments, result, bool(undo and undo.result)
             )
             found[call.intent.key if call.intent.repeatable else call.id] = effect
     return list(found.values())
+
+
+def exact_texts(run: RunState) -> Iterator[str]:
+    """What a run's output holds unredacted, for the caller's own code to read."""
+    yield from (task.draft.raw for task in run.tasks.values() if task.draft)
+    for gate in run.gates.values():
+        if gate.is_open and gate.request.call:
+            result = run.calls[gate.request.call].result
+            yield dumps([gate.request.arguments, result and result.value])
 
 
 def arguments_of(call: Call) -> dict[str, Any]:
