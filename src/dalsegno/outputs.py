@@ -163,7 +163,8 @@ class Effect(Record):
     def __str__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
         shortened = arguments if len(arguments) <= 80 else f"{arguments[:79]}…"
-        return f"{self.tool_name}({shortened}){' (undone)' * self.undone}"
+        place = f" in task {self.task_name!r}" if self.task_name else ""
+        return f"{self.tool_name}({shortened}){place}{' (undone)' * self.undone}"
 
 
 def listed(effects: Sequence[Effect]) -> str:

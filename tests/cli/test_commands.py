@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import select
 import shlex
 import subprocess
@@ -81,7 +82,7 @@ def test_a_failure_says_its_cause_what_is_saved_and_a_command_that_works():
     Path("no-credit").touch()
     done = dalsegno("run flow:main -i text=hi --run-id 'my run' --store 'my store.db' --json", expect=1)
     assert json.loads(done.stdout)["exit_reason"] == "error"
-    assert "Saved  count" in done.stderr
+    assert re.search(r"Saved +count.*\n.*Effects .* in task 'count'", done.stderr)
     shown = dalsegno("show my --store 'my store.db'").stdout
     for text in (done.stderr, shown, dalsegno("runs --store 'my store.db'").stdout):
         assert "\\x1b[2J[bold]left" in text
@@ -232,8 +233,8 @@ def test_a_handler_can_neither_fake_an_exit_code_nor_spoil_the_json():
         f"import os, sys\nfrom dalsegno import *\ne = Ensemble([Task('a', handler={handler})])"
     )
     done = dalsegno("run rude.py --json", expect=1)
-    assert json.loads(done.stdout)["status"] == "interrupted"
-    assert "raised SystemExit" in done.stderr
+    assert json.loads(done.stdout)["exit_reason"] == "error"
+    assert "sys.exit(0)" in done.stderr
 
 
 def test_the_version_is_the_packages():

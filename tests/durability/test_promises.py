@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -52,10 +53,11 @@ MODEL_FAULTS = {
 }
 TOOL_FAULTS = {  # a refusal is honest only before the effect
     ("enter", "overloaded"): lambda: Failure("overloaded", TEXT),
-    ("enter", "invalid"): lambda: ValueError(TEXT),
+    ("enter", "invalid"): lambda: Failure("bad_request", TEXT),
     ("enter", "lost"): lambda: ConnectionResetError(TEXT),
     ("leave", "lost"): lambda: ConnectionResetError(TEXT),
     ("leave", "timeout"): lambda: TimeoutError(TEXT),
+    ("leave", "invalid"): lambda: ValueError(TEXT),
     ("leave", "bug"): lambda: KeyError(TEXT),
 }
 HOPELESS = {"long wait", "quota", "cut off", "bug", "invalid"}
@@ -97,7 +99,7 @@ class Trip(RuleBasedStateMachine):
         self.events, self.finished, self.errors = [], {}, []
         self.lines_seen = 0
         self.allowed = set()  # the tasks whose review someone approved, or edited, in time
-        self.is_edited = False
+        self.is_edited = self.is_rejected = False
 
     @initialize(
         at_once=st.sampled_from([1, 2]),
@@ -194,6 +196,7 @@ class Trip(RuleBasedStateMachine):
         if decision.action in ("approve", "edit"):
             self.allowed.add(request.task_name)
         self.is_edited |= decision.action == "edit"
+        self.is_rejected |= decision.action == "reject"
         return True
 
     @rule()
@@ -312,9 +315,17 @@ class Trip(RuleBasedStateMachine):
             self.clock.__exit__()
             shutil.rmtree(self.world.store_path.parent)
 
+    def _finish_without_the_rejected(self):
+        with pytest.raises(AssertionError, match="declined it: No. Not run: "):
+            see_through(self.ensemble, self.world)
+        assert "pay" not in self.world.effects
+
     def _finish(self):
         if not self.output.rolled_back:
-            see_through(self.ensemble, self.world)
+            if self.is_rejected:
+                self._finish_without_the_rejected()
+            else:
+                see_through(self.ensemble, self.world)
             self.allowed |= {"flight", "pay"}
             self.the_promises_hold()
         self.settle()

@@ -61,7 +61,7 @@ def test_a_stuck_model_pays_once_and_its_error_says_so():
     pay, calls = raising()
     error = fails(MaxIterationsExceededError, solo(agent(*[A] * 25, tools=[pay])).run)
     assert calls == ["a"]
-    assert "Side effects that took place: flaky(query='a')." in str(error)
+    assert "Side effects that took place: flaky(query='a') in task 'work'." in str(error)
 
 
 @pytest.mark.parametrize(("decision", "made"), [(Decision.approve(), "aba"), (Decision.reject("No."), "ab")])
