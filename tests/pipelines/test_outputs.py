@@ -54,7 +54,7 @@ def test_json_is_found_in_fences_and_prose(text):
         f'{{"ports": {BREST},}}',
         f'Either {BREST} or {{"name": "Oslo"}}',
         "I can't say.",
-        "[" * 100_000,
+        "[" * 100_000 + "x",
     ],
     ids=lambda text: text[:20],
 )

@@ -136,6 +136,6 @@ def test_any_reply_is_a_value_of_the_type_or_a_parsing_error(text):
 @pytest.mark.parametrize("unit", ["{", "{{a", "[]", '["', '[\\"', "```\n", "```a\n ", "\n ", " "], ids=repr)
 def test_a_megabyte_of_hostile_text_is_no_trouble(unit):
     """A pattern that backtracks would need hours for this, and so run into the test's timeout."""
-    text = "x" + unit * (1_000_000 // len(unit))
+    text = "x" + unit * (1_000_000 // len(unit)) + "x"
     ensemble = Ensemble([Task(text, agent=agent(text), output_type=dict[str, int])], **ONCE)
     assert fails(OutputParsingError, ensemble.run).raw_output == text

@@ -10,9 +10,12 @@ from dalsegno.failures import Category, Failure, Kind
 from dalsegno.journal.facts import ModelReplied
 from dalsegno.journal.state import clipped
 from dalsegno.models import Model, Reply, Request
+from dalsegno.models.checks import check_reply, without_thinking
+from dalsegno.models.corrections import corrected, remember_correction, restore_corrections
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.health import Health
+from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import excess
@@ -26,6 +29,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self.health = Health.of(model, model.endpoint)
         self.per_minute = model.requests_per_minute
         self._job, self._scope, self._model, self._request = job, scope, model, request
+        self._correction: str | None = None  # of this model's latest reply that was no answer
+        self._is_retry = False
 
     async def prepare(self) -> None:
         self._job.checkpoint()
@@ -37,31 +42,42 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self.begin()
 
     async def attempt(self) -> ModelReplied:
-        reply = await call_within(partial(self._model.complete, self._request), self._model.timeout)
+        request = self._request
+        if self._correction:
+            request = replace(request, messages=corrected(request.messages, self._correction))
+        reply = await call_within(partial(self._model.complete, request), self._model.timeout)
         if not isinstance(reply, Reply):
             raise TypeError(f"complete() returned a {type(reply).__name__}, not a dalsegno.models.Reply")
         self.usage = replace(reply.usage, model_calls=1)
         for meter in self._job.execution.meters:
             meter.charge(self.usage)
-        if flaw := reply.flaw():
-            # No guardrail has seen the text of a reply that was cut off.
-            raise flaw.replace(partial_text=None) if self._job.step.task.output_guardrails else flaw
         if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
             raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
+        checked = check_reply(reply, request, is_retry=self._is_retry)
+        if checked.failure:
+            self._correction, self._is_retry = checked.correction or self._correction, True
+            raise checked.failure
         return ModelReplied(
             task=self._job.name,
             scope=self._scope,
             model=self.name,
-            text=reply.text,
+            text=checked.reply.text,
+            reasoning=checked.reply.reasoning,
             tool_calls=tuple(reply.tool_calls),
-            provider_data=reply.provider_data,
+            provider_data=remember_correction(reply.provider_data, self._correction),
             usage=self.usage,
             seconds=self.seconds,
         )
 
+    def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
+        if self._job.step.task.output_guardrails:  # none has seen the text of a reply that was cut off
+            return Diagnosis(failure.replace(partial_text=None))
+        return Diagnosis(without_thinking(failure))
+
 
 async def take_turn(job: Job, scope: str, agent: Agent, recovery: Recovery, request: Request) -> None:
     """Record the next reply. If no model can fit the context, clip the largest tool results and ask again."""
+    request = replace(request, messages=restore_corrections(request.messages))
     limit: int | None = None
     while True:
         ladder: JournaledLadder[ModelReplied] = JournaledLadder(job, recovery, scope)

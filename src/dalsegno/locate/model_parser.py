@@ -9,6 +9,7 @@ from dalsegno.locate.mentions import find_city
 from dalsegno.locate.parser import ParsedQuery, parse_query, parsed
 from dalsegno.locate.text import Token, as_typed, has_digit, has_hangul, tokenize, words
 from dalsegno.models import Message, Model, Request, resolve_model
+from dalsegno.models.checks import check_reply
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.shapes import Misfit, Shape
 
@@ -42,11 +43,11 @@ class ModelParser:
     async def __call__(self, question: str) -> ParsedQuery:
         schema = {**_READING.schema, "additionalProperties": False}
         request = Request(_INSTRUCTIONS, (Message("user", question),), output_schema=schema)
-        reply = await self._model.complete(request)
-        if flaw := reply.flaw():
-            raise flaw
+        checked = check_reply(await self._model.complete(request), request)
+        if checked.failure:
+            raise checked.failure
         try:
-            reading = _READING.load(_READING.parse(reply.text))
+            reading = _READING.load(_READING.parse(checked.reply.text))
         except Misfit:
             raise _rejected("is not the JSON that was asked for") from None
         return await in_thread(_verified, reading, question)

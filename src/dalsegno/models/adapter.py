@@ -24,6 +24,8 @@ Json = dict[str, Any]
 class Written(NamedTuple):
     body: bytes
     digest: str = ""  # of all that the reply's thinking will be signed together with
+    max_tokens: int | None = None
+    has_alternatives: bool = False  # the request asks for several choices
 
 
 class NotAReplyError(Exception):
@@ -89,7 +91,8 @@ class Adapter(Model):
         except NotAReplyError as error:
             raise classify_response(response.status_code, response.headers, error.body) from None
         tokens, tariff = self._count(as_object(body.get("usage"))), self._tariff(connection)
-        return replace(reply, usage=Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None))
+        usage = Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
+        return replace(reply, usage=usage, max_tokens=sent.max_tokens)
 
     @property
     def endpoint(self) -> Hashable:

@@ -16,7 +16,7 @@ from dalsegno.models.finishes import read_finish
 from dalsegno.models.history import Mender, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
-from dalsegno.models.settings import SAMPLING, extra_headers, for_messages
+from dalsegno.models.settings import SAMPLING, extra_headers, for_messages, token_limit
 from dalsegno.models.transcripts import Transcript, transcript_of
 from dalsegno.models.transport import request_body
 
@@ -68,7 +68,9 @@ class AnthropicModel(Adapter):
         with transcript_of(request, (connection, self.model_id), head, begin) as transcript:
             if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
                 del body["thinking"]
-            return Written(request_body(body, transcript.encoded), transcript.prefix.digest)
+            return Written(
+                request_body(body, transcript.encoded), transcript.prefix.digest, token_limit(body)
+            )
 
     def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
         content = body.get("content")

@@ -92,6 +92,8 @@ class Reply:
     Attributes:
         detail: The provider's own word for a finish that is not `COMPLETE`.
         provider_data: JSON data that this provider needs back with the turn, such as thinking blocks.
+        reasoning: Thinking to record beside the reply. It reaches no output.
+        max_tokens: The limit that was sent, if the request's settings may not show it.
     """
 
     text: str = ""
@@ -100,9 +102,11 @@ class Reply:
     finish: Finish = Finish.COMPLETE
     detail: str = ""
     provider_data: dict[str, Any] | None = None
+    reasoning: str = ""
+    max_tokens: int | None = None
 
     def flaw(self) -> Failure | None:
-        """Why this reply is neither an answer nor a set of calls to run."""
+        """Return the failure that the finish or an empty reply shows. `check_reply` looks further."""
         if self.finish in FLAWS:
             kind, what = FLAWS[self.finish]
             message = f"{what} ({self.detail})." if self.detail else f"{what}."

@@ -9,11 +9,13 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn
 
 from dalsegno.models.base import Message, ToolCall
+from dalsegno.models.surrogates import clean_json
 
 BLANK = "(empty)"
 PLAIN_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
@@ -79,11 +81,20 @@ def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:
 
 def _well_formed(call: ToolCall, id: str) -> ToolCall:
     name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"
-    arguments = call.arguments.strip() or "{}"
+    arguments = _as_read(clean_json(call.arguments).strip())
     if not _is_object(arguments):
         # Wrapped and not dropped, so that the model can see what it is being corrected for.
         arguments = json.dumps({"invalid_arguments": arguments}, ensure_ascii=False)
     return ToolCall(id, name, arguments)
+
+
+def _as_read(arguments: str) -> str:
+    """Write `null`, or an object inside a string, as the object that the tool was given."""
+    if arguments.startswith('"'):
+        with suppress(ValueError):
+            if _is_object(inner := json.loads(arguments)):
+                return str(inner)
+    return "{}" if arguments in ("", "null") else arguments
 
 
 def _not_json(constant: str) -> NoReturn:

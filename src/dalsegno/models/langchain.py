@@ -13,9 +13,11 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import Message, Model, Reply, Request
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, Mender
-from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
+from dalsegno.models.langchain_replies import naming_broken_replies, read_reply, with_text
 from dalsegno.models.openai import function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
+from dalsegno.models.settings import token_limit
+from dalsegno.models.surrogates import clean_data, clean_text
 from dalsegno.outputs import Usage
 from dalsegno.runtime.threads import in_thread
 
@@ -45,8 +47,12 @@ class LangChainModel(Model):
                 message = await model.ainvoke(messages)
             else:  # an async client is tied to the first loop that used it, and each run may have its own
                 message = await in_thread(model.invoke, messages)
-        reply = read_reply(message)
-        return replace(reply, usage=self._usage(message), provider_data=self._to_return(message))
+        return replace(
+            read_reply(message),
+            usage=self._usage(message),
+            provider_data=self._to_return(message),
+            max_tokens=token_limit(clients.settings_of(self.chat_model, request.settings)),
+        )
 
     @property
     def endpoint(self) -> Hashable | None:
@@ -85,7 +91,7 @@ class LangChainModel(Model):
             k: v for k, v in message.response_metadata.items() if k in ("model_provider", "output_version")
         }
         kept = {"content": message.content, "additional_kwargs": extras, "response_metadata": about}
-        data = to_jsonable_python(kept, bytes_mode="base64", fallback=str)
+        data = to_jsonable_python(clean_data(kept), bytes_mode="base64", fallback=str)
         return {"origin": self._origin, "message": data, "ids": [call["id"] for call in message.tool_calls]}
 
     def _usage(self, message: AIMessage) -> Usage:
@@ -120,19 +126,23 @@ def _is_async_only(model: object) -> bool:
 def _messages(system: str, history: list[Message]) -> list[BaseMessage]:
     from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-    messages: list[BaseMessage] = [SystemMessage(system)] if system.strip() else []
+    messages: list[BaseMessage] = [SystemMessage(clean_text(system))] if system.strip() else []
     names: dict[str | None, str] = {}
     for turn in history:
+        text = clean_text(turn.text)
         if turn.role == "user":
-            messages.append(HumanMessage(turn.text))
+            messages.append(HumanMessage(text))
         elif turn.role == "tool":
             name, status = names.get(turn.tool_call_id), "error" if turn.is_error else "success"
-            messages.append(ToolMessage(turn.text, tool_call_id=turn.tool_call_id, name=name, status=status))
+            messages.append(ToolMessage(text, tool_call_id=turn.tool_call_id, name=name, status=status))
         else:
             names = {call.id: call.name for call in turn.tool_calls}
             calls = [{"id": c.id, "name": c.name, "args": json.loads(c.arguments)} for c in turn.tool_calls]
             kept = turn.provider_data or {}
             # Content blocks name their calls by id, so they are of no use once a call has been renamed.
-            fields = kept["message"] if kept.get("ids") == list(names) else {"content": turn.text}
-            messages.append(AIMessage(**fields, tool_calls=calls))
+            fields = kept["message"] if kept.get("ids") == list(names) else {"content": text}
+            message = AIMessage(**fields, tool_calls=calls)
+            if message.text != text and (text or message.text.strip()):  # its thinking has been taken out
+                message.content = with_text(message.content, text)
+            messages.append(message)
     return messages

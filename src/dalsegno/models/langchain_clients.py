@@ -5,7 +5,7 @@ LangChain has no common interface for these, so they are found by their shape.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from pydantic import BaseModel, SecretStr
 
 from dalsegno.failures import register_secret
 from dalsegno.models.connection import key_digest
+from dalsegno.models.settings import TOKEN_LIMITS
 
 _T = TypeVar("_T")
 
@@ -53,6 +54,15 @@ def endpoint_of(model: object) -> Hashable | None:
         digest = key_digest(str(getattr(client, "api_key", "")))
         return address_of(model), name_of(model).partition(":")[2], digest
     return None
+
+
+def settings_of(model: object, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a reply is checked against: the model's own, its bound ones, then `given`."""
+    core = _core(model)
+    own = {name: getattr(core, name, None) for name in (*TOKEN_LIMITS, "context_management", "extra_body")}
+    bound = getattr(model, "kwargs", {}) if model is not core else {}
+    layers = (own, getattr(core, "model_kwargs", None) or {}, bound, given)
+    return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
 
 def hide_keys(model: object) -> None:

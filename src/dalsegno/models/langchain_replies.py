@@ -7,13 +7,14 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dalsegno.failures import Failure, Kind, classify_response
 from dalsegno.failures.lineage import raised_in
-from dalsegno.models.base import Finish, Reply, ToolCall
+from dalsegno.models.base import UNREPORTED, Finish, Reply, ToolCall
 from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.history import with_distinct_ids
+from dalsegno.outputs import Usage
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
@@ -27,14 +28,26 @@ _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
 
 
 def read_reply(message: AIMessage) -> Reply:
-    """The message's text, calls and finish. Calls with unparsable arguments come last."""
+    """The message's text, calls, finish and token counts. Calls with unparsable arguments come last."""
     calls = [
         ToolCall(call["id"] or "", call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
         for call in message.tool_calls
     ]
     calls += [ToolCall(c["id"] or "", c["name"] or "", c["args"] or "") for c in message.invalid_tool_calls]
     finish, detail = _finish(message, has_calls=bool(calls))
-    return Reply(str(message.text), with_distinct_ids(calls), finish=finish, detail=detail)
+    counts = message.usage_metadata
+    usage = Usage(1, counts["input_tokens"], counts["output_tokens"], None) if counts else UNREPORTED
+    return Reply(str(message.text), with_distinct_ids(calls), usage, finish, detail)
+
+
+def with_text(content: str | list[Any], text: str) -> str | list[Any]:
+    """Return a message's content with `text` in place of its own. Blocks of other kinds stay."""
+    if isinstance(content, str):
+        return text
+    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
+    first = next((block for block in blocks if block.get("type") == "text"), {})
+    kept = [block for block in blocks if block.get("type") != "text" or (block is first and text)]
+    return [{**block, "text": text} if block is first else block for block in kept]
 
 
 def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:

@@ -14,7 +14,7 @@ from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.history import Mender, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
-from dalsegno.models.settings import for_chat
+from dalsegno.models.settings import for_chat, token_limit
 from dalsegno.models.transcripts import Transcript, transcript_of
 from dalsegno.models.transport import request_body
 
@@ -67,11 +67,15 @@ class OpenAIModel(Adapter):
             return Transcript(mender, partial(_turns, dialect), system)
 
         with transcript_of(request, (connection, self.model_id), request.system, begin) as transcript:
-            return Written(request_body(body, transcript.encoded))
+            return Written(
+                request_body(body, transcript.encoded),
+                max_tokens=token_limit(body),
+                has_alternatives=body.get("n", 1) != 1,
+            )
 
     def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
-        choices = body.get("choices")
-        choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
+        choices = [as_object(choice) for choice in _as_list(body.get("choices"))] or [{}]
+        choice = choices[0] if sent.has_alternatives else _joined(choices)
         if choice.get("error"):
             raise NotAReplyError({"error": choice["error"]})
         if not isinstance(choice.get("message"), dict) and not choice.get("finish_reason"):
@@ -92,11 +96,12 @@ class OpenAIModel(Adapter):
         prompt, completion = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
         if not prompt:  # no prompt is empty: zeros are a gateway's way of not knowing
             return Tokens(None, completion or None)
-        if (total := as_count(usage.get("total_tokens"))) and total > prompt + (completion or 0):
-            completion = total - prompt  # Gemini and xAI count reasoning in the total alone
         details = as_object(usage.get("prompt_tokens_details"))
         read = as_count(details.get("cached_tokens")) or as_count(usage.get("prompt_cache_hit_tokens")) or 0
-        read = min(read, prompt)
+        if read > prompt:  # this gateway leaves the cached tokens out of the prompt's count
+            prompt += read
+        if (total := as_count(usage.get("total_tokens"))) and total > prompt + (completion or 0):
+            completion = total - prompt  # Gemini and xAI count reasoning in the total alone
         written = min(as_count(details.get("cache_write_tokens")) or 0, prompt - read)
         return Tokens(prompt, completion, read, written)
 
@@ -147,6 +152,25 @@ def _read_call(call: Json) -> ToolCall:
     elif not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     return ToolCall(as_text(call.get("id")), as_text(function.get("name")), arguments)
+
+
+def _joined(choices: list[Json]) -> Json:
+    """Join a reply that a gateway has split, with its text in one choice and its calls in others."""
+    if len(choices) == 1:
+        return choices[0]
+    messages = [as_object(choice.get("message")) for choice in choices]
+    callers = [n for n, message in enumerate(messages) if _as_list(message.get("tool_calls"))]
+    if not callers:
+        return choices[0]
+    calls: list[object] = []
+    for n in callers:
+        calls += [call for call in messages[n]["tool_calls"] if call not in calls]
+    fields = {name: value for message in reversed(messages) for name, value in message.items() if value}
+    endings = (
+        (choice, _finish(choice, {}, has_calls=True)[0]) for choice in choices if choice.get("finish_reason")
+    )
+    flawed = (choice for choice, finish in endings if finish is not Finish.COMPLETE)
+    return {**next(flawed, choices[callers[-1]]), "message": {**fields, "tool_calls": calls}}
 
 
 def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, str]:

@@ -18,6 +18,18 @@ _OPENAI_ONLY = frozenset(
     verbosity web_search_options""".split()  # noqa: SIM905
 )
 _NOT_IN_THE_BODY = ("extra_body", "extra_headers", "messages", "stream", "stream_options")
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
+
+
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge in `extra_body`, which is how SDK users pass unlisted settings."""
+    return {**settings, **(settings.get("extra_body") or {})}
+
+
+def token_limit(settings: Mapping[str, Any]) -> int | None:
+    """Return the limit on a reply's tokens, under any provider's name for it. The last one given counts."""
+    limits = [value for name, value in flattened(settings).items() if name in TOKEN_LIMITS]
+    return next((limit for limit in reversed(limits) if type(limit) is int and limit > 0), None)
 
 
 def extra_headers(settings: Mapping[str, Any]) -> Mapping[str, str]:
@@ -49,9 +61,8 @@ def for_messages(settings: Mapping[str, Any], refused: frozenset[str]) -> dict[s
 def _fields(
     settings: Mapping[str, Any], refused: Container[str], spellings: dict[str, str]
 ) -> dict[str, Any]:
-    merged = {**settings, **(settings.get("extra_body") or {})}  # how SDK users pass unlisted settings
     return {
         spellings.get(name, name): value
-        for name, value in merged.items()
+        for name, value in flattened(settings).items()
         if value is not None and name not in _NOT_IN_THE_BODY and name not in refused
     }

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
 from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.surrogates import clean_text
 
 if TYPE_CHECKING:
     import httpx2
@@ -98,7 +99,7 @@ def encode_turn(turn: object) -> bytes:
 
 
 def _encoded(text: str) -> bytes:
-    return _without_surrogates(text).encode()  # providers refuse a lone one even when it is escaped
+    return clean_text(text).encode()  # providers refuse a lone one even when it is escaped
 
 
 def decode(content: bytes) -> object:
@@ -107,14 +108,10 @@ def decode(content: bytes) -> object:
     try:
         data = _DECODER.decode(text)
         if "\\ud" in text or "\\uD" in text:
-            return json.loads(_without_surrogates(json.dumps(data, ensure_ascii=False)))
+            return json.loads(clean_text(json.dumps(data, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return text
     return data
-
-
-def _without_surrogates(text: str) -> str:
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Pool:

@@ -1,8 +1,11 @@
 """What may go into the journal: JSON data, within limits."""
 
+import dataclasses
 import hashlib
 import json
 import math
+from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 
 from dalsegno.errors import ValidationError
@@ -13,11 +16,16 @@ MAX_VALUES = 1_000_000
 MAX_DIGITS = 4_000  # Python will not write out a much longer number
 
 _TOO_LARGE = 10**MAX_DIGITS
+_SCALARS = (int, float, bool, type(None))
 _CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
-def excess(value: object) -> str | None:
-    """Which limit `value` is past. It looks no further than it takes to tell."""
+def excess(value: object, *, any_type: bool = False) -> str | None:
+    """Which limit `value` is past. It looks no further than it takes to tell.
+
+    Args:
+        any_type: Look inside all that pydantic would write out, and count an iterator as endless.
+    """
     text = values = 0
     level: list[object] = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -27,17 +35,48 @@ def excess(value: object) -> str | None:
                 text += len(item)
             elif isinstance(item, int) and abs(item) >= _TOO_LARGE:
                 return f"has a number of over {MAX_DIGITS:,} digits"
-            elif isinstance(item, dict | list | tuple):
-                values += len(item)
-                if values > MAX_VALUES:
+            elif isinstance(item, dict | list | tuple) or (any_type and type(item) not in _SCALARS):
+                if (parts := item if isinstance(item, dict | list | tuple) else _parts(item)) is None:
+                    verb = "is" if item is value else "holds"
+                    return f"{verb} an iterator, which may never end; return a list"
+                if (values := values + _length(parts)) > MAX_VALUES:
                     return f"has over {MAX_VALUES:,} values"
-                below += [*item, *item.values()] if isinstance(item, dict) else item
+                below += [*parts, *parts.values()] if isinstance(parts, Mapping) else parts
         if text > MAX_TEXT:
             return f"has over {MAX_TEXT:,} characters"
         if not below:
             return None
         level = below
     return f"is nested over {MAX_DEPTH} deep, or holds itself"
+
+
+def _parts(item: Any) -> Collection[object] | None:
+    """Return the values inside an object without reading them, or `None` if they have no known end."""
+    from pydantic import BaseModel
+
+    if isinstance(item, BaseModel):
+        model = type(item)
+        names = [name for name, field in model.model_fields.items() if not field.exclude]
+        fields = [getattr(item, name, None) for name in (*names, *model.model_computed_fields)]
+        return [*fields, *(item.model_extra or {}).values()]
+    if isinstance(item, Iterator | AsyncIterable):
+        return None
+    if dataclasses.is_dataclass(item):
+        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+    if isinstance(item, bytearray | IPv4Network | IPv6Network):  # each is written as one string
+        return ()
+    if isinstance(item, Mapping | Sequence | Set | ValuesView):
+        return item
+    if isinstance(item, Iterable) and not hasattr(item, "__get_pydantic_core_schema__"):
+        return range(_length(item)) if hasattr(item, "__len__") else None
+    return ()
+
+
+def _length(parts: Any) -> int:
+    try:
+        return len(parts)
+    except OverflowError:
+        return MAX_VALUES + 1
 
 
 def json_data(value: object, name: str) -> Any:

@@ -1,11 +1,12 @@
 """Tools that come with a JSON schema, and have no Python signature to read."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+from dalsegno.models.surrogates import clean_data
+from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.context import Context
 from dalsegno.spec.scopes import Scope
 from dalsegno.spec.shapes import Misfit, Shape
@@ -48,16 +49,23 @@ class ForeignSignature(Signature):
         return {"type": "object", "properties": {}, **self._foreign.parameters}
 
     def bind(self, text: str) -> Arguments:
-        try:
-            data = json.loads(text.strip() or "{}")
-        except (ValueError, RecursionError) as error:
-            raise Misfit(f"Invalid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise Misfit("Input should be an object")
+        sent = load_arguments(text)
+        data = spelled = clean_data(read_arguments(sent, self.schema))
+        if data != sent and self._is_valid(sent):  # it keeps the signature that a stored run has for it
+            data, spelled = data if self._is_valid(data) else sent, sent
         self._foreign.check(data)
         properties = self.schema["properties"].items()
         defaults = [(name, p["default"]) for name, p in properties if isinstance(p, dict) and "default" in p]
-        return Arguments(data, data, dict(item for item in data.items() if item not in defaults))
+        return Arguments(data, data, dict(item for item in spelled.items() if item not in defaults))
+
+    def _is_valid(self, arguments: object) -> bool:
+        if not isinstance(arguments, dict):
+            return False
+        try:
+            self._foreign.check(arguments)
+        except Misfit:
+            return False
+        return True
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
         # A schema may allow names that it does not list. Only a stand-in's values go by position.

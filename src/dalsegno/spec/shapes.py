@@ -8,15 +8,19 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.journal.codec import dumps
+from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.data import excess
 from dalsegno.spec.scopes import Scope, types_around
 
 if TYPE_CHECKING:
+    from pydantic.json_schema import GenerateJsonSchema
     from pydantic_core import ErrorDetails
+
+    from dalsegno.spec.unknown_keys import UnknownKeys
 
 _FENCED = re.compile(r"^[ \t]*+```\w*+[ \t]*+\r?\n((?:(?![ \t]*+```).*+\n)*+)[ \t]*+```", re.MULTILINE)
 _OPENING = re.compile(r"[\[{]")
@@ -61,13 +65,7 @@ class Shape:
 
     def check_storable(self) -> None:
         """Raise if a value would come back from the journal as something else."""
-        from pydantic.json_schema import GenerateJsonSchema
-
-        class Lenient(GenerateJsonSchema):
-            def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> dict[str, Any]:
-                return {}
-
-        schema = self._adapter.json_schema(schema_generator=Lenient) if self._annotation is not Any else {}
+        schema = self._adapter.json_schema(schema_generator=lenient()) if self._annotation is not Any else {}
         if '"writeOnly":true' in dumps(schema):
             raise TypeError("a secret in a result would be stored as asterisks; credentials belong in deps")
 
@@ -77,16 +75,22 @@ class Shape:
 
     def dump(self, value: object) -> Any:
         """JSON data that `load` is known to accept."""
-        if isinstance(value, Iterator):
-            raise Misfit("it is an iterator, which may never end; return a list")
         try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
             _check_size(value)
-            data = self._data(self._adapter.validate_python(value, by_name=True))
+            data = self._dump(value)
             _check_size(data)
             self.load(data)
         except Exception as error:
             raise Misfit.of(error) from None
         return data
+
+    def _dump(self, value: object) -> Any:
+        try:
+            return self._data(self._adapter.validate_python(value, by_name=True))
+        except Exception:  # pydantic refuses a lone surrogate in a key, or in a string with constraints
+            if (cleaned := clean_data(value)) == value:
+                raise
+        return self._data(self._adapter.validate_python(cleaned, by_name=True))
 
     def load(self, data: Any) -> Any:
         if self._annotation is Any or (self._annotation is str and isinstance(data, str)):
@@ -111,7 +115,9 @@ class Shape:
         candidates = _candidates(text)
         for candidate in candidates:
             try:
-                found.append(self._data(self._from_json(candidate)))
+                value = self._from_json(candidate)
+                self.check_keys(candidate)
+                found.append(self._data(value))
             except Misfit as misfit:
                 misfits[len(candidate)] = misfit
         if len({dumps(each) for each in found}) > 1:
@@ -124,9 +130,25 @@ class Shape:
             return self._data(self._from_json(dumps(text.strip())))  # a bare word, for an enum say
         raise misfits[max(misfits)] if misfits else Misfit("it holds no complete JSON value")
 
+    def check_keys(self, text: str) -> None:
+        """Raise if JSON that fits the type has a key that the type ignored, and a field took its default."""
+        try:
+            unknown = self._unknown_keys.find(clean_json(text))
+        except Exception as error:
+            raise Misfit.of(error) from None
+        if unknown:
+            keys = ", ".join(key[:80] for key in unknown[:10])
+            raise Misfit(f"it has keys that the schema does not ({keys}) and leaves out some that it does")
+
+    @cached_property
+    def _unknown_keys(self) -> "UnknownKeys":
+        from dalsegno.spec.unknown_keys import UnknownKeys
+
+        return UnknownKeys(self._adapter.core_schema)
+
     def _from_json(self, text: str) -> Any:
         try:
-            return self._adapter.validate_json(text, by_name=True)
+            return self._adapter.validate_json(clean_json(text), by_name=True)
         except Exception as error:  # a user's validator may raise anything
             raise Misfit.of(error) from None
 
@@ -139,8 +161,20 @@ class Shape:
             raise Misfit.of(error) from None
 
 
+@cache
+def lenient() -> type["GenerateJsonSchema"]:
+    """Return a schema generator that allows anything where a type has no JSON schema."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Lenient(GenerateJsonSchema):
+        def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> dict[str, Any]:
+            return {}
+
+    return Lenient
+
+
 def _check_size(value: object) -> None:
-    if too_much := excess(value):
+    if too_much := excess(value, any_type=True):
         raise Misfit(f"it {too_much}")
 
 

@@ -1,6 +1,7 @@
 """How a user's function is called: which parameter gets what, and what it returns."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from functools import cached_property, partial
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
+from dalsegno.models.surrogates import clean_json
+from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import digest
 from dalsegno.spec.scopes import Scope, definition_of
-from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.shapes import Misfit, Shape, lenient
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -106,7 +109,7 @@ class Signature:
         from pydantic.fields import FieldInfo
 
         try:
-            model = self._model.model_validate_json(text.strip() or "{}")
+            model = self._validate(clean_json(text).strip() or "{}")
             dump = partial(model.model_dump, mode="json", by_alias=True, warnings=False)
             values = {  # pydantic hands out copies of defaults, and the function should get its own
                 p.name: value
@@ -117,6 +120,22 @@ class Signature:
             return Arguments(values, dump(), dump(exclude_defaults=True))
         except Exception as error:
             raise Misfit.of(error) from None
+
+    def _validate(self, text: str) -> "BaseModel":
+        """Validate the text as it was sent first, since a parameter's own validator may expect that."""
+        sent = load_arguments(text)
+        meant = read_arguments(sent, self._lenient_schema)
+        try:
+            return self._model.model_validate_json(text)
+        except Exception:
+            if meant == sent:
+                raise
+        return self._model.model_validate_json(json.dumps(meant))
+
+    @cached_property
+    def _lenient_schema(self) -> dict[str, Any]:
+        """A handler's parameters, which a reviewer may edit, need not all have a schema."""
+        return self._model.model_json_schema(schema_generator=lenient())
 
     def accepts(self, names: list[str]) -> bool:
         """Whether values of these names fill every required parameter, by name or else by position."""

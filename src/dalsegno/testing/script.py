@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from pydantic_core import to_jsonable_python
 
 from dalsegno.models import Finish, Reply, Request, ToolCall
+from dalsegno.models.settings import token_limit
 from dalsegno.outputs import Usage
 
 USAGE = Usage(model_calls=1, input_tokens=100, output_tokens=20, cost=0.001)
@@ -71,9 +72,11 @@ class Script:
         if isinstance(step, HttpReply | BaseException):
             return step
         if isinstance(step, str):
-            return Reply(step, usage=USAGE)
+            return Reply(step, usage=_usage(request))
         if not isinstance(step, Reply):
-            step = Reply(tool_calls=(step,) if isinstance(step, ToolCall) else tuple(step), usage=USAGE)
+            step = Reply(
+                tool_calls=(step,) if isinstance(step, ToolCall) else tuple(step), usage=_usage(request)
+            )
         return replace(step, tool_calls=tuple(map(self._with_id, step.tool_calls)))
 
     def _take(self, request: Request) -> Step:
@@ -89,6 +92,12 @@ class Script:
         with self._lock:
             self._calls += 1
             return replace(call, id=call.id or f"call_{self._calls}")
+
+
+def _usage(request: Request) -> Usage:
+    """A scripted answer is whole, so it must not report exactly the request's `max_tokens`."""
+    limit = token_limit(request.settings)
+    return replace(USAGE, output_tokens=limit - 1) if limit and limit == USAGE.output_tokens else USAGE
 
 
 def _checked(step: Any) -> Step:

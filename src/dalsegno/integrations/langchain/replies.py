@@ -1,0 +1,95 @@
+"""Translate between a LangChain agent's messages and the checks that every reply has to pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest
+from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
+from langchain_core.tools import BaseTool
+
+from dalsegno.failures import Kind
+from dalsegno.integrations.langchain.transcript import label, labelled
+from dalsegno.models import Finish, Message, Request, ToolSchema
+from dalsegno.models import langchain_clients as clients
+from dalsegno.models.checks import CheckedReply, check_reply
+from dalsegno.models.corrections import NO_ANSWER
+from dalsegno.models.langchain_replies import read_reply, with_text
+from dalsegno.models.surrogates import clean_data
+
+_MEDIA = {"image", "audio", "video", "file"}
+
+
+def check_message(
+    message: AIMessage, request: ModelRequest[Any], *, is_retry: bool
+) -> tuple[AIMessage, CheckedReply]:
+    """Check a reply, and return it with the thinking in its text moved to its label."""
+    reply = read_reply(message)
+    checked = check_reply(reply, _as_request(request), is_retry=is_retry)
+    if checked.reply.text != reply.text:
+        content = with_text(message.content, checked.reply.text)
+        message = labelled(message.model_copy(update={"content": content}), reasoning=checked.reply.reasoning)
+    is_malformed = checked.failure is not None and checked.failure.kind is Kind.MALFORMED_OUTPUT
+    is_textless = is_malformed and reply.finish is Finish.COMPLETE and not checked.reply.text.strip()
+    if is_textless and any(block["type"] in _MEDIA for block in message.content_blocks):
+        return message, replace(checked, failure=None, correction=None)
+    return message, checked
+
+
+def messages_to_send(history: Sequence[AnyMessage], correction: str | None) -> list[AnyMessage]:
+    """Return the history as the model is sent it, with this attempt's correction at the end.
+
+    A correction stays out of the agent's state, but is sent again before the reply that it led to, since
+    the signature of that reply's thinking covers it.
+    """
+    messages: list[AnyMessage] = []
+    for message in history:
+        if isinstance(message, AIMessage):
+            messages += _correcting(label(message).get("correction"))
+        messages.append(_without_surrogates(message))
+    return messages + _correcting(correction)
+
+
+def format_specs(request: ModelRequest[Any]) -> list[Any]:
+    """Return LangChain's description of each type that `response_format` allows."""
+    match request.response_format:
+        case AutoStrategy(schema=schema):
+            return ToolStrategy(schema).schema_specs
+        case ToolStrategy(schema_specs=specs):
+            return specs
+        case ProviderStrategy(schema_spec=spec):
+            return [spec]
+    return []
+
+
+def _correcting(correction: str | None) -> list[AnyMessage]:
+    """Some providers refuse a user's message after a tool's, and others two of the user's in a row."""
+    return [AIMessage(NO_ANSWER), HumanMessage(correction)] if correction else []
+
+
+def _without_surrogates(message: AnyMessage) -> AnyMessage:
+    fields = {name: getattr(message, name) for name in ("content", "tool_calls") if hasattr(message, name)}
+    cleaned = clean_data(fields)
+    return message if cleaned == fields else message.model_copy(update=cleaned)
+
+
+def _as_request(request: ModelRequest[Any]) -> Request:
+    """Describe the request as far as the checks read it: its texts, its tools' names and its limits."""
+    specs = format_specs(request)
+    is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)
+    return Request(
+        system=str(request.system_message.text) if request.system_message else "",
+        messages=tuple(Message("user", str(message.text)) for message in request.messages),
+        tools=tuple(ToolSchema(name, "", {}) for name in _tool_names(request)),
+        output_schema=specs[0].json_schema if is_typed_text else None,
+        settings=clients.settings_of(request.model, request.model_settings),
+    )
+
+
+def _tool_names(request: ModelRequest[Any]) -> Iterator[str]:
+    for tool in request.tools:
+        if name := tool.name if isinstance(tool, BaseTool) else tool.get("function", tool).get("name"):
+            yield name
