@@ -15,6 +15,7 @@ from pathlib import Path
 from dalsegno import Agent, Context, Decision, Ensemble, OutcomeUnknownError, Review, StoreError, Task, tool
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.models import Reply
+from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.testing import ScriptedModel, call
 from dalsegno.testing.script import USAGE
 
@@ -116,11 +117,13 @@ def _model(world, name):
 
     def respond(request):
         role = request.system.splitlines()[0].removeprefix("Your role: ")
-        roles = [message.role for message in request.messages]
+        # A correction after an empty reply starts no new turn.
+        messages = [m for m in request.messages if not m.text.startswith((NO_ANSWER, "[Your last reply"))]
+        roles = [message.role for message in messages]
         turn = f"{role}-{roles.count('assistant') + 1}"
         if step := world.reach(f"enter {turn}" if name == "main" else f"enter {name}-{turn}"):
             return step
-        since_asked = request.messages[len(roles) - roles[::-1].index("user") :]
+        since_asked = messages[len(roles) - roles[::-1].index("user") :]
         results = [message.text for message in since_asked if message.role == "tool"]
         calls = tuple(CALLS[role][len(results) :][:1])
         context = [part.splitlines()[-1] for part in request.messages[0].text.split("\n\n")[1:]]
