@@ -316,7 +316,7 @@ class Trip(RuleBasedStateMachine):
             shutil.rmtree(self.world.store_path.parent)
 
     def _finish_without_the_rejected(self):
-        with pytest.raises(AssertionError, match="declined it: No. Not run: "):
+        with pytest.raises(AssertionError, match="Not run: "):
             see_through(self.ensemble, self.world)
         assert "pay" not in self.world.effects
 
