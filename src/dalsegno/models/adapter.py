@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from dalsegno.failures import classify_response, register_secret
+from dalsegno.failures.non_answers import error_inside
 from dalsegno.models import transport
 from dalsegno.models.base import Model, Reply, Request
 from dalsegno.models.connection import Connection, Provider, key_digest
@@ -85,7 +86,7 @@ class Adapter(Model):
         response = await transport.post(connection, sent.body, headers=headers, timeout=self.timeout)
         body = transport.decode(response.content)
         try:
-            if not isinstance(body, dict) or body.get("error"):
+            if not isinstance(body, dict) or error_inside(body):
                 raise NotAReplyError(body)
             reply = self._read(body, sent, connection)
         except NotAReplyError as error:

@@ -64,10 +64,19 @@ class Mender:
         return replace(message, provider_data=None) if is_foreign else message
 
 
-def with_distinct_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    """A reply's calls, each with an id of its own. Some servers give none, or the same to all."""
+def with_distinct_ids(calls: Iterable[ToolCall], *, keep_duplicates: bool = True) -> tuple[ToolCall, ...]:
+    """A reply's calls, each with an id of its own. Some servers give none, or the same to all.
+
+    A call that came twice, id and all, stays a duplicate, so that the engine can tell it from a second call.
+    """
     used: set[str] = set()
-    return tuple(ToolCall(_claim(call.id, _ANY_ID, used), call.name, call.arguments) for call in calls)
+    named: dict[ToolCall, ToolCall] = {}
+    distinct = []
+    for call in calls:
+        if not (keep_duplicates and call.id and call in named):
+            named[call] = ToolCall(_claim(call.id, _ANY_ID, used), call.name, call.arguments)
+        distinct.append(named[call])
+    return tuple(distinct)
 
 
 def _claim(wanted: str, valid: re.Pattern[str], used: set[str]) -> str:

@@ -117,7 +117,7 @@ class Signature:
                 else p.default
                 for p, (name, value) in zip(self._open, model, strict=True)
             }
-            return Arguments(values, dump(), dump(exclude_defaults=True))
+            return Arguments(values, dump(), dump(exclude_defaults=True, exclude_unset=True))
         except Exception as error:
             raise Misfit.of(error) from None
 

@@ -25,6 +25,7 @@ from dalsegno.integrations.langchain.replies import check_message, format_specs,
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
+from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
@@ -150,7 +151,9 @@ def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
     that has no id, and then fails on the result.
     """
     is_known = reply.id is not None and any(message.id == reply.id for message in history)
-    named = zip(reply.tool_calls, read_reply(reply).tool_calls, strict=False)
+    named = zip(
+        reply.tool_calls, with_distinct_ids(read_reply(reply).tool_calls, keep_duplicates=False), strict=False
+    )
     calls = [{**call, "id": distinct.id} for call, distinct in named]
     return reply.model_copy(update={"id": str(uuid.uuid4()) if is_known else reply.id, "tool_calls": calls})
 
