@@ -11,7 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from dalsegno import Agent, Ensemble, OutcomeUnknownError, Recovery, Task, ToolExecutionError, ValidationError
+from dalsegno import (
+    Agent,
+    Ensemble,
+    OutcomeUnknownError,
+    Recovery,
+    Task,
+    ToolExecutionError,
+    ValidationError,
+    tool,
+)
 from dalsegno.integrations.mcp import MCPServer
 from dalsegno.testing import ScriptedModel, call
 
@@ -73,9 +82,10 @@ def handling(handler, **options):
     return Ensemble(tasks=[Task("Do it", handler=handler)], **options)
 
 
-def with_agent(server, *steps):
+def with_agent(server, *steps, **options):
     model = ScriptedModel(*steps, lambda request: request.messages[-1].text)
-    return Ensemble(tasks=[Task("Sail", agent=Agent("Pilot", model=model, tools=server.tools()))])
+    tools = [tool(each, **options) for each in server.tools()]
+    return Ensemble(tasks=[Task("Sail", agent=Agent("Pilot", model=model, tools=tools))])
 
 
 def pid_of(server):
@@ -87,7 +97,7 @@ def test_an_agent_uses_the_tools_run_after_run_on_one_connection(server):
     assert with_agent(server, call("tide", port="Cork")).run().raw == "06:40 at Cork"
     assert asyncio.run(with_agent(server, call("book", berth=4)).arun()).raw == "Booked 4"
     assert pid_of(server) == before
-    assert [tool.name for tool in server.tools()] == ["tide", "book", "hang", "server_pid"]
+    assert [each.name for each in server.tools()] == ["tide", "book", "hang", "server_pid"]
 
 
 def test_many_runs_share_the_connection(server):
@@ -100,9 +110,29 @@ def test_invalid_arguments_never_reach_the_server(stdio, folder):
     assert calls(folder) == []
 
 
-def test_is_error_is_told_to_the_model_redacted(server, folder):
+def test_is_error_is_an_unknown_outcome_whose_message_names_the_cure(server, folder):
+    (folder / "fault").write_text("The receipt is out of stock")
+    with pytest.raises(OutcomeUnknownError, match=r"(?s)out of stock.*refusals=True"):
+        with_agent(server, call("book", berth=4), call("book", berth=4)).run()
+    assert calls(folder) == ["book"]
+
+
+def test_a_server_declares_refusals_for_its_tools_and_a_tool_can_take_that_back(folder):
+    with MCPServer([*PROGRAM, folder], refusals=True) as server:
+        for book, kind in [
+            (server.tool("book"), "bad_request"),
+            (server.tool("book", refusals=False), "outcome_unknown"),
+        ]:
+            (folder / "fault").write_text("The berth is taken")
+            with pytest.raises(ToolExecutionError) as caught:
+                handling(book).run({"berth": 4})
+            assert caught.value.failure.kind == kind
+
+
+@pytest.mark.parametrize("declared", [{"refusals": True}, {"idempotent": True}])
+def test_is_error_is_told_to_the_model_redacted(server, folder, declared):
     (folder / "fault").write_text(f"The berth is taken, says {KEY}")
-    output = with_agent(server, call("book", berth=4)).run()
+    output = with_agent(server, call("book", berth=4), **declared).run()
     assert output.raw.startswith("The call failed (bad_request)")
     assert output.raw.endswith("The berth is taken, says [redacted]")
     assert output.degraded
@@ -114,6 +144,9 @@ def test_is_error_is_told_to_the_model_redacted(server, folder):
         "bug",
         "The office timed out",
         "HTTP 502 from the office",
+        "The office returned 503",
+        "fetch failed",
+        "The printer process crashed",
         "Error executing tool print receipt",
         "'NoneType' object has no attribute 'id'",
         "Cannot read properties of undefined (reading 'id')",
@@ -122,14 +155,14 @@ def test_is_error_is_told_to_the_model_redacted(server, folder):
 def test_is_error_that_tells_of_a_breakdown_is_an_unknown_outcome(stdio, folder, fault):
     (folder / "fault").write_text(fault)
     with pytest.raises(OutcomeUnknownError):
-        with_agent(stdio, call("book", berth=4)).run()
+        with_agent(stdio, call("book", berth=4), refusals=True).run()
     assert calls(folder) == ["book"]
 
 
 @pytest.mark.parametrize("berth", [-1, -2])
 def test_a_crash_in_a_resource_that_the_tool_reads_is_an_unknown_outcome(stdio, folder, berth):
     with pytest.raises(OutcomeUnknownError):
-        with_agent(stdio, call("book", berth=berth)).run()
+        with_agent(stdio, call("book", berth=berth), refusals=True).run()
     assert calls(folder) == ["book"]
 
 
@@ -154,7 +187,7 @@ async def main():
 anyio.run(main)
 """
     with MCPServer([sys.executable, "-c", program]) as server, pytest.raises(OutcomeUnknownError):
-        handling(server.tool("book")).run()
+        handling(server.tool("book", refusals=True)).run()
 
 
 def test_a_servers_bug_in_an_idempotent_tool_can_fall_back(stdio, folder):
@@ -229,7 +262,7 @@ def test_an_http_error_keeps_its_meaning_and_loses_its_secret(http, folder, stat
     (folder / "status").write_text(status)
     with pytest.raises(ToolExecutionError) as caught:
         handling(http.tool("book"), recovery=Recovery()).run({"berth": 4})
-    assert caught.value.failure.kind == kind
+    assert (caught.value.failure.kind, caught.value.failure.status_code) == (kind, int(status))
     assert KEY not in str(caught.value) + str(caught.value.failure.traceback)
 
 

@@ -135,7 +135,30 @@ def test_a_server_that_answers_the_probe_with_an_error_keeps_its_other_calls(off
         assert patient.result().raw == "Booked"
 
 
+def protocol_error(code):
+    def send(exchange):
+        error = {"code": code, "message": "There is no such berth."}
+        exchange.send(
+            200, f"data: {json.dumps({'jsonrpc': '2.0', 'id': exchange.message['id'], 'error': error})}\n\n"
+        )
+
+    return send
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [protocol_error(-32602), protocol_error(-32601), lambda exchange: exchange.send(422, "No such berth")],
+    ids=["invalid params", "method not found", "HTTP 422"],
+)
+@pytest.mark.parametrize("refusals", [False, True])
+def test_an_error_that_a_handler_can_raise_is_a_refusal_only_if_declared(office, server, reply, refusals):
+    office.script["tools/call"] = reply
+    with pytest.raises(ToolExecutionError, match="such berth") as caught:
+        book(server, refusals=refusals)
+    assert isinstance(caught.value, OutcomeUnknownError) is not refusals
+
+
 def test_a_request_timeout_from_a_gateway_is_an_unknown_outcome(office, server):
     office.script["tools/call"] = lambda exchange: exchange.send(408)
     with pytest.raises(OutcomeUnknownError):
-        book(server)
+        book(server, refusals=True)

@@ -21,7 +21,8 @@ from dalsegno.spec.verification import Done, NotDone
 
 CURES = (
     "To need no person next time, give the tool idempotent=True if repeating it is harmless, "
-    "refusals=[...] for the errors that mean it did nothing, or a verify= function that looks the effect up."
+    "refusals=[...] for the errors that mean it did nothing (refusals=True for an MCP tool), "
+    "or a verify= function that looks the effect up."
 )
 
 

@@ -19,6 +19,7 @@ class ForeignFunction(ABC):
     name: str
     description: str
     parameters: dict[str, Any]
+    reported_errors: tuple[type[Exception], ...] = ()  # what `refusals=True` declares
 
     @abstractmethod
     def check(self, arguments: dict[str, Any]) -> None:

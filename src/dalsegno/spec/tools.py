@@ -140,8 +140,9 @@ class Tool(Generic[P, R]):
     def refusal_types(self) -> Refusals:
         if not isinstance(self.refusals, bool):
             return self.refusals
-        is_trusted = self.refusals and isinstance(self.function, ForeignFunction)
-        return getattr(self.function, "reported_errors", ()) if is_trusted else ()
+        if self.refusals and isinstance(self.function, ForeignFunction):
+            return self.function.reported_errors
+        return ()
 
     @property
     def has_effect(self) -> bool:

@@ -12,9 +12,10 @@ from dalsegno.failures import DoubtfulError, Failure, Kind, classify, classify_r
 _DOUBTS = {
     Kind.TIMEOUT: r"timed[ -]?out|timeout|deadline[ _]exceeded",
     Kind.CONNECTION_LOST: r"connection (was )?(reset|lost|closed|aborted)|econnreset|broken pipe|hang up"
-    r"|disconnected",
+    r"|disconnected|epipe|fetch failed|network error|unexpected eof",
     Kind.UNAVAILABLE: r"\A\s*\Z|internal (server )?error|bad gateway|service unavailable"
-    r"|(http|status|code|error)\W{1,3}5\d\d\b"
+    r"|(http|status|code|error|returned|responded with)\W{1,3}5\d\d\b|\b5(\d\d|xx) (server )?error"
+    r"|\bcrashed\b|\bpanic(ked)?\b|segmentation fault"
     # All that the Python SDK says of a crash: in the tool, in one that it called, or in a resource.
     r"|error (executing tool ((?!: ).)+|(reading resource|creating resource from template) \S+)\Z"
     # Other servers pass on the words of an uncaught exception.
@@ -24,6 +25,17 @@ _DOUBTS = {
 }
 # The Python SDK's answer to any uncaught pydantic error, also one from a low-level handler's own work.
 _ANY_VALIDATION_ERROR = "Invalid request parameters"
+
+# HTTP defines these as turning a request away unprocessed. Any other 4xx may come from the tool's own work.
+_TURNED_AWAY = frozenset({401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431})
+
+
+class ReportedError(Exception):
+    """The server says that the call failed. It is classified as `failure`, and `refusals=True` lists it."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.__cause__ = failure
 
 
 class _HttpError(httpx2.RequestError):
@@ -43,12 +55,19 @@ async def keep_http_errors(response: httpx2.Response) -> None:
         raise _HttpError(classify_response(status, response.headers, response.text))
 
 
-def of_result(text: str) -> Exception:
-    """What a result with `isError` stands for."""
-    for kind, signs in _DOUBTS.items():
+def refusal(failure: Failure) -> Failure:
+    """The failure of a call that was seen not to reach its tool, in the form that counts as a refusal."""
+    return Failure(
+        failure.kind, failure.message, retry_after=failure.retry_after, status_code=failure.status_code
+    )
+
+
+def of_report(text: str, kind: Kind = Kind.BAD_REQUEST) -> Exception:
+    """What a result with `isError` stands for, or a protocol error that a handler can raise after acting."""
+    for doubt, signs in _DOUBTS.items():
         if re.search(signs, text, re.IGNORECASE):
-            return DoubtfulError(Failure(kind, text or "The tool failed, and gave no reason."))
-    return Failure(Kind.BAD_REQUEST, text)
+            return DoubtfulError(Failure(doubt, text or "The tool failed, and gave no reason."))
+    return ReportedError(Failure(kind, text))
 
 
 def of_call(error: Exception) -> Exception:
@@ -56,11 +75,14 @@ def of_call(error: Exception) -> Exception:
     if isinstance(error, SessionNotFoundError):
         return Failure(Kind.CONNECTION, "The MCP server no longer knows this session.")
     if isinstance(error, ConnectionClosedError | RequestTimeoutError):
-        return _of_connection(error)
+        failure = _of_connection(error)
+        if failure.kind is Kind.CONNECTION or failure.status_code in _TURNED_AWAY:
+            return refusal(failure)
+        return ReportedError(failure) if failure.status_code else DoubtfulError(failure)
     if not isinstance(error, MCPError):
         return DoubtfulError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
     if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) and error.message != _ANY_VALIDATION_ERROR:
-        return Failure(Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND, error.message)
+        return of_report(error.message, Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND)
     return DoubtfulError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
 
 

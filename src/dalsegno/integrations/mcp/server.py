@@ -41,6 +41,7 @@ class MCPServer:
         env, cwd: For a command. It inherits only a few variables, such as `PATH` and `HOME`.
         headers: For a URL.
         trust_hints: Believe the server when it marks a tool as read-only or idempotent.
+        refusals: The server reports an error only when its tool has done nothing.
         prefix: Put before each tool's name, to keep two servers' tools apart.
         timeout: For each call.
         connect_timeout: To start the server and hear from it.
@@ -54,6 +55,7 @@ class MCPServer:
         cwd: str | Path | None = None,
         headers: Mapping[str, str] | None = None,
         trust_hints: bool = False,
+        refusals: bool = False,
         prefix: str = "",
         timeout: Duration = DEFAULT_TIMEOUT,
         connect_timeout: Duration = 30,
@@ -67,7 +69,8 @@ class MCPServer:
             for name, pairs in (("env", env or {}), ("headers", headers or {})):
                 if not isinstance(pairs, Mapping) or not all(isinstance(v, str) for v in pairs.values()):
                     problems.add(f"{name} must map names to text. Is a variable that it reads unset?")
-            problems.instance("trust_hints", trust_hints, bool, "True or False", optional=False)
+            for name, flag in (("trust_hints", trust_hints), ("refusals", refusals)):
+                problems.instance(name, flag, bool, "True or False", optional=False)
             problems.duration("timeout", timeout)
             problems.duration("connect_timeout", connect_timeout)
         self._transport = (
@@ -76,7 +79,7 @@ class MCPServer:
             else Stdio([os.fspath(word) for word in target], env or {}, cwd)
         )
         self._trust_hints, self._prefix, self._timeout = trust_hints, prefix, timeout
-        self._connect_timeout = seconds(connect_timeout)
+        self._refusals, self._connect_timeout = refusals, seconds(connect_timeout)
         self._lock = threading.Lock()
         self._current: Session | None = None
 
@@ -90,7 +93,7 @@ class MCPServer:
         return [self._tool(self._listed[name]) for name in names or self._listed]
 
     def tool(self, name: str, **options: Any) -> AnyTool:
-        """One tool, with any of the options of `dalsegno.tool`, such as `idempotent` or `review`."""
+        """One tool, with any of the options of `dalsegno.tool`, such as `idempotent` or `refusals`."""
         return tool(self.tools(name)[0], **options)
 
     def close(self) -> None:
@@ -136,15 +139,17 @@ class MCPServer:
         idempotent = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", self._prefix + listed.name)
         function = _Function(listed, partial(self._call, listed.name))
-        return tool(function, name=name, idempotent=idempotent, timeout=self._timeout)
+        return tool(
+            function, name=name, idempotent=idempotent, refusals=self._refusals, timeout=self._timeout
+        )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> object:
         with hiding(self._transport):
             session = self._session()
             try:
                 result = await session.ask(partial(self._send, name, arguments))
-            except Failure as failure:
-                fault: Exception = Failure(failure.kind, failure.message, retry_after=failure.retry_after)
+            except Failure as unsent:
+                fault: Exception = faults.refusal(unsent)
             except CancelledError:  # of the request alone, as its session ended
                 fault = Failure(Kind.CONNECTION_LOST, "The connection to the MCP server was closed.")
             except Exception as error:
@@ -156,8 +161,8 @@ class MCPServer:
                     return _text(result) or (
                         "" if result.structured_content is None else result.structured_content
                     )
-                raise faults.of_result(_text(result))
-            is_lost = isinstance(fault, Failure) and fault.kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
+                raise faults.of_report(_text(result))
+            is_lost = classify(fault).kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
             if is_lost and isinstance(self._transport, Stdio):
                 session.end()
             raise fault
@@ -177,6 +182,8 @@ class MCPServer:
 
 
 class _Function(ForeignFunction):
+    reported_errors = (faults.ReportedError,)
+
     def __init__(self, listed: types.Tool, call: Callable[[dict[str, Any]], Any]) -> None:
         self.name, self.description = listed.name, listed.description or listed.title or ""
         self.parameters = listed.input_schema
