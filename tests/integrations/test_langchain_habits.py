@@ -77,7 +77,8 @@ def test_a_loop_is_seen_though_every_reply_has_the_same_id():
 
 @pytest.mark.parametrize("ids", [(None,), ("1", "1")])
 def test_each_call_gets_an_id_of_its_own(ids):
-    _, asked, *results, _ = invoked(Replies(responses=[paying(*ids), AIMessage("Done.")]), Pay())
+    pay, model = Pay(), Replies(responses=[paying(*ids), AIMessage("Done.")])
+    _, asked, *results, _ = invoked(model, pay, idempotent=[pay])
     assert len({call["id"] for call in asked.tool_calls}) == len(ids)
     assert {each.tool_call_id: each.text for each in results} == {c["id"]: "paid" for c in asked.tool_calls}
 

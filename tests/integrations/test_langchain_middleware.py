@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import traceback
+from functools import partial
 
 import httpx2
 import pydantic
@@ -166,14 +167,24 @@ def test_a_fallback_is_labelled_and_the_breaker_spares_later_calls(ask):
     ):
         state = ask(openai(primary), fallback_models=[anthropic(spare)])
     assert answer(state) == "At 06:40."
-    assert label(state) == {"degraded": True, "fallback": True, "recovery_path": ["skip:quota"]}
+    assert label(state) == {
+        "degraded": True,
+        "fallback": True,
+        "recovery_path": ["skip:quota"],
+        "needs_human_review": False,
+    }
     assert len(primary.requests) == 1
 
 
 def test_an_answer_that_builds_on_a_fallbacks_turn_is_degraded(ask):
     with ScriptedServer(truncated("At"), call("tide", port="Cork"), "At 06:40.") as server:
         state = ask(openai(server), fallback_models=[openai(server, "spare")])
-    assert label(state) == {"degraded": True, "fallback": False, "recovery_path": []}
+    assert label(state) == {
+        "degraded": True,
+        "fallback": False,
+        "recovery_path": [],
+        "needs_human_review": False,
+    }
 
 
 def test_a_hung_model_is_given_up(ask):
@@ -344,7 +355,8 @@ def test_a_bug_in_an_idempotent_tool_stops_the_agent(ask):
 
 
 @pytest.mark.parametrize(
-    ("kind", "handled"), [(ValueError, False), (ToolException, False), (ToolException, True)]
+    ("kind", "handled"),
+    [(partial(Failure, "bad_request"), False), (ToolException, False), (ToolException, True)],
 )
 def test_a_refusal_is_told_to_the_model_redacted_and_degrades_the_answer(ask, kind, handled):
     pay, calls = failing(kind("Declined for password=hunter22"))
@@ -357,13 +369,13 @@ def test_a_refusal_is_told_to_the_model_redacted_and_degrades_the_answer(ask, ki
 
 
 def test_a_refusal_that_is_made_good_does_not_degrade(ask):
-    pay, _ = failing(ValueError("Not yet."))
+    pay, _ = failing(ToolException("Not yet."))
     with ScriptedServer(call("pay", amount=5), call("pay", amount=5), "Paid.") as server:
         assert not label(ask(openai(server), [pay]))["degraded"]
 
 
 def test_the_error_of_a_return_direct_tool_is_never_the_answer(ask):
-    pay, _ = failing(ValueError("Declined."), return_direct=True)
+    pay, _ = failing(ToolException("Declined."), return_direct=True)
     with ScriptedServer(call("pay", amount=5), call("pay", amount="five"), call("pay", amount=5)) as server:
         with pytest.raises(ToolExecutionError, match="Declined"):
             ask(openai(server), [pay])

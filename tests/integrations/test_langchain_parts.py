@@ -244,6 +244,16 @@ def test_a_tool_serves_as_a_handler_and_as_a_fallback():
         assert Ensemble(tasks=[Task("Look", handler=handler)]).run({"port": "Cork"}).raw == "06:40 at Cork"
 
 
+def test_sys_exit_in_an_async_tool_is_that_tools_failure():
+    @lc.tool
+    async def leave() -> str:
+        """Exit."""
+        raise SystemExit(3)
+
+    with pytest.raises(OutcomeUnknownError, match=r"sys\.exit\(3\)"):
+        Ensemble([Task("Leave", handler=tool(leave))]).run()
+
+
 def test_a_tool_that_needs_a_graph_is_refused_before_any_call():
     @lc.tool
     def peek(runtime: ToolRuntime) -> str:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial, wraps
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import DoubtfulError, Failure, Kind
+from dalsegno.failures.exceptions import fault_behind
 from dalsegno.failures.lineage import names
+from dalsegno.runtime.threads import Aborted
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.signatures import Arguments
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -47,17 +50,61 @@ def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
             raise Misfit.of(error) from None
 
 
-def unhandled(tool: BaseTool) -> BaseTool:
-    """The tool, raising what it would turn into text. Only an exception shows whether it may have acted."""
-    if not tool.handle_tool_error and not tool.handle_validation_error:
-        return tool
-    copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
-    vars(copy).update(_run=tool._run, _arun=tool._arun)  # so that a stateful tool's changes are its own
-    return copy
+def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
+    """The arguments after the tool's conversions and defaults, so that 5 and "5" make the same call."""
+    import pydantic
+    from pydantic_core import to_jsonable_python
+
+    schema = tool.tool_call_schema
+    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel) and not _is_single_input(tool):
+        with suppress(ValueError):  # this schema lacks the tool's validators, which may accept more
+            model = schema.model_validate(arguments)
+            dump = partial(model.model_dump, mode="json", warnings=False)
+            return Arguments(dict(model), dump(), dump(exclude_defaults=True))
+    data = to_jsonable_python(arguments, fallback=str)
+    return Arguments(arguments, data, data)
 
 
 @contextmanager
-def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
+def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
+    """Give a copy of the tool to call. The block raises what its function raised, whoever caught that.
+
+    LangChain and LangGraph turn some exceptions into text, and only an exception shows whether the tool
+    may have acted. The copy runs the tool's own methods, so a stateful tool keeps its changes.
+    """
+    raised: list[Exception] = []
+
+    @contextmanager
+    def recording() -> Iterator[None]:
+        raised.clear()
+        try:
+            yield
+        except SystemExit as error:  # it would end the event loop, since LangChain runs a tool as a task
+            raised.append(Aborted(f"It called sys.exit({error.code!r})."))
+            raise raised[0] from error
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    @wraps(tool._arun)
+    async def arun(*args: Any, **kwargs: Any) -> Any:
+        with recording():
+            return await tool._arun(*args, **kwargs)
+
+    copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
+    vars(copy).update(_run=recording()(tool._run), _arun=arun)
+    with _heeding_refusals(tool):
+        try:
+            yield copy
+        except Exception:
+            if not raised:
+                raise
+        if raised:
+            raise raised[0]
+
+
+@contextmanager
+def _heeding_refusals(tool: BaseTool) -> Iterator[None]:
     """A `ToolException` is how a LangChain tool declines a call, and its handler words the refusal.
 
     LangChain's own plain `ValueError` is never one: it rejects what the tool returned.
@@ -67,9 +114,12 @@ def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
     try:
         yield
     except ToolException as error:
-        handler = tool.handle_tool_error if tool else None
+        handler = tool.handle_tool_error
         said = handler(error) if callable(handler) else handler if isinstance(handler, str) else None
-        raise Failure(Kind.BAD_REQUEST, str(said or error)) from error
+        cause = fault_behind(error) or Failure(Kind.BAD_REQUEST, "")
+        raise Failure(
+            cause.kind, str(said or error), retry_after=cause.retry_after, status_code=cause.status_code
+        ) from error
     except ValueError as error:
         places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
         if places[-1] not in ("BaseTool.run", "BaseTool.arun") and _NORMALISER not in places:
@@ -80,16 +130,20 @@ def heeding_refusals(tool: BaseTool | None) -> Iterator[None]:
 
 class LangChainFunction(ForeignFunction):
     def __init__(self, tool: BaseTool) -> None:
-        from langchain_core.utils.function_calling import convert_to_openai_function
-
-        if needed := [name for name, field in _injected(tool).items() if _needs_a_graph(field)]:
-            raise ValidationError(
-                f"The LangChain tool {tool.name!r} needs {', '.join(needed)} to be injected, which only a "
-                "LangGraph graph does. Call it from a function of your own that supplies that."
-            )
         self._tool = tool
         self.name, self.description = tool.name, tool.description
-        self.parameters = convert_to_openai_function(tool).get("parameters", {})
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:  # type: ignore[override]
+        """An ensemble reads this. `RecoveryMiddleware` does not, and so takes a tool that needs a graph."""
+        from langchain_core.utils.function_calling import convert_to_openai_function
+
+        if needed := [name for name, field in _injected(self._tool).items() if _needs_a_graph(field)]:
+            raise ValidationError(
+                f"The LangChain tool {self.name!r} needs {', '.join(needed)} to be injected, which only a "
+                "LangGraph graph does; call it from a function of your own that supplies that."
+            )
+        return dict(convert_to_openai_function(self._tool).get("parameters", {}))
 
     def check(self, arguments: dict[str, Any]) -> None:
         check_arguments(self._tool, arguments)
@@ -99,12 +153,12 @@ class LangChainFunction(ForeignFunction):
         return partial(self._acall if _is_async(self._tool) else self._call, call)
 
     def _call(self, call: dict[str, Any]) -> object:
-        with heeding_refusals(self._tool):
-            return self._result(unhandled(self._tool).invoke(call))
+        with unconverted(self._tool) as tool:
+            return self._result(tool.invoke(call))
 
     async def _acall(self, call: dict[str, Any]) -> object:
-        with heeding_refusals(self._tool):
-            return self._result(await unhandled(self._tool).ainvoke(call))
+        with unconverted(self._tool) as tool:
+            return self._result(await tool.ainvoke(call))
 
     def _result(self, message: object) -> object:
         from langchain_core.messages import ToolMessage

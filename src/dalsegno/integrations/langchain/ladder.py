@@ -13,7 +13,9 @@ _ADVICE = {
     Kind.TRUNCATED: "Raise the model's max_tokens, or ask for a shorter answer",
     Kind.UNEXPECTED: "Fix the bug (error.failure.traceback shows where it is)",
     Kind.OUTCOME_UNKNOWN: "Find out whether the call took effect before you run the agent again. "
-    "If the tool is harmless to repeat, list it in RecoveryMiddleware(idempotent=[...])",
+    "To need no person next time, list the tool in RecoveryMiddleware(tools=[dalsegno.tool(the_tool, ...)]) "
+    "with idempotent=True if repeating it is harmless, refusals=[...] for the errors that mean it did "
+    "nothing, or a verify= function that looks the effect up",
 }
 
 

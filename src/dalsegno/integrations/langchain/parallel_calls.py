@@ -1,0 +1,73 @@
+"""What the side effects of one reply know of each other. LangGraph runs them at once, on the same state."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import ClassVar
+
+from langchain_core.messages import AIMessage
+
+from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
+from dalsegno.outputs import Effect
+from dalsegno.runtime.threads import result_of
+
+
+class ParallelCalls:
+    """The calls of one reply in this process. It lasts as long as the reply's message does."""
+
+    _by_reply: ClassVar[dict[int, ParallelCalls]] = {}
+
+    def __init__(self) -> None:
+        self.effects: list[Effect] = []
+        self._lock = threading.Lock()
+        self._claims: dict[str, str | None] = {}
+        self._started: list[Future[None]] = []
+        self._errors: list[ToolExecutionError] = []
+
+    @classmethod
+    def of(cls, reply: AIMessage) -> ParallelCalls:
+        new = cls()
+        calls = cls._by_reply.setdefault(id(reply), new)
+        if calls is new:
+            weakref.finalize(reply, cls._by_reply.pop, id(reply))
+        return calls
+
+    def claim(self, signature: str, call_id: str | None) -> str | None:
+        """Return the id of the first call that came with this signature."""
+        return self._claims.setdefault(signature, call_id)
+
+    @asynccontextmanager
+    async def running(self, *, has_effect: bool) -> AsyncIterator[None]:
+        """Wrap one call. After an error no call starts, and the side effects under way finish first."""
+        ended: Future[None] = Future()
+        with self._lock:
+            is_stopped = bool(self._errors)
+            if has_effect:
+                self._started.append(ended)
+        if is_stopped:
+            ended.set_result(None)
+        else:
+            try:
+                yield
+                return
+            except ToolExecutionError as error:
+                with self._lock:
+                    self._errors.append(error)
+            finally:
+                ended.set_result(None)
+        for each in list(self._started):
+            await result_of(each)
+        raise self._gravest()
+
+    def _gravest(self) -> ToolExecutionError:
+        """LangGraph passes on one error only, so that one tells of every unknown outcome."""
+        with self._lock:
+            unknown = [error for error in self._errors if isinstance(error, OutcomeUnknownError)]
+            for other in unknown[1:]:
+                unknown[0].problem += f"\n{other.problem}"
+                self._errors.remove(other)
+            return (unknown or self._errors)[0]
