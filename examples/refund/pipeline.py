@@ -6,19 +6,28 @@
     dalsegno resume examples/refund/pipeline.py refund-A-1002
     dalsegno rollback examples/refund/pipeline.py refund-A-1002
 
+A process that is killed inside the payment resumes to exactly one payment, because `verify=` looks it up in
+the bank's ledger. KILL_AT is before-transfer or after-transfer:
+
+    KILL_AT=after-transfer dalsegno run examples/refund/pipeline.py -i order=A-1001 --run-id refund-A-1001
+    dalsegno resume examples/refund/pipeline.py refund-A-1001
+
+Name each run after its order, as here: a second run with that id is a resume, and pays nothing.
 The bank is a stand-in that keeps its ledger in a file. With MODEL unset, so is the model.
 """
 
 import json
 import os
+import re
 import secrets
+import signal
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from dalsegno import Agent, Context, Ensemble, Failure, Review, Task, tool
+from dalsegno import Agent, Context, Done, Ensemble, Failure, NotDone, Review, Task, tool
 from dalsegno.testing import ScriptedModel, call
 
 ORDERS = {"A-1001": {"item": "kettle", "paid": 45.0}, "A-1002": {"item": "espresso machine", "paid": 480.0}}
@@ -28,6 +37,7 @@ class Receipt(BaseModel):
     id: str
     order: str
     amount: float
+    reference: str | None = None
 
 
 @dataclass
@@ -37,14 +47,27 @@ class Bank:
     token: str
     ledger: Path
 
-    def transfer(self, order: str, amount: float) -> Receipt:
+    def transfer(self, order: str, amount: float, *, reference: str) -> Receipt:
+        """Move the money. Like many banks, it records the reference and does not reject a second use."""
         if not self.token:
             raise Failure("auth", "The bank wants a token. Set BANK_TOKEN.")
-        receipt = Receipt(id=secrets.token_hex(4), order=order, amount=amount)
+        receipt = Receipt(id=secrets.token_hex(4), order=order, amount=amount, reference=reference)
         self.ledger.parent.mkdir(exist_ok=True)
+        die_if_asked("before-transfer")
         with self.ledger.open("a") as file:
             print(receipt.model_dump_json(), file=file)
+        die_if_asked("after-transfer")
         return receipt
+
+    def find(self, reference: str) -> Receipt | None:
+        lines = self.ledger.read_text().splitlines() if self.ledger.exists() else []
+        receipts = map(Receipt.model_validate_json, lines)
+        return next((receipt for receipt in receipts if receipt.reference == reference), None)
+
+
+def die_if_asked(moment: str) -> None:
+    if os.environ.get("KILL_AT") == moment:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def connect() -> Bank:
@@ -61,8 +84,14 @@ def find_order(order: str) -> dict[str, str | float]:
     return {"order": order, **ORDERS[order]}
 
 
+def find_refund(order: str, amount: float, ctx: Context) -> Done | NotDone:
+    """Say whether a call of `refund` that left no result has paid. It has that call's idempotency key."""
+    receipt = ctx.deps.find(ctx.idempotency_key)
+    return Done(receipt) if receipt else NotDone()
+
+
 def take_back(receipt: Receipt, ctx: Context) -> None:
-    ctx.deps.transfer(receipt.order, -receipt.amount)
+    ctx.deps.transfer(receipt.order, -receipt.amount, reference=ctx.idempotency_key)
 
 
 over_200 = Review(
@@ -72,10 +101,14 @@ over_200 = Review(
 )
 
 
-@tool(review=over_200, undo=take_back)
+# This ledger shows a transfer at once. For a real bank, set verify_after to the longest that can take.
+@tool(review=over_200, undo=take_back, verify=find_refund, verify_after=1)
 def refund(order: str, amount: float, ctx: Context) -> Receipt:
     """Pay the customer back."""
-    return ctx.deps.transfer(order, amount)
+    paid = find_order(order)["paid"]
+    if not 0 < amount <= paid:  # a Failure is the tool's word that it has done nothing
+        raise Failure("bad_request", f"A refund is more than 0, and at most the {paid:.2f} that was paid.")
+    return ctx.deps.transfer(order, amount, reference=ctx.idempotency_key)
 
 
 def stand_in(request):
@@ -87,10 +120,13 @@ def stand_in(request):
         return call("find_order", order=first.text.split()[2])
     if last.is_error:
         return f"No refund was made. {last.text}"
-    found = json.loads(last.text)
+    results = re.findall(r"\{.*?\}", last.text)  # the result of an edited or repeated call follows a remark
+    found = json.loads(results[-1]) if results else {}
     if "paid" in found:
         return call("refund", order=found["order"], amount=found["paid"])
-    return "We have paid back {amount:.2f} for order {order}, under receipt {id}.".format(**found)
+    if {"id", "order", "amount"} <= found.keys():
+        return "We have paid back {amount:.2f} for order {order}, under receipt {id}.".format(**found)
+    return "We have paid the refund, but have no receipt for it."  # a person settled the call
 
 
 model = os.environ.get("MODEL") or ScriptedModel(respond=stand_in, name="stand-in")

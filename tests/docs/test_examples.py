@@ -2,10 +2,16 @@
 
 import ast
 import json
+import runpy
+import signal
+from dataclasses import replace
+from unittest.mock import Mock
 
+import pytest
 from docs.pages import ROOT, commands
 
-from dalsegno.testing import ScriptedServer, call
+from dalsegno import Decision, Done
+from dalsegno.testing import ScriptedModel, ScriptedServer, call, swap
 
 
 def usage(example):
@@ -15,6 +21,10 @@ def usage(example):
     return commands("\n".join(line for line in lines if line.startswith("    ")))
 
 
+def amounts(ledger):
+    return [json.loads(line)["amount"] for line in ledger.read_text().splitlines()] if ledger.exists() else []
+
+
 def test_there_is_no_other_program():
     programs = {path.relative_to(ROOT / "examples").as_posix() for path in ROOT.glob("examples/**/*.py")}
     pipelines = {f"{example}/pipeline.py" for example in ("extract", "incident", "refund")}
@@ -22,13 +32,59 @@ def test_there_is_no_other_program():
 
 
 def test_the_refund_parks_is_approved_and_is_taken_back(reader):
-    export, run, *rest = usage("refund")
+    export, run, *rest = usage("refund")[:-2]
     reader.enter(export)
     reader.enter(run, exit_code=5)
     reader.paste("\n".join(rest))
 
-    ledger = (reader.home / ".dalsegno/ledger.jsonl").read_text().splitlines()
-    assert [json.loads(line)["amount"] for line in ledger] == [480, -480]
+    assert amounts(reader.home / ".dalsegno/ledger.jsonl") == [480, -480]
+
+
+@pytest.mark.parametrize(("moment", "at_the_kill"), [("before-transfer", []), ("after-transfer", [45])])
+def test_a_kill_inside_the_refund_resumes_to_one_payment(reader, moment, at_the_kill):
+    export, *_, run, resume = usage("refund")
+    ledger = reader.home / ".dalsegno/ledger.jsonl"
+    reader.enter(export)
+
+    reader.enter(f"{run.replace('after-transfer', moment)} || exit", exit_code=128 + signal.SIGKILL)
+    assert amounts(ledger) == at_the_kill
+
+    assert "We have paid back 45.00" in reader.enter(resume)
+    assert amounts(ledger) == [45]
+
+
+@pytest.fixture
+def refund(tmp_path, monkeypatch, clock):
+    monkeypatch.setenv("BANK_TOKEN", "any-token")
+    monkeypatch.setenv("BANK_LEDGER", str(tmp_path / "ledger.jsonl"))
+    return runpy.run_path(str(ROOT / "examples/refund/pipeline.py"))
+
+
+@pytest.mark.parametrize(
+    ("amount", "paid", "said"),
+    [
+        (100, [100], "paid back 100.00"),
+        (-5, [], "No refund"),
+        (0, [], "No refund"),
+        (480.01, [], "No refund"),
+    ],
+)
+def test_an_edited_refund_is_paid_only_within_what_was_paid(refund, tmp_path, amount, paid, said):
+    edit = Decision.edit(json.dumps({"order": "A-1002", "amount": amount}))
+    output = replace(refund["ensemble"], reviewer=lambda _: edit).run({"order": "A-1002"})
+    assert said in output.raw
+    assert amounts(tmp_path / "ledger.jsonl") == paid
+
+
+def test_the_refunds_stand_in_copes_with_a_call_that_has_no_result(refund):
+    tools = {"refund": Mock(side_effect=TimeoutError), "find_refund": lambda: Done(None)}
+    assert "no receipt" in swap(refund["ensemble"], tools=tools).run({"order": "A-1001"}).raw
+
+
+def test_the_refunds_stand_in_copes_with_a_repeated_call(refund, tmp_path):
+    model = ScriptedModel(*[call("refund", order="A-1001", amount=45)] * 2, respond=refund["stand_in"])
+    assert "paid back 45.00" in swap(refund["ensemble"], model=model).run({"order": "A-1001"}).raw
+    assert amounts(tmp_path / "ledger.jsonl") == [45]
 
 
 def test_a_second_extraction_tries_only_the_message_that_failed(reader):

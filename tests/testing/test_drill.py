@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -66,7 +67,11 @@ def test_none_of_the_pipelines_code_is_called(caplog):
         return spy("tool", "Paid.")()
 
     paying = tool(
-        pay, undo=spy("undo"), fallback=spy("tool fallback"), review=Review(only_if=spy("if", True))
+        pay,
+        verify=spy("verify"),
+        undo=spy("undo"),
+        fallback=spy("tool fallback"),
+        review=Review(only_if=spy("if", True)),
     )
     model = ScriptedModel(spy("model", call("pay", amount=1)), spy("model", "Done."))
     agent = Agent("Clerk", model=model, fallback_models=[ScriptedModel(spy("spare"))], tools=[paying])
@@ -135,7 +140,7 @@ def test_an_unknown_fault_is_refused():
 def test_following_the_advice_changes_the_verdicts_of_the_same_run():
     before = drill(recorded(call("look"), "Done.", tools=[tool(look, idempotent=False)]))
     assert before.worst == "needs_a_person"
-    assert before.advice[0].startswith("tool look: not declared idempotent")
+    assert re.match(r"tool look: .*idempotent=True.*refusals=.*verify=", before.advice[0])
     assert before.advice[1].startswith("agent Pilot: no fallback model")
 
     mended = pipeline(fallback_models=["anthropic:spare"], tools=[tool(look, fallback=lambda n: "Old.")])
@@ -202,6 +207,18 @@ def test_what_has_no_recording_is_named():
     ]
 
 
+@pytest.mark.parametrize("amounts", [(1, 1), (1, 2, 1)], ids=["refused", "approved"])
+def test_a_run_with_a_repeated_call_plays(amounts):
+    paying = tool(lambda amount: "Paid.", name="pay")
+    ensemble = pipeline(*(call("pay", amount=each) for each in amounts), "Done.", tools=[paying])
+    replace(ensemble, reviewer=lambda _: Decision.approve()).run()
+
+    trials = drill(ensemble, faults=["rate_limit"]).trials
+
+    made = 1 if amounts == (1, 1) else 3
+    assert [trial.verdict for trial in trials] == ["recovered", "needs_a_person"] * made + ["recovered"]
+
+
 def test_delegates_that_name_each_other_are_played():
     model = ScriptedModel(call("delegate_to_mate", task="A"), call("delegate_to_pilot", task="B"), *"CDE")
     crew = [
@@ -239,13 +256,20 @@ def test_sampling_changes_no_verdict(budget):
     assert verdicts() < verdicts(every_step=True)
 
 
+def test_sampling_keeps_the_later_call_that_makes_a_failure_good():
+    ensemble = recorded(*(call("look", n=n) for n in (0, 1, 0, 3, 4, 5, 6, 7, 8, 9)), "Done.")
+    limited = replace(ensemble, recovery=Recovery.none())
+    verdicts = [t.verdict for t in drill(limited, faults=["rate_limit"]).trials if t.name == "look"]
+    assert verdicts == ["recovered", "degraded", "degraded"]
+
+
 def test_a_pipeline_that_no_longer_fits_the_run_is_refused():
     ensemble = recorded(call("look"), "Done.")
     with pytest.raises(ValidationError, match=r"even with no fault.*max_model_calls is 1"):
         drill(replace(swap(ensemble, model="openai:any"), budget=Budget(max_model_calls=1)))
 
 
-def test_the_command_finds_the_refund_that_would_need_a_person_and_pays_nothing(tmp_path):
+def test_the_command_finds_that_the_refund_needs_no_person_and_pays_nothing(tmp_path):
     ledger = tmp_path / "store" / "ledger.jsonl"
     bank = {"BANK_TOKEN": "any-token", "BANK_LEDGER": str(ledger)}
     assert dalsegno("run", REFUND, "-i", "order=A-1001", **bank).returncode == 0
@@ -253,12 +277,11 @@ def test_the_command_finds_the_refund_that_would_need_a_person_and_pays_nothing(
 
     table = dalsegno("drill", REFUND, MODEL="openai:no-key", COLUMNS="200", **bank)
     data = dalsegno("drill", REFUND, "--json", "--fail-on", "needs_a_person", **bank)
-    blips = dalsegno("drill", REFUND, "--fault", "connection", "--fail-on", "stops_resumably", **bank)
+    outage = dalsegno("drill", REFUND, "--fault", "outage", "--fail-on", "stops_resumably", **bank)
 
-    assert (table.returncode, data.returncode, blips.returncode) == (0, 1, 0)
-    assert "tool refund needs a person overloaded, connection_lost," in " ".join(table.stdout.split())
-    trials = json.loads(data.stdout)["trials"]
-    assert {trial["name"] for trial in trials if trial["verdict"] == "needs_a_person"} == {"refund"}
+    assert (table.returncode, data.returncode, outage.returncode) == (0, 0, 1)
+    assert "The verify function of refund answers truly" in " ".join(table.stdout.split())
+    assert json.loads(data.stdout)["worst"] == "stops_resumably"
     assert files(ledger.parent) == before
 
 

@@ -21,8 +21,10 @@ from dalsegno import (
     Budget,
     Context,
     Decision,
+    Done,
     Ensemble,
     Failure,
+    NotDone,
     Review,
     Task,
     TaskExecutionError,
@@ -88,15 +90,18 @@ class Saboteur:
 
         return ScriptedModel(respond=spoiled, name=role)
 
-    def tool(self, original):
+    def tool(self, original, reads_key=False):
         def spoiled(**arguments):
+            if reads_key:
+                assert arguments["ctx"].idempotency_key
             fault = self.fault_at(original.name)
             if fault in STATUSES:
                 request = httpx.Request("POST", "http://127.0.0.1:9")
                 httpx.Response(STATUSES[fault], request=request).raise_for_status()
             if fault in IN_TOOLS:
                 raise IN_TOOLS[fault]
-            return object() if fault == "malformed_output" else original(**arguments)
+            result = original(**arguments)
+            return object() if fault == "malformed_output" else result
 
         return spoiled
 
@@ -113,6 +118,7 @@ def really(ensemble, inputs, saboteur, trial, folder):
     store = folder / f"{trial.name}-{trial.number}.db" if trial.fault == "crash" else ":memory:"
     ensemble = replace(ensemble, store=store)
     saboteur.arm(trial)
+    (folder / "ledger.jsonl").unlink(missing_ok=True)
     if trial.fault == "crash":
         process = multiprocessing.get_context("fork").Process(
             target=attempt, args=[lambda: ensemble.run(inputs, run_id="real")]
@@ -126,9 +132,9 @@ def really(ensemble, inputs, saboteur, trial, folder):
     return "stops_resumably" if attempt(lambda: ensemble.resume("real")).is_complete else "needs_a_person"
 
 
-def compare(ensemble, inputs, saboteur, folder):
+def compare(ensemble, inputs, saboteur, folder, kind=None):
     assert attempt(lambda: ensemble.run(inputs)).is_complete
-    trials = drill(ensemble, every_step=True).trials
+    trials = [trial for trial in drill(ensemble, every_step=True).trials if kind in (None, trial.kind)]
     drilled = {(t.name, t.number, t.fault): t.verdict for t in trials}
     assert drilled == {
         (t.name, t.number, t.fault): really(ensemble, inputs, saboteur, t, folder) for t in trials
@@ -151,7 +157,7 @@ def test_the_refund_example(tmp_path, monkeypatch):
     verdicts = compare(ensemble, {"order": "A-1002"}, saboteur, tmp_path)
 
     assert len(verdicts) == 96
-    assert {name for (name, _, _), verdict in verdicts.items() if verdict == "needs_a_person"} == {"refund"}
+    assert "needs_a_person" not in verdicts.values()
 
 
 class Brief(BaseModel):
@@ -215,6 +221,59 @@ def test_a_richer_pipeline(tmp_path, options):
     verdicts = compare(newsroom(saboteur, **options), {}, saboteur, tmp_path)
     assert len(verdicts) == 141
     assert len(set(verdicts.values())) == 4
+
+
+class Declined(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "reads_key", "expected"),
+    [
+        ({}, False, {"rate_limit": "needs_a_person", "connection": "needs_a_person"}),
+        ({"refusals": [Declined]}, False, {"rate_limit": "needs_a_person"}),
+        (
+            {"refusals": [httpx.HTTPStatusError]},
+            False,
+            {"rate_limit": "recovered", "connection": "needs_a_person"},
+        ),
+        ({"refusals": [httpx.HTTPError]}, False, {"connection": "recovered", "overloaded": "needs_a_person"}),
+        ({"refusals": [Exception]}, False, {"unexpected": "degraded", "auth": "stops_resumably"}),
+        ({"verify": True}, False, {"timeout": "recovered", "crash": "stops_resumably"}),
+        ({"idempotent": True}, False, {"not_found": "recovered"}),
+        ({"idempotent": True}, True, {"not_found": "degraded"}),
+        ({"idempotent_for": 3600}, True, {"timeout": "recovered"}),
+        ({"idempotent_for": 0.01}, True, {"connection_lost": "needs_a_person"}),
+    ],
+)
+def test_what_a_tool_declares(tmp_path, options, reads_key, expected):
+    verdicts = payments(tmp_path, [1, 2], reads_key, **options)
+    assert {fault: verdicts["pay", 1, fault] for fault in expected} == expected
+
+
+def test_repeated_calls(tmp_path):
+    verdicts = payments(tmp_path, [1, 1], allow_repeats=True, verify=True, refusals=[httpx.HTTPStatusError])
+    assert [verdicts["pay", n, "not_found"] for n in (1, 2)] == ["recovered", "degraded"]
+    assert [verdicts["pay", n, "timeout"] for n in (1, 2)] == ["recovered", "needs_a_person"]
+
+
+def payments(folder, amounts, reads_key=False, verify=False, **options):
+    """Compare the trials of a tool with these options, which a model calls once for each amount."""
+    saboteur, ledger = Saboteur(), folder / "ledger.jsonl"
+
+    def pay(amount: int, ctx: Context) -> str:
+        ledger.write_text(str(amount))
+        return "Paid."
+
+    def find(amount: int):
+        return Done("Paid.") if ledger.exists() and ledger.read_text() == str(amount) else NotDone()
+
+    model = ScriptedModel(respond=in_turn(*(call("pay", amount=each) for each in amounts), "Done."))
+    paying = tool(pay, verify=find if verify else None, **options)
+    ensemble = Ensemble([Task("Pay", agent=Agent("Clerk", model=model, tools=[paying]))])
+    return compare(
+        swap(ensemble, tools={"pay": saboteur.tool(paying, reads_key)}), {}, saboteur, folder, "tool"
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel
 
-from dalsegno import Agent, Context, Ensemble, Failure, Review, Task, ValidationError, tool
+from dalsegno import Agent, Context, Done, Ensemble, Failure, Review, Task, ValidationError, tool
 from dalsegno.testing import ScriptedModel, call, swap
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -105,6 +105,16 @@ def test_a_handler_by_its_task_a_task_fallback_and_an_undo_are_swapped():
     swapped.rollback(output.run_id)
 
     undo.assert_called_once_with(receipt=Receipt(id="sorry"))
+
+
+def test_a_verify_function_is_swapped():
+    def find_booking(ctx: Context, city: str) -> Done:
+        return real()
+
+    ensemble = Ensemble([Task("Book", handler=tool(book, verify=find_booking))])
+    tools = {"book": Mock(side_effect=TimeoutError), "find_booking": lambda city: Done(Receipt(id=city))}
+
+    assert swap(ensemble, tools=tools).run({"city": "Oslo"}).parsed == Receipt(id="Oslo")
 
 
 @pytest.mark.parametrize("fake", [lambda *given: max(given), max])

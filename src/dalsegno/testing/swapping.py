@@ -35,8 +35,8 @@ def swap(
     Args:
         model: Takes the place of every model and fallback model that `models` does not name.
         models: By an agent's role, else by a model's name. A list for a role is its model and fallbacks.
-        tools: By the name of a tool, handler, fallback or undo, or by a handler's task. A plain function
-            keeps the original's options, parameters and types. A `tool(...)` brings its own.
+        tools: By the name of a tool, handler, fallback, undo or verify function, or by a handler's task.
+            A plain function keeps the original's options, parameters and types. A `tool(...)` brings its own.
 
     Raises:
         ValidationError: A name matches nothing, or a function can't take the original's arguments.
@@ -117,15 +117,15 @@ class _Swapper:
         """A plain function stays one, since its options depend on where it is used."""
         original = as_tool(function)
         fake = self.tools.get(*other_names, original.name)
-        fallback = original.fallback and self._function(original.fallback)
-        undo = original.undo and self._function(original.undo)
+        parts = {name: part for name in ("fallback", "undo", "verify") if (part := getattr(original, name))}
+        swapped = {name: self._function(part) for name, part in parts.items()}
         if isinstance(fake, Tool):
             return replace(fake, name=original.name, description=fake.description or original.description)
-        if fake is None and fallback is original.fallback and undo is original.undo:
+        if fake is None and all(swapped[name] is part for name, part in parts.items()):
             return function
         stand_in = original.function if fake is None else _disguised(fake, original)
         if isinstance(function, Tool):
-            return replace(function, function=stand_in, fallback=fallback, undo=undo)
+            return replace(function, function=stand_in, **swapped)
         return stand_in
 
 
@@ -156,6 +156,7 @@ class _ForeignStandIn(ForeignFunction):
             original.description,
             original.parameters,
         )
+        self.reported_errors = original.reported_errors
         self._original, self._call_fake = original, call_fake
 
     def check(self, arguments: dict[str, Any]) -> None:

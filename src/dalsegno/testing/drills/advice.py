@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from dalsegno.engine.unknown_outcomes import CURES
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import BudgetExceededError, OutcomeUnknownError
+from dalsegno.failures import Kind
 from dalsegno.models import Model
 from dalsegno.spec.agent import Agent
+from dalsegno.spec.tools import AnyTool
 from dalsegno.testing.drills.faults import FAULTS
 from dalsegno.testing.drills.report import Trial, Verdict, listed
 
@@ -25,11 +28,19 @@ def advise(ensemble: Ensemble, trials: Sequence[Trial]) -> list[str]:
 
 
 def _unknown_outcomes(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
-    if trial.verdict is Verdict.NEEDS_A_PERSON and trial.kind != "model" and trial.stopped_by in _UNKNOWN:
-        yield (
-            "not declared idempotent, so a call that gets no clear answer waits for a person to settle it. "
-            "If it only reads, or can pass on ctx.idempotency_key, use @tool(idempotent=True)."
-        )
+    if (
+        trial.verdict is not Verdict.NEEDS_A_PERSON
+        or trial.kind == "model"
+        or trial.stopped_by not in _UNKNOWN
+    ):
+        return
+    tool = _tool(ensemble, trial)
+    if tool.verify:
+        yield "its verify function can't tell identical calls apart. Let it take the Context, for the key."
+    elif tool.idempotent_for is not None:
+        yield "a hang or a wait outlasts idempotent_for. Shorten its timeout, or give it a verify= function."
+    else:
+        yield f"a call that gets no clear answer waits for a person to settle it. {CURES}"
 
 
 def _limits(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
@@ -45,9 +56,9 @@ def _lasting_faults(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
     if trial.kind == "model":
         yield from _without_a_model(_agent(ensemble, trial), trial)
     elif _has(trial, "give_up") and not _has(trial, "task_fallback"):
-        if trial.stopped_by:
+        if trial.verdict is Verdict.STOPS_RESUMABLY:
             yield "while it is down, the run stops. To go on, give it a fallback or make its task optional."
-        elif _has(trial, "failed") and _is_idempotent(ensemble, trial):
+        elif _has(trial, "failed") and _tool(ensemble, trial).idempotent:
             yield "while it is down, the model goes on without it. If anything can stand in, add a fallback."
 
 
@@ -68,12 +79,7 @@ def _blips(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
         return
     if not (_has(trial, "give_up") or _has(trial, "fall_back")):
         return
-    if trial.kind != "model" and not _is_idempotent(ensemble, trial):
-        yield (
-            "a rate limit or a refused connection is not retried, since the call has a side effect. "
-            'Where nothing can have happened, raise Failure("rate_limit", ...) or Failure("connection", ...).'
-        )
-    else:
+    if not any(step.endswith(f":{Kind.OUTCOME_UNKNOWN}") for step in trial.recovery_path):
         yield "a passing fault is not retried. Give its Recovery more attempts, or its task more time."
 
 
@@ -86,12 +92,12 @@ def _agent(ensemble: Ensemble, trial: Trial) -> Agent:
     return next(p.agent for p in (own, *ensemble.plan.players) if p and p.agent.role == trial.name)
 
 
-def _is_idempotent(ensemble: Ensemble, trial: Trial) -> bool:
+def _tool(ensemble: Ensemble, trial: Trial) -> AnyTool:
     step = ensemble.plan.steps[trial.task]
     if step.handler:
-        return step.handler.idempotent
+        return step.handler
     players = (step.player, *ensemble.plan.players)
-    return next(p.tools[trial.name] for p in players if p and trial.name in p.tools).idempotent
+    return next(p.tools[trial.name] for p in players if p and trial.name in p.tools)
 
 
 def _provider(model: Model) -> object:

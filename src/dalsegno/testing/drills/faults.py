@@ -17,6 +17,10 @@ class Crash(BaseException):
     """The process dies here. Nothing that is written after it counts."""
 
 
+class Bug(Exception):
+    """A fault in the tool's own code."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """One thing to inject.
@@ -63,7 +67,7 @@ FAULTS = {
         _of(Kind.CONTENT_FILTER),
         _of(Kind.MALFORMED_OUTPUT, partial(Misfit, _INJECTED)),
         _of(Kind.TRUNCATED),
-        Fault("unexpected", RuntimeError, RuntimeError),
+        Fault("unexpected", RuntimeError, Bug),
         Fault("crash", Crash, Crash),
     )
 }

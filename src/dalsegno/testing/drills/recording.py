@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from dalsegno.engine.changes import check_pipeline
@@ -16,6 +17,7 @@ from dalsegno.journal import facts
 from dalsegno.journal.codec import Row, decode
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
+from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import Usage
 from dalsegno.spec.plan import Plan, Player, Step
 
@@ -35,7 +37,13 @@ class Performer:
 
 @dataclass(frozen=True, eq=False)
 class Take:
-    """One recorded step. `number` counts its performer's steps from 1, and `cue` is unique in the run."""
+    """One recorded step. `number` counts its performer's steps from 1, and `cue` is unique in the run.
+
+    Attributes:
+        signature: Equal for a tool's calls with the same arguments.
+        read_key: Whether the tool read its idempotency key.
+        has_twin: Whether an identical call had taken effect before it.
+    """
 
     performer: Performer
     number: int
@@ -44,6 +52,9 @@ class Take:
     seconds: float
     usage: Usage = field(default_factory=Usage)
     calls: list[tuple[str, str]] = field(default_factory=list)  # a model's: each tool's name and cue
+    signature: str = ""
+    read_key: bool = False
+    has_twin: bool = False
 
 
 @dataclass
@@ -78,6 +89,7 @@ class _Reader:
         self.run, self.recording = RunState(run_id), Recording(run_id)
         self._turns: defaultdict[str, list[tuple[facts.ModelReplied, list[Call]]]] = defaultdict(list)
         self._seconds: dict[str, float] = {}
+        self._signatures: dict[str, str] = {}  # by call, also of one that failed
         self._counts: defaultdict[Performer, int] = defaultdict(int)
         for row in rows:
             fact = decode(run_id, row)
@@ -87,6 +99,8 @@ class _Reader:
                 self._turns[fact.task].append((fact, calls))
             elif isinstance(fact, facts.CallFinished):
                 self._seconds[fact.call] = fact.seconds
+            elif isinstance(fact, facts.CallAnswered):
+                self._signatures[fact.call] = fact.signature
             elif isinstance(fact, facts.TaskReset):
                 self._turns.pop(fact.task, None)
 
@@ -120,7 +134,7 @@ class _Reader:
         self.recording.servers[task].update(reply.model for reply, _ in turns)
         for reply, calls in turns:
             if made := list(self._made(calls, player)):
-                take = self._add(performer, cue, reply.text, reply.seconds, reply.usage)
+                take = self._add(performer, cue, reply.text, reply.seconds, usage=reply.usage)
                 for name, call in made:
                     take.calls.append((name, call.id))
                     if name in player.delegates:
@@ -128,7 +142,7 @@ class _Reader:
                     else:
                         self._read_call(Performer(task, "tool", name), call, call.id)
         if turns and not (answer := turns[-1][0]).tool_calls:
-            self._add(performer, cue, answer.text, answer.seconds, answer.usage)
+            self._add(performer, cue, answer.text, answer.seconds, usage=answer.usage)
         else:
             self._add_placeholder(performer, cue)
 
@@ -144,21 +158,31 @@ class _Reader:
                 self.recording.notes.append(f"Calls of {name} were left out: the agent no longer has it.")
 
     def _read_call(self, performer: Performer, call: Call, cue: str) -> None:
+        about = {
+            "signature": self._signatures.get(call.id) or cue,
+            "read_key": call.used_key or call.took_effect,
+            "has_twin": self._has_twin(call),
+        }
         if call.result is None:
-            self._add_placeholder(performer, cue)
+            self._add_placeholder(performer, cue, **about)
             return
         self.recording.servers[call.task].add(call.fallback or call.tool)
-        self._add(performer, cue, call.result.value, self._seconds.get(call.id, 0), Usage())
+        self._add(performer, cue, call.result.value, self._seconds.get(call.id, 0), **about)
 
-    def _add_placeholder(self, performer: Performer, cue: str) -> None:
-        self._add(performer, cue, PLACEHOLDER, 0, Usage())
+    def _has_twin(self, call: Call) -> bool:
+        earlier = takewhile(lambda each: each is not call, self.run.finished_calls.values())
+        alike = (each for each in earlier if each.took_effect and each.tool == call.tool)
+        return call.took_effect and any(arguments_of(each) == arguments_of(call) for each in alike)
+
+    def _add_placeholder(self, performer: Performer, cue: str, **about: Any) -> None:
+        self._add(performer, cue, PLACEHOLDER, 0, **about)
         self.recording.notes.append(
             f"In task {performer.task!r}, {performer.name} failed in the run. A placeholder is its result."
         )
 
-    def _add(self, performer: Performer, cue: str, result: Any, seconds: float, usage: Usage) -> Take:
+    def _add(self, performer: Performer, cue: str, result: Any, seconds: float, **about: Any) -> Take:
         self._counts[performer] += 1
-        take = Take(performer, self._counts[performer], cue, result, seconds, usage)
+        take = Take(performer, self._counts[performer], cue, result, seconds, **about)
         self.recording.takes.append(take)
         self.recording.scripts.setdefault(cue, []).append(take)
         return take

@@ -36,7 +36,7 @@ def sample_of(recording: Recording, plan: Plan, *, every_step: bool) -> Sample:
             "middle and last of each model and tool. For all, use --every-step (every_step=True)."
         )
         if plan.steps[task].task.timeout is None:  # or the time that each turn takes would matter
-            _abridge(sample.scripts, recording.cues[task], set(chosen))
+            _abridge(sample.scripts, recording.cues[task], {*chosen, *_last_alike(takes, chosen)})
     return sample
 
 
@@ -46,6 +46,12 @@ def _ends_and_middle(takes: Sequence[Take]) -> list[Take]:
         by_performer[take.performer].append(take)
     chosen = {each[n] for each in by_performer.values() for n in (0, len(each) // 2, -1)}
     return [take for take in takes if take in chosen]
+
+
+def _last_alike(takes: Sequence[Take], chosen: Sequence[Take]) -> list[Take]:
+    """The last call with the arguments of each chosen one, since its success would make a failure good."""
+    last = {take.signature: take for take in takes}
+    return [last[take.signature] for take in chosen if take.signature]
 
 
 def _abridge(scripts: dict[str, list[Take]], cue: str, chosen: set[Take]) -> bool:

@@ -1,17 +1,19 @@
 """A twin of the pipeline that has its shape and its policies, and none of its code.
 
 The twin is built from nothing, not copied, so whatever is not named here can't be called: guardrails,
-conditions, validators, reviews, undos, listeners and deps.
+conditions, validators, reviews, undos, verify functions, listeners and deps.
 """
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from dalsegno.engine.meters import Stopwatch
 from dalsegno.engine.signals import Ended
 from dalsegno.ensemble import Ensemble
+from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
 from dalsegno.journal.codec import Row
 from dalsegno.journal.sqlite import MEMORY
@@ -20,15 +22,23 @@ from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.threads import Overdue
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
+from dalsegno.spec.context import Context
 from dalsegno.spec.plan import Player, Step
+from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.signatures import Arguments, Signature
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import AnyTool, Tool
+from dalsegno.spec.verification import Done, NotDone
 from dalsegno.testing.drills.faults import Crash, Fault
 from dalsegno.testing.drills.recording import PLACEHOLDER, Recording, Take
+from dalsegno.testing.drills.refusals import ListedError, is_listed
 from dalsegno.testing.drills.stores import ScratchStore
 from dalsegno.testing.model import ScriptedModel
 
 _INSTANT = 1e-6  # seconds; enough to be past a limit, whatever the rounding
+_VERIFY_WORKS = (
+    "The verify function of {} answers truly, and the attempt has ended by then. It was not called."
+)
 
 
 @dataclass
@@ -40,6 +50,7 @@ class Scene:
     fault: Fault | None = None
     store: ScratchStore = field(default_factory=ScratchStore)
     has_struck: bool = False
+    has_acted: bool = False  # the fault came after the side effect
     began: dict[str, float] = field(default_factory=dict)  # by task, on a clock that starts at 0
     rows_at_crash: list[Row] = field(default_factory=list)
     assumed: dict[str, None] = field(default_factory=dict)
@@ -55,7 +66,8 @@ class Scene:
         if not (is_due and make):
             return None
         self.has_struck = True
-        if isinstance(error := make(), Crash):
+        self.has_acted = isinstance(error := make(), Misfit)
+        if isinstance(error, Crash):
             self.rows_at_crash = list(self.store.rows)
         return error
 
@@ -139,29 +151,80 @@ class Twin:
         return self._agents[player]
 
     def _tool(self, chain: Sequence[AnyTool], cue: str = "", *, is_fallback: bool = False) -> AnyTool:
-        """Its parameter is named as a delegate's is, so that a model passes every cue the same way."""
+        """Its first parameter is named as a delegate's is, so that a model passes every cue the same way."""
         tool, *rest = chain
 
-        async def stand_in(task: str = cue) -> Any:
+        async def stand_in(task: str = cue, signature: str = "") -> Any:
             (take,) = self.scene.scripts[task]
-            await self.play(take, tool.name, seconds(tool.timeout), is_fallback=is_fallback)
+            try:
+                await self.play(take, tool.name, seconds(tool.timeout), is_fallback=is_fallback)
+            except Exception as error:
+                if is_listed(error, tool):
+                    raise ListedError from error
+                raise
             return take.result
 
-        return _like(tool, stand_in, self._tool(rest, cue, is_fallback=True) if rest else None)
+        async def with_context(ctx: Context, task: str = cue, signature: str = "") -> Any:
+            if is_fallback or self.scene.scripts[task][0].read_key:
+                _ = ctx.idempotency_key
+            return await stand_in(task)
+
+        return _StandInTool(
+            with_context if tool.signature.takes_context else stand_in,
+            **_policies(tool),
+            verify=tool.verifier and self._verifier(tool, cue),
+            fallback=self._tool(rest, cue, is_fallback=True) if rest else None,
+        )
+
+    def _verifier(self, tool: AnyTool, cue: str) -> Callable[..., Awaitable[Done | NotDone]]:
+        """It takes the `Context`, since a trial plays too little of the run for the engine to find a twin."""
+
+        async def verify(ctx: Context, task: str = cue, signature: str = "") -> Done | NotDone:
+            (take,) = self.scene.scripts[task]
+            if take.has_twin and tool.verifier and not tool.verifier.signature.takes_context:
+                raise Failure(Kind.BAD_REQUEST, "It can't tell this call from an identical one.")
+            self.scene.assumed[_VERIFY_WORKS.format(tool.name)] = None
+            return Done(take.result) if self.scene.has_acted else NotDone()
+
+        return verify
 
     def _task_fallback(self, task: str, fallback: AnyTool) -> AnyTool:
         async def stand_in() -> str:
             self._vouch_for(task, fallback.name)
             return PLACEHOLDER
 
-        return _like(fallback, stand_in, None)
+        return Tool(stand_in, **_policies(fallback))
 
 
-def _like(tool: AnyTool, function: Callable[..., Awaitable[Any]], fallback: AnyTool | None) -> AnyTool:
-    """The timeout is not copied: it would run on real time, and `Twin.play` acts it out."""
-    return Tool(
-        function, name=tool.name, idempotent=tool.idempotent, fallback=fallback, recovery=tool.recovery
-    )
+def _policies(tool: AnyTool) -> dict[str, Any]:
+    """The timeout is not copied: it would run on real time, and `Twin.play` acts it out.
+
+    A recording has only the repeats that were allowed or approved, so a stand-in allows them all.
+    """
+    return {
+        "name": tool.name,
+        "idempotent": tool.idempotent,
+        "idempotent_for": tool.idempotent_for,
+        "refusals": [ListedError],
+        "verify_after": tool.verify_after,
+        "allow_repeats": True,
+        "undo": tool.undo and (lambda result: None),  # having one shows that the tool has a side effect
+        "recovery": tool.recovery,
+    }
+
+
+class _StandInTool(Tool[..., Any]):
+    @cached_property
+    def signature(self) -> Signature:
+        return _RecordedSignature(self.function, context_first=False, scope={})
+
+
+class _RecordedSignature(Signature):
+    """Calls that were identical in the run are identical here, though each has a cue of its own."""
+
+    def bind(self, text: str) -> Arguments:
+        arguments = super().bind(text)
+        return replace(arguments, chosen={"signature": arguments.values["signature"]})
 
 
 class _StandInModel(ScriptedModel):
@@ -180,5 +243,9 @@ class _StandInModel(ScriptedModel):
         turn = sum(message.role == "assistant" for message in request.messages)
         take = self._twin.scene.scripts[cue][turn]
         await self._twin.play(take, self.name, self._timeout, is_fallback=self._is_fallback)
-        calls = tuple(ToolCall(cue, name, json.dumps({"task": cue})) for name, cue in take.calls)
+        calls = tuple(ToolCall(cue, name, self._arguments(cue)) for name, cue in take.calls)
         return Reply(take.result, calls, take.usage)
+
+    def _arguments(self, cue: str) -> str:
+        signature = self._twin.scene.scripts[cue][0].signature  # a delegate has none
+        return json.dumps({"task": cue, "signature": signature} if signature else {"task": cue})

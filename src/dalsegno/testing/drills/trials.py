@@ -84,11 +84,12 @@ def _caveats(ensemble: Ensemble, trials: Sequence[Trial]) -> Iterator[str]:
     tasks = [step.task for step in plan.steps.values()]
     if any(task.input_guardrails or task.output_guardrails or task.only_if for task in tasks):
         yield "Guardrails and only_if were not called. They are taken to answer as they did in the run."
-    reviews = [task.review for task in tasks]
-    reviews += [step.handler.review for step in plan.steps.values() if step.handler]
-    reviews += [tool.review for player in plan.players for tool in player.tools.values()]
-    if any(reviews):
+    tools = [step.handler for step in plan.steps.values() if step.handler]
+    tools += [tool for player in plan.players for tool in player.tools.values()]
+    if any(task.review for task in tasks) or any(tool.review for tool in tools):
         yield "Reviews were not asked for. They are taken to be approved in time."
+    if any(tool.idempotent_for is not None for tool in tools):
+        yield "A run that stops is taken to be resumed before idempotent_for has passed."
     if plan.is_parallel and any(t.fault == "crash" and t.verdict is Verdict.NEEDS_A_PERSON for t in trials):
         yield "Tasks run in parallel, so a crash at any step may also catch another task in a side effect."
 
