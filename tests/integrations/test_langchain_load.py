@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -45,8 +46,8 @@ def unreliable_model():
         die = dice.setdefault(key, random.Random(key))
         if die.random() < FAULT_RATE:
             return die.choice(FAULTS)
-        last = request.messages[-1].text
-        return last if last.startswith("value of") else call("look_up", key=key)
+        found = re.search(r"value of \S+", request.messages[-1].text)  # a repeat's result has a preface
+        return found[0] if found else call("look_up", key=key)
 
     return respond
 

@@ -20,7 +20,7 @@ from langchain_core.tools import BaseTool
 from pydantic_core import to_jsonable_python
 
 from dalsegno.engine.agent import GIVE_UP_AFTER, WARN_AFTER, kept_making_mistakes
-from dalsegno.engine.prompts import LOOP_WARNING
+from dalsegno.engine.prompts import LOOP_WARNING, repeated
 from dalsegno.errors import MaxIterationsExceededError
 from dalsegno.failures import Kind, redact_data
 from dalsegno.journal.state import TaskState, UnmetCall
@@ -249,6 +249,7 @@ def _identity(call: ToolCall) -> str:
 
 
 def _said(result: ToolMessage) -> str:
+    """The tool's own words, without what the middleware has put around them."""
     if isinstance(result.content, str):
-        return result.content.removesuffix(_WARNING)
+        return result.content.removeprefix(repeated("")).removesuffix(_WARNING)
     return repr([block for block in result.content if block != _WARNING_BLOCK])
