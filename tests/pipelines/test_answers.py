@@ -268,7 +268,6 @@ def test_what_is_no_number_reaches_no_tool(annotation, value):
         (Fee | Flag, {"kind": "flag", "value": True}, Flag(kind="flag", value=True)),
         (str, "a\ud835 🎼 \\ud835", "a\ufffd 🎼 \\ud835"),
     ],
-    ids=ascii,
 )
 def test_arguments_are_read_as_meant(annotation, value, expected):
     assert given(annotation, json.dumps({"value": value}))[0] == [expected]

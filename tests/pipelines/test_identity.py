@@ -90,6 +90,25 @@ def test_a_completed_run_under_another_definition_is_labelled_stale():
     assert translator("new", goal="German").run(ITEMS[0], run_id="r").stale
 
 
+def test_an_output_stays_stale_though_its_run_has_gone_on_under_the_new_definition():
+    send, _ = raising(Failure("quota", "Spent."), idempotent=True)
+
+    def pipeline(goal):
+        return Ensemble([*translator(goal, goal=goal).tasks, Task("Send", handler=send)])
+
+    list(pipeline("French").map(ITEMS[:1]))
+    for on_change, expected in (None, ("French", True)), ("redo", ("German", False)):
+        (output,) = pipeline("German").map(ITEMS[:1], on_change=on_change)
+        assert (output["put"].raw, output.stale) == expected
+
+
+def test_a_changed_label_in_a_named_batch_means_another_job():
+    ensemble = translator("ok")
+    each = [{"tenant": "acme"}, {"tenant": "acme", "try": "2"}, {"tenant": "globex"}]
+    outputs = [next(ensemble.map(ITEMS[:1], batch="jan", labels=labels)) for labels in each]
+    assert [output.is_complete for output in outputs] == [True, True, False]
+
+
 def test_a_batch_scopes_its_runs_and_labels_them():
     ensemble = solo(tool(lambda ctx: f"{ctx.deps}'s revenue", idempotent=True))
     for tenant in ("acme", "globex"):
@@ -118,7 +137,7 @@ def test_keep_lets_a_task_that_has_paid_go_on_with_its_first_prompt():
     worker = agent(call("flaky"), spent, spent, "Paid", tools=[pay])
     task = Task("Pay", agent=worker)
     fails(AgentExecutionError, Ensemble([task]).run, run_id="r")
-    changed = Ensemble([replace(task, description="Pay twice")])
+    changed = Ensemble([replace(task, description="Pay {times} times")])
     assert 'on_change="keep"' in str(fails(RunMismatchError, changed.resume, "r"))
     fails(AgentExecutionError, changed.resume, "r", on_change="keep")
     output = changed.resume("r")

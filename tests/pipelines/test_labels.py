@@ -17,6 +17,7 @@ INVALID, UNKNOWN = call("flaky", query=[]), call("teleport")
         (None, [INVALID, OTHER], True),
         (None, [A, INVALID], True),
         (None, [INVALID, B], False),
+        (None, [[INVALID, B]], True),
         (None, [UNKNOWN], True),
         (None, [UNKNOWN, OTHER], False),
         ("not_found", [A, OTHER], True),
@@ -42,6 +43,13 @@ def test_only_the_right_success_makes_a_failed_call_good(failure, steps, degrade
 def test_a_tools_bad_key_is_escalated_even_where_the_run_goes_on(cover):
     output = solo(raising(Failure("auth", "No token."))[0], **cover).run()
     assert (output.is_complete, output.degraded, output.needs_human_review) == (True, True, True)
+
+
+def test_a_fallbacks_failure_does_not_hide_a_bad_key():
+    spare, _ = raising(Failure("not_found", "No."), idempotent=True, name="spare")
+    flaky, _ = raising(Failure("auth", "No token."), idempotent=True, fallback=spare)
+    output = solo(agent(A, B, "Done", tools=[flaky])).run()
+    assert (output.degraded, output.needs_human_review) == (True, True)
 
 
 def guardrail_that_raises(*errors):

@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+from decimal import Decimal
 
 import pytest
+from langchain_core.tools import tool as langchain_tool
 from pipeline_parts import agent, fails, last_said, raising, solo
+from pydantic import SecretStr
 
 from dalsegno import (
     AgentExecutionError,
@@ -95,7 +98,13 @@ def test_a_repeat_does_not_reveal_a_result_that_a_reviewer_withheld():
 
 @pytest.mark.parametrize(
     ("use", "has_effect"),
-    [(lambda ctx: ctx.deps, False), (lambda ctx: ctx.idempotency_key, True), (vars, True), (copy.copy, True)],
+    [
+        (lambda ctx: ctx.deps, False),
+        (lambda ctx: ctx.idempotency_key, True),
+        (repr, False),
+        (vars, True),
+        (copy.copy, True),
+    ],
 )
 def test_an_idempotent_tool_has_an_effect_if_it_reads_its_key(use, has_effect):
     intents = []
@@ -188,3 +197,59 @@ def test_cancelling_the_runs_task_lets_the_effect_finish_and_starts_no_other(doo
     output, paid = asyncio.run(scenario())
     assert (output.status, output.unsettled_calls, paid) == ("interrupted", [], [1])
     assert [effect.result for effect in output.effects] == ["R-1"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "first", "second", "is_repeat"),
+    [
+        (set[str], list("abcdefgh"), list("hgfedcba"), True),
+        (Decimal, "10.50", 10.5, True),
+        (float | int, 5, 5.0, True),
+        (SecretStr, "one", "two", False),
+        (SecretStr, "one", "one", True),
+    ],
+)
+def test_calls_are_compared_by_their_values(annotation, first, second, is_repeat):
+    made = []
+
+    def pay(value: annotation) -> None:
+        made.append(value)
+
+    solo(agent(call("pay", value=first), call("pay", value=second), "Done", tools=[pay])).run()
+    assert len(made) == (1 if is_repeat else 2)
+
+
+def test_a_langchain_tool_converts_its_arguments_before_they_are_compared():
+    made = []
+
+    @langchain_tool
+    def pay(amount: float) -> None:
+        """Pay."""
+        made.append(amount)
+
+    solo(agent(*[call("pay", amount=each) for each in (5, 5.0, "5")], "Done", tools=[pay])).run()
+    assert made == [5]
+
+
+@pytest.mark.parametrize("allow_repeats", [False, True])
+def test_a_revise_drops_no_call_that_may_be_meant(allow_repeats):
+    door, calls = raising(allow_repeats=allow_repeats)
+    asked, decisions = [], [Decision.revise("Leave it locked.")]
+
+    def reviewer(request):
+        asked.append(request.tool_name)
+        return decisions.pop() if decisions else Decision.approve()
+
+    solo(
+        agent(A, B, "Open", A, "Locked", tools=[door]), review=Review(), ensemble={"reviewer": reviewer}
+    ).run()
+    assert (calls, "flaky" in asked) == (list("aba"), not allow_repeats)
+
+
+@pytest.mark.parametrize(("error", "falls_back"), [(TimeoutError, False), (ConnectionRefusedError, True)])
+def test_a_keyed_call_that_may_have_arrived_is_not_made_by_another_provider(error, falls_back):
+    def pay(ctx: Context) -> str:
+        raise error(ctx.idempotency_key)
+
+    ensemble = solo(tool(pay, idempotent=True, fallback=lambda: "other provider"), optional=True)
+    assert (ensemble.run().raw == "other provider") is falls_back

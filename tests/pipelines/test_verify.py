@@ -140,7 +140,8 @@ def test_not_done_never_counts_while_the_attempt_may_be_running(is_async):
         return bank.pay(order)
 
     async def pay_in_a_thread(order: str) -> Receipt:
-        return await asyncio.to_thread(pay, order)
+        (receipt,) = await asyncio.gather(asyncio.to_thread(pay, order))
+        return receipt
 
     ensemble = solo(tool(pay_in_a_thread if is_async else pay, timeout=0.2, verify=bank.look_up))
     for _ in range(2):  # the second time, it is an earlier owner's attempt
@@ -187,3 +188,41 @@ def test_verify_must_take_the_tools_arguments():
     assert "its verify takes" in str(
         fails(ValidationError, solo, Bank().tool(verify=lambda order, day: Done()))
     )
+
+
+def test_each_attempt_and_check_gets_the_arguments_as_they_were_recorded():
+    seen, errors = [], [TimeoutError(), Failure("rate_limit", "Wait.")]
+
+    def pay(order: dict) -> None:
+        seen.append(order.pop("id"))
+        if errors:
+            raise errors.pop()
+
+    solo(tool(pay, verify=lambda order: seen.append(order.pop("id")) or NotDone())).run({"order": {"id": 7}})
+    assert seen == [7] * 5
+
+
+def test_a_call_that_looks_the_same_to_verify_is_not_taken_for_this_one():
+    def pay(amount: int, note: str) -> None:
+        if note == "second":
+            raise TimeoutError
+
+    steps = [call("pay", amount=5, note=note) for note in ("first", "second")]
+    fails(OutcomeUnknownError, solo(agent(*steps, tools=[tool(pay, verify=lambda amount: Done())])).run)
+
+
+def test_the_wait_is_off_the_tasks_clock():
+    bank = Bank("lost before")
+    assert (solo(bank.tool(), timeout=20).run(ORDER).is_complete, bank.paid) == (True, ["A"])
+
+
+def test_a_task_that_times_out_inside_the_call_has_it_verified_and_does_not_fall_back():
+    bank = Bank()
+
+    async def pay(order: str) -> Receipt:
+        bank.pay(order)
+        await asyncio.Event().wait()
+
+    ensemble = solo(tool(pay, verify=bank.look_up), timeout=0.5, fallback=lambda: bank.pay("invoice"))
+    assert fails(ToolExecutionError, ensemble.run, ORDER, run_id="r").output.unsettled_calls == []
+    assert (ensemble.resume("r").parsed, bank.paid) == (Receipt(order="A"), ["A"])

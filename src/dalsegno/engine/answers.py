@@ -11,7 +11,7 @@ from dalsegno.engine.call_reviews import as_recorded, review_call
 from dalsegno.engine.gates import Question, Ruling, ask
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.job import Job
-from dalsegno.engine.repeats import find_repeat, review_of_repeat
+from dalsegno.engine.repeats import Repeat, find_repeat, review_of_repeat
 from dalsegno.engine.tool_calls import perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.journal.codec import as_text
@@ -34,24 +34,21 @@ async def answer_call(
     answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name, signature=asked)
     is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in job.state.gates
 
-    edited = repeat = None
-    if asked not in job.state.reusable or call.result:
-        repeat = find_repeat(job, call, tool, asked)
-        if repeat and not repeat.is_for_a_person:
-            return repeat.answer(call, tool, asked)
-        review = review_of_repeat(tool) if repeat else None if is_after else tool.review
-        before = await review_call(job, review, call, tool, arguments, can_revise=True)
-        if refusal := _refusal(before, has_run=False):
+    repeat, edited = find_repeat(job, call, tool, arguments), None
+    if not (repeat and repeat.verdict):
+        own_review = None if is_after else tool.review
+        review = review_of_repeat(tool) if repeat else own_review
+        ruling = await review_call(job, review, call, tool, arguments, can_revise=True)
+        if refusal := _refusal(ruling, has_run=False):
             return answered(**refusal)
-        edited = before.edited
+        edited = ruling.edited
+        repeat = _made_by_edit(find_repeat(job, call, tool, edited), repeat) if edited else None
     invocation = _invocation(job, call, tool, edited or arguments)
 
-    if not call.result and (earlier := job.state.reusable.get(invocation.signature)):
-        if not is_after:
-            return answered(verdict=Verdict.REUSED, signature=invocation.signature)
-        await job.record(CallReused(task=job.name, call=call.id, of=earlier.id))
-    elif edited and (unasked := find_repeat(job, call, tool, invocation.signature)) and unasked != repeat:
-        return unasked.answer(call, tool, invocation.signature)  # the edit has made it a repeat
+    if repeat and repeat.verdict is Verdict.REUSED and is_after:  # its result is reviewed again
+        await job.record(CallReused(task=job.name, call=call.id, of=repeat.earlier.id))
+    elif repeat:
+        return repeat.answer(call, tool, invocation.signature)
     answer = answered(verdict=Verdict.RESULT)
     try:
         await perform(job, invocation, recovery, *([] if is_after or edited else [answer]))
@@ -59,6 +56,13 @@ async def answer_call(
         return _failed(invocation, error)
     answer = replace(answer, text=_result_text(call, edited))
     return await _review_result(job, invocation, answer) if is_after else answer
+
+
+def _made_by_edit(repeat: Repeat | None, asked_about: Repeat | None) -> Repeat | None:
+    """An edit may turn a call into a repeat that the person was never told of. It is not made."""
+    if repeat is None or repeat == asked_about:
+        return None
+    return replace(repeat, verdict=repeat.verdict or Verdict.REPEATED)
 
 
 def _invocation(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
@@ -73,6 +77,7 @@ def _invocation(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> In
         shown=arguments.data,
         signature=signature,
         key=key,
+        identity=arguments.identity(tool.name) if tool.needs_intent else "",
         is_on_record=tool.needs_intent and _model_wrote(call, arguments.data),
     )
 
@@ -86,8 +91,9 @@ def _model_wrote(call: Call, arguments: dict[str, Any]) -> bool:
 def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
     """Tell the model of the failure, or raise it if the task has to stop."""
     call, tool, failure = invocation.call, invocation.tool, error.failure
+    kinds = [*call.final_failures[:-1], failure.kind]
     is_task_timeout = failure.source is None
-    if not error.can_degrade or is_task_timeout or (not tool.idempotent and is_out_of_service(failure)):
+    if not error.can_degrade or is_task_timeout or (not tool.idempotent and is_out_of_service(kinds)):
         raise error
     return CallAnswered(
         task=call.task,
@@ -97,7 +103,7 @@ def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
         text=prompts.call_failed(failure),
         signature=invocation.signature,
         idempotent=tool.idempotent,
-        made_good_by=remedy_for(failure, is_read_only=not (tool.has_effect or call.used_key or call.intent)),
+        made_good_by=remedy_for(kinds, is_read_only=not (tool.has_effect or call.used_key or call.intent)),
     )
 
 

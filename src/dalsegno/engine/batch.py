@@ -47,11 +47,10 @@ class _ItemStart(Start):
     def check(self, run: RunState, plan: Plan) -> None:
         check_pipeline(run, plan)
         super().check(run, plan)
-        is_other_batch = self.batch and run.start.labels.get("batch") != self.batch
-        if is_other_batch or (self.batch is None and run.start.labels != self.labels):
+        if self._is_another_job(run.start.labels):
             raise RunMismatchError(
-                f"Run {run.run_id!r} has these inputs and other labels, so it may be another job. Name each "
-                'job with batch="..." (--batch), or give batch="" to share the run.'
+                f"Run {run.run_id!r} has these inputs and other labels, so it may be another job. Name "
+                'each job with its own batch="..." (--batch), or give batch="" to share the run.'
             )
         if run.is_complete and not self.on_change and (changes := changed_parts(run, plan)):
             parts = ", ".join(dict.fromkeys(part for each in changes.values() for part in each))
@@ -60,6 +59,14 @@ class _ItemStart(Start):
                 'Give on_change="keep" (--on-change keep) to get such results labelled stale, or '
                 'on_change="redo" to do the changed tasks again.'
             )
+
+    def _is_another_job(self, recorded: dict[str, str]) -> bool:
+        """A named batch may gain labels, but one that has changed may be a tenant's or a month's."""
+        if not self.batch:
+            return self.batch is None and recorded != self.labels
+        return "batch" not in recorded or any(
+            self.labels.get(k, value) != value for k, value in recorded.items()
+        )
 
 
 async def run_each(

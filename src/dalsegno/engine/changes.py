@@ -66,6 +66,17 @@ def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
     return {name: [f"task {name!r} (it {change})"] for name, change in changes.items() if change}
 
 
+def stale_tasks(run: RunState, plan: Plan) -> set[str]:
+    """The tasks whose output was made under another definition, whatever the run's latest is."""
+    made_under = {id(task.definition): task.definition for task in run.tasks.values() if task.definition}
+    changed = {key: differences(definition, plan.definition) for key, definition in made_under.items()}
+    return {
+        name
+        for name, task in run.tasks.items()
+        if task.is_kept or name in changed.get(id(task.definition), ())
+    }
+
+
 def reconcile(run: RunState, plan: Plan, redo: Redo) -> tuple[list[Fact], list[str]]:
     """The facts that make the journal fit the plan, and the tasks that keep the prompt they began with.
 
@@ -100,8 +111,8 @@ def reconcile(run: RunState, plan: Plan, redo: Redo) -> tuple[list[Fact], list[s
 def _to_redo(run: RunState, plan: Plan, redo: Redo) -> set[str]:
     first = [redo.from_task] if redo.from_task else []
     if redo.on_change == "redo":
-        changed = changed_parts(run, plan)
-        first += [name for name in plan.steps if name in changed or run.tasks[name].is_kept]
+        changed = changed_parts(run, plan).keys() | stale_tasks(run, plan)
+        first += [name for name in plan.steps if name in changed]
     gone = run.tasks.keys() - plan.steps.keys() if redo.from_task or redo.on_change == "redo" else set()
     return gone.union(*map(plan.downstream, first))
 
@@ -117,9 +128,10 @@ def _check_redo(name: str, effects: list[Call], redo: Redo) -> None:
     if any(call.is_unsettled for call in effects):
         raise RunMismatchError(f"Task {name!r} has a call with an unknown outcome. Settle it first.")
     if effects and not redo.repeat_effects:
+        how = f"from_task={redo.from_task!r}" if redo.from_task else 'on_change="redo"'
         raise RunMismatchError(
             f"Redoing task {name!r} could repeat the side effect of {_tools(effects)}. If that is what you "
-            "want, resume the run with repeat_effects=True (--repeat-effects)."
+            f"want, resume the run with {how} and repeat_effects=True (--repeat-effects)."
         )
 
 

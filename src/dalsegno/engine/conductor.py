@@ -11,7 +11,7 @@ from typing import Any
 
 from dalsegno.engine import results, rollback
 from dalsegno.engine.audience import Audience, Listener
-from dalsegno.engine.changes import Redo, changed_parts, check_pipeline, reconcile
+from dalsegno.engine.changes import Redo, changed_parts, check_pipeline, reconcile, stale_tasks
 from dalsegno.engine.job import Execution
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
@@ -121,7 +121,7 @@ class Conductor:
         raise error.with_traceback(None)
 
     def _describe(self, run: RunState) -> EnsembleOutput:
-        is_stale = run.is_complete and bool(changed_parts(run, self.plan))
+        is_stale = bool(stale_tasks(run, self.plan) or (run.is_complete and changed_parts(run, self.plan)))
         return results.describe(run, self.plan, is_stale=is_stale)
 
     async def submit(self, run_id: str, start: Start) -> None:
@@ -166,7 +166,7 @@ class Conductor:
                     f"too, resume with from_task={new!r}."
                 )
             return []
-        plan.check_inputs(run.start.inputs)
+        plan.check_inputs(run.start.inputs, [*kept, *(name for name in tasks if run.tasks[name].is_kept)])
         resumed = RunResumed(
             pipeline=plan.name,
             tasks=tasks,

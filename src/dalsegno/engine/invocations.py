@@ -1,10 +1,11 @@
 """A call of a user's function, ready to be made."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dalsegno.journal.state import Call
+from dalsegno.spec.context import Context
 from dalsegno.spec.tools import AnyTool
 
 
@@ -15,6 +16,7 @@ class Invocation:
     Attributes:
         values: The arguments as the function takes them.
         shown: The same as JSON data, for people.
+        identity: What a model's later call is compared with, to tell whether it is a repeat.
         is_on_record: Whether the journal has these arguments already, in the model's reply.
     """
 
@@ -24,8 +26,13 @@ class Invocation:
     shown: dict[str, Any]
     signature: str
     key: str
+    identity: str = ""
     is_on_record: bool = False
     keeps_result: bool = True
+
+    def applied(self, function: AnyTool, context: Callable[[], Context]) -> Callable[[], Any]:
+        """The tool, its fallback or its `verify` function, with a copy of the arguments of its own."""
+        return function.signature.applied(self.tool.signature.copied(self.values), context)
 
     def stored(self, tool: AnyTool, value: object) -> Any:
         """What the journal keeps of a result of `tool`, which may be a fallback. Raises `Misfit`."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -53,6 +53,7 @@ class Job:
         self.bad_edits = 0
         self.is_leaving = False
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
+        self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
         self._nap: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
@@ -130,6 +131,24 @@ class Job:
             await self.record()  # waits for a write that was under way
             if not self.state.is_over:
                 raise self._why_stop()
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """The block does not count towards the task's timeout. The run's deadline still holds."""
+        stopwatch, self.stopwatch = self.stopwatch, Stopwatch(None)
+        left = stopwatch.left
+        self._reset_timer()
+        try:
+            yield
+        finally:
+            stopwatch.give_back(0 if left == math.inf else left - stopwatch.left)
+            self.stopwatch = stopwatch
+            self._reset_timer()
+
+    def _reset_timer(self) -> None:
+        if self._nap and not self._nap[0].expired():
+            left = self.time_left()
+            self._nap[0].reschedule(None if left == math.inf else asyncio.get_running_loop().time() + left)
 
     @asynccontextmanager
     async def until(self, limit: float, condition: Callable[[], bool]) -> AsyncIterator[None]:

@@ -24,6 +24,9 @@ class Stopwatch:
     def left(self) -> float:
         return self.limit - self._used - (self._clock.monotonic() - self._since if self._workers else 0)
 
+    def give_back(self, used: float) -> None:
+        self._used -= used
+
     @contextmanager
     def running(self) -> Iterator[None]:
         if not self._workers:

@@ -1,50 +1,56 @@
-"""A model gets the same side effect once in a task."""
+"""A call that a model has made before. It gets the same side effect once in a task."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from dalsegno.engine import prompts
 from dalsegno.engine.job import Job
 from dalsegno.journal.facts import CallAnswered, Verdict
 from dalsegno.journal.state import Call
 from dalsegno.spec.review import Review
+from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """A call with the tool and the arguments of `earlier`, which has taken effect."""
+    """A call with the tool and the arguments of `earlier`. With no `verdict`, a person decides."""
 
     earlier: Call
-    is_duplicate: bool  # the provider sent one call twice
-    follows_another_effect: bool
-
-    @property
-    def is_for_a_person(self) -> bool:
-        """After "lock, unlock", a second "lock" may be meant."""
-        return self.follows_another_effect and not self.is_duplicate
+    verdict: Literal[Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE] | None
 
     def answer(self, call: Call, tool: AnyTool, signature: str) -> CallAnswered:
         """The model gets what it was told the first time, since a reviewer may have withheld the result."""
+        assert self.verdict
+        text = None if self.verdict is Verdict.REUSED else prompts.repeated(self.earlier.answer or "")
         return CallAnswered(
-            task=call.task,
-            call=call.id,
-            tool=tool.name,
-            signature=signature,
-            verdict=Verdict.DUPLICATE if self.is_duplicate else Verdict.REPEATED,
-            text=prompts.repeated(self.earlier.answer or ""),
+            task=call.task, call=call.id, tool=tool.name, signature=signature, verdict=self.verdict, text=text
         )
 
 
-def find_repeat(job: Job, call: Call, tool: AnyTool, signature: str) -> Repeat | None:
-    earlier = job.state.finished.get(signature)
-    if tool.allow_repeats or call.intent or call.result or not (earlier and earlier.took_effect):
+def find_repeat(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Repeat | None:
+    """A lookup may be made any number of times, except that a "revise" has its result reused."""
+    state, signature = job.state, arguments.signature(tool.name)
+    if tool.allow_repeats or call.intent or call.result:
         return None
+    reusable = state.reusable.get(signature)
+    effect = state.effects.get(signature)
+    if tool.needs_intent and state.effects:
+        effect = state.effects.get(arguments.identity(tool.name), effect)
+    if effect and _is_duplicate(job, call, effect):
+        return Repeat(effect, Verdict.DUPLICATE)
+    if effect and effect is not state.latest_effect:  # after "lock, unlock", a second "lock" may be meant
+        return Repeat(effect, None)
+    if reusable:
+        return Repeat(reusable, Verdict.REUSED)
+    return Repeat(effect, Verdict.REPEATED) if effect else None
+
+
+def _is_duplicate(job: Job, call: Call, earlier: Call) -> bool:
+    """Whether the provider has sent one call twice in one reply."""
     assert call.request
-    is_same_reply = earlier in job.state.conversations[call.scope].calls
     is_same_id = bool(call.request.id and earlier.request and earlier.request.id == call.request.id)
-    effects = (each for each in reversed(job.run.finished_calls.values()) if each.took_effect)
-    latest = next(each for each in effects if each.task == job.name)
-    return Repeat(earlier, is_same_reply and is_same_id, latest is not earlier)
+    return is_same_id and earlier in job.state.conversations[call.scope].calls
 
 
 def review_of_repeat(tool: AnyTool) -> Review:

@@ -21,7 +21,7 @@ from dalsegno.errors import (
     OutputParsingError,
     TaskExecutionError,
 )
-from dalsegno.failures import redact
+from dalsegno.failures import Kind, redact
 from dalsegno.journal.facts import (
     Purpose,
     TaskDeclined,
@@ -71,10 +71,13 @@ class TaskRun:
                 await self._advance()
         except (Ended, Parked, TaskExecutionError) as reason:
             if not isinstance(reason, OutcomeUnknownError):
-                self._check_settled()  # time may have run out inside a side effect
+                await self._check_settled(may_verify=isinstance(reason, TaskExecutionError))
             raise
 
-    def _check_settled(self) -> None:
+    async def _check_settled(self, *, may_verify: bool) -> None:
+        """Time may have run out inside a side effect."""
+        if may_verify and self.job.verify_latest:
+            await self.job.verify_latest()
         for call in self.job.state.calls:
             if call.is_unsettled:
                 raise outcome_unknown(call)
@@ -200,7 +203,9 @@ class TaskRun:
         job, step, state = self.job, self._step, self.job.state
         then: Literal["stop", "fall_back", "go_on"] = "stop"
         is_reviewed = state.draft or any(gate.is_open for gate in state.gates.values())
-        if error.can_degrade and state.phase is Phase.STARTED and not is_reviewed:
+        has_acted = state.handler_call and state.handler_call.took_effect
+        lacks_only_time = has_acted and error.failure.kind is Kind.TIMEOUT  # a resume accepts its result
+        if error.can_degrade and state.phase is Phase.STARTED and not (is_reviewed or lacks_only_time):
             if step.fallback and not state.fallback_call:
                 then = "fall_back"
             elif step.task.optional:

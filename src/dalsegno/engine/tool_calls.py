@@ -1,6 +1,7 @@
 """One call of a user's function: on the ladder, recorded, and never a side effect twice."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from dalsegno.engine.attempts import JournaledLadder
 from dalsegno.engine.invocations import Invocation
@@ -23,12 +24,18 @@ async def perform(job: Job, invocation: Invocation, recovery: Recovery, *along: 
     """
     call, recovery = invocation.call, invocation.tool.recovery or recovery
     tools: Sequence[AnyTool] = invocation.tool.chain
+    job.verify_latest = partial(_verify_if_unsettled, job, invocation, recovery)
     while not call.result:
         if call.is_unsettled:
             verified = await verify(job, invocation, recovery)
             tools = () if call.result else _still_to_try(invocation, verified, recovery)
         elif finished := await _climb(job, invocation, tools, recovery):
             await job.record(finished, *along)
+
+
+async def _verify_if_unsettled(job: Job, invocation: Invocation, recovery: Recovery) -> None:
+    if invocation.call.is_unsettled:
+        await verify(job, invocation, recovery)
 
 
 async def _climb(

@@ -28,6 +28,8 @@ from dalsegno.spec.context import Context, WatchedContext
 from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
 
+_MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
+
 
 class AttemptWithheld(BaseException):
     """The attempt is not made: an earlier one's result has arrived, or its outcome has become unknown."""
@@ -51,7 +53,7 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     async def prepare(self) -> None:
         self._job.checkpoint()
-        self._function = self._tool.signature.applied(self._invocation.values, self._context)
+        self._function = self._invocation.applied(self._tool, self._context)
         self.begin()
 
     async def attempt(self) -> CallFinished:
@@ -82,6 +84,10 @@ class ToolRung(MeasuredRung[CallFinished]):
 class EffectRung(ToolRung):
     """A tool that may have a side effect. Its intent is on disk first, and only a refusal takes it back."""
 
+    def __init__(self, job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
+        super().__init__(job, invocation, tool, recovery)
+        self._may_have_acted = self._call.intent is not None  # before this resume
+
     async def prepare(self) -> None:
         await super().prepare()
         owner = self._job.execution.owner
@@ -100,8 +106,12 @@ class EffectRung(ToolRung):
         self.used_key = self._tool.idempotent and not self._has_only_read()
         self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
         if self._tool.verify and self._call.recent_attempts[self.name] >= self._recovery.attempts:
-            return replace(diagnosis, may_retry=False)  # its verified attempts were made on earlier climbs
-        return diagnosis
+            diagnosis = replace(diagnosis, may_retry=False)  # it has made some of them on earlier climbs
+        self._may_have_acted |= not self.refused and diagnosis.failure.kind in _MAY_HAVE_ACTED
+        # Only this tool's provider knows the key, so a fallback could have the effect a second time.
+        return (
+            replace(diagnosis, may_fall_back=False) if self.used_key and self._may_have_acted else diagnosis
+        )
 
     def _has_only_read(self) -> bool:
         has_read_key = self._call.used_key or any(context.key_was_read for context in self._contexts)
@@ -118,6 +128,7 @@ class EffectRung(ToolRung):
         intent = CallStarted(
             **self._about,
             key=self._invocation.key,
+            identity=self._invocation.identity,
             repeatable=self._tool.idempotent,
             verifiable=self._tool.verify is not None,
             arguments=None if self._invocation.is_on_record else self._invocation.shown,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.invocations import Invocation
@@ -51,35 +52,40 @@ async def verify(job: Job, invocation: Invocation, recovery: Recovery) -> AnyToo
     tool = invocation.tool.attempted_in(call.intent)
     if tool is None or tool.verifier is None:
         raise outcome_unknown(call)
-    if not tool.verifier.signature.takes_context and _has_twin(job.run, call):
+    if not tool.verifier.signature.takes_context and _has_twin(job.run, call, tool.verifier):
         raise outcome_unknown(
             call, "The run has an identical call, and a verify function needs the Context to tell them apart."
         )
-    is_done = partial(_is_done, job, invocation, tool, recovery)
-    pause = partial(current_clock().sleep, seconds(tool.verify_after))
-    has_ended = await _has_ended(job, call)
-    if await is_done():
-        return tool
-    if not has_ended:
-        await pause()
-        has_ended = await _has_ended(job, call)
-        if await is_done():
-            return tool
-    if not has_ended:
-        raise outcome_unknown(
-            call, "Its verify function finds no effect yet, but the call may still be running."
-        )
-    await pause()
-    if not await is_done():
-        await _record(job, call, CallVerified(task=job.name, call=call.id, done=False))
+    with job.off_the_clock():
+        await _check_until_certain(job, invocation, tool, recovery)
     return tool
 
 
-def _has_twin(run: RunState, call: Call) -> bool:
-    """Whether another call's effect could pass for this one's."""
+async def _check_until_certain(job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
+    """Ask at once, and again after each wait. An attempt that is still running gets one wait to end in."""
+    call, has_ended = invocation.call, False
+    for waits in count():
+        is_final = has_ended  # it was seen to end before the last wait
+        has_ended = has_ended or await _has_ended(job, call)
+        await job.execution.owner.journal.refresh()
+        if call.result:  # it has come late
+            return
+        verified = await _ask(job, invocation, tool, recovery)
+        if verified.done or is_final:
+            await job.execution.owner.write(partial(_if_unsettled, verified))
+            return
+        if waits and not has_ended:
+            raise outcome_unknown(
+                call, "Its verify function finds nothing, but the call may still be running."
+            )
+        await current_clock().sleep(seconds(tool.verify_after))
+
+
+def _has_twin(run: RunState, call: Call, verifier: AnyTool) -> bool:
+    """Whether another call's effect could pass for this one's, in all that `verifier` is given."""
 
     def identity(each: Call) -> object:
-        return each.intent and (each.intent.tool, arguments_of(each))
+        return each.intent and (each.intent.tool, verifier.signature.selected(arguments_of(each)))
 
     return any(other is not call and identity(other) == identity(call) for other in run.calls.values())
 
@@ -94,32 +100,20 @@ async def _has_ended(job: Job, call: Call) -> bool:
     return not await in_thread(owner.journal.store.is_alive, call.intent_owner)
 
 
-async def _is_done(job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> bool:
-    """Ask the `verify` function once, and record a `Done`."""
+async def _ask(job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> CallVerified:
     call = invocation.call
-    await job.execution.owner.journal.refresh()
-    if call.result:  # it has come late
-        return True
-    ladder: JournaledLadder[CallVerified | None] = JournaledLadder(
-        job, recovery, call.scope, call.id, "verify"
-    )
+    ladder: JournaledLadder[CallVerified] = JournaledLadder(job, recovery, call.scope, call.id, "verify")
     try:
-        done = (await ladder.climb([_VerifyRung(job, invocation, tool)])).value
+        return (await ladder.climb([_VerifyRung(job, invocation, tool)])).value
     except Failure:
         raise outcome_unknown(call, f"Its verify function failed: {ladder.account()}") from None
-    if done:
-        await _record(job, call, done)
-    return done is not None
 
 
-async def _record(job: Job, call: Call, verified: CallVerified) -> None:
-    def plan(_: RunState) -> Sequence[Fact]:
-        return [verified] if call.is_unsettled else []
-
-    await job.execution.owner.write(plan)
+def _if_unsettled(verified: CallVerified, run: RunState) -> Sequence[Fact]:
+    return [verified] if run.calls[verified.call].is_unsettled else []
 
 
-class _VerifyRung(MeasuredRung[CallVerified | None]):
+class _VerifyRung(MeasuredRung[CallVerified]):
     def __init__(self, job: Job, invocation: Invocation, tool: AnyTool) -> None:
         assert tool.verifier
         self.name = f"verify of {tool.name}"
@@ -129,13 +123,13 @@ class _VerifyRung(MeasuredRung[CallVerified | None]):
         self._job.checkpoint()
         self.begin()
 
-    async def attempt(self) -> CallVerified | None:
+    async def attempt(self) -> CallVerified:
         invocation, call = self._invocation, self._invocation.call
         context = partial(self._job.context, invocation.key, call.attempts)
-        function = self._verifier.signature.applied(invocation.values, context)
+        function = invocation.applied(self._verifier, context)
         match await call_within(function, seconds(self._verifier.timeout)):
             case NotDone():
-                return None
+                return CallVerified(task=self._job.name, call=call.id, done=False)
             case Done(result):
                 return CallVerified(task=self._job.name, call=call.id, done=True, result=self._stored(result))
             case other:

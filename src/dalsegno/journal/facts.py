@@ -236,6 +236,7 @@ class CallStarted(CallFact):
     fallback: str | None = None
     signature: str  # equal for calls of one tool with equal arguments
     key: str
+    identity: str = ""  # equal for calls whose values are equal, also where the signatures differ
     repeatable: bool = False  # the tool is idempotent, and may have an effect all the same
     verifiable: bool = False  # the tool has a verify function
     arguments: dict[str, Any] | None = content(default=None)  # left out where they are the model's own

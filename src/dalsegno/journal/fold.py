@@ -116,7 +116,7 @@ def _task_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
                 gate.withdrawn = True
             run.tasks[fact.task] = TaskState(key_epoch=task.key_epoch + fact.new_keys)
         case facts.TaskDrafted():
-            task.draft = _draft(run, task, fact)
+            task.draft, task.definition = _draft(run, task, fact), run.definition
             if task.draft.call:
                 task.draft.call.is_blocked = False
             task.made_do |= fact.no_result or task.fallback_call is not None
@@ -142,6 +142,8 @@ def _task_failed(run: RunState, task: TaskState, fact: facts.TaskFailed) -> None
     task.last_failure = fact.failure
     for call in task.calls:
         call.recent_attempts.clear()
+        if fact.then == "stop" and call.answer is None:  # a resume climbs the ladder anew
+            call.final_failures = []
         call.is_blocked |= fact.blocked and call.request is None and not task.draft
     if not any(str(failure) == str(fact.failure) for failure in run.failures):
         _failed(run, fact.task, fact.failure)
@@ -212,6 +214,7 @@ def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -
     if call and not fact.check and fact.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= fact.used_key
+        call.final_failures += [] if fact.move is Move.RETRY else [failure.kind]
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
         elif fact.refused:
@@ -229,9 +232,9 @@ def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) 
             call.recent_attempts[fact.fallback or fact.tool] += 1
             call.tries_in_doubt += 1
         case facts.CallFinished():
-            _call_succeeded(run, task, call, fact, Result(fact.result))
             if fact.read_only:
-                call.intent, call.is_read_only = None, True
+                call.intent, call.withdrawn_intent, call.is_read_only = None, None, True
+            _call_succeeded(run, task, call, fact, Result(fact.result))
         case facts.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)
             call.last_failure = Failure(Kind.OUTCOME_UNKNOWN, _KEY_EXPIRED, source=call.intent.tool)
@@ -260,11 +263,21 @@ def _call_succeeded(
     run.finished_calls[call.id] = task.finished[fact.signature] = call
     task.successes[fact.signature] += 1
     task.made_do |= fact.fallback is not None
-    _make_good(task, fact.tool, fact.signature)
+    _make_good(task, call, fact.tool, fact.signature)
+    if call.intent:
+        task.latest_effect = task.effects[fact.signature] = task.effects[call.intent.identity] = call
 
 
-def _make_good(task: TaskState, tool: str, signature: str) -> None:
-    task.unmet = {key: call for key, call in task.unmet.items() if not call.is_made_good_by(tool, signature)}
+def _make_good(task: TaskState, success: Call, tool: str, signature: str) -> None:
+    """A call of the same reply corrects no mistake, since the model had not been told of it yet."""
+    if not task.unmet:
+        return
+    siblings = {call.id for call in task.conversations[success.scope].calls}
+    task.unmet = {
+        call_id: call
+        for call_id, call in task.unmet.items()
+        if not call.is_made_good_by(tool, signature) or (call_id in siblings and call.signature != signature)
+    }
 
 
 def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> None:
@@ -279,16 +292,16 @@ def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> 
     )
     if call.result or fact.verdict is Verdict.DELEGATED:
         task.finished[fact.signature] = call
+    if call.took_effect:  # also under the arguments that the model gave, which a reviewer may have edited
+        task.effects[fact.signature] = call
     if fact.failure:
         _failed(run, fact.task, fact.failure)
     if is_error or fact.verdict in (Verdict.REPEATED, Verdict.DUPLICATE):
         task.recovery_path.append(f"{fact.verdict}:{fact.tool}")
     if fact.made_good_by:
-        failure = fact.failure or call.last_failure
-        kind = failure.kind if failure else None
-        task.unmet[call.id] = UnmetCall(fact.tool, fact.signature, fact.made_good_by, kind)
+        task.unmet[call.id] = UnmetCall(fact.tool, fact.signature, fact.made_good_by, call.final_failures)
     elif not is_error and not call.result:  # a result has been counted when it came
-        _make_good(task, fact.tool, fact.signature)
+        _make_good(task, call, fact.tool, fact.signature)
     talk.delegated[fact.tool] += fact.verdict is Verdict.DELEGATED
     task.made_do |= fact.verdict in (Verdict.DECLINED, Verdict.REPEATED)
 

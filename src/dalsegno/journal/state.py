@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
@@ -58,6 +59,7 @@ class Call:
     signature: str = ""  # known once it has a result
     attempts: int = 0
     last_failure: Failure | None = None
+    final_failures: list[Kind] = field(default_factory=list)  # the tool's, then each fallback's
     intent: CallStarted | None = None  # stays for as long as the side effect may have happened
     intent_at: float = 0
     intent_owner: str | None = None  # who made the latest attempt
@@ -148,7 +150,7 @@ class UnmetCall:
     tool: str
     signature: str
     remedy: Remedy
-    kind: Kind | None
+    kinds: Sequence[Kind]
 
     def is_made_good_by(self, tool: str, signature: str) -> bool:
         if self.remedy == "same_call":
@@ -172,6 +174,7 @@ class TaskState:
     started: TaskStarted | None = None
     why_missing: str = ""
     stops_dependants: bool = False  # a reviewer rejected it
+    definition: dict[str, Any] | None = None  # the run's, when its output was made
     is_kept: bool = False  # it stands by the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
@@ -183,10 +186,12 @@ class TaskState:
     gates: dict[str, Gate] = field(default_factory=dict)
 
     # By a call's signature:
+    effects: dict[str, Call] = field(default_factory=dict)  # those that took place; also by identity
     successes: Counter[str] = field(default_factory=Counter)
     finished: dict[str, Call] = field(default_factory=dict)
     reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
 
+    latest_effect: Call | None = None
     unmet: dict[str, UnmetCall] = field(default_factory=dict)  # by the call's id
     key_first_used: dict[str, float] = field(default_factory=dict)  # when, by idempotency key
 
@@ -206,10 +211,10 @@ class TaskState:
     @property
     def needs_a_person(self) -> bool:
         """Whether it went on past an expired review, or past a tool's bad key or spent quota."""
-        kinds = {call.kind for call in self.unmet.values()}
+        kinds = {kind for call in self.unmet.values() for kind in call.kinds}
         if self.is_over:  # `optional` or a `fallback` may have covered a tool that stopped the task
             unanswered = (call for call in self.calls if not call.result and call.answer is None)
-            kinds |= {call.last_failure.kind for call in unanswered if call.last_failure}
+            kinds |= {kind for call in unanswered for kind in call.final_failures}
         return self.unreviewed or not kinds.isdisjoint((Kind.AUTH, Kind.QUOTA))
 
 

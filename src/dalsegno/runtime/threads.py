@@ -23,7 +23,11 @@ _AnyFuture = Future[T] | asyncio.Future[T]
 AT_ONCE = "do not wait for side effects"  # as the message of a run's cancellation
 STILL_RUNNING = "The function could not be stopped, and may still be running."
 
-_THREAD_STARTERS = frozenset({"to_thread", "run_in_executor", "wrap_future", "run_sync_in_worker_thread"})
+# A coroutine that names one of these may have handed work to a thread, or to a task that has.
+_HAND_OVERS = frozenset(
+    {"to_thread", "run_in_executor", "wrap_future", "run_sync_in_worker_thread"}
+    | {"create_task", "ensure_future", "gather", "shield", "as_completed"}
+)
 
 
 class Overdue(TimeoutError):
@@ -161,7 +165,7 @@ async def call_within(
 
 def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
     """Stop the call as far as Python can, and return whether its work may go on."""
-    is_out_of_sight = task is not None and _awaits_a_thread(task)
+    is_out_of_sight = task is not None and _may_outlive_a_cancel(task)
     if task:  # one that is cancelled before its first step sets no outcome
         task.cancel()
         task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
@@ -170,11 +174,11 @@ def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: 
     return task is None or is_out_of_sight
 
 
-def _awaits_a_thread(task: asyncio.Task[None]) -> bool:
+def _may_outlive_a_cancel(task: asyncio.Task[None]) -> bool:
     """Whether the task's work may go on in a thread after the task is cancelled, as under `to_thread`."""
     awaited: object = task.get_coro()
     while inspect.iscoroutine(awaited):
-        if not _THREAD_STARTERS.isdisjoint(awaited.cr_code.co_names):
+        if not _HAND_OVERS.isdisjoint(awaited.cr_code.co_names):
             return True
         awaited = awaited.cr_await
     return False

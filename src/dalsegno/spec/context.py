@@ -25,7 +25,7 @@ class Context:
     deps: Any = field(default=None, repr=False)
     run_id: str = ""
     task_name: str = ""
-    idempotency_key: str = ""
+    idempotency_key: str = field(default="", repr=False)  # or logging the context would count as using it
     attempt: int = 1
 
 

@@ -29,6 +29,10 @@ class ForeignFunction(ABC):
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, ready to be made: a sync or an async function."""
 
+    def converted(self, arguments: dict[str, Any]) -> Mapping[str, Any]:
+        """The arguments as the tool will read them, as far as that can be told before the call."""
+        return arguments
+
     def __call__(self, /, **arguments: Any) -> Any:
         return self.applied(arguments)()
 
@@ -37,6 +41,7 @@ class ForeignSignature(Signature):
     def __init__(self, function: ForeignFunction) -> None:
         self._foreign = function
         self.takes_context = False
+        self._open, self._rest = [], {}
         self.presumed_contexts = set()
         self.required = list(function.parameters.get("required", ()))
         self.names = list(dict.fromkeys([*function.parameters.get("properties", ()), *self.required]))
@@ -57,7 +62,8 @@ class ForeignSignature(Signature):
         self._foreign.check(data)
         properties = self.schema["properties"].items()
         defaults = [(name, p["default"]) for name, p in properties if isinstance(p, dict) and "default" in p]
-        return Arguments(data, data, dict(item for item in spelled.items() if item not in defaults))
+        chosen = dict(item for item in spelled.items() if item not in defaults)
+        return Arguments(data, data, chosen, self._foreign.converted(dict(defaults) | data))
 
     def _is_valid(self, arguments: object) -> bool:
         if not isinstance(arguments, dict):

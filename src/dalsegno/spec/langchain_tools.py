@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial, wraps
 from traceback import walk_tb
@@ -147,6 +147,9 @@ class LangChainFunction(ForeignFunction):
 
     def check(self, arguments: dict[str, Any]) -> None:
         check_arguments(self._tool, arguments)
+
+    def converted(self, arguments: dict[str, Any]) -> Mapping[str, Any]:
+        return parse_arguments(self._tool, arguments).values
 
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         call = {"type": "tool_call", "id": uuid.uuid4().hex, "name": self.name, "args": arguments}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -118,10 +118,14 @@ class Plan:
         self.check_inputs(data)
         return data
 
-    def check_inputs(self, inputs: Mapping[str, Any]) -> None:
-        """Report every name that any task lacks, before the first call is paid for."""
+    def check_inputs(self, inputs: Mapping[str, Any], kept: Collection[str] = ()) -> None:
+        """Report every name that any task lacks, before the first call is paid for.
+
+        Args:
+            kept: The tasks that go on with a recorded prompt, and not with the plan's.
+        """
         missing: dict[str, list[str]] = {}
-        for user, name in self._wanted():
+        for user, name in self._wanted(kept):
             if name not in inputs and user not in missing.setdefault(name, []):
                 missing[name].append(user)
         if missing:
@@ -135,10 +139,11 @@ class Plan:
             for step in self.steps.values():
                 problems.add(*step.misfits(inputs))
 
-    def _wanted(self) -> list[tuple[str, str]]:
+    def _wanted(self, kept: Collection[str] = ()) -> list[tuple[str, str]]:
         wanted = []
         for step in self.steps.values():
-            names = variables(f"{step.task.description} {step.task.expected_output or ''}")
+            prompt = f"{step.task.description} {step.task.expected_output or ''}"
+            names = [] if step.name in kept else variables(prompt)
             names += step.handler.signature.required if step.handler else []
             wanted += [(f"task {step.name!r}", name) for name in names]
             asked = _inputs_in(step.review_before, step.handler) + _inputs_in(step.review_after, None)

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from dalsegno.errors import ValidationError
 from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent, delegate_tool_name
 from dalsegno.spec.plan import Plan, Player, Step
@@ -184,6 +185,8 @@ class Planner:
         """Resolving annotations and building schemas run users' code, which may raise anything."""
         try:
             yield
+        except ValidationError as error:
+            self._problems.add(*error.problems)
         except Exception as error:
             reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
             fix = (

@@ -4,6 +4,7 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import Parameter
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from dalsegno.models.surrogates import clean_json
 from dalsegno.spec.arguments import load_arguments, read_arguments
+from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import digest
 from dalsegno.spec.scopes import Scope, definition_of
@@ -27,13 +29,27 @@ class Arguments:
     values: Mapping[str, Any]
     data: dict[str, Any]
     chosen: dict[str, Any]
+    converted: Mapping[str, Any] | None = None  # the values, where the tool converts them itself
     _signatures: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def signature(self, tool_name: str) -> str:
         """Equal for identical calls, however the model spelled them."""
         if tool_name not in self._signatures:
-            self._signatures[tool_name] = digest(tool_name, self.chosen)
+            self._signatures[tool_name] = digest(tool_name, self.chosen, *self._secrets())
         return self._signatures[tool_name]
+
+    def identity(self, tool_name: str) -> str:
+        """Equal for calls whose values are all equal, also where their JSON or the defaults differ."""
+        return digest(
+            tool_name, canonical(self.converted or self.values, lambda value: secret_in(value) or repr(value))
+        )
+
+    def _secrets(self) -> list[str]:
+        """As JSON data, every secret is the same row of asterisks."""
+        found: list[str | None] = []
+        if "**********" in str(self.chosen):
+            canonical(self.values, lambda value: found.append(secret_in(value)))
+        return [secret for secret in found if secret]
 
 
 class Signature:
@@ -140,6 +156,15 @@ class Signature:
     def accepts(self, names: list[str]) -> bool:
         """Whether values of these names fill every required parameter, by name or else by position."""
         return set(self.required) <= self._matched(dict.fromkeys(names)).keys()
+
+    def selected(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of another function's arguments that this one gets."""
+        return values if self._rest else self._matched(values)
+
+    def copied(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Arguments that the function may change without changing them for its next attempt."""
+        defaults = {p.name: p.default for p in self._open}
+        return {name: v if v is defaults.get(name) else deepcopy(v) for name, v in values.items()}
 
     def _matched(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         if any(name in values for name in self.names):

@@ -129,12 +129,12 @@ def _failed(
     """Tell the model of a failure that had no effect, or raise it if the agent has to stop."""
     call = request.tool_call
     is_the_answer = request.tool is not None and request.tool.return_direct
-    is_down = not options.idempotent and is_out_of_service(failure)
+    is_down = not options.idempotent and is_out_of_service([failure.kind])
     if failure.category is Category.SEVERE or is_the_answer or is_down:
         raise ToolExecutionError(
             failure, account, advice(failure), tool_name=call["name"], tool_input=call["args"]
         )
-    remedy = remedy_for(failure, is_read_only=options.idempotent)
+    remedy = remedy_for([failure.kind], is_read_only=options.idempotent)
     told = _answer(request, prompts.call_failed(failure), status="error")
     return labelled(told, failure=failure.kind.value, remedy=remedy)
 

@@ -207,8 +207,8 @@ class Transcript:
                 state.unreviewed |= repeat == Repeat.HELD
             elif result.status == "error":
                 remedy = facts.get("remedy", "same_tool" if name in self._tools else "any_tool")
-                kind = Kind[facts["failure"].upper()] if "failure" in facts else None
-                state.unmet[str(n)] = UnmetCall(name, signature, remedy, kind)
+                kinds = [Kind[facts["failure"].upper()]] if "failure" in facts else []
+                state.unmet[str(n)] = UnmetCall(name, signature, remedy, kinds)
             else:
                 unmet = state.unmet.items()
                 state.unmet = {key: each for key, each in unmet if not each.is_made_good_by(name, signature)}

@@ -1,0 +1,52 @@
+"""Arguments as JSON data that is equal for equal values, in any process."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from dalsegno.spec.data import digest
+
+
+def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
+    """Sets are sorted, and numbers lose their trailing zeros. `other` stands in for what is not data."""
+    from pydantic import BaseModel
+    from pydantic_core import to_jsonable_python
+
+    if isinstance(value, Enum):
+        return canonical(value.value, other)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {_key(key, other): canonical(each, other) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [canonical(each, other) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted((canonical(each, other) for each in value), key=digest)
+    if isinstance(value, BaseModel):
+        return canonical(dict(value), other)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: canonical(getattr(value, field.name), other) for field in fields(value)}
+    if isinstance(value, Decimal):
+        text = format(value, "f") if abs(value.adjusted()) < 100 else str(value)
+        return text.rstrip("0").rstrip(".") if "." in text and "E" not in text else text
+    if isinstance(value, date | time | timedelta | UUID | PurePath):
+        return to_jsonable_python(value, fallback=str)
+    return other(value)
+
+
+def _key(key: object, other: Callable[[Any], Any]) -> str:
+    return data if isinstance(data := canonical(key, other), str) else json.dumps(data)
+
+
+def secret_in(value: object) -> str | None:
+    """The text in one of pydantic's secret types."""
+    reveal = getattr(type(value), "get_secret_value", None)
+    return None if reveal is None else str(reveal(value))
