@@ -23,8 +23,8 @@ from starlette.testclient import TestClient
 from dalsegno import Agent, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
 from dalsegno.dashboard import create_app
 from dalsegno.journal.codec import decode, encode
-from dalsegno.journal.facts import Fact, ReviewRequested
-from dalsegno.journal.index import heading_after
+from dalsegno.journal.events import JournalEvent, ReviewRequested
+from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append
 from dalsegno.testing import FakeClock, ScriptedModel, call
@@ -58,7 +58,7 @@ def send_reply() -> str:
 
 def record(
     *steps: object, review: Review | None = None, handler: Callable[[], str] = lambda: "Sent."
-) -> list[Fact]:
+) -> list[JournalEvent]:
     """The journal of one real run, in which the first model plays `steps`."""
     agent = Agent(
         "Support writer",
@@ -78,7 +78,7 @@ def record(
     return [decode("original", row) for row in ensemble.runs.store.read("original")[0]]
 
 
-def originals() -> dict[str, list[Fact]]:
+def originals() -> dict[str, list[JournalEvent]]:
     clean, quota = record("We are sorry."), Failure("quota", "The monthly quota is spent.")
     return {
         "clean": clean,
@@ -93,18 +93,18 @@ def originals() -> dict[str, list[Fact]]:
     }
 
 
-def fill(runs: Runs, size: int, journals: dict[str, list[Fact]]) -> None:
+def fill(runs: Runs, size: int, journals: dict[str, list[JournalEvent]]) -> None:
     now, chance, written = time.time(), random.Random(0), []
     for n, sort in enumerate(chance.choices([*MIX], [*MIX.values()], k=size)):
         run_id, at = f"ticket-{n}", now - (DAY - HOUR) * (1 - n / size)
-        facts = [
-            replace(fact, id=f"{run_id}:0", deadline=at + fact.deadline)
-            if isinstance(fact, ReviewRequested)
-            else fact
-            for fact in journals[sort]
+        events = [
+            replace(event, id=f"{run_id}:0", deadline=at + event.deadline)
+            if isinstance(event, ReviewRequested)
+            else event
+            for event in journals[sort]
         ]
-        rows = [encode(fact, seq, at) for seq, fact in enumerate(facts, 1)]
-        written.append(runs.store.append(Append(run_id, 0, rows, heading_after(RunState(run_id), facts, at))))
+        rows = [encode(event, seq, at) for seq, event in enumerate(events, 1)]
+        written.append(runs.store.append(Append(run_id, 0, rows, record_after(RunState(run_id), events, at))))
     assert all(append.result() for append in written)
 
 

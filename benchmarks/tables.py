@@ -20,8 +20,8 @@ def title(name: str) -> str:
     return CONTENDERS[name].title
 
 
-def print_heading(heading: str, conditions: str = "") -> None:
-    print(f"### {heading}\n\n{conditions}".rstrip(), end="\n\n", flush=True)
+def print_heading(record: str, conditions: str = "") -> None:
+    print(f"### {record}\n\n{conditions}".rstrip(), end="\n\n", flush=True)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

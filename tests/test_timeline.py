@@ -8,7 +8,7 @@ from dalsegno import Context, Decision, Done, Ensemble, Failure, Review, Runs, t
 from dalsegno.cli.tree import run_tree
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.testing import call
-from dalsegno.timeline import chapters, step_of
+from dalsegno.timeline import step_of, task_timelines
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -48,7 +48,7 @@ def test_a_listeners_events_make_steps_without_their_content():
 
 
 def told(run):
-    return [(s.title, s.note) for each in chapters(run, Runs().events(run.run_id)) for s in each.steps]
+    return [(s.title, s.note) for each in task_timelines(run, Runs().events(run.run_id)) for s in each.steps]
 
 
 def test_a_verified_call_and_a_repeated_one_are_told_as_such():
@@ -80,5 +80,5 @@ def test_a_rejection_says_whether_it_stops_later_tasks(on_reject, stops):
 def test_a_run_may_be_newer_than_the_events_that_were_read():
     run = Ensemble([step("first"), step("second", only_if=lambda ctx: False)]).run({})
     events = Runs().events(run.run_id)
-    assert [chapter.standing for chapter in chapters(run, events)] == ["done", "skipped"]
-    assert [chapter.standing for chapter in chapters(run, events[:1])] == ["done", "no output"]
+    assert [chapter.standing for chapter in task_timelines(run, events)] == ["done", "skipped"]
+    assert [chapter.standing for chapter in task_timelines(run, events[:1])] == ["done", "no output"]

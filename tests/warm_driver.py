@@ -7,7 +7,7 @@ import pytest  # noqa: F401
 from trip_pipeline import World, see_through, trip
 
 import dalsegno.api
-import dalsegno.cli.running  # noqa: F401
+import dalsegno.cli.run  # noqa: F401
 
 with tempfile.TemporaryDirectory() as folder:
     see_through(trip(World(folder), ":memory:"), World(folder))

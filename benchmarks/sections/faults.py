@@ -63,9 +63,9 @@ def report(rig: Rig) -> Iterator[Target]:
     for done in trials.values():
         done.result["password"]["leaks"] += ["request"] * done.seen["password"]
     conditions = f"In brackets, the requests of the second task, which needs {TURNS} when nothing goes wrong."
-    for heading, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
+    for record, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
         if names:
-            print_heading(heading, conditions)
+            print_heading(record, conditions)
             rows = [
                 [fault.title, *(_cell(trials[name], run) for name in names)] for run, fault in FAULTS.items()
             ]

@@ -9,7 +9,7 @@ from benchmarks.tables import Target, print_heading
 
 @dataclass(frozen=True)
 class Script:
-    heading: str
+    record: str
     path: str
     quick_sizes: tuple[str, ...]
 
@@ -19,9 +19,9 @@ DASHBOARD = Script("The dashboard on a large store", "benchmarks/dashboard.py", 
 
 
 def report(script: Script, rig: Rig) -> Iterator[Target]:
-    print_heading(script.heading)
+    print_heading(script.record)
     process = rig.python(script.path, *(script.quick_sizes if rig.is_quick else ()), statuses=(0, 1))
     print(f"```text\n{process.output}```\n")
     yield Target(
-        f"{script.heading}: the limits of `{script.path}`", f"exit {process.status}", not process.status
+        f"{script.record}: the limits of `{script.path}`", f"exit {process.status}", not process.status
     )

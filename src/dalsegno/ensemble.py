@@ -10,16 +10,15 @@ from functools import partial
 from types import UnionType
 from typing import Any, Literal
 
-from dalsegno.engine.audience import Listener
 from dalsegno.engine.batch import Item, run_each, run_each_sync
-from dalsegno.engine.changes import OnChange, Redo
-from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.changes import OnChange, ResumeOptions
+from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.run_ids import Key
+from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import ValidationError
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
@@ -29,6 +28,7 @@ from dalsegno.spec.plan import UNNAMED, Plan
 from dalsegno.spec.planning import Planner
 from dalsegno.spec.review import Reviewer
 from dalsegno.spec.task import Task
+from dalsegno.validation import Validator
 
 DEFAULT_CONCURRENCY = 8
 MAX_TASKS = 1_000
@@ -71,7 +71,7 @@ class Ensemble:
             raise ValidationError(
                 f"There are over {MAX_TASKS:,} tasks. For the same work on many items, use map."
             )
-        with Problems() as problems:
+        with Validator() as problems:
             self._check_options(problems)
             tasks = [task for task in problems.items("tasks", self.tasks) if isinstance(task, Task)]
             agents = [agent for agent in problems.items("agents", self.agents) if isinstance(agent, Agent)]
@@ -79,7 +79,7 @@ class Ensemble:
         object.__setattr__(self, "plan", plan)
         object.__setattr__(self, "_store", StoreHandle(self.store))
 
-    def _check_options(self, problems: Problems) -> None:
+    def _check_options(self, problems: Validator) -> None:
         problems.identifier("name", self.name)
         if self.tasks in ([], ()):
             problems.add("tasks is empty. Give at least one Task.")
@@ -108,7 +108,7 @@ class Ensemble:
         """Raise the `ValidationError` that `run` would, without making any call."""
         if inputs is not None:
             self.plan.accept(inputs)
-        self.conductor().check_models()
+        self.runner().check_models()
 
     def run(
         self,
@@ -139,8 +139,8 @@ class Ensemble:
         labels: Mapping[str, str] | None = None,
     ) -> EnsembleOutput:
         """The async twin of `run`. A cancel interrupts the run, after any side effect under way."""
-        conductor = await in_thread(self.conductor, deps)
-        return await conductor.play(_run_id(run_id), self._start(inputs, labels), Redo())
+        runner = await in_thread(self.runner, deps)
+        return await runner.run(_run_id(run_id), self._start(inputs, labels), ResumeOptions())
 
     def submit(
         self,
@@ -161,8 +161,8 @@ class Ensemble:
     ) -> str:
         """The async twin of `submit`."""
         run_id = _run_id(run_id)
-        conductor = await in_thread(self.conductor)
-        await conductor.submit(run_id, self._start(inputs, labels))
+        runner = await in_thread(self.runner)
+        await runner.submit(run_id, self._start(inputs, labels))
         return run_id
 
     def resume(
@@ -205,19 +205,19 @@ class Ensemble:
         on_change: OnChange = None,
     ) -> EnsembleOutput:
         """The async twin of `resume`."""
-        with Problems() as problems:
+        with Validator() as problems:
             problems.identifier("run_id", run_id)
-            is_known = from_task is None or from_task in self.plan.steps
-            problems.expect(is_known, "from_task", from_task, f"one of {list(self.plan.steps)}")
+            is_known = from_task is None or from_task in self.plan.tasks
+            problems.expect(is_known, "from_task", from_task, f"one of {list(self.plan.tasks)}")
             _check_on_change(problems, on_change)
-        redo = Redo(
+        redo = ResumeOptions(
             from_task=from_task,
             repeat_effects=repeat_effects,
             retry_unknown=retry_unknown,
             on_change=on_change,
         )
-        conductor = await in_thread(self.conductor, deps)
-        return await conductor.play(run_id, None, redo)
+        runner = await in_thread(self.runner, deps)
+        return await runner.run(run_id, None, redo)
 
     def rollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
         """Call each finished call's `undo`, once and newest first. The run can't be resumed afterwards.
@@ -228,10 +228,10 @@ class Ensemble:
 
     async def arollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
         """The async twin of `rollback`."""
-        with Problems() as problems:
+        with Validator() as problems:
             problems.identifier("run_id", run_id)
-        conductor = await in_thread(self.conductor, deps)
-        return await conductor.roll_back(run_id)
+        runner = await in_thread(self.runner, deps)
+        return await runner.roll_back(run_id)
 
     def map(
         self,
@@ -280,10 +280,10 @@ class Ensemble:
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         labels = _batch_labels(labels, batch, deps, on_change)
         meter = Meter(budget or Budget(), Usage())
-        conductor = replace(await in_thread(self.conductor, deps), shared_meter=meter)
-        await in_thread(conductor.check_models)
+        runner = replace(await in_thread(self.runner, deps), shared_meter=meter)
+        await in_thread(runner.check_models)
         outputs = run_each(
-            conductor,
+            runner,
             items,
             key=key,
             concurrency=concurrency,
@@ -296,12 +296,12 @@ class Ensemble:
                 async for output in outputs:
                     yield output
 
-    def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> Start:
-        return Start(inputs=self.plan.accept({} if inputs is None else inputs), labels=_labels(labels))
+    def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
+        return NewRun(inputs=self.plan.accept({} if inputs is None else inputs), labels=_labels(labels))
 
-    def conductor(self, deps: Any = None) -> Conductor:
+    def runner(self, deps: Any = None) -> Runner:
         """The engine behind this door, for dalsegno's own workers. Finding the store touches the disk."""
-        return Conductor(
+        return Runner(
             plan=self.plan,
             store=self._store.get(),
             recovery=self.recovery or Recovery(),
@@ -318,7 +318,7 @@ class Ensemble:
 def _check_batch(
     items: object, kind: type | UnionType, key: object, concurrency: object, budget: object
 ) -> None:
-    with Problems() as problems:
+    with Validator() as problems:
         is_items = isinstance(items, kind) and not isinstance(items, str | Mapping)
         problems.expect(is_items, "items", items, "a list or an iterator of dicts")
         problems.expect(
@@ -333,7 +333,7 @@ def _batch_labels(
 ) -> dict[str, str]:
     """The labels of a batch's runs, once it is clear which job they belong to."""
     labels = _labels(labels)
-    with Problems() as problems:
+    with Validator() as problems:
         _check_on_change(problems, on_change)
         if batch != "":
             problems.identifier("batch", batch, optional=True)
@@ -347,12 +347,12 @@ def _batch_labels(
     return labels
 
 
-def _check_on_change(problems: Problems, on_change: object) -> None:
+def _check_on_change(problems: Validator, on_change: object) -> None:
     problems.expect(on_change in (None, "keep", "redo"), "on_change", on_change, '"keep" or "redo"')
 
 
 def _run_id(run_id: str | None) -> str:
-    with Problems() as problems:
+    with Validator() as problems:
         problems.identifier("run_id", run_id, optional=True)
     return run_id or secrets.token_hex(6)
 

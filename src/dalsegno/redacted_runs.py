@@ -19,7 +19,7 @@ from dalsegno.failures.restoration import UnrestorableError, restored
 from dalsegno.outputs import Action, EnsembleOutput, Event, ReviewRequest, TaskOutput
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
-from dalsegno.timeline import Chapter, chapters
+from dalsegno.timeline import TaskTimeline, task_timelines
 
 _T = TypeVar("_T")
 
@@ -44,8 +44,8 @@ class RedactedRun:
         return self.redacted(self.exact)
 
     @property
-    def chapters(self) -> list[Chapter]:
-        return self.redacted(chapters(self.exact, self.events))
+    def task_timelines(self) -> list[TaskTimeline]:
+        return self.redacted(task_timelines(self.exact, self.events))
 
     @property
     def inputs(self) -> object:

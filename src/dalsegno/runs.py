@@ -21,8 +21,8 @@ from dalsegno.errors import (
 )
 from dalsegno.journal import decisions, endings, index, view
 from dalsegno.journal.catalog import Catalog
-from dalsegno.journal.codec import decode, to_event
-from dalsegno.journal.facts import CancelRequested, Fact, ResumeRequested
+from dalsegno.journal.codec import decode, to_public
+from dalsegno.journal.events import CancelRequested, JournalEvent, ResumeRequested
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
 from dalsegno.journal.state import RunState
@@ -37,11 +37,11 @@ from dalsegno.outputs import (
     Stats,
     Status,
 )
-from dalsegno.problems import Problems
 from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.runtime.threads import run_sync
 from dalsegno.spec.data import json_data
 from dalsegno.spec.review import Decision
+from dalsegno.validation import Validator
 
 _E = TypeVar("_E", bound=StrEnum)
 
@@ -82,7 +82,7 @@ class Runs:
             degraded: Only the degraded runs.
             before: For the next page, the id of the last run of this one.
         """
-        with Problems() as problems:
+        with Validator() as problems:
             problems.count("limit", limit, optional=True)
             problems.identifier("before", before, optional=True)
         tags = index.tags(
@@ -104,11 +104,11 @@ class Runs:
         rows, last = self.store.read(_checked(run_id), after)
         if not last:
             raise not_found(self.store, run_id)
-        return [to_event(run_id, row, decode(run_id, row), with_content=True) for row in rows]
+        return [to_public(run_id, row, decode(run_id, row), with_content=True) for row in rows]
 
     def pending(self, *, limit: int | None = None) -> builtins.list[ReviewRequest]:
         """The review requests that can still be answered: the soonest to expire, then the oldest run's."""
-        with Problems() as problems:
+        with Validator() as problems:
             problems.count("limit", limit, optional=True)
         return [*islice(Catalog(self.store).reviews(), limit)]
 
@@ -131,7 +131,7 @@ class Runs:
         That time is counted in whole hours of UTC up to three days, and in whole days beyond. The hour
         or day under way is one of them.
         """
-        with Problems() as problems:
+        with Validator() as problems:
             problems.duration("last", last, optional=True)
         return Catalog(self.store).stats(None if last is None else seconds(last))
 
@@ -143,7 +143,7 @@ class Runs:
         Raises:
             ReviewClosedError: It was decided already, it has expired, or its run has ended.
         """
-        with Problems() as problems:
+        with Validator() as problems:
             problems.text("request_id", request_id)
             problems.instance(
                 "decision", decision, Decision, "one such as Decision.approve()", optional=False
@@ -151,7 +151,7 @@ class Runs:
         journal = self._load(request_id.rpartition(":")[0] or request_id)
         who = _who(by or decision.by)
 
-        def plan(run: RunState) -> Sequence[Fact]:
+        def decide(run: RunState) -> Sequence[JournalEvent]:
             if request_id not in run.gates:
                 raise ReviewClosedError(
                     f"Run {run.run_id!r} has no review {request_id}. Take an id from pending()."
@@ -159,7 +159,7 @@ class Runs:
             gate = run.gates[request_id]
             return [decisions.decided(gate, decision.action, decision.text, who, current_clock().now())]
 
-        run_sync(journal.write(plan))
+        run_sync(journal.write(decide))
 
     def settle(
         self,
@@ -189,25 +189,25 @@ class Runs:
         )
         journal, who = self._load(run_id), _who(by)
 
-        def plan(run: RunState) -> Sequence[Fact]:
+        def decide(run: RunState) -> Sequence[JournalEvent]:
             settled = decisions.settled(run, call_id, done, data, who)
             return [settled, *decisions.follow_up(run, run.calls[settled.call], who)]
 
-        run_sync(journal.write_unowned(plan))
+        run_sync(journal.write_unowned(decide))
 
     def request_resume(self, run_id: str, *, by: str | None = None) -> None:
         """Ask a worker to go on with a run that has ended without completing."""
         journal, who = self._load(run_id), _who(by)
 
-        def plan(run: RunState) -> Sequence[Fact]:
+        def decide(run: RunState) -> Sequence[JournalEvent]:
             now = current_clock().now()
             if run.rolled_back or run.is_complete:
                 state = "was rolled back" if run.rolled_back else "is complete"
                 raise RunMismatchError(f"Run {run_id!r} {state}, so it can't go on. Start a new run.")
-            ending = None if run.ending else endings.foregone(run, now)
+            ending = None if run.ending else endings.implied_ending(run, now)
             return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
 
-        run_sync(journal.write_unowned(plan))
+        run_sync(journal.write_unowned(decide))
 
     def cancel(self, run_id: str, *, by: str | None = None) -> EnsembleOutput:
         """End a run as `USER_EXIT_EARLY`. It stays resumable.
@@ -219,7 +219,7 @@ class Runs:
         journal, who = self._load(run_id), _who(by)
         departed = None if journal.is_owned() else journal.state.owner
 
-        def plan(run: RunState) -> Sequence[Fact]:
+        def decide(run: RunState) -> Sequence[JournalEvent]:
             if run.ending:
                 return endings.dismissal(run, run.ending, who)
             if run.rolled_back:
@@ -227,11 +227,11 @@ class Runs:
             if run.owner not in (None, departed):
                 return [CancelRequested(by=who)]
             now = current_clock().now()
-            if ending := endings.foregone(run, now):
+            if ending := endings.implied_ending(run, now):
                 return [*decisions.expiries(run, now), ending, *endings.dismissal(run, ending, who)]
             return [*decisions.expiries(run, now), endings.abandoned(run, who)]
 
-        run_sync(journal.write(plan))
+        run_sync(journal.write(decide))
         return self._describe(journal)
 
     # Tidying
@@ -260,7 +260,7 @@ class Runs:
             resumable: Delete the runs that could still go on as well. A running one is always kept.
             dry_run: Only return the ids.
         """
-        with Problems() as problems:
+        with Validator() as problems:
             problems.duration("older_than", older_than, zero=True)
         cutoff = current_clock().now() - seconds(older_than)
         catalog, pruned = Catalog(self.store), []
@@ -286,19 +286,19 @@ class Runs:
 
 
 def _checked(run_id: str) -> str:
-    with Problems() as problems:
+    with Validator() as problems:
         problems.identifier("run_id", run_id)
     return run_id
 
 
 def _member(kind: type[_E], value: str | None, name: str) -> _E | None:
-    with Problems() as problems:
+    with Validator() as problems:
         problems.expect(value in (None, *kind), name, value, f"one of: {', '.join(kind)}")
     return None if value is None else kind(value)
 
 
 def _who(by: str | None) -> str:
-    with Problems() as problems:
+    with Validator() as problems:
         problems.identifier("by", by, optional=True)
     with suppress(OSError, KeyError):
         return by or getpass.getuser()

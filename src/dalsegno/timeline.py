@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from dalsegno.formatting import length
 from dalsegno.outputs import EnsembleOutput, Event, TaskOutput, Usage
-from dalsegno.wording import length
 
 Tone = Literal["good", "warn", "bad", "person", "plain"]
 
@@ -68,7 +68,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Chapter:
+class TaskTimeline:
     """One task's part of the timeline."""
 
     name: str
@@ -78,7 +78,7 @@ class Chapter:
     output: TaskOutput | None
 
 
-def chapters(run: EnsembleOutput, events: Sequence[Event]) -> list[Chapter]:
+def task_timelines(run: EnsembleOutput, events: Sequence[Event]) -> list[TaskTimeline]:
     """While a run goes on, either of `run` and `events` may be the newer."""
     by_task: defaultdict[str, list[Event]] = defaultdict(list)
     for event in events:
@@ -89,7 +89,9 @@ def chapters(run: EnsembleOutput, events: Sequence[Event]) -> list[Chapter]:
     found = []
     for name in dict.fromkeys([*claims[-1].data["tasks"], *by_task]):
         tone, standing = _standing(run, name, by_task[name][-1] if by_task[name] else None)
-        found.append(Chapter(name, tone, standing, [*_steps(by_task[name], claims[1:])], outputs.get(name)))
+        found.append(
+            TaskTimeline(name, tone, standing, [*_steps(by_task[name], claims[1:])], outputs.get(name))
+        )
     return found
 
 

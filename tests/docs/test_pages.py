@@ -6,7 +6,7 @@ import pytest
 from docs.pages import PAGES, ROOT, text
 
 from dalsegno import errors
-from dalsegno.journal import facts
+from dalsegno.journal import events
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))
@@ -23,4 +23,4 @@ def test_the_readme_lists_every_page():
 def test_every_error_and_every_event_is_documented():
     named = [name for name in vars(errors) if re.fullmatch(r"[A-Z]\w+Error", name)]
     assert [name for name in named if f"`{name}`" not in text("errors.md")] == []
-    assert [name for name in facts.TYPES if f"`{name}`" not in text("journal.md")] == []
+    assert [name for name in events.TYPES if f"`{name}`" not in text("journal.md")] == []

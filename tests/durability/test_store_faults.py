@@ -29,7 +29,7 @@ from trip_pipeline import (
 )
 
 from dalsegno import Agent, Ensemble, Runs, Status, StoreError, Task, tool
-from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.events import FORMAT
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.testing import ScriptedModel, call
 

@@ -13,7 +13,7 @@ from stores.servers import new_database, sql
 from trip_pipeline import RECEIPTS, UNBROKEN, approve, results, trip
 
 from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs
-from dalsegno.journal.facts import FORMAT, TYPES
+from dalsegno.journal.events import FORMAT, TYPES
 
 FIXTURES = Path(__file__).with_name("fixtures")
 FORMATS = sorted(int(folder.name.removeprefix("format-")) for folder in FIXTURES.glob("format-*/"))

@@ -18,7 +18,7 @@ from trip_pipeline import INPUTS, RECEIPTS, UNBROKEN, World, approve, results, s
 
 from dalsegno import Ensemble, RunBusyError, Runs, Status, StoreError, Task
 from dalsegno.journal import sqlite_guard
-from dalsegno.journal.codec import Row
+from dalsegno.journal.codec import EventRow
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.journal.store import Append
 
@@ -114,7 +114,7 @@ def test_a_connection_that_a_tool_left_open_does_not_harm_later_runs(world, fork
 
 
 def add(store, run_id, after, data="{}"):
-    return store.append(Append(run_id, after, [Row(after + 1, 0, 1, "note", data)], None)).result()
+    return store.append(Append(run_id, after, [EventRow(after + 1, 0, 1, "note", data)], None)).result()
 
 
 def stop_in_a_transaction(folder, write, then):

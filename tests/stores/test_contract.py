@@ -12,9 +12,9 @@ from real_processes import PATIENCE, Child, wait_until
 from stores.servers import new_database, sql
 
 from dalsegno import Decision, Ensemble, Review, ReviewClosedError, RunBusyError, Runs, StoreError, Task
-from dalsegno.journal.codec import Row
-from dalsegno.journal.facts import FORMAT
-from dalsegno.journal.store import Append, Heading, Span
+from dalsegno.journal.codec import EventRow
+from dalsegno.journal.events import FORMAT
+from dalsegno.journal.store import Append, IndexRecord, Span
 
 NOON = 1_800_000_000.123456
 
@@ -34,12 +34,12 @@ def store(location):
 
 
 def row(seq, data="{}"):
-    return Row(seq, NOON + seq, 1, "note", data)
+    return EventRow(seq, NOON + seq, 1, "note", data)
 
 
-def add(store, run_id, after=0, *, data="{}", tags=(), tallies=None, lapses_at=None):
-    heading = Heading("{}", tags, tallies or {}, lapses_at=lapses_at)
-    return store.append(Append(run_id, after, [row(after + 1, data)], heading))
+def add(store, run_id, after=0, *, data="{}", tags=(), counters=None, lapses_at=None):
+    record = IndexRecord("{}", tags, counters or {}, lapses_at=lapses_at)
+    return store.append(Append(run_id, after, [row(after + 1, data)], record))
 
 
 def ids(entries):
@@ -86,7 +86,7 @@ def test_an_append_that_is_out_of_date_is_refused_even_if_it_is_the_same(store):
 def count_up(location, name):
     store, mine = Runs(location).store, 0
     while mine < 20:
-        mine += add(store, "shared", store.read("shared", 2**62)[1], data=name, tallies={name: 1}).result()
+        mine += add(store, "shared", store.read("shared", 2**62)[1], data=name, counters={name: 1}).result()
 
 
 def test_processes_that_start_on_a_new_store_together_lose_no_append(location):
@@ -118,18 +118,18 @@ def test_a_prefix_is_literal_and_case_sensitive(store):
 
 
 def test_a_heading_replaces_the_one_before(store):
-    add(store, "a", tags=["old"], tallies={"old": 1, "n": 2}, lapses_at=NOON + 9).result()
-    add(store, "b", tallies={"n": 2**40}, lapses_at=NOON + 5).result()
+    add(store, "a", tags=["old"], counters={"old": 1, "n": 2}, lapses_at=NOON + 9).result()
+    add(store, "b", counters={"n": 2**40}, lapses_at=NOON + 5).result()
     assert ids(store.lapsing()) == ["b", "a"]
 
-    add(store, "a", 1, tags=["new"], tallies={"n": 3}).result()
+    add(store, "a", 1, tags=["new"], counters={"n": 3}).result()
 
     assert (ids(store.scan("old")), ids(store.scan("new")), ids(store.lapsing())) == ([], ["a"], ["b"])
     assert store.totals(Span.HOUR, NOON) == [(Span.HOUR.floor(NOON), "n", 2**40 + 3)]
 
 
 def test_a_delete_leaves_nothing_and_spares_a_run_that_has_moved(store):
-    add(store, "a", tags=["t"], tallies={"n": 1}).result()
+    add(store, "a", tags=["t"], counters={"n": 1}).result()
 
     assert not store.delete("a", 2)
     assert store.delete("a", 1)
@@ -155,7 +155,7 @@ def test_an_older_store_is_stamped_with_its_first_new_event_and_not_before(store
     stamp(location, FORMAT - 1)
 
     assert store.read("a") == ([row(1)], 1)
-    assert store.append(Append("a", 1, (), Heading("{}", ["t"], {}))).result()
+    assert store.append(Append("a", 1, (), IndexRecord("{}", ["t"], {}))).result()
     assert not add(store, "a", 7).result()
     assert stamp(location) == FORMAT - 1
 

@@ -67,7 +67,7 @@ def test_one_model_plays_every_agent_and_a_lambda_keeps_the_tools_types():
 def test_the_original_is_left_as_it_was():
     swap(trip, model=ScriptedModel(), tools=BOOKED)
     assert [model.name for model in trip.plan.models] == ["openai:large", "anthropic:spare", "openai:small"]
-    assert trip.plan.steps["booking"].handler.function is book.function
+    assert trip.plan.tasks["booking"].handler.function is book.function
 
 
 def test_a_fallback_model_is_swapped_by_its_name():

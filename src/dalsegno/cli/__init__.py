@@ -19,10 +19,10 @@ from dalsegno.failures import EnsembleError
 
 # For each panel of the help: its commands, by the module that has them.
 _COMMANDS = {
-    "Run": {"running": ["run", "check", "resume", "rollback"], "drill": ["drill"]},
-    "Look": {"looking": ["runs", "show", "stats", "reindex"], "ui": ["ui"]},
-    "Decide": {"deciding": ["review", "settle", "prune"]},
-    "Background": {"working": ["submit", "worker", "cancel"]},
+    "Run": {"run": ["run", "check", "resume", "rollback"], "drill": ["drill"]},
+    "Look": {"inspect": ["runs", "show", "stats", "reindex"], "ui": ["ui"]},
+    "Decide": {"review": ["review", "settle", "prune"]},
+    "Background": {"worker": ["submit", "worker", "cancel"]},
     "More": {"locate": ["locate"]},
 }
 

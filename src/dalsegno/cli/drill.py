@@ -14,8 +14,8 @@ from dalsegno import testing
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, styled
+from dalsegno.formatting import counted
 from dalsegno.testing.drills.report import DrillReport, Trial, Verdict, listed
-from dalsegno.wording import counted
 
 MANY_FAULTS = 6
 
@@ -87,10 +87,10 @@ def _table(trials: list[Trial]) -> Table:
     table.add_column("VERDICT", no_wrap=True)
     table.add_column("FAULTS", overflow="fold")
     for (step, outcomes), tasks in _rows(trials).items():
-        heading = [styled(listed(tasks, 2)), styled(step)]
+        record = [styled(listed(tasks, 2)), styled(step)]
         for verdict, faults in _lines(outcomes):
-            table.add_row(*heading, verdict, faults)
-            heading = [Text(), Text()]
+            table.add_row(*record, verdict, faults)
+            record = [Text(), Text()]
     return table
 
 

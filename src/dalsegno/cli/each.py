@@ -15,9 +15,9 @@ from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
 from dalsegno.engine.run_ids import RunIds
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunMismatchError, ValidationError
+from dalsegno.formatting import counted, spent
 from dalsegno.outputs import EnsembleOutput, Usage
 from dalsegno.spec.data import MAX_TEXT
-from dalsegno.wording import counted, spent
 
 MAX_PROBLEMS = 20
 

@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.formatting import counted, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, listed
 from dalsegno.redacted_runs import redacted
-from dalsegno.wording import counted, spent
 
 _EXIT_CODES: dict[ExitReason | Status, int] = {
     ExitReason.COMPLETED: 0,

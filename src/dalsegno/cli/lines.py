@@ -3,8 +3,8 @@
 from rich.text import Text
 
 from dalsegno.cli.terminal import preview, styled
+from dalsegno.formatting import tokens_and_cost
 from dalsegno.timeline import Step, Tone
-from dalsegno.wording import tokens_and_cost
 
 STYLES: dict[Tone, str] = {"good": "green", "warn": "yellow", "bad": "red", "person": "cyan", "plain": "dim"}
 

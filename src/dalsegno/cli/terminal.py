@@ -10,8 +10,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
+from dalsegno.formatting import plain
 from dalsegno.outputs import EnsembleOutput, RunSummary
-from dalsegno.wording import plain
 
 _STYLES = {"completed": "green", "error": "red", "running": "cyan"}
 

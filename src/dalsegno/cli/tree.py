@@ -7,11 +7,11 @@ from rich.tree import Tree
 
 from dalsegno.cli.lines import STYLES, line
 from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.formatting import spent
 from dalsegno.journal.codec import as_text
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.redacted_runs import RedactedRun
-from dalsegno.timeline import Chapter, Step
-from dalsegno.wording import spent
+from dalsegno.timeline import Step, TaskTimeline
 
 _LONGEST_RESULT = 2000
 
@@ -23,7 +23,7 @@ def run_tree(shown: RedactedRun, *, verbose: bool) -> Tree:
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
     if verbose:
         tree.add(styled(f"inputs: {as_text(shown.inputs)}", "dim"))
-    for chapter in shown.chapters:
+    for chapter in shown.task_timelines:
         branch = tree.add(_heading(run, chapter))
         _draw(branch, chapter.steps, verbose)
         if raw := chapter.output and chapter.output.raw:
@@ -31,13 +31,13 @@ def run_tree(shown: RedactedRun, *, verbose: bool) -> Tree:
     return tree
 
 
-def _heading(run: EnsembleOutput, chapter: Chapter) -> Text:
+def _heading(run: EnsembleOutput, chapter: TaskTimeline) -> Text:
     name = chapter.name
     why = f": {preview(run.missing[name])}" if chapter.standing == "no output" else ""
-    heading = styled(f"{name}  ", "bold") + styled(chapter.standing + why, STYLES[chapter.tone])
+    record = styled(f"{name}  ", "bold") + styled(chapter.standing + why, STYLES[chapter.tone])
     if name in run and run[name].usage.model_calls:
-        heading += styled(f"  {spent(run[name].usage)}", "dim")
-    return heading
+        record += styled(f"  {spent(run[name].usage)}", "dim")
+    return record
 
 
 def _draw(task: Tree, steps: Sequence[Step], verbose: bool) -> None:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, styled
-from dalsegno.cli.working import worker_log
+from dalsegno.cli.worker import worker_log
 from dalsegno.runs import Runs
 
 DEFAULT_PORT = 8347

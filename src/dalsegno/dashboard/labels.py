@@ -1,7 +1,7 @@
 """The dashboard's words for states and faults."""
 
 from dalsegno.failures import Kind
-from dalsegno.wording import NEEDS
+from dalsegno.formatting import NEEDS
 
 _STATES = {
     "user_exit_early": "stopped",

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from dalsegno.dashboard import actions, metrics
 from dalsegno.dashboard.chart import chart_of
-from dalsegno.dashboard.story import Story
+from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.dashboard.templating import render, run_url
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
 from dalsegno.failures import EnsembleError
@@ -65,7 +65,7 @@ class Pages:
         return self._page("runs", **self._listing(query, _PAGE))
 
     def run(self, request: Request) -> Response:
-        return self._page("run", story=Story.read(self._runs, request.query_params.get("id", "")))
+        return self._page("run", detail=RunDetail.read(self._runs, request.query_params.get("id", "")))
 
     async def act(self, request: Request) -> Response:
         async with request.form(max_files=0, max_fields=10, max_part_size=_LONGEST_EDIT) as sent:
@@ -85,10 +85,10 @@ class Pages:
         except EnsembleError as error:
             status, refusal = _status_of(error), {"refusal": str(error), "unsent": form.get("text")}
             try:
-                story = Story.read(self._runs, run_id)
+                detail = RunDetail.read(self._runs, run_id)
             except EnsembleError:
                 return self._page("problem", status, message="The run can't be read.", **redacted(refusal))
-            return self._page("run", status, story=story, **story.redacted(refusal))
+            return self._page("run", status, detail=detail, **detail.redacted(refusal))
         if self._worker:
             self._worker.wake()
         return RedirectResponse(run_url(run_id), 303)
@@ -101,11 +101,11 @@ class Pages:
                 reviews.append(RedactedRun.read(self._runs, review.run_id).redacted(review))
         return reviews
 
-    def _stories(self, need: Need) -> list[Story]:
+    def _stories(self, need: Need) -> list[RunDetail]:
         stories = []
         for run in self._runs.list(need=need, limit=_SHOWN_PER_NEED):
             with suppress(StoreError):  # deleted just now, or damaged; its own page says which
-                stories.append(Story.read(self._runs, run.run_id))
+                stories.append(RunDetail.read(self._runs, run.run_id))
         return stories
 
     def _listing(self, query: Mapping[str, str], size: int) -> dict[str, Any]:

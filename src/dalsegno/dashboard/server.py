@@ -9,9 +9,9 @@ import uvicorn
 
 from dalsegno.dashboard.app import create_app
 from dalsegno.errors import ValidationError
-from dalsegno.problems import Problems
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import spawn, wait_for
+from dalsegno.validation import Validator
 from dalsegno.workers import Worker
 
 _HOST = "127.0.0.1"
@@ -39,7 +39,7 @@ class Dashboard:
         metrics_token: str | None = None,
         worker: Worker | None = None,
     ) -> None:
-        with Problems("Dashboard") as problems:
+        with Validator("Dashboard") as problems:
             problems.expect(type(port) is int and 0 <= port < 2**16, "port", port, "0 to 65535")
         self.port, self.token = port, secrets.token_urlsafe(32) if token is None else token
         config = uvicorn.Config(

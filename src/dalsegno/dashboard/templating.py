@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-import dalsegno.wording as wording
+import dalsegno.formatting as wording
 from dalsegno.dashboard import labels
 from dalsegno.failures import REDACTED
 from dalsegno.journal.codec import as_text

@@ -8,19 +8,19 @@ from functools import cached_property, partial
 from typing import Any
 
 from dalsegno.engine import prompts
-from dalsegno.engine.answers import answer_call
-from dalsegno.engine.job import Job
-from dalsegno.engine.model_calls import take_turn
+from dalsegno.engine.model_calls import call_model
+from dalsegno.engine.requested_calls import answer_call
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
-from dalsegno.journal.facts import ROOT, CallAnswered, ModelTold, Purpose, Verdict
+from dalsegno.journal.events import ROOT, CallAnswered, ModelTold, Purpose, Verdict
 from dalsegno.journal.state import Call, Conversation
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.recovery.tool_failures import Remedy
-from dalsegno.spec.plan import Player
-from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.plan import ResolvedAgent
 from dalsegno.spec.signatures import Arguments, Signature
+from dalsegno.spec.type_codecs import SchemaError
 
 MAX_DELEGATION_DEPTH = 3
 WARN_AFTER, GIVE_UP_AFTER = 3, 5  # turns with the same calls and the same results
@@ -35,13 +35,25 @@ _DELEGATION = Signature(_delegation, context_first=False, scope={})
 class AgentLoop:
     """One conversation. The messages are in the journal; the allowances are here, so a resume renews them."""
 
-    def __init__(self, job: Job, player: Player, opening: str, scope: str = ROOT, depth: int = 0) -> None:
-        self._job, self._player, self._scope, self._depth = job, player, scope, depth
-        self._system = prompts.system(job, player.agent)
+    def __init__(
+        self,
+        scope: TaskScope,
+        resolved_agent: ResolvedAgent,
+        opening: str,
+        conversation_id: str = ROOT,
+        depth: int = 0,
+    ) -> None:
+        self._scope, self._resolved_agent, self._conversation_id, self._depth = (
+            scope,
+            resolved_agent,
+            conversation_id,
+            depth,
+        )
+        self._system = prompts.system(scope, resolved_agent.agent)
         self._opening = Message("user", opening)  # one object, by which an adapter knows the conversation
-        self._agent = player.agent
-        self._recovery = player.agent.recovery or job.execution.recovery
-        self._delegates = player.delegates if depth < MAX_DELEGATION_DEPTH else {}
+        self._agent = resolved_agent.agent
+        self._recovery = resolved_agent.agent.recovery or scope.execution.recovery
+        self._delegates = resolved_agent.delegates if depth < MAX_DELEGATION_DEPTH else {}
         self._turns = 0
         self._streaks: Counter[str] = Counter()  # of each kind of mistake
         self._mistakes: dict[str, TaskExecutionError] = {}  # in this turn
@@ -52,26 +64,28 @@ class AgentLoop:
         self._helpers: dict[str, AgentLoop] = {}
 
     @property
-    def talk(self) -> Conversation:
-        return self._job.state.conversations[self._scope]
+    def conversation(self) -> Conversation:
+        return self._scope.state.conversations[self._conversation_id]
 
     async def answer(self) -> str:
         """Go on from wherever the conversation stands, until the model gives an answer."""
-        while self.talk.answer is None:
-            if not self.talk.unanswered:
+        while self.conversation.answer is None:
+            if not self.conversation.unanswered:
                 await self._ask_model()
-            for call in self.talk.unanswered:
+            for call in self.conversation.unanswered:
                 answer = await self._answer(call)
                 if call.answer is None:  # a plain result is answered in the commit that records it
-                    await self._job.record(answer)
-            if self.talk.calls:
-                await self._take_stock()
+                    await self._scope.record(answer)
+            if self.conversation.calls:
+                await self._check_progress()
         self._last_round = None
-        return self.talk.answer
+        return self.conversation.answer
 
     async def tell(self, purpose: Purpose, text: str, failure: Failure | None = None) -> None:
-        told = ModelTold(task=self._job.name, scope=self._scope, purpose=purpose, text=text, failure=failure)
-        await self._job.record(told)
+        told = ModelTold(
+            task=self._scope.name, scope=self._conversation_id, purpose=purpose, text=text, failure=failure
+        )
+        await self._scope.record(told)
 
     async def correct(self, error: TaskExecutionError) -> None:
         """Send the answer back with the reason, and raise `error` if that has been tried often enough."""
@@ -79,37 +93,37 @@ class AgentLoop:
         self._refused = error
         self._allow({type(error).__name__: error})
 
-    def forgive(self) -> None:
+    def reset_mistakes(self) -> None:
         self._streaks.clear()
 
     async def _ask_model(self) -> None:
         if self._turns >= self._agent.max_iterations:
-            if self._refused and self.talk.repairing:
+            if self._refused and self.conversation.repairing:
                 raise self._refused  # the real reason, and perhaps one that nothing may cover
             raise self._stuck(f"the agent used its {self._turns} turns without giving an acceptable answer")
-        output = self._job.step.output if self._scope == ROOT else None
+        output = self._scope.planned.output if self._conversation_id == ROOT else None
         request = Request(
             system=self._system,
-            messages=(self._opening, *self.talk.messages),
-            tools=() if self.talk.repairing else self._tools,
-            withheld_tools=self._tools if self.talk.repairing else (),
+            messages=(self._opening, *self.conversation.messages),
+            tools=() if self.conversation.repairing else self._tools,
+            withheld_tools=self._tools if self.conversation.repairing else (),
             output_schema=output.schema if output else None,
             settings=self._agent.settings,
         )
-        await take_turn(self._job, self._scope, self._agent, self._recovery, request)
+        await call_model(self._scope, self._conversation_id, self._agent, self._recovery, request)
         self._turns += 1
 
     @cached_property
     def _tools(self) -> tuple[ToolSchema, ...]:
         delegates = [
-            prompts.delegate_schema(name, each.agent, self._job) for name, each in self._delegates.items()
+            prompts.delegate_schema(name, each.agent, self._scope) for name, each in self._delegates.items()
         ]
-        return (*(tool.schema for tool in self._player.tools.values()), *delegates)
+        return (*(tool.schema for tool in self._resolved_agent.tools.values()), *delegates)
 
     async def _answer(self, call: Call) -> CallAnswered:
         assert call.request
-        name, tool = call.request.name, self._player.tools.get(call.request.name)
-        if self.talk.repairing:
+        name, tool = call.request.name, self._resolved_agent.tools.get(call.request.name)
+        if self.conversation.repairing:
             return self._mistake(call, "tools_off", prompts.TOOLS_ARE_OFF)
         if tool is None and name not in self._delegates:
             return self._mistake(
@@ -117,52 +131,52 @@ class AgentLoop:
             )
         try:
             arguments = (tool.signature if tool else _DELEGATION).bind(call.request.arguments)
-        except Misfit as misfit:
-            return self._mistake(call, "arguments", prompts.invalid_arguments(misfit))
+        except SchemaError as error:
+            return self._mistake(call, "arguments", prompts.invalid_arguments(error))
         self._identities[call.id] = arguments.signature(name)
         if tool:
-            return await answer_call(self._job, call, tool, arguments, self._recovery)
+            return await answer_call(self._scope, call, tool, arguments, self._recovery)
         return await self._delegate(call, name, arguments)
 
     def _mistake(self, call: Call, kind: str, text: str) -> CallAnswered:
         assert call.request
         name = call.request.name[:64]
-        answered = partial(CallAnswered, task=self._job.name, call=call.id, tool=name)
+        answered = partial(CallAnswered, task=self._scope.name, call=call.id, tool=name)
         if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
             return answered(verdict=Verdict.RESULT)
         if call.is_unsettled:
             raise outcome_unknown(call)
         error = self._mistakes[kind] = kept_making_mistakes(name, call.request.arguments, text)
         remedy: Remedy | None = "any_tool" if kind == "unknown_tool" else "same_tool"
-        if kind == "tools_off" and not ((tool := self._player.tools.get(name)) and tool.has_effect):
+        if kind == "tools_off" and not ((tool := self._resolved_agent.tools.get(name)) and tool.has_effect):
             remedy = None  # the corrected answer does not depend on a lookup
         return answered(verdict=Verdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
 
     async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:
-        job, delegate, signature = self._job, self._delegates[name], arguments.signature(name)
-        answered = partial(CallAnswered, task=job.name, call=call.id, tool=name, signature=signature)
-        if signature in job.state.reusable:
+        scope, delegate, signature = self._scope, self._delegates[name], arguments.signature(name)
+        answered = partial(CallAnswered, task=scope.name, call=call.id, tool=name, signature=signature)
+        if signature in scope.state.reusable:
             return answered(verdict=Verdict.REUSED)
-        constraints = job.step.task.constraints if self._scope == ROOT else None
+        constraints = scope.planned.task.constraints if self._conversation_id == ROOT else None
         cap = constraints.max_calls.get(delegate.agent.role) if constraints else None
-        if cap is not None and self.talk.delegated[name] >= cap:
+        if cap is not None and self.conversation.delegated[name] >= cap:
             return answered(verdict=Verdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
         if not arguments.values["task"].strip():
             return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
-        helper = AgentLoop(job, delegate, arguments.values["task"], call.id, self._depth + 1)
+        helper = AgentLoop(scope, delegate, arguments.values["task"], call.id, self._depth + 1)
         await self._helpers.setdefault(call.id, helper).answer()
         return answered(verdict=Verdict.DELEGATED)
 
-    async def _take_stock(self) -> None:
+    async def _check_progress(self) -> None:
         """After a turn's calls: is the model still making the same mistake, or going round in a circle?"""
         mistakes, identities = self._mistakes, self._identities
         self._mistakes, self._identities, self._helpers = {}, {}, {}
         self._allow(mistakes)
-        this_round = Counter((identities.get(call.id), call.answer) for call in self.talk.calls)
+        this_round = Counter((identities.get(call.id), call.answer) for call in self.conversation.calls)
         self._repeats = self._repeats + 1 if this_round == self._last_round else 1
         self._last_round = this_round
         if self._repeats >= GIVE_UP_AFTER:
-            names = _names(call.request.name for call in self.talk.calls if call.request)
+            names = _names(call.request.name for call in self.conversation.calls if call.request)
             raise self._stuck(f"the agent is in a loop: it called {names} the same way {self._repeats} times")
         if self._repeats == WARN_AFTER:
             await self.tell(Purpose.LOOP_WARNING, prompts.LOOP_WARNING)

@@ -2,9 +2,9 @@
 
 from typing import TypeVar
 
-from dalsegno.engine.job import Job
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
-from dalsegno.journal.facts import AttemptFailed, Check
+from dalsegno.journal.events import AttemptFailed, Check
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Ladder, Move, Rung
@@ -30,20 +30,25 @@ class MeasuredRung(Rung[T]):
 
 class JournaledLadder(Ladder[T]):
     def __init__(
-        self, job: Job, recovery: Recovery, scope: str, call: str | None = None, check: Check | None = None
+        self,
+        scope: TaskScope,
+        recovery: Recovery,
+        conversation_id: str,
+        call: str | None = None,
+        check: Check | None = None,
     ) -> None:
         super().__init__(recovery)
-        self._job, self._scope, self._call, self._check = job, scope, call, check
+        self._scope, self._conversation_id, self._call, self._check = scope, conversation_id, call, check
 
     def time_left(self) -> float:
-        return self._job.time_left()
+        return self._scope.time_left()
 
     async def report(self, rung: Rung[T], failure: Failure, move: Move, wait: float) -> None:
         made = rung if isinstance(rung, MeasuredRung) and move is not Move.SKIP else None
-        await self._job.record(
+        await self._scope.record(
             AttemptFailed(
-                task=self._job.name,
-                scope=self._scope,
+                task=self._scope.name,
+                scope=self._conversation_id,
                 call=self._call,
                 check=self._check,
                 failure=failure,

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from dalsegno.engine.changes import OnChange, Redo, changed_parts, check_pipeline
-from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.changes import OnChange, ResumeOptions, changed_parts, check_pipeline
 from dalsegno.engine.run_ids import Key, RunIds
+from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.signals import GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
@@ -38,7 +38,7 @@ class _OutdatedError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ItemStart(Start):
+class _NewItemRun(NewRun):
     """An item's id follows from its content, so a known id does not show that the job is the same."""
 
     batch: str | None
@@ -70,7 +70,7 @@ class _ItemStart(Start):
 
 
 async def run_each(
-    conductor: Conductor,
+    runner: Runner,
     items: Iterable[Item] | AsyncIterable[Item],
     *,
     key: Key,
@@ -84,18 +84,18 @@ async def run_each(
     window: deque[asyncio.Future[EnsembleOutput]] = deque()
 
     async def run(run_id: str, inputs: dict[str, Any]) -> EnsembleOutput:
-        start = _ItemStart(inputs=inputs, labels=labels, batch=batch, on_change=on_change)
+        start = _NewItemRun(inputs=inputs, labels=labels, batch=batch, on_change=on_change)
         async with room:
-            return await _run_item(conductor, run_id, start)
+            return await _run_item(runner, run_id, start)
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
-            inputs = conductor.plan.accept(item)
+            inputs = runner.plan.accept(item)
             return asyncio.create_task(run(ids.of(inputs), inputs))
         except ValidationError as error:
-            return asyncio.create_task(asyncio.sleep(0, _refused(conductor.plan, "", error)))
+            return asyncio.create_task(asyncio.sleep(0, _refused(runner.plan, "", error)))
 
-    with closing(RunIds(conductor.plan.name, key, batch)) as ids:
+    with closing(RunIds(runner.plan.name, key, batch)) as ids:
         try:
             source: AsyncIterator[Item] | None = _each(items)
             fault = None
@@ -115,10 +115,10 @@ async def run_each(
             raise
 
 
-async def _run_item(conductor: Conductor, run_id: str, start: _ItemStart) -> EnsembleOutput:
-    plan = conductor.plan
+async def _run_item(runner: Runner, run_id: str, start: _NewItemRun) -> EnsembleOutput:
+    plan = runner.plan
     try:
-        return await conductor.play(run_id, start, Redo(on_change=start.on_change))
+        return await runner.run(run_id, start, ResumeOptions(on_change=start.on_change))
     except TaskExecutionError as error:
         return error.output
     except RunBusyError as error:

@@ -1,7 +1,7 @@
 """The review before a tool or a handler, and the arguments that the call is then made with."""
 
-from dalsegno.engine.gates import Question, Ruling, ask
-from dalsegno.engine.job import Job
+from dalsegno.engine.gates import ReviewQuestion, ReviewResult, ask
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure, Kind
@@ -11,29 +11,35 @@ from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import Action
 from dalsegno.spec.data import digest
 from dalsegno.spec.review import Review
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError
 
 
 async def review_call(
-    job: Job, review: Review | None, call: Call, tool: AnyTool, arguments: Arguments, *, can_revise: bool
-) -> Ruling[Arguments]:
+    scope: TaskScope,
+    review: Review | None,
+    call: Call,
+    tool: AnyTool,
+    arguments: Arguments,
+    *,
+    can_revise: bool,
+) -> ReviewResult[Arguments]:
     """Ask about a call, if its review says so. An edit is a JSON object of arguments."""
 
     async def read_edit(text: str) -> Arguments:
         try:
             return tool.signature.bind(text)
-        except Misfit as misfit:
-            failure = Failure(Kind.BAD_REQUEST, f"The edit is no valid JSON object of arguments: {misfit}")
+        except SchemaError as error:
+            failure = Failure(Kind.BAD_REQUEST, f"The edit is no valid JSON object of arguments: {error}")
             raise ToolExecutionError(failure, failure.message, tool_name=tool.name, tool_input=text) from None
 
     has_begun = bool(call.result or call.intent)
-    if _gate(call) not in job.state.gates and (has_begun or review is None):
-        return Ruling(Action.APPROVE)
-    question = Question(
+    if _gate(call) not in scope.state.gates and (has_begun or review is None):
+        return ReviewResult(Action.APPROVE)
+    question = ReviewQuestion(
         gate=_gate(call),
-        prompt=f"Call {tool.name}?" if call.request else f"Run task {job.name!r}?",
+        prompt=f"Call {tool.name}?" if call.request else f"Run task {scope.name!r}?",
         call=call,
         tool=tool.name,
         arguments=arguments.data,
@@ -42,12 +48,12 @@ async def review_call(
         can_revise=can_revise,
         read_edit=read_edit if arguments.data else None,
     )
-    return await ask(job, review, question)
+    return await ask(scope, review, question)
 
 
-def as_recorded(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Arguments:
+def as_recorded(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Arguments:
     """The arguments that the call began with, or that a person approved, where a default now gives others."""
-    gate = job.state.gates.get(_gate(call))
+    gate = scope.state.gates.get(_gate(call))
     if call.intent and not call.result:
         recorded = arguments_of(call)
     elif gate and gate.decision and gate.decision.action is Action.APPROVE and not call.result:
@@ -56,8 +62,8 @@ def as_recorded(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Ar
         return arguments
     try:
         return arguments if recorded == arguments.data else tool.signature.bind(dumps(recorded))
-    except Misfit as misfit:
-        problem = f"The tool no longer takes the arguments that the call was recorded with: {misfit}"
+    except SchemaError as error:
+        problem = f"The tool no longer takes the arguments that the call was recorded with: {error}"
         if call.is_unsettled:
             raise outcome_unknown(call, problem) from None
         failure = Failure(Kind.UNEXPECTED, problem)

@@ -6,10 +6,10 @@ from typing import Literal
 from dalsegno.engine.results import tool_of, typed
 from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
-from dalsegno.journal.facts import CallSettled, Fact, TaskReset, TaskStarted
+from dalsegno.journal.events import CallSettled, JournalEvent, TaskReset, TaskStarted
 from dalsegno.journal.state import Call, RunState
 from dalsegno.spec.definition import differences, prompts
-from dalsegno.spec.plan import UNNAMED, Plan, Step
+from dalsegno.spec.plan import UNNAMED, Plan, PlannedTask
 
 OnChange = Literal["keep", "redo"] | None
 
@@ -17,7 +17,7 @@ _PROMPT = "has another prompt now"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Redo:
+class ResumeOptions:
     """What the caller of `resume` has allowed.
 
     Attributes:
@@ -44,8 +44,8 @@ def check_pipeline(run: RunState, plan: Plan) -> None:
 
 def check_same_job(run: RunState, plan: Plan) -> None:
     """A worker picks its runs by name, which another job may share. Nobody has asked it for this very run."""
-    if set(run.order) != plan.steps.keys():
-        fault = f"the tasks {', '.join(run.order)}, and this worker has {', '.join(plan.steps)}"
+    if set(run.order) != plan.tasks.keys():
+        fault = f"the tasks {', '.join(run.order)}, and this worker has {', '.join(plan.tasks)}"
     elif plan.name == UNNAMED and run.definition and prompts(run.definition) != prompts(plan.definition):
         fault = "other prompts than this worker's, and neither pipeline has a name"
     else:
@@ -61,8 +61,8 @@ def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
     if run.definition:
         return differences(run.definition, plan.definition)
     began = {name: task.started for name, task in run.tasks.items() if task.started}
-    changes = {name: _change(started, plan.steps.get(name)) for name, started in began.items()}
-    changes |= {name: "is new" for name in plan.steps if name not in run.order}
+    changes = {name: _change(started, plan.tasks.get(name)) for name, started in began.items()}
+    changes |= {name: "is new" for name in plan.tasks if name not in run.order}
     return {name: [f"task {name!r} (it {change})"] for name, change in changes.items() if change}
 
 
@@ -77,8 +77,8 @@ def stale_tasks(run: RunState, plan: Plan) -> set[str]:
     }
 
 
-def reconcile(run: RunState, plan: Plan, redo: Redo) -> tuple[list[Fact], list[str]]:
-    """The facts that make the journal fit the plan, and the tasks that keep the prompt they began with.
+def reconcile(run: RunState, plan: Plan, options: ResumeOptions) -> tuple[list[JournalEvent], list[str]]:
+    """The events that make the journal fit the plan, and the tasks that keep the prompt they began with.
 
     Raises:
         RunMismatchError: The plan has changed in a way that the caller has not allowed for.
@@ -86,34 +86,36 @@ def reconcile(run: RunState, plan: Plan, redo: Redo) -> tuple[list[Fact], list[s
     check_pipeline(run, plan)
     if run.rolled_back:
         raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
-    retried = run.unsettled if redo.retry_unknown else []
-    facts: list[Fact] = [CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried]
-    to_redo, kept = _to_redo(run, plan, redo), []
+    retried = run.unsettled if options.retry_unknown else []
+    events: list[JournalEvent] = [
+        CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried
+    ]
+    to_redo, kept = _to_redo(run, plan, options), []
     for name, task in list(run.tasks.items()):
         if task.started is None:
             continue
-        step = plan.steps.get(name)
+        planned = plan.tasks.get(name)
         effects = [call for call in task.calls if call not in retried and _is_effect(run, plan, call)]
-        change = None if task.is_kept and step else _change(task.started, step)
+        change = None if task.is_kept and planned else _change(task.started, planned)
         if name in to_redo:
-            _check_redo(name, effects, redo)
-            facts.append(TaskReset(task=name, new_keys=True))
+            _check_redo(name, effects, options)
+            events.append(TaskReset(task=name, new_keys=True))
         elif change and not (task.is_over or effects):
-            facts.append(TaskReset(task=name, new_keys=False))
-        elif change and not (change == _PROMPT and redo.on_change == "keep"):
-            raise _changed(name, change, step, effects)
-        elif step:
-            typed(run, step, view.task_output(run, name))
+            events.append(TaskReset(task=name, new_keys=False))
+        elif change and not (change == _PROMPT and options.on_change == "keep"):
+            raise _changed(name, change, planned, effects)
+        elif planned:
+            typed(run, planned, view.task_output(run, name))
             kept += [name] if change else []
-    return facts, kept
+    return events, kept
 
 
-def _to_redo(run: RunState, plan: Plan, redo: Redo) -> set[str]:
-    first = [redo.from_task] if redo.from_task else []
-    if redo.on_change == "redo":
+def _to_redo(run: RunState, plan: Plan, options: ResumeOptions) -> set[str]:
+    first = [options.from_task] if options.from_task else []
+    if options.on_change == "redo":
         changed = changed_parts(run, plan).keys() | stale_tasks(run, plan)
-        first += [name for name in plan.steps if name in changed]
-    gone = run.tasks.keys() - plan.steps.keys() if redo.from_task or redo.on_change == "redo" else set()
+        first += [name for name in plan.tasks if name in changed]
+    gone = run.tasks.keys() - plan.tasks.keys() if options.from_task or options.on_change == "redo" else set()
     return gone.union(*map(plan.downstream, first))
 
 
@@ -124,11 +126,11 @@ def _is_effect(run: RunState, plan: Plan, call: Call) -> bool:
     return call.intent is not None or (tool is not None and tool.needs_intent)
 
 
-def _check_redo(name: str, effects: list[Call], redo: Redo) -> None:
+def _check_redo(name: str, effects: list[Call], options: ResumeOptions) -> None:
     if any(call.is_unsettled for call in effects):
         raise RunMismatchError(f"Task {name!r} has a call with an unknown outcome. Settle it first.")
-    if effects and not redo.repeat_effects:
-        how = f"from_task={redo.from_task!r}" if redo.from_task else 'on_change="redo"'
+    if effects and not options.repeat_effects:
+        how = f"from_task={options.from_task!r}" if options.from_task else 'on_change="redo"'
         raise RunMismatchError(
             f"Redoing task {name!r} could repeat the side effect of {_tools(effects)}. If that is what you "
             f"want, resume the run with {how} and repeat_effects=True (--repeat-effects)."
@@ -139,20 +141,20 @@ def _tools(calls: list[Call]) -> str:
     return ", ".join(dict.fromkeys(repr(call.intent.tool if call.intent else call.tool) for call in calls))
 
 
-def _change(was: TaskStarted, step: Step | None) -> str | None:
-    if step is None:
+def _change(was: TaskStarted, planned: PlannedTask | None) -> str | None:
+    if planned is None:
         return "is gone from the pipeline, or has another name"
-    if set(was.after) != set(step.after):
+    if set(was.after) != set(planned.after):
         return "has other dependencies now"
-    if (was.description, was.expected_output) != (step.task.description, step.task.expected_output):
+    if (was.description, was.expected_output) != (planned.task.description, planned.task.expected_output):
         return _PROMPT
     return None
 
 
-def _changed(name: str, change: str, step: Step | None, effects: list[Call]) -> RunMismatchError:
+def _changed(name: str, change: str, planned: PlannedTask | None, effects: list[Call]) -> RunMismatchError:
     done = f"had the side effect of {_tools(effects)}" if effects else "finished"
     keep = 'keep the old prompt for this run with on_change="keep", ' if change == _PROMPT else ""
-    redo = f"from_task={name!r}" if step else "from_task= its successor"
+    redo = f"from_task={name!r}" if planned else "from_task= its successor"
     return RunMismatchError(
         f"Task {name!r} {change}, but it has already {done}. Change it back, {keep}or redo it with "
         f"{redo}{' and repeat_effects=True' if effects else ''}."

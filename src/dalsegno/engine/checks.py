@@ -7,8 +7,8 @@ from traceback import format_tb
 from typing import Any, Literal
 
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
-from dalsegno.engine.job import Job
-from dalsegno.engine.results import shape_of
+from dalsegno.engine.results import codec_of
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import (
     GuardrailExecutionError,
     GuardrailViolationError,
@@ -17,18 +17,18 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import Failure, Kind, classify, is_control_signal
 from dalsegno.journal import view
-from dalsegno.journal.facts import ROOT, TaskDrafted
+from dalsegno.journal.events import ROOT, TaskDrafted
 from dalsegno.journal.state import Call
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.threads import Overdue, call_within
-from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
-async def is_wanted(job: Job) -> bool:
-    only_if = job.step.task.only_if
+async def is_wanted(scope: TaskScope) -> bool:
+    only_if = scope.planned.task.only_if
     try:
-        return only_if is None or bool(await call_within(partial(only_if, job.context()), DEFAULT_TIMEOUT))
+        return only_if is None or bool(await call_within(partial(only_if, scope.context()), DEFAULT_TIMEOUT))
     except Exception as error:
         if is_control_signal(error):
             raise
@@ -36,66 +36,70 @@ async def is_wanted(job: Job) -> bool:
     raise TaskExecutionError(failure)
 
 
-async def guard_input(job: Job) -> None:
-    await _guard(job, job.step.task.input_guardrails, job.context, "input")
+async def guard_input(scope: TaskScope) -> None:
+    await _guard(scope, scope.planned.task.input_guardrails, scope.context, "input")
 
 
-async def vet_reply(job: Job, text: str) -> TaskDrafted:
-    return TaskDrafted(task=job.name, parsed=await _vet(job, text, job.step.output, Shape.parse, text))
+async def check_reply(scope: TaskScope, text: str) -> TaskDrafted:
+    return TaskDrafted(
+        task=scope.name, parsed=await _check(scope, text, scope.planned.output, TypeCodec.parse, text)
+    )
 
 
-async def vet_edit(job: Job, call: Call | None, text: str) -> TaskDrafted:
-    parsed = await _vet(job, text, shape_of(job.run, job.step, call), Shape.fit, text)
-    return TaskDrafted(task=job.name, text=text, call=call.id if call else None, parsed=parsed)
+async def check_edit(scope: TaskScope, call: Call | None, text: str) -> TaskDrafted:
+    parsed = await _check(scope, text, codec_of(scope.run, scope.planned, call), TypeCodec.fit, text)
+    return TaskDrafted(task=scope.name, text=text, call=call.id if call else None, parsed=parsed)
 
 
-async def vet_result(job: Job, call: Call) -> TaskDrafted:
+async def check_result(scope: TaskScope, call: Call) -> TaskDrafted:
     result = call.result
     assert result
     try:
-        parsed = await _vet(job, result.raw, shape_of(job.run, job.step, call), Shape.fit, result.value)
+        parsed = await _check(
+            scope, result.raw, codec_of(scope.run, scope.planned, call), TypeCodec.fit, result.value
+        )
     except OutputParsingError as error:
         if not result.by_hand:
             raise
-        if result.value is not None or job.step.output:
+        if result.value is not None or scope.planned.output:
             error.advice = "Settle the call again, with a result that fits"
             raise
-        await _vet(job, "", None, Shape.fit, None)
-        return TaskDrafted(task=job.name, call=call.id, no_result=True)
-    return TaskDrafted(task=job.name, call=call.id, parsed=None if parsed == result.value else parsed)
+        await _check(scope, "", None, TypeCodec.fit, None)
+        return TaskDrafted(task=scope.name, call=call.id, no_result=True)
+    return TaskDrafted(task=scope.name, call=call.id, parsed=None if parsed == result.value else parsed)
 
 
-async def _vet(
-    job: Job, raw: str, shape: Shape | None, read: Callable[[Shape, Any], Any], source: Any
+async def _check(
+    scope: TaskScope, raw: str, codec: TypeCodec | None, read: Callable[[TypeCodec, Any], Any], source: Any
 ) -> Any:
     """The candidate's `parsed` as JSON data, once it has passed its type and the guardrails."""
     try:
-        data = read(shape, source) if shape else None
-    except Misfit as misfit:
-        name = shape.name if shape else ""
-        raise OutputParsingError(f"the output is not valid as {name}: {misfit}", raw_output=raw) from None
+        data = read(codec, source) if codec else None
+    except SchemaError as error:
+        name = codec.name if codec else ""
+        raise OutputParsingError(f"the output is not valid as {name}: {error}", raw_output=raw) from None
 
     def candidate() -> object:
-        output = view.task_output(job.run, job.name, raw, shape.load(data) if shape else None)
-        return replace(output, degraded=output.degraded or job.state.fallback_call is not None)
+        output = view.task_output(scope.run, scope.name, raw, codec.load(data) if codec else None)
+        return replace(output, degraded=output.degraded or scope.state.fallback_call is not None)
 
-    await _guard(job, job.step.task.output_guardrails, candidate, "output", unjudged=[raw, data])
+    await _guard(scope, scope.planned.task.output_guardrails, candidate, "output", unjudged=[raw, data])
     return data
 
 
 async def _guard(
-    job: Job,
+    scope: TaskScope,
     guardrails: Sequence[Callable[[Any], object]],
     subject: Callable[[], object],
     side: Literal["input", "output"],
     unjudged: object = (),
 ) -> None:
-    player = job.step.player
-    recovery = (player and player.agent.recovery) or job.execution.recovery
+    resolved_agent = scope.planned.resolved_agent
+    recovery = (resolved_agent and resolved_agent.agent.recovery) or scope.execution.recovery
     for guardrail in guardrails:
-        ladder: JournaledLadder[str | None] = JournaledLadder(job, recovery, ROOT, check="guardrail")
+        ladder: JournaledLadder[str | None] = JournaledLadder(scope, recovery, ROOT, check="guardrail")
         try:
-            violation = (await ladder.climb([_GuardrailRung(job, guardrail, subject, unjudged)])).value
+            violation = (await ladder.climb([_GuardrailRung(scope, guardrail, subject, unjudged)])).value
         except Failure as failure:
             raise GuardrailExecutionError(failure, ladder.account(), guardrail_type=side) from None
         if violation is not None:
@@ -106,13 +110,17 @@ class _GuardrailRung(MeasuredRung[str | None]):
     """Gives the guardrail's objection, or `None`. A guardrail that raises has not judged."""
 
     def __init__(
-        self, job: Job, guardrail: Callable[[Any], object], subject: Callable[[], object], unjudged: object
+        self,
+        scope: TaskScope,
+        guardrail: Callable[[Any], object],
+        subject: Callable[[], object],
+        unjudged: object,
     ) -> None:
         self.name = getattr(guardrail, "__name__", type(guardrail).__name__)
-        self._job, self._guardrail, self._subject, self._unjudged = job, guardrail, subject, unjudged
+        self._scope, self._guardrail, self._subject, self._unjudged = scope, guardrail, subject, unjudged
 
     async def prepare(self) -> None:
-        self._job.checkpoint()
+        self._scope.checkpoint()
         self.begin()
 
     async def attempt(self) -> str | None:

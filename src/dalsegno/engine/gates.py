@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from dalsegno.engine.job import Job
 from dalsegno.engine.results import typed
 from dalsegno.engine.signals import Ended, Parked
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import (
     GuardrailExecutionError,
     ReviewClosedError,
@@ -22,7 +22,7 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import is_control_signal, redact_data
 from dalsegno.journal import decisions, endings, view
-from dalsegno.journal.facts import ReviewRequested
+from dalsegno.journal.events import ReviewRequested
 from dalsegno.journal.state import Call, Gate
 from dalsegno.outputs import Action, ReviewRequest
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
@@ -37,7 +37,7 @@ MAX_BAD_EDITS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question(Generic[T]):
+class ReviewQuestion(Generic[T]):
     """What to ask at one gate. `read_edit` checks an edit's text; without it there is no editing."""
 
     gate: str
@@ -52,48 +52,48 @@ class Question(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Ruling(Generic[T]):
+class ReviewResult(Generic[T]):
     action: Action
     text: str = ""
     edited: T | None = None
 
 
-async def ask(job: Job, review: Review | None, question: Question[T]) -> Ruling[T]:
+async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[T]) -> ReviewResult[T]:
     """The decision to go on with: never `STOP`, and `APPROVE` where nobody has to be asked."""
-    gate = job.state.gates.get(question.gate)  # one that was asked stands, even if the code has dropped it
+    gate = scope.state.gates.get(question.gate)  # one that was asked stands, even if the code has dropped it
     if gate and _is_about_another_call(gate, question):
-        await job.record(_request(job, review or Review(), question))
+        await scope.record(_request(scope, review or Review(), question))
     elif gate is None or gate.withdrawn:
         if review is None:
-            return Ruling(Action.APPROVE)
-        request = _request(job, review, question)
-        if gate is None and not await _is_wanted(job, review, request):
-            return Ruling(Action.APPROVE)
-        await job.record(request)
-    await record_expiries(job)
-    gate = job.state.gates[question.gate]
+            return ReviewResult(Action.APPROVE)
+        request = _request(scope, review, question)
+        if gate is None and not await _is_wanted(scope, review, request):
+            return ReviewResult(Action.APPROVE)
+        await scope.record(request)
+    await record_expiries(scope)
+    gate = scope.state.gates[question.gate]
     if gate.is_open:
         raise Parked(gate)
     if ending := ending_at(gate):
         raise ending
     if gate.decision is None:  # it expired, under on_timeout="continue"
-        return Ruling(Action.APPROVE)
+        return ReviewResult(Action.APPROVE)
     action, text = gate.decision.action, gate.decision.text
     if action is not Action.EDIT or not question.read_edit:
-        return Ruling(action, text)
+        return ReviewResult(action, text)
     try:
-        return Ruling(action, text, await question.read_edit(text))
+        return ReviewResult(action, text, await question.read_edit(text))
     except GuardrailExecutionError:  # the edit has not been judged, so it stands for the next resume
         raise
     except TaskExecutionError as error:
-        await job.record(replace(_request(job, review or Review(), question), problem=error.problem))
-        job.bad_edits += 1
-        if job.bad_edits >= MAX_BAD_EDITS:
+        await scope.record(replace(_request(scope, review or Review(), question), problem=error.problem))
+        scope.bad_edits += 1
+        if scope.bad_edits >= MAX_BAD_EDITS:
             raise
-    raise Parked(job.state.gates[question.gate])
+    raise Parked(scope.state.gates[question.gate])
 
 
-def _is_about_another_call(gate: Gate, question: Question[T]) -> bool:
+def _is_about_another_call(gate: Gate, question: ReviewQuestion[T]) -> bool:
     """Whether the tool or its defaults have changed under an open or an approved request.
 
     Arguments that differ under the same schema come from a default factory. The approved ones are used.
@@ -104,8 +104,8 @@ def _is_about_another_call(gate: Gate, question: Question[T]) -> bool:
     return bool(question.is_binding and may_go_ahead and (asked.tool != question.tool or has_new_defaults))
 
 
-async def record_expiries(job: Job) -> None:
-    await job.execution.owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+async def record_expiries(scope: TaskScope) -> None:
+    await scope.execution.owner.write(lambda run: decisions.expiries(run, current_clock().now()))
 
 
 def ending_at(gate: Gate) -> Ended | ReviewTimeoutError | None:
@@ -116,12 +116,12 @@ def ending_at(gate: Gate) -> Ended | ReviewTimeoutError | None:
     return ReviewTimeoutError() if gate.request.on_timeout == "fail" else None
 
 
-def _request(job: Job, review: Review, question: Question[T]) -> ReviewRequested:
+def _request(scope: TaskScope, review: Review, question: ReviewQuestion[T]) -> ReviewRequested:
     impossible = {Action.EDIT: not question.read_edit, Action.REVISE: not question.can_revise}
-    values = {**job.run.start.inputs, **(question.arguments or {})}
+    values = {**scope.run.start.inputs, **(question.arguments or {})}
     return ReviewRequested(
-        task=job.name,
-        id=f"{job.run.run_id}:{secrets.token_hex(4)}",
+        task=scope.name,
+        id=f"{scope.run.run_id}:{secrets.token_hex(4)}",
         gate=question.gate,
         prompt=render(review.prompt, redact_data(values)) if review.prompt else question.prompt,
         call=question.call.id if question.call else None,
@@ -134,63 +134,65 @@ def _request(job: Job, review: Review, question: Question[T]) -> ReviewRequested
     )
 
 
-def _shown(job: Job, gate: Gate) -> ReviewRequest:
-    request = view.review_request(job.run, gate)
+def _shown(scope: TaskScope, gate: Gate) -> ReviewRequest:
+    request = view.review_request(scope.run, gate)
     if request.output and not gate.request.call:
-        return replace(request, output=typed(job.run, job.step, request.output))
+        return replace(request, output=typed(scope.run, scope.planned, request.output))
     return request
 
 
-async def _is_wanted(job: Job, review: Review, request: ReviewRequested) -> bool:
+async def _is_wanted(scope: TaskScope, review: Review, request: ReviewRequested) -> bool:
     if review.only_if is None:
         return True
-    shown = _shown(job, Gate(request))
+    shown = _shown(scope, Gate(request))
     try:
         return bool(await call_within(partial(review.only_if, shown), DEFAULT_TIMEOUT))
     except Exception as error:
         if is_control_signal(error):
             raise
-        job.execution.audience.note("review's only_if", error)
+        scope.execution.dispatcher.report_side_error("review's only_if", error)
         return True
 
 
-async def consult(job: Job, gate: Gate) -> bool:
+async def consult(scope: TaskScope, gate: Gate) -> bool:
     """Put an open gate to the ensemble's reviewer. Return whether there is now a reason to go back to it."""
-    reviewer, clock = job.execution.reviewer, current_clock()
+    reviewer, clock = scope.execution.reviewer, current_clock()
 
     def is_moot() -> bool:
-        return not gate.is_open or gate.is_overdue(clock.now()) or bool(job.run.cancelled_by)
+        return not gate.is_open or gate.is_overdue(clock.now()) or bool(scope.run.cancelled_by)
 
     if reviewer is None:
         return is_moot()
     deadline = math.inf if gate.request.deadline is None else gate.request.deadline
     decision: object = None
     has_answered = False
-    async with job.until(deadline - clock.now(), is_moot):
+    async with scope.until(deadline - clock.now(), is_moot):
         try:
-            decision = await call_within(partial(reviewer, _shown(job, gate)), None)
+            decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
         except Exception as error:
             if is_control_signal(error):
                 raise
-            job.execution.audience.note("reviewer", error)
+            scope.execution.dispatcher.report_side_error("reviewer", error)
         has_answered = True
-    if not has_answered and not job.run.cancelled_by:  # the timer ran out, whatever the wall clock says
-        await job.execution.owner.write(lambda run: decisions.expiries(run, deadline) if gate.is_open else [])
+    if not has_answered and not scope.run.cancelled_by:  # the timer ran out, whatever the wall clock says
+        await scope.execution.owner.write(
+            lambda run: decisions.expiries(run, deadline) if gate.is_open else []
+        )
     elif decision is not None:
-        await _record(job, gate, decision)
+        await _record(scope, gate, decision)
     return is_moot()
 
 
-async def _record(job: Job, gate: Gate, decision: object) -> None:
+async def _record(scope: TaskScope, gate: Gate, decision: object) -> None:
     if not isinstance(decision, Decision):
         wrong = TypeError(
             f"It returned a {type(decision).__name__}. Return a Decision, or None to park the run."
         )
-        job.execution.audience.note("reviewer", wrong)
+        scope.execution.dispatcher.report_side_error("reviewer", wrong)
         return
     decided = partial(decisions.decided, gate, decision.action, decision.text, decision.by or "reviewer")
     try:
         with suppress(ReviewClosedError):
-            await job.execution.owner.write(lambda _: [decided(current_clock().now())])
+            await scope.execution.owner.write(lambda _: [decided(current_clock().now())])
     except ValidationError as error:
-        job.execution.audience.note("reviewer", error)
+        scope.execution.dispatcher.report_side_error("reviewer", error)

@@ -35,5 +35,5 @@ class Invocation:
         return function.signature.applied(self.tool.signature.copied(self.values), context)
 
     def stored(self, tool: AnyTool, value: object) -> Any:
-        """What the journal keeps of a result of `tool`, which may be a fallback. Raises `Misfit`."""
+        """What the journal keeps of a result of `tool`, which may be a fallback. Raises `SchemaError`."""
         return tool.signature.returns.dump(value) if self.keeps_result else None

@@ -4,17 +4,17 @@ from dataclasses import replace
 from functools import partial
 
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
-from dalsegno.engine.job import Job
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import AgentExecutionError
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.journal.facts import ModelReplied
+from dalsegno.journal.events import ModelReplied
 from dalsegno.journal.state import clipped
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction, restore_corrections
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.health import Health
+from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.agent import Agent
@@ -24,19 +24,24 @@ SHORTEST_CLIP = 400  # characters
 
 
 class _ModelRung(MeasuredRung[ModelReplied]):
-    def __init__(self, job: Job, scope: str, model: Model, request: Request) -> None:
+    def __init__(self, scope: TaskScope, conversation_id: str, model: Model, request: Request) -> None:
         self.name = model.name
-        self.health = Health.of(model, model.endpoint)
+        self.breaker = CircuitBreaker.of(model, model.endpoint)
         self.per_minute = model.requests_per_minute
-        self._job, self._scope, self._model, self._request = job, scope, model, request
+        self._scope, self._conversation_id, self._model, self._request = (
+            scope,
+            conversation_id,
+            model,
+            request,
+        )
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry = False
 
     async def prepare(self) -> None:
-        self._job.checkpoint()
-        for meter in self._job.execution.meters:
+        self._scope.checkpoint()
+        for meter in self._scope.execution.meters:
             meter.check_room()
-        for meter in self._job.execution.meters:
+        for meter in self._scope.execution.meters:
             meter.count_call()
         self.usage = Usage(model_calls=1)  # until a reply says more
         self.begin()
@@ -49,7 +54,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         if not isinstance(reply, Reply):
             raise TypeError(f"complete() returned a {type(reply).__name__}, not a dalsegno.models.Reply")
         self.usage = replace(reply.usage, model_calls=1)
-        for meter in self._job.execution.meters:
+        for meter in self._scope.execution.meters:
             meter.charge(self.usage)
         if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
             raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
@@ -58,8 +63,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             self._correction, self._is_retry = checked.correction or self._correction, True
             raise checked.failure
         return ModelReplied(
-            task=self._job.name,
-            scope=self._scope,
+            task=self._scope.name,
+            scope=self._conversation_id,
             model=self.name,
             text=checked.reply.text,
             reasoning=checked.reply.reasoning,
@@ -70,19 +75,23 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         )
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
-        if self._job.step.task.output_guardrails:  # none has seen the text of a reply that was cut off
+        if self._scope.planned.task.output_guardrails:  # none has seen the text of a reply that was cut off
             return Diagnosis(failure.replace(partial_text=None))
         return Diagnosis(without_thinking(failure))
 
 
-async def take_turn(job: Job, scope: str, agent: Agent, recovery: Recovery, request: Request) -> None:
+async def call_model(
+    scope: TaskScope, conversation_id: str, agent: Agent, recovery: Recovery, request: Request
+) -> None:
     """Record the next reply. If no model can fit the context, clip the largest tool results and ask again."""
     request = replace(request, messages=restore_corrections(request.messages))
     limit: int | None = None
     while True:
-        ladder: JournaledLadder[ModelReplied] = JournaledLadder(job, recovery, scope)
+        ladder: JournaledLadder[ModelReplied] = JournaledLadder(scope, recovery, conversation_id)
         try:
-            outcome = await ladder.climb([_ModelRung(job, scope, model, request) for model in agent.models])
+            outcome = await ladder.climb(
+                [_ModelRung(scope, conversation_id, model, request) for model in agent.models]
+            )
             break
         except Failure as failure:
             overflowed = any(each.kind is Kind.CONTEXT_OVERFLOW for each in ladder.failures)
@@ -95,6 +104,6 @@ async def take_turn(job: Job, scope: str, agent: Agent, recovery: Recovery, requ
         limit = max(longest // 4, SHORTEST_CLIP)
         request = replace(request, messages=tuple(clipped(list(request.messages), limit)))
 
-    await job.record(replace(outcome.value, fallback=outcome.degraded, clipped_to=limit))
-    for meter in job.execution.meters:
+    await scope.record(replace(outcome.value, fallback=outcome.degraded, clipped_to=limit))
+    for meter in scope.execution.meters:
         meter.check_enforceable()

@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 
 from dalsegno.errors import RunBusyError, StoreError
-from dalsegno.journal.facts import Fact, RunInterrupted
-from dalsegno.journal.log import Journal, Plan
+from dalsegno.journal.events import JournalEvent, RunInterrupted
+from dalsegno.journal.log import Decide, Journal
 from dalsegno.journal.state import RunState
 from dalsegno.runtime.threads import in_thread
 
-Claim = Callable[[RunState, str], Sequence[Fact]]
+Claim = Callable[[RunState, str], Sequence[JournalEvent]]
 
 
 class Owner:
@@ -35,10 +35,10 @@ class Owner:
             raise self._store_error
         self.check_epoch()
 
-    async def write(self, plan: Plan) -> None:
-        def as_owner(run: RunState) -> Sequence[Fact]:
+    async def write(self, decide: Decide) -> None:
+        def as_owner(run: RunState) -> Sequence[JournalEvent]:
             self.check_epoch()
-            return plan(run)
+            return decide(run)
 
         try:
             await self.journal.write(as_owner)
@@ -71,7 +71,7 @@ class Owner:
 
 @asynccontextmanager
 async def owning(journal: Journal, claim: Claim, *, take_over: bool = False) -> AsyncIterator[Owner]:
-    """Take the run over with the facts that `claim` makes, and let go of it whatever happens."""
+    """Take the run over with the events that `claim` makes, and let go of it whatever happens."""
     owner = Owner(journal, await in_thread(journal.store.hold))
     try:
         await (journal.write if take_over else journal.write_unowned)(lambda run: claim(run, owner.token))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from dalsegno.engine.job import Job
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
 from dalsegno.models import ToolSchema
 from dalsegno.spec.agent import Agent
@@ -18,8 +18,8 @@ YES = "Yes."
 DONE_WITHOUT_RESULT = "The call took effect, as was confirmed afterwards. Its result was not recorded."
 
 
-def system(job: Job, agent: Agent) -> str:
-    inputs = job.run.start.inputs
+def system(scope: TaskScope, agent: Agent) -> str:
+    inputs = scope.run.start.inputs
     return _paragraphs(
         f"Your role: {agent.role}",
         agent.goal and f"Your goal: {render(agent.goal, inputs)}",
@@ -27,21 +27,21 @@ def system(job: Job, agent: Agent) -> str:
     )
 
 
-def opening(job: Job) -> str:
+def opening(scope: TaskScope) -> str:
     """The task's prompt is the one that it started with, which a resume may have kept."""
-    task, output, inputs = job.state.started, job.step.output, job.run.start.inputs
+    task, output, inputs = scope.state.started, scope.planned.output, scope.run.start.inputs
     assert task
     return _paragraphs(
         render(task.description, inputs),
         task.expected_output and f"Expected output: {render(task.expected_output, inputs)}",
-        *_context(job),
+        *_context(scope),
         f"Answer with only JSON that fits this schema:\n{json.dumps(output.schema)}" if output else None,
     )
 
 
-def _context(job: Job) -> Iterator[str]:
-    for name in _sources(job):
-        earlier = job.run.tasks[name]
+def _context(scope: TaskScope) -> Iterator[str]:
+    for name in _sources(scope):
+        earlier = scope.run.tasks[name]
         if earlier.draft:
             label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
             yield f"Output of the task {name!r}{label}:\n{earlier.draft.raw}"
@@ -49,19 +49,19 @@ def _context(job: Job) -> Iterator[str]:
             yield f"The output of the task {name!r} is missing: {earlier.why_missing}."
 
 
-def _sources(job: Job) -> list[str]:
+def _sources(scope: TaskScope) -> list[str]:
     """In a plain sequence, a task with no output hands on what it was given."""
-    names, steps = list(job.step.after), job.execution.plan.steps
-    if job.step.task.context is None:
-        while names and not job.run.tasks[names[0]].draft and steps[names[0]].task.context is None:
-            if not steps[names[0]].after:
+    names, tasks = list(scope.planned.after), scope.execution.plan.tasks
+    if scope.planned.task.context is None:
+        while names and not scope.run.tasks[names[0]].draft and tasks[names[0]].task.context is None:
+            if not tasks[names[0]].after:
                 break
-            names[:0] = steps[names[0]].after
+            names[:0] = tasks[names[0]].after
     return names
 
 
-def delegate_schema(name: str, agent: Agent, job: Job) -> ToolSchema:
-    goal = f" Their goal: {render(agent.goal, job.run.start.inputs)}" if agent.goal else ""
+def delegate_schema(name: str, agent: Agent, scope: TaskScope) -> ToolSchema:
+    goal = f" Their goal: {render(agent.goal, scope.run.start.inputs)}" if agent.goal else ""
     task = {
         "type": "string",
         "description": "What to do, with all that they need to know. They see nothing else.",

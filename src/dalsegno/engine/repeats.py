@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dalsegno.engine import prompts
-from dalsegno.engine.job import Job
-from dalsegno.journal.facts import CallAnswered, Verdict
+from dalsegno.engine.task_scope import TaskScope
+from dalsegno.journal.events import CallAnswered, Verdict
 from dalsegno.journal.state import Call
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
@@ -28,16 +28,16 @@ class Repeat:
         )
 
 
-def find_repeat(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Repeat | None:
+def find_repeat(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Repeat | None:
     """A lookup may be made any number of times, except that a "revise" has its result reused."""
-    state, signature = job.state, arguments.signature(tool.name)
+    state, signature = scope.state, arguments.signature(tool.name)
     if tool.allow_repeats or call.intent or call.result:
         return None
     reusable = state.reusable.get(signature)
     effect = state.effects.get(signature)
     if tool.needs_intent and state.effects:
         effect = state.effects.get(arguments.identity(tool.name), effect)
-    if effect and _is_duplicate(job, call, effect):
+    if effect and _is_duplicate(scope, call, effect):
         return Repeat(effect, Verdict.DUPLICATE)
     if effect and effect is not state.latest_effect:  # after "lock, unlock", a second "lock" may be meant
         return Repeat(effect, None)
@@ -46,11 +46,11 @@ def find_repeat(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Re
     return Repeat(effect, Verdict.REPEATED) if effect else None
 
 
-def _is_duplicate(job: Job, call: Call, earlier: Call) -> bool:
+def _is_duplicate(scope: TaskScope, call: Call, earlier: Call) -> bool:
     """Whether the provider has sent one call twice in one reply."""
     assert call.request
     is_same_id = bool(call.request.id and earlier.request and earlier.request.id == call.request.id)
-    return is_same_id and earlier in job.state.conversations[call.scope].calls
+    return is_same_id and earlier in scope.state.conversations[call.conversation_id].calls
 
 
 def review_of_repeat(tool: AnyTool) -> Review:

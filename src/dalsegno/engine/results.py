@@ -5,59 +5,63 @@ from dataclasses import replace
 
 from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
-from dalsegno.journal.facts import ROOT
+from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
-from dalsegno.spec.plan import Plan, Player, Step
-from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
-def server_of(tool: AnyTool, call: Call) -> AnyTool:
+def tool_that_answered(tool: AnyTool, call: Call) -> AnyTool:
     """Which of a tool and its fallbacks gave the call's result."""
     return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
 
 
 def tool_of(run: RunState, plan: Plan, call: Call) -> AnyTool | None:
     """The tool that the pipeline now has for a recorded call: the fallback, if one gave its result."""
-    step = plan.steps.get(call.task)
-    if step is None:
+    planned = plan.tasks.get(call.task)
+    if planned is None:
         return None
     if call.request:
-        player = _player_in(run, step.player, call.scope)
-        tool = player.tools.get(call.request.name) if player else None
+        resolved_agent = _agent_in(run, planned.resolved_agent, call.conversation_id)
+        tool = resolved_agent.tools.get(call.request.name) if resolved_agent else None
     else:
         role = call.intent.signature if call.intent else call.signature
-        tool = step.fallback if role == "fallback" else step.handler
-    return server_of(tool, call) if tool else None
+        tool = planned.fallback if role == "fallback" else planned.handler
+    return tool_that_answered(tool, call) if tool else None
 
 
-def _player_in(run: RunState, manager: Player | None, scope: str) -> Player | None:
-    if scope == ROOT:
+def _agent_in(run: RunState, manager: ResolvedAgent | None, conversation_id: str) -> ResolvedAgent | None:
+    if conversation_id == ROOT:
         return manager
-    delegation = run.calls[scope]
-    player = _player_in(run, manager, delegation.scope)
-    return player.delegates.get(delegation.request.name) if player and delegation.request else None
+    delegation = run.calls[conversation_id]
+    resolved_agent = _agent_in(run, manager, delegation.conversation_id)
+    return (
+        resolved_agent.delegates.get(delegation.request.name)
+        if resolved_agent and delegation.request
+        else None
+    )
 
 
-def shape_of(run: RunState, step: Step, call: Call | None) -> Shape | None:
+def codec_of(run: RunState, planned: PlannedTask, call: Call | None) -> TypeCodec | None:
     """The type of a task's output, when `call` (or, with none, the agent) gave it."""
-    if step.output or call is None:
-        return step.output
-    tool = step.fallback if call is run.tasks[step.name].fallback_call else step.handler
-    return server_of(tool, call).signature.returns if tool else None
+    if planned.output or call is None:
+        return planned.output
+    tool = planned.fallback if call is run.tasks[planned.name].fallback_call else planned.handler
+    return tool_that_answered(tool, call).signature.returns if tool else None
 
 
-def typed(run: RunState, step: Step, output: TaskOutput) -> TaskOutput:
-    draft = run.tasks[step.name].draft
-    if not draft or draft.no_result or not (shape := shape_of(run, step, draft.call)):
+def typed(run: RunState, planned: PlannedTask, output: TaskOutput) -> TaskOutput:
+    draft = run.tasks[planned.name].draft
+    if not draft or draft.no_result or not (codec := codec_of(run, planned, draft.call)):
         return output
     try:
-        return replace(output, parsed=shape.load(output.parsed))
-    except Misfit as misfit:
+        return replace(output, parsed=codec.load(output.parsed))
+    except SchemaError as error:
         raise RunMismatchError(
-            f"The recorded output of task {step.name!r} does not fit {shape.name} as it is now ({misfit}). "
-            f"Restore the type, or redo the task with from_task={step.name!r}."
+            f"The recorded output of task {planned.name!r} does not fit {codec.name} as it is now ({error}). "
+            f"Restore the type, or redo the task with from_task={planned.name!r}."
         ) from None
 
 
@@ -66,9 +70,9 @@ def describe(run: RunState, plan: Plan, *, is_stale: bool = False) -> EnsembleOu
     output = view.describe(run, is_owned=False, now=run.updated_at)
 
     def with_type(output: TaskOutput) -> TaskOutput:
-        step = plan.steps.get(output.task_name)
+        planned = plan.tasks.get(output.task_name)
         try:
-            return typed(run, step, output) if step else output
+            return typed(run, planned, output) if planned else output
         except RunMismatchError:
             if not is_stale:
                 raise
@@ -90,12 +94,12 @@ class FinishedOutputs(Mapping[str, TaskOutput]):
 
     def __init__(self, run: RunState, plan: Plan) -> None:
         self._run, self._plan = run, plan
-        self._names = dict.fromkeys(name for name in plan.steps if run.tasks[name].phase is Phase.FINISHED)
+        self._names = dict.fromkeys(name for name in plan.tasks if run.tasks[name].phase is Phase.FINISHED)
 
     def __getitem__(self, name: str) -> TaskOutput:
         if name not in self._names:
             raise no_output(name, view.missing(self._run))
-        return typed(self._run, self._plan.steps[name], view.task_output(self._run, name))
+        return typed(self._run, self._plan.tasks[name], view.task_output(self._run, name))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

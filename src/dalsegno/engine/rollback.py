@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from dalsegno.engine.changes import check_pipeline
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.job import Execution, Job
 from dalsegno.engine.results import describe, tool_of
+from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.tool_calls import perform
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import RunMismatchError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.facts import Fact, RollbackStarted
+from dalsegno.journal.events import JournalEvent, RollbackStarted
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import ExitReason, RollbackOutput
 from dalsegno.spec.plan import Plan
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool, as_tool
+from dalsegno.spec.type_codecs import SchemaError
 
 
-def claim(plan: Plan, run: RunState, owner: str) -> Sequence[Fact]:
+def claim(plan: Plan, run: RunState, owner: str) -> Sequence[JournalEvent]:
     check_pipeline(run, plan)
     doubtful = [call for call in run.in_doubt if call.is_unsettled or _may_need_undo(run, plan, call)]
     if doubtful and not run.rolled_back:
@@ -52,7 +52,9 @@ async def roll_back(execution: Execution) -> RollbackOutput:
     for call in reversed([call for call in run.finished_calls.values() if undo_id(call.id) in run.calls]):
         tool = tool_of(run, plan, call)
         if tool and tool.undo:
-            if failure := await _undo(Job(execution, plan.steps[call.task]), call, tool, as_tool(tool.undo)):
+            if failure := await _undo(
+                TaskScope(execution, plan.tasks[call.task]), call, tool, as_tool(tool.undo)
+            ):
                 output.failures.append(failure.replace(source=tool.name))
             else:
                 output.undone.append(tool.name)
@@ -72,16 +74,16 @@ async def roll_back(execution: Execution) -> RollbackOutput:
     return output
 
 
-async def _undo(job: Job, call: Call, tool: AnyTool, undo: AnyTool) -> Failure | None:
+async def _undo(scope: TaskScope, call: Call, tool: AnyTool, undo: AnyTool) -> Failure | None:
     assert call.result
-    shape, undoing = tool.signature.returns, job.run.calls[undo_id(call.id)]
+    codec, undoing = tool.signature.returns, scope.run.calls[undo_id(call.id)]
     if undoing.result:
         return None
     try:
-        result = shape.load(shape.fit(call.result.value))
-    except Misfit as misfit:
+        result = codec.load(codec.fit(call.result.value))
+    except SchemaError as error:
         return Failure(
-            Kind.BAD_REQUEST, f"The result of call {call.id} is not valid as {shape.name}: {misfit}"
+            Kind.BAD_REQUEST, f"The result of call {call.id} is not valid as {codec.name}: {error}"
         )
     invocation = Invocation(
         call=undoing,
@@ -90,10 +92,10 @@ async def _undo(job: Job, call: Call, tool: AnyTool, undo: AnyTool) -> Failure |
         shown={"result": call.result.value},
         signature="undo",
         keeps_result=False,
-        key=job.key(undoing.id),
+        key=scope.key(undoing.id),
     )
     try:
-        await perform(job, invocation, job.execution.recovery)
+        await perform(scope, invocation, scope.execution.recovery)
     except ToolExecutionError as error:
         return error.failure
     return None

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dalsegno.errors import ValidationError
-from dalsegno.problems import Problems
 from dalsegno.spec.data import digest
+from dalsegno.validation import Validator
 
 Key = str | Callable[[Any], object] | None
 
@@ -24,7 +24,7 @@ class RunIds:
 
     def of(self, item: dict[str, Any]) -> str:
         run_id = f"{self._prefix}{digest(item)[:20] if self._key is None else self._key_of(item)}"
-        with Problems() as problems:
+        with Validator() as problems:
             problems.identifier("the run id from its key", run_id)
         (times,) = self._seen.execute(
             "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET times = times + 1 RETURNING times",

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from dalsegno.engine.gates import ending_at
-from dalsegno.engine.job import Execution, Job
 from dalsegno.engine.results import tool_of
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task import TaskRun
+from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import (
     BudgetExceededError,
@@ -21,7 +21,7 @@ from dalsegno.errors import (
     TaskExecutionError,
 )
 from dalsegno.journal import decisions, endings
-from dalsegno.journal.facts import Fact, RunParked
+from dalsegno.journal.events import JournalEvent, RunParked
 from dalsegno.journal.state import Call, RunState
 from dalsegno.outputs import ExitReason
 from dalsegno.runtime.clock import current_clock
@@ -34,30 +34,30 @@ class Scheduler:
     def __init__(self, execution: Execution, *, max_concurrency: int | None, keep_going: bool) -> None:
         self._owner, self._plan, self._keep_going = execution.owner, execution.plan, keep_going
         self._run = execution.owner.journal.state
-        self._room = (max_concurrency or len(self._plan.steps)) if self._plan.is_parallel else 1
+        self._room = (max_concurrency or len(self._plan.tasks)) if self._plan.is_parallel else 1
         self._tasks = {
-            name: TaskRun(Job(execution, step))
-            for name, step in self._plan.steps.items()
+            name: TaskRun(TaskScope(execution, step))
+            for name, step in self._plan.tasks.items()
             if not self._run.tasks[name].is_over
         }
         self._waiting: set[str] = set()
         self._running: dict[asyncio.Task[BaseException | None], str] = {}
         self._stops: dict[str, BaseException] = {}  # why each task that came to rest is not over
 
-    async def play(self) -> TaskExecutionError | None:
+    async def run(self) -> TaskExecutionError | None:
         """Run all that can be run, and record the ending. Return the error, if that is how it ended."""
         try:
-            await self._heed(self._tasks)
+            await self._enqueue(self._tasks)
             while True:
                 while self._start_ready():
                     await self._collect()
-                    await self._heed(self._answered())
+                    await self._enqueue(self._answered())
                 self._owner.check()
                 error = self._error()
                 await self._owner.write(partial(self._ending, error))
                 if not self._owner.is_current:
                     return error
-                await self._heed(self._answered())
+                await self._enqueue(self._answered())
         except asyncio.CancelledError as cancellation:
             if cancellation.args != (AT_ONCE,):
                 await self._let_effects_finish()
@@ -69,10 +69,10 @@ class Scheduler:
                 await asyncio.wait(self._running)
 
     async def _let_effects_finish(self) -> None:
-        jobs = {task: self._tasks[name].job for task, name in self._running.items()}
-        for job in jobs.values():
-            job.is_leaving = True
-        while busy := [task for task, job in jobs.items() if job.is_in_effect and not task.done()]:
+        scopes = {task: self._tasks[name].scope for task, name in self._running.items()}
+        for scope in scopes.values():
+            scope.is_leaving = True
+        while busy := [task for task, scope in scopes.items() if scope.is_in_effect and not task.done()]:
             await asyncio.wait(busy, timeout=0.1)
 
     def _answered(self) -> list[str]:
@@ -84,7 +84,7 @@ class Scheduler:
             if not gate.is_open or gate.is_overdue(current_clock().now())
         ]
 
-    async def _heed(self, names: Collection[str]) -> None:
+    async def _enqueue(self, names: Collection[str]) -> None:
         """Put idle tasks in line, unless an unsettled call, a stop or an expiry ends the run first."""
         if names:
             await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
@@ -108,7 +108,7 @@ class Scheduler:
 
     def _rejected(self) -> set[str]:
         """The rejected tasks that stop their dependants, and those dependants."""
-        names = [name for name in self._plan.steps if self._run.tasks[name].stops_dependants]
+        names = [name for name in self._plan.tasks if self._run.tasks[name].stops_dependants]
         return set().union(*map(self._plan.downstream, names))
 
     def _start_ready(self) -> bool:
@@ -118,7 +118,7 @@ class Scheduler:
             for name in [name for name in self._tasks if name in ready]:
                 if len(self._running) >= self._room:
                     break
-                if all(self._run.tasks[each].is_over for each in self._plan.steps[name].after):
+                if all(self._run.tasks[each].is_over for each in self._plan.tasks[name].after):
                     self._waiting.remove(name)
                     self._running[asyncio.create_task(_outcome(self._tasks[name].run()))] = name
         return bool(self._running)
@@ -141,10 +141,10 @@ class Scheduler:
                     raise stop
                 self._stops[name] = stop
         for name in self._running.values():
-            self._tasks[name].job.nudge()
+            self._tasks[name].scope.wake_if_due()
 
     def _error(self) -> TaskExecutionError | None:
-        stops = [self._stops[name] for name in self._plan.steps if name in self._stops]
+        stops = [self._stops[name] for name in self._plan.tasks if name in self._stops]
         for stop in stops:
             if isinstance(stop, StoreError):
                 raise stop
@@ -154,7 +154,7 @@ class Scheduler:
             return unknown
         return ParallelExecutionError(errors) if len(errors) > 1 else next(iter(errors), None)
 
-    def _ending(self, error: TaskExecutionError | None, run: RunState) -> list[Fact]:
+    def _ending(self, error: TaskExecutionError | None, run: RunState) -> list[JournalEvent]:
         """Nothing, if a gate has closed just as the run was about to park at it."""
         stops = self._stops.values()
         if error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dalsegno.journal.facts import RunFinished
+from dalsegno.journal.events import RunFinished
 from dalsegno.journal.state import Gate, RunState
 
 GRACE = 5.0  # seconds that side effects get to finish, when somebody is waiting to leave

@@ -6,11 +6,11 @@ from typing import Literal
 from dalsegno.engine import checks, prompts
 from dalsegno.engine.agent import AgentLoop
 from dalsegno.engine.call_reviews import as_recorded, review_call
-from dalsegno.engine.gates import Question, ask, consult
+from dalsegno.engine.gates import ReviewQuestion, ask, consult
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.job import Job
 from dalsegno.engine.meters import Stopwatch
 from dalsegno.engine.signals import Ended, Parked
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_calls import perform
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import (
@@ -22,7 +22,7 @@ from dalsegno.errors import (
     TaskExecutionError,
 )
 from dalsegno.failures import Kind, redact
-from dalsegno.journal.facts import (
+from dalsegno.journal.events import (
     Purpose,
     TaskDeclined,
     TaskDrafted,
@@ -44,30 +44,30 @@ _REDO_HANDLER = (
 
 
 class TaskRun:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self._step = job.step
+    def __init__(self, scope: TaskScope) -> None:
+        self.scope = scope
+        self._planned = scope.planned
         self._has_reminded = False
 
     async def run(self) -> None:
         """Work until the task is over. Raises a `TaskExecutionError`, `Parked` or `Ended` if it can't be."""
-        job = self.job
-        while not job.state.is_over:
+        scope = self.scope
+        while not scope.state.is_over:
             try:
                 await self._work()
             except Parked as parked:
-                if not await consult(job, parked.gate):
+                if not await consult(scope, parked.gate):
                     raise
             except TaskExecutionError as error:
                 if not await self.fail(error):
                     raise
 
     async def _work(self) -> None:
-        job = self.job
-        if job.state.fallback_call:
-            job.stopwatch = Stopwatch(None)  # the task's timeout may be the very thing to make up for
+        scope = self.scope
+        if scope.state.fallback_call:
+            scope.stopwatch = Stopwatch(None)  # the task's timeout may be the very thing to make up for
         try:
-            async with job.working():
+            async with scope.working():
                 await self._advance()
         except (Ended, Parked, TaskExecutionError) as reason:
             if not isinstance(reason, OutcomeUnknownError):
@@ -76,74 +76,78 @@ class TaskRun:
 
     async def _check_settled(self, *, may_verify: bool) -> None:
         """Time may have run out inside a side effect."""
-        if may_verify and self.job.verify_latest:
-            await self.job.verify_latest()
-        for call in self.job.state.calls:
+        if may_verify and self.scope.verify_latest:
+            await self.scope.verify_latest()
+        for call in self.scope.state.calls:
             if call.is_unsettled:
                 raise outcome_unknown(call)
 
     async def _advance(self) -> None:
         """Take the next step that the journal does not have yet."""
-        job, state = self.job, self.job.state
+        scope, state = self.scope, self.scope.state
         if state.phase is Phase.UNSTARTED:
             await self._start()
         elif state.draft:
             await self._review(state.draft)
-        elif isinstance(product := await self._produce(), TaskDrafted) and not self._step.review_after:
-            await job.record(product, TaskFinished(task=job.name))
+        elif isinstance(product := await self._produce(), TaskDrafted) and not self._planned.review_after:
+            await scope.record(product, TaskFinished(task=scope.name))
         else:
-            await job.record(product)
+            await scope.record(product)
 
     async def _start(self) -> None:
-        job = self.job
-        if await checks.is_wanted(job):
-            await checks.guard_input(job)
-            await job.record(self._step.start())
+        scope = self.scope
+        if await checks.is_wanted(scope):
+            await checks.guard_input(scope)
+            await scope.record(self._planned.start())
         else:
-            await job.record(self._step.start(), TaskSkipped(task=job.name))
+            await scope.record(self._planned.start(), TaskSkipped(task=scope.name))
 
     async def _produce(self) -> TaskDrafted | TaskDeclined:
-        job, step, state = self.job, self._step, self.job.state
-        if state.fallback_call and step.fallback:
+        scope, planned, state = self.scope, self._planned, self.scope.state
+        if state.fallback_call and planned.fallback:
             failure = Arguments({"failure": state.last_failure}, {}, {})
-            return await self._call(state.fallback_call, step.fallback, failure)
-        if step.handler and (call := state.handler_call):
-            arguments = step.handler_arguments(job.run.start.inputs)
-            ruling = await review_call(
-                job, step.review_before, call, step.handler, arguments, can_revise=False
+            return await self._call(state.fallback_call, planned.fallback, failure)
+        if planned.handler and (call := state.handler_call):
+            arguments = planned.handler_arguments(scope.run.start.inputs)
+            decision = await review_call(
+                scope, planned.review_before, call, planned.handler, arguments, can_revise=False
             )
-            arguments = as_recorded(job, call, step.handler, ruling.edited or arguments)
-            work = partial(self._call, call, step.handler, arguments)
+            arguments = as_recorded(scope, call, planned.handler, decision.edited or arguments)
+            work = partial(self._call, call, planned.handler, arguments)
         else:
-            ruling = await ask(
-                job, step.review_before, Question(gate="before", prompt=f"Run task {job.name!r}?")
+            decision = await ask(
+                scope,
+                planned.review_before,
+                ReviewQuestion(gate="before", prompt=f"Run task {scope.name!r}?"),
             )
             work = partial(self._converse)
-        if ruling.action is Action.REJECT:
-            return self._declined(step.review_before, ruling.text)
+        if decision.action is Action.REJECT:
+            return self._declined(planned.review_before, decision.text)
         return await work()
 
     def _declined(self, review: Review | None, reason: str) -> TaskDeclined:
-        return TaskDeclined(task=self.job.name, reason=reason, stops=(review or Review()).on_reject == "stop")
+        return TaskDeclined(
+            task=self.scope.name, reason=reason, stops=(review or Review()).on_reject == "stop"
+        )
 
     async def _call(self, call: Call, tool: AnyTool, arguments: Arguments) -> TaskDrafted:
-        job = self.job
-        role = "handler" if call is job.state.handler_call else "fallback"
+        scope = self.scope
+        role = "handler" if call is scope.state.handler_call else "fallback"
         invocation = Invocation(
             call=call,
             tool=tool,
             values=arguments.values,
             shown=arguments.data,
             signature=role,
-            key=job.key() if role == "handler" else job.key(role),
+            key=scope.key() if role == "handler" else scope.key(role),
         )
-        await perform(job, invocation, job.execution.recovery)
-        return await checks.vet_result(job, call)
+        await perform(scope, invocation, scope.execution.recovery)
+        return await checks.check_result(scope, call)
 
     @cached_property
     def _loop(self) -> AgentLoop:
-        assert self._step.player
-        return AgentLoop(self.job, self._step.player, prompts.opening(self.job))
+        assert self._planned.resolved_agent
+        return AgentLoop(self.scope, self._planned.resolved_agent, prompts.opening(self.scope))
 
     async def _converse(self) -> TaskDrafted:
         while True:
@@ -151,22 +155,22 @@ class TaskRun:
             if await self._remind():
                 continue
             try:
-                drafted = await checks.vet_reply(self.job, text)
+                drafted = await checks.check_reply(self.scope, text)
             except (OutputParsingError, GuardrailViolationError) as error:
                 await self._loop.correct(error)
             else:
-                self._loop.forgive()
+                self._loop.reset_mistakes()
                 return drafted
 
     async def _remind(self) -> bool:
         """Hold the agent to its required delegates: once with a reminder, then with an error."""
-        player, constraints = self._step.player, self._step.task.constraints
-        if not (player and constraints):
+        resolved_agent, constraints = self._planned.resolved_agent, self._planned.task.constraints
+        if not (resolved_agent and constraints):
             return False
         uncalled = {
             name: delegate.agent.role
-            for name, delegate in player.delegates.items()
-            if delegate.agent.role in constraints.required and not self._loop.talk.delegated[name]
+            for name, delegate in resolved_agent.delegates.items()
+            if delegate.agent.role in constraints.required and not self._loop.conversation.delegated[name]
         }
         if uncalled:
             await self._loop.tell(Purpose.REMINDER, prompts.reminder(uncalled))
@@ -178,37 +182,37 @@ class TaskRun:
         return bool(uncalled)
 
     async def _review(self, draft: Draft) -> None:
-        job = self.job
-        question = Question(
+        scope = self.scope
+        question = ReviewQuestion(
             gate=f"draft-{draft.id}",
-            prompt=f"Accept the output of task {job.name!r}?",
+            prompt=f"Accept the output of task {scope.name!r}?",
             can_revise=draft.call is None,
-            read_edit=partial(checks.vet_edit, job, draft.call),
+            read_edit=partial(checks.check_edit, scope, draft.call),
         )
-        ruling = await ask(job, self._step.review_after, question)
-        if ruling.action is Action.REVISE:
-            await self._loop.tell(Purpose.REVISION, prompts.revision(ruling.text))
-        elif ruling.action is Action.REJECT:
-            await job.record(self._declined(self._step.review_after, ruling.text))
+        decision = await ask(scope, self._planned.review_after, question)
+        if decision.action is Action.REVISE:
+            await self._loop.tell(Purpose.REVISION, prompts.revision(decision.text))
+        elif decision.action is Action.REJECT:
+            await scope.record(self._declined(self._planned.review_after, decision.text))
         else:
-            await job.record(*([ruling.edited] if ruling.edited else []), TaskFinished(task=job.name))
+            await scope.record(*([decision.edited] if decision.edited else []), TaskFinished(task=scope.name))
 
     def _may_call_again(self, call: Call) -> bool:
         """Whether calling the handler again is harmless: it only read, or it passed on its key."""
-        handler = self._step.handler
+        handler = self._planned.handler
         return not call.intent or (call.intent.repeatable and handler is not None and not handler.has_effect)
 
     async def fail(self, error: TaskExecutionError) -> bool:
         """Record the error, and return whether the task's `fallback` or `optional` covers it."""
-        job, step, state = self.job, self._step, self.job.state
+        scope, planned, state = self.scope, self._planned, self.scope.state
         then: Literal["stop", "fall_back", "go_on"] = "stop"
         is_reviewed = state.draft or any(gate.is_open for gate in state.gates.values())
         has_acted = state.handler_call and state.handler_call.took_effect
         lacks_only_time = has_acted and error.failure.kind is Kind.TIMEOUT  # a resume accepts its result
         if error.can_degrade and state.phase is Phase.STARTED and not (is_reviewed or lacks_only_time):
-            if step.fallback and not state.fallback_call:
+            if planned.fallback and not state.fallback_call:
                 then = "fall_back"
-            elif step.task.optional:
+            elif planned.task.optional:
                 then = "go_on"
         if state.fallback_call and state.last_failure and error.failure is not state.last_failure:
             error.problem = f"{state.last_failure}\nThen its fallback failed too: {error.problem}"
@@ -216,17 +220,19 @@ class TaskRun:
         call = state.handler_call if is_refused and not state.fallback_call else None
         is_harmless = call is not None and self._may_call_again(call)
         if call and call.result and not call.result.by_hand:
-            error.advice = "Mend the handler or the check" if is_harmless else _REDO_HANDLER.format(job.name)
+            error.advice = (
+                "Mend the handler or the check" if is_harmless else _REDO_HANDLER.format(scope.name)
+            )
         failed = TaskFailed(
-            task=job.name,
+            task=scope.name,
             error=type(error).__name__,
             failure=error.failure,
             then=then,
             blocked=isinstance(error, GuardrailViolationError | GuardrailExecutionError),
             call_again=bool(call and call.result and is_harmless),  # or it would fail every resume
         )
-        await job.record(failed)
-        error.task_name = job.name
-        error.task_description = redact(render(step.task.description, job.run.start.inputs))
-        error.agent_role = error.agent_role or step.role
+        await scope.record(failed)
+        error.task_name = scope.name
+        error.task_description = redact(render(planned.task.description, scope.run.start.inputs))
+        error.agent_role = error.agent_role or planned.role
         return then != "stop"

@@ -5,17 +5,17 @@ from functools import partial
 
 from dalsegno.engine.attempts import JournaledLadder
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.job import Job
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_rungs import AttemptWithheld, EffectRung, ToolRung
 from dalsegno.engine.unknown_outcomes import verify
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure, Kind, hiding_fields
-from dalsegno.journal.facts import CallFinished, Fact
+from dalsegno.journal.events import CallFinished, JournalEvent
 from dalsegno.recovery import Recovery
 from dalsegno.spec.tools import AnyTool
 
 
-async def perform(job: Job, invocation: Invocation, recovery: Recovery, *along: Fact) -> None:
+async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *along: JournalEvent) -> None:
     """See to it that the call has a result. If it is made now, `along` shares the result's commit.
 
     Raises:
@@ -24,29 +24,29 @@ async def perform(job: Job, invocation: Invocation, recovery: Recovery, *along: 
     """
     call, recovery = invocation.call, invocation.tool.recovery or recovery
     tools: Sequence[AnyTool] = invocation.tool.chain
-    job.verify_latest = partial(_verify_if_unsettled, job, invocation, recovery)
+    scope.verify_latest = partial(_verify_if_unsettled, scope, invocation, recovery)
     while not call.result:
         if call.is_unsettled:
-            verified = await verify(job, invocation, recovery)
+            verified = await verify(scope, invocation, recovery)
             tools = () if call.result else _still_to_try(invocation, verified, recovery)
-        elif finished := await _climb(job, invocation, tools, recovery):
-            await job.record(finished, *along)
+        elif finished := await _climb(scope, invocation, tools, recovery):
+            await scope.record(finished, *along)
 
 
-async def _verify_if_unsettled(job: Job, invocation: Invocation, recovery: Recovery) -> None:
+async def _verify_if_unsettled(scope: TaskScope, invocation: Invocation, recovery: Recovery) -> None:
     if invocation.call.is_unsettled:
-        await verify(job, invocation, recovery)
+        await verify(scope, invocation, recovery)
 
 
 async def _climb(
-    job: Job, invocation: Invocation, tools: Sequence[AnyTool], recovery: Recovery
+    scope: TaskScope, invocation: Invocation, tools: Sequence[AnyTool], recovery: Recovery
 ) -> CallFinished | None:
     """The result to record, or `None` if the call has become unsettled or has got a late result."""
     call = invocation.call
     rungs = [
-        (EffectRung if each.needs_intent else ToolRung)(job, invocation, each, recovery) for each in tools
+        (EffectRung if each.needs_intent else ToolRung)(scope, invocation, each, recovery) for each in tools
     ]
-    ladder: JournaledLadder[CallFinished] = JournaledLadder(job, recovery, call.scope, call.id)
+    ladder: JournaledLadder[CallFinished] = JournaledLadder(scope, recovery, call.conversation_id, call.id)
     try:
         with hiding_fields(invocation.shown):
             return (await ladder.climb(rungs)).value

@@ -12,11 +12,11 @@ from typing import Any
 
 from dalsegno.engine.attempts import MeasuredRung
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.job import Job
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.decisions import follow_up
-from dalsegno.journal.facts import CallFinished, CallSettled, CallStarted, Fact, KeyExpired
+from dalsegno.journal.events import CallFinished, CallSettled, CallStarted, JournalEvent, KeyExpired
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.recovery import Recovery
@@ -25,8 +25,8 @@ from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.threads import Overdue, call_within, run_sync
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError
 
 _MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
 
@@ -38,13 +38,13 @@ class AttemptWithheld(BaseException):
 class ToolRung(MeasuredRung[CallFinished]):
     """A tool that can have no side effect."""
 
-    def __init__(self, job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
+    def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         self.name = tool.name
-        self._job, self._invocation, self._tool, self._call = job, invocation, tool, invocation.call
+        self._scope, self._invocation, self._tool, self._call = scope, invocation, tool, invocation.call
         self._recovery = recovery
         self._contexts: list[WatchedContext] = []
         self._about: dict[str, Any] = {
-            "task": job.name,
+            "task": scope.name,
             "call": invocation.call.id,
             "tool": invocation.tool.name,
             "fallback": None if tool is invocation.tool else tool.name,
@@ -52,7 +52,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         }
 
     async def prepare(self) -> None:
-        self._job.checkpoint()
+        self._scope.checkpoint()
         self._function = self._invocation.applied(self._tool, self._context)
         self.begin()
 
@@ -62,15 +62,15 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         tool = self._tool
-        if isinstance(error, Misfit):
+        if isinstance(error, SchemaError):
             wanted = tool.signature.returns.name
             fault = "can't be stored" if wanted == "Any" else f"is not valid as {wanted}"
             failure = Failure(Kind.MALFORMED_OUTPUT, f"Its result {fault} ({error}).", source=self.name)
-        refusals = () if isinstance(error, Misfit) else tool.refusal_types
+        refusals = () if isinstance(error, SchemaError) else tool.refusal_types
         return diagnose_tool(error, failure, idempotent=tool.idempotent, refusals=refusals)
 
     def _context(self) -> Context:
-        self._contexts.append(self._job.context(self._invocation.key, self._call.attempts + 1))
+        self._contexts.append(self._scope.context(self._invocation.key, self._call.attempts + 1))
         return self._contexts[-1]
 
     def _finished(self, value: object) -> CallFinished:
@@ -78,19 +78,19 @@ class ToolRung(MeasuredRung[CallFinished]):
         return CallFinished(**self._about, result=result, seconds=self.seconds)
 
     def _on_abandon(self, outcome: Future[Any]) -> None:
-        self._job.abandoned = outcome
+        self._scope.abandoned = outcome
 
 
 class EffectRung(ToolRung):
     """A tool that may have a side effect. Its intent is on disk first, and only a refusal takes it back."""
 
-    def __init__(self, job: Job, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
-        super().__init__(job, invocation, tool, recovery)
+    def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
+        super().__init__(scope, invocation, tool, recovery)
         self._may_have_acted = self._call.intent is not None  # before this resume
 
     async def prepare(self) -> None:
         await super().prepare()
-        owner = self._job.execution.owner
+        owner = self._scope.execution.owner
         try:
             await owner.write(self._intend)
             await owner.journal.refresh()  # a process that stalled in that write may have been replaced
@@ -121,10 +121,10 @@ class EffectRung(ToolRung):
         finished = super()._finished(value)
         return replace(finished, read_only=True) if self._has_only_read() else finished
 
-    def _intend(self, _: RunState) -> Sequence[Fact]:
+    def _intend(self, _: RunState) -> Sequence[JournalEvent]:
         if self._call.result:
             return []
-        self._job.checkpoint()
+        self._scope.checkpoint()
         intent = CallStarted(
             **self._about,
             key=self._invocation.key,
@@ -139,16 +139,16 @@ class EffectRung(ToolRung):
 
     def _has_key_expired(self) -> bool:
         """An attempt that left no result may belong to an earlier call, which the model is trying again."""
-        task, key, lifetime = self._job.state, self._invocation.key, self._tool.idempotent_for
+        task, key, lifetime = self._scope.state, self._invocation.key, self._tool.idempotent_for
         if lifetime is None or key not in task.key_first_used:
             return False
         is_in_doubt = any(call.intent and call.intent.key == key and not call.result for call in task.calls)
         return is_in_doubt and current_clock().now() - task.key_first_used[key] >= seconds(lifetime)
 
-    def _withdraw(self, _: RunState) -> Sequence[Fact]:
-        withdrawal = CallSettled(task=self._job.name, call=self._call.id, done=False, by="dalsegno")
+    def _withdraw(self, _: RunState) -> Sequence[JournalEvent]:
+        withdrawal = CallSettled(task=self._scope.name, call=self._call.id, done=False, by="dalsegno")
         is_only_attempt = self._call.tries_in_doubt == 1 and not self._call.last_failure
-        is_ours = self._call.intent_owner == self._job.execution.owner.token
+        is_ours = self._call.intent_owner == self._scope.execution.owner.token
         return [withdrawal] if is_ours and is_only_attempt and not self._call.result else []
 
     def _on_abandon(self, outcome: Future[Any]) -> None:
@@ -156,7 +156,7 @@ class EffectRung(ToolRung):
         if self._tool.idempotent:  # a late result would change the key of the model's next try
             return
         ended: Future[None] = Future()
-        self._job.execution.owner.outlive(self._call.id, ended)
+        self._scope.execution.owner.outlive(self._call.id, ended)
         record = partial(self._record_late, self._call.attempts, outcome, ended)
         in_context = partial(copy_context().run, record)
         outcome.add_done_callback(lambda _: start_daemon(in_context))
@@ -164,7 +164,7 @@ class EffectRung(ToolRung):
     def _record_late(self, attempt: int, outcome: Future[Any], ended: Future[None]) -> None:
         """Runs in a thread, perhaps long after the run has ended. A result settles the call."""
 
-        def settle(run: RunState) -> Sequence[Fact]:
+        def settle(run: RunState) -> Sequence[JournalEvent]:
             call = run.calls[self._call.id]
             if call.result or call.attempts != attempt:
                 return []
@@ -172,9 +172,9 @@ class EffectRung(ToolRung):
             return [finished, *follow_up(run, call, by="a late result")]
 
         try:
-            with suppress(StoreError, Misfit):  # then the call stays unsettled
+            with suppress(StoreError, SchemaError):  # then the call stays unsettled
                 if outcome.exception() is None and not isawaitable(outcome.result()):
-                    store = self._job.execution.owner.journal.store
-                    run_sync(Journal.load(store, self._job.run.run_id).write(settle))
+                    store = self._scope.execution.owner.journal.store
+                    run_sync(Journal.load(store, self._scope.run.run_id).write(settle))
         finally:
             ended.set_result(None)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from dalsegno.failures.carried import carried_reply
 from dalsegno.failures.failure import Category, Failure, Kind
+from dalsegno.failures.http_errors import http_reply
 from dalsegno.failures.libraries import meaning
 from dalsegno.failures.lineage import attribute, names, words, wrapped
 from dalsegno.failures.redaction import redact
@@ -60,7 +60,7 @@ def outside_fault(exception: BaseException, depth: int = 0) -> Failure | None:
     """The fault of a network or a service that this very exception reports."""
     if isinstance(exception, Failure):
         return exception
-    reply = carried_reply(exception)
+    reply = http_reply(exception)
     kind, vague = meaning(exception) or (None, True)
     if reply and (vague or reply.status >= 400):
         return classify_response(*reply)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dalsegno.failures.carried import was_redirected
 from dalsegno.failures.exceptions import outside_fault
 from dalsegno.failures.failure import Category, EnsembleError, Failure, Kind
+from dalsegno.failures.http_errors import was_redirected
 from dalsegno.failures.lineage import ancestors, attribute, caught_by_transport, names
 
 _FRAMEWORK_REFUSALS = frozenset({"langchain_core.ToolException", "pydantic_ai.ModelRetry"})

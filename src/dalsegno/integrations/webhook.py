@@ -21,10 +21,10 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, classify, register_secret
 from dalsegno.journal.codec import moment
 from dalsegno.outputs import Event
-from dalsegno.problems import Problems, is_url
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import spawn
+from dalsegno.validation import Validator, is_url
 
 MAX_QUEUED = 1_000
 EXIT_WAIT = 5.0  # seconds that an exiting process waits for its alerts
@@ -56,7 +56,7 @@ class Webhook:
     def __init__(
         self, url: str, *, name: str = "", recovery: Recovery | None = None, timeout: Duration = 10
     ) -> None:
-        with Problems("Webhook") as problems:
+        with Validator("Webhook") as problems:
             problems.instance("name", name, str, "some text", optional=False)
             problems.instance("recovery", recovery, Recovery)
             problems.duration("timeout", timeout)

@@ -1,1 +1,1 @@
-"""The journal: a run is an append-only list of facts, and its state is a fold over them."""
+"""The journal: a run is an append-only list of events, and its state is a fold over them."""

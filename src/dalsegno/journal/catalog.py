@@ -1,7 +1,7 @@
 """Questions about many runs, answered from the index.
 
-Two things change a run with no event to say so: its owner dies, or a review's deadline passes. A heading
-names its owner and its next deadline, and the first reader to find either gone writes the heading anew.
+Two things change a run with no event to say so: its owner dies, or a review's deadline passes. A record
+names its owner and its next deadline, and the first reader to find either gone writes the record anew.
 """
 
 import math
@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import chain, islice, takewhile
 
 from dalsegno.errors import RunNotFoundError, StoreError
-from dalsegno.journal import index, tallies, view
+from dalsegno.journal import counters, index, view
 from dalsegno.journal.codec import moment
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Append, IndexEntry, Span, Store
@@ -54,11 +54,11 @@ class Catalog:
     def stats(self, last: float | None) -> Stats:
         self.catch_up()
         if last is None:
-            return tallies.stats(self._store.totals(Span.EVER), starts=())
+            return counters.stats(self._store.totals(Span.EVER), starts=())
         span = Span.HOUR if last <= _HOURLY_UP_TO else Span.DAY
         end = span.floor(self._now) + span
         starts = range(max(0, end - math.ceil(last / span) * span), end, span)
-        return tallies.stats(self._store.totals(span, starts[0]), starts)
+        return counters.stats(self._store.totals(span, starts[0]), starts)
 
     def is_owned(self, entry: IndexEntry) -> bool:
         if not entry.summary:
@@ -66,14 +66,14 @@ class Catalog:
         return entry.owner is not None and self._store.is_alive(entry.owner)
 
     def catch_up(self) -> None:
-        """Rewrite the headings that no longer hold."""
+        """Rewrite the records that no longer hold."""
         lapsed = takewhile(self._has_lapsed, self._store.lapsing())
         running = self._store.scan(*index.tags(status=Status.RUNNING))
         for stale in lapsed, (entry for entry in running if not self.is_owned(entry)):
             appends = filter(None, map(self._correction, stale))
             while batch := [*islice(appends, _BATCH)]:
                 for written in [self._store.append(append) for append in batch]:
-                    written.result()  # false if the run moved on, and then its writer saw to the heading
+                    written.result()  # false if the run moved on, and then its writer saw to the record
 
     def _has_lapsed(self, entry: IndexEntry) -> bool:
         return entry.lapses_at is not None and entry.lapses_at <= self._now
@@ -82,8 +82,8 @@ class Catalog:
         if not (loaded := self._load(entry)):
             return None
         journal, is_owned = loaded
-        heading = index.heading_of(journal.state, is_owned=is_owned, now=self._now)
-        return Append(entry.run_id, journal.state.seq, (), heading)
+        record = index.record_of(journal.state, is_owned=is_owned, now=self._now)
+        return Append(entry.run_id, journal.state.seq, (), record)
 
     def _load(self, entry: IndexEntry) -> tuple[Journal, bool] | None:
         """The journal, and whether it has a live owner. One damaged run must not hide the others."""

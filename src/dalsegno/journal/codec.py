@@ -1,4 +1,4 @@
-"""Facts to JSON text and back. A stored name only ever selects one of the classes in `facts`."""
+"""Events to JSON text and back. A stored name only ever selects one of the classes in `events`."""
 
 import json
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from typing import Any
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
-from dalsegno.journal.facts import FORMAT, TYPES, Fact
+from dalsegno.journal.events import FORMAT, TYPES, JournalEvent
 from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
 
 
 @dataclass(frozen=True)
-class Row:
-    """A fact as it is stored."""
+class EventRow:
+    """An event as it is stored."""
 
     seq: int
     at: float
@@ -30,7 +30,7 @@ _NAMES = {cls: name for name, cls in TYPES.items()}
 
 
 @cache
-def _validator(type_name: str) -> Callable[[object], Fact]:
+def _validator(type_name: str) -> Callable[[object], JournalEvent]:
     from pydantic import TypeAdapter  # listing finished runs decodes nothing
 
     return TypeAdapter(TYPES[type_name]).validate_python
@@ -53,13 +53,13 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def encode(fact: Fact, seq: int, at: float) -> Row:
-    defaults = _DEFAULTS[type(fact)]
-    given = {name: value for name, value in vars(fact).items() if value != defaults[name]}
-    return Row(seq, at, FORMAT, _NAMES[type(fact)], dumps(given))
+def encode(event: JournalEvent, seq: int, at: float) -> EventRow:
+    defaults = _DEFAULTS[type(event)]
+    given = {name: value for name, value in vars(event).items() if value != defaults[name]}
+    return EventRow(seq, at, FORMAT, _NAMES[type(event)], dumps(given))
 
 
-def decode(run_id: str, row: Row) -> Fact:
+def decode(run_id: str, row: EventRow) -> JournalEvent:
     """Raises `StoreError` for an event that is damaged, or that this release would misread."""
     try:
         if row.format > FORMAT:
@@ -90,9 +90,9 @@ def moment(at: float) -> datetime:
     return datetime.fromtimestamp(at, UTC)
 
 
-def to_event(run_id: str, row: Row, fact: Fact, *, with_content: bool) -> Event:
-    """A fact as users see it: every field, as JSON data of their own."""
-    data = {f.name: getattr(fact, f.name) for f in fields(fact) if with_content or not f.metadata}
+def to_public(run_id: str, row: EventRow, event: JournalEvent, *, with_content: bool) -> Event:
+    """An event as users see it: every field, as JSON data of their own."""
+    data = {f.name: getattr(event, f.name) for f in fields(event) if with_content or not f.metadata}
     if not with_content and data.get("failure"):
         data["failure"] = data["failure"].replace(partial_text=None, traceback=None)
-    return Event(run_id, row.seq, moment(row.at), _NAMES[type(fact)], json.loads(dumps(data)))
+    return Event(run_id, row.seq, moment(row.at), _NAMES[type(event)], json.loads(dumps(data)))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
-from dalsegno.journal.facts import CallSettled, ResumeRequested, ReviewDecided, ReviewExpired
+from dalsegno.journal.events import CallSettled, ResumeRequested, ReviewDecided, ReviewExpired
 from dalsegno.journal.state import Call, Gate, RunState
 from dalsegno.outputs import Action, ExitReason
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dalsegno.errors import ReviewTimeoutError
 from dalsegno.failures import redact
-from dalsegno.journal.facts import CancelRequested, RunFinished
+from dalsegno.journal.events import CancelRequested, RunFinished
 from dalsegno.journal.state import Gate, RunState
 from dalsegno.outputs import ExitReason
 
@@ -72,7 +72,7 @@ def at_gate(run: RunState, gate: Gate) -> RunFinished:
     return finished(run, ExitReason.TIMEOUT, cause, step, escalate=True)
 
 
-def foregone(run: RunState, now: float) -> RunFinished | None:
+def implied_ending(run: RunState, now: float) -> RunFinished | None:
     """The ending that awaits a run with no owner, though nobody has recorded it yet."""
     if run.unsettled:
         return None

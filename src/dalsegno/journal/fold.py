@@ -1,20 +1,20 @@
-"""How each fact changes a run's state. Live runs, resumes and readers all go through `apply`."""
+"""How each event changes a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
 from typing import Literal
 
 from dalsegno.failures import Failure, Kind
-from dalsegno.journal import facts
+from dalsegno.journal import events
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.facts import ROOT, Purpose, Verdict
+from dalsegno.journal.events import ROOT, Purpose, Verdict
 from dalsegno.journal.state import (
     Call,
     Draft,
+    FailureSite,
     Gate,
     Phase,
     Result,
     RunState,
-    Setback,
     TaskState,
     UnmetCall,
     clipped,
@@ -24,77 +24,77 @@ from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
-_PROGRESS = facts.ModelReplied | facts.CallFinished | facts.CallVerified | facts.TaskFinished
+_PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | events.TaskFinished
 _SUCCESSES = (Verdict.RESULT, Verdict.DELEGATED, Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE)
 
 
-def apply(run: RunState, fact: facts.Fact, at: float) -> None:
+def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
     run.seq, run.updated_at = run.seq + 1, at
-    if isinstance(fact, _PROGRESS):
+    if isinstance(event, _PROGRESS):
         run.crashes = 0
-    match fact:
-        case facts.ModelReplied():
-            _model_replied(run, run.tasks[fact.task], fact)
-        case facts.ModelTold():
-            _model_told(run, run.tasks[fact.task], fact)
-        case facts.AttemptFailed():
-            _attempt_failed(run, run.tasks[fact.task], fact)
-        case facts.CallAnswered():
-            _call_answered(run, run.tasks[fact.task], fact)
-        case facts.CallFact():
-            _call_fact(run, run.tasks[fact.task], fact, at)
-        case facts.ReviewRequested() | facts.ReviewDecided() | facts.ReviewExpired():
-            _review_fact(run, run.tasks[fact.task], fact)
-        case facts.TaskFailed():
-            _task_failed(run, run.tasks[fact.task], fact)
-        case facts.TaskFact():
-            _task_fact(run, run.tasks[fact.task], fact)
+    match event:
+        case events.ModelReplied():
+            _model_replied(run, run.tasks[event.task], event)
+        case events.ModelTold():
+            _model_told(run, run.tasks[event.task], event)
+        case events.AttemptFailed():
+            _attempt_failed(run, run.tasks[event.task], event)
+        case events.CallAnswered():
+            _call_answered(run, run.tasks[event.task], event)
+        case events.CallEvent():
+            _call_event(run, run.tasks[event.task], event, at)
+        case events.ReviewRequested() | events.ReviewDecided() | events.ReviewExpired():
+            _review_event(run, run.tasks[event.task], event)
+        case events.TaskFailed():
+            _task_failed(run, run.tasks[event.task], event)
+        case events.TaskEvent():
+            _task_event(run, run.tasks[event.task], event)
         case _:
-            _run_fact(run, fact, at)
+            _run_event(run, event, at)
 
 
 def undo_id(call_id: str) -> str:
     return f"undo-{call_id}"
 
 
-def _run_fact(run: RunState, fact: facts.Fact, at: float) -> None:
-    match fact:
-        case facts.RunStarted():
-            run.started, run.started_at, run.order, run.owner = fact, at, fact.tasks, fact.owner
-            run.definition = fact.definition
-            if fact.owner is None:
+def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
+    match event:
+        case events.RunStarted():
+            run.started, run.started_at, run.order, run.owner = event, at, event.tasks, event.owner
+            run.definition = event.definition
+            if event.owner is None:
                 run.status, run.has_news = Status.WAITING, True
-        case facts.ResumeRequested():
+        case events.ResumeRequested():
             run.status, run.owner, run.ending, run.cancelled_by = Status.WAITING, None, None, None
             run.has_news, run.crashes = True, 0
-        case facts.RunResumed():
-            _run_resumed(run, fact)
-        case facts.RollbackStarted():
-            run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, fact.owner, None, None
+        case events.RunResumed():
+            _run_resumed(run, event)
+        case events.RollbackStarted():
+            run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, event.owner, None, None
             run.rolled_back = True
             for call in run.finished_calls.values():
                 run.calls.setdefault(undo_id(call.id), Call(undo_id(call.id), call.task))
             _withdraw_gates(run)
-        case facts.RunParked():
+        case events.RunParked():
             run.status, run.owner = Status.WAITING, None
-        case facts.RunInterrupted():
+        case events.RunInterrupted():
             run.status, run.owner = Status.INTERRUPTED, None
-        case facts.CancelRequested() if run.ending:  # a person has dismissed its escalation
+        case events.CancelRequested() if run.ending:  # a person has dismissed its escalation
             run.ending = replace(run.ending, needs_human_review=False)
-        case facts.CancelRequested():
-            run.cancelled_by = fact.by
-        case facts.RunFinished():
-            run.status, run.owner, run.ending = Status.FINISHED, None, fact
+        case events.CancelRequested():
+            run.cancelled_by = event.by
+        case events.RunFinished():
+            run.status, run.owner, run.ending = Status.FINISHED, None, event
             _withdraw_gates(run)
 
 
-def _run_resumed(run: RunState, fact: facts.RunResumed) -> None:
-    if fact.took_over and run.owner:
+def _run_resumed(run: RunState, event: events.RunResumed) -> None:
+    if event.took_over and run.owner:
         run.displaced_owners |= {run.owner}
     run.crashes, run.has_news = run.crashes + 1 if run.owner else 0, False
-    run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, fact.owner, None, None
-    run.order, run.definition = fact.tasks, fact.definition or run.definition
-    for name in fact.kept:
+    run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, event.owner, None, None
+    run.order, run.definition = event.tasks, event.definition or run.definition
+    for name in event.kept:
         run.tasks[name].is_kept = True
 
 
@@ -104,73 +104,73 @@ def _withdraw_gates(run: RunState) -> None:
             gate.withdrawn = True
 
 
-def _task_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
-    match fact:
-        case facts.TaskStarted():
-            task.phase, task.started = Phase.STARTED, fact
-            task.handler_call = _new_call(run, fact.task)
-        case facts.TaskSkipped():
+def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
+    match event:
+        case events.TaskStarted():
+            task.phase, task.started = Phase.STARTED, event
+            task.handler_call = _new_call(run, event.task)
+        case events.TaskSkipped():
             task.phase, task.why_missing = Phase.SKIPPED, "it was skipped, since its condition did not hold"
-        case facts.TaskReset():
+        case events.TaskReset():
             for gate in task.gates.values():
                 gate.withdrawn = True
-            run.tasks[fact.task] = TaskState(key_epoch=task.key_epoch + fact.new_keys)
-        case facts.TaskDrafted():
-            task.draft, task.definition = _draft(run, task, fact), run.definition
+            run.tasks[event.task] = TaskState(key_epoch=task.key_epoch + event.new_keys)
+        case events.TaskDrafted():
+            task.draft, task.definition = _draft(run, task, event), run.definition
             if task.draft.call:
                 task.draft.call.is_blocked = False
-            task.made_do |= fact.no_result or task.fallback_call is not None
-        case facts.TaskFinished():
+            task.marked_degraded |= event.no_result or task.fallback_call is not None
+        case events.TaskFinished():
             task.phase = Phase.FINISHED
-        case facts.TaskDeclined():
-            task.phase, task.why_missing = Phase.DECLINED, f"a reviewer declined it: {fact.reason}"
-            task.made_do, task.draft, task.stops_dependants = True, None, fact.stops
+        case events.TaskDeclined():
+            task.phase, task.why_missing = Phase.DECLINED, f"a reviewer declined it: {event.reason}"
+            task.marked_degraded, task.draft, task.stops_dependants = True, None, event.stops
 
 
-def _draft(run: RunState, task: TaskState, fact: facts.TaskDrafted) -> Draft:
-    call = run.calls[fact.call] if fact.call else None
-    if fact.text is not None:
-        raw, parsed = fact.text, fact.parsed
+def _draft(run: RunState, task: TaskState, event: events.TaskDrafted) -> Draft:
+    call = run.calls[event.call] if event.call else None
+    if event.text is not None:
+        raw, parsed = event.text, event.parsed
     elif call and call.result:
-        raw, parsed = call.result.raw, call.result.value if fact.parsed is None else fact.parsed
+        raw, parsed = call.result.raw, call.result.value if event.parsed is None else event.parsed
     else:
-        raw, parsed = task.conversations[ROOT].messages[-1].text, fact.parsed
-    return Draft(run.seq, raw, parsed, call, fact.no_result)
+        raw, parsed = task.conversations[ROOT].messages[-1].text, event.parsed
+    return Draft(run.seq, raw, parsed, call, event.no_result)
 
 
-def _task_failed(run: RunState, task: TaskState, fact: facts.TaskFailed) -> None:
-    task.last_failure = fact.failure
+def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> None:
+    task.last_failure = event.failure
     for call in task.calls:
         call.recent_attempts.clear()
-        if fact.then == "stop" and call.answer is None:  # a resume climbs the ladder anew
+        if event.then == "stop" and call.answer is None:  # a resume climbs the ladder anew
             call.final_failures = []
-        call.is_blocked |= fact.blocked and call.request is None and not task.draft
-    if not any(str(failure) == str(fact.failure) for failure in run.failures):
-        _failed(run, fact.task, fact.failure)
-    if fact.then == "fall_back":
-        task.fallback_call = _new_call(run, fact.task)
-        task.recovery_path.append(f"task_fallback:{fact.failure.kind}")
-    elif fact.then == "go_on":
-        task.phase, task.made_do, task.draft = Phase.MISSING, True, None
-        task.why_missing = f"it is optional, and failed ({fact.failure.kind})"
+        call.is_blocked |= event.blocked and call.request is None and not task.draft
+    if not any(str(failure) == str(event.failure) for failure in run.failures):
+        _failed(run, event.task, event.failure)
+    if event.then == "fall_back":
+        task.fallback_call = _new_call(run, event.task)
+        task.recovery_path.append(f"task_fallback:{event.failure.kind}")
+    elif event.then == "go_on":
+        task.phase, task.marked_degraded, task.draft = Phase.MISSING, True, None
+        task.why_missing = f"it is optional, and failed ({event.failure.kind})"
     elif not task.draft and not (task.fallback_call and task.fallback_call.intent):
         task.fallback_call = None  # a resume gives the task itself another chance
-    if fact.call_again:
-        task.handler_call = _new_call(run, fact.task)
+    if event.call_again:
+        task.handler_call = _new_call(run, event.task)
 
 
 def _new_call(
-    run: RunState, task: str, scope: str = ROOT, request: ToolCall | None = None, n: int = 0
+    run: RunState, task: str, conversation_id: str = ROOT, request: ToolCall | None = None, n: int = 0
 ) -> Call:
-    call = Call(f"{run.seq}.{n}", task, scope, request)
+    call = Call(f"{run.seq}.{n}", task, conversation_id, request)
     run.calls[call.id] = call
     run.tasks[task].calls.append(call)
     return call
 
 
-def _failed(run: RunState, task: str, failure: Failure, setback: Setback | None = None) -> None:
+def _failed(run: RunState, task: str, failure: Failure, site: FailureSite | None = None) -> None:
     run.failures.append(failure)
-    run.setbacks.append(setback or Setback(task, failure.kind, "task", task))
+    run.failure_sites.append(site or FailureSite(task, failure.kind, "task", task))
 
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
@@ -178,101 +178,118 @@ def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
     task.usage += usage
 
 
-def _model_replied(run: RunState, task: TaskState, fact: facts.ModelReplied) -> None:
-    talk = task.conversations[fact.scope]
-    _spend(run, task, fact.usage)
-    task.made_do |= fact.fallback
-    if fact.clipped_to:
-        talk.messages, task.made_do = clipped(talk.messages, fact.clipped_to), True
+def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -> None:
+    conversation = task.conversations[event.scope]
+    _spend(run, task, event.usage)
+    task.marked_degraded |= event.fallback
+    if event.clipped_to:
+        conversation.messages, task.marked_degraded = clipped(conversation.messages, event.clipped_to), True
         task.recovery_path.append("clipped")
-    talk.messages.append(Message("assistant", fact.text, fact.tool_calls, provider_data=fact.provider_data))
-    talk.calls = [_new_call(run, fact.task, fact.scope, each, n) for n, each in enumerate(fact.tool_calls, 1)]
+    conversation.messages.append(
+        Message("assistant", event.text, event.tool_calls, provider_data=event.provider_data)
+    )
+    conversation.calls = [
+        _new_call(run, event.task, event.scope, each, n) for n, each in enumerate(event.tool_calls, 1)
+    ]
 
 
-def _model_told(run: RunState, task: TaskState, fact: facts.ModelTold) -> None:
-    talk = task.conversations[fact.scope]
-    if talk.messages[-1].role == "tool":  # some providers refuse a user's message straight after a tool's
-        talk.messages[-1] = replace(talk.messages[-1], text=f"{talk.messages[-1].text}\n\n{fact.text}")
+def _model_told(run: RunState, task: TaskState, event: events.ModelTold) -> None:
+    conversation = task.conversations[event.scope]
+    if (
+        conversation.messages[-1].role == "tool"
+    ):  # some providers refuse a user's message straight after a tool's
+        conversation.messages[-1] = replace(
+            conversation.messages[-1], text=f"{conversation.messages[-1].text}\n\n{event.text}"
+        )
     else:
-        talk.messages.append(Message("user", fact.text))
-        talk.repairing = fact.purpose is Purpose.CORRECTION
-    task.recovery_path.append(fact.purpose.value)
-    if fact.failure:
-        _failed(run, fact.task, fact.failure)
-    if fact.purpose is Purpose.REVISION:
+        conversation.messages.append(Message("user", event.text))
+        conversation.repairing = event.purpose is Purpose.CORRECTION
+    task.recovery_path.append(event.purpose.value)
+    if event.failure:
+        _failed(run, event.task, event.failure)
+    if event.purpose is Purpose.REVISION:
         task.draft = None
 
 
-def _attempt_failed(run: RunState, task: TaskState, fact: facts.AttemptFailed) -> None:
-    _spend(run, task, fact.usage)
-    failure, call = fact.failure, run.calls[fact.call] if fact.call else None
-    origin: Literal["model", "tool"] = "tool" if call or fact.check else "model"
-    setback = Setback(fact.task, failure.kind, origin, failure.source or "", call)
-    _failed(run, fact.task, failure, setback)
+def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed) -> None:
+    _spend(run, task, event.usage)
+    failure, call = event.failure, run.calls[event.call] if event.call else None
+    origin: Literal["model", "tool"] = "tool" if call or event.check else "model"
+    site = FailureSite(event.task, failure.kind, origin, failure.source or "", call)
+    _failed(run, event.task, failure, site)
     if not run.rolled_back:
-        task.recovery_path.append(fact.move.step(failure))
-    if call and not fact.check and fact.move is not Move.SKIP:
+        task.recovery_path.append(event.move.step(failure))
+    if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
-        call.used_key |= fact.used_key
-        call.final_failures += [] if fact.move is Move.RETRY else [failure.kind]
+        call.used_key |= event.used_key
+        call.final_failures += [] if event.move is Move.RETRY else [failure.kind]
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
-        elif fact.refused:
+        elif event.refused:
             call.tries_in_doubt -= 1
             call.intent = call.intent if call.tries_in_doubt else None
 
 
-def _call_fact(run: RunState, task: TaskState, fact: facts.CallFact, at: float) -> None:
-    call = run.calls[fact.call]
-    match fact:
-        case facts.CallStarted():
-            call.intent, call.intent_at, call.intent_owner, call.last_failure = fact, at, run.owner, None
-            task.key_first_used.setdefault(fact.key, at)
+def _call_event(run: RunState, task: TaskState, event: events.CallEvent, at: float) -> None:
+    call = run.calls[event.call]
+    match event:
+        case events.CallStarted():
+            call.intent, call.intent_at, call.intent_owner, call.last_failure = event, at, run.owner, None
+            task.key_first_used.setdefault(event.key, at)
             call.attempts += 1
-            call.recent_attempts[fact.fallback or fact.tool] += 1
+            call.recent_attempts[event.fallback or event.tool] += 1
             call.tries_in_doubt += 1
-        case facts.CallFinished():
-            if fact.read_only:
+        case events.CallFinished():
+            if event.read_only:
                 call.intent, call.withdrawn_intent, call.is_read_only = None, None, True
-            _call_succeeded(run, task, call, fact, Result(fact.result))
-        case facts.KeyExpired() if call.intent:
+            _call_succeeded(run, task, call, event, Result(event.result))
+        case events.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)
             call.last_failure = Failure(Kind.OUTCOME_UNKNOWN, _KEY_EXPIRED, source=call.intent.tool)
-        case facts.CallReused():
-            call.result = run.calls[fact.of].result
-        case facts.CallSettled(done=True) if call.intent:
-            _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=True))
+        case events.CallReused():
+            call.result = run.calls[event.of].result
+        case events.CallSettled(done=True) if call.intent:
+            _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=True))
             task.recovery_path.append("settled")
-        case facts.CallVerified(done=True) if call.intent:
-            _call_succeeded(run, task, call, call.intent, Result(fact.result, by_hand=fact.result is None))
+        case events.CallVerified(done=True) if call.intent:
+            _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=event.result is None))
             task.recovery_path.append("verified:done")
-        case facts.CallSettled() | facts.CallVerified() if call.intent and not call.result:
+        case events.CallSettled() | events.CallVerified() if call.intent and not call.result:
             task.key_first_used.pop(call.intent.key, None)
             call.withdrawn_intent, call.intent, call.tries_in_doubt = call.intent, None, 0
-            if isinstance(fact, facts.CallVerified):
+            if isinstance(event, events.CallVerified):
                 task.recovery_path.append("verified:not_done")
 
 
 def _call_succeeded(
-    run: RunState, task: TaskState, call: Call, fact: facts.CallStarted | facts.CallFinished, result: Result
+    run: RunState,
+    task: TaskState,
+    call: Call,
+    event: events.CallStarted | events.CallFinished,
+    result: Result,
 ) -> None:
-    call.tool, call.fallback, call.signature, call.result = fact.tool, fact.fallback, fact.signature, result
+    call.tool, call.fallback, call.signature, call.result = (
+        event.tool,
+        event.fallback,
+        event.signature,
+        result,
+    )
     call.intent = call.intent or call.withdrawn_intent  # a late result overrules "retry"
     if call.id.startswith(undo_id("")) or call.id in run.finished_calls:
         return
-    run.finished_calls[call.id] = task.finished[fact.signature] = call
-    task.successes[fact.signature] += 1
-    task.made_do |= fact.fallback is not None
-    _make_good(task, call, fact.tool, fact.signature)
+    run.finished_calls[call.id] = task.finished[event.signature] = call
+    task.successes[event.signature] += 1
+    task.marked_degraded |= event.fallback is not None
+    _make_good(task, call, event.tool, event.signature)
     if call.intent:
-        task.latest_effect = task.effects[fact.signature] = task.effects[call.intent.identity] = call
+        task.latest_effect = task.effects[event.signature] = task.effects[call.intent.identity] = call
 
 
 def _make_good(task: TaskState, success: Call, tool: str, signature: str) -> None:
     """A call of the same reply corrects no mistake, since the model had not been told of it yet."""
     if not task.unmet:
         return
-    siblings = {call.id for call in task.conversations[success.scope].calls}
+    siblings = {call.id for call in task.conversations[success.conversation_id].calls}
     task.unmet = {
         call_id: call
         for call_id, call in task.unmet.items()
@@ -280,54 +297,54 @@ def _make_good(task: TaskState, success: Call, tool: str, signature: str) -> Non
     }
 
 
-def _call_answered(run: RunState, task: TaskState, fact: facts.CallAnswered) -> None:
-    call = run.calls[fact.call]
-    talk = task.conversations[call.scope]
-    call.answer = _answer(task, call, fact)
-    is_error = fact.verdict not in _SUCCESSES
-    talk.messages.append(
+def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -> None:
+    call = run.calls[event.call]
+    conversation = task.conversations[call.conversation_id]
+    call.answer = _answer(task, call, event)
+    is_error = event.verdict not in _SUCCESSES
+    conversation.messages.append(
         Message(
             "tool", call.answer, tool_call_id=call.request.id if call.request else None, is_error=is_error
         )
     )
-    if call.result or fact.verdict is Verdict.DELEGATED:
-        task.finished[fact.signature] = call
+    if call.result or event.verdict is Verdict.DELEGATED:
+        task.finished[event.signature] = call
     if call.took_effect:  # also under the arguments that the model gave, which a reviewer may have edited
-        task.effects[fact.signature] = call
-    if fact.failure:
-        _failed(run, fact.task, fact.failure)
-    if is_error or fact.verdict in (Verdict.REPEATED, Verdict.DUPLICATE):
-        task.recovery_path.append(f"{fact.verdict}:{fact.tool}")
-    if fact.made_good_by:
-        task.unmet[call.id] = UnmetCall(fact.tool, fact.signature, fact.made_good_by, call.final_failures)
+        task.effects[event.signature] = call
+    if event.failure:
+        _failed(run, event.task, event.failure)
+    if is_error or event.verdict in (Verdict.REPEATED, Verdict.DUPLICATE):
+        task.recovery_path.append(f"{event.verdict}:{event.tool}")
+    if event.made_good_by:
+        task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
     elif not is_error and not call.result:  # a result has been counted when it came
-        _make_good(task, call, fact.tool, fact.signature)
-    talk.delegated[fact.tool] += fact.verdict is Verdict.DELEGATED
-    task.made_do |= fact.verdict in (Verdict.DECLINED, Verdict.REPEATED)
+        _make_good(task, call, event.tool, event.signature)
+    conversation.delegated[event.tool] += event.verdict is Verdict.DELEGATED
+    task.marked_degraded |= event.verdict in (Verdict.DECLINED, Verdict.REPEATED)
 
 
-def _answer(task: TaskState, call: Call, fact: facts.CallAnswered) -> str:
-    if fact.text is not None:
-        return fact.text
-    if fact.verdict is Verdict.REUSED:
-        return task.reusable[fact.signature].answer or ""
+def _answer(task: TaskState, call: Call, event: events.CallAnswered) -> str:
+    if event.text is not None:
+        return event.text
+    if event.verdict is Verdict.REUSED:
+        return task.reusable[event.signature].answer or ""
     if call.result:
         return as_text(call.result.value)
     return task.conversations[call.id].messages[-1].text
 
 
-def _review_fact(run: RunState, task: TaskState, fact: facts.TaskFact) -> None:
-    match fact:
-        case facts.ReviewRequested():
-            if (earlier := task.gates.get(fact.gate)) and earlier.is_open:  # its call has changed
+def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
+    match event:
+        case events.ReviewRequested():
+            if (earlier := task.gates.get(event.gate)) and earlier.is_open:  # its call has changed
                 earlier.withdrawn = True
-            run.gates[fact.id] = task.gates[fact.gate] = Gate(fact)
-        case facts.ReviewDecided():
-            run.gates[fact.id].decision, run.has_news = fact, True
-            if fact.action is Action.REVISE:
+            run.gates[event.id] = task.gates[event.gate] = Gate(event)
+        case events.ReviewDecided():
+            run.gates[event.id].decision, run.has_news = event, True
+            if event.action is Action.REVISE:
                 task.reusable = dict(task.finished)
-        case facts.ReviewExpired():
-            gate = run.gates[fact.id]
+        case events.ReviewExpired():
+            gate = run.gates[event.id]
             gate.expired = True
             if gate.request.on_timeout == "continue":
                 task.unreviewed = True

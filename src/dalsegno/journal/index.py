@@ -1,4 +1,4 @@
-"""A run's heading in the index, which lets runs be found and counted without reading their journals."""
+"""A run's record in the index, which lets runs be found and counted without reading their journals."""
 
 import hashlib
 import json
@@ -7,42 +7,42 @@ from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import fields
 
-from dalsegno.journal import facts, tallies, view
+from dalsegno.journal import counters, events, view
 from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState, TaskState
-from dalsegno.journal.store import Heading, IndexEntry
+from dalsegno.journal.store import IndexEntry, IndexRecord
 from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage
 
 ASKING = "asking"  # it has an open review
 DUE = "due"  # a worker should take it
 SPENT = "spent"  # it is complete or rolled back, so it can't go on
 
-_BY_PEOPLE = facts.ReviewRequested | facts.ReviewDecided | facts.ReviewExpired | facts.CallSettled
+_BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
 _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
 
 
-def heading_after(run: RunState, new: Sequence[facts.Fact], now: float) -> Heading | None:
-    """The heading once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
-    of_tasks = [fact for fact in new if isinstance(fact, facts.TaskFact)]
-    if run.owner and len(of_tasks) == len(new) and not any(isinstance(fact, _BY_PEOPLE) for fact in new):
+def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) -> IndexRecord | None:
+    """The record once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
+    of_tasks = [event for event in new if isinstance(event, events.TaskEvent)]
+    if run.owner and len(of_tasks) == len(new) and not any(isinstance(event, _BY_PEOPLE) for event in new):
         return None
-    changes_tasks = of_tasks or any(isinstance(fact, facts.RunResumed) and fact.kept for fact in new)
+    changes_tasks = of_tasks or any(isinstance(event, events.RunResumed) and event.kept for event in new)
     after = deepcopy(run) if changes_tasks else _shallow_copy(run)
-    for fact in new:
-        apply(after, fact, now)
-    return heading_of(after, is_owned=after.owner is not None, now=now)
+    for event in new:
+        apply(after, event, now)
+    return record_of(after, is_owned=after.owner is not None, now=now)
 
 
 def _shallow_copy(run: RunState) -> RunState:
-    """Copies only what the facts of the run as a whole can change."""
+    """Copies only what the events of the run as a whole can change."""
     twin = copy(run)
     twin.tasks, twin.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
     twin.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
     return twin
 
 
-def heading_of(run: RunState, *, is_owned: bool, now: float) -> Heading:
+def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
     output = view.describe(run, is_owned=is_owned, now=now)
     need = need_of(output)
     flags = {
@@ -60,10 +60,10 @@ def heading_of(run: RunState, *, is_owned: bool, now: float) -> Heading:
         degraded=output.degraded,
     )
     deadlines = [gate.request.deadline for gate in view.open_gates(run, now)]
-    return Heading(
+    return IndexRecord(
         summary=dumps({name: getattr(output, name) for name in _SUMMARY}),
         tags=[*found_by, *(flag for flag, holds in flags.items() if holds)],
-        tallies=tallies.of_run(run, output, need),
+        counters=counters.of_run(run, output, need),
         owner=run.owner if is_owned else None,
         lapses_at=min((deadline for deadline in deadlines if deadline is not None), default=None),
     )

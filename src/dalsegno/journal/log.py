@@ -1,7 +1,7 @@
 """One run's journal: its state, kept in step with the store.
 
 Every write is a compare-and-set on the number of the last event. A writer that loses the race reads
-what it missed and plans again, so owners, reviewers and late results never act on a stale state.
+what it missed and decides again, so owners, reviewers and late results never act on a stale state.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from dalsegno.errors import RunBusyError, RunNotFoundError
-from dalsegno.journal.codec import Row, damaged, decode, encode
-from dalsegno.journal.facts import Fact
+from dalsegno.journal.codec import EventRow, damaged, decode, encode
+from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.fold import apply
-from dalsegno.journal.index import heading_after
+from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import detached, in_thread, result_of
 
-Plan = Callable[[RunState], Sequence[Fact]]
-Observer = Callable[[Row, Fact], Awaitable[None]]
+Decide = Callable[[RunState], Sequence[JournalEvent]]
+Observer = Callable[[EventRow, JournalEvent], Awaitable[None]]
 
 
 class Journal:
@@ -66,23 +66,23 @@ class Journal:
         if await result_of(self.store.last(self.state.run_id)) != self.state.seq:
             await detached(self._catch_up)
 
-    async def write(self, plan: Plan) -> None:
-        """Append the facts that `plan` makes of the latest state. It may be asked again, and may raise.
+    async def write(self, decide: Decide) -> None:
+        """Append the events that `decide` makes of the latest state. It may be asked again, and may raise.
 
         Cancelling the caller does not cancel the write: what was paid for gets recorded.
         """
-        await detached(partial(self._write, plan))
+        await detached(partial(self._write, decide))
 
-    async def write_unowned(self, plan: Plan) -> None:
+    async def write_unowned(self, decide: Decide) -> None:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
         if self.state.owner is not None and await in_thread(self.is_owned):
             raise busy(self.state)
         departed = self.state.owner
 
-        def checked(run: RunState) -> Sequence[Fact]:
+        def checked(run: RunState) -> Sequence[JournalEvent]:
             if run.owner not in (None, departed):
                 raise busy(run)
-            return plan(run)
+            return decide(run)
 
         await self.write(checked)
 
@@ -90,38 +90,38 @@ class Journal:
         async with self._turn:
             await self._read_on()
 
-    async def _write(self, plan: Plan) -> None:
+    async def _write(self, decide: Decide) -> None:
         async with self._turn:
-            while not await self._try(plan):
+            while not await self._try(decide):
                 await self._read_on()
 
     async def _read_on(self) -> None:
         entries = self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq))
         if self.token and self.token == self.state.owner:
-            await self._tell(entries)
+            await self._notify(entries)
 
-    async def _try(self, plan: Plan) -> bool:
+    async def _try(self, decide: Decide) -> bool:
         run, now = self.state, self._clock.now()
-        facts = plan(run)
-        if not facts:
+        events = decide(run)
+        if not events:
             return True
-        rows = [encode(fact, run.seq + n, now) for n, fact in enumerate(facts, 1)]
-        append = Append(run.run_id, run.seq, rows, heading_after(run, facts, now))
+        rows = [encode(event, run.seq + n, now) for n, event in enumerate(events, 1)]
+        append = Append(run.run_id, run.seq, rows, record_after(run, events, now))
         if not await result_of(self.store.append(append)):
             return False
-        for fact in facts:
-            apply(run, fact, now)
-        await self._tell(list(zip(rows, facts, strict=True)))
+        for event in events:
+            apply(run, event, now)
+        await self._notify(list(zip(rows, events, strict=True)))
         return True
 
-    def _fold(self, rows: list[Row], last: int) -> list[tuple[Row, Fact]]:
+    def _fold(self, rows: list[EventRow], last: int) -> list[tuple[EventRow, JournalEvent]]:
         run = self.state
         if run.seq and not last:
             raise not_found(self.store, run.run_id)
         entries = [(row, decode(run.run_id, row)) for row in rows]
-        for row, fact in entries:
+        for row, event in entries:
             try:
-                apply(run, fact, row.at)
+                apply(run, event, row.at)
             except LookupError:
                 raise damaged(run.run_id, row.seq) from None
             if row.seq != run.seq or not run.started:
@@ -130,10 +130,10 @@ class Journal:
             raise damaged(run.run_id, min(run.seq, last) + 1)
         return entries
 
-    async def _tell(self, entries: list[tuple[Row, Fact]]) -> None:
+    async def _notify(self, entries: list[tuple[EventRow, JournalEvent]]) -> None:
         if self.observer:
-            for row, fact in entries:
-                await self.observer(row, fact)
+            for row, event in entries:
+                await self.observer(row, event)
 
 
 def busy(run: RunState) -> RunBusyError:

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from dalsegno.errors import StoreError
-from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.events import FORMAT
 from dalsegno.journal.postgres_link import SCHEMA, Link, Session
 from dalsegno.journal.postgres_owners import Owners
 from dalsegno.journal.sql import Connection, Cursor, SQLStore, schema

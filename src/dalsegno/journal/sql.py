@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 from dalsegno.errors import StoreError
 from dalsegno.journal.batching import Batcher
-from dalsegno.journal.codec import Row
-from dalsegno.journal.facts import FORMAT
-from dalsegno.journal.store import Append, Heading, IndexEntry, Span, Store
+from dalsegno.journal.codec import EventRow
+from dalsegno.journal.events import FORMAT
+from dalsegno.journal.store import Append, IndexEntry, IndexRecord, Span, Store
 
 _PAGE = 50
 _MOST_IDS = 500  # in one statement
 _ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
-_NO_HEADING = Heading("", (), {})
+_NO_RECORD = IndexRecord("", (), {})
 
 _Changes = Counter[tuple[int, int, str]]  # by span, start of the period and name
 
@@ -102,19 +102,19 @@ class SQLStore(Store):
     def last(self, run_id: str) -> Future[int]:
         return self._looks.submit(run_id, self._lasts)
 
-    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
+    def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         found = self._select(  # one statement, so that both parts see one moment
             "SELECT r.last, e.seq, e.at, e.format, e.type, e.data FROM runs r "
             "LEFT JOIN events e ON e.run_id = r.run_id AND e.seq > ? WHERE r.run_id = ? ORDER BY e.seq",
             [after, run_id],
         )
-        return [Row(*row[1:]) for row in found if row[1] is not None], found[0][0] if found else 0
+        return [EventRow(*row[1:]) for row in found if row[1] is not None], found[0][0] if found else 0
 
     def delete(self, run_id: str, last: int) -> bool:
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
             self._refuse_newer(self._read_format(db))
-            if not _append(db, Append(run_id, last, (), _NO_HEADING), changes):
+            if not _append(db, Append(run_id, last, (), _NO_RECORD), changes):
                 return False
             db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
             db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
@@ -232,8 +232,8 @@ def _append(db: Connection, append: Append, changes: _Changes) -> bool:
     )
     if not moved.rowcount:
         return False
-    if append.heading:
-        _replace_heading(db, run_id, append.heading, changes)
+    if append.record:
+        _replace_record(db, run_id, append.record, changes)
     db.executemany(
         "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
         [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in rows],
@@ -241,19 +241,19 @@ def _append(db: Connection, append: Append, changes: _Changes) -> bool:
     return True
 
 
-def _replace_heading(db: Connection, run_id: str, new: Heading, changes: _Changes) -> None:
-    [(number, started_at, tags, tallies)] = db.execute(
+def _replace_record(db: Connection, run_id: str, new: IndexRecord, changes: _Changes) -> None:
+    [(number, started_at, tags, counters)] = db.execute(
         "SELECT number, started_at, tags, tallies FROM runs WHERE run_id = ?", [run_id]
     ).fetchall()
     db.execute(
         "UPDATE runs SET summary = ?, tags = ?, tallies = ?, owner = ?, lapses_at = ? WHERE number = ?",
-        [new.summary, json.dumps(new.tags), json.dumps(new.tallies), new.owner, new.lapses_at, number],
+        [new.summary, json.dumps(new.tags), json.dumps(new.counters), new.owner, new.lapses_at, number],
     )
     had, has = set(_parsed(tags, run_id)), set(new.tags)
     db.executemany("DELETE FROM tags WHERE tag = ? AND number = ?", [(tag, number) for tag in had - has])
     db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, number) for tag in has - had])
-    difference = Counter(new.tallies)
-    difference.subtract(_parsed(tallies, run_id))
+    difference = Counter(new.counters)
+    difference.subtract(_parsed(counters, run_id))
     for span in Span:
         period = span.value, span.floor(started_at)
         for name, amount in difference.items():

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dalsegno.errors import StoreError
-from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.events import FORMAT
 from dalsegno.journal.owners import Owners
 from dalsegno.journal.sql import Connection, SQLStore, schema
 from dalsegno.journal.sqlite_guard import Guard

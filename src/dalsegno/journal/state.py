@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.facts import (
+from dalsegno.journal.events import (
     CallStarted,
     ReviewDecided,
     ReviewRequested,
@@ -52,7 +52,7 @@ class Call:
 
     id: str
     task: str
-    scope: str = ""
+    conversation_id: str = ""
     request: ToolCall | None = None  # None unless a model asked for it
     tool: str = ""
     fallback: str | None = None
@@ -133,7 +133,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Setback:
+class FailureSite:
     """Where a failure arose. `source` is a name from the pipeline's code, never one that a model made up."""
 
     task: str
@@ -197,7 +197,7 @@ class TaskState:
 
     usage: Usage = field(default_factory=Usage)
     recovery_path: list[str] = field(default_factory=list)
-    made_do: bool = False
+    marked_degraded: bool = False
     unreviewed: bool = False
 
     @property
@@ -206,7 +206,7 @@ class TaskState:
 
     @property
     def degraded(self) -> bool:
-        return self.made_do or bool(self.unmet)
+        return self.marked_degraded or bool(self.unmet)
 
     @property
     def needs_a_person(self) -> bool:
@@ -242,7 +242,7 @@ class RunState:
     finished_calls: dict[str, Call] = field(default_factory=dict)  # oldest first
     gates: dict[str, Gate] = field(default_factory=dict)  # by request id
     failures: list[Failure] = field(default_factory=list)
-    setbacks: list[Setback] = field(default_factory=list)  # one for each of the failures
+    failure_sites: list[FailureSite] = field(default_factory=list)  # one for each of the failures
     usage: Usage = field(default_factory=Usage)
 
     @property

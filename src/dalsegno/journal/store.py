@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
 
-from dalsegno.journal.codec import Row
+from dalsegno.journal.codec import EventRow
 
 
 class Span(IntEnum):
@@ -21,20 +21,20 @@ class Span(IntEnum):
 
 
 @dataclass(frozen=True)
-class Heading:
+class IndexRecord:
     """All that the index holds of one run. It follows from the run's events.
 
     Attributes:
         summary: JSON text, for listing. It is empty while the index is being rebuilt.
         tags: What `scan` finds the run by.
         tallies: What the run adds to `totals`, in the periods in which it started.
-        owner: The heading holds only while this owner lives,
+        owner: The record holds only while this owner lives,
         lapses_at: and only until this time.
     """
 
     summary: str
     tags: Sequence[str]
-    tallies: Mapping[str, int]
+    counters: Mapping[str, int]
     owner: str | None = None
     lapses_at: float | None = None
 
@@ -53,15 +53,15 @@ class IndexEntry:
 
 @dataclass(frozen=True)
 class Append:
-    """Rows to add if the run's last event is still number `after`. A `heading` replaces the run's.
+    """Rows to add if the run's last event is still number `after`. A `record` replaces the run's.
 
     With no rows, it only brings the index up to date.
     """
 
     run_id: str
     after: int
-    rows: Sequence[Row]
-    heading: Heading | None
+    rows: Sequence[EventRow]
+    record: IndexRecord | None
 
 
 class Store(ABC):
@@ -78,7 +78,7 @@ class Store(ABC):
         """Return at once. The future is the number of the run's last event (0 for no such run)."""
 
     @abstractmethod
-    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
+    def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         """The rows past number `after`, and the number of the run's last event at that moment."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Store(ABC):
 
     @abstractmethod
     def reset_index(self) -> None:
-        """Give every run that has events an empty heading that has lapsed, and forget all else."""
+        """Give every run that has events an empty record that has lapsed, and forget all else."""
 
     @abstractmethod
     def hold(self) -> str:

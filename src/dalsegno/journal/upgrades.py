@@ -7,7 +7,7 @@ time, so a run that an older release began may hold events of several formats.
 from collections.abc import Callable
 from typing import Any
 
-from dalsegno.journal.facts import FORMAT
+from dalsegno.journal.events import FORMAT
 
 Data = dict[str, Any]
 

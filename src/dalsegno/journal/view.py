@@ -8,7 +8,7 @@ from typing import Any
 
 from dalsegno.failures import redact_data
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.endings import foregone
+from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
@@ -25,7 +25,7 @@ from dalsegno.outputs import (
 
 def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     """All but the run's `effects`, which the index has no use for."""
-    ending = run.ending or (None if is_owned else foregone(run, now))
+    ending = run.ending or (None if is_owned else implied_ending(run, now))
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]

@@ -15,10 +15,10 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.locate.nodes import Lookup, Nodes
 from dalsegno.locate.state import SIDE_ERROR, Action, Event, LocationState, error_record
 from dalsegno.locate.wording import say
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration
 from dalsegno.runtime.threads import run_sync
+from dalsegno.validation import Validator
 
 EventSink = Callable[[Event], Any]
 _Step = Callable[[Any], Coroutine[Any, Any, LocationState]]
@@ -77,7 +77,7 @@ def build_graph(
         timeout: For each call of one of these.
         recovery: The backoff and the classifiers. The number of retries is the request's `max_retries`.
     """
-    with Problems("build_graph") as problems:
+    with Validator("build_graph") as problems:
         problems.function("precise_lookup", precise_lookup, optional=True)
         problems.function("area_lookup", area_lookup, optional=True)
         problems.function("parser", parser, optional=True)

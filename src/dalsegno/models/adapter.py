@@ -16,8 +16,8 @@ from dalsegno.models.connection import Connection, Provider, key_digest
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
 from dalsegno.outputs import Usage
-from dalsegno.problems import Problems, is_url
 from dalsegno.runtime.clock import Duration, seconds
+from dalsegno.validation import Validator, is_url
 
 Json = dict[str, Any]
 
@@ -51,7 +51,7 @@ class Adapter(Model):
         requests_per_minute: float | None = None,
         price: Price | tuple[float, float] | None = None,
     ) -> None:
-        with Problems(type(self).__name__) as problems:
+        with Validator(type(self).__name__) as problems:
             problems.text("name", name)
             if base_url is not None and not is_url(base_url):  # not quoted, since it may hold a password
                 problems.add("base_url is no address. Give one that begins with http:// or https://.")

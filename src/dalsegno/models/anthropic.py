@@ -13,7 +13,7 @@ from dalsegno.models.adapter import Adapter, Json, NotAReplyError, Written, as_c
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.finishes import read_finish
-from dalsegno.models.history import Mender, with_distinct_ids
+from dalsegno.models.history import HistoryNormalizer, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
 from dalsegno.models.settings import SAMPLING, extra_headers, for_messages, token_limit
@@ -64,7 +64,7 @@ class AnthropicModel(Adapter):
             mode = {"format": {"type": "json_schema", "schema": output.schema}}
             body["output_config"] = mode | as_object(body.get("output_config"))
         head = body.get("system"), body.get("tools")
-        begin = partial(_SignedTranscript, Mender(_CALL_ID, self._origin(connection)), *head)
+        begin = partial(_SignedTranscript, HistoryNormalizer(_CALL_ID, self._origin(connection)), *head)
         with transcript_of(request, (connection, self.model_id), head, begin) as transcript:
             if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
                 del body["thinking"]
@@ -123,9 +123,9 @@ class AnthropicModel(Adapter):
 
 
 class _SignedTranscript(Transcript):
-    def __init__(self, mender: Mender, system: object, tools: object) -> None:
+    def __init__(self, normalizer: HistoryNormalizer, system: object, tools: object) -> None:
         self.prefix = _Prefix(system, tools)
-        super().__init__(mender, partial(_turns, self.prefix))
+        super().__init__(normalizer, partial(_turns, self.prefix))
 
 
 class _Prefix:

@@ -11,7 +11,7 @@ from typing import Literal
 from urllib.parse import SplitResult, urlsplit
 
 from dalsegno.errors import ValidationError
-from dalsegno.problems import is_url
+from dalsegno.validation import is_url
 
 
 @dataclass(frozen=True)

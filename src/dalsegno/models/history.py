@@ -25,7 +25,7 @@ _ANY_ID = re.compile(r".+")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-class Mender:
+class HistoryNormalizer:
     """Gives one history no blank text, no two user turns in a row and only well-formed calls.
 
     Only the `provider_data` marked with `origin` is kept.
@@ -36,7 +36,7 @@ class Mender:
         self._used: set[str] = set()
         self._renamed: dict[str, deque[str]] = {}  # of the latest calls
 
-    def mend(self, messages: Iterable[Message]) -> list[Message]:
+    def normalize(self, messages: Iterable[Message]) -> list[Message]:
         """The history may come in parts, if each later one begins with an assistant's message."""
         history: list[Message] = []
         for message in messages:

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from dalsegno.failures import Failure, Kind
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import Message, Model, Reply, Request
-from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, Mender
+from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
 from dalsegno.models.langchain_replies import naming_broken_replies, read_reply, with_text
 from dalsegno.models.openai import function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
@@ -40,7 +40,7 @@ class LangChainModel(Model):
 
     async def complete(self, request: Request) -> Reply:
         valid_id = MISTRAL_ID if "mistral" in self.name.lower() else PLAIN_ID
-        history = Mender(valid_id, self._origin).mend(request.messages)
+        history = HistoryNormalizer(valid_id, self._origin).normalize(request.messages)
         model, messages = self._bound(request), _messages(request.system, history)
         with naming_broken_replies():
             if _is_async_only(self.chat_model):

@@ -11,7 +11,7 @@ from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, Tool
 from dalsegno.models.connection import Connection, Provider
 from dalsegno.models.dialects import Dialect, dialect_of
 from dalsegno.models.finishes import known_finish, read_finish
-from dalsegno.models.history import Mender, with_distinct_ids
+from dalsegno.models.history import HistoryNormalizer, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
 from dalsegno.models.settings import for_chat, token_limit
@@ -63,8 +63,8 @@ class OpenAIModel(Adapter):
 
         def begin() -> Transcript:
             system = [{"role": "system", "content": request.system}] if request.system.strip() else []
-            mender = Mender(dialect.call_id, self._origin(connection))
-            return Transcript(mender, partial(_turns, dialect), system)
+            normalizer = HistoryNormalizer(dialect.call_id, self._origin(connection))
+            return Transcript(normalizer, partial(_turns, dialect), system)
 
         with transcript_of(request, (connection, self.model_id), request.system, begin) as transcript:
             return Written(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from weakref import finalize
 
 from dalsegno.models.base import Message, Request
-from dalsegno.models.history import Mender
+from dalsegno.models.history import HistoryNormalizer
 from dalsegno.models.transport import encode_turn
 
 Turn = dict[str, Any]
@@ -21,11 +21,14 @@ class Transcript:
     """
 
     def __init__(
-        self, mender: Mender, write: Callable[[list[Message]], Iterable[Turn]], opening: Iterable[Turn] = ()
+        self,
+        normalizer: HistoryNormalizer,
+        write: Callable[[list[Message]], Iterable[Turn]],
+        opening: Iterable[Turn] = (),
     ) -> None:
         self.turns = list(opening)
         self.encoded = [*map(encode_turn, self.turns)]
-        self._mender, self._write = mender, write
+        self._mender, self._write = normalizer, write
         self._count = 0
         self._after_first: tuple[Message, ...] = ()  # holding the first would keep it, and this, for ever
 
@@ -35,7 +38,7 @@ class Transcript:
         return is_a_start and all(each.role == "assistant" for each in messages[self._count :][:1])
 
     def extend_to(self, messages: tuple[Message, ...]) -> None:
-        turns = list(self._write(self._mender.mend(messages[self._count :])))
+        turns = list(self._write(self._mender.normalize(messages[self._count :])))
         self.encoded += map(encode_turn, turns)
         self.turns += turns
         self._count, self._after_first = len(messages), messages[1:]

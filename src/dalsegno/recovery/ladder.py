@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
-from dalsegno.recovery.health import Health
+from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import Aborted, Overdue
 
@@ -74,7 +74,7 @@ class Rung(ABC, Generic[T]):
     """One way to get the value: a model, a tool, a function."""
 
     name: str
-    health: Health | None = None
+    breaker: CircuitBreaker | None = None
     per_minute: float | None = None
 
     async def prepare(self) -> None:
@@ -120,8 +120,8 @@ class Ladder(Generic[T]):
         passed_over: deque[Rung[T]] = deque()
         while ahead or passed_over:
             rung = (ahead or passed_over).popleft()
-            if ahead and (objection := self._objection(rung)):
-                await self._note(rung, objection, Move.SKIP)
+            if ahead and (open_reason := self._open_reason(rung)):
+                await self._note(rung, open_reason, Move.SKIP)
                 passed_over.append(rung)
                 continue
             result = await self._try(rung, is_last=not ahead and not passed_over, has_fallback=bool(ahead))
@@ -146,12 +146,12 @@ class Ladder(Generic[T]):
 
     async def _try(self, rung: Rung[T], *, is_last: bool, has_fallback: bool) -> tuple[T] | Move:
         """Attempt one rung until it gives a value, or the move that leaves it."""
-        health = rung.health if self.recovery.breaker else None
-        is_probe = has_fallback and health is not None and health.is_broken
+        breaker = rung.breaker if self.recovery.breaker else None
+        is_probe = has_fallback and breaker is not None and breaker.is_broken
         attempt = overdue = 0
         while True:
             attempt += 1
-            await self._wait_for_turn(rung, health)
+            await self._wait_for_turn(rung, breaker)
             await rung.prepare()
             try:
                 value = await rung.attempt()
@@ -161,13 +161,13 @@ class Ladder(Generic[T]):
                 overdue += isinstance(error, Overdue)
                 diagnosis = rung.diagnose(error, self.recovery.classify(error).replace(source=rung.name))
             else:
-                if health:
-                    health.succeeded()
+                if breaker:
+                    breaker.succeeded()
                 return (value,)
 
             failure = diagnosis.failure
-            if health:
-                health.failed(failure, self._clock.monotonic())
+            if breaker:
+                breaker.failed(failure, self._clock.monotonic())
             may_retry = diagnosis.may_retry and overdue < 2 and not is_probe
             wait = self.recovery.delay(failure, attempt, self._waited) if may_retry else None
             if wait is None or wait >= self.time_left():
@@ -176,19 +176,19 @@ class Ladder(Generic[T]):
             await self._note(rung, failure, Move.RETRY, wait)
             await self._sleep(wait)
 
-    def _objection(self, rung: Rung[T]) -> Failure | None:
-        if not rung.health or not self.recovery.breaker:
+    def _open_reason(self, rung: Rung[T]) -> Failure | None:
+        if not rung.breaker or not self.recovery.breaker:
             return None
-        failure = rung.health.objection(self._clock.monotonic(), self._patience())
+        failure = rung.breaker.open_reason(self._clock.monotonic(), self._patience())
         # Another run met that failure, and its text may quote that run's prompt.
         return failure and Failure(
             failure.kind, "Passed over: it failed this way just now.", source=rung.name
         )
 
-    async def _wait_for_turn(self, rung: Rung[T], health: Health | None) -> None:
-        if health and 0 < (hold := health.hold(self._clock.monotonic())) <= self._patience():
+    async def _wait_for_turn(self, rung: Rung[T], breaker: CircuitBreaker | None) -> None:
+        if breaker and 0 < (hold := breaker.hold(self._clock.monotonic())) <= self._patience():
             await self._sleep(hold)
-        if rung.health and (queue := rung.health.reserve(self._clock.monotonic(), rung.per_minute)):
+        if rung.breaker and (queue := rung.breaker.reserve(self._clock.monotonic(), rung.per_minute)):
             await self._clock.sleep(queue)  # the user's own pace is no part of `max_wait`
 
     def _patience(self) -> float:

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from dalsegno.failures import Classifier, Failure, Kind, classify
-from dalsegno.problems import Problems
 from dalsegno.recovery.ladder import Ladder, Outcome, Rung
 from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.runtime.threads import call_within, run_sync
+from dalsegno.validation import Validator
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -43,7 +43,7 @@ class Recovery:
     classifiers: Sequence[Classifier] = ()
 
     def __post_init__(self) -> None:
-        with Problems("Recovery") as problems:
+        with Validator("Recovery") as problems:
             problems.count("attempts", self.attempts)
             problems.count("corrections", self.corrections, least=0)
             for name in ("max_wait", "backoff", "max_backoff"):
@@ -101,7 +101,7 @@ class Recovery:
         timeout: Duration | None = DEFAULT_TIMEOUT,
     ) -> Outcome[Any]:
         """The async twin of `call`."""
-        with Problems("Recovery.call") as problems:
+        with Validator("Recovery.call") as problems:
             problems.function("the first argument", function)
             problems.functions("fallbacks", fallbacks)
             problems.duration("timeout", timeout, optional=True)

@@ -9,11 +9,11 @@ from typing import Any
 
 from dalsegno.errors import ValidationError
 from dalsegno.models import Model, resolve_model
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.spec.data import digest
 from dalsegno.spec.langchain_tools import is_langchain_tool
 from dalsegno.spec.tools import Invocable
+from dalsegno.validation import Validator
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Agent:
     models: tuple[Model, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        with Problems(f"Agent {self.role!r}") as problems:
+        with Validator(f"Agent {self.role!r}") as problems:
             problems.text("role", self.role)
             problems.text("goal", self.goal, optional=True)
             problems.instance("background", self.background, str, "text")
@@ -59,7 +59,7 @@ class Agent:
             problems.instance("recovery", self.recovery, Recovery)
             object.__setattr__(self, "models", tuple(self._resolve_models(problems)))
 
-    def _resolve_models(self, problems: Problems) -> list[Model]:
+    def _resolve_models(self, problems: Validator) -> list[Model]:
         models = []
         for model in (self.model, *problems.items("fallback_models", self.fallback_models)):
             if model is None:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.type_codecs import SchemaError
 
 Schema = dict[str, Any]
 
@@ -17,11 +17,11 @@ _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", 
 
 
 def load_arguments(text: str) -> Any:
-    """Parse the JSON text of a call's arguments. Raises `Misfit`."""
+    """Parse the JSON text of a call's arguments. Raises `SchemaError`."""
     try:
         return json.loads(text.strip() or "{}")
     except (ValueError, RecursionError) as error:
-        raise Misfit(f"Invalid JSON: {error}") from None
+        raise SchemaError(f"Invalid JSON: {error}") from None
 
 
 def read_arguments(sent: Any, schema: Schema) -> dict[str, Any]:
@@ -33,9 +33,9 @@ def read_arguments(sent: Any, schema: Schema) -> dict[str, Any]:
     try:
         arguments = {} if sent is None else _Reader(schema).read(sent, [{"type": "object", **schema}], ())
     except RecursionError:
-        raise Misfit("They are nested too deeply") from None
+        raise SchemaError("They are nested too deeply") from None
     if not isinstance(arguments, dict):
-        raise Misfit("Input should be an object")
+        raise SchemaError("Input should be an object")
     return arguments
 
 
@@ -57,7 +57,7 @@ class _Reader:
         if isinstance(value, list):
             return [self.read(item, _item(options, n), (*path, n)) for n, item in enumerate(value)]
         if problem := _number_problem(value, options, types):
-            raise Misfit(f"{'.'.join(map(str, path))}: {problem}".removeprefix(": "))
+            raise SchemaError(f"{'.'.join(map(str, path))}: {problem}".removeprefix(": "))
         return value
 
     def _options(self, schema: Any, followed: tuple[str, ...]) -> Iterator[Schema]:

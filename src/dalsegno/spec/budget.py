@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from dalsegno.problems import Problems
 from dalsegno.runtime.clock import Duration
+from dalsegno.validation import Validator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Budget:
     deadline: Duration | None = None
 
     def __post_init__(self) -> None:
-        with Problems("Budget") as problems:
+        with Validator("Budget") as problems:
             problems.count("max_tokens", self.max_tokens, optional=True)
             problems.count("max_model_calls", self.max_model_calls, optional=True)
             problems.amount("max_cost", self.max_cost, optional=True)

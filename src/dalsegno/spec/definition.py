@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.failures import redact_output
 from dalsegno.journal.codec import dumps
-from dalsegno.spec.shapes import Shape
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import TypeCodec
 
 if TYPE_CHECKING:
-    from dalsegno.spec.plan import Plan, Player, Step
+    from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
 
 Definition = dict[str, Any]
 
@@ -26,28 +26,28 @@ def definition_of_plan(plan: Plan) -> Definition:
     """Tasks and delegates name their agents by position, since two agents may share a role."""
     from pydantic_core import to_jsonable_python
 
-    numbers = {player: n for n, player in enumerate(plan.players)}
+    numbers = {resolved_agent: n for n, resolved_agent in enumerate(plan.resolved_agents)}
     definition = {
-        "tasks": {name: _task(step, numbers) for name, step in plan.steps.items()},
-        "agents": [_agent(player, numbers) for player in plan.players],
+        "tasks": {name: _task(planned, numbers) for name, planned in plan.tasks.items()},
+        "agents": [_agent(resolved_agent, numbers) for resolved_agent in plan.resolved_agents],
     }
     as_json = dumps(to_jsonable_python(definition, inf_nan_mode="strings", fallback=_type_name))
     return json.loads(as_json)  # type: ignore[no-any-return]
 
 
-def _task(step: Step, numbers: dict[Player, int]) -> dict[str, Any]:
+def _task(planned: PlannedTask, numbers: dict[ResolvedAgent, int]) -> dict[str, Any]:
     parts = {
-        "prompt": [step.task.description, step.task.expected_output],
-        "dependencies": sorted(step.after),
-        "output type": step.output and _schema(step.output),
-        "handler": step.handler and [step.handler.name, _parameters(step.handler)],
-        "agent": numbers.get(step.player) if step.player else None,
+        "prompt": [planned.task.description, planned.task.expected_output],
+        "dependencies": sorted(planned.after),
+        "output type": planned.output and _schema(planned.output),
+        "handler": planned.handler and [planned.handler.name, _parameters(planned.handler)],
+        "agent": numbers.get(planned.resolved_agent) if planned.resolved_agent else None,
     }
     return {name: part for name, part in parts.items() if part not in (None, [])}
 
 
-def _agent(player: Player, numbers: dict[Player, int]) -> dict[str, Any]:
-    agent = player.agent
+def _agent(resolved_agent: ResolvedAgent, numbers: dict[ResolvedAgent, int]) -> dict[str, Any]:
+    agent = resolved_agent.agent
     return {
         "role": agent.role,
         "persona": [agent.goal, agent.background],
@@ -55,8 +55,8 @@ def _agent(player: Player, numbers: dict[Player, int]) -> dict[str, Any]:
         "settings": {
             name: redact_output(v) for name, v in agent.settings.items() if name not in _CREDENTIALS
         },
-        "tools": {name: [tool.description, _parameters(tool)] for name, tool in player.tools.items()},
-        "delegates": [numbers[each] for each in player.delegates.values()],
+        "tools": {name: [tool.description, _parameters(tool)] for name, tool in resolved_agent.tools.items()},
+        "delegates": [numbers[each] for each in resolved_agent.delegates.values()],
     }
 
 
@@ -67,7 +67,7 @@ def _parameters(tool: AnyTool) -> object:
     return tool.signature.schema if tool.signature.names else None
 
 
-def _schema(shape: Shape) -> object:
+def _schema(shape: TypeCodec) -> object:
     with suppress(Exception):  # a handler's type needs no JSON schema
         return shape.schema
     return shape.name

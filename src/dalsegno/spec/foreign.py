@@ -8,9 +8,9 @@ from typing import Any
 from dalsegno.models.surrogates import clean_data
 from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.context import Context
-from dalsegno.spec.scopes import Scope
-from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.local_types import LocalTypes
 from dalsegno.spec.signatures import Arguments, Signature
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
 class ForeignFunction(ABC):
@@ -23,7 +23,7 @@ class ForeignFunction(ABC):
 
     @abstractmethod
     def check(self, arguments: dict[str, Any]) -> None:
-        """Raise `Misfit` if the tool would not take these."""
+        """Raise `SchemaError` if the tool would not take these."""
 
     @abstractmethod
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
@@ -47,8 +47,8 @@ class ForeignSignature(Signature):
         self.names = list(dict.fromkeys([*function.parameters.get("properties", ()), *self.required]))
 
     @cached_property
-    def returns(self) -> Shape:
-        return Shape(Any)
+    def returns(self) -> TypeCodec:
+        return TypeCodec(Any)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class ForeignSignature(Signature):
             return False
         try:
             self._foreign.check(arguments)
-        except Misfit:
+        except SchemaError:
             return False
         return True
 
@@ -80,7 +80,9 @@ class ForeignSignature(Signature):
         return self._foreign.applied(dict(values if is_own else self._matched(values)))
 
 
-def signature_of(function: Callable[..., Any], scope: Scope, *, context_first: bool = False) -> Signature:
+def signature_of(
+    function: Callable[..., Any], scope: LocalTypes, *, context_first: bool = False
+) -> Signature:
     if isinstance(function, ForeignFunction):
         return ForeignSignature(function)
     return Signature(function, context_first=context_first, scope=scope)

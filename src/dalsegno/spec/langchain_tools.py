@@ -15,8 +15,8 @@ from dalsegno.failures.exceptions import fault_behind
 from dalsegno.failures.lineage import names
 from dalsegno.runtime.threads import Aborted
 from dalsegno.spec.foreign import ForeignFunction
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.signatures import Arguments
+from dalsegno.spec.type_codecs import SchemaError
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -29,25 +29,25 @@ def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
 
 
 def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
-    """Raise `Misfit` if the tool's own validation would turn these away, before its function runs."""
+    """Raise `SchemaError` if the tool's own validation would turn these away, before its function runs."""
     import pydantic
 
     schema = tool.args_schema if isinstance(tool.args_schema, dict) else tool.get_input_schema()
     if isinstance(schema, dict):
         if missing := [name for name in schema.get("required", ()) if name not in arguments]:
-            raise Misfit("; ".join(f"{name}: Field required" for name in missing))
+            raise SchemaError("; ".join(f"{name}: Field required" for name in missing))
     elif _is_single_input(tool):
         if len(arguments) != 1:
-            raise Misfit("it takes exactly one argument")
+            raise SchemaError("it takes exactly one argument")
     else:
         try:
             schema(**arguments)
         except pydantic.ValidationError as error:
             hidden = [(name,) for name in _injected(tool)]
             if faults := [fault for fault in error.errors() if fault["loc"][:1] not in hidden]:
-                raise Misfit.listing(faults) from None
+                raise SchemaError.listing(faults) from None
         except Exception as error:  # a user's validator may raise anything
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
 
 
 def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:

@@ -9,46 +9,46 @@ from typing import Any
 
 from dalsegno.errors import PromptTemplateError
 from dalsegno.journal.codec import dumps
-from dalsegno.journal.facts import TaskStarted
+from dalsegno.journal.events import TaskStarted
 from dalsegno.models import Model
-from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import json_data
 from dalsegno.spec.definition import Definition, definition_of_plan
 from dalsegno.spec.review import Review
-from dalsegno.spec.shapes import Misfit, Shape
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.task import Task
 from dalsegno.spec.templates import variables
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
+from dalsegno.validation import Validator
 
 UNNAMED = "pipeline"  # the name of an ensemble that was given none
 
 
 @dataclass(frozen=True, eq=False)
-class Player:
+class ResolvedAgent:
     """An agent, with what its model may call, by the names that the model uses."""
 
     agent: Agent
     tools: dict[str, AnyTool] = field(default_factory=dict)
-    delegates: dict[str, Player] = field(default_factory=dict)
+    delegates: dict[str, ResolvedAgent] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class PlannedTask:
     name: str
     task: Task
     after: tuple[str, ...]
-    player: Player | None
+    resolved_agent: ResolvedAgent | None
     handler: AnyTool | None
     fallback: AnyTool | None
-    output: Shape | None
+    output: TypeCodec | None
     review_before: Review | None
     review_after: Review | None
 
     @property
     def role(self) -> str | None:
-        return self.player.agent.role if self.player else None
+        return self.resolved_agent.agent.role if self.resolved_agent else None
 
     def start(self) -> TaskStarted:
         return TaskStarted(
@@ -60,12 +60,12 @@ class Step:
         )
 
     def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:
-        """A handler's parameters, other than the `Context`, are inputs by name. Raises `Misfit`."""
+        """A handler's parameters, other than the `Context`, are inputs by name. Raises `SchemaError`."""
         assert self.handler
         signature = self.handler.signature
         return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
 
-    def misfits(self, inputs: Mapping[str, Any]) -> Iterator[str]:
+    def errors(self, inputs: Mapping[str, Any]) -> Iterator[str]:
         """Why the handler, if there is one, can't take these inputs."""
         if not self.handler:
             return
@@ -77,20 +77,26 @@ class Step:
         try:
             if self.handler.signature.names:
                 self.handler_arguments(inputs)
-        except Misfit as misfit:
-            yield f"The inputs don't fit the handler of task {self.name!r}: {misfit}. Correct them."
+        except SchemaError as error:
+            yield f"The inputs don't fit the handler of task {self.name!r}: {error}. Correct them."
 
 
 @dataclass(frozen=True)
 class Plan:
     name: str
-    steps: dict[str, Step]
-    players: list[Player]
+    tasks: dict[str, PlannedTask]
+    resolved_agents: list[ResolvedAgent]
     is_parallel: bool
 
     @property
     def models(self) -> list[Model]:
-        return list({id(model): model for player in self.players for model in player.agent.models}.values())
+        return list(
+            {
+                id(model): model
+                for resolved_agent in self.resolved_agents
+                for model in resolved_agent.agent.models
+            }.values()
+        )
 
     @cached_property
     def definition(self) -> Definition:
@@ -102,17 +108,17 @@ class Plan:
 
     def downstream(self, name: str) -> set[str]:
         """A task and all that may have used its output. In a sequence that is every later task."""
-        names = list(self.steps)
+        names = list(self.tasks)
         if not self.is_parallel:
             return set(names[names.index(name) :])
         found = {name}
-        while more := {s.name for s in self.steps.values() if found.intersection(s.after)} - found:
+        while more := {s.name for s in self.tasks.values() if found.intersection(s.after)} - found:
             found |= more
         return found
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A new run's inputs as they are stored, once they are known to be JSON data and enough."""
-        with Problems() as problems:
+        with Validator() as problems:
             problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
         data: dict[str, Any] = json_data(dict(inputs), "inputs")
         self.check_inputs(data)
@@ -135,22 +141,26 @@ class Plan:
                 for name, users in missing.items()
             ]
             raise PromptTemplateError(*lacks, missing_variables=list(missing))
-        with Problems() as problems:
-            for step in self.steps.values():
-                problems.add(*step.misfits(inputs))
+        with Validator() as problems:
+            for planned in self.tasks.values():
+                problems.add(*planned.errors(inputs))
 
     def _wanted(self, kept: Collection[str] = ()) -> list[tuple[str, str]]:
         wanted = []
-        for step in self.steps.values():
-            prompt = f"{step.task.description} {step.task.expected_output or ''}"
-            names = [] if step.name in kept else variables(prompt)
-            names += step.handler.signature.required if step.handler else []
-            wanted += [(f"task {step.name!r}", name) for name in names]
-            asked = _inputs_in(step.review_before, step.handler) + _inputs_in(step.review_after, None)
-            wanted += [(f"the review of task {step.name!r}", name) for name in asked]
-        for tool in (tool for player in self.players for tool in player.tools.values()):
+        for planned in self.tasks.values():
+            prompt = f"{planned.task.description} {planned.task.expected_output or ''}"
+            names = [] if planned.name in kept else variables(prompt)
+            names += planned.handler.signature.required if planned.handler else []
+            wanted += [(f"task {planned.name!r}", name) for name in names]
+            asked = _inputs_in(planned.review_before, planned.handler) + _inputs_in(
+                planned.review_after, None
+            )
+            wanted += [(f"the review of task {planned.name!r}", name) for name in asked]
+        for tool in (
+            tool for resolved_agent in self.resolved_agents for tool in resolved_agent.tools.values()
+        ):
             wanted += [(f"the review of {tool.name!r}", name) for name in _inputs_in(tool.review, tool)]
-        for agent in (player.agent for player in self.players):
+        for agent in (resolved_agent.agent for resolved_agent in self.resolved_agents):
             names = variables(f"{agent.goal or ''} {agent.background or ''}")
             wanted += [(f"agent {agent.role!r}", name) for name in names]
         return wanted

@@ -9,20 +9,20 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from dalsegno.errors import ValidationError
-from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent, delegate_tool_name
-from dalsegno.spec.plan import Plan, Player, Step
+from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
 from dalsegno.spec.review import Review
-from dalsegno.spec.shapes import Shape
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import AnyTool, as_handler, as_tool
+from dalsegno.spec.type_codecs import TypeCodec
+from dalsegno.validation import Validator
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class Planner:
     def __init__(
-        self, tasks: Sequence[Task], agents: Sequence[Agent], is_parallel: bool, problems: Problems
+        self, tasks: Sequence[Task], agents: Sequence[Agent], is_parallel: bool, problems: Validator
     ) -> None:
         self._tasks = tasks
         self._names = [task.name or f"task_{n}" for n, task in enumerate(tasks, 1)]
@@ -31,41 +31,41 @@ class Planner:
         self._agents = _reachable([*agents, *(task.agent for task in tasks)])
         self._is_parallel = is_parallel
         self._problems = problems
-        self._players: dict[Agent, Player] = {}
+        self._resolved_agents: dict[Agent, ResolvedAgent] = {}
         self._unique("tasks are named", self._names)
         self._unique("agents have the role", [agent.role for agent in dict.fromkeys(agents)])
 
     def plan(self, name: str) -> Plan:
-        steps = {each: self._step(n, each) for n, each in enumerate(self._names)}
+        tasks = {each: self._planned(n, each) for n, each in enumerate(self._names)}
         try:
-            TopologicalSorter({step.name: step.after for step in steps.values()}).prepare()
+            TopologicalSorter({planned.name: planned.after for planned in tasks.values()}).prepare()
         except CycleError as error:
             self._problems.add(f"These tasks form a cycle: {' -> '.join(error.args[1])}. Remove one link.")
-        return Plan(name, steps, list(self._players.values()), self._is_parallel)
+        return Plan(name, tasks, list(self._resolved_agents.values()), self._is_parallel)
 
-    def _step(self, position: int, name: str) -> Step:
+    def _planned(self, position: int, name: str) -> PlannedTask:
         task, who = self._tasks[position], f"Task {name!r}"
         if (task.agent is None) == (task.handler is None):
             has = "neither an agent nor" if task.agent is None else "both an agent and"
             self._problems.add(f"{who} has {has} a handler. Give it exactly one.")
-        player = self._player(task.agent, who) if task.agent is not None else None
+        resolved_agent = self._resolved_agent(task.agent, who) if task.agent is not None else None
         handler = fallback = output = None
         with self._reading(f"{who}: its handler"):
             handler = task.handler and self._checked(as_handler(task.handler), f"{who}: its handler")
         with self._reading(f"{who}: its fallback"):
             fallback = task.fallback and self._task_fallback(task.fallback, who)
         with self._reading(f"{who}: its output_type"):
-            output = None if task.output_type is None else Shape(task.output_type)
+            output = None if task.output_type is None else TypeCodec(task.output_type)
             if output:
                 output.check_storable()
-                _ = player and output.schema
-        self._check_constraints(task, player, who)
+                _ = resolved_agent and output.schema
+        self._check_constraints(task, resolved_agent, who)
         reviews = self._reviews(task, handler, who)
-        return Step(
+        return PlannedTask(
             name=name,
             task=task,
             after=self._after(position, who),
-            player=player,
+            resolved_agent=resolved_agent,
             handler=handler,
             fallback=fallback,
             output=output,
@@ -89,7 +89,7 @@ class Planner:
             after.append(name)
         return tuple(dict.fromkeys(after))
 
-    def _player(self, agent: Agent | str, who: str) -> Player | None:
+    def _resolved_agent(self, agent: Agent | str, who: str) -> ResolvedAgent | None:
         if isinstance(agent, str):
             matches = [each for each in self._agents if each.role == agent]
             self._unique("agents have the role", [each.role for each in matches])
@@ -98,14 +98,14 @@ class Planner:
                 self._unknown(f"{who} names the agent {agent!r}, which is not in agents", agent, roles)
                 return None
             agent = matches[0]
-        if agent not in self._players:
-            self._players[agent] = Player(agent)  # first, since delegates may name each other
-            self._equip(self._players[agent])
-        return self._players[agent]
+        if agent not in self._resolved_agents:
+            self._resolved_agents[agent] = ResolvedAgent(agent)  # first, since delegates may name each other
+            self._equip(self._resolved_agents[agent])
+        return self._resolved_agents[agent]
 
-    def _equip(self, player: Player) -> None:
-        who = f"Agent {player.agent.role!r}"
-        tools = [as_tool(function) for function in player.agent.tools]
+    def _equip(self, resolved_agent: ResolvedAgent) -> None:
+        who = f"Agent {resolved_agent.agent.role!r}"
+        tools = [as_tool(function) for function in resolved_agent.agent.tools]
         for each in tools:
             if not _TOOL_NAME.fullmatch(each.name):
                 self._problems.add(
@@ -116,11 +116,13 @@ class Planner:
                 self._cannot_continue(f"{who}: the tool {each.name!r}")
             with self._reading(f"{who}: the tool {each.name!r}"):
                 _ = self._checked(each, f"{who}: the tool {each.name!r}").schema
-        delegates = [found for each in player.agent.delegates if (found := self._player(each, who))]
+        delegates = [
+            found for each in resolved_agent.agent.delegates if (found := self._resolved_agent(each, who))
+        ]
         names = [delegate_tool_name(each.agent.role) for each in delegates]
         self._unique(f"tools of {who} are named", [each.name for each in tools] + names)
-        player.tools.update((each.name, each) for each in tools)
-        player.delegates.update(zip(names, delegates, strict=True))
+        resolved_agent.tools.update((each.name, each) for each in tools)
+        resolved_agent.delegates.update(zip(names, delegates, strict=True))
 
     def _checked(self, tool: AnyTool, who: str, *, takes_data: bool = True) -> AnyTool:
         if takes_data and tool.signature.names:
@@ -165,8 +167,8 @@ class Planner:
             f'{who} has on_timeout="continue", which works only after a task. Use "exit" or "fail".'
         )
 
-    def _check_constraints(self, task: Task, player: Player | None, who: str) -> None:
-        roles = [each.agent.role for each in player.delegates.values()] if player else []
+    def _check_constraints(self, task: Task, resolved_agent: ResolvedAgent | None, who: str) -> None:
+        roles = [each.agent.role for each in resolved_agent.delegates.values()] if resolved_agent else []
         for role in (*task.constraints.required, *task.constraints.max_calls) if task.constraints else ():
             if role not in roles:
                 self._unknown(f"{who} constrains {role!r}, which is not a delegate of its agent", role, roles)

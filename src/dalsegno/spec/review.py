@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, Self
 
-from dalsegno.journal.facts import OnTimeout
+from dalsegno.journal.events import OnTimeout
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.problems import Problems
 from dalsegno.runtime.clock import Duration
+from dalsegno.validation import Validator
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Review:
     on_reject: Literal["stop", "continue"] = "stop"
 
     def __post_init__(self) -> None:
-        with Problems("Review") as problems:
+        with Validator("Review") as problems:
             problems.text("prompt", self.prompt, optional=True)
             problems.expect(self.when in ("before", "after", None), "when", self.when, '"before" or "after"')
             problems.function("only_if", self.only_if, optional=True)
@@ -53,7 +53,7 @@ class Decision:
     by: str | None = None
 
     def __post_init__(self) -> None:
-        with Problems("Decision") as problems:
+        with Validator("Decision") as problems:
             problems.instance("action", self.action, Action, optional=False)
             if self.action in (Action.EDIT, Action.REVISE):
                 problems.text(f"the text to {self.action} with", self.text)

@@ -15,8 +15,8 @@ from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import digest
-from dalsegno.spec.scopes import Scope, definition_of
-from dalsegno.spec.shapes import Misfit, Shape, lenient
+from dalsegno.spec.local_types import LocalTypes, definition_of
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec, lenient
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -61,7 +61,7 @@ class Signature:
         scope: The local types that its annotations may name.
     """
 
-    def __init__(self, function: Callable[..., Any], *, context_first: bool, scope: Scope) -> None:
+    def __init__(self, function: Callable[..., Any], *, context_first: bool, scope: LocalTypes) -> None:
         self._function, self._scope, self._is_handler = function, scope, context_first
         self.hints = typing.get_type_hints(
             definition_of(function), localns={"Context": Context, **scope}, include_extras=True
@@ -92,8 +92,8 @@ class Signature:
         return not self._is_handler and isinstance(parameter.default, str | int | float | None)
 
     @cached_property
-    def returns(self) -> Shape:
-        shape = Shape(self.hints.get("return", Any), self._scope)
+    def returns(self) -> TypeCodec:
+        shape = TypeCodec(self.hints.get("return", Any), self._scope)
         shape.check_storable()
         return shape
 
@@ -121,7 +121,7 @@ class Signature:
         return model
 
     def bind(self, text: str) -> Arguments:
-        """Check arguments that come as a JSON object. Raises `Misfit`."""
+        """Check arguments that come as a JSON object. Raises `SchemaError`."""
         from pydantic.fields import FieldInfo
 
         try:
@@ -135,7 +135,7 @@ class Signature:
             }
             return Arguments(values, dump(), dump(exclude_defaults=True, exclude_unset=True))
         except Exception as error:
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
 
     def _validate(self, text: str) -> "BaseModel":
         """Validate the text as it was sent first, since a parameter's own validator may expect that."""

@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from dalsegno.outputs import TaskOutput
-from dalsegno.problems import Problems
 from dalsegno.runtime.clock import Duration
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.context import Context
 from dalsegno.spec.review import Review
+from dalsegno.validation import Validator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Constraints:
     max_calls: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        with Problems("Constraints") as problems:
+        with Validator("Constraints") as problems:
             for role in problems.items("required", self.required):
                 problems.text("a required role", role)
             if problems.expect(isinstance(self.max_calls, Mapping), "max_calls", self.max_calls, "a dict"):
@@ -67,7 +67,7 @@ class Task:
     timeout: Duration | None = None
 
     def __post_init__(self) -> None:
-        with Problems(f"Task {str(self.name or self.description)[:40]!r}") as problems:
+        with Validator(f"Task {str(self.name or self.description)[:40]!r}") as problems:
             problems.text("description", self.description)
             problems.identifier("name", self.name, optional=True)
             problems.text("expected_output", self.expected_output, optional=True)

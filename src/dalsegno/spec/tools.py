@@ -10,17 +10,17 @@ from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from dalsegno.failures import Failure, Kind
-from dalsegno.journal.facts import CallStarted
+from dalsegno.journal.events import CallStarted
 from dalsegno.models import ToolSchema
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration
 from dalsegno.spec.foreign import ForeignFunction, signature_of
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
+from dalsegno.spec.local_types import LocalTypes, definition_of, types_around
 from dalsegno.spec.review import Review
-from dalsegno.spec.scopes import Scope, definition_of, types_around
 from dalsegno.spec.signatures import Signature
+from dalsegno.validation import Validator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,7 +54,7 @@ class Tool(Generic[P, R]):
     undo: Callable[..., Any] | None = None
     review: Review | None = None
     recovery: Recovery | None = None
-    scope: Scope = field(default_factory=dict, repr=False)
+    scope: LocalTypes = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for part in ("function", "fallback"):
@@ -70,12 +70,12 @@ class Tool(Generic[P, R]):
             named = named.func
         object.__setattr__(self, "name", self.name or getattr(named, "__name__", type(named).__name__))
         object.__setattr__(self, "description", self.description or inspect.getdoc(named) or "")
-        with Problems(f"Tool {self.name!r}") as problems:
+        with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
         object.__setattr__(self, "scope", types_around(definition_of(self.function)) | self.scope)
 
-    def _check_options(self, problems: Problems) -> None:
+    def _check_options(self, problems: Validator) -> None:
         problems.function("the tool", self.function)
         for name in ("idempotent", "allow_repeats"):
             problems.instance(name, getattr(self, name), bool, "True or False", optional=False)

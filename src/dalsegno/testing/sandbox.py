@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 from unittest.mock import patch
 
-from dalsegno.engine.conductor import Conductor
+from dalsegno.engine.runner import Runner
 from dalsegno.journal.locations import StoreHandle
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Store
@@ -70,17 +70,17 @@ class Sandbox:
 
     def _guard_models(self) -> None:
         """A run is refused before its first step. An adapter that is used outside one, at its request."""
-        original_check, original_complete = Conductor.check_models, Adapter.complete
+        original_check, original_complete = Runner.check_models, Adapter.complete
 
-        def check_models(conductor: Conductor) -> None:
-            self._refuse_real(*conductor.plan.models)
-            original_check(conductor)
+        def check_models(runner: Runner) -> None:
+            self._refuse_real(*runner.plan.models)
+            original_check(runner)
 
         async def complete(model: Adapter, request: Request) -> Reply:
             self._refuse_real(model)
             return await original_complete(model, request)
 
-        self._changes.enter_context(patch.object(Conductor, "check_models", check_models))
+        self._changes.enter_context(patch.object(Runner, "check_models", check_models))
         self._changes.enter_context(patch.object(Adapter, "complete", complete))
 
     def _refuse_real(self, *models: Model) -> None:

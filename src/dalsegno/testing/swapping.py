@@ -12,12 +12,12 @@ from typing import Any
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.models import Model
-from dalsegno.problems import Problems
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.foreign import ForeignFunction
-from dalsegno.spec.plan import Step
+from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import AnyTool, Tool, as_tool
+from dalsegno.validation import Validator
 
 Function = Callable[..., Any]
 Models = Model | str | Sequence[Model | str]
@@ -41,16 +41,16 @@ def swap(
     Raises:
         ValidationError: A name matches nothing, or a function can't take the original's arguments.
     """
-    with Problems("swap") as problems:
+    with Validator("swap") as problems:
         problems.instance("models", models, Mapping, "a dict by role or model name, or use model=")
         problems.instance("tools", tools, Mapping, "a dict by name")
-    with Problems("swap") as problems:
+    with Validator("swap") as problems:
         for name, function in (tools or {}).items():
             problems.function(f"tools[{name!r}]", function)
     swapper = _Swapper(model, models or {}, tools or {})
-    tasks = [swapper.task(step) for step in ensemble.plan.steps.values()]
+    tasks = [swapper.task(planned) for planned in ensemble.plan.tasks.values()]
     agents = [swapper.agent(agent) for agent in ensemble.agents]
-    with Problems("swap") as problems:
+    with Validator("swap") as problems:
         problems.add(*swapper.models.unmatched("role or model"), *swapper.tools.unmatched("tool or handler"))
     # The store is passed on as an object so that the two share it, also where it is ":memory:".
     store = ensemble.runs.store if ensemble.store == ":memory:" else ensemble.store
@@ -86,13 +86,15 @@ class _Swapper:
         self._default = model
         self._agents: dict[Agent, Agent] = {}
 
-    def task(self, step: Step) -> Task:
-        task = step.task
+    def task(self, planned: PlannedTask) -> Task:
+        task = planned.task
         return replace(
             task,
-            context=None if task.context is None else list(step.after),  # the old tasks are not in the copy
+            context=None
+            if task.context is None
+            else list(planned.after),  # the old tasks are not in the copy
             agent=self.agent(task.agent) if isinstance(task.agent, Agent) else task.agent,
-            handler=task.handler and self._function(task.handler, step.name),
+            handler=task.handler and self._function(task.handler, planned.name),
             fallback=task.fallback and self._function(task.fallback),
         )
 

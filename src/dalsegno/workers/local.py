@@ -9,8 +9,8 @@ from itertools import islice
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.store import IndexEntry
 from dalsegno.runtime.threads import in_thread
+from dalsegno.workers.pool import NextCheck, RunPool
 from dalsegno.workers.service import POLL_EVERY, Service
-from dalsegno.workers.stage import Rest, Stage
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -26,25 +26,25 @@ class Worker(Service):
     """
 
     async def _serve(self) -> None:
-        stage = Stage(self.ensemble, self.concurrency)
+        pool = RunPool(self.ensemble, self.concurrency)
         location = self.ensemble.runs.store.location
         log.info("Working on %r in %s, %d at a time.", self.ensemble.name, location, self.concurrency)
-        await self._work(stage, _Usher(self, stage).fill)
+        await self._work(pool, _Poller(self, pool).fill)
 
 
-class _Usher:
+class _Poller:
     """Keeps the stage full, oldest run first."""
 
-    def __init__(self, worker: Worker, stage: Stage) -> None:
-        self._worker, self._stage = worker, stage
+    def __init__(self, worker: Worker, pool: RunPool) -> None:
+        self._worker, self._pool = worker, pool
         self._pauses: dict[tuple[str, int], float] = {}  # until when a run is left alone, unless it moves
 
     async def fill(self) -> None:
-        in_hand = self._stage.run_ids
+        in_hand = self._pool.run_ids
         self._pauses = {run: until for run, until in self._pauses.items() if until > time.monotonic()}
         if room := self._worker.concurrency - len(in_hand):
             for entry in await in_thread(self._next, room, in_hand):
-                self._stage.take(entry.run_id).add_done_callback(partial(self._left, entry))
+                self._pool.take(entry.run_id).add_done_callback(partial(self._left, entry))
 
     def _next(self, room: int, in_hand: set[str]) -> list[IndexEntry]:
         ensemble = self._worker.ensemble
@@ -52,8 +52,8 @@ class _Usher:
         free = (e for e in due if e.run_id not in in_hand and (e.run_id, e.last) not in self._pauses)
         return [*islice(free, room)]
 
-    def _left(self, entry: IndexEntry, turn: asyncio.Task[Rest]) -> None:
-        is_refused = not turn.cancelled() and turn.result().is_refused
-        pause = turn.result().seconds if is_refused else POLL_EVERY
+    def _left(self, entry: IndexEntry, active: asyncio.Task[NextCheck]) -> None:
+        is_refused = not active.cancelled() and active.result().is_refused
+        pause = active.result().seconds if is_refused else POLL_EVERY
         self._pauses[entry.run_id, entry.last] = time.monotonic() + pause
         self._worker.wake()

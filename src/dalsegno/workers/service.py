@@ -14,10 +14,10 @@ from contextlib import contextmanager, suppress
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.failures import EnsembleError, classify
-from dalsegno.problems import Problems
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import in_thread, run_sync, spawn
-from dalsegno.workers.stage import Stage
+from dalsegno.validation import Validator
+from dalsegno.workers.pool import RunPool
 
 DEFAULT_DRAIN = 20.0
 
@@ -33,7 +33,7 @@ class Service(ABC):
     def __init__(
         self, ensemble: Ensemble, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
     ) -> None:
-        with Problems(type(self).__name__) as problems:
+        with Validator(type(self).__name__) as problems:
             problems.instance("ensemble", ensemble, Ensemble, "an Ensemble", optional=False)
             problems.count("concurrency", concurrency)
             problems.duration("drain", drain, zero=True)
@@ -84,25 +84,25 @@ class Service(ABC):
             self._drain_until = min(self._drain_until, time.monotonic())
         self.stop()
 
-    async def _work(self, stage: Stage, look: Callable[[], Awaitable[None]]) -> None:
+    async def _work(self, pool: RunPool, look: Callable[[], Awaitable[None]]) -> None:
         """Call `look` again and again until stopped, then empty the stage."""
         looking = asyncio.create_task(self._keep_looking(look))
         try:
             while not self._is_stopping:  # a look may be stuck on the store, and must not delay a stop
                 await asyncio.sleep(0.1)
             looking.cancel()
-            stage.close()
-            if stage.run_ids:
-                log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(stage.run_ids))
-            await _until_empty(stage, lambda: self._drain_until)
-            stage.interrupt(spare_effects=True)
-            await _until_empty(stage, lambda: self._drain_until + GRACE)
+            pool.close()
+            if pool.run_ids:
+                log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(pool.run_ids))
+            await _until_empty(pool, lambda: self._drain_until)
+            pool.interrupt(spare_effects=True)
+            await _until_empty(pool, lambda: self._drain_until + GRACE)
         finally:
             looking.cancel()
-            stage.close()
-            stage.interrupt(spare_effects=False)
+            pool.close()
+            pool.interrupt(spare_effects=False)
             give_up = time.monotonic() + LAST_WRITES
-            await _until_empty(stage, lambda: give_up)
+            await _until_empty(pool, lambda: give_up)
 
     async def _keep_looking(self, look: Callable[[], Awaitable[None]]) -> None:
         fault = None
@@ -124,8 +124,8 @@ class Service(ABC):
                     await self._woken.wait()
 
 
-async def _until_empty(stage: Stage, deadline: Callable[[], float]) -> None:
-    while stage.run_ids and time.monotonic() < deadline():
+async def _until_empty(pool: RunPool, deadline: Callable[[], float]) -> None:
+    while pool.run_ids and time.monotonic() < deadline():
         await asyncio.sleep(0.05)
 
 

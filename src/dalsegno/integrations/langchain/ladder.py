@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from dalsegno.engine.audience import log
+from dalsegno.engine.dispatcher import log
 from dalsegno.failures import Failure, Kind
 from dalsegno.recovery.ladder import Ladder, Move, Outcome, Rung
 

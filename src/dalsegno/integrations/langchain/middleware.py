@@ -15,19 +15,19 @@ from langchain_core.tools import BaseTool
 
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
-from dalsegno.integrations.langchain.model_calls import take_turn
+from dalsegno.integrations.langchain.model_calls import call_model
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
 from dalsegno.integrations.langchain.tool_calls import answer_call
 from dalsegno.integrations.langchain.tool_options import ToolOptions, check_declarations
 from dalsegno.integrations.langchain.transcript import Transcript, label, labelled, messages_of
 from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
 from dalsegno.models.langchain_replies import broken_reply
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import run_sync
 from dalsegno.spec.tools import AnyTool
+from dalsegno.validation import Validator
 
 
 class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -56,7 +56,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         model_timeout: Duration = TIMEOUT,
         tool_timeout: Duration = DEFAULT_TIMEOUT,
     ) -> None:
-        with Problems("RecoveryMiddleware") as problems:
+        with Validator("RecoveryMiddleware") as problems:
             problems.instance("recovery", recovery, Recovery)
             for model in problems.items("fallback_models", fallback_models):
                 is_model = isinstance(model, str) or is_chat_model(model)
@@ -106,7 +106,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         request = request.override(messages=with_shared_results(request.messages))
         try:
             transcript.check(self.recovery, self.max_iterations)
-            response = await take_turn(
+            response = await call_model(
                 request, handler, models, self.recovery, self.model_timeout, transcript
             )
         except TaskExecutionError as error:

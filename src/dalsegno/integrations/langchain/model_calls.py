@@ -29,23 +29,23 @@ from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.health import Health
+from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis, Rung
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.langchain_tools import check_arguments
-from dalsegno.spec.shapes import Misfit, Shape
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 Response = ModelResponse[Any]
 
-_shape = lru_cache(maxsize=64)(Shape)
+_shape = lru_cache(maxsize=64)(TypeCodec)
 _SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
 
 
 class _ModelRung(Rung[Response]):
     def __init__(self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float) -> None:
         self.name = clients.name_of(request.model)
-        self.health = Health.of(request.model, clients.endpoint_of(request.model))
+        self.breaker = CircuitBreaker.of(request.model, clients.endpoint_of(request.model))
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
         self._request, self._handler, self._timeout = request, handler, timeout
         self._correction: str | None = None  # of this model's latest reply that was no answer
@@ -101,7 +101,7 @@ class _ModelRung(Rung[Response]):
         return failure
 
 
-async def take_turn(
+async def call_model(
     request: ModelRequest[Any],
     handler: Callable[..., Any],
     models: Sequence[BaseChatModel],
@@ -173,9 +173,9 @@ def _mistakes(
     for call in read_reply(reply).tool_calls:
         try:
             arguments = _read(call.arguments, tools.get(call.name))
-        except Misfit as misfit:
+        except SchemaError as error:
             mistakes[call.id], arguments = (
-                prompts.invalid_arguments(misfit),
+                prompts.invalid_arguments(error),
                 {"invalid_arguments": call.arguments},
             )
         calls.append(ToolCall(id=call.id, name=call.name or "unnamed", args=arguments, type="tool_call"))
@@ -214,8 +214,8 @@ def _unknown_keys(spec: Any, text: str) -> str | None:
     try:
         if spec.schema_kind != "json_schema":  # for which LangChain drops no key
             _shape(spec.schema).check_keys(text)
-    except Misfit as misfit:
-        return f"The output is not valid as {spec.name}: {misfit}."
+    except SchemaError as error:
+        return f"The output is not valid as {spec.name}: {error}."
     return None
 
 

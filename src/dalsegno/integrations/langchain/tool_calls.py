@@ -30,7 +30,7 @@ from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.langchain_tools import check_arguments, unconverted
-from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.spec.verification import Done
 
 _HAS_TWIN = "The conversation has an identical call, which its verify function could take for this one."
@@ -77,8 +77,8 @@ async def answer_call(
     try:
         if request.tool:
             check_arguments(request.tool, call["args"])
-    except Misfit as misfit:
-        return _mistake(request, "arguments", prompts.invalid_arguments(misfit))
+    except SchemaError as error:
+        return _mistake(request, "arguments", prompts.invalid_arguments(error))
     has_effect = not options.idempotent
     is_once_only = has_effect and request.tool is not None and not options.allow_repeats
     if is_once_only and (told := answer_repeat(request, transcript, parallel)):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import seconds
 from dalsegno.spec.langchain_tools import LangChainFunction
 from dalsegno.spec.tools import AnyTool, Refusals, Tool
+from dalsegno.validation import Validator
 
 _UNSUPPORTED = {
     "fallback": "Call the fallback inside the tool",
@@ -46,7 +46,7 @@ class ToolOptions:
         )
 
 
-def check_declarations(tools: Sequence[AnyTool], problems: Problems) -> None:
+def check_declarations(tools: Sequence[AnyTool], problems: Validator) -> None:
     """Report each option that the middleware would have to ignore."""
     seen: set[str] = set()
     for tool in problems.items("tools", tools):

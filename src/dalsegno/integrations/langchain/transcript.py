@@ -199,11 +199,11 @@ class Transcript:
     @cached_property
     def _state(self) -> TaskState:
         """What a task of an ensemble would have recorded of these turns."""
-        state = TaskState(made_do=any(label(each.reply).get("fallback") for each in self._rounds))
+        state = TaskState(marked_degraded=any(label(each.reply).get("fallback") for each in self._rounds))
         for n, (call, result) in enumerate(self._exchanges):
             facts, name, signature = label(result), call["name"], self.signature(call)
             if repeat := facts.get("repeat"):
-                state.made_do |= repeat != Repeat.DUPLICATE
+                state.marked_degraded |= repeat != Repeat.DUPLICATE
                 state.unreviewed |= repeat == Repeat.HELD
             elif result.status == "error":
                 remedy = facts.get("remedy", "same_tool" if name in self._tools else "any_tool")

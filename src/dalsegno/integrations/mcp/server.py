@@ -22,13 +22,13 @@ from dalsegno.failures import Failure, Kind, classify, hiding
 from dalsegno.integrations.mcp import faults
 from dalsegno.integrations.mcp.session import Session
 from dalsegno.integrations.mcp.transports import Http, Stdio
-from dalsegno.problems import Problems, is_url
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import call_within, run_sync
 from dalsegno.spec.foreign import ForeignFunction
-from dalsegno.spec.shapes import Misfit
 from dalsegno.spec.tools import AnyTool, tool
+from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.validation import Validator, is_url
 
 MAX_PAGES = 100
 
@@ -60,7 +60,7 @@ class MCPServer:
         timeout: Duration = DEFAULT_TIMEOUT,
         connect_timeout: Duration = 30,
     ) -> None:
-        with Problems("MCPServer") as problems:
+        with Validator("MCPServer") as problems:
             is_command = isinstance(target, list | tuple) and bool(target)
             if not is_url(target) and not (is_command and all(isinstance(w, str | Path) for w in target)):
                 problems.add('give a command as a list, such as ["python", "server.py"], or an http(s) URL.')
@@ -198,7 +198,7 @@ class _Function(ForeignFunction):
             return
         if errors:
             said = (f"{'.'.join(map(str, error.path))}: {error.message[:200]}" for error in errors)
-            raise Misfit("; ".join(each.removeprefix(": ") for each in said))
+            raise SchemaError("; ".join(each.removeprefix(": ") for each in said))
 
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         return partial(self._call, arguments)

@@ -18,7 +18,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from dalsegno.engine.audience import log
+from dalsegno.engine.dispatcher import log
 from dalsegno.failures import redact
 from dalsegno.integrations.mcp.faults import keep_http_errors
 from dalsegno.models.transport import MAX_BODY

@@ -88,16 +88,16 @@ def _has(trial: Trial, move: str) -> bool:
 
 
 def _agent(ensemble: Ensemble, trial: Trial) -> Agent:
-    own = ensemble.plan.steps[trial.task].player
-    return next(p.agent for p in (own, *ensemble.plan.players) if p and p.agent.role == trial.name)
+    own = ensemble.plan.tasks[trial.task].resolved_agent
+    return next(p.agent for p in (own, *ensemble.plan.resolved_agents) if p and p.agent.role == trial.name)
 
 
 def _tool(ensemble: Ensemble, trial: Trial) -> AnyTool:
-    step = ensemble.plan.steps[trial.task]
+    step = ensemble.plan.tasks[trial.task]
     if step.handler:
         return step.handler
-    players = (step.player, *ensemble.plan.players)
-    return next(p.tools[trial.name] for p in players if p and trial.name in p.tools)
+    resolved_agents = (step.resolved_agent, *ensemble.plan.resolved_agents)
+    return next(p.tools[trial.name] for p in resolved_agents if p and trial.name in p.tools)
 
 
 def _provider(model: Model) -> object:

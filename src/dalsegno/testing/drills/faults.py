@@ -8,7 +8,7 @@ from urllib.error import HTTPError
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.runtime.threads import Overdue
-from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.type_codecs import SchemaError
 
 _INJECTED = "Injected by a drill."
 
@@ -65,7 +65,7 @@ FAULTS = {
         _of(Kind.BAD_REQUEST, _http(400)),
         _of(Kind.CONTEXT_OVERFLOW),
         _of(Kind.CONTENT_FILTER),
-        _of(Kind.MALFORMED_OUTPUT, partial(Misfit, _INJECTED)),
+        _of(Kind.MALFORMED_OUTPUT, partial(SchemaError, _INJECTED)),
         _of(Kind.TRUNCATED),
         Fault("unexpected", RuntimeError, Bug),
         Fault("crash", Crash, Crash),

@@ -13,13 +13,13 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from dalsegno.engine.changes import check_pipeline
-from dalsegno.journal import facts
-from dalsegno.journal.codec import Row, decode
+from dalsegno.journal import events
+from dalsegno.journal.codec import EventRow, decode
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import Usage
-from dalsegno.spec.plan import Plan, Player, Step
+from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
 
 PLACEHOLDER = "(no recording)"
 
@@ -76,35 +76,35 @@ class Recording:
     notes: list[str] = field(default_factory=list)
 
 
-def recording_of(run_id: str, rows: Sequence[Row], plan: Plan) -> Recording:
+def recording_of(run_id: str, rows: Sequence[EventRow], plan: Plan) -> Recording:
     reader = _Reader(run_id, rows)
     check_pipeline(reader.run, plan)
-    for step in plan.steps.values():
+    for step in plan.tasks.values():
         reader.read_task(step)
     return reader.recording
 
 
 class _Reader:
-    def __init__(self, run_id: str, rows: Sequence[Row]) -> None:
+    def __init__(self, run_id: str, rows: Sequence[EventRow]) -> None:
         self.run, self.recording = RunState(run_id), Recording(run_id)
-        self._turns: defaultdict[str, list[tuple[facts.ModelReplied, list[Call]]]] = defaultdict(list)
+        self._turns: defaultdict[str, list[tuple[events.ModelReplied, list[Call]]]] = defaultdict(list)
         self._seconds: dict[str, float] = {}
         self._signatures: dict[str, str] = {}  # by call, also of one that failed
         self._counts: defaultdict[Performer, int] = defaultdict(int)
         for row in rows:
-            fact = decode(run_id, row)
-            apply(self.run, fact, row.at)
-            if isinstance(fact, facts.ModelReplied):
-                calls = self.run.tasks[fact.task].conversations[fact.scope].calls
-                self._turns[fact.task].append((fact, calls))
-            elif isinstance(fact, facts.CallFinished):
-                self._seconds[fact.call] = fact.seconds
-            elif isinstance(fact, facts.CallAnswered):
-                self._signatures[fact.call] = fact.signature
-            elif isinstance(fact, facts.TaskReset):
-                self._turns.pop(fact.task, None)
+            event = decode(run_id, row)
+            apply(self.run, event, row.at)
+            if isinstance(event, events.ModelReplied):
+                calls = self.run.tasks[event.task].conversations[event.scope].calls
+                self._turns[event.task].append((event, calls))
+            elif isinstance(event, events.CallFinished):
+                self._seconds[event.call] = event.seconds
+            elif isinstance(event, events.CallAnswered):
+                self._signatures[event.call] = event.signature
+            elif isinstance(event, events.TaskReset):
+                self._turns.pop(event.task, None)
 
-    def read_task(self, step: Step) -> None:
+    def read_task(self, step: PlannedTask) -> None:
         if reason := self._why_unplayable(step):
             self.recording.notes.append(f"Task {step.name!r} was not drilled: {reason}.")
             return
@@ -112,33 +112,33 @@ class _Reader:
         cue = self.recording.cues[step.name] = f"task-{len(self.recording.cues)}"
         if task.fallback_call and task.fallback_call.result:
             self.recording.servers[step.name].add(task.fallback_call.tool)
-        if step.player:
-            self._read_conversation(step.name, step.player, facts.ROOT, cue)
+        if step.resolved_agent:
+            self._read_conversation(step.name, step.resolved_agent, events.ROOT, cue)
         elif step.handler and task.handler_call:
             self._read_call(Performer(step.name, "handler", step.handler.name), task.handler_call, cue)
 
-    def _why_unplayable(self, step: Step) -> str | None:
+    def _why_unplayable(self, step: PlannedTask) -> str | None:
         task = self.run.tasks[step.name]
         if task.started is None:
             return "the run did not have it"
-        if (task.started.agent_role is None) != (step.player is None):
+        if (task.started.agent_role is None) != (step.resolved_agent is None):
             return "it has changed between an agent and a handler"
         has_worked = self._turns[step.name] or any(call.result for call in task.calls)
         if task.phase in (Phase.SKIPPED, Phase.DECLINED) and not has_worked:
             return "it was skipped" if task.phase is Phase.SKIPPED else "a reviewer declined it"
         return None
 
-    def _read_conversation(self, task: str, player: Player, scope: str, cue: str) -> None:
-        performer = Performer(task, "model", player.agent.role)
+    def _read_conversation(self, task: str, resolved_agent: ResolvedAgent, scope: str, cue: str) -> None:
+        performer = Performer(task, "model", resolved_agent.agent.role)
         turns = [(reply, calls) for reply, calls in self._turns[task] if reply.scope == scope]
         self.recording.servers[task].update(reply.model for reply, _ in turns)
         for reply, calls in turns:
-            if made := list(self._made(calls, player)):
+            if made := list(self._made(calls, resolved_agent)):
                 take = self._add(performer, cue, reply.text, reply.seconds, usage=reply.usage)
                 for name, call in made:
                     take.calls.append((name, call.id))
-                    if name in player.delegates:
-                        self._read_conversation(task, player.delegates[name], call.id, call.id)
+                    if name in resolved_agent.delegates:
+                        self._read_conversation(task, resolved_agent.delegates[name], call.id, call.id)
                     else:
                         self._read_call(Performer(task, "tool", name), call, call.id)
         if turns and not (answer := turns[-1][0]).tool_calls:
@@ -146,13 +146,13 @@ class _Reader:
         else:
             self._add_placeholder(performer, cue)
 
-    def _made(self, calls: list[Call], player: Player) -> Iterator[tuple[str, Call]]:
+    def _made(self, calls: list[Call], resolved_agent: ResolvedAgent) -> Iterator[tuple[str, Call]]:
         """The calls that really ran, and that the agent could still make."""
         for call in calls:
             has_run = call.result or call.attempts or call.id in self.run.tasks[call.task].conversations
             if not (call.request and has_run):
                 continue
-            if (name := call.request.name) in player.tools or name in player.delegates:
+            if (name := call.request.name) in resolved_agent.tools or name in resolved_agent.delegates:
                 yield name, call
             else:
                 self.recording.notes.append(f"Calls of {name} were left out: the agent no longer has it.")

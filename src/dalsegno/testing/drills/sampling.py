@@ -35,7 +35,7 @@ def sample_of(recording: Recording, plan: Plan, *, every_step: bool) -> Sample:
             f"Task {task!r} is long, so {len(chosen)} of its {len(takes)} steps were drilled: the first, "
             "middle and last of each model and tool. For all, use --every-step (every_step=True)."
         )
-        if plan.steps[task].task.timeout is None:  # or the time that each turn takes would matter
+        if plan.tasks[task].task.timeout is None:  # or the time that each turn takes would matter
             _abridge(sample.scripts, recording.cues[task], {*chosen, *_last_alike(takes, chosen)})
     return sample
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
-from dalsegno.engine.changes import Redo
-from dalsegno.engine.conductor import Conductor, Start
+from dalsegno.engine.changes import ResumeOptions
 from dalsegno.engine.meters import Meter
+from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import BudgetExceededError, TaskExecutionError, ValidationError
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Store
@@ -55,7 +55,7 @@ class Stage:
     def __init__(self, twin: Twin, sample: Sample) -> None:
         self._twin = twin
         self._all_scripts, self._short_scripts = twin.recording.scripts, sample.scripts
-        self._whole = twin.ensemble.conductor()
+        self._whole = twin.ensemble.runner()
         self._usage, self._seconds = Usage(), 0.0
 
     async def rehearse(self) -> None:
@@ -71,13 +71,13 @@ class Stage:
 
     async def trial(self, take: Take, fault: Fault) -> Trial:
         task = take.performer.task
-        conductor, scene = self._only(task), Scene(self._short_scripts, take, fault)
-        ending = await self._start(conductor, scene)
+        runner, scene = self._only(task), Scene(self._short_scripts, take, fault)
+        ending = await self._start(runner, scene)
         if self._may_overspend(ending, fault):
-            conductor, scene = self._whole, Scene(self._all_scripts, take, fault)
-            ending = await self._start(conductor, scene)
+            runner, scene = self._whole, Scene(self._all_scripts, take, fault)
+            ending = await self._start(runner, scene)
         path = self._recovery_path(scene, task, ending)
-        verdict = await self._judge(conductor, scene, ending)
+        verdict = await self._judge(runner, scene, ending)
         if any(move.startswith("failed:") for move in path):
             scene.assumed[_MODEL_CARRIES_ON] = None
         if ending.output and task in ending.output.missing and self._whole.plan.downstream(task) != {task}:
@@ -92,16 +92,16 @@ class Stage:
             assumed=list(scene.assumed),
         )
 
-    async def _judge(self, conductor: Conductor, scene: Scene, ending: _Ending) -> Verdict:
+    async def _judge(self, runner: Runner, scene: Scene, ending: _Ending) -> Verdict:
         if ending.output and ending.output.is_complete:
             return Verdict.DEGRADED if ending.output.degraded else Verdict.RECOVERED
         scene.fault = None
-        resumed = await self._play(conductor, scene, None)
+        resumed = await self._play(runner, scene, None)
         return Verdict.NEEDS_A_PERSON if resumed.stopped_by else Verdict.STOPS_RESUMABLY
 
-    def _only(self, task: str) -> Conductor:
+    def _only(self, task: str) -> Runner:
         plan = self._whole.plan
-        alone = replace(plan, steps={task: replace(plan.steps[task], after=())}, players=[])
+        alone = replace(plan, tasks={task: replace(plan.tasks[task], after=())}, resolved_agents=[])
         return replace(self._whole, plan=alone)
 
     def _may_overspend(self, ending: _Ending, fault: Fault) -> bool:
@@ -122,15 +122,17 @@ class Stage:
             return ending.output[task].recovery_path
         return Journal.load(cast(Store, scene.store), _RUN_ID).state.tasks[task].recovery_path
 
-    async def _start(self, conductor: Conductor, scene: Scene) -> _Ending:
-        return await self._play(conductor, scene, Start(inputs={}, labels={}))
+    async def _start(self, runner: Runner, scene: Scene) -> _Ending:
+        return await self._play(runner, scene, NewRun(inputs={}, labels={}))
 
-    async def _play(self, conductor: Conductor, scene: Scene, start: Start | None) -> _Ending:
+    async def _play(self, runner: Runner, scene: Scene, start: NewRun | None) -> _Ending:
         self._twin.scene = scene
         output: EnsembleOutput | None
         with _DrillClock(0) as clock:
             try:
-                output = await replace(conductor, store=cast(Store, scene.store)).play(_RUN_ID, start, Redo())
+                output = await replace(runner, store=cast(Store, scene.store)).run(
+                    _RUN_ID, start, ResumeOptions()
+                )
                 stopped_by = None if output.is_complete else "deadline"
             except TaskExecutionError as error:
                 output, stopped_by = error.output, type(error).__name__

@@ -15,7 +15,7 @@ from dalsegno.engine.signals import Ended
 from dalsegno.ensemble import Ensemble
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.codec import Row
+from dalsegno.journal.codec import EventRow
 from dalsegno.journal.sqlite import MEMORY
 from dalsegno.models import Model, Reply, Request, ToolCall
 from dalsegno.runtime.clock import current_clock, seconds
@@ -23,11 +23,11 @@ from dalsegno.runtime.threads import Overdue
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.context import Context
-from dalsegno.spec.plan import Player, Step
-from dalsegno.spec.shapes import Misfit
+from dalsegno.spec.plan import PlannedTask, ResolvedAgent
 from dalsegno.spec.signatures import Arguments, Signature
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import AnyTool, Tool
+from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.spec.verification import Done, NotDone
 from dalsegno.testing.drills.faults import Crash, Fault
 from dalsegno.testing.drills.recording import PLACEHOLDER, Recording, Take
@@ -52,7 +52,7 @@ class Scene:
     has_struck: bool = False
     has_acted: bool = False  # the fault came after the side effect
     began: dict[str, float] = field(default_factory=dict)  # by task, on a clock that starts at 0
-    rows_at_crash: list[Row] = field(default_factory=list)
+    rows_at_crash: list[EventRow] = field(default_factory=list)
     assumed: dict[str, None] = field(default_factory=dict)
 
     def trouble(self, take: Take) -> BaseException | None:
@@ -66,7 +66,7 @@ class Scene:
         if not (is_due and make):
             return None
         self.has_struck = True
-        self.has_acted = isinstance(error := make(), Misfit)
+        self.has_acted = isinstance(error := make(), SchemaError)
         if isinstance(error, Crash):
             self.rows_at_crash = list(self.store.rows)
         return error
@@ -78,9 +78,9 @@ class Twin:
     def __init__(self, original: Ensemble, recording: Recording) -> None:
         self.scene = Scene(recording.scripts)
         self.recording = recording
-        self._agents: dict[Player, Agent] = {}
-        self._building: set[Player] = set()
-        steps = [step for step in original.plan.steps.values() if step.name in recording.cues]
+        self._agents: dict[ResolvedAgent, Agent] = {}
+        self._building: set[ResolvedAgent] = set()
+        steps = [step for step in original.plan.tasks.values() if step.name in recording.cues]
         self.ensemble = Ensemble(
             [self._task(step) for step in steps],
             name=original.name,
@@ -108,7 +108,7 @@ class Twin:
         """Wait for the first limit that would end a hang. The engine's own timers run on real time."""
         clock, budget = current_clock(), self.ensemble.budget or Budget()
         deadline = Stopwatch(budget.deadline).limit - clock.now()
-        task_limit = Stopwatch(self.ensemble.plan.steps[task].task.timeout).limit
+        task_limit = Stopwatch(self.ensemble.plan.tasks[task].task.timeout).limit
         wait = min(timeout, deadline, self.scene.began[task] + task_limit - clock.now())
         await clock.sleep(wait + _INSTANT)
         if wait == deadline:
@@ -118,12 +118,12 @@ class Twin:
         if fallback not in self.recording.servers[task]:
             self.scene.assumed[f"The fallback {fallback} works. It has no recording."] = None
 
-    def _task(self, step: Step) -> Task:
+    def _task(self, step: PlannedTask) -> Task:
         cue = self.recording.cues[step.name]
         return Task(
             cue,
             name=step.name,
-            agent=self._agent(step.player) if step.player else None,
+            agent=self._agent(step.resolved_agent) if step.resolved_agent else None,
             handler=step.handler and self._tool(step.handler.chain, cue),
             context=[name for name in step.after if name in self.recording.cues],
             fallback=step.fallback and self._task_fallback(step.name, step.fallback),
@@ -131,24 +131,24 @@ class Twin:
             timeout=step.task.timeout,
         )
 
-    def _agent(self, player: Player) -> Agent | str:
-        agent = player.agent
-        if player in self._building:  # delegates that name each other
+    def _agent(self, resolved_agent: ResolvedAgent) -> Agent | str:
+        agent = resolved_agent.agent
+        if resolved_agent in self._building:  # delegates that name each other
             return agent.role
-        if player not in self._agents:
-            self._building.add(player)
+        if resolved_agent not in self._agents:
+            self._building.add(resolved_agent)
             model, *fallbacks = (_StandInModel(self, each, n > 0) for n, each in enumerate(agent.models))
-            self._agents[player] = Agent(
+            self._agents[resolved_agent] = Agent(
                 agent.role,
                 model=model,
                 fallback_models=fallbacks,
-                tools=[self._tool(each.chain) for each in player.tools.values()],
-                delegates=[self._agent(each) for each in player.delegates.values()],
+                tools=[self._tool(each.chain) for each in resolved_agent.tools.values()],
+                delegates=[self._agent(each) for each in resolved_agent.delegates.values()],
                 max_iterations=max(agent.max_iterations, len(self.recording.takes)),  # resumes renewed it
                 recovery=agent.recovery,
             )
-            self._building.remove(player)
-        return self._agents[player]
+            self._building.remove(resolved_agent)
+        return self._agents[resolved_agent]
 
     def _tool(self, chain: Sequence[AnyTool], cue: str = "", *, is_fallback: bool = False) -> AnyTool:
         """Its first parameter is named as a delegate's is, so that a model passes every cue the same way."""

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
-from dalsegno.journal.codec import Row
+from dalsegno.journal.codec import EventRow
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Append, Store
 from dalsegno.outputs import ExitReason
@@ -17,7 +17,7 @@ from dalsegno.runs import Runs
 T = TypeVar("T")
 
 
-def read_run(store: Store, pipeline: str, run: str | None) -> tuple[str, list[Row]]:
+def read_run(store: Store, pipeline: str, run: str | None) -> tuple[str, list[EventRow]]:
     """The id and the journal of a completed run: `run`, else the pipeline's latest. This blocks.
 
     Merely opening and closing a SQLite file may write to it, so a copy is opened in its place.
@@ -51,7 +51,7 @@ def _copy(source: Path, target: Path) -> None:
         ) from None
 
 
-def _read(store: Store, location: str, pipeline: str, run: str | None) -> tuple[str, list[Row]]:
+def _read(store: Store, location: str, pipeline: str, run: str | None) -> tuple[str, list[EventRow]]:
     runs = Runs(store)
     if run is None:
         latest = runs.list(pipeline=pipeline, exit_reason=ExitReason.COMPLETED, limit=1)
@@ -76,7 +76,7 @@ class ScratchStore:
     location = MEMORY
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[EventRow] = []
 
     def append(self, append: Append) -> Future[bool]:
         is_next = append.after == len(self.rows)
@@ -87,7 +87,7 @@ class ScratchStore:
     def last(self, run_id: str) -> Future[int]:
         return _done(len(self.rows))
 
-    def read(self, run_id: str, after: int = 0) -> tuple[list[Row], int]:
+    def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         return self.rows[after:], len(self.rows)
 
     def hold(self) -> str:

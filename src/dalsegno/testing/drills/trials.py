@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
-from dalsegno.problems import Problems
 from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.testing.drills.advice import advise
 from dalsegno.testing.drills.faults import FAULTS, Fault
@@ -16,6 +15,7 @@ from dalsegno.testing.drills.sampling import sample_of
 from dalsegno.testing.drills.stage import Stage
 from dalsegno.testing.drills.stand_ins import Twin
 from dalsegno.testing.drills.stores import read_run
+from dalsegno.validation import Validator
 
 Progress = Callable[[int, int], None]
 
@@ -81,11 +81,11 @@ async def adrill(
 def _caveats(ensemble: Ensemble, trials: Sequence[Trial]) -> Iterator[str]:
     """What holds for every verdict of this pipeline."""
     plan = ensemble.plan
-    tasks = [step.task for step in plan.steps.values()]
+    tasks = [step.task for step in plan.tasks.values()]
     if any(task.input_guardrails or task.output_guardrails or task.only_if for task in tasks):
         yield "Guardrails and only_if were not called. They are taken to answer as they did in the run."
-    tools = [step.handler for step in plan.steps.values() if step.handler]
-    tools += [tool for player in plan.players for tool in player.tools.values()]
+    tools = [step.handler for step in plan.tasks.values() if step.handler]
+    tools += [tool for resolved_agent in plan.resolved_agents for tool in resolved_agent.tools.values()]
     if any(task.review for task in tasks) or any(tool.review for tool in tools):
         yield "Reviews were not asked for. They are taken to be approved in time."
     if any(tool.idempotent_for is not None for tool in tools):
@@ -95,7 +95,7 @@ def _caveats(ensemble: Ensemble, trials: Sequence[Trial]) -> Iterator[str]:
 
 
 def _chosen(names: Sequence[str] | None) -> list[Fault]:
-    with Problems() as problems:
+    with Validator() as problems:
         for name in problems.items("faults", () if names is None else names):
             problems.expect(name in list(FAULTS), "a fault", name, f"one of: {', '.join(FAULTS)}")
     return [fault for fault in FAULTS.values() if not names or fault.name in names]

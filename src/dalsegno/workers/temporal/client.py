@@ -25,10 +25,10 @@ from dalsegno.failures import Failure, Kind, register_secret
 from dalsegno.journal.postgres_url import is_postgres
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, Status
-from dalsegno.problems import Problems
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.spec.data import digest
+from dalsegno.validation import Validator
 from dalsegno.workers.temporal.workflow import WAKE, WORKFLOW
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Temporal:
     """
 
     def __init__(self, address: str) -> None:
-        with Problems() as problems:
+        with Validator() as problems:
             is_address = isinstance(address, str) and bool(re.fullmatch(r"[^\s/@]+:\d{1,5}", address))
             problems.expect(is_address, "Temporal's address", address, "host:port, such as localhost:7233")
         self.address = address

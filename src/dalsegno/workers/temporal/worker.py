@@ -13,8 +13,8 @@ from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.runtime.clock import Duration
 from dalsegno.runtime.threads import Overdue, result_of, run_sync, spawn
+from dalsegno.workers.pool import NextCheck, RunPool
 from dalsegno.workers.service import DEFAULT_DRAIN, LAST_WRITES, Service
-from dalsegno.workers.stage import Rest, Stage
 from dalsegno.workers.temporal.client import Temporal, shared
 from dalsegno.workers.temporal.relay import Relay
 from dalsegno.workers.temporal.workflow import ACTIVITY, RunWorkflow
@@ -48,13 +48,13 @@ class TemporalWorker(Service):
         self._temporal = Temporal(address)
         # Temporal hands a run on when its heartbeats stop, which they also do when Temporal itself restarts.
         # An owner that PostgreSQL still hears from is left to finish.
-        self._stage = Stage(ensemble, concurrency, is_lost=self._store.is_silent)
+        self._pool = RunPool(ensemble, concurrency, is_lost=self._store.is_silent)
         self._relay: Relay | None = None
         self._polling: Future[None] | None = None
 
     async def _serve(self) -> None:
         try:
-            await self._work(self._stage, self._look)
+            await self._work(self._pool, self._look)
         finally:
             self.stop()
             if self._polling:
@@ -73,7 +73,7 @@ class TemporalWorker(Service):
             self._polling = spawn(lambda: run_sync(self._poll(queue.name)))
             where = f"{self._store.location} and Temporal at {self._temporal.address}"
             log.info("Working on %r in %s, %d at a time.", self.ensemble.name, where, self.concurrency)
-        await self._relay.pass_on(has_room=len(self._stage.run_ids) < self.concurrency)
+        await self._relay.pass_on(has_room=len(self._pool.run_ids) < self.concurrency)
 
     async def _poll(self, queue: str) -> None:
         worker = Worker(
@@ -105,18 +105,18 @@ class TemporalWorker(Service):
         The run goes on if Temporal gives up on this attempt. Whether it still may is for the journal to say.
         """
         assert self._loop
-        turn = asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop)
+        active = asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop)
         while True:
             try:
-                rest = await result_of(turn, HEARTBEAT_EVERY / 2)
+                next_check = await result_of(active, HEARTBEAT_EVERY / 2)
             except Overdue:
                 activity.heartbeat()
             except asyncio.CancelledError:
                 return 0
             else:
-                return None if rest.is_over else min(rest.seconds, MAX_REST)
+                return None if next_check.is_over else min(next_check.seconds, MAX_REST)
 
-    async def _take(self, run_id: str) -> Rest:
-        turn = self._stage.take(run_id)
-        await asyncio.wait([turn])
-        return Rest() if turn.cancelled() else turn.result()
+    async def _take(self, run_id: str) -> NextCheck:
+        active = self._pool.take(run_id)
+        await asyncio.wait([active])
+        return NextCheck() if active.cancelled() else active.result()

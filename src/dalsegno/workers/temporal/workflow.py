@@ -33,16 +33,16 @@ class RunWorkflow:
     async def run(self, run_id: str) -> None:
         while workflow.info().get_current_history_length() < _MAX_EVENTS:
             self._is_woken = False
-            rest: float | None = await workflow.execute_activity(
+            next_check: float | None = await workflow.execute_activity(
                 ACTIVITY,
                 run_id,
                 start_to_close_timeout=timedelta(days=7),
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=_AT_ONCE,
             )
-            if rest is None and not self._is_woken:
+            if next_check is None and not self._is_woken:
                 return
-            if rest:
+            if next_check:
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._is_woken, timeout=rest)
+                    await workflow.wait_condition(lambda: self._is_woken, timeout=next_check)
         workflow.continue_as_new(run_id)

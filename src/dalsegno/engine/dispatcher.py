@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dalsegno.failures import Failure, classify
-from dalsegno.journal.codec import Row, to_event
-from dalsegno.journal.facts import Fact, RunFinished
+from dalsegno.journal.codec import EventRow, to_public
+from dalsegno.journal.events import JournalEvent, RunFinished
 from dalsegno.outputs import Event, ExitReason
 from dalsegno.runtime.threads import Overdue, call_within
 
@@ -27,35 +27,38 @@ log = logging.getLogger("dalsegno")
 log.addHandler(logging.NullHandler())
 
 
-class Audience:
+class EventDispatcher:
     def __init__(self, run_id: str, listeners: Sequence[Listener]) -> None:
         self.side_errors: list[Failure] = []
         self._run_id = run_id
         self._listeners = list(listeners)
 
-    async def tell(self, row: Row, fact: Fact) -> None:
-        self._log(row, fact)
+    async def emit(self, row: EventRow, event: JournalEvent) -> None:
+        self._log(row, event)
         for listener in tuple(self._listeners):
-            event = to_event(self._run_id, row, fact, with_content=False)
+            public = to_public(self._run_id, row, event, with_content=False)
             try:
-                await call_within(partial(listener, event), LISTENER_TIMEOUT)
+                await call_within(partial(listener, public), LISTENER_TIMEOUT)
             except Exception as error:
-                self.note("listener", error)
+                self.report_side_error("listener", error)
                 if isinstance(error, Overdue):
                     self._listeners.remove(listener)  # or the run would wait again at each event
 
-    def _log(self, row: Row, fact: Fact) -> None:
-        has_failed = isinstance(fact, RunFinished) and fact.exit_reason is ExitReason.ERROR
+    def _log(self, row: EventRow, event: JournalEvent) -> None:
+        has_failed = isinstance(event, RunFinished) and event.exit_reason is ExitReason.ERROR
         level = logging.ERROR if has_failed else _LEVELS.get(row.type, logging.DEBUG)
         if log.isEnabledFor(level):
-            event = to_event(self._run_id, row, fact, with_content=False)
-            words = [event.type, *(f"{name}={event.data[name]}" for name in _LOGGED if event.data.get(name))]
-            if failure := event.data.get("failure"):
+            public = to_public(self._run_id, row, event, with_content=False)
+            words = [
+                public.type,
+                *(f"{name}={public.data[name]}" for name in _LOGGED if public.data.get(name)),
+            ]
+            if failure := public.data.get("failure"):
                 words.append(f"| {Failure.from_dict(failure)}")
             line = " ".join(" ".join(words).split())  # a provider's message may have several
-            log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": event})
+            log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": public})
 
-    def note(self, source: str, error: Exception) -> None:
+    def report_side_error(self, source: str, error: Exception) -> None:
         failure = classify(error).replace(source=source)
         log.warning("Run %s: %s", self._run_id, failure)
         if len(self.side_errors) < MAX_SIDE_ERRORS:

@@ -13,7 +13,7 @@ from dalsegno.failures.lineage import attribute, names, words
 _BODY_TIMEOUT = 1.0
 
 
-class Carried(NamedTuple):
+class HttpError(NamedTuple):
     """The arguments of `classify_response`."""
 
     status: int
@@ -21,7 +21,7 @@ class Carried(NamedTuple):
     body: object
 
 
-def carried_reply(exception: BaseException) -> Carried | None:
+def http_reply(exception: BaseException) -> HttpError | None:
     """The reply, if a server answered. Other SDKs are understood if they have a `status_code`."""
     lineage = names(exception)
     response = attribute(exception, "response")
@@ -29,20 +29,20 @@ def carried_reply(exception: BaseException) -> Carried | None:
     if "botocore.ClientError" in lineage and isinstance(response, Mapping):
         metadata = response.get("ResponseMetadata", {})  # an error in an event stream has none
         error = {"error": response.get("Error")}
-        return Carried(metadata.get("HTTPStatusCode", 200), metadata.get("HTTPHeaders"), error)
+        return HttpError(metadata.get("HTTPStatusCode", 200), metadata.get("HTTPHeaders"), error)
     if "urllib.HTTPError" in lineage:
         return _reply(attribute(exception, "code"), headers, _peek(attribute(exception, "fp")))
     if "aiohttp.ClientResponseError" in lineage:
         return _reply(attribute(exception, "status"), headers, attribute(exception, "message"))
     if "urllib3.ResponseError" in lineage and (gave_up := re.search(r"many (\d{3}) ", words(exception))):
-        return Carried(int(gave_up[1]), None, words(exception))
+        return HttpError(int(gave_up[1]), None, words(exception))
     # google-genai has two classes named APIError. The one of its Interactions API has a `status_code`.
     is_google = "google.APIError" in lineage or "google.GoogleAPICallError" in lineage
     if is_google and (code := attribute(exception, "code")):
         return _reply(code, headers, attribute(exception, "details") or attribute(exception, "message"))
     status = attribute(exception, "status_code") or attribute(response, "status_code")
     if status is None and "openai.APIError" in lineage and (event := attribute(exception, "body")):
-        return Carried(200, None, {"error": event})
+        return HttpError(200, None, {"error": event})
     return _reply(status, headers, _body(exception, response))
 
 
@@ -51,8 +51,8 @@ def was_redirected(exception: BaseException) -> bool:
     return bool(attribute(attribute(exception, "response"), "history") or attribute(exception, "history"))
 
 
-def _reply(status: object, headers: object, body: object) -> Carried | None:
-    return Carried(int(status), headers, body) if isinstance(status, int) and 100 <= status < 600 else None
+def _reply(status: object, headers: object, body: object) -> HttpError | None:
+    return HttpError(int(status), headers, body) if isinstance(status, int) and 100 <= status < 600 else None
 
 
 def _body(exception: BaseException, response: object) -> object:

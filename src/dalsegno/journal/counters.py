@@ -32,12 +32,12 @@ def of_run(run: RunState, output: EnsembleOutput, need: Need | None) -> dict[str
 
 def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]]:
     unsettled = {call.task_name for call in output.unsettled_calls}
-    for setback in run.setbacks:
-        task = run.tasks[setback.task]
+    for site in run.failure_sites:
+        task = run.tasks[site.task]
         has_failed = not task.draft and bool(task.last_failure or output.exit_reason)
-        is_unmet = setback.call and setback.call.id in task.unmet
-        recovered = not (has_failed or is_unmet or setback.task in unsettled)
-        yield "failure", setback.kind, setback.origin, setback.source[:_LONGEST_SOURCE], recovered
+        is_unmet = site.call and site.call.id in task.unmet
+        recovered = not (has_failed or is_unmet or site.task in unsettled)
+        yield "failure", site.kind, site.origin, site.source[:_LONGEST_SOURCE], recovered
 
 
 def stats(totals: Sequence[tuple[int, str, int]], starts: Sequence[int]) -> Stats:

@@ -10,22 +10,21 @@ from functools import partial
 from typing import Any
 
 from dalsegno.engine import results, rollback
-from dalsegno.engine.audience import Audience, Listener
-from dalsegno.engine.changes import Redo, changed_parts, check_pipeline, reconcile, stale_tasks
-from dalsegno.engine.job import Execution
+from dalsegno.engine.changes import ResumeOptions, changed_parts, check_pipeline, reconcile, stale_tasks
+from dalsegno.engine.dispatcher import EventDispatcher, Listener
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
 from dalsegno.engine.scheduler import Scheduler
+from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
 from dalsegno.failures import classify, hiding, hiding_fields
 from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal import view
-from dalsegno.journal.facts import Fact, RunResumed, RunStarted
+from dalsegno.journal.events import JournalEvent, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, RollbackOutput
-from dalsegno.problems import Problems
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
@@ -34,10 +33,11 @@ from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan
 from dalsegno.spec.review import Reviewer
+from dalsegno.validation import Validator
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class NewRun:
     """What a run is begun with, if its id is new."""
 
     inputs: dict[str, Any]
@@ -46,7 +46,7 @@ class Start:
     def event(self, plan: Plan, owner: str | None) -> RunStarted:
         return RunStarted(
             pipeline=plan.name,
-            tasks=tuple(plan.steps),
+            tasks=tuple(plan.tasks),
             inputs=self.inputs,
             labels=self.labels,
             nonce=secrets.token_hex(8),
@@ -64,7 +64,7 @@ class Start:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conductor:
+class Runner:
     plan: Plan
     store: Store
     recovery: Recovery
@@ -80,7 +80,7 @@ class Conductor:
     def check_models(self) -> None:
         """Find what would make every call fail, such as a missing key. This blocks."""
         budgets = [self.budget, *([self.shared_meter.budget] if self.shared_meter else [])]
-        with Problems() as problems:
+        with Validator() as problems:
             for model in self.plan.models:
                 try:
                     model.prepare()
@@ -93,26 +93,28 @@ class Conductor:
                         "Give the model a price, or limit max_tokens."
                     )
 
-    async def play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
+    async def run(self, run_id: str, start: NewRun | None, options: ResumeOptions) -> EnsembleOutput:
         """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist.
 
         Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
         """
-        return await insulated(partial(self._play, run_id, start, redo))
+        return await insulated(partial(self._run_to_ending, run_id, start, options))
 
-    async def _play(self, run_id: str, start: Start | None, redo: Redo) -> EnsembleOutput:
+    async def _run_to_ending(
+        self, run_id: str, start: NewRun | None, options: ResumeOptions
+    ) -> EnsembleOutput:
         journal = await self._open(run_id, must_exist=start is None)
-        claim = partial(self._claim, start, redo)
+        claim = partial(self._claim, start, options)
         if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
             return self._describe(journal.state)
         await in_thread(self.check_models)
         error = None
-        async with self._executing(journal, claim, redo.take_over) as execution:
+        async with self._executing(journal, claim, options.take_over) as execution:
             if execution.owner.is_current:  # or another process has just completed it
                 error = await Scheduler(
                     execution, max_concurrency=self.max_concurrency, keep_going=self.keep_going
-                ).play()
-            output = replace(self._describe(journal.state), side_errors=execution.audience.side_errors)
+                ).run()
+            output = replace(self._describe(journal.state), side_errors=execution.dispatcher.side_errors)
         if error is None:
             return output
         for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
@@ -124,14 +126,14 @@ class Conductor:
         is_stale = bool(stale_tasks(run, self.plan) or (run.is_complete and changed_parts(run, self.plan)))
         return results.describe(run, self.plan, is_stale=is_stale)
 
-    async def submit(self, run_id: str, start: Start) -> None:
+    async def submit(self, run_id: str, start: NewRun) -> None:
         """Record a new run for a worker to take. A known one stays as it is."""
 
-        def plan(run: RunState) -> list[Fact]:
-            facts = self._claim(start, Redo(), run, owner=None)  # raises if it is another run
-            return [] if run.started else facts
+        def decide(run: RunState) -> list[JournalEvent]:
+            events = self._claim(start, ResumeOptions(), run, owner=None)  # raises if it is another run
+            return [] if run.started else events
 
-        await (await self._open(run_id, must_exist=False)).write(plan)
+        await (await self._open(run_id, must_exist=False)).write(decide)
 
     async def roll_back(self, run_id: str) -> RollbackOutput:
         journal = await self._open(run_id, must_exist=True)
@@ -145,21 +147,23 @@ class Conductor:
             journal.must_exist()
         return journal
 
-    def _claim(self, start: Start | None, redo: Redo, run: RunState, owner: str | None) -> list[Fact]:
-        """The facts with which `owner` starts or resumes the run. There are none if it has nothing to do."""
-        plan, tasks = self.plan, tuple(self.plan.steps)
+    def _claim(
+        self, start: NewRun | None, options: ResumeOptions, run: RunState, owner: str | None
+    ) -> list[JournalEvent]:
+        """The events with which `owner` starts or resumes the run. There are none if it has nothing to do."""
+        plan, tasks = self.plan, tuple(self.plan.tasks)
         if start and not run.started:
             return [start.event(plan, owner)]
         if start:
             start.check(run, plan)
-        if redo.only_if_due and not run.is_due(current_clock().now()):
+        if options.only_if_due and not run.is_due(current_clock().now()):
             return []
-        is_outdated = run.is_complete and bool(redo.on_change and changed_parts(run, plan))
-        if is_outdated and redo.on_change == "keep" and not redo.from_task:
+        is_outdated = run.is_complete and bool(options.on_change and changed_parts(run, plan))
+        if is_outdated and options.on_change == "keep" and not options.from_task:
             check_pipeline(run, plan)
             return []
-        changes, kept = reconcile(run, plan, redo)
-        if run.is_complete and not (redo.from_task or changes or is_outdated):
+        changes, kept = reconcile(run, plan, options)
+        if run.is_complete and not (options.from_task or changes or is_outdated):
             if new := next((name for name in tasks if not run.tasks[name].is_over), None):
                 raise RunMismatchError(
                     f"Run {run.run_id!r} completed before the pipeline had the task {new!r}. To run that "
@@ -173,7 +177,7 @@ class Conductor:
             owner=owner or "",
             definition=None if plan.definition == run.definition else plan.definition,
             kept=tuple(kept),
-            took_over=redo.take_over,
+            took_over=options.take_over,
         )
         return [resumed, *changes]
 
@@ -191,8 +195,8 @@ class Conductor:
         self, journal: Journal, claim: Claim, take_over: bool = False
     ) -> AsyncIterator[Execution]:
         run = journal.state
-        audience = Audience(run.run_id, self.listeners)
-        journal.observer = audience.tell
+        dispatcher = EventDispatcher(run.run_id, self.listeners)
+        journal.observer = dispatcher.emit
         deps = await self._deps()
         with hiding(deps):
             try:
@@ -203,7 +207,7 @@ class Conductor:
                             owner=owner,
                             deps=deps,
                             recovery=self.recovery,
-                            audience=audience,
+                            dispatcher=dispatcher,
                             reviewer=self.reviewer,
                             meters=[Meter(self.budget, run.usage), *filter(None, [self.shared_meter])],
                         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Seats:
+class Slots:
     """First come, first served. A run that has to be alone takes every seat."""
 
     def __init__(self, count: int) -> None:

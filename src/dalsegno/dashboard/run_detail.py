@@ -17,7 +17,7 @@ _ERRORS = {
 }
 
 
-class Story(RedactedRun):
+class RunDetail(RedactedRun):
     @property
     def diagnosis(self) -> str:
         """In a word or two, why the run stands as it does."""

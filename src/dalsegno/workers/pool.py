@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from dalsegno.engine.audience import Audience
-from dalsegno.engine.changes import Redo, check_pipeline, check_same_job
+from dalsegno.engine.changes import ResumeOptions, check_pipeline, check_same_job
+from dalsegno.engine.dispatcher import EventDispatcher
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import (
     PromptTemplateError,
@@ -22,13 +22,13 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import classify
 from dalsegno.journal import endings
-from dalsegno.journal.facts import RunFinished
+from dalsegno.journal.events import RunFinished
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import AT_ONCE, in_thread
-from dalsegno.workers.seats import Seats
+from dalsegno.workers.slots import Slots
 
 # Counted in processes that died with the run, one after another, before it got anything done.
 ALONE_AFTER = 2
@@ -42,7 +42,7 @@ log = logging.getLogger("dalsegno.worker")
 
 
 @dataclass(frozen=True)
-class Rest:
+class NextCheck:
     """What a run needs next: another look in `seconds`, or none if it `is_over`."""
 
     seconds: float = 0
@@ -51,15 +51,15 @@ class Rest:
 
 
 @dataclass
-class _Turn:
+class _ActiveRun:
     """One run's time in this worker. It listens to the run, to know that it is getting on."""
 
-    task: asyncio.Task[Rest] = field(init=False)
+    task: asyncio.Task[NextCheck] = field(init=False)
     on_progress: Callable[[], None] = lambda: None
     has_begun: bool = False
     has_claimed: bool = False
 
-    async def hear(self, event: Event) -> None:
+    async def on_event(self, event: Event) -> None:
         if event.type == "run_resumed":
             self.has_claimed = True
             log.info("Run %s: running.", event.run_id)
@@ -71,7 +71,7 @@ class _Turn:
             self.task.cancel()
 
 
-class Stage:
+class RunPool:
     """Lives on one event loop.
 
     Args:
@@ -82,49 +82,49 @@ class Stage:
         self, ensemble: Ensemble, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
     ) -> None:
         self._ensemble, self._is_lost = ensemble, is_lost
-        self._seats = Seats(concurrency)
-        self._turns: dict[str, _Turn] = {}
+        self._slots = Slots(concurrency)
+        self._active: dict[str, _ActiveRun] = {}
         self._refusals: dict[str, tuple[str, int]] = {}  # the reason, and how often in a row
         self._is_closed = False
 
     @property
     def run_ids(self) -> set[str]:
-        return set(self._turns)
+        return set(self._active)
 
-    def take(self, run_id: str) -> asyncio.Task[Rest]:
+    def take(self, run_id: str) -> asyncio.Task[NextCheck]:
         """Advance the run to its next ending or park, if it is due. The task fails only by a cancel."""
-        if run_id not in self._turns:
-            turn = self._turns[run_id] = _Turn()
-            turn.task = asyncio.create_task(self._advance(run_id, turn))
-            turn.task.add_done_callback(lambda _: self._turns.pop(run_id))
+        if run_id not in self._active:
+            active = self._active[run_id] = _ActiveRun()
+            active.task = asyncio.create_task(self._advance(run_id, active))
+            active.task.add_done_callback(lambda _: self._active.pop(run_id))
             if self._is_closed:
-                turn.leave()
-        return self._turns[run_id].task
+                active.leave()
+        return self._active[run_id].task
 
     def close(self) -> None:
         """Begin no more runs."""
         self._is_closed = True
-        for turn in self._turns.values():
-            if not turn.has_begun:
-                turn.leave()
+        for active in self._active.values():
+            if not active.has_begun:
+                active.leave()
 
     def interrupt(self, *, spare_effects: bool) -> None:
         """Leave each run for another worker: now, or as soon as it is not inside a side effect."""
-        for turn in self._turns.values():
+        for active in self._active.values():
             if spare_effects:
-                turn.leave()
+                active.leave()
             else:
-                turn.task.cancel(AT_ONCE)
+                active.task.cancel(AT_ONCE)
 
-    async def _advance(self, run_id: str, turn: _Turn) -> Rest:
+    async def _advance(self, run_id: str, active: _ActiveRun) -> NextCheck:
         try:
-            rest = await self._advance_or_raise(run_id, turn)
+            next_check = await self._advance_or_raise(run_id, active)
         except RunNotFoundError:
-            rest = Rest(is_over=True)
+            next_check = NextCheck(is_over=True)
         except RunBusyError as error:
-            if turn.has_claimed:
+            if active.has_claimed:
                 log.warning("%s", error)
-            rest = Rest(BUSY_PAUSE)
+            next_check = NextCheck(BUSY_PAUSE)
         except (RunMismatchError, PromptTemplateError) as error:  # only other code can mend these
             return self._refuse(run_id, str(error), first_pause=MAX_PAUSE / 10)
         except (StoreError, ValidationError) as error:
@@ -132,45 +132,45 @@ class Stage:
         except Exception as error:
             return self._refuse(run_id, str(classify(error)))
         self._refusals.pop(run_id, None)
-        return rest
+        return next_check
 
-    async def _advance_or_raise(self, run_id: str, turn: _Turn) -> Rest:
+    async def _advance_or_raise(self, run_id: str, active: _ActiveRun) -> NextCheck:
         journal = await in_thread(Journal.load, self._ensemble.runs.store, run_id)
         run = journal.state
         check_pipeline(run, self._ensemble.plan)
         is_owned = await in_thread(journal.is_owned)
         if is_owned and not await in_thread(self._is_lost, run.owner):
-            return Rest(BUSY_PAUSE)
+            return NextCheck(BUSY_PAUSE)
         if not run.is_due(current_clock().now()):
-            return _rest_of(run)
+            return _next_check_of(run)
         check_same_job(run, self._ensemble.plan)
         if ending := _without_running(run):
             return await self._end(journal, ending, take_over=is_owned)
 
         deaths, seq = _deaths(run), run.seq
-        with self._seats.ticket(alone=deaths >= ALONE_AFTER) as ticket:
-            if not self._seats.is_seated(ticket):
-                await self._seats.wait(ticket)
+        with self._slots.ticket(alone=deaths >= ALONE_AFTER) as ticket:
+            if not self._slots.is_seated(ticket):
+                await self._slots.wait(ticket)
                 await journal.refresh()
                 if run.seq != seq or is_owned:  # what was decided above may no longer hold
-                    return Rest()
+                    return NextCheck()
             if deaths >= ALONE_AFTER:
                 log.warning("Run %s was in %d processes that died, so it goes on alone.", run_id, deaths)
-            turn.on_progress = lambda: self._seats.share(ticket)
-            return await self._play(journal, turn, take_over=is_owned)
+            active.on_progress = lambda: self._slots.share(ticket)
+            return await self._run(journal, active, take_over=is_owned)
 
-    async def _play(self, journal: Journal, turn: _Turn, *, take_over: bool) -> Rest:
-        run_id, conductor = journal.state.run_id, self._ensemble.conductor()
-        conductor = replace(conductor, listeners=[turn.hear, *conductor.listeners])
-        turn.has_begun = True
+    async def _run(self, journal: Journal, active: _ActiveRun, *, take_over: bool) -> NextCheck:
+        run_id, runner = journal.state.run_id, self._ensemble.runner()
+        runner = replace(runner, listeners=[active.on_event, *runner.listeners])
+        active.has_begun = True
         try:
-            output = await conductor.play(run_id, None, Redo(only_if_due=True, take_over=take_over))
+            output = await runner.run(run_id, None, ResumeOptions(only_if_due=True, take_over=take_over))
         except TaskExecutionError as error:
             output = error.output
         except (StoreError, ValidationError):
             raise
         except BaseException as error:  # such as KeyboardInterrupt from a tool, which would only happen again
-            if turn.task.cancelling():
+            if active.task.cancelling():
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
                 raise
             await journal.refresh()
@@ -178,29 +178,29 @@ class Stage:
             return await self._end(journal, _given_up(journal.state, cause, "Fix what raises that"))
         log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _account(output))
         if output.exit_reason:
-            return Rest(is_over=True)
+            return NextCheck(is_over=True)
         await journal.refresh()
-        return _rest_of(journal.state)
+        return _next_check_of(journal.state)
 
-    async def _end(self, journal: Journal, ending: RunFinished, *, take_over: bool = False) -> Rest:
+    async def _end(self, journal: Journal, ending: RunFinished, *, take_over: bool = False) -> NextCheck:
         """End the run without running any of it, unless it has moved on since it was read."""
         run, seq = journal.state, journal.state.seq
         if run.unsettled:
             ending = replace(ending, needs_human_review=True)
-        journal.observer = Audience(run.run_id, self._ensemble.listeners).tell
+        journal.observer = EventDispatcher(run.run_id, self._ensemble.listeners).emit
         write = journal.write if take_over else journal.write_unowned
         await write(lambda _: [ending] if run.seq == seq and not run.ending else [])
         if run.ending is ending:
             log.warning("Run %s: %s. %s", run.run_id, ending.exit_reason, ending.cause)
-        return _rest_of(run)
+        return _next_check_of(run)
 
-    def _refuse(self, run_id: str, reason: str, first_pause: float = 1) -> Rest:
+    def _refuse(self, run_id: str, reason: str, first_pause: float = 1) -> NextCheck:
         """The run stays as it is, since another worker or a later try may do better."""
         said, times = self._refusals.get(run_id, ("", 0))
         if reason != said:
             log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
         self._refusals[run_id] = reason, times + 1
-        return Rest(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
+        return NextCheck(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
 
 
 def _deaths(run: RunState) -> int:
@@ -222,12 +222,12 @@ def _given_up(run: RunState, cause: str, advice: str) -> RunFinished:
     return endings.finished(run, ExitReason.ERROR, cause, f"{advice}, then resume the run.", escalate=True)
 
 
-def _rest_of(run: RunState) -> Rest:
+def _next_check_of(run: RunState) -> NextCheck:
     now = current_clock().now()
     if run.ending or run.rolled_back:
-        return Rest(is_over=True)
+        return NextCheck(is_over=True)
     deadlines = (gate.request.deadline for gate in run.gates.values() if gate.is_open)
-    return Rest(0 if run.is_due(now) else min(filter(None, deadlines), default=math.inf) - now)
+    return NextCheck(0 if run.is_due(now) else min(filter(None, deadlines), default=math.inf) - now)
 
 
 def _account(run: EnsembleOutput) -> str:

@@ -42,7 +42,7 @@ def content(*, default: Any = MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(content,))
-def _fact(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
+def _event(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
     """Declare an event. A class may be renamed, and its stored name may not. A base class has none."""
 
     def declare(cls: type[_T]) -> type[_T]:
@@ -54,16 +54,16 @@ def _fact(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
     return declare
 
 
-@_fact()
-class Fact:
+@_event()
+class JournalEvent:
     pass
 
 
 # The run
 
 
-@_fact("run_started")
-class RunStarted(Fact):
+@_event("run_started")
+class RunStarted(JournalEvent):
     pipeline: str
     tasks: tuple[str, ...]
     inputs: dict[str, Any] = content()
@@ -73,8 +73,8 @@ class RunStarted(Fact):
     definition: dict[str, Any] | None = content(default=None)  # unknown for a run of format 1
 
 
-@_fact("run_resumed")
-class RunResumed(Fact):
+@_event("run_resumed")
+class RunResumed(JournalEvent):
     pipeline: str
     tasks: tuple[str, ...]
     owner: str
@@ -83,36 +83,36 @@ class RunResumed(Fact):
     took_over: bool = False  # the last owner may still be alive
 
 
-@_fact("rollback_started")
-class RollbackStarted(Fact):
+@_event("rollback_started")
+class RollbackStarted(JournalEvent):
     pipeline: str
     owner: str
 
 
-@_fact("run_parked")
-class RunParked(Fact):
+@_event("run_parked")
+class RunParked(JournalEvent):
     pass
 
 
-@_fact("run_interrupted")
-class RunInterrupted(Fact):
+@_event("run_interrupted")
+class RunInterrupted(JournalEvent):
     pass
 
 
-@_fact("cancel_requested")
-class CancelRequested(Fact):
+@_event("cancel_requested")
+class CancelRequested(JournalEvent):
     """It asks a run's owner to stop. After an ending, it dismisses the escalation."""
 
     by: str
 
 
-@_fact("resume_requested")
-class ResumeRequested(Fact):
+@_event("resume_requested")
+class ResumeRequested(JournalEvent):
     by: str
 
 
-@_fact("run_finished")
-class RunFinished(Fact):
+@_event("run_finished")
+class RunFinished(JournalEvent):
     exit_reason: ExitReason
     cause: str | None = None
     next_step: str | None = None
@@ -124,31 +124,31 @@ class RunFinished(Fact):
 # Tasks
 
 
-@_fact()
-class TaskFact(Fact):
+@_event()
+class TaskEvent(JournalEvent):
     task: str
 
 
-@_fact("task_started")
-class TaskStarted(TaskFact):
+@_event("task_started")
+class TaskStarted(TaskEvent):
     description: str = content()  # the template: inputs are stored once, with the run
     expected_output: str | None = content(default=None)
     after: tuple[str, ...] = ()
     agent_role: str | None = None
 
 
-@_fact("task_skipped")
-class TaskSkipped(TaskFact):
+@_event("task_skipped")
+class TaskSkipped(TaskEvent):
     pass
 
 
-@_fact("task_reset")
-class TaskReset(TaskFact):
+@_event("task_reset")
+class TaskReset(TaskEvent):
     new_keys: bool
 
 
-@_fact("task_drafted")
-class TaskDrafted(TaskFact):
+@_event("task_drafted")
+class TaskDrafted(TaskEvent):
     """An output passed its checks. It is `text`, else the result of `call`, else the model's last reply."""
 
     text: str | None = content(default=None)
@@ -157,19 +157,19 @@ class TaskDrafted(TaskFact):
     no_result: bool = False  # a person settled the call as done, and gave none
 
 
-@_fact("task_finished")
-class TaskFinished(TaskFact):
+@_event("task_finished")
+class TaskFinished(TaskEvent):
     pass
 
 
-@_fact("task_declined")
-class TaskDeclined(TaskFact):
+@_event("task_declined")
+class TaskDeclined(TaskEvent):
     reason: str = content()
     stops: bool = False  # the tasks that depend on it do not run
 
 
-@_fact("task_failed")
-class TaskFailed(TaskFact):
+@_event("task_failed")
+class TaskFailed(TaskEvent):
     error: str  # the exception's class name, for people to read
     failure: StoredFailure
     then: Literal["stop", "fall_back", "go_on"]
@@ -180,8 +180,8 @@ class TaskFailed(TaskFact):
 # Models and tools
 
 
-@_fact("model_replied")
-class ModelReplied(TaskFact):
+@_event("model_replied")
+class ModelReplied(TaskEvent):
     scope: str = ROOT
     model: str
     text: str = content(default="")
@@ -201,16 +201,16 @@ class Purpose(StrEnum):
     REVISION = "revision"
 
 
-@_fact("model_told")
-class ModelTold(TaskFact):
+@_event("model_told")
+class ModelTold(TaskEvent):
     scope: str = ROOT
     purpose: Purpose
     text: str = content()
     failure: StoredFailure | None = None
 
 
-@_fact("attempt_failed")
-class AttemptFailed(TaskFact):
+@_event("attempt_failed")
+class AttemptFailed(TaskEvent):
     scope: str = ROOT
     call: str | None = None  # None for a model call
     failure: StoredFailure
@@ -223,13 +223,13 @@ class AttemptFailed(TaskFact):
     seconds: float = 0
 
 
-@_fact()
-class CallFact(TaskFact):
+@_event()
+class CallEvent(TaskEvent):
     call: str
 
 
-@_fact("call_started")
-class CallStarted(CallFact):
+@_event("call_started")
+class CallStarted(CallEvent):
     """The intent to make a side effect. It is on disk before the tool runs."""
 
     tool: str
@@ -242,8 +242,8 @@ class CallStarted(CallFact):
     arguments: dict[str, Any] | None = content(default=None)  # left out where they are the model's own
 
 
-@_fact("call_finished")
-class CallFinished(CallFact):
+@_event("call_finished")
+class CallFinished(CallEvent):
     tool: str
     fallback: str | None = None
     signature: str
@@ -253,30 +253,30 @@ class CallFinished(CallFact):
     read_only: bool = False  # it had an intent, and finished without reading its idempotency key
 
 
-@_fact("call_reused")
-class CallReused(CallFact):
+@_event("call_reused")
+class CallReused(CallEvent):
     """After a "revise", the call takes the result of an identical one, to be reviewed again."""
 
     of: str
 
 
-@_fact("call_settled")
-class CallSettled(CallFact):
+@_event("call_settled")
+class CallSettled(CallEvent):
     done: bool
     result: Any = content(default=None)
     by: str
 
 
-@_fact("call_verified")
-class CallVerified(CallFact):
+@_event("call_verified")
+class CallVerified(CallEvent):
     """The tool's verify function settled an unknown outcome."""
 
     done: bool
     result: Any = content(default=None)
 
 
-@_fact("key_expired")
-class KeyExpired(CallFact):
+@_event("key_expired")
+class KeyExpired(CallEvent):
     """The provider may have forgotten the call's idempotency key, so its outcome is now unknown."""
 
 
@@ -293,8 +293,8 @@ class Verdict(StrEnum):
     OVER_CAP = "over_cap"
 
 
-@_fact("call_answered")
-class CallAnswered(CallFact):
+@_event("call_answered")
+class CallAnswered(CallEvent):
     """The model was told how its call went: `text`, else the result that is already on record."""
 
     tool: str
@@ -309,8 +309,8 @@ class CallAnswered(CallFact):
 # People
 
 
-@_fact("review_requested")
-class ReviewRequested(TaskFact):
+@_event("review_requested")
+class ReviewRequested(TaskEvent):
     id: str
     gate: str
     prompt: str = content()
@@ -324,14 +324,14 @@ class ReviewRequested(TaskFact):
     problem: str | None = content(default=None)
 
 
-@_fact("review_decided")
-class ReviewDecided(TaskFact):
+@_event("review_decided")
+class ReviewDecided(TaskEvent):
     id: str
     action: Action
     text: str = content(default="")
     by: str
 
 
-@_fact("review_expired")
-class ReviewExpired(TaskFact):
+@_event("review_expired")
+class ReviewExpired(TaskEvent):
     id: str

@@ -15,10 +15,10 @@ PROBE_EVERY = 30.0  # seconds
 _OUTAGE_SIGNS = {Kind.OVERLOADED, Kind.CONNECTION, Kind.CONNECTION_LOST, Kind.TIMEOUT}
 
 _lock = threading.Lock()
-_known: WeakKeyDictionary[Clock, dict[Hashable, Health]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Clock, dict[Hashable, CircuitBreaker]] = WeakKeyDictionary()
 
 
-class Health:
+class CircuitBreaker:
     """One endpoint's condition. Times are on the monotonic clock. Safe to share between threads."""
 
     def __init__(self) -> None:
@@ -30,13 +30,13 @@ class Health:
         self._next_slot = 0.0
 
     @staticmethod
-    def of(client: object, endpoint: Hashable | None) -> Health:
+    def of(client: object, endpoint: Hashable | None) -> CircuitBreaker:
         """The health of an endpoint or, with none, of this very object for as long as it lives."""
         key = id(client) if endpoint is None else endpoint
         with _lock:
             known = _known.setdefault(current_clock(), {})
             if key not in known:
-                known[key] = Health()
+                known[key] = CircuitBreaker()
                 if endpoint is None:
                     finalize(client, known.pop, key)
             return known[key]
@@ -45,7 +45,7 @@ class Health:
     def is_broken(self) -> bool:
         return self._broken_by is not None
 
-    def objection(self, now: float, patience: float) -> Failure | None:
+    def open_reason(self, now: float, patience: float) -> Failure | None:
         """Why a call should go elsewhere first. While the breaker is open, one caller a period may probe."""
         with _lock:
             if self._held_until - now > patience:

@@ -8,10 +8,10 @@ from dalsegno.cli import options
 from dalsegno.cli.endings import Commands, print_ending
 from dalsegno.cli.terminal import console, preview, print_json, say, standing, styled
 from dalsegno.cli.tree import run_tree
+from dalsegno.formatting import NEEDS, counted, spent
 from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
 from dalsegno.redacted_runs import RedactedRun, redacted
 from dalsegno.runs import Runs
-from dalsegno.wording import NEEDS, counted, spent
 
 PAGE = 30
 

@@ -22,8 +22,8 @@ from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
 from dalsegno.failures import redact_output
+from dalsegno.formatting import counted
 from dalsegno.outputs import EnsembleOutput
-from dalsegno.wording import counted
 
 
 def run(
@@ -127,11 +127,11 @@ def check(
     models = list(dict.fromkeys(model.name for model in plan.models))
     if as_json:
         print_json(
-            {"pipeline": plan.name, "tasks": list(plan.steps), "inputs": plan.inputs, "models": models}
+            {"pipeline": plan.name, "tasks": list(plan.tasks), "inputs": plan.inputs, "models": models}
         )
         return
-    say(f"{plan.name} is valid: {counted(len(plan.steps), 'task')}, {ensemble.workflow}")
-    for label, names in (("Tasks", list(plan.steps)), ("Inputs", plan.inputs), ("Models", models)):
+    say(f"{plan.name} is valid: {counted(len(plan.tasks), 'task')}, {ensemble.workflow}")
+    for label, names in (("Tasks", list(plan.tasks)), ("Inputs", plan.inputs), ("Models", models)):
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
 
 
@@ -141,7 +141,7 @@ def _store_of(ensemble: Ensemble, option: str | None) -> str | None:
 
 
 def _watched(ensemble: Ensemble) -> Ensemble:
-    progress = Progress(list(ensemble.plan.steps))
+    progress = Progress(list(ensemble.plan.tasks))
     reviewer = ensemble.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
     return replace(
         ensemble, listeners=[*ensemble.listeners, progress], reviewer=reviewer, store=ensemble.runs.store

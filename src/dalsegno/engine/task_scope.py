@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dalsegno.engine.audience import Audience
+from dalsegno.engine.dispatcher import EventDispatcher
 from dalsegno.engine.meters import Meter, Stopwatch
 from dalsegno.engine.ownership import Owner
 from dalsegno.engine.results import FinishedOutputs
@@ -20,13 +20,13 @@ from dalsegno.engine.signals import Ended
 from dalsegno.errors import AgentExecutionError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings, view
-from dalsegno.journal.facts import Fact
+from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.state import RunState, TaskState
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.threads import STILL_RUNNING
 from dalsegno.spec.context import WatchedContext
 from dalsegno.spec.data import digest
-from dalsegno.spec.plan import Plan, Step
+from dalsegno.spec.plan import Plan, PlannedTask
 from dalsegno.spec.review import Reviewer
 
 
@@ -38,23 +38,23 @@ class Execution:
     owner: Owner
     deps: Any
     recovery: Recovery
-    audience: Audience
+    dispatcher: EventDispatcher
     reviewer: Reviewer | None = None
     meters: Sequence[Meter] = ()
 
 
-class Job:
-    def __init__(self, execution: Execution, step: Step) -> None:
+class TaskScope:
+    def __init__(self, execution: Execution, planned: PlannedTask) -> None:
         self.execution = execution
-        self.step = step
-        self.name = step.name
+        self.planned = planned
+        self.name = planned.name
         self.run: RunState = execution.owner.journal.state
-        self.stopwatch = Stopwatch(step.task.timeout)
+        self.stopwatch = Stopwatch(planned.task.timeout)
         self.bad_edits = 0
         self.is_leaving = False
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
-        self._nap: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
+        self._timer: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
     def state(self) -> TaskState:
@@ -67,8 +67,8 @@ class Job:
         attempted = (call for call in self.state.calls if call.intent and call.intent_owner == token)
         return any(not call.result and not call.last_failure for call in attempted)
 
-    async def record(self, *facts: Fact) -> None:
-        await self.execution.owner.write(lambda _: facts)
+    async def record(self, *events: JournalEvent) -> None:
+        await self.execution.owner.write(lambda _: events)
 
     def key(self, *call: object) -> str:
         return digest(self.run.start.nonce, self.name, self.state.key_epoch, *call)
@@ -112,8 +112,8 @@ class Job:
         message = f"The task ran past its timeout of {self.stopwatch.limit:g} s."
         is_running = self.abandoned is not None and not self.abandoned.done()
         failure = Failure(Kind.TIMEOUT, f"{message} {STILL_RUNNING}" if is_running else message)
-        if self.step.handler:
-            return ToolExecutionError(failure, tool_name=self.step.handler.name, tool_input={})
+        if self.planned.handler:
+            return ToolExecutionError(failure, tool_name=self.planned.handler.name, tool_input={})
         return AgentExecutionError(failure)
 
     @asynccontextmanager
@@ -146,25 +146,25 @@ class Job:
             self._reset_timer()
 
     def _reset_timer(self) -> None:
-        if self._nap and not self._nap[0].expired():
+        if self._timer and not self._timer[0].expired():
             left = self.time_left()
-            self._nap[0].reschedule(None if left == math.inf else asyncio.get_running_loop().time() + left)
+            self._timer[0].reschedule(None if left == math.inf else asyncio.get_running_loop().time() + left)
 
     @asynccontextmanager
     async def until(self, limit: float, condition: Callable[[], bool]) -> AsyncIterator[None]:
-        """Leave the block quietly after `limit` seconds, or when a `nudge` finds `condition` true."""
+        """Leave the block quietly after `limit` seconds, or when a `wake_if_due` finds `condition` true."""
         timer = asyncio.timeout(None if limit == math.inf else limit)
         try:
             async with timer:
-                self._nap = timer, condition
+                self._timer = timer, condition
                 yield
         except TimeoutError:
             if not timer.expired():
                 raise
         finally:
-            self._nap = None
+            self._timer = None
 
-    def nudge(self) -> None:
+    def wake_if_due(self) -> None:
         """Others may have written to the journal."""
-        if self._nap and not self._nap[0].expired() and self._nap[1]():
-            self._nap[0].reschedule(0)
+        if self._timer and not self._timer[0].expired() and self._timer[1]():
+            self._timer[0].reschedule(0)

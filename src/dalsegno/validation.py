@@ -12,7 +12,7 @@ from dalsegno.errors import ValidationError
 MAX_NAME_LENGTH = 200
 
 
-class Problems:
+class Validator:
     """Collects what is wrong with `subject`, and raises it all at once when the `with` block ends."""
 
     def __init__(self, subject: str = "") -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-Scope = dict[str, Any]
+LocalTypes = dict[str, Any]
 
 
 def definition_of(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,9 +21,9 @@ def definition_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return found
 
 
-def types_around(subject: object) -> Scope:
+def types_around(subject: object) -> LocalTypes:
     """The types in the functions that `subject` was defined inside, for as long as those are running."""
-    scope: Scope = {}
+    scope: LocalTypes = {}
     for argument in typing.get_args(subject):
         scope |= types_around(argument)
     name, module = str(getattr(subject, "__qualname__", "")), getattr(subject, "__module__", None)

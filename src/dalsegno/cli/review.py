@@ -8,11 +8,11 @@ from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.terminal import print_json, say
 from dalsegno.errors import ReviewClosedError, ValidationError
+from dalsegno.formatting import counted
 from dalsegno.outputs import Action, EnsembleOutput
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
-from dalsegno.wording import counted
 
 
 def review(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.data import excess
-from dalsegno.spec.scopes import Scope, types_around
+from dalsegno.spec.local_types import LocalTypes, types_around
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -29,29 +29,29 @@ _ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets
 _MAX_CANDIDATES = 50
 
 
-class Misfit(Exception):
+class SchemaError(Exception):
     """A value does not fit its type. The message says where, and does not quote the value."""
 
     @classmethod
-    def of(cls, error: Exception) -> "Misfit":
+    def of(cls, error: Exception) -> "SchemaError":
         import pydantic
 
-        if isinstance(error, Misfit):
+        if isinstance(error, SchemaError):
             return error
         if not isinstance(error, pydantic.ValidationError):
             return cls(f"{type(error).__name__}: {error}")
         return cls.listing(error.errors(include_url=False, include_input=False))
 
     @classmethod
-    def listing(cls, faults: list["ErrorDetails"]) -> "Misfit":
+    def listing(cls, faults: list["ErrorDetails"]) -> "SchemaError":
         said = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults[:10])
         return cls("; ".join(each.removeprefix(": ") for each in said))
 
 
-class Shape:
-    """A type that pydantic validates. Every method that takes a value raises `Misfit`."""
+class TypeCodec:
+    """A type that pydantic validates. Every method that takes a value raises `SchemaError`."""
 
-    def __init__(self, annotation: Any, scope: Scope | None = None) -> None:
+    def __init__(self, annotation: Any, scope: LocalTypes | None = None) -> None:
         import pydantic
 
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
@@ -81,7 +81,7 @@ class Shape:
             _check_size(data)
             self.load(data)
         except Exception as error:
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
         return data
 
     def _dump(self, value: object) -> Any:
@@ -101,7 +101,7 @@ class Shape:
         """Other JSON data as this type's. Text that is no such value itself is read as a model's would be."""
         try:
             return self._data(self.load(data))
-        except Misfit:
+        except SchemaError:
             if not isinstance(data, str):
                 raise
         return self.parse(data)
@@ -111,34 +111,36 @@ class Shape:
         if self._annotation is str:
             return text
         found: list[Any] = []
-        misfits: dict[int, Misfit] = {}
+        errors: dict[int, SchemaError] = {}
         candidates = _candidates(text)
         for candidate in candidates:
             try:
                 value = self._from_json(candidate)
                 self.check_keys(candidate)
                 found.append(self._data(value))
-            except Misfit as misfit:
-                misfits[len(candidate)] = misfit
+            except SchemaError as error:
+                errors[len(candidate)] = error
         if len({dumps(each) for each in found}) > 1:
-            raise Misfit("it holds several different values, and only one is wanted")
+            raise SchemaError("it holds several different values, and only one is wanted")
         if found:
             _check_size(found[0])
             self.load(found[0])
             return found[0]
-        with suppress(Misfit):
+        with suppress(SchemaError):
             return self._data(self._from_json(dumps(text.strip())))  # a bare word, for an enum say
-        raise misfits[max(misfits)] if misfits else Misfit("it holds no complete JSON value")
+        raise errors[max(errors)] if errors else SchemaError("it holds no complete JSON value")
 
     def check_keys(self, text: str) -> None:
         """Raise if JSON that fits the type has a key that the type ignored, and a field took its default."""
         try:
             unknown = self._unknown_keys.find(clean_json(text))
         except Exception as error:
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
         if unknown:
             keys = ", ".join(key[:80] for key in unknown[:10])
-            raise Misfit(f"it has keys that the schema does not ({keys}) and leaves out some that it does")
+            raise SchemaError(
+                f"it has keys that the schema does not ({keys}) and leaves out some that it does"
+            )
 
     @cached_property
     def _unknown_keys(self) -> "UnknownKeys":
@@ -150,7 +152,7 @@ class Shape:
         try:
             return self._adapter.validate_json(clean_json(text), by_name=True)
         except Exception as error:  # a user's validator may raise anything
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
 
     def _data(self, value: object) -> Any:
         try:
@@ -158,7 +160,7 @@ class Shape:
                 value, mode="json", by_alias=False, round_trip=True, warnings=False
             )
         except Exception as error:
-            raise Misfit.of(error) from None
+            raise SchemaError.of(error) from None
 
 
 @cache
@@ -175,7 +177,7 @@ def lenient() -> type["GenerateJsonSchema"]:
 
 def _check_size(value: object) -> None:
     if too_much := excess(value, any_type=True):
-        raise Misfit(f"it {too_much}")
+        raise SchemaError(f"it {too_much}")
 
 
 def _candidates(text: str) -> list[str]:

@@ -8,14 +8,14 @@ from typing import Any
 
 from dalsegno.engine import prompts
 from dalsegno.engine.call_reviews import as_recorded, review_call
-from dalsegno.engine.gates import Question, Ruling, ask
+from dalsegno.engine.gates import ReviewQuestion, ReviewResult, ask
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.job import Job
 from dalsegno.engine.repeats import Repeat, find_repeat, review_of_repeat
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_calls import perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.facts import CallAnswered, CallReused, Verdict
+from dalsegno.journal.events import CallAnswered, CallReused, Verdict
 from dalsegno.journal.state import Call
 from dalsegno.outputs import Action
 from dalsegno.recovery import Recovery
@@ -26,36 +26,36 @@ from dalsegno.spec.tools import AnyTool
 
 
 async def answer_call(
-    job: Job, call: Call, tool: AnyTool, arguments: Arguments, recovery: Recovery
+    scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments, recovery: Recovery
 ) -> CallAnswered:
     if tool.asks_human:
-        return await _ask_human(job, call, tool, arguments)
+        return await _ask_human(scope, call, tool, arguments)
     asked = arguments.signature(tool.name)
-    answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name, signature=asked)
-    is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in job.state.gates
+    answered = partial(CallAnswered, task=scope.name, call=call.id, tool=tool.name, signature=asked)
+    is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in scope.state.gates
 
-    repeat, edited = find_repeat(job, call, tool, arguments), None
+    repeat, edited = find_repeat(scope, call, tool, arguments), None
     if not (repeat and repeat.verdict):
         own_review = None if is_after else tool.review
         review = review_of_repeat(tool) if repeat else own_review
-        ruling = await review_call(job, review, call, tool, arguments, can_revise=True)
-        if refusal := _refusal(ruling, has_run=False):
+        decision = await review_call(scope, review, call, tool, arguments, can_revise=True)
+        if refusal := _refusal(decision, has_run=False):
             return answered(**refusal)
-        edited = ruling.edited
-        repeat = _made_by_edit(find_repeat(job, call, tool, edited), repeat) if edited else None
-    invocation = _invocation(job, call, tool, edited or arguments)
+        edited = decision.edited
+        repeat = _made_by_edit(find_repeat(scope, call, tool, edited), repeat) if edited else None
+    invocation = _invocation(scope, call, tool, edited or arguments)
 
     if repeat and repeat.verdict is Verdict.REUSED and is_after:  # its result is reviewed again
-        await job.record(CallReused(task=job.name, call=call.id, of=repeat.earlier.id))
+        await scope.record(CallReused(task=scope.name, call=call.id, of=repeat.earlier.id))
     elif repeat:
         return repeat.answer(call, tool, invocation.signature)
     answer = answered(verdict=Verdict.RESULT)
     try:
-        await perform(job, invocation, recovery, *([] if is_after or edited else [answer]))
+        await perform(scope, invocation, recovery, *([] if is_after or edited else [answer]))
     except ToolExecutionError as error:
         return _failed(invocation, error)
     answer = replace(answer, text=_result_text(call, edited))
-    return await _review_result(job, invocation, answer) if is_after else answer
+    return await _review_result(scope, invocation, answer) if is_after else answer
 
 
 def _made_by_edit(repeat: Repeat | None, asked_about: Repeat | None) -> Repeat | None:
@@ -65,11 +65,11 @@ def _made_by_edit(repeat: Repeat | None, asked_about: Repeat | None) -> Repeat |
     return replace(repeat, verdict=repeat.verdict or Verdict.REPEATED)
 
 
-def _invocation(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
+def _invocation(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
     signature = arguments.signature(tool.name)
-    arguments = as_recorded(job, call, tool, arguments)
+    arguments = as_recorded(scope, call, tool, arguments)
     # Counting only successes gives the key of a call that timed out to the model's next try at it.
-    key = call.intent.key if call.intent else job.key(signature, job.state.successes[signature])
+    key = call.intent.key if call.intent else scope.key(signature, scope.state.successes[signature])
     return Invocation(
         call=call,
         tool=tool,
@@ -114,9 +114,9 @@ def _result_text(call: Call, edited: Arguments | None) -> str | None:
     return prompts.edited_call(edited.data, text or as_text(call.result.value)) if edited else text
 
 
-async def _review_result(job: Job, invocation: Invocation, answer: CallAnswered) -> CallAnswered:
+async def _review_result(scope: TaskScope, invocation: Invocation, answer: CallAnswered) -> CallAnswered:
     call, tool = invocation.call, invocation.tool
-    question = Question(
+    question = ReviewQuestion(
         gate=f"after-{call.id}",
         prompt=f"Pass the result of {tool.name} on to the agent?",
         call=call,
@@ -125,14 +125,14 @@ async def _review_result(job: Job, invocation: Invocation, answer: CallAnswered)
         can_revise=True,
         read_edit=_as_written,
     )
-    ruling = await ask(job, tool.review, question)
-    if refusal := _refusal(ruling, has_run=True):
+    decision = await ask(scope, tool.review, question)
+    if refusal := _refusal(decision, has_run=True):
         return replace(answer, **refusal)
-    return replace(answer, text=ruling.edited) if ruling.edited else answer
+    return replace(answer, text=decision.edited) if decision.edited else answer
 
 
-async def _ask_human(job: Job, call: Call, tool: AnyTool, arguments: Arguments) -> CallAnswered:
-    question = Question(
+async def _ask_human(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> CallAnswered:
+    question = ReviewQuestion(
         gate=f"ask-{call.id}",
         prompt=arguments.data["question"],
         call=call,
@@ -141,20 +141,20 @@ async def _ask_human(job: Job, call: Call, tool: AnyTool, arguments: Arguments) 
         can_revise=True,
         read_edit=_as_written,
     )
-    ruling = await ask(job, replace(tool.review or Review(), only_if=None), question)
-    answered = partial(CallAnswered, task=job.name, call=call.id, tool=tool.name)
-    if ruling.action is Action.REJECT:
-        return answered(verdict=Verdict.DECLINED, text=prompts.declined(ruling.text, has_run=False))
-    return answered(verdict=Verdict.RESULT, text=ruling.text or prompts.YES)
+    decision = await ask(scope, replace(tool.review or Review(), only_if=None), question)
+    answered = partial(CallAnswered, task=scope.name, call=call.id, tool=tool.name)
+    if decision.action is Action.REJECT:
+        return answered(verdict=Verdict.DECLINED, text=prompts.declined(decision.text, has_run=False))
+    return answered(verdict=Verdict.RESULT, text=decision.text or prompts.YES)
 
 
 async def _as_written(text: str) -> str:
     return text
 
 
-def _refusal(ruling: Ruling[Any], *, has_run: bool) -> dict[str, Any]:
-    if ruling.action is Action.REJECT:
-        return {"verdict": Verdict.DECLINED, "text": prompts.declined(ruling.text, has_run=has_run)}
-    if ruling.action is Action.REVISE:
-        return {"verdict": Verdict.SENT_BACK, "text": prompts.sent_back(ruling.text, has_run=has_run)}
+def _refusal(decision: ReviewResult[Any], *, has_run: bool) -> dict[str, Any]:
+    if decision.action is Action.REJECT:
+        return {"verdict": Verdict.DECLINED, "text": prompts.declined(decision.text, has_run=has_run)}
+    if decision.action is Action.REVISE:
+        return {"verdict": Verdict.SENT_BACK, "text": prompts.sent_back(decision.text, has_run=has_run)}
     return {}
