@@ -14,6 +14,8 @@ from dalsegno import testing
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, styled
+from dalsegno.ensemble import Ensemble
+from dalsegno.errors import ValidationError
 from dalsegno.formatting import counted
 from dalsegno.testing.drills.report import DrillReport, Trial, Verdict, listed
 
@@ -42,6 +44,8 @@ def drill(
 ) -> None:
     """Replay a completed run with a fault at each step, and see what would happen. Calls nothing real."""
     ensemble, errors = load(target, store), console(stderr=True)
+    if not isinstance(ensemble, Ensemble):
+        raise ValidationError("A drill needs an ensemble.")
     with errors.status("Drilling") as status:
         report = testing.drill(
             ensemble,

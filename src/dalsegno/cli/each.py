@@ -13,17 +13,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from dalsegno.cli.endings import exit_code
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
 from dalsegno.engine.run_ids import RunIds
-from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunMismatchError, ValidationError
 from dalsegno.formatting import counted, spent
 from dalsegno.outputs import EnsembleOutput, Usage
+from dalsegno.pipeline import Pipeline
 from dalsegno.spec.data import MAX_TEXT
 
 MAX_PROBLEMS = 20
 
 
 def run_each(
-    ensemble: Ensemble,
+    ensemble: Pipeline,
     path: Path,
     shared: dict[str, str],
     mapping: Callable[..., Generator[EnsembleOutput, None, None]],
@@ -88,14 +88,14 @@ class _Tally:
         return "\n".join(lines)
 
 
-def _copy_checked(ensemble: Ensemble, path: Path, shared: dict[str, str], ids: RunIds, copy: IO[str]) -> int:
+def _copy_checked(ensemble: Pipeline, path: Path, shared: dict[str, str], ids: RunIds, copy: IO[str]) -> int:
     """Check every line before anything is spent, and return how many items there are."""
     total = 0
     problems: list[str] = []
     with closing(ids):
         for number, line in _lines(path):
             try:
-                item = ensemble.plan.accept(shared | _parsed(line))
+                item = ensemble.program.accept(shared | _parsed(line))
                 ids.of(item)
             except ValidationError as error:
                 problems += [f"{path}, line {number}: {problem}" for problem in error.problems]

@@ -24,7 +24,7 @@ class Progress:
 
     def __init__(self, task_names: list[str]) -> None:
         self._console = console(stderr=True)
-        self._width = max(map(len, task_names))
+        self._width = max(map(len, task_names), default=12)
         self._mutex = threading.Lock()
         self._held: list[Text] | None = None
 

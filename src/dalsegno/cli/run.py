@@ -19,11 +19,12 @@ from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
-from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
+from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
 from dalsegno.failures import redact_output
 from dalsegno.formatting import counted
 from dalsegno.outputs import EnsembleOutput
+from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
 
 
 def run(
@@ -78,7 +79,7 @@ def resume(
     ensemble = load(target, store)
     run_id = ensemble.runs.find(run)
 
-    def go_on(e: Ensemble) -> EnsembleOutput:
+    def go_on(e: Pipeline) -> EnsembleOutput:
         return e.resume(
             run_id,
             from_task=from_task,
@@ -123,25 +124,39 @@ def check(
     """Validate a pipeline, its keys and any inputs given, without making a call."""
     ensemble = load(target, store)
     ensemble.check(options.pairs(inputs, "-i") if inputs else None)
-    plan = ensemble.plan
-    models = list(dict.fromkeys(model.name for model in plan.models))
+    program = ensemble.program
+    models = list(dict.fromkeys(model.name for model in program.models))
     if as_json:
         print_json(
-            {"pipeline": plan.name, "tasks": list(plan.tasks), "inputs": plan.inputs, "models": models}
+            {
+                "pipeline": program.name,
+                "tasks": list(program.task_names),
+                "inputs": program.input_names,
+                "models": models,
+            }
         )
         return
-    say(f"{plan.name} is valid: {counted(len(plan.tasks), 'task')}, {ensemble.workflow}")
-    for label, names in (("Tasks", list(plan.tasks)), ("Inputs", plan.inputs), ("Models", models)):
+    shape = (
+        f"{counted(len(program.task_names), 'task')}, {ensemble.workflow}"
+        if isinstance(ensemble, Ensemble)
+        else "a workflow"
+    )
+    say(f"{program.name} is valid: {shape}")
+    for label, names in (
+        ("Tasks", list(program.task_names)),
+        ("Inputs", program.input_names),
+        ("Models", models),
+    ):
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
 
 
-def _store_of(ensemble: Ensemble, option: str | None) -> str | None:
+def _store_of(ensemble: Pipeline, option: str | None) -> str | None:
     """What `--store` has to say for a command that does not load the pipeline."""
     return option or (None if ensemble.store is None else ensemble.runs.store.location)
 
 
-def _watched(ensemble: Ensemble) -> Ensemble:
-    progress = Progress(list(ensemble.plan.tasks))
+def _watched(ensemble: Pipeline) -> Pipeline:
+    progress = Progress(list(ensemble.program.task_names))
     reviewer = ensemble.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
     return replace(
         ensemble, listeners=[*ensemble.listeners, progress], reviewer=reviewer, store=ensemble.runs.store
@@ -149,9 +164,9 @@ def _watched(ensemble: Ensemble) -> Ensemble:
 
 
 def _drive(
-    ensemble: Ensemble,
+    ensemble: Pipeline,
     run_id: str,
-    advance: Callable[[Ensemble], EnsembleOutput],
+    advance: Callable[[Pipeline], EnsembleOutput],
     commands: Commands,
     strict: bool,
     as_json: bool,
@@ -177,7 +192,7 @@ def _drive(
     raise interruption or Exit(exit_code(output, strict=strict))
 
 
-def _after_interruption(ensemble: Ensemble, run_id: str, signal: BaseException) -> EnsembleOutput:
+def _after_interruption(ensemble: Pipeline, run_id: str, signal: BaseException) -> EnsembleOutput:
     """Linger, so that a side effect that is about to finish is recorded and nobody has to settle it."""
     try:
         output = ensemble.runs.get(run_id)

@@ -13,24 +13,26 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import classify
 
 if TYPE_CHECKING:
-    from dalsegno.ensemble import Ensemble
+    from dalsegno.pipeline import Pipeline
 
 
-def load(target: str, store: str | None) -> "Ensemble":
-    from dalsegno.ensemble import Ensemble  # the commands that only look have no need of the engine
+def load(target: str, store: str | None) -> "Pipeline":
+    from dalsegno.pipeline import Pipeline  # the commands that only look have no need of the engine
 
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
         source, name = target, ""
-    found = {key: value for key, value in vars(_import(source)).items() if isinstance(value, Ensemble)}
+    found = {key: value for key, value in vars(_import(source)).items() if isinstance(value, Pipeline)}
     if not found:
-        raise ValidationError(f"{source} defines no Ensemble. Assign one to a name at its top level.")
+        raise ValidationError(
+            f"{source} defines no Ensemble or workflow. Assign one to a name at its top level."
+        )
     if not name and len(set(found.values())) == 1:
         name = next(iter(found))
     if name not in found:
         choices = " or ".join(f"{source}:{each}" for each in found)
         raise ValidationError(
-            f"{source} has {f'no Ensemble {name!r}' if name else 'several'}. Use {choices}."
+            f"{source} has {f'no Ensemble or workflow {name!r}' if name else 'several'}. Use {choices}."
         )
     return replace(found[name], store=store) if store is not None else found[name]
 

@@ -12,9 +12,9 @@ from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, styled
-from dalsegno.ensemble import DEFAULT_CONCURRENCY
 from dalsegno.journal.locations import printable
 from dalsegno.outputs import Status
+from dalsegno.pipeline import DEFAULT_CONCURRENCY
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
 from dalsegno.workers.service import DEFAULT_DRAIN

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from dalsegno.engine.changes import OnChange, ResumeOptions, changed_parts, check_pipeline
+from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import Key, RunIds
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.signals import GRACE
@@ -27,7 +27,6 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
 from dalsegno.runtime.threads import AT_ONCE, iterate_sync
-from dalsegno.spec.plan import Plan
 
 Item = Mapping[str, Any]
 WINDOW = 2  # items held, as a multiple of `concurrency`
@@ -44,16 +43,14 @@ class _NewItemRun(NewRun):
     batch: str | None
     on_change: OnChange
 
-    def check(self, run: RunState, plan: Plan) -> None:
-        check_pipeline(run, plan)
-        super().check(run, plan)
+    def check(self, run: RunState, program: Program) -> None:
+        super().check(run, program)
         if self._is_another_job(run.start.labels):
             raise RunMismatchError(
                 f"Run {run.run_id!r} has these inputs and other labels, so it may be another job. Name "
                 'each job with its own batch="..." (--batch), or give batch="" to share the run.'
             )
-        if run.is_complete and not self.on_change and (changes := changed_parts(run, plan)):
-            parts = ", ".join(dict.fromkeys(part for each in changes.values() for part in each))
+        if run.is_complete and not self.on_change and (parts := ", ".join(program.changed_parts(run))):
             raise _OutdatedError(
                 f"Run {run.run_id!r} was finished under another definition. Changed: {parts}. "
                 'Give on_change="keep" (--on-change keep) to get such results labelled stale, or '
@@ -90,12 +87,12 @@ async def run_each(
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
-            inputs = runner.plan.accept(item)
+            inputs = runner.program.accept(item)
             return asyncio.create_task(run(ids.of(inputs), inputs))
         except ValidationError as error:
-            return asyncio.create_task(asyncio.sleep(0, _refused(runner.plan, "", error)))
+            return asyncio.create_task(asyncio.sleep(0, _refused(runner.program, "", error)))
 
-    with closing(RunIds(runner.plan.name, key, batch)) as ids:
+    with closing(RunIds(runner.program.name, key, batch)) as ids:
         try:
             source: AsyncIterator[Item] | None = _each(items)
             fault = None
@@ -116,15 +113,15 @@ async def run_each(
 
 
 async def _run_item(runner: Runner, run_id: str, start: _NewItemRun) -> EnsembleOutput:
-    plan = runner.plan
+    program = runner.program
     try:
         return await runner.run(run_id, start, ResumeOptions(on_change=start.on_change))
     except TaskExecutionError as error:
         return error.output
     except RunBusyError as error:
-        return EnsembleOutput(run_id=run_id, pipeline=plan.name, status=Status.RUNNING, cause=str(error))
+        return EnsembleOutput(run_id=run_id, pipeline=program.name, status=Status.RUNNING, cause=str(error))
     except RunMismatchError as error:
-        return _refused(plan, run_id, error)
+        return _refused(program, run_id, error)
     except _OutdatedError as error:
         raise RunMismatchError(str(error)) from None
 
@@ -178,11 +175,11 @@ async def _each(items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[It
             yield item
 
 
-def _refused(plan: Plan, run_id: str, error: Exception) -> EnsembleOutput:
+def _refused(program: Program, run_id: str, error: Exception) -> EnsembleOutput:
     """An item that could not be run. Nothing about it is stored."""
     return EnsembleOutput(
         run_id=run_id,
-        pipeline=plan.name,
+        pipeline=program.name,
         status=Status.FINISHED,
         exit_reason=ExitReason.ERROR,
         failures=[Failure(Kind.BAD_REQUEST, str(error), source="map")],

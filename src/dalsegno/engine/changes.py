@@ -1,59 +1,17 @@
 """Fix, then resume: what a changed pipeline means for what is already recorded."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection
 
+from dalsegno.engine.program import Reconciliation, ResumeOptions
 from dalsegno.engine.results import tool_of, typed
 from dalsegno.errors import RunMismatchError
 from dalsegno.journal import view
-from dalsegno.journal.events import CallSettled, JournalEvent, TaskReset, TaskStarted
+from dalsegno.journal.events import JournalEvent, TaskReset, TaskStarted
 from dalsegno.journal.state import Call, RunState
-from dalsegno.spec.definition import differences, prompts
-from dalsegno.spec.plan import UNNAMED, Plan, PlannedTask
-
-OnChange = Literal["keep", "redo"] | None
+from dalsegno.spec.definition import differences
+from dalsegno.spec.plan import Plan, PlannedTask
 
 _PROMPT = "has another prompt now"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResumeOptions:
-    """What the caller of `resume` has allowed.
-
-    Attributes:
-        on_change: What becomes of work that was done under another definition.
-        only_if_due: For workers: leave the run as it is unless it is waiting for one.
-        take_over: For a caller that knows the owner to be lost, though it may still seem alive.
-    """
-
-    from_task: str | None = None
-    repeat_effects: bool = False
-    retry_unknown: bool = False
-    on_change: OnChange = None
-    only_if_due: bool = False
-    take_over: bool = False
-
-
-def check_pipeline(run: RunState, plan: Plan) -> None:
-    if run.start.pipeline != plan.name:
-        raise RunMismatchError(
-            f"Run {run.run_id!r} belongs to the pipeline {run.start.pipeline!r}, not {plan.name!r}. "
-            "Use that pipeline, or another run id."
-        )
-
-
-def check_same_job(run: RunState, plan: Plan) -> None:
-    """A worker picks its runs by name, which another job may share. Nobody has asked it for this very run."""
-    if set(run.order) != plan.tasks.keys():
-        fault = f"the tasks {', '.join(run.order)}, and this worker has {', '.join(plan.tasks)}"
-    elif plan.name == UNNAMED and run.definition and prompts(run.definition) != prompts(plan.definition):
-        fault = "other prompts than this worker's, and neither pipeline has a name"
-    else:
-        return
-    raise RunMismatchError(
-        f"It was passed over: it has {fault}. Give each pipeline a name of its own. If this is the same "
-        "job, resume the run once by its id."
-    )
 
 
 def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
@@ -77,28 +35,19 @@ def stale_tasks(run: RunState, plan: Plan) -> set[str]:
     }
 
 
-def reconcile(run: RunState, plan: Plan, options: ResumeOptions) -> tuple[list[JournalEvent], list[str]]:
-    """The events that make the journal fit the plan, and the tasks that keep the prompt they began with.
-
-    Raises:
-        RunMismatchError: The plan has changed in a way that the caller has not allowed for.
-    """
-    check_pipeline(run, plan)
-    if run.rolled_back:
-        raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
+def reconcile(run: RunState, plan: Plan, options: ResumeOptions, names: Collection[str]) -> Reconciliation:
+    """Compare the recorded tasks `names` with the plan. Raises `RunMismatchError`."""
     retried = run.unsettled if options.retry_unknown else []
-    events: list[JournalEvent] = [
-        CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried
-    ]
+    events: list[JournalEvent] = []
     to_redo, kept = _to_redo(run, plan, options), []
-    for name, task in list(run.tasks.items()):
+    for name, task in ((name, run.tasks[name]) for name in names):
         if task.started is None:
             continue
         planned = plan.tasks.get(name)
         effects = [call for call in task.calls if call not in retried and _is_effect(run, plan, call)]
         change = None if task.is_kept and planned else _change(task.started, planned)
         if name in to_redo:
-            _check_redo(name, effects, options)
+            check_redo(name, effects, options)
             events.append(TaskReset(task=name, new_keys=True))
         elif change and not (task.is_over or effects):
             events.append(TaskReset(task=name, new_keys=False))
@@ -107,7 +56,7 @@ def reconcile(run: RunState, plan: Plan, options: ResumeOptions) -> tuple[list[J
         elif planned:
             typed(run, planned, view.task_output(run, name))
             kept += [name] if change else []
-    return events, kept
+    return Reconciliation(events, tuple(kept))
 
 
 def _to_redo(run: RunState, plan: Plan, options: ResumeOptions) -> set[str]:
@@ -122,11 +71,11 @@ def _to_redo(run: RunState, plan: Plan, options: ResumeOptions) -> set[str]:
 def _is_effect(run: RunState, plan: Plan, call: Call) -> bool:
     """Format 1 did not record whether a tool that took the `Context` read its key."""
     is_unrecorded = not run.start.definition and call.id in run.finished_calls and not call.is_read_only
-    tool = tool_of(run, plan, call) if is_unrecorded else None
+    tool = tool_of(run, plan.tasks.get(call.task), call) if is_unrecorded else None
     return call.intent is not None or (tool is not None and tool.needs_intent)
 
 
-def _check_redo(name: str, effects: list[Call], options: ResumeOptions) -> None:
+def check_redo(name: str, effects: list[Call], options: ResumeOptions) -> None:
     if any(call.is_unsettled for call in effects):
         raise RunMismatchError(f"Task {name!r} has a call with an unknown outcome. Settle it first.")
     if effects and not options.repeat_effects:

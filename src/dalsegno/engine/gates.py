@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from dalsegno.engine.meters import running
 from dalsegno.engine.results import typed
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import TaskScope
@@ -118,7 +119,7 @@ def ending_at(gate: Gate) -> Ended | ReviewTimeoutError | None:
 
 def _request(scope: TaskScope, review: Review, question: ReviewQuestion[T]) -> ReviewRequested:
     impossible = {Action.EDIT: not question.read_edit, Action.REVISE: not question.can_revise}
-    values = {**scope.run.start.inputs, **(question.arguments or {})}
+    values = {**scope.execution.inputs, **(question.arguments or {})}
     return ReviewRequested(
         task=scope.name,
         id=f"{scope.run.run_id}:{secrets.token_hex(4)}",
@@ -168,7 +169,8 @@ async def consult(scope: TaskScope, gate: Gate) -> bool:
     has_answered = False
     async with scope.until(deadline - clock.now(), is_moot):
         try:
-            decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
+            with running([meter.stopwatch for meter in scope.execution.meters], "person"):
+                decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
         except Exception as error:
             if is_control_signal(error):
                 raise

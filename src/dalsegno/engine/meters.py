@@ -1,43 +1,52 @@
 """What has been spent, and how much is left."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Literal
 
 from dalsegno.errors import BudgetExceededError
 from dalsegno.outputs import Usage
 from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.spec.budget import Budget
 
+Use = Literal["task", "function", "person"]
+
 
 class Stopwatch:
-    """Counts down while anyone is working."""
+    """Counts down while a task is working, or while a workflow's function runs and no person is awaited."""
 
     def __init__(self, limit: Duration | None) -> None:
         self.limit = math.inf if limit is None else seconds(limit)
         self._clock = current_clock()
         self._used = self._since = 0.0
-        self._workers = 0
+        self._users: Counter[Use] = Counter()
 
     @property
     def left(self) -> float:
-        return self.limit - self._used - (self._clock.monotonic() - self._since if self._workers else 0)
+        is_counting = self._users["task"] or (self._users["function"] and not self._users["person"])
+        return self.limit - self._used - (self._clock.monotonic() - self._since if is_counting else 0)
 
     def give_back(self, used: float) -> None:
         self._used -= used
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        if not self._workers:
-            self._since = self._clock.monotonic()
-        self._workers += 1
-        try:
-            yield
-        finally:
-            self._workers -= 1
-            if not self._workers:
-                self._used += self._clock.monotonic() - self._since
+    def add_users(self, use: Use, number: int) -> None:
+        if self.limit != math.inf:
+            self._used, self._since = self.limit - self.left, self._clock.monotonic()
+            self._users[use] += number
+
+
+@contextmanager
+def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> Iterator[None]:
+    for stopwatch in stopwatches:
+        stopwatch.add_users(use, 1)
+    try:
+        yield
+    finally:
+        for stopwatch in stopwatches:
+            stopwatch.add_users(use, -1)
 
 
 class Meter:

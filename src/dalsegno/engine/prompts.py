@@ -19,7 +19,7 @@ DONE_WITHOUT_RESULT = "The call took effect, as was confirmed afterwards. Its re
 
 
 def system(scope: TaskScope, agent: Agent) -> str:
-    inputs = scope.run.start.inputs
+    inputs = scope.execution.inputs
     return _paragraphs(
         f"Your role: {agent.role}",
         agent.goal and f"Your goal: {render(agent.goal, inputs)}",
@@ -29,7 +29,7 @@ def system(scope: TaskScope, agent: Agent) -> str:
 
 def opening(scope: TaskScope) -> str:
     """The task's prompt is the one that it started with, which a resume may have kept."""
-    task, output, inputs = scope.state.started, scope.planned.output, scope.run.start.inputs
+    task, output, inputs = scope.state.started, scope.planned.output, scope.execution.inputs
     assert task
     return _paragraphs(
         render(task.description, inputs),
@@ -41,7 +41,7 @@ def opening(scope: TaskScope) -> str:
 
 def _context(scope: TaskScope) -> Iterator[str]:
     for name in _sources(scope):
-        earlier = scope.run.tasks[name]
+        earlier, name = scope.run.tasks[name], scope.siblings[name].local_name
         if earlier.draft:
             label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
             yield f"Output of the task {name!r}{label}:\n{earlier.draft.raw}"
@@ -51,7 +51,7 @@ def _context(scope: TaskScope) -> Iterator[str]:
 
 def _sources(scope: TaskScope) -> list[str]:
     """In a plain sequence, a task with no output hands on what it was given."""
-    names, tasks = list(scope.planned.after), scope.execution.plan.tasks
+    names, tasks = list(scope.planned.after), scope.siblings
     if scope.planned.task.context is None:
         while names and not scope.run.tasks[names[0]].draft and tasks[names[0]].task.context is None:
             if not tasks[names[0]].after:
@@ -61,7 +61,7 @@ def _sources(scope: TaskScope) -> list[str]:
 
 
 def delegate_schema(name: str, agent: Agent, scope: TaskScope) -> ToolSchema:
-    goal = f" Their goal: {render(agent.goal, scope.run.start.inputs)}" if agent.goal else ""
+    goal = f" Their goal: {render(agent.goal, scope.execution.inputs)}" if agent.goal else ""
     task = {
         "type": "string",
         "description": "What to do, with all that they need to know. They see nothing else.",

@@ -8,7 +8,7 @@ from dalsegno.journal import view
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
-from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
+from dalsegno.spec.plan import PlannedTask, ResolvedAgent
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
@@ -18,9 +18,8 @@ def tool_that_answered(tool: AnyTool, call: Call) -> AnyTool:
     return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
 
 
-def tool_of(run: RunState, plan: Plan, call: Call) -> AnyTool | None:
+def tool_of(run: RunState, planned: PlannedTask | None, call: Call) -> AnyTool | None:
     """The tool that the pipeline now has for a recorded call: the fallback, if one gave its result."""
-    planned = plan.tasks.get(call.task)
     if planned is None:
         return None
     if call.request:
@@ -65,12 +64,12 @@ def typed(run: RunState, planned: PlannedTask, output: TaskOutput) -> TaskOutput
         ) from None
 
 
-def describe(run: RunState, plan: Plan, *, is_stale: bool = False) -> EnsembleOutput:
+def describe(run: RunState, tasks: Mapping[str, PlannedTask], *, is_stale: bool = False) -> EnsembleOutput:
     """The run as its owner leaves it. A stale result that no longer fits its type stays JSON data."""
     output = view.describe(run, is_owned=False, now=run.updated_at)
 
     def with_type(output: TaskOutput) -> TaskOutput:
-        planned = plan.tasks.get(output.task_name)
+        planned = tasks.get(output.task_name)
         try:
             return typed(run, planned, output) if planned else output
         except RunMismatchError:
@@ -85,27 +84,29 @@ def describe(run: RunState, plan: Plan, *, is_stale: bool = False) -> EnsembleOu
         effects=view.effects(run),
         completed_outputs=completed,
         pending_outputs=[*map(with_type, output.pending_outputs)],
-        parsed=None if output.raw is None else completed[-1].parsed,
+        parsed=completed[-1].parsed if tasks and output.raw is not None else output.parsed,
     )
 
 
 class FinishedOutputs(Mapping[str, TaskOutput]):
     """The tasks finished so far. Each look gives a fresh copy, so no reader can change another's."""
 
-    def __init__(self, run: RunState, plan: Plan) -> None:
-        self._run, self._plan = run, plan
-        self._names = dict.fromkeys(name for name in plan.tasks if run.tasks[name].phase is Phase.FINISHED)
+    def __init__(self, run: RunState, tasks: Mapping[str, PlannedTask]) -> None:
+        self._run = run
+        states = [(planned, run.tasks[name]) for name, planned in tasks.items()]
+        self._finished = {each.local_name: each for each, state in states if state.phase is Phase.FINISHED}
+        self.missing = {each.local_name: state.why_missing for each, state in states if state.why_missing}
 
     def __getitem__(self, name: str) -> TaskOutput:
-        if name not in self._names:
-            raise no_output(name, view.missing(self._run))
-        return typed(self._run, self._plan.tasks[name], view.task_output(self._run, name))
+        if (planned := self._finished.get(name)) is None:
+            raise no_output(name, self.missing)
+        return replace(typed(self._run, planned, view.task_output(self._run, planned.name)), task_name=name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._finished)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._finished)
 
     def __repr__(self) -> str:
         return f"<outputs of {list(self)}>"

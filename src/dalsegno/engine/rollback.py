@@ -1,65 +1,63 @@
 """Undoing a run's finished calls, newest first. An undo is a side effect like any other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dalsegno.engine.changes import check_pipeline
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.results import describe, tool_of
-from dalsegno.engine.task_scope import Execution, TaskScope
+from dalsegno.engine.ownership import Owner
+from dalsegno.engine.results import tool_of
+from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_calls import perform
 from dalsegno.engine.unknown_outcomes import outcome_unknown
-from dalsegno.errors import RunMismatchError, ToolExecutionError
+from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.events import JournalEvent, RollbackStarted
 from dalsegno.journal.fold import undo_id
-from dalsegno.journal.state import Call, RunState
+from dalsegno.journal.state import Call
 from dalsegno.journal.view import unsettled_call
-from dalsegno.outputs import ExitReason, RollbackOutput
-from dalsegno.spec.plan import Plan
+from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
 from dalsegno.spec.tools import AnyTool, as_tool
 from dalsegno.spec.type_codecs import SchemaError
 
 
-def claim(plan: Plan, run: RunState, owner: str) -> Sequence[JournalEvent]:
-    check_pipeline(run, plan)
-    doubtful = [call for call in run.in_doubt if call.is_unsettled or _may_need_undo(run, plan, call)]
-    if doubtful and not run.rolled_back:
-        error = outcome_unknown(doubtful[0])
-        error.task_name, error.run_id = doubtful[0].task, run.run_id
-        error.output = replace(describe(run, plan), unsettled_calls=[*map(unsettled_call, doubtful)])
-        error.effects = error.output.effects
-        error.then = f"roll back again: ensemble.rollback({run.run_id!r})"
-        raise error
-    for call in run.finished_calls.values():
-        if call.intent and tool_of(run, plan, call) is None:
-            raise RunMismatchError(
-                f"Task {call.task!r} called {call.tool!r}, which the pipeline no longer has, so "
-                "its undo can't be found. Put it back."
-            )
-    return [RollbackStarted(pipeline=plan.name, owner=owner)]
+def may_need_undo(call: Call, tool: AnyTool | None) -> bool:
+    """Whether a call that left no result stands in a rollback's way."""
+    return call.is_unsettled or tool is None or any(each.undo for each in tool.chain)
 
 
-def _may_need_undo(run: RunState, plan: Plan, call: Call) -> bool:
-    tool = tool_of(run, plan, call)
-    return tool is None or any(each.undo for each in tool.chain)
+def must_settle_first(doubtful: Sequence[Call], output: EnsembleOutput) -> OutcomeUnknownError:
+    error = outcome_unknown(doubtful[0])
+    error.task_name, error.run_id, error.effects = doubtful[0].task, output.run_id, output.effects
+    error.output = replace(output, unsettled_calls=[*map(unsettled_call, doubtful)])
+    error.then = f"roll back again: ensemble.rollback({output.run_id!r})"
+    return error
 
 
-async def roll_back(execution: Execution) -> RollbackOutput:
-    run, plan = execution.owner.journal.state, execution.plan
+async def roll_back(owner: Owner, scopes: Mapping[str, TaskScope]) -> RollbackOutput:
+    """Undo what the tasks in `scopes` did. Any other task's side effect is listed as a failure."""
+    run = owner.journal.state
     output = RollbackOutput(run_id=run.run_id, undone=[], failures=[], without_undo=[])
     for call in reversed([call for call in run.finished_calls.values() if undo_id(call.id) in run.calls]):
-        tool = tool_of(run, plan, call)
-        if tool and tool.undo:
-            if failure := await _undo(
-                TaskScope(execution, plan.tasks[call.task]), call, tool, as_tool(tool.undo)
-            ):
+        scope = scopes.get(call.task)
+        tool = tool_of(run, scope.planned if scope else None, call)
+        if scope and tool and tool.undo:
+            if failure := await _undo(scope, call, tool, as_tool(tool.undo)):
                 output.failures.append(failure.replace(source=tool.name))
             else:
                 output.undone.append(tool.name)
         elif tool and call.took_effect:
             output.without_undo.append(tool.name)
+        elif call.took_effect and not run.calls[undo_id(call.id)].result:
+            problem = f"The code no longer reaches call {call.id}, so its undo was not found."
+            output.failures.append(Failure(Kind.NOT_FOUND, problem, source=call.tool))
+    for call in run.in_doubt:  # an idempotent call with an undo, which only a replay could show
+        scope = scopes.get(call.task)
+        if (
+            scope
+            and not call.id.startswith(undo_id(""))
+            and may_need_undo(call, tool_of(run, scope.planned, call))
+        ):
+            output.failures.append(outcome_unknown(call).failure)
 
     cause = "It was rolled back." + "".join(f"\nThe undo of {failure}" for failure in output.failures)
     if output.without_undo:
@@ -68,9 +66,7 @@ async def roll_back(execution: Execution) -> RollbackOutput:
     if output.failures:
         step = "Mend the cause, settle any undo whose outcome is unknown, then roll back again."
     reason = ExitReason.ERROR if output.failures else ExitReason.USER_EXIT_EARLY
-    await execution.owner.write(
-        lambda run: [endings.finished(run, reason, cause, step, bool(output.failures))]
-    )
+    await owner.write(lambda run: [endings.finished(run, reason, cause, step, bool(output.failures))])
     return output
 
 

@@ -9,29 +9,28 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from dalsegno.engine import results, rollback
-from dalsegno.engine.changes import ResumeOptions, changed_parts, check_pipeline, reconcile, stale_tasks
+from dalsegno.engine import rollback
 from dalsegno.engine.dispatcher import EventDispatcher, Listener
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
-from dalsegno.engine.scheduler import Scheduler
+from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
 from dalsegno.failures import classify, hiding, hiding_fields
 from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal import view
-from dalsegno.journal.events import JournalEvent, RunResumed, RunStarted
+from dalsegno.journal.events import CallSettled, JournalEvent, RollbackStarted, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
-from dalsegno.outputs import EnsembleOutput, RollbackOutput
+from dalsegno.models import Model
+from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
-from dalsegno.spec.plan import Plan
 from dalsegno.spec.review import Reviewer
 from dalsegno.validation import Validator
 
@@ -43,18 +42,19 @@ class NewRun:
     inputs: dict[str, Any]
     labels: dict[str, str]
 
-    def event(self, plan: Plan, owner: str | None) -> RunStarted:
+    def event(self, program: Program, owner: str | None) -> RunStarted:
         return RunStarted(
-            pipeline=plan.name,
-            tasks=tuple(plan.tasks),
+            pipeline=program.name,
+            tasks=program.task_names,
             inputs=self.inputs,
             labels=self.labels,
             nonce=secrets.token_hex(8),
             owner=owner,
-            definition=plan.definition,
+            definition=program.definition,
+            is_workflow=program.is_workflow,
         )
 
-    def check(self, run: RunState, plan: Plan) -> None:
+    def check(self, run: RunState, program: Program) -> None:
         """Raise if the run that already has this id is another job."""
         if digest(self.inputs) != digest(run.start.inputs):
             raise RunMismatchError(
@@ -65,7 +65,9 @@ class NewRun:
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
-    plan: Plan
+    """Runs one program on one store. It keeps nothing between runs."""
+
+    program: Program
     store: Store
     recovery: Recovery
     budget: Budget
@@ -73,21 +75,22 @@ class Runner:
     listeners: Sequence[Listener]
     deps: Any
     make_deps: Callable[[], Any] | None
-    max_concurrency: int | None
-    keep_going: bool
     shared_meter: Meter | None = None
 
-    def check_models(self) -> None:
-        """Find what would make every call fail, such as a missing key. This blocks."""
-        budgets = [self.budget, *([self.shared_meter.budget] if self.shared_meter else [])]
+    def check(self) -> None:
+        """Find what would make every call of a known model fail. This blocks."""
+        self.check_models(self.program.models, self._meters(Usage()))
+
+    def check_models(self, models: Sequence[Model], meters: Sequence[Meter]) -> None:
+        """Raise a `ValidationError` for a missing key, or a price that a budget needs. This blocks."""
         with Validator() as problems:
-            for model in self.plan.models:
+            for model in models:
                 try:
                     model.prepare()
                 except ValidationError as error:
                     problems.add(*error.problems)
                     continue
-                if any(budget.max_cost for budget in budgets) and not model.has_price:
+                if any(meter.budget.max_cost for meter in meters) and not model.has_price:
                     problems.add(
                         f"max_cost can't be enforced, since the price of {model.name} is unknown. "
                         "Give the model a price, or limit max_tokens."
@@ -106,25 +109,22 @@ class Runner:
         journal = await self._open(run_id, must_exist=start is None)
         claim = partial(self._claim, start, options)
         if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
-            return self._describe(journal.state)
-        await in_thread(self.check_models)
+            return self.program.describe(journal.state)
+        if self.program.models:
+            await in_thread(self.check)
         error = None
         async with self._executing(journal, claim, options.take_over) as execution:
             if execution.owner.is_current:  # or another process has just completed it
-                error = await Scheduler(
-                    execution, max_concurrency=self.max_concurrency, keep_going=self.keep_going
-                ).run()
-            output = replace(self._describe(journal.state), side_errors=execution.dispatcher.side_errors)
+                error = await self.program.execute(execution)
+            output = replace(
+                self.program.describe(journal.state), side_errors=execution.dispatcher.side_errors
+            )
         if error is None:
             return output
         for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
             each.run_id, each.output, each.effects = run_id, output, output.effects
             each.__context__ = None  # what lay behind it is in `failure`, redacted
         raise error.with_traceback(None)
-
-    def _describe(self, run: RunState) -> EnsembleOutput:
-        is_stale = bool(stale_tasks(run, self.plan) or (run.is_complete and changed_parts(run, self.plan)))
-        return results.describe(run, self.plan, is_stale=is_stale)
 
     async def submit(self, run_id: str, start: NewRun) -> None:
         """Record a new run for a worker to take. A known one stays as it is."""
@@ -137,8 +137,9 @@ class Runner:
 
     async def roll_back(self, run_id: str) -> RollbackOutput:
         journal = await self._open(run_id, must_exist=True)
-        async with self._executing(journal, partial(rollback.claim, self.plan)) as execution:
-            return await rollback.roll_back(replace(execution, meters=()))
+        async with self._executing(journal, self._claim_for_rollback) as execution:
+            scopes = await self.program.find_tasks(replace(execution, meters=()))
+            return await rollback.roll_back(execution.owner, scopes)
 
     async def _open(self, run_id: str, *, must_exist: bool) -> Journal:
         journal = Journal(self.store, run_id)
@@ -151,35 +152,38 @@ class Runner:
         self, start: NewRun | None, options: ResumeOptions, run: RunState, owner: str | None
     ) -> list[JournalEvent]:
         """The events with which `owner` starts or resumes the run. There are none if it has nothing to do."""
-        plan, tasks = self.plan, tuple(self.plan.tasks)
+        program = self.program
         if start and not run.started:
-            return [start.event(plan, owner)]
+            return [start.event(program, owner)]
+        program.check_owns(run)
         if start:
-            start.check(run, plan)
+            start.check(run, program)
         if options.only_if_due and not run.is_due(current_clock().now()):
             return []
-        is_outdated = run.is_complete and bool(options.on_change and changed_parts(run, plan))
-        if is_outdated and options.on_change == "keep" and not options.from_task:
-            check_pipeline(run, plan)
+        if run.rolled_back:
+            raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
+        is_kept = run.is_complete and options.on_change == "keep" and not options.from_task
+        if is_kept or (changes := program.reconcile(run, options)) is None:
             return []
-        changes, kept = reconcile(run, plan, options)
-        if run.is_complete and not (options.from_task or changes or is_outdated):
-            if new := next((name for name in tasks if not run.tasks[name].is_over), None):
-                raise RunMismatchError(
-                    f"Run {run.run_id!r} completed before the pipeline had the task {new!r}. To run that "
-                    f"too, resume with from_task={new!r}."
-                )
-            return []
-        plan.check_inputs(run.start.inputs, [*kept, *(name for name in tasks if run.tasks[name].is_kept)])
         resumed = RunResumed(
-            pipeline=plan.name,
-            tasks=tasks,
+            pipeline=program.name,
+            tasks=program.task_names,
             owner=owner or "",
-            definition=None if plan.definition == run.definition else plan.definition,
-            kept=tuple(kept),
+            definition=None if program.definition == run.definition else program.definition,
+            kept=changes.kept,
             took_over=options.take_over,
         )
-        return [resumed, *changes]
+        retried = run.unsettled if options.retry_unknown else []
+        settled = [CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried]
+        return [resumed, *settled, *changes.events]
+
+    def _claim_for_rollback(self, run: RunState, owner: str) -> list[JournalEvent]:
+        self.program.check_owns(run)
+        self.program.check_rollback(run)
+        return [RollbackStarted(pipeline=self.program.name, owner=owner)]
+
+    def _meters(self, spent: Usage) -> list[Meter]:
+        return [Meter(self.budget, spent), *filter(None, [self.shared_meter])]
 
     async def _deps(self) -> Any:
         if self.deps is not None or self.make_deps is None:
@@ -188,7 +192,7 @@ class Runner:
             return await call_within(self.make_deps, DEFAULT_TIMEOUT)
         except Exception as error:
             reason = classify(error).message
-        raise ValidationError(f"The ensemble's deps function failed ({reason}). Mend it, and try again.")
+        raise ValidationError(f"The pipeline's deps function failed ({reason}). Fix it, and try again.")
 
     @asynccontextmanager
     async def _executing(
@@ -203,19 +207,20 @@ class Runner:
                 async with owning(journal, claim, take_over=take_over) as owner:
                     with hiding_fields(run.start.inputs):
                         yield Execution(
-                            plan=self.plan,
                             owner=owner,
+                            inputs=run.start.inputs,
                             deps=deps,
                             recovery=self.recovery,
                             dispatcher=dispatcher,
                             reviewer=self.reviewer,
-                            meters=[Meter(self.budget, run.usage), *filter(None, [self.shared_meter])],
+                            meters=self._meters(run.usage),
+                            check_models=self.check_models,
                         )
             except StoreError as error:
                 if run.started:
                     error.run_id, error.effects = run.run_id, view.effects(run)
                     with suppress(RunMismatchError):
-                        error.completed_outputs = results.describe(run, self.plan).completed_outputs
+                        error.completed_outputs = self.program.describe(run).completed_outputs
                 raise
             finally:
                 keep_hiding(view.exact_texts(run))

@@ -1,5 +1,6 @@
 """One task, from its condition to its approved output."""
 
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import Literal
 
@@ -89,7 +90,9 @@ class TaskRun:
             await self._start()
         elif state.draft:
             await self._review(state.draft)
-        elif isinstance(product := await self._produce(), TaskDrafted) and not self._planned.review_after:
+        elif (product := await self._produce()) is None:
+            return
+        elif isinstance(product, TaskDrafted) and not self._planned.review_after:
             await scope.record(product, TaskFinished(task=scope.name))
         else:
             await scope.record(product)
@@ -102,13 +105,15 @@ class TaskRun:
         else:
             await scope.record(self._planned.start(), TaskSkipped(task=scope.name))
 
-    async def _produce(self) -> TaskDrafted | TaskDeclined:
+    async def _produce(self) -> TaskDrafted | TaskDeclined | None:
+        """The event that is left to record."""
         scope, planned, state = self.scope, self._planned, self.scope.state
+        work: Callable[[], Awaitable[TaskDrafted | None]]
         if state.fallback_call and planned.fallback:
             failure = Arguments({"failure": state.last_failure}, {}, {})
             return await self._call(state.fallback_call, planned.fallback, failure)
         if planned.handler and (call := state.handler_call):
-            arguments = planned.handler_arguments(scope.run.start.inputs)
+            arguments = planned.handler_arguments(scope.execution.inputs)
             decision = await review_call(
                 scope, planned.review_before, call, planned.handler, arguments, can_revise=False
             )
@@ -120,7 +125,7 @@ class TaskRun:
                 planned.review_before,
                 ReviewQuestion(gate="before", prompt=f"Run task {scope.name!r}?"),
             )
-            work = partial(self._converse)
+            work = self._converse
         if decision.action is Action.REJECT:
             return self._declined(planned.review_before, decision.text)
         return await work()
@@ -130,8 +135,8 @@ class TaskRun:
             task=self.scope.name, reason=reason, stops=(review or Review()).on_reject == "stop"
         )
 
-    async def _call(self, call: Call, tool: AnyTool, arguments: Arguments) -> TaskDrafted:
-        scope = self.scope
+    async def _call(self, call: Call, tool: AnyTool, arguments: Arguments) -> TaskDrafted | None:
+        scope, planned = self.scope, self._planned
         role = "handler" if call is scope.state.handler_call else "fallback"
         invocation = Invocation(
             call=call,
@@ -141,8 +146,12 @@ class TaskRun:
             signature=role,
             key=scope.key() if role == "handler" else scope.key(role),
         )
-        await perform(scope, invocation, scope.execution.recovery)
-        return await checks.check_result(scope, call)
+        is_checked = planned.output or planned.task.output_guardrails or planned.review_after
+        finish = (
+            [] if is_checked else [TaskDrafted(task=scope.name, call=call.id), TaskFinished(task=scope.name)]
+        )
+        await perform(scope, invocation, scope.execution.recovery, *finish)
+        return None if scope.state.is_over else await checks.check_result(scope, call)
 
     @cached_property
     def _loop(self) -> AgentLoop:
@@ -186,7 +195,7 @@ class TaskRun:
         question = ReviewQuestion(
             gate=f"draft-{draft.id}",
             prompt=f"Accept the output of task {scope.name!r}?",
-            can_revise=draft.call is None,
+            can_revise=draft.call is None and self._planned.resolved_agent is not None,
             read_edit=partial(checks.check_edit, scope, draft.call),
         )
         decision = await ask(scope, self._planned.review_after, question)
@@ -233,6 +242,6 @@ class TaskRun:
         )
         await scope.record(failed)
         error.task_name = scope.name
-        error.task_description = redact(render(planned.task.description, scope.run.start.inputs))
+        error.task_description = redact(render(planned.task.description, scope.execution.inputs))
         error.agent_role = error.agent_role or planned.role
         return then != "stop"

@@ -4,47 +4,67 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from dalsegno.engine.dispatcher import EventDispatcher
-from dalsegno.engine.meters import Meter, Stopwatch
+from dalsegno.engine.invocations import Invocation
+from dalsegno.engine.meters import Meter, Stopwatch, running
 from dalsegno.engine.ownership import Owner
 from dalsegno.engine.results import FinishedOutputs
 from dalsegno.engine.signals import Ended
 from dalsegno.errors import AgentExecutionError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
-from dalsegno.journal import endings, view
+from dalsegno.journal import endings
 from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.state import RunState, TaskState
+from dalsegno.models import Model
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.threads import STILL_RUNNING
 from dalsegno.spec.context import WatchedContext
 from dalsegno.spec.data import digest
-from dalsegno.spec.plan import Plan, PlannedTask
+from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.review import Reviewer
+
+
+class EffectGuard:
+    """Says when a side effect may start. An ensemble's always may. A workflow's may have to wait."""
+
+    @property
+    def is_stopping(self) -> bool:
+        return False
+
+    async def admit(self, invocation: Invocation) -> None:
+        """Return when the attempt may be made."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
     """What all tasks of a run share, from its start or resume to its next ending."""
 
-    plan: Plan
     owner: Owner
+    inputs: dict[str, Any]
     deps: Any
     recovery: Recovery
     dispatcher: EventDispatcher
     reviewer: Reviewer | None = None
     meters: Sequence[Meter] = ()
+    guard: EffectGuard = field(default_factory=EffectGuard)
+    check_models: Callable[[Sequence[Model], Sequence[Meter]], None]
 
 
 class TaskScope:
-    def __init__(self, execution: Execution, planned: PlannedTask) -> None:
+    """All that one task needs. `siblings` are the tasks whose outputs it may see, by name."""
+
+    def __init__(
+        self, execution: Execution, planned: PlannedTask, siblings: Mapping[str, PlannedTask] | None = None
+    ) -> None:
+        self.siblings = siblings or {}
         self.execution = execution
         self.planned = planned
         self.name = planned.name
@@ -63,9 +83,7 @@ class TaskScope:
     @property
     def is_in_effect(self) -> bool:
         """Whether an attempt at a side effect is under way."""
-        token = self.execution.owner.token
-        attempted = (call for call in self.state.calls if call.intent and call.intent_owner == token)
-        return any(not call.result and not call.last_failure for call in attempted)
+        return any(call.is_in_flight(self.execution.owner.token) for call in self.state.calls)
 
     async def record(self, *events: JournalEvent) -> None:
         await self.execution.owner.write(lambda _: events)
@@ -74,13 +92,14 @@ class TaskScope:
         return digest(self.run.start.nonce, self.name, self.state.key_epoch, *call)
 
     def context(self, key: str | None = None, attempt: int = 1) -> WatchedContext:
+        outputs = FinishedOutputs(self.run, self.siblings)
         return WatchedContext(
-            inputs=deepcopy(self.run.start.inputs),
-            outputs=FinishedOutputs(self.run, self.execution.plan),
-            missing=view.missing(self.run),
+            inputs=deepcopy(self.execution.inputs),
+            outputs=outputs,
+            missing=outputs.missing,
             deps=self.execution.deps,
             run_id=self.run.run_id,
-            task_name=self.name,
+            task_name=self.planned.local_name,
             idempotency_key=key or self.key(),
             attempt=attempt,
         )
@@ -123,7 +142,7 @@ class TaskScope:
         def is_cancelled() -> bool:
             return bool(self.run.cancelled_by) and not self.is_in_effect
 
-        with self.execution.meters[0].stopwatch.running(), self.stopwatch.running():
+        with running([self.stopwatch, *(meter.stopwatch for meter in self.execution.meters)]):
             self.checkpoint()
             async with self.until(self.time_left(), is_cancelled):
                 yield

@@ -89,6 +89,7 @@ class EffectRung(ToolRung):
         self._may_have_acted = self._call.intent is not None  # before this resume
 
     async def prepare(self) -> None:
+        await self._scope.execution.guard.admit(self._invocation)
         await super().prepare()
         owner = self._scope.execution.owner
         try:

@@ -42,12 +42,14 @@ def dismissal(run: RunState, ending: RunFinished, by: str) -> list[CancelRequest
     return [CancelRequested(by=by)] if ending.needs_human_review and not run.unsettled else []
 
 
-def rejected(run: RunState, unrun: Sequence[str]) -> RunFinished:
-    """The ending of a run in which rejected tasks have kept `unrun` from running."""
-    names = [name for name in run.order if run.tasks[name].stops_dependants]
+def rejected(run: RunState, names: Sequence[str], unrun: Sequence[str] = ()) -> RunFinished:
+    """The ending of a run that stops at these rejected tasks. An ensemble knows which are left `unrun`."""
     reasons = "; ".join(f"Task {name!r} has no output: {run.tasks[name].why_missing}" for name in names)
-    cause = f"{redact(reasons).rstrip('.: ')}. Not run: {', '.join(unrun)}."
-    step = f"Nothing more is due. To try again, resume with from_task={names[0]!r} (--from)."
+    cause = f"{redact(reasons).rstrip('.: ')}." + (f" Not run: {', '.join(unrun)}." if unrun else "")
+    option = (
+        "retry_failed=True (--retry-failed)" if run.start.is_workflow else f"from_task={names[0]!r} (--from)"
+    )
+    step = f"Nothing more is due. To ask again, resume with {option}."
     return finished(run, ExitReason.USER_EXIT_EARLY, cause, step)
 
 

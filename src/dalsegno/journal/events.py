@@ -71,6 +71,7 @@ class RunStarted(JournalEvent):
     nonce: str  # keeps idempotency keys apart when a run id is used again elsewhere
     owner: str | None = None  # none for a run that was submitted to workers
     definition: dict[str, Any] | None = content(default=None)  # unknown for a run of format 1
+    is_workflow: bool = False  # its tasks are the steps that its function takes
 
 
 @_event("run_resumed")

@@ -77,6 +77,11 @@ class Call:
         """Whether it may have had its effect, and can't be made again until it is settled."""
         return self.intent is not None and self.result is None and not self.intent.repeatable
 
+    def is_in_flight(self, owner: str | None) -> bool:
+        """Whether an attempt by `owner` is under way. It is unsettled only if it ends with no result."""
+        has_ended = self.result is not None or self.last_failure is not None
+        return self.intent is not None and self.intent_owner == owner and not has_ended
+
     @property
     def took_effect(self) -> bool:
         return self.intent is not None and self.result is not None

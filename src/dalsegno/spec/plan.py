@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from dalsegno.journal.codec import dumps
 from dalsegno.journal.events import TaskStarted
 from dalsegno.models import Model
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.data import json_data
 from dalsegno.spec.definition import Definition, definition_of_plan
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
@@ -45,6 +44,12 @@ class PlannedTask:
     output: TypeCodec | None
     review_before: Review | None
     review_after: Review | None
+    arguments: Arguments | None = None  # a workflow gives its handler these, in place of the run's inputs
+    prefix: str = ""  # of its name, in an ensemble that a workflow runs
+
+    @property
+    def local_name(self) -> str:
+        return self.name.removeprefix(self.prefix)
 
     @property
     def role(self) -> str | None:
@@ -62,10 +67,12 @@ class PlannedTask:
     def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:
         """A handler's parameters, other than the `Context`, are inputs by name. Raises `SchemaError`."""
         assert self.handler
+        if self.arguments:
+            return self.arguments
         signature = self.handler.signature
         return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
 
-    def errors(self, inputs: Mapping[str, Any]) -> Iterator[str]:
+    def input_problems(self, inputs: Mapping[str, Any]) -> Iterator[str]:
         """Why the handler, if there is one, can't take these inputs."""
         if not self.handler:
             return
@@ -87,16 +94,21 @@ class Plan:
     tasks: dict[str, PlannedTask]
     resolved_agents: list[ResolvedAgent]
     is_parallel: bool
+    max_concurrency: int | None = None
+    keep_going: bool = False
+
+    def nested(self, prefix: str) -> Plan:
+        """The plan with `prefix` before each task's name, to be run inside another run."""
+        renamed = (
+            replace(each, name=prefix + name, after=tuple(prefix + n for n in each.after), prefix=prefix)
+            for name, each in self.tasks.items()
+        )
+        return replace(self, tasks={planned.name: planned for planned in renamed})
 
     @property
     def models(self) -> list[Model]:
-        return list(
-            {
-                id(model): model
-                for resolved_agent in self.resolved_agents
-                for model in resolved_agent.agent.models
-            }.values()
-        )
+        models = (model for each in self.resolved_agents for model in each.agent.models)
+        return list({id(model): model for model in models}.values())
 
     @cached_property
     def definition(self) -> Definition:
@@ -115,14 +127,6 @@ class Plan:
         while more := {s.name for s in self.tasks.values() if found.intersection(s.after)} - found:
             found |= more
         return found
-
-    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """A new run's inputs as they are stored, once they are known to be JSON data and enough."""
-        with Validator() as problems:
-            problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
-        data: dict[str, Any] = json_data(dict(inputs), "inputs")
-        self.check_inputs(data)
-        return data
 
     def check_inputs(self, inputs: Mapping[str, Any], kept: Collection[str] = ()) -> None:
         """Report every name that any task lacks, before the first call is paid for.
@@ -143,7 +147,7 @@ class Plan:
             raise PromptTemplateError(*lacks, missing_variables=list(missing))
         with Validator() as problems:
             for planned in self.tasks.values():
-                problems.add(*planned.errors(inputs))
+                problems.add(*planned.input_problems(inputs))
 
     def _wanted(self, kept: Collection[str] = ()) -> list[tuple[str, str]]:
         wanted = []
@@ -152,15 +156,12 @@ class Plan:
             names = [] if planned.name in kept else variables(prompt)
             names += planned.handler.signature.required if planned.handler else []
             wanted += [(f"task {planned.name!r}", name) for name in names]
-            asked = _inputs_in(planned.review_before, planned.handler) + _inputs_in(
-                planned.review_after, None
-            )
+            asked = _inputs_in(planned.review_before, planned.handler)
+            asked += _inputs_in(planned.review_after, None)
             wanted += [(f"the review of task {planned.name!r}", name) for name in asked]
-        for tool in (
-            tool for resolved_agent in self.resolved_agents for tool in resolved_agent.tools.values()
-        ):
+        for tool in (tool for each in self.resolved_agents for tool in each.tools.values()):
             wanted += [(f"the review of {tool.name!r}", name) for name in _inputs_in(tool.review, tool)]
-        for agent in (resolved_agent.agent for resolved_agent in self.resolved_agents):
+        for agent in (each.agent for each in self.resolved_agents):
             names = variables(f"{agent.goal or ''} {agent.background or ''}")
             wanted += [(f"agent {agent.role!r}", name) for name in names]
         return wanted

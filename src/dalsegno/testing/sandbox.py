@@ -1,11 +1,13 @@
 """Keep a test away from production's stores and from real models, in every thread of the process."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 from unittest.mock import patch
 
+from dalsegno.engine.meters import Meter
 from dalsegno.engine.runner import Runner
 from dalsegno.journal.locations import StoreHandle
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
@@ -72,9 +74,9 @@ class Sandbox:
         """A run is refused before its first step. An adapter that is used outside one, at its request."""
         original_check, original_complete = Runner.check_models, Adapter.complete
 
-        def check_models(runner: Runner) -> None:
-            self._refuse_real(*runner.plan.models)
-            original_check(runner)
+        def check_models(runner: Runner, models: Sequence[Model], meters: Sequence[Meter]) -> None:
+            self._refuse_real(*models)
+            original_check(runner, models, meters)
 
         async def complete(model: Adapter, request: Request) -> Reply:
             self._refuse_real(model)

@@ -8,9 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from dalsegno.engine.changes import ResumeOptions, check_pipeline, check_same_job
 from dalsegno.engine.dispatcher import EventDispatcher
-from dalsegno.ensemble import Ensemble
+from dalsegno.engine.program import ResumeOptions
 from dalsegno.errors import (
     PromptTemplateError,
     RunBusyError,
@@ -26,6 +25,7 @@ from dalsegno.journal.events import RunFinished
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Event, ExitReason
+from dalsegno.pipeline import Pipeline
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import AT_ONCE, in_thread
 from dalsegno.workers.slots import Slots
@@ -79,7 +79,7 @@ class RunPool:
     """
 
     def __init__(
-        self, ensemble: Ensemble, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
+        self, ensemble: Pipeline, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
     ) -> None:
         self._ensemble, self._is_lost = ensemble, is_lost
         self._slots = Slots(concurrency)
@@ -137,13 +137,17 @@ class RunPool:
     async def _advance_or_raise(self, run_id: str, active: _ActiveRun) -> NextCheck:
         journal = await in_thread(Journal.load, self._ensemble.runs.store, run_id)
         run = journal.state
-        check_pipeline(run, self._ensemble.plan)
+        self._ensemble.program.check_owns(run)
         is_owned = await in_thread(journal.is_owned)
         if is_owned and not await in_thread(self._is_lost, run.owner):
             return NextCheck(BUSY_PAUSE)
         if not run.is_due(current_clock().now()):
             return _next_check_of(run)
-        check_same_job(run, self._ensemble.plan)
+        if difference := self._ensemble.program.why_another_job(run):
+            raise RunMismatchError(
+                f"It was passed over: it has {difference}. Give each pipeline a name of its own. If this is "
+                "the same job, resume the run once by its id."
+            )
         if ending := _without_running(run):
             return await self._end(journal, ending, take_over=is_owned)
 

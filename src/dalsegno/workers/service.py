@@ -12,8 +12,8 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
 from dalsegno.engine.signals import GRACE
-from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
 from dalsegno.failures import EnsembleError, classify
+from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import in_thread, run_sync, spawn
 from dalsegno.validation import Validator
@@ -31,10 +31,10 @@ class Service(ABC):
     """What the local and the Temporal worker share. An instance serves once."""
 
     def __init__(
-        self, ensemble: Ensemble, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
+        self, ensemble: Pipeline, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
     ) -> None:
         with Validator(type(self).__name__) as problems:
-            problems.instance("ensemble", ensemble, Ensemble, "an Ensemble", optional=False)
+            problems.instance("ensemble", ensemble, Pipeline, "an Ensemble or a workflow", optional=False)
             problems.count("concurrency", concurrency)
             problems.duration("drain", drain, zero=True)
         self.ensemble, self.concurrency, self.drain = ensemble, concurrency, seconds(drain)

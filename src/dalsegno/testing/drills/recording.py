@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
 
-from dalsegno.engine.changes import check_pipeline
+from dalsegno.engine.task_list import TaskList
 from dalsegno.journal import events
 from dalsegno.journal.codec import EventRow, decode
 from dalsegno.journal.fold import apply
@@ -78,7 +78,7 @@ class Recording:
 
 def recording_of(run_id: str, rows: Sequence[EventRow], plan: Plan) -> Recording:
     reader = _Reader(run_id, rows)
-    check_pipeline(reader.run, plan)
+    TaskList(plan).check_owns(reader.run)
     for step in plan.tasks.values():
         reader.read_task(step)
     return reader.recording

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
-from dalsegno.engine.changes import ResumeOptions
 from dalsegno.engine.meters import Meter
+from dalsegno.engine.program import ResumeOptions
 from dalsegno.engine.runner import NewRun, Runner
+from dalsegno.engine.task_list import TaskList
 from dalsegno.errors import BudgetExceededError, TaskExecutionError, ValidationError
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Store
@@ -80,7 +81,11 @@ class Stage:
         verdict = await self._judge(runner, scene, ending)
         if any(move.startswith("failed:") for move in path):
             scene.assumed[_MODEL_CARRIES_ON] = None
-        if ending.output and task in ending.output.missing and self._whole.plan.downstream(task) != {task}:
+        if (
+            ending.output
+            and task in ending.output.missing
+            and self._twin.ensemble.plan.downstream(task) != {task}
+        ):
             scene.assumed[_OTHERS_COPE.format(task)] = None
         return Trial(
             **vars(take.performer),
@@ -100,9 +105,9 @@ class Stage:
         return Verdict.NEEDS_A_PERSON if resumed.stopped_by else Verdict.STOPS_RESUMABLY
 
     def _only(self, task: str) -> Runner:
-        plan = self._whole.plan
+        plan = self._twin.ensemble.plan
         alone = replace(plan, tasks={task: replace(plan.tasks[task], after=())}, resolved_agents=[])
-        return replace(self._whole, plan=alone)
+        return replace(self._whole, program=TaskList(alone))
 
     def _may_overspend(self, ending: _Ending, fault: Fault) -> bool:
         """Whether this task's spending, on top of a whole run's, would reach a limit."""

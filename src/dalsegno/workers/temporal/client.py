@@ -19,12 +19,12 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
-from dalsegno.ensemble import Ensemble
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind, register_secret
 from dalsegno.journal.postgres_url import is_postgres
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, Status
+from dalsegno.pipeline import Pipeline
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.spec.data import digest
@@ -78,13 +78,13 @@ class Temporal:
 
     def submit(
         self,
-        ensemble: Ensemble,
+        ensemble: Pipeline,
         inputs: Mapping[str, Any] | None = None,
         *,
         run_id: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
-        """As `Ensemble.submit`, and start the run's workflow.
+        """As `Pipeline.submit`, and start the run's workflow.
 
         Raises:
             Failure: Temporal can't be reached. Nothing was recorded.
@@ -93,7 +93,7 @@ class Temporal:
 
     async def asubmit(
         self,
-        ensemble: Ensemble,
+        ensemble: Pipeline,
         inputs: Mapping[str, Any] | None = None,
         *,
         run_id: str | None = None,

@@ -10,7 +10,7 @@ from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from dalsegno.engine.signals import GRACE
-from dalsegno.ensemble import DEFAULT_CONCURRENCY, Ensemble
+from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
 from dalsegno.runtime.clock import Duration
 from dalsegno.runtime.threads import Overdue, result_of, run_sync, spawn
 from dalsegno.workers.pool import NextCheck, RunPool
@@ -37,7 +37,7 @@ class TemporalWorker(Service):
 
     def __init__(
         self,
-        ensemble: Ensemble,
+        ensemble: Pipeline,
         address: str,
         *,
         concurrency: int = DEFAULT_CONCURRENCY,

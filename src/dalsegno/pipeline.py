@@ -1,0 +1,323 @@
+"""What an ensemble and a workflow share: their options, and the methods that run them."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import UnionType
+from typing import Any, TypedDict, Unpack
+
+from dalsegno.engine.batch import Item, run_each, run_each_sync
+from dalsegno.engine.dispatcher import Listener
+from dalsegno.engine.meters import Meter, running
+from dalsegno.engine.program import OnChange, Program, ResumeOptions
+from dalsegno.engine.run_ids import Key
+from dalsegno.engine.runner import NewRun, Runner
+from dalsegno.errors import ValidationError
+from dalsegno.journal.locations import Location, StoreHandle
+from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
+from dalsegno.recovery import Recovery
+from dalsegno.runs import Runs
+from dalsegno.runtime.threads import in_thread, run_sync
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.budget import Budget
+from dalsegno.spec.plan import UNNAMED
+from dalsegno.spec.review import Reviewer
+from dalsegno.validation import Validator
+
+DEFAULT_CONCURRENCY = 8
+
+
+class _ResumeKeywords(TypedDict, total=False):
+    retry_unknown: bool
+    on_change: OnChange
+    from_task: str | None
+    repeat_effects: bool
+    retry_failed: bool
+    waive: Sequence[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pipeline:
+    """An `Ensemble` or a `Workflow`. One serves any number of runs at once, from threads or async tasks.
+
+    Attributes:
+        agents: The agents that tasks and delegates name by role.
+        reviewer: Decides at review gates. Without one, or if it returns `None`, the run parks.
+        listeners: Called with each `Event`, which holds no prompt, argument or output.
+        store: A path, ":memory:" or a postgresql:// URL. By default `$DALSEGNO_STORE`, else
+            `runs.db` in the project's nearest `.dalsegno` folder.
+        deps: Makes the `deps` of each run that is given none, as in the command.
+    """
+
+    name: str = UNNAMED
+    agents: Sequence[Agent] = ()
+    recovery: Recovery | None = None
+    budget: Budget | None = None
+    reviewer: Reviewer | None = None
+    listeners: Sequence[Listener] = ()
+    store: Location = field(default=None, repr=False)
+    deps: Callable[[], Any] | None = field(default=None, repr=False)
+    program: Program = field(init=False, repr=False)
+    _store: StoreHandle = field(init=False, repr=False)
+
+    def _set_up(self, program: Program) -> None:
+        object.__setattr__(self, "program", program)
+        object.__setattr__(self, "_store", StoreHandle(self.store))
+
+    def _check_options(self, problems: Validator) -> list[Agent]:
+        """Add what is wrong with the shared options, and return the agents among `agents`."""
+        problems.identifier("name", self.name)
+        agents = problems.items("agents", self.agents)
+        for agent in agents:
+            problems.instance("one of agents", agent, Agent, "an Agent", optional=False)
+        problems.instance("recovery", self.recovery, Recovery)
+        problems.instance("budget", self.budget, Budget)
+        problems.function("reviewer", self.reviewer, optional=True)
+        problems.functions("listeners", self.listeners)
+        if self.deps is not None and not callable(self.deps):
+            problems.add(
+                "deps is not a function. Give a function that makes them, or pass them to run(deps=...)."
+            )
+        return [agent for agent in agents if isinstance(agent, Agent)]
+
+    @property
+    def runs(self) -> Runs:
+        """The runs in this pipeline's store."""
+        return Runs(self._store.get())
+
+    def check(self, inputs: Mapping[str, Any] | None = None) -> None:
+        """Raise the `ValidationError` that `run` would, without making any call."""
+        if inputs is not None:
+            self.program.accept(inputs)
+        self.runner().check()
+
+    def run(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> EnsembleOutput:
+        """Run the pipeline until it completes, is stopped, times out or parks at a review.
+
+        Args:
+            inputs: JSON data, which is stored. Credentials belong in `deps`, which is not.
+            run_id: If the store knows it, that run is resumed.
+            labels: To find the run by.
+
+        Raises:
+            TaskExecutionError: A task failed for good. The error holds all that was finished.
+        """
+        return run_sync(self.arun(inputs, run_id=run_id, deps=deps, labels=labels))
+
+    async def arun(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> EnsembleOutput:
+        """The async twin of `run`. A cancel interrupts the run, after any side effect under way."""
+        runner = await in_thread(self.runner, deps)
+        return await runner.run(_run_id(run_id), self._start(inputs, labels), ResumeOptions())
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """Record a run for a worker to take, and return its id. Submitting it again changes nothing."""
+        return run_sync(self.asubmit(inputs, run_id=run_id, labels=labels))
+
+    async def asubmit(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """The async twin of `submit`."""
+        run_id = _run_id(run_id)
+        runner = await in_thread(self.runner)
+        await runner.submit(run_id, self._start(inputs, labels))
+        return run_id
+
+    def resume(self, run_id: str, *, deps: Any = None, **options: Unpack[_ResumeKeywords]) -> EnsembleOutput:
+        """Go on from where the run stopped. Nothing that is recorded is done again.
+
+        Args:
+            retry_unknown: Declare that the calls with unknown outcomes did not take effect.
+            on_change: With "keep", a task that has finished or has had a side effect stands by the prompt
+                that it began with. With "redo", the tasks whose definition has changed are done again.
+            from_task: Redo this task of an ensemble and its dependants, with new idempotency keys.
+            repeat_effects: Let `from_task` or "redo" redo tasks that had side effects.
+            retry_failed: Try a workflow's failed and rejected steps again, also those that it went on past.
+            waive: The ids of recorded side effects that a workflow's code no longer reaches.
+        """
+        return run_sync(self.aresume(run_id, deps=deps, **options))
+
+    async def aresume(
+        self, run_id: str, *, deps: Any = None, **options: Unpack[_ResumeKeywords]
+    ) -> EnsembleOutput:
+        """The async twin of `resume`."""
+        with Validator() as problems:
+            problems.identifier("run_id", run_id)
+            for name in options.keys() - _ResumeKeywords.__optional_keys__:
+                raise TypeError(f"resume() got an unexpected keyword argument {name!r}")
+            allowed = ResumeOptions(**options)
+            _check_on_change(problems, allowed.on_change)
+            self.program.check_options(allowed, problems)
+        runner = await in_thread(self.runner, deps)
+        return await runner.run(run_id, None, allowed)
+
+    def rollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
+        """Call each finished call's `undo`, once and newest first. The run can't be resumed afterwards.
+
+        A failed undo is reported in the result, and the others still run.
+        """
+        return run_sync(self.arollback(run_id, deps=deps))
+
+    async def arollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
+        """The async twin of `rollback`."""
+        with Validator() as problems:
+            problems.identifier("run_id", run_id)
+        runner = await in_thread(self.runner, deps)
+        return await runner.roll_back(run_id)
+
+    def map(
+        self,
+        items: Iterable[Item],
+        *,
+        key: Key = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        budget: Budget | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+        batch: str | None = None,
+        on_change: OnChange = None,
+    ) -> Generator[EnsembleOutput, None, None]:
+        """Run each item as the inputs of a run, and yield the outputs in order, failed ones too.
+
+        Mapping the items again does only what is unfinished, wherever they now stand.
+
+        Args:
+            key: A field name, or a function of the item, that names its run. By default its content does.
+            budget: For all that this call newly spends.
+            batch: Names this job, so that equal items of another job get runs of their own. `deps` needs it.
+            on_change: For an item that was finished under another definition: "keep" yields its result,
+                labelled `stale`, and "redo" does the changed tasks again.
+
+        Raises:
+            RunMismatchError: There is such an item, and no `on_change`.
+        """
+        _check_batch(items, Iterable, key, concurrency, budget)
+        labels = _batch_labels(labels, batch, deps, on_change)
+        start = partial(self.amap, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
+        return run_each_sync(partial(start, batch=batch, on_change=on_change), items, concurrency)
+
+    async def amap(
+        self,
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        key: Key = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        budget: Budget | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+        batch: str | None = None,
+        on_change: OnChange = None,
+    ) -> AsyncGenerator[EnsembleOutput, None]:
+        """The async twin of `map`."""
+        _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
+        labels = _batch_labels(labels, batch, deps, on_change)
+        meter = Meter(budget or Budget(), Usage())
+        runner = replace(await in_thread(self.runner, deps), shared_meter=meter)
+        await in_thread(runner.check)
+        outputs = run_each(
+            runner,
+            items,
+            key=key,
+            concurrency=concurrency,
+            labels=labels,
+            batch=batch,
+            on_change=on_change,
+        )
+        with running([meter.stopwatch]):
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
+    def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
+        return NewRun(inputs=self.program.accept({} if inputs is None else inputs), labels=_labels(labels))
+
+    def runner(self, deps: Any = None) -> Runner:
+        """Build the runner for this pipeline, as dalsegno's own workers do. This touches the disk."""
+        return Runner(
+            program=self.program,
+            store=self._store.get(),
+            recovery=self.recovery or Recovery(),
+            budget=self.budget or Budget(),
+            reviewer=self.reviewer,
+            listeners=self.listeners,
+            deps=deps,
+            make_deps=self.deps,
+        )
+
+
+def _check_batch(
+    items: object, kind: type | UnionType, key: object, concurrency: object, budget: object
+) -> None:
+    with Validator() as problems:
+        is_items = isinstance(items, kind) and not isinstance(items, str | Mapping)
+        problems.expect(is_items, "items", items, "a list or an iterator of dicts")
+        problems.expect(
+            callable(key) or isinstance(key, str | None), "key", key, "a field name or a function"
+        )
+        problems.count("concurrency", concurrency)
+        problems.instance("budget", budget, Budget)
+
+
+def _batch_labels(
+    labels: Mapping[str, str] | None, batch: str | None, deps: object, on_change: object
+) -> dict[str, str]:
+    """The labels of a batch's runs, once it is clear which job they belong to."""
+    labels = _labels(labels)
+    with Validator() as problems:
+        _check_on_change(problems, on_change)
+        if batch != "":
+            problems.identifier("batch", batch, optional=True)
+        if batch is None and deps is not None:
+            problems.add(
+                "map can't tell whether these deps are those that an item was run with before, since deps "
+                'are not stored. Name the job with batch="...", such as the tenant and the date.'
+            )
+        if batch and labels.setdefault("batch", batch) != batch:
+            problems.add("labels has a batch that differs from the batch option. Give it once.")
+    return labels
+
+
+def _check_on_change(problems: Validator, on_change: object) -> None:
+    problems.expect(on_change in (None, "keep", "redo"), "on_change", on_change, '"keep" or "redo"')
+
+
+def _run_id(run_id: str | None) -> str:
+    with Validator() as problems:
+        problems.identifier("run_id", run_id, optional=True)
+    return run_id or secrets.token_hex(6)
+
+
+def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    labels = {} if labels is None else labels
+    if not isinstance(labels, Mapping) or not all(
+        isinstance(x, str) for pair in labels.items() for x in pair
+    ):
+        raise ValidationError("labels has something other than text in it. Give a dict of strings.")
+    return dict(labels)
