@@ -24,7 +24,7 @@ from trip_pipeline import (
 )
 
 from dalsegno import Ensemble, OutcomeUnknownError, RunBusyError, Runs, Status, Task
-from dalsegno.engine.changes import ResumeOptions
+from dalsegno.engine.program import ResumeOptions
 
 
 def start_together(world, count):
@@ -126,7 +126,7 @@ def test_a_dead_owner_is_seen_at_once(world, fork):
 
 
 def take_over(ensemble):
-    return asyncio.run(ensemble.runner().play("trip", None, ResumeOptions(take_over=True)))
+    return asyncio.run(ensemble.runner().run("trip", None, ResumeOptions(take_over=True)))
 
 
 @pytest.mark.parametrize(

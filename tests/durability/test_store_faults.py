@@ -372,4 +372,5 @@ def test_a_thousand_turns_take_linear_room_and_each_message_is_stored_once(tmp_p
     assert len(large) < 10.5 * len(small)
     assert len(large) < 1000 * 1500
     messages = [f"<{what} {number}>" for number in range(999) for what in ("page", "text of page")]
-    assert {text.count(message) for message in [*messages, "<the prompt>", "<the answer>"]} == {1}
+    assert {text.count(message) for message in [*messages, "<the answer>"]} == {1}
+    assert text.count("<the prompt>") == 2  # as the definition's template, and as it was filled in

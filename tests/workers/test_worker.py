@@ -13,7 +13,7 @@ import pytest
 from real_processes import PATIENCE
 from workers.crew import in_background, until
 
-from dalsegno import Agent, Decision, Ensemble, Review, Task, ValidationError, tool
+from dalsegno import Agent, Decision, Ensemble, Failure, Review, Task, ValidationError, tool
 from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.testing import ScriptedModel
 from dalsegno.workers import Worker
@@ -105,7 +105,7 @@ def test_a_failed_run_is_left_until_someone_asks_for_a_resume():
     def flaky():
         calls.append(1)
         if len(calls) == 1:
-            raise ValueError("Not yet.")
+            raise Failure("bad_request", "Not yet.")
 
     ensemble = one_task(flaky)
     with working(ensemble):
@@ -119,9 +119,9 @@ def test_a_failed_run_is_left_until_someone_asks_for_a_resume():
 def test_a_run_that_no_longer_fits_the_pipeline_is_reported_once_and_blocks_nothing(tmp_path, caplog):
     store = CountingStore(tmp_path / "runs.db")
     tasks = [Task(name, name=name, handler=lambda: "x") for name in "ab"]
-    old = Ensemble([tasks[0], replace(tasks[1], review=Review())], store=store)
+    old = Ensemble([tasks[0], replace(tasks[1], review=Review())], name="job", store=store)
     old.runs.decide(old.run(run_id="old").pending_reviews[0].id, Decision.approve())
-    new = Ensemble([replace(tasks[0], description="Changed"), tasks[1]], store=store)
+    new = Ensemble([replace(tasks[0], description="Changed"), tasks[1]], name="job", store=store)
     before = len(new.runs.events("old"))
     store.reads.clear()
 
@@ -180,7 +180,8 @@ def test_a_tool_that_exits_ends_its_run_and_not_the_worker():
     ensemble = one_task(tool(idempotent=True)(lambda: sys.exit(3)))
     with working(ensemble):
         endings = [ending(ensemble, ensemble.submit()) for _ in range(2)]
-    assert all("SystemExit" in each.cause and each.needs_human_review for each in endings)
+    assert [each.exit_reason for each in endings] == ["error", "error"]
+    assert all("It called sys.exit(3)." in each.cause for each in endings)
 
 
 def test_cancelling_arun_leaves_its_runs_interrupted():

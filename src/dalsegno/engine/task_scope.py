@@ -74,6 +74,7 @@ class TaskScope:
         self.is_leaving = False
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
+        self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
         self._timer: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
@@ -83,7 +84,8 @@ class TaskScope:
     @property
     def is_in_effect(self) -> bool:
         """Whether an attempt at a side effect is under way."""
-        return any(call.is_in_flight(self.execution.owner.token) for call in self.state.calls)
+        token = self.execution.owner.token
+        return any(call.is_in_flight(token) for call in self.state.calls) and not self.has_only_read()
 
     async def record(self, *events: JournalEvent) -> None:
         await self.execution.owner.write(lambda _: events)

@@ -91,7 +91,7 @@ class EffectRung(ToolRung):
     async def prepare(self) -> None:
         await self._scope.execution.guard.admit(self._invocation)
         await super().prepare()
-        owner = self._scope.execution.owner
+        owner, self._scope.has_only_read = self._scope.execution.owner, self._has_only_read
         try:
             await owner.write(self._intend)
             await owner.journal.refresh()  # a process that stalled in that write may have been replaced

@@ -53,7 +53,8 @@ def _may_have_arrived(failure: Failure) -> bool:
     if failure.kind in (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OUTCOME_UNKNOWN) or status in (408, 499):
         return True
     is_relayed = failure.kind in (Kind.OVERLOADED, Kind.UNAVAILABLE) and status in (400, 404, 422, 424)
-    return is_relayed or status >= 500 or 300 <= status < 400  # a gateway may pass on a 5xx as a 4xx
+    was_accepted = 0 < status < 400  # an error inside a stream, or a redirect after the work was done
+    return is_relayed or was_accepted or status >= 500  # a gateway may pass on a 5xx as a 4xx
 
 
 def _has_doubt_in_chain(exception: BaseException) -> bool:
