@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import settings
+from support.processes import Child
 
 from dalsegno.testing import FakeClock
 
@@ -22,3 +23,17 @@ def _isolated(tmp_path, monkeypatch):
 def clock():
     with FakeClock() as fake:
         yield fake
+
+
+@pytest.fixture
+def fork():
+    """Starts a `Child`. None outlives its test."""
+    children = []
+
+    def start(function, *arguments):
+        children.append(Child(function, *arguments))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.end()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langgraph.errors import GraphInterrupt
-from pipeline_parts import fails, raising
+from support.pipelines import fails, raising
 
 from dalsegno import Failure, Kind, Recovery
 from dalsegno.testing import FakeClock

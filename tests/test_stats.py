@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from pipeline_parts import agent, raising, solo
+from support.pipelines import agent, raising, solo
 
 from dalsegno import (
     Agent,

@@ -1,8 +1,8 @@
 """The steps that the command and the dashboard both draw."""
 
 import pytest
-from pipeline_parts import agent, raising, solo, step
 from rich.console import Console
+from support.pipelines import agent, raising, solo, step
 
 from dalsegno import Context, Decision, Done, Ensemble, Failure, Review, Runs, tool
 from dalsegno.cli.tree import run_tree

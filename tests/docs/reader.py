@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from docs.pages import ROOT, commands
-from real_processes import PATIENCE, wait_until
+from support.processes import PATIENCE, wait_until
 
 from dalsegno import Runs
 

@@ -2,27 +2,13 @@ import subprocess
 import sys
 
 import pytest
-from real_processes import Child, environment
-from trip_pipeline import World
+from support.processes import environment
+from support.trip import World
 
 
 @pytest.fixture
 def world(tmp_path):
     return World(tmp_path)
-
-
-@pytest.fixture
-def fork():
-    """Starts a `Child`. None outlives its test."""
-    children = []
-
-    def start(function, *arguments):
-        children.append(Child(function, *arguments))
-        return children[-1]
-
-    yield start
-    for child in children:
-        child.end()
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from real_processes import Child, die
-from trip_pipeline import WatchedStore, World
+from support.processes import Child, die
+from support.trip import WatchedStore, World
 
 from dalsegno import (
     Agent,

@@ -4,8 +4,8 @@ import signal
 from collections import Counter
 
 import pytest
-from real_processes import die
-from trip_pipeline import (
+from support.processes import die
+from support.trip import (
     RECEIPTS,
     UNBROKEN,
     UNDOS,

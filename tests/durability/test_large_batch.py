@@ -12,8 +12,8 @@ PIPELINE = """
 import gc, os, sys
 from dalsegno import Agent, Ensemble, Task
 from dalsegno.models import Model, Reply
-from real_processes import die
-from trip_pipeline import World
+from support.processes import die
+from support.trip import World
 
 world = World(".")
 

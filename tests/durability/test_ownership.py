@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
-from real_processes import die, wait_for, wait_until
-from trip_pipeline import (
+from support.processes import die, wait_for, wait_until
+from support.trip import (
     INPUTS,
     RECEIPTS,
     UNBROKEN,
@@ -214,8 +214,8 @@ def test_the_race_to_create_a_store_has_no_loser(fork, tmp_path):
 
 FORKING_SERVER = """
 import os, sys
-from real_processes import wait_for
-from trip_pipeline import INPUTS, World, approve, trip
+from support.processes import wait_for
+from support.trip import INPUTS, World, approve, trip
 
 world = World(".")
 ensemble = trip(world, reviewer=approve, max_concurrency=1)

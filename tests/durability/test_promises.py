@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from trip_pipeline import (
+from support.trip import (
     INPUTS,
     RECEIPTS,
     REVIEW_TIMEOUT,

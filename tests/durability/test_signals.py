@@ -4,15 +4,15 @@ import json
 import signal
 
 import pytest
-from real_processes import PATIENCE, wait_for, wait_until
-from trip_pipeline import RECEIPTS, UNBROKEN, recorded_calls, results, see_through, trip
+from support.processes import PATIENCE, wait_for, wait_until
+from support.trip import RECEIPTS, UNBROKEN, recorded_calls, results, see_through, trip
 
 from dalsegno import OutcomeUnknownError, Runs, Status
 
 PIPELINE = """
 import asyncio, signal, sys
-from real_processes import wait_for
-from trip_pipeline import INPUTS, World, approve, trip
+from support.processes import wait_for
+from support.trip import INPUTS, World, approve, trip
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
 world = World(".", {{{point!r}: lambda: wait_for(world, "go on")}})

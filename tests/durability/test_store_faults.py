@@ -15,7 +15,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from trip_pipeline import (
+from support.trip import (
     INPUTS,
     RECEIPTS,
     UNBROKEN,

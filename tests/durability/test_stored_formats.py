@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from durability.fixtures.shop import BATCHES, CUSTOMERS, reading, shop
-from real_processes import wait_until
 from stores.servers import new_database, sql
-from trip_pipeline import RECEIPTS, UNBROKEN, approve, results, trip
+from support.processes import wait_until
+from support.trip import RECEIPTS, UNBROKEN, approve, results, trip
 
 from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs
 from dalsegno.journal.events import FORMAT, TYPES

@@ -13,8 +13,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from real_processes import PATIENCE, die, wait_for, wait_until
-from trip_pipeline import INPUTS, RECEIPTS, UNBROKEN, World, approve, results, see_through, trip
+from support.processes import PATIENCE, die, wait_for, wait_until
+from support.trip import INPUTS, RECEIPTS, UNBROKEN, World, approve, results, see_through, trip
 
 from dalsegno import Ensemble, RunBusyError, Runs, Status, StoreError, Task
 from dalsegno.journal import sqlite_guard

@@ -7,8 +7,8 @@ from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_anthropic import ChatAnthropic
 from langchain_core.tools import StructuredTool, tool
 from langchain_openai import ChatOpenAI
-from model_calls import completion
-from pipeline_parts import agent, fails, last_said, solo
+from support.model_calls import completion
+from support.pipelines import agent, fails, last_said, solo
 
 from dalsegno import Agent, AgentExecutionError, Recovery
 from dalsegno.integrations.langchain import RecoveryMiddleware

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from real_processes import wait_until
+from support.processes import wait_until
 
 from dalsegno import Ensemble, OutcomeUnknownError, Task, ToolExecutionError
 from dalsegno.integrations.mcp import MCPServer

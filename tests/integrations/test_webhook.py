@@ -7,7 +7,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from real_processes import PATIENCE, Child
+from support.processes import PATIENCE, Child
 
 from dalsegno import Decision, Ensemble, Recovery, Review, Task, TaskExecutionError, ValidationError, redact
 from dalsegno.integrations.webhook import Webhook

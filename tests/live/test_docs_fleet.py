@@ -6,8 +6,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from docs.pages import block, commands, filled_in
 from docs.reader import Reader
-from real_processes import wait_until
 from stores.servers import free_port, new_database, setting
+from support.processes import wait_until
 
 pytestmark = pytest.mark.live
 

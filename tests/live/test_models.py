@@ -4,8 +4,8 @@ import os
 from typing import Literal
 
 import pytest
-from model_calls import ask, failure_of
 from pydantic import BaseModel
+from support.model_calls import ask, failure_of
 
 from dalsegno import Agent, Ensemble, Task
 from dalsegno.models import AnthropicModel, OpenAIModel

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import psycopg
 import pytest
-from real_processes import PATIENCE, Child, wait_until
 from stores.servers import Postgres, new_database, sql
 from stores.wire import Wire
+from support.processes import PATIENCE, Child, wait_until
 
 from dalsegno import Ensemble, RunBusyError, Runs, StoreError, Task
 from dalsegno.journal.postgres import PostgresStore

@@ -10,8 +10,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from real_processes import PATIENCE
 from stores.servers import Postgres, TemporalServer, free_port, new_database, setting
+from support.processes import PATIENCE
 from temporalio.client import WorkflowExecutionStatus
 from workers import chores, tls
 from workers.crew import EACH_ONCE, Crew, in_background, until

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from model_calls import request
+from support.model_calls import request
 
 from dalsegno.models import Finish, Message, Reply, ToolCall, ToolSchema
 from dalsegno.models.checks import check_reply

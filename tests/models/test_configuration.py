@@ -5,7 +5,7 @@ import sys
 from datetime import timedelta
 
 import pytest
-from model_calls import ask
+from support.model_calls import ask
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import redact

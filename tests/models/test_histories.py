@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from model_calls import SEARCH, anthropic_message, ask, completion, read, request, sent, turn
+from support.model_calls import SEARCH, anthropic_message, ask, completion, read, request, sent, turn
 
 from dalsegno import Agent, Ensemble, Failure, Task, TaskExecutionError
 from dalsegno.models import Message, ToolCall

@@ -3,7 +3,7 @@
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
-from model_calls import anthropic_message, ask, completion, read
+from support.model_calls import anthropic_message, ask, completion, read
 
 from dalsegno.models import resolve_model
 from dalsegno.testing import ScriptedServer, http

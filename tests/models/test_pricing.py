@@ -1,6 +1,6 @@
 import genai_prices
 import pytest
-from model_calls import anthropic_message, read
+from support.model_calls import anthropic_message, read
 
 
 @pytest.mark.parametrize("name", ["claude-haiku-4-5", "claude-opus-4-1", "claude-sonnet-4-5"])

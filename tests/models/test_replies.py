@@ -1,5 +1,5 @@
 import pytest
-from model_calls import anthropic_message, completion, read
+from support.model_calls import anthropic_message, completion, read
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure

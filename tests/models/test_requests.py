@@ -3,8 +3,8 @@ from enum import Enum
 from typing import Any, Literal
 
 import pytest
-from model_calls import SEARCH, ask, sent
 from pydantic import BaseModel, Field, TypeAdapter, create_model
+from support.model_calls import SEARCH, ask, sent
 
 from dalsegno.models import OpenAIModel
 from dalsegno.models.dialects import dialect_of

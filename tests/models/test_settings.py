@@ -2,8 +2,8 @@
 
 import pytest
 from anthropic.types.message_create_params import MessageCreateParamsBase
-from model_calls import SEARCH, sent
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+from support.model_calls import SEARCH, sent
 
 from dalsegno.models import OpenAIModel
 from dalsegno.models.dialects import dialect_of

@@ -4,7 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from model_calls import anthropic_message, ask, completion, failure_of, read, request, sent
+from support.model_calls import anthropic_message, ask, completion, failure_of, read, request, sent
 
 from dalsegno.failures import Failure
 from dalsegno.testing import ScriptedServer, http

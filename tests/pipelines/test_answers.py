@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic
 import pytest
-from model_calls import anthropic_message, completion
-from pipeline_parts import agent, fails, kinds, last_said, solo
+from support.model_calls import anthropic_message, completion
+from support.pipelines import agent, fails, kinds, last_said, solo
 from typing_extensions import TypedDict
 
 from dalsegno import Agent, AgentExecutionError, Ensemble, Failure, Recovery, Task, TaskExecutionError, tool

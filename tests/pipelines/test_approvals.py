@@ -3,8 +3,8 @@
 from uuid import uuid4
 
 import pytest
-from pipeline_parts import agent, fails, names, raising, solo, step
 from pydantic import BaseModel, Field
+from support.pipelines import agent, fails, names, raising, solo, step
 
 from dalsegno import Decision, Ensemble, Review, ReviewClosedError, Runs, Task, tool
 from dalsegno.testing import call

@@ -1,4 +1,4 @@
-from pipeline_parts import agent, fails, last_said, raising, solo
+from support.pipelines import agent, fails, last_said, raising, solo
 
 from dalsegno import Agent, AgentExecutionError, Constraints, ConstraintViolationError, Failure
 from dalsegno.testing import ScriptedModel, call

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
-from pipeline_parts import agent, fails, kinds, last_said, names, raising, solo, step
 from pydantic import BaseModel
+from support.pipelines import agent, fails, kinds, last_said, names, raising, solo, step
 
 from dalsegno import (
     Agent,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from unittest.mock import Mock
 
 import pytest
-from pipeline_parts import agent, fails, last_said, raising, solo
 from pydantic import BaseModel, Field, SecretStr
+from support.pipelines import agent, fails, last_said, raising, solo
 
 from dalsegno import Failure, OutputParsingError, ValidationError, tool
 from dalsegno.testing import call

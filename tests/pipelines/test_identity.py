@@ -5,8 +5,8 @@ import threading
 from dataclasses import replace
 
 import pytest
-from pipeline_parts import agent, fails, raising, solo, step
-from real_processes import wait_until
+from support.pipelines import agent, fails, raising, solo, step
+from support.processes import wait_until
 
 from dalsegno import (
     Agent,

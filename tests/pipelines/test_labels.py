@@ -1,7 +1,7 @@
 """When a result is labelled, and what happens when its check is down."""
 
 import pytest
-from pipeline_parts import agent, fails, raising, solo
+from support.pipelines import agent, fails, raising, solo
 
 from dalsegno import Decision, Failure, GuardrailExecutionError, GuardrailViolationError, Review, Runs, tool
 from dalsegno.testing import call

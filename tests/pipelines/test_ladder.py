@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import tenacity
-from pipeline_parts import agent, fails, kinds, last_said, raising, solo, step
+from support.pipelines import agent, fails, kinds, last_said, raising, solo, step
 
 from dalsegno import (
     Agent,

@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 import pytest
-from pipeline_parts import agent, fails, kinds, last_said, names, solo, step
+from support.pipelines import agent, fails, kinds, last_said, names, solo, step
 
 from dalsegno import (
     AgentExecutionError,

@@ -6,7 +6,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from pipeline_parts import agent, fails, solo
+from support.pipelines import agent, fails, solo
 
 from dalsegno import Budget, Ensemble, Runs, Task, ValidationError, tool
 from dalsegno.testing import ScriptedModel

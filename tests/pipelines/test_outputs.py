@@ -7,8 +7,8 @@ from typing import Literal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline_parts import agent, fails, kinds, last_said, raising, solo
 from pydantic import BaseModel, Field
+from support.pipelines import agent, fails, kinds, last_said, raising, solo
 
 from dalsegno import (
     AgentExecutionError,

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from pipeline_parts import fails, names, raising
+from support.pipelines import fails, names, raising
 
 from dalsegno import (
     Agent,

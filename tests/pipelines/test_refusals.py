@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 
 import pytest
 from langchain_core.tools import ToolException
-from pipeline_parts import agent, fails, last_said, raising, solo
+from support.pipelines import agent, fails, last_said, raising, solo
 
 from dalsegno import (
     Failure,

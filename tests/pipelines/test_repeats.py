@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import pytest
 from langchain_core.tools import tool as langchain_tool
-from pipeline_parts import agent, fails, last_said, raising, solo
 from pydantic import SecretStr
+from support.pipelines import agent, fails, last_said, raising, solo
 
 from dalsegno import (
     AgentExecutionError,

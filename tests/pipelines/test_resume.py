@@ -2,8 +2,8 @@ from dataclasses import replace
 from datetime import date
 
 import pytest
-from pipeline_parts import agent, fails, last_said, raising, solo, step
 from pydantic import BaseModel
+from support.pipelines import agent, fails, last_said, raising, solo, step
 
 from dalsegno import (
     AgentExecutionError,

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from pipeline_parts import agent, fails, last_said, names, raising, solo, step
+from support.pipelines import agent, fails, last_said, names, raising, solo, step
 
 from dalsegno import (
     Budget,

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from pathlib import Path
 
-from pipeline_parts import agent, fails, raising, solo
+from support.pipelines import agent, fails, raising, solo
 
 from dalsegno import Failure, Review, RunBusyError, RunMismatchError, RunNotFoundError, Runs, ValidationError
 

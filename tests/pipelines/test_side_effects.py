@@ -6,9 +6,9 @@ from contextlib import suppress
 from urllib.error import HTTPError
 
 import pytest
-from pipeline_parts import agent, fails, last_said, raising, solo
 from pydantic import BaseModel
-from real_processes import wait_until
+from support.pipelines import agent, fails, last_said, raising, solo
+from support.processes import wait_until
 
 from dalsegno import (
     Context,

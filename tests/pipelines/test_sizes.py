@@ -7,7 +7,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline_parts import agent, fails, last_said, solo, step
+from support.pipelines import agent, fails, last_said, solo, step
 
 from dalsegno import (
     AgentExecutionError,

@@ -4,7 +4,7 @@ import sys
 from datetime import date, timedelta
 
 import pytest
-from pipeline_parts import agent, fails, last_said, solo, step
+from support.pipelines import agent, fails, last_said, solo, step
 
 import dalsegno
 from dalsegno import (

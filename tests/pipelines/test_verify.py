@@ -4,9 +4,9 @@ import asyncio
 import threading
 
 import pytest
-from pipeline_parts import agent, fails, last_said, solo
 from pydantic import BaseModel
-from real_processes import wait_until
+from support.pipelines import agent, fails, last_said, solo
+from support.processes import wait_until
 
 from dalsegno import (
     Context,

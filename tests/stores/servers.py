@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 import pytest
-from real_processes import PATIENCE, wait_until
+from support.processes import PATIENCE, wait_until
 
 
 def setting(name, what):

@@ -8,8 +8,8 @@ from contextlib import closing
 from itertools import islice
 
 import pytest
-from real_processes import PATIENCE, Child, wait_until
 from stores.servers import new_database, sql
+from support.processes import PATIENCE, Child, wait_until
 
 from dalsegno import Decision, Ensemble, Review, ReviewClosedError, RunBusyError, Runs, StoreError, Task
 from dalsegno.journal.codec import EventRow

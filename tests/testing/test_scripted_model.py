@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
-from model_calls import SEARCH, ask, failure_of
+from support.model_calls import SEARCH, ask, failure_of
 
 from dalsegno.failures import Failure
 from dalsegno.models import Reply

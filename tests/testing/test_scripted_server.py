@@ -6,7 +6,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
-from model_calls import SEARCH, ask, failure_of, request
+from support.model_calls import SEARCH, ask, failure_of, request
 
 from dalsegno.failures import Category, Failure, Kind
 from dalsegno.models import Finish, Message, Reply, ToolCall

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from real_processes import PATIENCE
+from support.processes import PATIENCE
 from workers import chores
 
 EACH_ONCE = ["plan", "charge", "look", "ship"]

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from real_processes import Child
+from support.processes import Child
 from workers import payments
 from workers.crew import until
 

@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from real_processes import PATIENCE
+from support.processes import PATIENCE
 from workers import chores
 from workers.crew import EACH_ONCE, Crew, until
 

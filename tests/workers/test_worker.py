@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from real_processes import PATIENCE
+from support.processes import PATIENCE
 from workers.crew import in_background, until
 
 from dalsegno import Agent, Decision, Ensemble, Failure, Review, Task, ValidationError, tool

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 PATIENCE = 60  # seconds; only a failing test waits this long
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def environment():
@@ -25,7 +25,7 @@ def environment():
 @cache
 def _driver():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["warm_driver"])
+    context.set_forkserver_preload(["support.warm_driver"])
     with mock.patch.dict(os.environ, environment()):
         forkserver.ensure_running()
     return context

@@ -4,10 +4,10 @@ import tempfile
 import threading
 
 import pytest  # noqa: F401
-from trip_pipeline import World, see_through, trip
 
 import dalsegno.api
 import dalsegno.cli.run  # noqa: F401
+from support.trip import World, see_through, trip
 
 with tempfile.TemporaryDirectory() as folder:
     see_through(trip(World(folder), ":memory:"), World(folder))
