@@ -21,6 +21,8 @@ from dalsegno.errors import (
     TaskExecutionError,
     ToolExecutionError,
     ValidationError,
+    WorkflowError,
+    WorkflowUsageError,
 )
 from dalsegno.failures import Category, EnsembleError, Failure, Kind, classify, classify_response, redact
 from dalsegno.outputs import (
@@ -44,6 +46,8 @@ from dalsegno.spec.review import Decision, Review
 from dalsegno.spec.task import Constraints, Task
 from dalsegno.spec.tools import Tool, ask_human, tool
 from dalsegno.spec.verification import Done, NotDone
+from dalsegno.workflows.flow import Flow, SyncFlow
+from dalsegno.workflows.workflow import Workflow, workflow
 
 __all__ = [
     "Agent",
@@ -63,6 +67,7 @@ __all__ = [
     "Event",
     "ExitReason",
     "Failure",
+    "Flow",
     "GuardrailExecutionError",
     "GuardrailViolationError",
     "Kind",
@@ -86,6 +91,7 @@ __all__ = [
     "Runs",
     "Status",
     "StoreError",
+    "SyncFlow",
     "Task",
     "TaskExecutionError",
     "TaskOutput",
@@ -93,9 +99,13 @@ __all__ = [
     "ToolExecutionError",
     "Usage",
     "ValidationError",
+    "Workflow",
+    "WorkflowError",
+    "WorkflowUsageError",
     "ask_human",
     "classify",
     "classify_response",
     "redact",
     "tool",
+    "workflow",
 ]

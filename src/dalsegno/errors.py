@@ -14,7 +14,9 @@ EnsembleError
 │   ├── ConstraintViolationError
 │   ├── BudgetExceededError
 │   ├── ReviewTimeoutError
-│   └── ParallelExecutionError
+│   ├── ParallelExecutionError
+│   └── WorkflowError                a workflow's function raised an exception of its own
+│       └── WorkflowUsageError       it is a ValidationError too
 ├── StoreError
 │   └── RunNotFoundError, RunBusyError, RunMismatchError, ReviewClosedError
 └── Failure                          one classified fault
@@ -114,11 +116,17 @@ class TaskExecutionError(EnsembleError):
     def __str__(self) -> str:
         if not self.run_id:
             return f"{self.problem}{_effects_line(self.effects)}\nNext: {self.advice}."
-        saved = ", ".join(output.task_name for output in self.completed_outputs) or "no finished task yet"
+        saved = saved_tasks(self.completed_outputs)
         then = self.then or f"resume the run: ensemble.resume({self.run_id!r})"
         return (
             f"{self.cause}\nSaved: {saved}.{_effects_line(self.effects)}\nNext: {self.advice}, then {then}."
         )
+
+
+def saved_tasks(outputs: Sequence[TaskOutput]) -> str:
+    names = [output.task_name + " (degraded)" * output.degraded for output in outputs]
+    shown = names if len(names) <= 12 else [*names[:5], f"{len(names) - 10:,} more", *names[-5:]]
+    return ", ".join(shown) or "no finished task yet"
 
 
 def _effects_line(effects: Sequence[Effect]) -> str:
@@ -250,6 +258,25 @@ class ParallelExecutionError(TaskExecutionError):
     @property
     def cause(self) -> str:
         return "\n".join(error.cause for error in self.errors)
+
+
+class WorkflowError(TaskExecutionError):
+    """A workflow's function raised an exception of its own. `failure.traceback` shows where."""
+
+    _advice = "Fix the workflow's code"
+
+    @property
+    def cause(self) -> str:
+        return f"Workflow {self.task_name!r} failed: {self.problem}"
+
+
+class WorkflowUsageError(WorkflowError, ValidationError):
+    """A workflow asked for a step that can't be taken. It did not run, and the earlier ones are saved."""
+
+    def __init__(self, *problems: str) -> None:
+        problem = " ".join(problems)
+        super().__init__(Failure(Kind.UNEXPECTED, problem), problem)
+        self.problems = [redact(each) for each in problems]
 
 
 class StoreError(EnsembleError):

@@ -159,12 +159,17 @@ class Effect(Record):
     arguments: dict[str, Any]
     result: Any
     undone: bool = False
+    call_id: str = field(default="", compare=False)  # what `resume(waive=...)` takes
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
-        shortened = arguments if len(arguments) <= 80 else f"{arguments[:79]}…"
         place = f" in task {self.task_name!r}" if self.task_name else ""
-        return f"{self.tool_name}({shortened}){place}{' (undone)' * self.undone}"
+        return f"{call_text(self.tool_name, self.arguments, 80)}{place}{' (undone)' * self.undone}"
+
+
+def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
+    """A call as Python would write it, with its arguments cut to that many characters."""
+    text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
 
 
 def listed(effects: Sequence[Effect]) -> str:

@@ -24,6 +24,7 @@ from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.budget import Budget
+from dalsegno.spec.interception import interceptor
 from dalsegno.spec.plan import UNNAMED
 from dalsegno.spec.review import Reviewer
 from dalsegno.validation import Validator
@@ -260,6 +261,8 @@ class Pipeline:
 
     def runner(self, deps: Any = None) -> Runner:
         """Build the runner for this pipeline, as dalsegno's own workers do. This touches the disk."""
+        if workflow := interceptor.get():
+            workflow.check_nested_run(self.name)
         return Runner(
             program=self.program,
             store=self._store.get(),

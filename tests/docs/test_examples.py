@@ -27,8 +27,8 @@ def amounts(ledger):
 
 def test_there_is_no_other_program():
     programs = {path.relative_to(ROOT / "examples").as_posix() for path in ROOT.glob("examples/**/*.py")}
-    pipelines = {f"{example}/pipeline.py" for example in ("extract", "incident", "refund")}
-    assert programs == {*pipelines, "refund/manager.py", "incident/demo.py"}
+    pipelines = {f"{example}/pipeline.py" for example in ("extract", "incident", "refund", "research")}
+    assert programs == {*pipelines, "refund/manager.py", "incident/demo.py", "research/blocking.py"}
 
 
 def test_the_refund_parks_is_approved_and_is_taken_back(reader):
@@ -85,6 +85,16 @@ def test_the_refunds_stand_in_copes_with_a_repeated_call(refund, tmp_path):
     model = ScriptedModel(*[call("refund", order="A-1001", amount=45)] * 2, respond=refund["stand_in"])
     assert "paid back 45.00" in swap(refund["ensemble"], model=model).run({"order": "A-1001"}).raw
     assert amounts(tmp_path / "ledger.jsonl") == [45]
+
+
+@pytest.mark.parametrize("file", ["pipeline.py", "blocking.py"])
+def test_the_research_parks_and_is_published_once(reader, file):
+    run, *rest = (line.replace("pipeline.py", file) for line in usage("research"))
+    reader.enter(run, exit_code=5)
+    reader.paste("\n".join([*rest, run]))
+
+    (article,) = (reader.home / ".dalsegno/articles.jsonl").read_text().splitlines()
+    assert json.loads(article)["text"].startswith("# Report\nA note on this: What are tides?")
 
 
 def test_a_second_extraction_tries_only_the_message_that_failed(reader):

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.errors import saved_tasks
 from dalsegno.formatting import counted, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable
@@ -104,8 +105,7 @@ def _account(run: EnsembleOutput) -> Table:
         table.add_row("Call", styled(f"{details}, started {call.started_at.astimezone():%Y-%m-%d %H:%M:%S}"))
     for review in run.pending_reviews:
         table.add_row("Review", request_text(review, with_deadline=True))
-    saved = [output.task_name + " (degraded)" * output.degraded for output in run.completed_outputs]
-    table.add_row("Saved", styled(f"{', '.join(saved) or 'no finished task yet'} · {spent(run.usage)}"))
+    table.add_row("Saved", styled(f"{saved_tasks(run.completed_outputs)} · {spent(run.usage)}"))
     if run.effects:
         table.add_row("Effects", styled(listed(run.effects)))
     table.add_row("Next", styled(run.next_step or ""))

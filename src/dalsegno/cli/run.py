@@ -20,7 +20,7 @@ from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import Ensemble
-from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError
+from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError, saved_tasks
 from dalsegno.failures import redact_output
 from dalsegno.formatting import counted
 from dalsegno.outputs import EnsembleOutput
@@ -70,6 +70,13 @@ def resume(
     ] = None,
     repeat_effects: Annotated[bool, Option("--repeat-effects", help="Let --from redo side effects.")] = False,
     retry_unknown: Annotated[bool, Option("--retry-unknown", help="Make the unsettled calls again.")] = False,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Try a workflow's failed and rejected steps again.")
+    ] = False,
+    waive: Annotated[
+        list[str] | None,
+        Option(metavar="CALL", help="Pass over a side effect that a workflow no longer has."),
+    ] = None,
     on_change: options.OnChange = None,
     strict: options.Strict = False,
     store: options.Store = None,
@@ -85,6 +92,8 @@ def resume(
             from_task=from_task,
             repeat_effects=repeat_effects,
             retry_unknown=retry_unknown,
+            retry_failed=retry_failed,
+            waive=waive or (),
             on_change=on_change,
         )
 
@@ -179,7 +188,7 @@ def _drive(
         output = error.output
     except StoreError as error:
         if type(error) is StoreError and error.run_id:
-            saved = ", ".join(each.task_name for each in error.completed_outputs) or "no finished task yet"
+            saved = saved_tasks(error.completed_outputs)
             error.add_note(f"Saved: {saved}.\nGo on with: {commands.line('resume', commands.target, run_id)}")
         raise
     except KeyboardInterrupt as signal:

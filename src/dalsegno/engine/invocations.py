@@ -17,7 +17,7 @@ class Invocation:
         values: The arguments as the function takes them.
         shown: The same as JSON data, for people.
         identity: What a model's later call is compared with, to tell whether it is a repeat.
-        is_on_record: Whether the journal has these arguments already, in the model's reply.
+        is_on_record: Whether the journal has these arguments already, in a model's reply or a step.
     """
 
     call: Call

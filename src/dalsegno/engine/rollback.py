@@ -48,7 +48,7 @@ async def roll_back(owner: Owner, scopes: Mapping[str, TaskScope]) -> RollbackOu
         elif tool and call.took_effect:
             output.without_undo.append(tool.name)
         elif call.took_effect and not run.calls[undo_id(call.id)].result:
-            problem = f"The code no longer reaches call {call.id}, so its undo was not found."
+            problem = f"The code no longer reaches call {call.id} of {call.task!r}, so it has no undo."
             output.failures.append(Failure(Kind.NOT_FOUND, problem, source=call.tool))
     for call in run.in_doubt:  # an idempotent call with an undo, which only a replay could show
         scope = scopes.get(call.task)

@@ -171,6 +171,7 @@ class Runner:
             owner=owner or "",
             definition=None if program.definition == run.definition else program.definition,
             kept=changes.kept,
+            retry_failed=options.retry_failed,
             took_over=options.take_over,
         )
         retried = run.unsettled if options.retry_unknown else []
@@ -185,15 +186,6 @@ class Runner:
     def _meters(self, spent: Usage) -> list[Meter]:
         return [Meter(self.budget, spent), *filter(None, [self.shared_meter])]
 
-    async def _deps(self) -> Any:
-        if self.deps is not None or self.make_deps is None:
-            return self.deps
-        try:
-            return await call_within(self.make_deps, DEFAULT_TIMEOUT)
-        except Exception as error:
-            reason = classify(error).message
-        raise ValidationError(f"The pipeline's deps function failed ({reason}). Fix it, and try again.")
-
     @asynccontextmanager
     async def _executing(
         self, journal: Journal, claim: Claim, take_over: bool = False
@@ -201,7 +193,7 @@ class Runner:
         run = journal.state
         dispatcher = EventDispatcher(run.run_id, self.listeners)
         journal.observer = dispatcher.emit
-        deps = await self._deps()
+        deps = await made_deps(self.make_deps) if self.deps is None and self.make_deps else self.deps
         with hiding(deps):
             try:
                 async with owning(journal, claim, take_over=take_over) as owner:
@@ -224,3 +216,11 @@ class Runner:
                 raise
             finally:
                 keep_hiding(view.exact_texts(run))
+
+
+async def made_deps(make: Callable[[], Any]) -> Any:
+    try:
+        return await call_within(make, DEFAULT_TIMEOUT)
+    except Exception as error:
+        reason = classify(error).message
+    raise ValidationError(f"The pipeline's deps function failed ({reason}). Fix it, and try again.")

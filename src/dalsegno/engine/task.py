@@ -144,6 +144,7 @@ class TaskRun:
             values=arguments.values,
             shown=arguments.data,
             signature=role,
+            is_on_record=call.given == arguments.data,
             key=scope.key() if role == "handler" else scope.key(role),
         )
         is_checked = planned.output or planned.task.output_guardrails or planned.review_after

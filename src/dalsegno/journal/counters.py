@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.state import RunState
+from dalsegno.journal.state import RunState, TaskState
 from dalsegno.outputs import EnsembleOutput, ExitReason, FailureCount, Need, Period, Stats, Usage
 
 _UNITS = {"model_calls": 1, "input_tokens": 1, "output_tokens": 1, "cost": 10**9}
@@ -33,7 +33,7 @@ def of_run(run: RunState, output: EnsembleOutput, need: Need | None) -> dict[str
 def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]]:
     unsettled = {call.task_name for call in output.unsettled_calls}
     for site in run.failure_sites:
-        task = run.tasks[site.task]
+        task = run.tasks.get(site.task) or TaskState()  # a workflow's own exception has no task
         has_failed = not task.draft and bool(task.last_failure or output.exit_reason)
         is_unmet = site.call and site.call.id in task.unmet
         recovered = not (has_failed or is_unmet or site.task in unsettled)

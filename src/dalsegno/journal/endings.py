@@ -22,7 +22,8 @@ def finished(
         cause=cause,
         next_step=step,
         degraded=run.degraded,
-        needs_human_review=escalate or any(task.needs_a_person for task in run.tasks.values()),
+        needs_human_review=escalate
+        or any(task.needs_a_person and not task.is_dropped for task in run.tasks.values()),
         usage=run.usage,
     )
 

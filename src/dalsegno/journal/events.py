@@ -81,6 +81,7 @@ class RunResumed(JournalEvent):
     owner: str
     definition: dict[str, Any] | None = content(default=None)  # left out unless it has changed
     kept: tuple[str, ...] = ()  # tasks that go on with the prompt that they began with
+    retry_failed: bool = False  # a workflow's failed steps are tried afresh
     took_over: bool = False  # the last owner may still be alive
 
 
@@ -176,6 +177,65 @@ class TaskFailed(TaskEvent):
     then: Literal["stop", "fall_back", "go_on"]
     call_again: bool = False  # the handler's result was refused, and calling it again is harmless
     blocked: bool = False  # a guardrail has kept the task's result from being published
+
+
+# A workflow's steps. Each is a task, and has a task's events too.
+
+StepKind = Literal["ask", "call", "review", "run"]
+
+
+@_event("step_started")
+class StepStarted(TaskEvent):
+    """What a step is, and where the function took it. A replay finds it again by these."""
+
+    kind: StepKind
+    subject: str  # the agent's role, the tool's name or the child's name
+    signature: str  # equal for steps that are the same
+    parent: str = ""  # the `run` step whose child took it
+    key: str | None = None
+    branch: str = ""
+    count: int = 1  # among the branch's steps with this signature
+    arguments: dict[str, Any] | None = content(default=None)  # a call's arguments, or a child's inputs
+    tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
+    follows: tuple[str, ...] = ()  # the failed and abandoned steps that the function has now gone on past
+    replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
+
+
+@_event("step_failed")
+class StepFailed(TaskEvent):
+    """The error that was raised in the function, as JSON data, so that a replay can raise it again."""
+
+    error: dict[str, Any] = content()
+
+
+@_event("step_abandoned")
+class StepAbandoned(TaskEvent):
+    """The function cancelled the step."""
+
+
+@_event("child_returned")
+class ChildReturned(TaskEvent):
+    result: Any = content(default=None)
+    unreached: tuple[str, ...] = ()  # recorded steps that its code no longer takes
+
+
+@_event("run_returned")
+class RunReturned(JournalEvent):
+    result: Any = content(default=None)
+    unreached: tuple[str, ...] = ()
+
+
+@_event("run_raised")
+class RunRaised(JournalEvent):
+    """The workflow's function raised an exception of its own."""
+
+    failure: StoredFailure
+
+
+@_event("time_read")
+class TimeRead(JournalEvent):
+    key: str
+    time: float
 
 
 # Models and tools
@@ -274,6 +334,11 @@ class CallVerified(CallEvent):
 
     done: bool
     result: Any = content(default=None)
+
+
+@_event("effect_waived")
+class EffectWaived(CallEvent):
+    """A workflow may go on without reaching this side effect."""
 
 
 @_event("key_expired")

@@ -15,16 +15,21 @@ from dalsegno.journal.state import (
     Phase,
     Result,
     RunState,
+    StepState,
     TaskState,
     UnmetCall,
     clipped,
 )
+from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, retry_failed
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
 _PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | events.TaskFinished
+_TASK_ENDINGS = (
+    events.TaskFinished | events.TaskDeclined | events.TaskSkipped | events.TaskFailed | events.ChildReturned
+)
 _SUCCESSES = (Verdict.RESULT, Verdict.DELEGATED, Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE)
 
 
@@ -33,6 +38,8 @@ def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
     if isinstance(event, _PROGRESS):
         run.crashes = 0
     match event:
+        case _ if isinstance(event, STEP_EVENTS):
+            apply_step_event(run, event)
         case events.ModelReplied():
             _model_replied(run, run.tasks[event.task], event)
         case events.ModelTold():
@@ -51,6 +58,8 @@ def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
             _task_event(run, run.tasks[event.task], event)
         case _:
             _run_event(run, event, at)
+    if isinstance(event, _TASK_ENDINGS):
+        note_ending(run, event.task)
 
 
 def undo_id(call_id: str) -> str:
@@ -60,7 +69,7 @@ def undo_id(call_id: str) -> str:
 def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
     match event:
         case events.RunStarted():
-            run.started, run.started_at, run.order, run.owner = event, at, event.tasks, event.owner
+            run.started, run.started_at, run.order, run.owner = event, at, list(event.tasks), event.owner
             run.definition = event.definition
             if event.owner is None:
                 run.status, run.has_news = Status.WAITING, True
@@ -75,6 +84,13 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             for call in run.finished_calls.values():
                 run.calls.setdefault(undo_id(call.id), Call(undo_id(call.id), call.task))
             _withdraw_gates(run)
+        case events.RunRaised():
+            _failed(
+                run,
+                run.start.pipeline,
+                event.failure,
+                FailureSite("", event.failure.kind, "task", run.start.pipeline),
+            )
         case events.RunParked():
             run.status, run.owner = Status.WAITING, None
         case events.RunInterrupted():
@@ -93,7 +109,11 @@ def _run_resumed(run: RunState, event: events.RunResumed) -> None:
         run.displaced_owners |= {run.owner}
     run.crashes, run.has_news = run.crashes + 1 if run.owner else 0, False
     run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, event.owner, None, None
-    run.order, run.definition = event.tasks, event.definition or run.definition
+    run.definition, run.returned = event.definition or run.definition, None
+    if not run.start.is_workflow:
+        run.order = list(event.tasks)
+    if event.retry_failed:
+        retry_failed(run)
     for name in event.kept:
         run.tasks[name].is_kept = True
 
@@ -109,12 +129,17 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
         case events.TaskStarted():
             task.phase, task.started = Phase.STARTED, event
             task.handler_call = _new_call(run, event.task)
+            task.handler_call.given = (
+                run.steps[event.task].started.arguments if event.task in run.steps else None
+            )
         case events.TaskSkipped():
             task.phase, task.why_missing = Phase.SKIPPED, "it was skipped, since its condition did not hold"
         case events.TaskReset():
             for gate in task.gates.values():
                 gate.withdrawn = True
             run.tasks[event.task] = TaskState(key_epoch=task.key_epoch + event.new_keys)
+            if step := run.steps.get(event.task):
+                run.steps[event.task] = StepState(step.started, step.started_seq)
         case events.TaskDrafted():
             task.draft, task.definition = _draft(run, task, event), run.definition
             if task.draft.call:
@@ -145,7 +170,7 @@ def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> No
         if event.then == "stop" and call.answer is None:  # a resume climbs the ladder anew
             call.final_failures = []
         call.is_blocked |= event.blocked and call.request is None and not task.draft
-    if not any(str(failure) == str(event.failure) for failure in run.failures):
+    if not any(str(failure) == str(event.failure) for failure in reversed(run.failures)):
         _failed(run, event.task, event.failure)
     if event.then == "fall_back":
         task.fallback_call = _new_call(run, event.task)
@@ -246,6 +271,8 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent, at: flo
         case events.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)
             call.last_failure = Failure(Kind.OUTCOME_UNKNOWN, _KEY_EXPIRED, source=call.intent.tool)
+        case events.EffectWaived():
+            call.is_waived = True
         case events.CallReused():
             call.result = run.calls[event.of].result
         case events.CallSettled(done=True) if call.intent:

@@ -19,19 +19,24 @@ DUE = "due"  # a worker should take it
 SPENT = "spent"  # it is complete or rolled back, so it can't go on
 
 _BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
+_ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised
 _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
 
 
 def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) -> IndexRecord | None:
     """The record once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
-    of_tasks = [event for event in new if isinstance(event, events.TaskEvent)]
-    if run.owner and len(of_tasks) == len(new) and not any(isinstance(event, _BY_PEOPLE) for event in new):
+    if run.owner and all(isinstance(e, _ORDINARY) and not isinstance(e, _BY_PEOPLE) for e in new):
         return None
-    changes_tasks = of_tasks or any(isinstance(event, events.RunResumed) and event.kept for event in new)
-    after = deepcopy(run) if changes_tasks else _shallow_copy(run)
+    after = _shallow_copy(run) if all(map(_leaves_tasks_alone, new)) else deepcopy(run)
     for event in new:
         apply(after, event, now)
     return record_of(after, is_owned=after.owner is not None, now=now)
+
+
+def _leaves_tasks_alone(event: events.JournalEvent) -> bool:
+    if isinstance(event, events.RunResumed):
+        return not (event.kept or event.retry_failed)
+    return not isinstance(event, _ORDINARY)
 
 
 def _shallow_copy(run: RunState) -> RunState:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from dalsegno.journal.events import (
     ReviewRequested,
     RunFinished,
     RunStarted,
+    StepStarted,
     TaskStarted,
 )
 from dalsegno.models import Message, ToolCall
@@ -54,6 +55,7 @@ class Call:
     task: str
     conversation_id: str = ""
     request: ToolCall | None = None  # None unless a model asked for it
+    given: dict[str, Any] | None = None  # the arguments that a workflow gave it
     tool: str = ""
     fallback: str | None = None
     signature: str = ""  # known once it has a result
@@ -69,6 +71,7 @@ class Call:
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
+    is_waived: bool = False
     is_blocked: bool = False  # its result has not passed the task's guardrails
     answer: str | None = None
 
@@ -180,6 +183,8 @@ class TaskState:
     why_missing: str = ""
     stops_dependants: bool = False  # a reviewer rejected it
     definition: dict[str, Any] | None = None  # the run's, when its output was made
+    is_dropped: bool = False  # its workflow returned without reaching it
+    went_on_without: bool = False  # it failed, and its workflow caught the error
     is_kept: bool = False  # it stands by the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
@@ -211,16 +216,30 @@ class TaskState:
 
     @property
     def degraded(self) -> bool:
-        return self.marked_degraded or bool(self.unmet)
+        return self.marked_degraded or bool(self.unmet) or (self.went_on_without and not self.is_over)
 
     @property
     def needs_a_person(self) -> bool:
         """Whether it went on past an expired review, or past a tool's bad key or spent quota."""
         kinds = {kind for call in self.unmet.values() for kind in call.kinds}
-        if self.is_over:  # `optional` or a `fallback` may have covered a tool that stopped the task
+        if (
+            self.is_over or self.went_on_without
+        ):  # `optional`, a `fallback` or an `except` may have covered a tool that stopped the task
             unanswered = (call for call in self.calls if not call.result and call.answer is None)
             kinds |= {kind for call in unanswered for kind in call.final_failures}
         return self.unreviewed or not kinds.isdisjoint((Kind.AUTH, Kind.QUOTA))
+
+
+@dataclass
+class StepState:
+    """What a workflow's step has beside its `TaskState`. `started_seq` and `ended_seq` are event numbers."""
+
+    started: StepStarted
+    started_seq: int
+    ended_seq: int = 0
+    error: dict[str, Any] | None = None
+    is_abandoned: bool = False
+    is_followed: bool = False  # the function began another step after this one failed or was abandoned
 
 
 @dataclass
@@ -241,7 +260,7 @@ class RunState:
     displaced_owners: frozenset[str] = frozenset()  # those that were replaced while they may have been alive
 
     definition: dict[str, Any] | None = None  # as of its latest start or resume
-    order: tuple[str, ...] = ()
+    order: list[str] = field(default_factory=list)
     tasks: defaultdict[str, TaskState] = field(default_factory=lambda: defaultdict(TaskState))
     calls: dict[str, Call] = field(default_factory=dict)
     finished_calls: dict[str, Call] = field(default_factory=dict)  # oldest first
@@ -250,6 +269,12 @@ class RunState:
     failure_sites: list[FailureSite] = field(default_factory=list)  # one for each of the failures
     usage: Usage = field(default_factory=Usage)
 
+    # Of a workflow:
+    steps: dict[str, StepState] = field(default_factory=dict)
+    children: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by parent step
+    times: dict[str, float] = field(default_factory=dict)
+    returned: Result | None = None
+
     @property
     def start(self) -> RunStarted:
         assert self.started, "the journal is empty"
@@ -257,7 +282,16 @@ class RunState:
 
     @property
     def degraded(self) -> bool:
-        return any(task.degraded for task in self.tasks.values())
+        return self.is_degraded(self.tasks) or any(call.is_waived for call in self.calls.values())
+
+    def is_degraded(self, names: Iterable[str]) -> bool:
+        return any(self.tasks[name].degraded and not self.tasks[name].is_dropped for name in names)
+
+    def descendants(self, step: str) -> Iterator[str]:
+        """The steps and tasks of a child, at any depth. For "", all of the workflow's."""
+        for name in self.children.get(step, ()):
+            yield name
+            yield from self.descendants(name)
 
     @property
     def is_complete(self) -> bool:
@@ -272,7 +306,7 @@ class RunState:
 
     @property
     def unsettled(self) -> list[Call]:
-        return [call for call in self.calls.values() if call.is_unsettled]
+        return [call for call in self.calls.values() if call.is_unsettled and not call.is_waived]
 
     @property
     def in_doubt(self) -> list[Call]:

@@ -1,7 +1,7 @@
 """A run's state as users see it. No pipeline code is needed, so `parsed` is JSON data here."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any
@@ -39,10 +39,16 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
         status = Status.WAITING if run.status is Status.WAITING else Status.INTERRUPTED
         cause, step = _why_idle(run, status, reviews, unsettled, is_for_a_person)
 
-    drafted = [name for name in run.order if run.tasks[name].draft]
+    drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
     completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
     is_complete = ending is not None and ending.exit_reason is ExitReason.COMPLETED
     final = completed[-1] if is_complete and completed and completed[-1].task_name == run.order[-1] else None
+    if run.start.is_workflow:
+        final = (
+            TaskOutput("", run.returned.raw, deepcopy(run.returned.value))
+            if is_complete and run.returned
+            else None
+        )
     return EnsembleOutput(
         run_id=run.run_id,
         pipeline=run.start.pipeline,
@@ -150,18 +156,17 @@ def unsettled_call(call: Call) -> UnsettledCall:
     return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at))
 
 
-def effects(run: RunState) -> list[Effect]:
-    """A handler that was called again with the same key has had one effect."""
+def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
+    """The effects of these calls, or of all. A handler that was called again with its key has had one."""
     found = {}
-    for call in run.finished_calls.values():
+    for call in run.finished_calls.values() if calls is None else calls:
         if call.intent and call.result:
             arguments, result = redact_data(
                 [arguments_of(call), None if call.is_blocked else call.result.value]
             )
             undo = run.calls.get(undo_id(call.id))
-            effect = Effect(
-                call.task, call.fallback or call.tool, arguments, result, bool(undo and undo.result)
-            )
+            is_undone = bool(undo and undo.result)
+            effect = Effect(call.task, call.fallback or call.tool, arguments, result, is_undone, call.id)
             found[call.intent.key if call.intent.repeatable else call.id] = effect
     return list(found.values())
 
@@ -169,6 +174,7 @@ def effects(run: RunState) -> list[Effect]:
 def exact_texts(run: RunState) -> Iterator[str]:
     """What a run's output holds unredacted, for the caller's own code to read."""
     yield from (task.draft.raw for task in run.tasks.values() if task.draft)
+    yield run.returned.raw if run.returned else ""
     for gate in run.gates.values():
         if gate.is_open and gate.request.call:
             result = run.calls[gate.request.call].result
@@ -180,4 +186,4 @@ def arguments_of(call: Call) -> dict[str, Any]:
     assert call.intent
     if call.intent.arguments is not None:
         return deepcopy(call.intent.arguments)
-    return json.loads(call.request.arguments.strip() or "{}") if call.request else {}
+    return json.loads(call.request.arguments.strip() or "{}") if call.request else deepcopy(call.given or {})

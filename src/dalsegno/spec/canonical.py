@@ -1,6 +1,7 @@
 """Arguments as JSON data that is equal for equal values, in any process."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
@@ -22,7 +23,7 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
         return canonical(value.value, other)
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, Mapping):
         return {_key(key, other): canonical(each, other) for key, each in value.items()}

@@ -37,13 +37,13 @@ class ResolvedAgent:
 class PlannedTask:
     name: str
     task: Task
-    after: tuple[str, ...]
-    resolved_agent: ResolvedAgent | None
-    handler: AnyTool | None
-    fallback: AnyTool | None
-    output: TypeCodec | None
-    review_before: Review | None
-    review_after: Review | None
+    after: tuple[str, ...] = ()
+    resolved_agent: ResolvedAgent | None = None
+    handler: AnyTool | None = None
+    fallback: AnyTool | None = None
+    output: TypeCodec | None = None
+    review_before: Review | None = None
+    review_after: Review | None = None
     arguments: Arguments | None = None  # a workflow gives its handler these, in place of the run's inputs
     prefix: str = ""  # of its name, in an ensemble that a workflow runs
 

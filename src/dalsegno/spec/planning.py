@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
@@ -22,8 +22,14 @@ _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 class Planner:
     def __init__(
-        self, tasks: Sequence[Task], agents: Sequence[Agent], is_parallel: bool, problems: Validator
+        self,
+        tasks: Sequence[Task],
+        agents: Sequence[Agent],
+        is_parallel: bool,
+        problems: Validator,
+        resolved: Iterable[ResolvedAgent] = (),
     ) -> None:
+        """`resolved` are agents of an earlier plan, which need no second look."""
         self._tasks = tasks
         self._names = [task.name or f"task_{n}" for n, task in enumerate(tasks, 1)]
         self._name_of = dict(zip(tasks, self._names, strict=True))
@@ -31,7 +37,7 @@ class Planner:
         self._agents = _reachable([*agents, *(task.agent for task in tasks)])
         self._is_parallel = is_parallel
         self._problems = problems
-        self._resolved_agents: dict[Agent, ResolvedAgent] = {}
+        self._resolved_agents = {each.agent: each for each in resolved}
         self._unique("tasks are named", self._names)
         self._unique("agents have the role", [agent.role for agent in dict.fromkeys(agents)])
 
@@ -50,11 +56,11 @@ class Planner:
             self._problems.add(f"{who} has {has} a handler. Give it exactly one.")
         resolved_agent = self._resolved_agent(task.agent, who) if task.agent is not None else None
         handler = fallback = output = None
-        with self._reading(f"{who}: its handler"):
+        with self.reading(f"{who}: its handler"):
             handler = task.handler and self._checked(as_handler(task.handler), f"{who}: its handler")
-        with self._reading(f"{who}: its fallback"):
+        with self.reading(f"{who}: its fallback"):
             fallback = task.fallback and self._task_fallback(task.fallback, who)
-        with self._reading(f"{who}: its output_type"):
+        with self.reading(f"{who}: its output_type"):
             output = None if task.output_type is None else TypeCodec(task.output_type)
             if output:
                 output.check_storable()
@@ -71,6 +77,17 @@ class Planner:
             output=output,
             review_before=reviews.get("before"),
             review_after=reviews.get("after"),
+        )
+
+    def plan_call(self, handler: AnyTool) -> PlannedTask:
+        """A task that calls the tool with a workflow's arguments, which need no schema."""
+        task, who = Task(handler.name, handler=handler), f"The tool {handler.name!r}"
+        with self.reading(who):
+            self._checked(handler, who, takes_data=False)
+        reviews = self._reviews(task, handler, who)
+        before, after = reviews.get("before"), reviews.get("after")
+        return PlannedTask(
+            name=handler.name, task=task, handler=handler, review_before=before, review_after=after
         )
 
     def _after(self, position: int, who: str) -> tuple[str, ...]:
@@ -114,7 +131,7 @@ class Planner:
                 )
             if each.review and each.review.on_timeout == "continue":
                 self._cannot_continue(f"{who}: the tool {each.name!r}")
-            with self._reading(f"{who}: the tool {each.name!r}"):
+            with self.reading(f"{who}: the tool {each.name!r}"):
                 _ = self._checked(each, f"{who}: the tool {each.name!r}").schema
         delegates = [
             found for each in resolved_agent.agent.delegates if (found := self._resolved_agent(each, who))
@@ -183,7 +200,7 @@ class Planner:
         self._problems.add(f"{problem}. Did you mean {close[0]!r}?" if close else f"{problem}. Add it there.")
 
     @contextmanager
-    def _reading(self, who: str) -> Iterator[None]:
+    def reading(self, who: str) -> Iterator[None]:
         """Resolving annotations and building schemas run users' code, which may raise anything."""
         try:
             yield

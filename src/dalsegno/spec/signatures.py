@@ -140,7 +140,7 @@ class Signature:
     def _validate(self, text: str) -> "BaseModel":
         """Validate the text as it was sent first, since a parameter's own validator may expect that."""
         sent = load_arguments(text)
-        meant = read_arguments(sent, self._lenient_schema)
+        meant = read_arguments(sent, self.lenient_schema)
         try:
             return self._model.model_validate_json(text)
         except Exception:
@@ -149,7 +149,7 @@ class Signature:
         return self._model.model_validate_json(json.dumps(meant))
 
     @cached_property
-    def _lenient_schema(self) -> dict[str, Any]:
+    def lenient_schema(self) -> dict[str, Any]:
         """A handler's parameters, which a reviewer may edit, need not all have a schema."""
         return self._model.model_json_schema(schema_generator=lenient())
 

@@ -7,6 +7,7 @@ from typing import Any
 from dalsegno.journal.codec import as_text
 
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d]\w*+\})\}|\{([^\W\d]\w*+)\}")
+_NAME_IN_BRACES = re.compile(r"\{[^\W\d]\w*+\}")
 
 
 def variables(template: str) -> list[str]:
@@ -21,3 +22,8 @@ def render(template: str, values: Mapping[str, Any]) -> str:
         return as_text(values[name]) if name in values else literal or match[0]
 
     return _PLACEHOLDER.sub(fill, template)
+
+
+def escaped(text: str) -> str:
+    """The template that renders as just this text."""
+    return _NAME_IN_BRACES.sub(r"{\g<0>}", text)

@@ -16,6 +16,7 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration
 from dalsegno.spec.foreign import ForeignFunction, signature_of
+from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.local_types import LocalTypes, definition_of, types_around
 from dalsegno.spec.review import Review
@@ -37,7 +38,10 @@ class Invocable(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
-    """A function and how to treat it. Make one with `tool`. Calling it calls the bare function."""
+    """A function and how to treat it. Make one with `tool`.
+
+    Calling it calls the bare function, except that in a workflow the call is a step.
+    """
 
     function: Callable[P, R]
     _: KW_ONLY
@@ -93,6 +97,8 @@ class Tool(Generic[P, R]):
             problems.expect(is_type, "one of refusals", each, "an exception type")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if workflow := interceptor.get():
+            return workflow.call_tool(self, args, kwargs)  # type: ignore[no-any-return]
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:

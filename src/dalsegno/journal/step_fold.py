@@ -1,0 +1,78 @@
+"""How the events of a workflow's steps change a run's state. `fold.apply` passes them on to here."""
+
+from dalsegno.journal import events
+from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
+
+STEP_EVENTS = (
+    events.StepStarted
+    | events.StepFailed
+    | events.StepAbandoned
+    | events.ChildReturned
+    | events.RunReturned
+    | events.TimeRead
+)
+
+
+def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
+    match event:
+        case events.StepStarted():
+            _step_started(run, event)
+        case events.StepFailed():
+            run.steps[event.task].error, run.steps[event.task].ended_seq = event.error, run.seq
+        case events.StepAbandoned():
+            run.steps[event.task].is_abandoned = True
+            _withdraw_reviews(run, event.task)
+        case events.ChildReturned():
+            task, result = run.tasks[event.task], Result(event.result)
+            task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
+            _returned(run, event.task, event.unreached)
+        case events.RunReturned():
+            run.returned = Result(event.result)
+            _returned(run, "", event.unreached)
+        case events.TimeRead():
+            run.times[event.key] = event.time
+
+
+def note_ending(run: RunState, name: str) -> None:
+    """Keep a step's place in the order of results, once its task is over."""
+    if (step := run.steps.get(name)) and run.tasks[name].is_over:
+        step.ended_seq, step.error = run.seq, None
+
+
+def retry_failed(run: RunState) -> None:
+    for name, step in run.steps.items():
+        step.error, step.is_abandoned, run.tasks[name].went_on_without = None, False, False
+
+
+def _step_started(run: RunState, event: events.StepStarted) -> None:
+    if event.task not in run.steps:  # or it is a keyed step that starts over
+        run.order.append(event.task)
+        run.children[event.parent].append(event.task)
+    run.steps[event.task] = StepState(event, run.seq)
+    new_tasks = [name for name in event.tasks if name not in run.children[event.task]]
+    run.order += new_tasks
+    run.children[event.task] += new_tasks
+    for name in event.follows:
+        if earlier := run.steps.get(name):
+            earlier.is_followed, earlier.is_abandoned = True, earlier.error is None
+            run.tasks[name].went_on_without = earlier.error is not None
+    if event.replaces:
+        _withdraw_reviews(run, event.replaces)
+
+
+def _withdraw_reviews(run: RunState, step: str) -> None:
+    for name in (step, *run.descendants(step)):
+        for gate in run.tasks[name].gates.values():
+            gate.withdrawn |= gate.is_open
+
+
+def _returned(run: RunState, parent: str, unreached: tuple[str, ...]) -> None:
+    """The function has returned, so it has caught the error of each failed step that it reached."""
+    for step in run.children.get(parent, ()):
+        if step in run.steps and run.steps[step].error:
+            for name in (step, *run.descendants(step)):
+                run.tasks[name].went_on_without = True
+    for step in unreached:
+        for name in (step, *run.descendants(step)):
+            run.tasks[name].is_dropped = True
+        _withdraw_reviews(run, step)

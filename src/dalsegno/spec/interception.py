@@ -1,0 +1,16 @@
+"""Lets a workflow see the tools that its code calls, and the runs that it starts."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+
+class Interceptor(Protocol):
+    def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call, or refuse it. For an async tool, return what is to be awaited."""
+
+    def check_nested_run(self, name: str) -> None:
+        """Raise a `ValidationError` if a run of this pipeline may not be started here."""
+
+
+interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
+running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it

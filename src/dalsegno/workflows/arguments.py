@@ -1,0 +1,94 @@
+"""The arguments that a workflow gives a function: as Python passes them, and as the journal shows them."""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property, partial
+from inspect import BoundArguments, Parameter
+from typing import Any
+
+from dalsegno.errors import ValidationError
+from dalsegno.failures import REDACTED, redact_output
+from dalsegno.spec.canonical import canonical, secret_in
+from dalsegno.spec.context import Context
+from dalsegno.spec.data import excess
+from dalsegno.spec.signatures import Arguments, Signature
+
+
+class CallSignature(Signature):
+    """A function that is called as Python would call it. Only its `Context` is filled in for the caller."""
+
+    def _is_data(self, parameter: Parameter) -> bool:
+        return True
+
+    @cached_property
+    def _without_contexts(self) -> inspect.Signature:
+        parameters = self._signature.parameters.values()
+        return self._signature.replace(parameters=[p for p in parameters if p.name not in self._contexts])
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """Just the defaults, which is what an approval has to cover. The types need no JSON schema."""
+        return {p.name: as_data(p.default).data for p in self._open if p.default is not p.empty}
+
+    def bind_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, "Data"]:
+        """All the arguments, and those that the caller gave. Raises `TypeError`, as the call would."""
+        bound = self._without_contexts.bind(*args, **kwargs)
+        given = as_data(dict(bound.arguments))
+        bound.apply_defaults()
+        values = self.copied(bound.arguments)  # as they are now, whatever another branch does to them
+        data = self.schema | given.data
+        return Arguments(values, {name: data[name] for name in values if name in data}, given.data), given
+
+    def copied(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Data is copied. A client, a dataclass such as `deps`, and a default are passed as they are."""
+        defaults = {p.name: p.default for p in self._open}
+
+        def is_shared(name: str, value: object) -> bool:
+            return value is defaults.get(name) or is_dataclass(value) or not _is_all_data(value)
+
+        return {name: value if is_shared(name, value) else deepcopy(value) for name, value in values.items()}
+
+    def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
+        filled = {**values, **{name: context() for name in self._contexts}}
+        call = BoundArguments(self._signature, filled)
+        call.apply_defaults()
+        return partial(self._function, *call.args, **call.kwargs)
+
+
+@dataclass(frozen=True)
+class Data:
+    """A value as JSON data, without secrets. `flaw` says why that does not identify it."""
+
+    data: Any
+    flaw: str | None
+
+
+def as_data(value: object) -> Data:
+    if too_much := excess(value):
+        raise ValidationError(
+            f"A step's argument {too_much}. Store it elsewhere, and pass a reference to it."
+        )
+    flaws: list[str] = []
+
+    def stand_in(item: object) -> str:
+        if isinstance(item, bytes):
+            return f"<{len(item)} bytes, SHA-256 {hashlib.sha256(item).hexdigest()[:16]}>"
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        is_secret = secret_in(item) is not None
+        flaws.append("a secret" if is_secret else f"a {type(item).__name__}, which is not JSON data")
+        return REDACTED if is_secret else f"<{type(item).__name__}>"
+
+    exact = canonical(value, stand_in)
+    data = redact_output(exact)
+    return Data(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
+
+
+def _is_all_data(value: object) -> bool:
+    others: list[object] = []
+    canonical(value, others.append)
+    return not others

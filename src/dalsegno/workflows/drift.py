@@ -1,0 +1,56 @@
+"""The errors of a workflow whose code no longer fits its journal."""
+
+from collections.abc import Sequence
+
+from dalsegno.engine.invocations import Invocation
+from dalsegno.errors import RunMismatchError
+from dalsegno.failures import redact_data
+from dalsegno.journal.state import Call, RunState
+from dalsegno.journal.view import arguments_of
+from dalsegno.outputs import call_text
+from dalsegno.workflows.steps import Step
+
+_SHOWN = 5
+_WIDTH = 400
+
+
+def unreached_effects_error(
+    run: RunState, recorded: Sequence[Call], held: Sequence[Invocation]
+) -> RunMismatchError:
+    new = [
+        f"  new:      {call_text(each.tool.name, redact_data(each.shown), _WIDTH)}" for each in held[:_SHOWN]
+    ]
+    lines = [
+        f"Run {run.run_id!r} has a side effect that its code no longer reaches, so it "
+        f"{'starts no new one' if held else 'does not complete'}.",
+        *map(_recorded, recorded[:_SHOWN]),
+        *new,
+        "If the two are meant to be the same call, give it the same arguments on every replay: make ids in a "
+        "step, and read the time with flow.now(). To go on without the recorded call, resume with "
+        f"waive={[call.id for call in recorded]!r} (--waive).",
+    ]
+    return RunMismatchError("\n".join(lines))
+
+
+def changed_effect_error(run: RunState, name: str, step: Step) -> RunMismatchError:
+    was = run.steps[name].started
+    lines = [
+        f"The step with the key {step.key!r} of run {run.run_id!r} is a side effect, and it has changed.",
+        f"  recorded: {call_text(was.subject, redact_data(was.arguments or {}), _WIDTH)}",
+        f"  new:      {call_text(step.subject, redact_data(step.arguments or {}), _WIDTH)}",
+        "Give it the recorded arguments, or give the new call another key.",
+    ]
+    return RunMismatchError("\n".join(lines))
+
+
+def changed_type_error(run: RunState, name: str, problem: object) -> RunMismatchError:
+    return RunMismatchError(
+        f"The recorded result of step {name!r} of run {run.run_id!r} does not fit its type as it is now "
+        f"({problem}). Restore the type, or give the step a new key so that it is taken again."
+    )
+
+
+def _recorded(call: Call) -> str:
+    assert call.intent
+    text = call_text(call.intent.tool, redact_data(arguments_of(call)), _WIDTH)
+    return f"  recorded: {text}, call {call.id} of step {call.task!r}"

@@ -1,0 +1,167 @@
+"""What a workflow's function takes its steps with."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+
+from dalsegno.outputs import EnsembleOutput, TaskOutput
+from dalsegno.pipeline import Pipeline
+from dalsegno.runtime.clock import Duration
+from dalsegno.runtime.threads import call_within, run_sync
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.context import Context
+from dalsegno.spec.interception import interceptor
+from dalsegno.spec.review import Review
+from dalsegno.spec.task import Constraints
+from dalsegno.workflows.function import BaseFlow
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.steps import Key
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+T = TypeVar("T")
+
+
+class AskOptions(TypedDict, total=False):
+    """The step's `key`, and those options of `Task` that apply."""
+
+    key: Key
+    name: str
+    expected_output: str
+    only_if: Callable[[Context], object]
+    input_guardrails: Sequence[Callable[[Context], object]]
+    output_guardrails: Sequence[Callable[[TaskOutput], object]]
+    review: Review
+    constraints: Constraints
+    fallback: Callable[..., Any]
+    optional: bool
+    timeout: Duration
+
+
+class RecordedTime(datetime):
+    """A `datetime`. It may be awaited, as the flow's other methods are, and need not be."""
+
+    def __await__(self) -> Generator[None, None, datetime]:
+        yield from ()
+        return self
+
+
+class _Flow(BaseFlow):
+    def __init__(self, function: FunctionRun) -> None:
+        self._function, self._steps = function, function.steps
+
+    @property
+    def deps(self) -> Any:
+        """What was given to `run`. It is never stored."""
+        return self._function.execution.deps
+
+    @property
+    def run_id(self) -> str:
+        return self._function.replay.run.run_id
+
+    def now(self) -> RecordedTime:
+        """The time in UTC at which the run first came here."""
+        return RecordedTime.fromtimestamp(self._function.now(), UTC)
+
+
+class Flow(_Flow):
+    """Each method is a step: it is journaled, and a resume gets its recorded result.
+
+    A step that fails for good raises its `TaskExecutionError`. `key` names a step in place of its arguments.
+    """
+
+    @overload
+    async def ask(self, agent: Agent | str, prompt: str, **options: Unpack[AskOptions]) -> str: ...
+    @overload
+    async def ask(
+        self, agent: Agent | str, prompt: str, *, output_type: type[T], **options: Unpack[AskOptions]
+    ) -> T: ...
+    @overload
+    async def ask(
+        self, agent: Agent | str, prompt: str, *, output_type: Any, **options: Unpack[AskOptions]
+    ) -> Any: ...
+    async def ask(self, agent: Agent | str, prompt: str, **options: Any) -> Any:
+        """Give an agent a task, and return its text or its typed value. The prompt is no template."""
+        return await self._function.take(self._steps.ask(agent, prompt, options.pop("key", None), options))
+
+    @overload
+    async def call(
+        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: Key = None, **kwargs: Any
+    ) -> T: ...
+    @overload
+    async def call(self, function: Callable[..., T], /, *args: Any, key: Key = None, **kwargs: Any) -> T: ...
+    async def call(self, function: Callable[..., Any], /, *args: Any, key: Key = None, **kwargs: Any) -> Any:
+        """Call a tool or a plain function. A plain one is taken to have a side effect."""
+        if isinstance(interceptor.get(), InsideStep):
+            return await call_within(partial(function, *args, **kwargs), None)
+        return await self._function.take(self._steps.call(function, args, kwargs, key))
+
+    @overload
+    async def review(
+        self, prompt: str, text: str, *, timeout: Duration | None = None, key: Key = None
+    ) -> str: ...
+    @overload
+    async def review(
+        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: Key = None
+    ) -> str | None: ...
+    async def review(
+        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: Key = None
+    ) -> Any:
+        """Ask a person, and return the text as they approved or edited it. A rejection ends the run."""
+        return await self._function.take(self._steps.review(prompt, text, timeout, key))
+
+    async def run(
+        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: Key = None
+    ) -> EnsembleOutput:
+        """Run an ensemble or a workflow as part of this run."""
+        output: EnsembleOutput = await self._function.take(self._steps.run(child, inputs, key))
+        return output
+
+
+class SyncFlow(_Flow):
+    """The `Flow` of a plain `def`, whose methods block."""
+
+    @overload
+    def ask(self, agent: Agent | str, prompt: str, **options: Unpack[AskOptions]) -> str: ...
+    @overload
+    def ask(
+        self, agent: Agent | str, prompt: str, *, output_type: type[T], **options: Unpack[AskOptions]
+    ) -> T: ...
+    @overload
+    def ask(
+        self, agent: Agent | str, prompt: str, *, output_type: Any, **options: Unpack[AskOptions]
+    ) -> Any: ...
+    def ask(self, agent: Agent | str, prompt: str, **options: Any) -> Any:
+        return self._function.take_blocking(self._steps.ask(agent, prompt, options.pop("key", None), options))
+
+    @overload
+    def call(
+        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: Key = None, **kwargs: Any
+    ) -> T: ...
+    @overload
+    def call(self, function: Callable[..., T], /, *args: Any, key: Key = None, **kwargs: Any) -> T: ...
+    def call(self, function: Callable[..., Any], /, *args: Any, key: Key = None, **kwargs: Any) -> Any:
+        if isinstance(interceptor.get(), InsideStep):
+            return run_sync(call_within(partial(function, *args, **kwargs), None))
+        return self._function.take_blocking(self._steps.call(function, args, kwargs, key))
+
+    @overload
+    def review(self, prompt: str, text: str, *, timeout: Duration | None = None, key: Key = None) -> str: ...
+    @overload
+    def review(
+        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: Key = None
+    ) -> str | None: ...
+    def review(
+        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: Key = None
+    ) -> Any:
+        return self._function.take_blocking(self._steps.review(prompt, text, timeout, key))
+
+    def run(
+        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: Key = None
+    ) -> EnsembleOutput:
+        output: EnsembleOutput = self._function.take_blocking(self._steps.run(child, inputs, key))
+        return output

@@ -1,0 +1,66 @@
+"""A workflow's function: which parameter gets the flow, which get the inputs, and what it returns."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from dalsegno.errors import PromptTemplateError, ValidationError
+from dalsegno.journal.codec import dumps
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.local_types import definition_of, types_around
+from dalsegno.spec.signatures import Signature
+from dalsegno.spec.type_codecs import SchemaError
+
+
+class BaseFlow:
+    """What a parameter is annotated with to get the flow."""
+
+
+class Function(Signature):
+    """`agents` may be named by role, and `substitute` is what `swap` has arranged."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, agents: list[Agent], substitute: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(function, context_first=False, scope=types_around(definition_of(function)))
+        self.name, self.agents, self.substitute = name, agents, substitute
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            definition_of(function)
+        )
+        self.flow_types = [self.hints.get(name) for name in self._contexts]
+
+    def _is_context(self, parameter: Parameter, *, is_first: bool) -> bool:
+        hint = self.hints.get(parameter.name)
+        return (
+            parameter.name == "flow"
+            if hint is None
+            else isinstance(hint, type) and issubclass(hint, BaseFlow)
+        )
+
+    def _is_data(self, parameter: Parameter) -> bool:
+        return True
+
+    def values(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs as the function takes them. Raises a `ValidationError` if they don't fit."""
+        others = {name: value for name, value in inputs.items() if name not in self.names}
+        takes = f"It takes: {', '.join(self.names)}." if self.names else "It takes none."
+        if missing := [name for name in self.required if name not in inputs]:
+            problems = [f"The workflow {self.name!r} needs the input {name!r}. Give it." for name in missing]
+            raise PromptTemplateError(*problems, missing_variables=missing)
+        if others and Parameter.VAR_KEYWORD not in self._rest:
+            raise ValidationError(
+                *(f"The workflow {self.name!r} has no parameter {name!r}. {takes}" for name in others)
+            )
+        try:
+            named = self.bind(dumps({name: inputs[name] for name in self.names if name in inputs}))
+        except SchemaError as error:
+            raise ValidationError(
+                f"The inputs don't fit the workflow {self.name!r}: {error}. Correct them."
+            ) from None
+        return {**named.values, **json.loads(dumps(others))}
+
+    def with_arguments(self, inputs: Mapping[str, Any], flow: BaseFlow) -> Callable[[], Any]:
+        return partial(self._function, **self.values(inputs), **dict.fromkeys(self._contexts, flow))

@@ -1,0 +1,127 @@
+"""Which recorded step a step of the function is, and which recorded steps the replay has yet to reach."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+
+from dalsegno.errors import ValidationError
+from dalsegno.journal.events import StepStarted
+from dalsegno.journal.state import Call, RunState
+from dalsegno.workflows.branches import Branch, Branches
+from dalsegno.workflows.sequencer import Moment
+
+
+def is_replayed(run: RunState, name: str) -> bool:
+    """Whether the step's outcome is on record: a result, or an error that the function went on past."""
+    step = run.steps.get(name)
+    return step is not None and (run.tasks[name].is_over or (step.error is not None and step.is_followed))
+
+
+def effects_of(run: RunState, name: str) -> list[Call]:
+    """A task's calls that have had a side effect, or may have had one."""
+
+    def counts(call: Call) -> bool:
+        has_only_failed = call.last_failure is not None and not call.used_key  # as a lookup might have
+        return call.intent is not None and (call.took_effect or call.is_unsettled or not has_only_failed)
+
+    return [call for call in run.tasks[name].calls if counts(call) and not call.is_waived]
+
+
+class History:
+    """The steps that were on record when this execution began."""
+
+    def __init__(self, run: RunState, branches: Branches) -> None:
+        self._run, self._branches = run, branches
+        self._unreached = {name: step.started for name, step in run.steps.items()}
+        self._keyed: dict[tuple[str, str], str] = {}
+        self._placed: dict[tuple[str, str, str, int], str] = {}
+        self._alike: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        self._by_branch: defaultdict[tuple[str, str], deque[str]] = defaultdict(deque)
+        for name, step in self._unreached.items():
+            if step.key is not None:
+                self._keyed[step.parent, step.key] = name
+            else:
+                self._placed[step.parent, step.signature, step.branch, step.count] = name
+                self._alike[step.parent, step.signature][name] = None
+                self._by_branch[step.parent, step.branch].append(name)
+        self._replaced_by = {step.replaces: name for name, step in self._unreached.items() if step.replaces}
+        self._used_keys: set[tuple[str, str]] = set()
+        self._names, self._numbers = set(run.order), Counter[str]()
+        self.unreached_effects = {name for name in run.order if effects_of(run, name)}
+
+    @property
+    def is_exhausted(self) -> bool:
+        return not self._unreached
+
+    @property
+    def size(self) -> int:
+        """The steps of the run, with those that are about to be recorded."""
+        return len(self._names)
+
+    def moments(self) -> list[Moment]:
+        steps = self._run.steps.items()
+        starts = [(step.started_seq, (name, "started")) for name, step in steps]
+        ends = [(step.ended_seq, (name, "ended")) for name, step in steps if is_replayed(self._run, name)]
+        return [moment for _, moment in sorted(starts + ends)]
+
+    def find(self, step: StepStarted) -> str | None:
+        """The step that was recorded under this key, or in this very place."""
+        if step.key is None:
+            name = self._placed.get((step.parent, step.signature, step.branch, step.count))
+            return name if name in self._unreached else None
+        if (step.parent, step.key) in self._used_keys:
+            raise ValidationError(
+                f"The key {step.key!r} was used twice in one run. Give each step its own, such as one with "
+                "the loop's index in it."
+            )
+        self._used_keys.add((step.parent, step.key))
+        return self._keyed.get((step.parent, step.key))
+
+    def find_moved(self, step: StepStarted, branch: Branch) -> str | None:
+        """An equal step that was recorded elsewhere, unless its own branch may yet come for it."""
+        candidates = self._alike.get((step.parent, step.signature)) if step.key is None else None
+        if not candidates:
+            return None
+        others = {each.path for each in self._branches.live.values() if not branch.path.startswith(each.path)}
+        return next((name for name in candidates if self._unreached[name].branch not in others), None)
+
+    def find_replaced(self, step: StepStarted) -> str | None:
+        """The step that this branch took next before, if it had the same agent, tool or child."""
+        names = self._by_branch[step.parent, step.branch]
+        while names and self._latest(names[0]) not in self._unreached:
+            names.popleft()
+        if not names or step.key is not None:
+            return None
+        earlier = self._unreached[self._latest(names[0])]
+        if (earlier.kind, earlier.subject) != (step.kind, step.subject):
+            return None
+        self._replaced_by[earlier.task] = ""  # so that no other step takes its place too
+        return earlier.task
+
+    def _latest(self, name: str) -> str:
+        """The step that now stands in this one's place."""
+        while name in self._replaced_by:
+            name = self._replaced_by[name]
+        return name
+
+    def reach(self, name: str, *, with_descendants: bool = False) -> list[str]:
+        """Note that the replay has come to a step, and return the names that this covers."""
+        names = [name, *self._run.descendants(name)] if with_descendants else [name]
+        for each in names:
+            self.unreached_effects.discard(each)
+            if step := self._unreached.pop(each, None):
+                self._alike[step.parent, step.signature].pop(each, None)
+        return names
+
+    def unreached(self, parent: str) -> Iterator[str]:
+        return (name for name in self._run.children.get(parent, ()) if name in self._unreached)
+
+    def new_name(self, parent: str, wanted: str) -> str:
+        """A name that no other step of the run has, such as "search#2"."""
+        base = name = f"{parent}/{wanted}" if parent else wanted
+        while name in self._names:
+            self._numbers[base] += 1
+            name = f"{base}#{self._numbers[base] + 1}"
+        self._names.add(name)
+        return name

@@ -1,0 +1,176 @@
+"""What all steps of one execution of a workflow share: the history, the waits, and the reasons to stop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from dalsegno.engine.invocations import Invocation
+from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
+from dalsegno.errors import BudgetExceededError
+from dalsegno.journal.events import JournalEvent, TimeRead
+from dalsegno.journal.state import Call
+from dalsegno.models import Model
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import in_thread
+from dalsegno.spec.data import digest
+from dalsegno.spec.interception import interceptor
+from dalsegno.workflows.branches import Branch, Branches, outside_the_function
+from dalsegno.workflows.drift import unreached_effects_error
+from dalsegno.workflows.history import History, effects_of
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.sequencer import Sequencer
+
+
+class Replay(EffectGuard):
+    """A first run is a replay of an empty history. It lives on the run's event loop.
+
+    Attributes:
+        is_dry: It only looks for the code of the recorded steps, and puts that in `found`.
+        stops: Why the run has to end. Nothing that the function does takes one back.
+        running: The engine's work on each step that has not come to rest.
+        in_flight: The same, less the steps that only await a child's function.
+    """
+
+    def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
+        self.owner, self.run, self.is_dry = execution.owner, execution.owner.journal.state, is_dry
+        self.loop = asyncio.get_running_loop()
+        self.changed = asyncio.Event()
+        self.branches = Branches(self.changed.set)
+        self.history = History(self.run, self.branches)
+        self.sequencer = Sequencer(self.history.moments(), self.branches, lambda: self._busy > 0, self._stuck)
+        self.stops: list[BaseException] = []
+        self.running: dict[asyncio.Task[Any], TaskScope] = {}
+        self.in_flight: set[asyncio.Task[Any]] = set()
+        self.found: dict[str, TaskScope] = {}
+        self.has_ended = False
+        self._busy = 0
+        self._checked_models: dict[int, Model] = {}
+        self._checking = asyncio.Lock()
+        self._held: list[Invocation] = []
+        self._unsettled = self.run.unsettled
+        self._unfollowed: dict[str, tuple[Branch | None, int]] = {}
+        self._new_times: list[JournalEvent] = []
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self.stops)
+
+    def stop(self, reason: BaseException) -> None:
+        is_known = isinstance(reason, BudgetExceededError) and BudgetExceededError in map(type, self.stops)
+        self.stops += [] if is_known else [reason]
+        self.changed.set()
+
+    async def halt(self) -> NoReturn:
+        """Keep the function from going on. It is cancelled once the steps in flight have come to rest."""
+        await (asyncio.sleep(0.05) if self.has_ended else self.loop.create_future())
+        raise asyncio.CancelledError
+
+    def start(
+        self, work: Coroutine[Any, Any, Any], scope: TaskScope, inside: InsideStep
+    ) -> asyncio.Task[Any]:
+        context = outside_the_function()
+        context.run(interceptor.set, inside)
+        task = self.loop.create_task(work, context=context)
+        self.running[task] = scope
+        self.in_flight.add(task)
+        task.add_done_callback(self._came_to_rest)
+        return task
+
+    def _came_to_rest(self, task: asyncio.Task[Any]) -> None:
+        del self.running[task]
+        self.in_flight.discard(task)
+        self.changed.set()
+
+    @contextmanager
+    def awaiting_function(self) -> Iterator[None]:
+        """The current task does no work of its own meanwhile, so a stop does not wait for it."""
+        task = asyncio.current_task()
+        assert task
+        self.in_flight.discard(task)
+        self.changed.set()
+        try:
+            yield
+        finally:
+            self.in_flight.add(task)
+
+    @contextmanager
+    def busy(self, steps: int = 1) -> Iterator[None]:
+        """While a step is at work, its branch may yet reach anything."""
+        self._busy += steps
+        try:
+            yield
+        finally:
+            self._busy -= steps
+
+    async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
+        """Check each model once, when it is first used. Steps go on in the order in which they came."""
+        if not models:
+            return
+        async with self._checking:
+            if unchecked := [model for model in models if id(model) not in self._checked_models]:
+                await in_thread(execution.check_models, unchecked, execution.meters)
+                self._checked_models |= {id(model): model for model in unchecked}
+
+    # Side effects wait for the history
+
+    async def admit(self, invocation: Invocation) -> None:
+        inside = interceptor.get()
+        assert isinstance(inside, InsideStep)
+        self._held.append(invocation)
+        try:
+            with self.busy(-1):
+                await self.sequencer.hold(
+                    inside.branch, lambda: self._may_start(invocation.call), is_optional=False
+                )
+        finally:
+            self._held.remove(invocation)
+        if self.is_stopping:
+            raise asyncio.CancelledError
+
+    def _may_start(self, call: Call) -> bool:
+        self._unsettled = [each for each in self._unsettled if each.is_unsettled]
+        return self.is_stopping or not (self.history.unreached_effects or set(self._unsettled) - {call})
+
+    async def reach_effects(self, parent: str) -> None:
+        """Wait until the side effects that were recorded for this function have all been reached."""
+        own, unreached = set(self.run.descendants(parent)), self.history.unreached_effects
+        await self.sequencer.hold(
+            None, lambda: self.is_stopping or unreached.isdisjoint(own), is_optional=False
+        )
+
+    def _stuck(self) -> None:
+        if not self.is_stopping:
+            unreached = [name for name in self.run.order if name in self.history.unreached_effects]
+            calls = [call for name in unreached for call in effects_of(self.run, name)]
+            self.stop(unreached_effects_error(self.run, calls or self._unsettled, self._held))
+
+    # What the next step's commit carries along
+
+    def note_setback(self, name: str, branch: Branch | None) -> None:
+        """A step has failed in `branch`, or was abandoned. A replay repeats that if a later step follows."""
+        self._unfollowed[name] = branch, self.branches.tick()
+
+    def setbacks_before(self, branch: Branch) -> tuple[str, ...]:
+        """The failed and abandoned steps that a new step of this branch is the first to follow."""
+        names = [n for n, (other, at) in self._unfollowed.items() if not other or branch.has_seen(other, at)]
+        for name in names:
+            del self._unfollowed[name]
+        return tuple(names)
+
+    def now(self, parent: str, branch: Branch) -> float:
+        """The recorded time, or the present. That is recorded before anything can depend on it."""
+        branch.counts[parent, "now"] += 1
+        key = digest(parent, branch.path, branch.counts[parent, "now"])[:16]
+        if key in self.run.times:
+            return self.run.times[key]
+        read = TimeRead(key=key, time=current_clock().now())
+        self._new_times.append(read)
+        return read.time
+
+    async def record(self, *events: JournalEvent) -> None:
+        times = [self._new_times.pop() for _ in range(len(self._new_times))]  # a thread may add one meanwhile
+        if times or events:
+            await self.owner.write(lambda _: [*times, *events])

@@ -1,0 +1,173 @@
+"""The waits of a replay: for a result's turn, and for recorded steps that other branches have yet to reach.
+
+Changed code may never reach what is waited for. That shows when every branch is blocked, or when no step has
+moved for `PATIENCE` seconds. The wait that matters least is then given up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import count
+
+from dalsegno.workflows.branches import Branch, Branches, outside_the_function
+
+PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
+POLL_EVERY = 0.005
+SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
+
+Moment = tuple[str, str]  # a step's name, and "started" or "ended"
+
+
+class Release(Enum):
+    """Why a wait has ended."""
+
+    MET = auto()
+    BLOCKED = auto()  # nothing else could go on
+    TIMED_OUT = auto()
+
+
+@dataclass(eq=False)
+class _Wait:
+    branch: Branch | None
+    future: asyncio.Future[Release]
+    condition: Callable[[], bool] = bool
+    is_optional: bool = True
+
+
+class Sequencer:
+    """Lives on the run's event loop.
+
+    Args:
+        moments: What the journal has of each step's start and result, in order.
+        is_busy: Whether a step is at work.
+        on_stuck: Called when only waits are left that can't be given up.
+    """
+
+    def __init__(
+        self,
+        moments: Sequence[Moment],
+        branches: Branches,
+        is_busy: Callable[[], bool],
+        on_stuck: Callable[[], None],
+    ) -> None:
+        self._moments, self._branches, self._is_busy, self._on_stuck = moments, branches, is_busy, on_stuck
+        self._positions = {moment: n for n, moment in enumerate(moments)}
+        self._passed: set[Moment] = set()
+        self._next = 0  # the first moment that the replay has not passed
+        self._turns: list[tuple[int, int, _Wait]] = []  # a heap, by position and then by arrival
+        self._holds: dict[_Wait, None] = {}
+        self._arrivals = count()
+        self._is_settling = False
+        self._moved_at = time.monotonic()
+        self._loop = asyncio.get_running_loop()
+        self._context = outside_the_function()
+        self._poll: asyncio.TimerHandle | None = None
+
+    def close(self) -> None:
+        """Release nothing more."""
+        self._turns, self._holds, self._on_stuck = [], {}, lambda: None
+
+    def mark_passed(self, moments: Iterable[Moment]) -> None:
+        self._passed.update(moment for moment in moments if moment in self._positions)
+        self._moved_at = time.monotonic()
+        self._release_next()
+
+    async def take_turn(self, branch: Branch, moment: Moment | None) -> None:
+        """Wait until all that was recorded before this result has happened again. A new one goes last."""
+        self._moved_at = time.monotonic()
+        position = self._positions.get(moment, len(self._moments)) if moment else len(self._moments)
+        is_alone = len(self._branches.live) == 1
+        is_live = self._next == len(self._moments) and not (self._turns or self._is_settling)
+        try:
+            if is_alone and moment in self._positions:  # no other branch could reach what lies before it
+                self._next = max(self._next, position)
+            elif not (is_alone or is_live):
+                wait = _Wait(branch, self._loop.create_future())
+                heapq.heappush(self._turns, (position, next(self._arrivals), wait))
+                await self._await(wait)
+        finally:
+            self.mark_passed([moment] if moment else [])
+
+    async def hold(
+        self, branch: Branch | None, condition: Callable[[], bool], *, is_optional: bool
+    ) -> Release:
+        """Wait for the condition. Only an optional wait is ever given up."""
+        if condition():
+            return Release.MET
+        wait = _Wait(branch, self._loop.create_future(), condition, is_optional)
+        self._holds[wait] = None
+        return await self._await(wait)
+
+    async def _await(self, wait: _Wait) -> Release:
+        if wait.branch:
+            wait.branch.waits += 1
+        self._release_next()
+        if self._poll is None:
+            self._poll = self._loop.call_later(0, self._check, context=self._context)
+        try:
+            return await wait.future
+        finally:
+            if wait.future.cancelled():
+                self._end(wait, Release.MET)
+
+    def _end(self, wait: _Wait, release: Release) -> None:
+        self._holds.pop(wait, None)
+        if wait.branch:
+            wait.branch.waits -= 1
+            wait.branch = None
+        if not wait.future.done():
+            wait.future.set_result(release)
+
+    def _release_next(self) -> None:
+        while self._next < len(self._moments) and self._moments[self._next] in self._passed:
+            self._next += 1
+        while self._turns and self._turns[0][2].future.done():  # it was cancelled
+            heapq.heappop(self._turns)
+        if self._turns and self._turns[0][0] <= self._next and not self._is_settling:
+            self._release_first()
+
+    def _release_first(self) -> None:
+        self._end(heapq.heappop(self._turns)[2], Release.MET)
+        self._settle(SETTLE)
+
+    def _settle(self, turns_left: int) -> None:
+        self._is_settling = turns_left > 0
+        if self._is_settling:
+            self._loop.call_soon(self._settle, turns_left - 1, context=self._context)
+        else:
+            self._release_next()
+
+    def _check(self) -> None:
+        self._poll = None
+        self._release_next()
+        met = [wait for wait in self._holds if wait.condition()]
+        for wait in met:
+            self._end(wait, Release.MET)
+        if not (met or self._is_settling) and (self._turns or self._holds):
+            if self._branches.are_all_blocked():
+                self._give_up(Release.BLOCKED)
+            elif self._is_busy():
+                self._moved_at = time.monotonic()
+            elif time.monotonic() - self._moved_at >= PATIENCE:
+                self._give_up(Release.TIMED_OUT)
+        if self._turns or self._holds:
+            self._poll = self._loop.call_later(POLL_EVERY, self._check, context=self._context)
+
+    def _give_up(self, why: Release) -> None:
+        if self._turns:
+            position = self._turns[0][0]
+            if why is Release.TIMED_OUT:  # or each further gap would cost another wait
+                self._next = len(self._moments)
+            elif position < len(self._moments):  # a new result jumps the queue, and leaves it as it is
+                self._next = position
+            self._release_first()
+        elif optional := [wait for wait in self._holds if wait.is_optional]:
+            for wait in optional:
+                self._end(wait, why)
+        else:
+            self._on_stuck()

@@ -1,0 +1,193 @@
+"""From a call of one of `Flow`'s methods to a step: what it is, and the task that does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dalsegno.errors import ValidationError
+from dalsegno.journal.codec import dumps
+from dalsegno.journal.events import StepKind
+from dalsegno.models import Model
+from dalsegno.pipeline import Pipeline
+from dalsegno.runtime.clock import Duration
+from dalsegno.spec.agent import Agent
+from dalsegno.spec.canonical import canonical
+from dalsegno.spec.data import digest
+from dalsegno.spec.foreign import ForeignFunction
+from dalsegno.spec.plan import PlannedTask, ResolvedAgent
+from dalsegno.spec.planning import Planner
+from dalsegno.spec.review import Review
+from dalsegno.spec.signatures import Arguments
+from dalsegno.spec.task import Task
+from dalsegno.spec.templates import escaped
+from dalsegno.spec.tools import AnyTool, as_tool
+from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.validation import Validator
+from dalsegno.workflows.arguments import CallSignature, Data, as_data
+
+Key = str | int | None
+Substitute = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One step, before it is known whether the journal has it.
+
+    Attributes:
+        subject: The agent's role, the tool's name or the child's name.
+        signature: Equal for steps that are the same.
+        planned: Its task, under the name that it would like to have.
+        text: What a review is about.
+    """
+
+    kind: StepKind
+    subject: str
+    signature: str
+    planned: PlannedTask
+    key: str | None = None
+    arguments: dict[str, Any] | None = None
+    models: Sequence[Model] = ()
+    text: str | None = None
+    child: Pipeline | None = None
+
+    @property
+    def has_effect(self) -> bool:
+        return self.planned.handler is not None and self.planned.handler.needs_intent
+
+
+class StepBuilder:
+    """Checks each step before anything of it runs. It looks at each agent and function only once.
+
+    Args:
+        substitute: Gives what to use in place of an agent, a function or a child, as `swap` arranges.
+    """
+
+    def __init__(self, agents: Sequence[Agent], inputs: Mapping[str, Any], substitute: Substitute) -> None:
+        self._agents, self._inputs, self._substitute = [*map(substitute, agents)], inputs, substitute
+        self._resolved: dict[object, list[ResolvedAgent]] = {}
+        self._calls: dict[object, PlannedTask] = {}
+
+    def ask(self, agent: Agent | str, prompt: str, key: Key, options: Mapping[str, Any]) -> Step:
+        with Validator("flow.ask") as problems:
+            problems.expect(isinstance(agent, Agent | str), "agent", agent, "an Agent or a role")
+            problems.text("prompt", prompt)
+            for name in options.keys() - _ASK_OPTIONS:
+                problems.add(f"it has no option {name!r}. Choose from: key, {', '.join(_ASK_OPTIONS)}.")
+        expected = options.get("expected_output")
+        literal = {"expected_output": escaped(expected)} if isinstance(expected, str) else {}
+        task = self._substitute(Task(escaped(prompt), agent=agent, **{**options, **literal}))
+        with Validator() as problems:
+            plan = Planner([task], self._agents, False, problems, self._resolved.get(agent, ())).plan("step")
+        plan.check_inputs(self._inputs)
+        self._resolved[agent] = plan.resolved_agents
+        (planned,) = plan.tasks.values()
+        role, key = planned.role or "", _checked(key)
+        return Step(
+            kind="ask",
+            subject=role,
+            signature=digest("ask", role, prompt, expected, planned.output and planned.output.schema),
+            planned=replace(planned, name=task.name or key or role),
+            key=key,
+            models=plan.models,
+        )
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: Key) -> Step:
+        while isinstance(function, partial):
+            function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+        planned, key = self._planned_call(function), _checked(key)
+        assert planned.handler
+        name = planned.handler.name
+        arguments, given = _bound(planned.handler, args, kwargs)
+        flaw = "is a lambda" if name == "<lambda>" else given.flaw and f"is given {given.flaw}"
+        if flaw and key is None:
+            raise ValidationError(
+                f"{name} {flaw}, so a resume could not tell which call this is. Name the step with "
+                'flow.call(..., key="..."), or take clients and credentials from the Context\'s deps.'
+            )
+        return Step(
+            kind="call",
+            subject=name,
+            signature=digest("call", name, given.data),
+            planned=replace(planned, name=key or name, arguments=arguments),
+            key=key,
+            arguments=arguments.data,
+        )
+
+    def review(self, prompt: str, text: str | None, timeout: Duration | None, key: Key) -> Step:
+        with Validator("flow.review") as problems:
+            problems.text("prompt", prompt)
+            problems.instance("text", text, str, "some text")
+        review, key = Review(escaped(prompt), timeout=timeout), _checked(key)
+        planned = PlannedTask(name=key or "review", task=Task("A person decides."), review_after=review)
+        signature = digest("review", prompt, text)
+        return Step(kind="review", subject="review", signature=signature, planned=planned, key=key, text=text)
+
+    def run(self, child: Pipeline, inputs: Mapping[str, Any] | None, key: Key) -> Step:
+        with Validator("flow.run") as problems:
+            problems.instance("the child", child, Pipeline, "an Ensemble or a workflow", optional=False)
+        child, key = self._substitute(child), _checked(key)
+        accepted = child.program.accept({} if inputs is None else inputs)
+        return Step(
+            kind="run",
+            subject=child.name,
+            signature=digest("run", child.name, child.program.is_workflow, accepted),
+            planned=PlannedTask(name=key or child.name, task=Task(f"Run {escaped(child.name)}.")),
+            key=key,
+            arguments=accepted,
+            models=child.program.models,
+            child=child,
+        )
+
+    def _planned_call(self, function: Any) -> PlannedTask:
+        if isinstance(function, Pipeline):
+            raise ValidationError(
+                f"{function.name!r} is a pipeline. Run it with flow.run({function.name}, inputs)."
+            )
+        known = function if isinstance(function, Hashable) else id(function)
+        if known not in self._calls or not isinstance(function, Hashable):
+            handler = replace(as_tool(self._substitute(function)))
+            with Validator() as problems:
+                planner = Planner([], [], False, problems)
+                with planner.reading(f"The tool {handler.name!r}"):
+                    if not isinstance(handler.function, ForeignFunction):
+                        signature = CallSignature(handler.function, context_first=False, scope=handler.scope)
+                        vars(handler)["signature"] = signature
+                self._calls[known] = planner.plan_call(handler)
+        return self._calls[known]
+
+
+_ASK_OPTIONS = (
+    "name",
+    "expected_output",
+    "output_type",
+    "only_if",
+    "input_guardrails",
+    "output_guardrails",
+    "review",
+    "constraints",
+    "fallback",
+    "optional",
+    "timeout",
+)
+
+
+def _bound(tool: AnyTool, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Data]:
+    signature = tool.signature
+    try:
+        if isinstance(signature, CallSignature):
+            return signature.bind_call(args, kwargs)
+        named = {**dict(zip(signature.names[: len(args)], args, strict=True)), **kwargs}
+        given = as_data(named)
+        return replace(signature.bind(dumps(canonical(named, str))), data=given.data), given
+    except (TypeError, ValueError, SchemaError) as error:
+        raise ValidationError(f"The arguments don't fit {tool.name}: {error}. Correct the call.") from None
+
+
+def _checked(key: Key) -> str | None:
+    text = str(key) if type(key) is int else key
+    with Validator() as problems:
+        problems.identifier("key", text, optional=True)
+    return None if text is None else str(text)

@@ -1,0 +1,236 @@
+"""Steps that fail, and functions that raise."""
+
+import asyncio
+import sys
+
+import pytest
+from support.pipelines import fails, names, raising
+from support.workflows import answer, asked, crash_once, crashed, echo, payments
+
+from dalsegno import (
+    AgentExecutionError,
+    Failure,
+    Flow,
+    ParallelExecutionError,
+    TaskExecutionError,
+    ToolExecutionError,
+    WorkflowError,
+    workflow,
+)
+
+NO = Failure("bad_request", "No.")
+
+
+def test_a_failed_step_ends_the_run_and_a_resume_tries_it_afresh():
+    worker, (flaky, calls) = echo(), raising(NO)
+
+    @workflow
+    async def job(flow: Flow):
+        return [await flow.ask(worker, "one"), await flow.call(flaky)]
+
+    error = fails(ToolExecutionError, job.run, run_id="r")
+    assert (error.task_name, error.output.exit_reason, names(error.completed_outputs)) == (
+        "flaky",
+        "error",
+        ["Echo"],
+    )
+    assert "job.resume('r')" in str(error)
+    output = job.resume("r")
+
+    assert (output.parsed, output.degraded, len(calls)) == (["one #1", "ok"], False, 2)
+
+
+def test_a_caught_failure_degrades_the_run():
+    worker = echo(failing=["one"])
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            return await flow.ask(worker, "one")
+        except AgentExecutionError as error:
+            return f"no answer: {error.failure.kind}"
+
+    output = job.run(run_id="r")
+
+    assert (output.raw, output.degraded, job.runs.get("r").degraded) == ("no answer: bad_request", True, True)
+    assert [each.kind for each in output.failures] == ["bad_request"]
+
+
+def fallback_then_review():
+    (flaky, calls), (pay, paid), caught = raising(NO), payments(), []
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            result = await flow.call(flaky, "x")
+        except ToolExecutionError as error:
+            caught.append(
+                (str(error), error.failure.kind, error.tool_name, error.tool_input, error.task_name)
+            )
+            result = await pay("plan B")
+        return await flow.review("Fine?", result)
+
+    job.run(run_id="r")
+    return job, calls, paid, caught
+
+
+def test_a_replay_raises_a_failure_again_if_a_step_followed_it():
+    job, calls, paid, caught = fallback_then_review()
+
+    output = answer(job)
+
+    assert (output.raw, output.degraded, len(calls), paid) == ("receipt for plan B", True, 1, ["plan B"])
+    assert caught[1] == caught[0]
+
+
+def test_retry_failed_tries_it_again_and_the_effect_of_plan_b_still_counts():
+    job, calls, paid, _ = fallback_then_review()
+    (effect,) = job.runs.get("r").effects
+
+    output = job.resume("r", retry_failed=True, waive=[effect.call_id])
+
+    assert (output.pending_reviews[-1].output.raw, len(calls), paid) == ("ok", 2, ["plan B"])
+
+
+def test_a_failure_that_no_step_followed_is_tried_afresh_though_it_was_caught():
+    (flaky, _), crash = raising(NO), crash_once()
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            return await flow.call(flaky)
+        except TaskExecutionError:
+            crash()
+
+    crashed(job)
+    output = job.resume("r")
+
+    assert (output.raw, output.degraded) == ("ok", False)
+
+
+def test_a_later_step_of_another_branch_does_not_fix_a_failure():
+    failing = ["bad"]
+    worker = echo(delays={"slow": 0.05}, failing=failing)
+
+    @workflow
+    async def job(flow: Flow):
+        async def other():
+            await flow.ask(worker, "slow")
+            return await flow.ask(worker, "later")
+
+        both = await asyncio.gather(flow.ask(worker, "bad"), other(), return_exceptions=True)
+        if isinstance(both[0], Exception):
+            raise both[0]
+        return both[0]
+
+    fails(AgentExecutionError, job.run, run_id="r")
+    failing.clear()
+    output = job.resume("r")
+
+    assert (output.raw, output.degraded, asked(worker)) == ("bad #4", False, ["bad", "slow", "later", "bad"])
+
+
+def test_a_later_step_of_the_branch_that_awaited_it_does():
+    failing = ["bad"]
+    worker = echo(failing=failing)
+
+    @workflow
+    async def job(flow: Flow):
+        both = await asyncio.gather(flow.ask(worker, "bad"), flow.ask(worker, "good"), return_exceptions=True)
+        return await flow.review("Fine?", " ".join(each for each in both if isinstance(each, str)))
+
+    job.run(run_id="r")
+    failing.clear()
+    output = answer(job)
+
+    assert (output.raw, output.degraded, asked(worker)) == ("good #2", True, ["bad", "good"])
+
+
+def test_a_retry_loop_replays_its_failures_and_then_its_result():
+    (flaky, calls), crash = raising(NO, NO), crash_once()
+
+    @workflow
+    async def job(flow: Flow):
+        for tries in range(1, 5):
+            try:
+                await flow.call(flaky)
+            except TaskExecutionError:
+                continue
+            crash()
+            return tries
+        return None
+
+    crashed(job)
+
+    assert (job.resume("r").parsed, len(calls)) == (3, 3)
+
+
+def test_steps_in_flight_finish_when_a_sibling_fails():
+    failing = ["bad"]
+    worker = echo(delays={"slow": 0.1}, failing=failing)
+
+    @workflow
+    async def job(flow: Flow):
+        return await asyncio.gather(flow.ask(worker, "bad"), flow.ask(worker, "slow"))
+
+    assert [each.raw for each in fails(AgentExecutionError, job.run, run_id="r").completed_outputs] == [
+        "slow #2"
+    ]
+    failing.clear()
+
+    assert job.resume("r").parsed == ["bad #3", "slow #2"]
+
+
+def test_a_task_groups_failures_are_raised_as_the_steps_errors():
+    worker = echo(failing=["a", "b"])
+
+    @workflow
+    async def job(flow: Flow, prompts: str):
+        async def ask(prompt):
+            try:
+                await flow.ask(worker, prompt)
+            except AgentExecutionError as error:
+                errors.append(error)
+
+        errors = []
+        async with asyncio.TaskGroup() as group:
+            for prompt in prompts:
+                group.create_task(ask(prompt))
+        raise ExceptionGroup("failed", errors)
+
+    assert fails(AgentExecutionError, job.run, {"prompts": "a"}).failure.message == "No a."
+    assert len(fails(ParallelExecutionError, job.run, {"prompts": "ab"}).errors) == 2
+
+
+@pytest.mark.parametrize("fault", [lambda: {}["price"], lambda: sys.exit(2)])
+@pytest.mark.parametrize("is_async", [True, False])
+def test_the_functions_own_exception_ends_the_run_and_a_resume_goes_on(fault, is_async):
+    (pay, paid), faults = payments(), [fault]
+
+    def finish(receipt):
+        while faults:
+            faults.pop()()
+        return receipt
+
+    async def with_async(flow):
+        return finish(await flow.call(pay, "rent"))
+
+    job = workflow(with_async if is_async else lambda flow: finish(flow.call(pay, "rent")), name="job")
+    error = fails(WorkflowError, job.run, run_id="r")
+
+    assert (error.output.exit_reason, len(error.effects), error.failure.kind) == ("error", 1, "unexpected")
+    assert "Workflow 'job' failed: it raised" in str(error)
+    assert "test_failures.py, line" in job.runs.get("r").cause
+    assert (job.resume("r").raw, paid) == ("receipt for rent", ["rent"])
+    assert job.runs.stats().runs == 1
+
+
+def test_a_secret_in_the_functions_exception_is_redacted():
+    @workflow
+    def job():
+        raise ValueError("Bad key sk-abcdefghijklmnopqrstuvwxyz123456")
+
+    error = fails(WorkflowError, job.run, run_id="r")
+
+    assert "abcdefghij" not in f"{error} {error.failure.to_dict()} {job.runs.events('r')}"
+    assert (error.__cause__, error.__context__) == (None, None)

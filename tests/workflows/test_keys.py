@@ -1,0 +1,263 @@
+"""Which recorded step a step is."""
+
+import asyncio
+import random
+
+import pytest
+from pydantic import SecretStr
+from support.pipelines import fails
+from support.workflows import answer, asked, crash_once, crashed, echo, payments, step_names
+
+from dalsegno import Flow, RunMismatchError, ValidationError, tool, workflow
+
+
+def counter(**options):
+    """A tool that returns how often it has been called."""
+    calls = []
+
+    async def count(what=None) -> int:
+        calls.append(what)
+        return len(calls)
+
+    return tool(count, **options), calls
+
+
+def test_identical_steps_are_separate_steps():
+    (count, calls), crash = counter(), crash_once()
+
+    @workflow
+    async def thrice():
+        numbers = [await count(), await count()]
+        crash()
+        return [*numbers, await count()]
+
+    crashed(thrice)
+
+    assert (thrice.resume("r").parsed, len(calls)) == ([1, 2, 3], 3)
+    assert step_names(thrice) == ["count", "count#2", "count#3"]
+
+
+def test_arguments_are_the_same_however_they_are_written():
+    (count, calls), crash = counter(), crash_once()
+    spellings = iter([lambda: count({"a": {3, 1, 2}, "b": 1}), lambda: count(what={"b": 1, "a": {2, 3, 1}})])
+
+    @workflow
+    async def spelled():
+        await next(spellings)()
+        crash()
+
+    crashed(spelled)
+
+    assert spelled.resume("r").is_complete
+    assert len(calls) == 1
+
+
+def test_no_branch_gets_the_result_of_an_equal_step_in_another():
+    (count, _), crash, seen = counter(), crash_once(), []
+    pauses = {"a": 0, "b": 0.05}
+
+    async def branch(name):
+        await asyncio.sleep(pauses[name])
+        return await count()
+
+    @workflow
+    async def twins():
+        seen.append(await asyncio.gather(branch("a"), branch("b")))
+        crash()
+
+    crashed(twins)
+    pauses.update(a=0.05, b=0)
+    twins.resume("r")
+
+    assert seen == [[1, 2], [1, 2]]
+
+
+def test_a_branch_that_had_not_come_to_an_equal_step_takes_its_own():
+    (count, calls), crash = counter(), crash_once()
+    pauses = [5, 0]
+
+    async def branch(number):
+        await asyncio.sleep(pauses[number])
+        result = await count()
+        crash()
+        return result
+
+    @workflow
+    async def twins():
+        return await asyncio.gather(branch(0), branch(1))
+
+    crashed(twins)
+    pauses[:] = 0, 0.05
+
+    assert (twins.resume("r").parsed, len(calls)) == ([2, 1], 2)
+
+
+def test_recorded_results_come_back_in_the_order_in_which_they_finished():
+    worker, crash, orders = echo(delays={"a": 0.12, "b": 0.06}), crash_once(), []
+
+    @workflow
+    async def race(flow: Flow):
+        orders.append([await each for each in asyncio.as_completed([flow.ask(worker, x) for x in "abc"])])
+        crash()
+
+    crashed(race)
+    race.resume("r")
+
+    assert [each[0] for each in orders[0]] == ["c", "b", "a"]
+    assert orders[1] == orders[0]
+
+
+def test_workers_that_share_a_queue_get_their_own_items_again():
+    pauses, paid, crash, seen = random.Random(1), [], crash_once(), []
+
+    @tool
+    async def pay(item: int) -> int:
+        await asyncio.sleep(pauses.random() / 50)
+        paid.append(item)
+        return item * 10
+
+    @workflow
+    async def pool():
+        queue, results = list(range(12)), []
+
+        async def work():
+            while queue:
+                results.append(await pay(queue.pop()))
+
+        await asyncio.gather(work(), work(), work())
+        seen.append(results)
+        crash()
+
+    crashed(pool)
+    pool.resume("r")
+
+    assert (sorted(paid), seen[1]) == (list(range(12)), seen[0])
+
+
+def test_a_semaphore_does_not_hold_up_a_replay():
+    (pay, paid), crash = payments(0.002), crash_once()
+
+    @workflow
+    async def limited():
+        limit = asyncio.Semaphore(2)
+
+        async def one(item):
+            async with limit:
+                receipt = await pay(item)
+            if item == "e":
+                crash()
+            return receipt
+
+        return await asyncio.gather(*map(one, "abcdefgh"))
+
+    crashed(limited)
+
+    assert limited.resume("r").parsed == [f"receipt for {item}" for item in "abcdefgh"]
+    assert sorted(paid) == list("abcdefgh")
+
+
+def test_a_step_that_moves_into_a_task_is_still_the_same_step():
+    (pay, paid), crash, is_parallel = payments(), crash_once(), []
+
+    @workflow
+    async def refactored():
+        both = await asyncio.gather(pay("a"), pay("b")) if is_parallel else [await pay("a"), await pay("b")]
+        crash()
+        return both
+
+    crashed(refactored)
+    is_parallel.append(True)
+
+    assert (refactored.resume("r").parsed, paid) == (["receipt for a", "receipt for b"], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "flaw"),
+    [
+        (lambda value: "ok", 1, "is a lambda"),
+        (None, object(), "not JSON data"),
+        (None, [SecretStr("hunter2hunter2")], "a secret"),
+        (None, {"api_key": "sk-abcdefghijklmnopqrstuvwxyz123456"}, "a secret"),
+    ],
+)
+def test_what_cannot_be_told_apart_needs_a_key(function, argument, flaw):
+    given, keys = [], [None]
+
+    def use(value):
+        given.append(value)
+        return "ok"
+
+    @workflow
+    async def using(flow: Flow):
+        return await flow.call(function or use, argument, key=keys[0])
+
+    error = fails(ValidationError, using.run, run_id="r")
+    assert (flaw in str(error), "key=" in str(error), given) == (True, True, [])
+    keys[0] = "use"
+
+    assert using.resume("r").raw == "ok"
+    assert given == ([] if function else [argument])
+    assert not any(secret in str(using.runs.events("r")) for secret in ("hunter2", "abcdefghij"))
+
+
+def test_a_key_may_be_used_once():
+    pay, paid = payments()
+
+    @workflow
+    async def looping(flow: Flow):
+        for item in "ab":
+            await flow.call(pay, item, key="pay")
+
+    assert "'pay' was used twice" in str(fails(ValidationError, looping.run))
+    assert paid == ["a"]
+
+
+def test_a_keyed_step_returns_what_is_recorded_whatever_its_arguments():
+    worker, (count, calls), crash, words = echo(), counter(idempotent=True), crash_once(), iter("abcd")
+
+    @workflow
+    async def keyed(flow: Flow):
+        both = [await flow.ask(worker, next(words), key="ask"), await flow.call(count, next(words), key=7)]
+        crash()
+        return both
+
+    crashed(keyed)
+
+    assert (keyed.resume("r").parsed, asked(worker), calls) == (["a #1", 1], ["a"], ["b"])
+
+
+def test_a_keyed_side_effect_with_other_arguments_is_a_mismatch():
+    (pay, paid), crash, amounts = payments(), crash_once(), [5]
+
+    @workflow
+    async def keyed(flow: Flow):
+        try:
+            await flow.call(pay, "rent", amounts[0], key="rent")
+        except Exception:
+            await pay("instead")
+        crash()
+
+    crashed(keyed)
+    amounts[0] = 6
+    message = str(fails(RunMismatchError, keyed.resume, "r"))
+    amounts[0] = 5
+
+    assert ("amount=5" in message, "amount=6" in message) == (True, True)
+    assert (keyed.resume("r").is_complete, paid) == (True, ["rent"])
+
+
+@pytest.mark.parametrize("key", ["publish", None])
+def test_an_approval_does_not_cover_another_text(key):
+    texts = ["first"]
+
+    @workflow
+    async def publishing(flow: Flow):
+        return await flow.review("Publish?", texts[0], key=key)
+
+    publishing.run(run_id="r")
+    texts[0] = "second"
+
+    assert [each.output.raw for each in answer(publishing).pending_reviews] == ["second"]
+    texts[0] = "third"
+    assert [each.output.raw for each in publishing.resume("r").pending_reviews] == ["third"]
+    assert answer(publishing).raw == "third"
