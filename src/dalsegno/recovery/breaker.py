@@ -45,10 +45,10 @@ class CircuitBreaker:
     def is_broken(self) -> bool:
         return self._broken_by is not None
 
-    def open_reason(self, now: float, patience: float) -> Failure | None:
+    def open_reason(self, now: float, wait_left: float) -> Failure | None:
         """Why a call should go elsewhere first. While the breaker is open, one caller a period may probe."""
         with _lock:
-            if self._held_until - now > patience:
+            if self._held_until - now > wait_left:
                 return self._held_by
             if self._broken_by and now >= self._next_probe:
                 self._next_probe = now + PROBE_EVERY

@@ -8,17 +8,30 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
 from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import Aborted, Overdue
 
-if TYPE_CHECKING:
-    from dalsegno.recovery.policy import Recovery
-
 T = TypeVar("T")
+
+
+class RetryPolicy(Protocol):
+    """What the ladder asks of a policy. `Recovery` implements it."""
+
+    @property
+    def fall_back(self) -> bool: ...
+
+    @property
+    def breaker(self) -> bool: ...
+
+    def classify(self, error: BaseException) -> Failure: ...
+
+    def wait_left(self, waited: float) -> float: ...
+
+    def delay(self, failure: Failure, attempt: int, waited: float) -> float | None: ...
 
 
 class Move(StrEnum):
@@ -92,7 +105,7 @@ class Rung(ABC, Generic[T]):
 class Ladder(Generic[T]):
     """One call's way through its rungs. Subclasses hear of each failure in `report`."""
 
-    def __init__(self, recovery: Recovery) -> None:
+    def __init__(self, recovery: RetryPolicy) -> None:
         self.recovery = recovery
         self.failures: list[Failure] = []
         self._attempts: list[Failure] = []  # the failures, less the skips
@@ -179,20 +192,20 @@ class Ladder(Generic[T]):
     def _open_reason(self, rung: Rung[T]) -> Failure | None:
         if not rung.breaker or not self.recovery.breaker:
             return None
-        failure = rung.breaker.open_reason(self._clock.monotonic(), self._patience())
+        failure = rung.breaker.open_reason(self._clock.monotonic(), self._wait_left())
         # Another run met that failure, and its text may quote that run's prompt.
         return failure and Failure(
             failure.kind, "Passed over: it failed this way just now.", source=rung.name
         )
 
     async def _wait_for_turn(self, rung: Rung[T], breaker: CircuitBreaker | None) -> None:
-        if breaker and 0 < (hold := breaker.hold(self._clock.monotonic())) <= self._patience():
+        if breaker and 0 < (hold := breaker.hold(self._clock.monotonic())) <= self._wait_left():
             await self._sleep(hold)
         if rung.breaker and (queue := rung.breaker.reserve(self._clock.monotonic(), rung.per_minute)):
             await self._clock.sleep(queue)  # the user's own pace is no part of `max_wait`
 
-    def _patience(self) -> float:
-        return min(self.recovery.patience(self._waited), self.time_left())
+    def _wait_left(self) -> float:
+        return min(self.recovery.wait_left(self._waited), self.time_left())
 
     async def _sleep(self, seconds: float) -> None:
         self._waited += seconds

@@ -58,19 +58,19 @@ class Recovery:
     def classify(self, error: BaseException) -> Failure:
         return classify(error, self.classifiers)
 
-    def patience(self, waited: float = 0) -> float:
+    def wait_left(self, waited: float = 0) -> float:
         """The seconds that a call may still sleep."""
         return seconds(self.max_wait) - waited
 
     def delay(self, failure: Failure, attempt: int, waited: float = 0) -> float | None:
         """Seconds to wait after attempt number `attempt` (from 1) failed, or `None` to stop retrying."""
-        patience = self.patience(waited)
+        wait_left = self.wait_left(waited)
         hint = failure.retry_after or 0
-        if not failure.retryable or attempt >= self.attempts or hint > patience:
+        if not failure.retryable or attempt >= self.attempts or hint > wait_left:
             return None
         ceiling = min(math.ldexp(seconds(self.backoff), min(attempt - 1, 64)), seconds(self.max_backoff))
         delay = max(hint, ceiling * (1 - current_clock().random() / 2))
-        return None if delay > 0 and patience <= 0 else min(delay, patience)
+        return None if delay > 0 and wait_left <= 0 else min(delay, wait_left)
 
     def call(
         self,
