@@ -17,13 +17,13 @@ from dalsegno.journal.state import (
     RunState,
     StepState,
     TaskState,
-    UnmetCall,
     clipped,
 )
 from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, retry_failed
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
+from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
 _PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | events.TaskFinished
@@ -313,15 +313,9 @@ def _call_succeeded(
 
 
 def _make_good(task: TaskState, success: Call, tool: str, signature: str) -> None:
-    """A call of the same reply corrects no mistake, since the model had not been told of it yet."""
-    if not task.unmet:
-        return
-    siblings = {call.id for call in task.conversations[success.conversation_id].calls}
-    task.unmet = {
-        call_id: call
-        for call_id, call in task.unmet.items()
-        if not call.is_made_good_by(tool, signature) or (call_id in siblings and call.signature != signature)
-    }
+    if task.unmet:
+        same_reply = {call.id for call in task.conversations[success.conversation_id].calls}
+        task.unmet = still_unmet(task.unmet, tool, signature, same_reply)
 
 
 def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from dalsegno.journal.events import (
 )
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, ExitReason, Status, Usage
-from dalsegno.recovery.tool_failures import Remedy
+from dalsegno.recovery.tool_failures import UnmetCall, needs_operator
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
@@ -151,21 +151,6 @@ class FailureSite:
     call: Call | None = None
 
 
-@dataclass(frozen=True)
-class UnmetCall:
-    """A call whose failure the model was told of. It degrades its task until it is made good."""
-
-    tool: str
-    signature: str
-    remedy: Remedy
-    kinds: Sequence[Kind]
-
-    def is_made_good_by(self, tool: str, signature: str) -> bool:
-        if self.remedy == "same_call":
-            return signature == self.signature
-        return self.remedy == "any_tool" or tool == self.tool
-
-
 class Phase(Enum):
     UNSTARTED = auto()
     STARTED = auto()
@@ -227,7 +212,7 @@ class TaskState:
         ):  # `optional`, a `fallback` or an `except` may have covered a tool that stopped the task
             unanswered = (call for call in self.calls if not call.result and call.answer is None)
             kinds |= {kind for call in unanswered for kind in call.final_failures}
-        return self.unreviewed or not kinds.isdisjoint((Kind.AUTH, Kind.QUOTA))
+        return self.unreviewed or needs_operator(kinds)
 
 
 @dataclass

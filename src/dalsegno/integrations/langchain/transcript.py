@@ -23,9 +23,10 @@ from dalsegno.engine.agent import GIVE_UP_AFTER, WARN_AFTER, kept_making_mistake
 from dalsegno.engine.prompts import LOOP_WARNING, repeated
 from dalsegno.errors import MaxIterationsExceededError
 from dalsegno.failures import Kind, redact_data
-from dalsegno.journal.state import TaskState, UnmetCall
+from dalsegno.journal.state import TaskState
 from dalsegno.outputs import Effect
 from dalsegno.recovery import Recovery
+from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
 from dalsegno.spec.langchain_tools import parse_arguments
 from dalsegno.spec.signatures import Arguments
 
@@ -210,8 +211,7 @@ class Transcript:
                 kinds = [Kind[facts["failure"].upper()]] if "failure" in facts else []
                 state.unmet[str(n)] = UnmetCall(name, signature, remedy, kinds)
             else:
-                unmet = state.unmet.items()
-                state.unmet = {key: each for key, each in unmet if not each.is_made_good_by(name, signature)}
+                state.unmet = still_unmet(state.unmet, name, signature, ())
         return state
 
     @cached_property
