@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from dalsegno import Agent, Ensemble, Review, Runs, Task, tool
 from dalsegno.cli import build_app
-from dalsegno.cli.progress import Progress
+from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer
 from dalsegno.dashboard import create_app
 from dalsegno.testing import ScriptedModel, call
@@ -156,6 +156,6 @@ def test_the_terminal_asks_again_after_an_edit_that_it_cannot_match(monkeypatch,
         monkeypatch.setattr(sys, "stdin", stdin)
         edits = json.dumps({"other": R}), json.dumps({"settings": host("new", R)})
         print("e", edits[0], "e", edits[1], sep="\n", file=keys, flush=True)
-        _, received = calling(host("old", "plum"), reviewer=TerminalReviewer(Progress(["work"])))
+        _, received = calling(host("old", "plum"), reviewer=TerminalReviewer(ProgressPrinter(["work"])))
     assert received == [host("new", "plum")]
     assert "can't be matched" in capfd.readouterr().err

@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 
 from dalsegno import Agent, Decision, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
 from dalsegno.cli import build_app
-from dalsegno.cli.progress import Progress
+from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer
 from dalsegno.dashboard import create_app
 from dalsegno.integrations import webhook
@@ -139,13 +139,13 @@ def refused_form(**_):
 
 
 def live_progress(capfd, **_):
-    play(listeners=[Progress(["work"])])
+    play(listeners=[ProgressPrinter(["work"])])
     return capfd.readouterr().err
 
 
 def terminal_reviewer(capfd, keyboard, **_):
     keyboard("l", "v", FEEDBACK, "a")
-    play(reviewer=TerminalReviewer(Progress(["work"])))
+    play(reviewer=TerminalReviewer(ProgressPrinter(["work"])))
     return capfd.readouterr().err
 
 

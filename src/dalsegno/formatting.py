@@ -17,7 +17,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def plain(text: str) -> str:
-    """The text with all that could steer a terminal, or deceive a reader, spelled out."""
+    """Escape the characters that could control a terminal or deceive a reader."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -25,8 +25,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def length(seconds: float) -> str:
-    """Rounded down, so that nobody counts on time that they don't have."""
+def duration(seconds: float) -> str:
+    """Format a duration. It is rounded down, so that the time left is never overstated."""
     for unit, size in ("days", 86_400), ("h", 3_600), ("min", 60):
         if seconds >= 2 * size:
             return f"{seconds // size:.0f} {unit}"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dalsegno.formatting import length
+from dalsegno.formatting import duration
 from dalsegno.outputs import EnsembleOutput, Event, TaskOutput, Usage
 
 Tone = Literal["good", "warn", "bad", "person", "plain"]
@@ -142,14 +142,14 @@ def _of_a_model(event: Event) -> Step | None:
             calls = ", ".join(dict.fromkeys(asked["name"] for asked in data.get("tool_calls", ())))
             did = f"asked for {calls}" if calls else "answered" if "tool_calls" in data else "replied"
             caveats = ["fallback"] * data["fallback"] + ["context clipped"] * bool(data["clipped_to"])
-            note, usage = " · ".join([*caveats, length(data["seconds"])]), Usage(**data["usage"])
+            note, usage = " · ".join([*caveats, duration(data["seconds"])]), Usage(**data["usage"])
             return Step(event, "warn" if caveats else "good", f"{data['model']} {did}", note, usage=usage)
         case "model_told":
             return Step(event, "warn", _TOLD[data["purpose"]], message=_message(data))
         case "attempt_failed":
             failure = data["failure"]
             status = f" (HTTP {failure['status_code']})" if failure["status_code"] else ""
-            move = _MOVES.get(data["move"], f"retrying in {length(data['wait'])}")
+            move = _MOVES.get(data["move"], f"retrying in {duration(data['wait'])}")
             move = "it may have taken effect" if failure["kind"] == "outcome_unknown" else move
             source = (
                 f"The guardrail {failure['source']}" if data["check"] == "guardrail" else failure["source"]
@@ -175,7 +175,7 @@ def _of_a_call(event: Event, request: Request | None) -> Step | None:
             name = f"{data['fallback']}, in place of {data['tool']}," if data["fallback"] else data["tool"]
             title = f"{name} was undone" if data["call"].startswith("undo") else f"{name} returned"
             note = (
-                length(data["seconds"]) + " · late" * data["late"] + " · no side effect" * data["read_only"]
+                duration(data["seconds"]) + " · late" * data["late"] + " · no side effect" * data["read_only"]
             )
             return Step(
                 event, "warn" if data["fallback"] else "good", title, note, details=_exchange(request, data)

@@ -28,18 +28,18 @@ _COMMANDS = {
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which leaves a run just as Ctrl-C does."""
+    """Raised on SIGTERM, which interrupts a run as Ctrl-C does."""
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     raise _Terminated
 
 
-def _explained(command: Callable[..., None]) -> Callable[..., None]:
+def _with_error_panel(command: Callable[..., None]) -> Callable[..., None]:
     """Turn dalsegno's errors into a short panel and an exit code."""
 
     @wraps(command)
-    def explained(**given: Any) -> None:
+    def wrapper(**given: Any) -> None:
         try:
             command(**given)
         except KeyboardInterrupt as interruption:
@@ -47,20 +47,22 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
                 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
             ) from None
         except EnsembleError as error:
-            _explain(type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())]), given)
+            _print_error(
+                type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())]), given
+            )
             raise Exit(
                 2 if isinstance(error, ValidationError | RunNotFoundError | RunMismatchError) else 1
             ) from None
-        except (SystemExit, CancelledError) as error:  # its code must not pass for one of ours
-            _explain(
+        except (SystemExit, CancelledError) as error:  # its exit code must not be mistaken for ours
+            _print_error(
                 type(error).__name__, "Code that was running ended the command. Runs can be resumed.", given
             )
             raise Exit(1) from None
 
-    return explained
+    return wrapper
 
 
-def _explain(name: str, message: str, given: dict[str, Any]) -> None:
+def _print_error(name: str, message: str, given: dict[str, Any]) -> None:
     console(stderr=True).print(Panel(styled(message), title=name, title_align="left", border_style="red"))
     if given.get("as_json"):
         print_json({"error": name, "message": message})
@@ -74,16 +76,16 @@ def _print_version(is_asked: bool) -> None:
         raise Exit
 
 
-def _program(
+def _root(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None: ...
 
 
 def build_app(wanted: str | None = None) -> Typer:
-    """With every command, or with just the one that is `wanted`, so that the others cost no imports."""
+    """Build the app with only the `wanted` command, to save imports, or else with every command."""
     app = Typer(
         help="Run LLM agent pipelines that expect to fail, and pick them up where they stopped.",
-        callback=_program,  # without one, a lone command would take the program's place
+        callback=_root,  # without one, a lone command would take the program's place
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so secrets
@@ -95,7 +97,9 @@ def build_app(wanted: str | None = None) -> Typer:
         for name in names
     ]
     for panel, module, name in [command for command in commands if command[2] == wanted] or commands:
-        app.command(rich_help_panel=panel)(_explained(getattr(import_module(f"{__name__}.{module}"), name)))
+        app.command(rich_help_panel=panel)(
+            _with_error_panel(getattr(import_module(f"{__name__}.{module}"), name))
+        )
     return app
 
 

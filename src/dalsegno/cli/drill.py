@@ -39,8 +39,8 @@ def drill(
     fail_on: Annotated[
         Verdict | None, Option(case_sensitive=False, help="Exit with 1 on this verdict, or a worse one.")
     ] = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Replay a completed run with a fault at each step, and see what would happen. Calls nothing real."""
     ensemble, errors = load(target, store), console(stderr=True)

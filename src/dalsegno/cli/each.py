@@ -1,4 +1,4 @@
-"""`run --each`: a JSON line out for each line in."""
+"""`run --each` runs the pipeline for each line of a file, and prints a JSON line for each run."""
 
 import json
 from collections import Counter
@@ -22,7 +22,7 @@ from dalsegno.spec.data import MAX_TEXT
 MAX_PROBLEMS = 20
 
 
-def run_each(
+def run_batch_file(
     ensemble: Pipeline,
     path: Path,
     shared: dict[str, str],
@@ -32,8 +32,8 @@ def run_each(
     batch: str | None,
     strict: bool,
 ) -> int:
-    """Return the gravest exit code of all the runs. `mapping` is `ensemble.map` with its other options."""
-    screen, tally = console(stderr=True), _Tally(strict)
+    """Return the worst exit code of all the runs. `mapping` is `ensemble.map` with its other options."""
+    screen, totals = console(stderr=True), _Totals(strict)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     with TemporaryFile("w+", encoding="utf-8") as checked:  # a pipe can be read only once
         total = _copy_checked(ensemble, path, shared, RunIds(ensemble.name, key, batch), checked)
@@ -45,18 +45,18 @@ def run_each(
                 counter = bar.add_task("", total=total)
                 for output in outputs:
                     print(json.dumps(output.to_dict()), file=results, flush=True)
-                    tally.add(output)
-                    bar.update(counter, advance=1, description=str(tally))
+                    totals.add(output)
+                    bar.update(counter, advance=1, description=str(totals))
         except RunMismatchError:  # the same command again would not help
             raise
         except BaseException:
-            screen.print(styled(tally.summary(total)), soft_wrap=True)
+            screen.print(styled(totals.summary(total)), soft_wrap=True)
             raise
-    screen.print(styled(tally.summary(total)), soft_wrap=True)
-    return min(tally.exit_codes - {0}, default=0)
+    screen.print(styled(totals.summary(total)), soft_wrap=True)
+    return min(totals.exit_codes - {0}, default=0)
 
 
-class _Tally:
+class _Totals:
     def __init__(self, strict: bool) -> None:
         self.exit_codes: set[int] = set()
         self._strict = strict

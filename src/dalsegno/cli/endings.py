@@ -9,7 +9,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.cli.terminal import preview, status_text, styled
 from dalsegno.errors import saved_tasks
 from dalsegno.formatting import counted, spent
 from dalsegno.journal.codec import as_text
@@ -36,7 +36,7 @@ class Commands:
 
     store: str | None
     target: str = "TARGET"
-    goes_on_with: str = "resume"
+    next_command: str = "resume"
 
     def line(self, *words: str) -> str:
         return shlex.join(["dalsegno", *words, *(["--store", printable(self.store)] if self.store else [])])
@@ -56,7 +56,7 @@ class Commands:
             others = ", ".join(f"--{action}" for action in review.actions[1:])
             lines.append(f"{self.line('review', run.run_id, '--approve', *which)}  # or {others}")
         if not run.rolled_back:
-            lines.append(self.line(self.goes_on_with, self.target, run.run_id))
+            lines.append(self.line(self.next_command, self.target, run.run_id))
         elif run.exit_reason is not ExitReason.USER_EXIT_EARLY:
             lines.append(self.line("rollback", self.target, run.run_id))
         return lines
@@ -65,11 +65,11 @@ class Commands:
 def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> None:
     run = redacted(run)
     for failure in run.side_errors[:3]:
-        console.print(styled(f"On the side, {failure}", "yellow"))
+        console.print(styled(f"Side error in {failure}", "yellow"))
     if run.is_complete:
         recovered = f", {counted(len(run.failures), 'failure')} on the way" if run.failures else ""
         console.print(
-            styled(f"Run {run.run_id} ") + standing(run) + styled(f": {spent(run.usage)}{recovered}")
+            styled(f"Run {run.run_id} ") + status_text(run) + styled(f": {spent(run.usage)}{recovered}")
         )
         if run.stale:
             console.print(styled("  Stale: the pipeline has changed since this result was made.", "yellow"))
@@ -77,8 +77,8 @@ def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> N
             console.print(styled(f"  {reason}", "yellow"))
     elif run.status is not Status.RUNNING:
         border = "red" if run.exit_reason is ExitReason.ERROR else "yellow"
-        title = styled(f"Run {run.run_id}: ") + standing(run)
-        console.print(Panel(_account(run), title=title, title_align="left", border_style=border))
+        title = styled(f"Run {run.run_id}: ") + status_text(run)
+        console.print(Panel(_ending_table(run), title=title, title_align="left", border_style=border))
         for command in commands.next_for(run):  # outside the frame and unwrapped, to be copied
             console.print(styled(f"  {command}", "bold"), soft_wrap=True)
 
@@ -94,7 +94,7 @@ def _why_degraded(run: EnsembleOutput) -> list[str]:
     ]
 
 
-def _account(run: EnsembleOutput) -> Table:
+def _ending_table(run: EnsembleOutput) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -113,7 +113,7 @@ def _account(run: EnsembleOutput) -> Table:
 
 
 def request_text(request: ReviewRequest, *, with_deadline: bool) -> RenderableType:
-    """All of it, since nobody should approve what they were not shown."""
+    """Format a review request in full, since nobody should approve what they were not shown."""
     parts: list[Text] = [styled(request.prompt, "bold")]
     if request.problem:
         parts.append(styled(f"The last edit was refused: {request.problem}", "red"))

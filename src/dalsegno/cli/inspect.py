@@ -6,7 +6,7 @@ from typer import Option
 
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands, print_ending
-from dalsegno.cli.terminal import console, preview, print_json, say, standing, styled
+from dalsegno.cli.terminal import console, preview, print_json, say, status_text, styled
 from dalsegno.cli.tree import run_tree
 from dalsegno.formatting import NEEDS, counted, spent
 from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
@@ -22,12 +22,12 @@ def runs(
     need: Annotated[Need | None, Option(case_sensitive=False, help="What holds them up.")] = None,
     labels: options.Labels = None,
     limit: Annotated[int | None, Option(min=1, help=f"By default {PAGE}, or all with --json.")] = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """List runs, newest first."""
-    door, page = Runs(store), limit or PAGE
-    found = door.list(
+    stored, page = Runs(store), limit or PAGE
+    found = stored.list(
         status=status,
         exit_reason=exit_reason,
         need=need,
@@ -38,7 +38,9 @@ def runs(
         print_json([run.to_dict() for run in found])
         return
     if not found:
-        say(f"No {'such ' if status or exit_reason or need or labels else ''}runs in {door.store.location}.")
+        say(
+            f"No {'such ' if status or exit_reason or need or labels else ''}runs in {stored.store.location}."
+        )
         return
     _print_table(redacted(found[:page]))
     if len(found) > page:
@@ -46,7 +48,7 @@ def runs(
 
 
 def _print_table(found: list[RunSummary]) -> None:
-    """Ids are never cut or wrapped, since they are there to be copied. A narrow terminal cuts the cause."""
+    """Print the runs. A narrow terminal cuts the cause, but never an id, which people copy."""
     screen = console()
     ids, names = max(len(run.run_id) for run in found), max(8, *(len(run.pipeline) for run in found))
     screen.print(
@@ -56,7 +58,7 @@ def _print_table(found: list[RunSummary]) -> None:
         row = styled(
             f"{run.run_id:{ids}}  {run.pipeline:{names}}  {run.started_at.astimezone():%Y-%m-%d %H:%M}  "
         )
-        row += standing(run)
+        row += status_text(run)
         room = screen.width - row.cell_len - 2 if screen.is_terminal else 100
         if run.cause and room >= 20:
             row += styled(f"  {preview(run.cause, room)}", "dim")
@@ -68,12 +70,12 @@ def show(
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Add arguments, results and tracebacks.")
     ] = False,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Draw a run as a tree: tasks, attempts, waits, fallbacks, tokens, cost and the ending."""
-    door = Runs(store)
-    shown = RedactedRun.read(door, door.find(run))
+    stored = Runs(store)
+    shown = RedactedRun.read(stored, stored.find(run))
     if as_json:
         print_json(shown.to_dict())
         return
@@ -87,10 +89,10 @@ def stats(
     last: Annotated[
         str | None, Option(metavar="AGE", help="Only the runs started in this time, such as 24h or 7d.")
     ] = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Count the runs by how they stand, their failures by kind and source, and what they spent."""
+    """Count the runs by state, their failures by kind and source, and what they spent."""
     totals = Runs(store).stats(options.age(last, "--last") if last else None)
     if as_json:
         print_json(totals.to_dict())
@@ -123,11 +125,11 @@ def _print_failures(failures: list[FailureCount]) -> None:
         say("There are more. --json has them all.")
 
 
-def reindex(store: options.Store = None, as_json: options.Json = False) -> None:
-    """Make the index behind runs, stats and the dashboard anew from the journals."""
-    door = Runs(store)
-    door.reindex()
+def reindex(store: options.StoreOption = None, as_json: options.JsonOption = False) -> None:
+    """Rebuild the index behind runs, stats and the dashboard from the journals."""
+    stored = Runs(store)
+    stored.reindex()
     if as_json:
-        print_json({"runs": door.stats().runs})
+        print_json({"runs": stored.stats().runs})
     else:
-        say(f"Indexed {counted(door.stats().runs, 'run')}.")
+        say(f"Indexed {counted(stored.stats().runs, 'run')}.")

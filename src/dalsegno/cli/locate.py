@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dalsegno.cli.options import Json, Store
+from dalsegno.cli.options import JsonOption, StoreOption
 from dalsegno.cli.terminal import print_json, say
 from dalsegno.errors import ValidationError
 
@@ -30,11 +30,11 @@ def locate(
     language: Annotated[
         str | None, typer.Option(metavar="en|ko", help="The answer's language, if not the question's.")
     ] = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
     graph: Annotated[
         bool, typer.Option("--graph", help="Print the graph as Mermaid, and ask nothing.")
     ] = False,
-    store: Store = None,  # unused: a question is not journaled
+    store: StoreOption = None,  # unused: a question is not journaled
 ) -> None:
     """Find a place: precisely if a lookup can, else say what is known of its city."""
     from dalsegno.locate import AddressFile, ModelParser, Nominatim, build_graph

@@ -10,7 +10,7 @@ from dalsegno.errors import ValidationError
 
 Target = Annotated[str, Argument(help="The pipeline: file.py[:name] or module[:name].", show_default=False)]
 RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or a unique prefix.", show_default=False)]
-Store = Annotated[
+StoreOption = Annotated[
     str | None,
     Option(
         "--store",
@@ -18,13 +18,13 @@ Store = Annotated[
         help="The journal; by default $DALSEGNO_STORE, else in the nearest .dalsegno.",
     ),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]
 Strict = Annotated[bool, Option("--strict", help="Exit with 1 if the result is degraded.")]
 Inputs = Annotated[
     list[str] | None, Option("--input", "-i", metavar="KEY=VALUE", help="An input; repeatable.")
 ]
 Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label; repeatable.")]
-OnChange = Annotated[
+OnChangeOption = Annotated[
     Literal["keep", "redo"] | None,
     Option("--on-change", help="What to do with work that was done before the pipeline changed."),
 ]

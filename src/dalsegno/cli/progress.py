@@ -19,7 +19,7 @@ _MILESTONES = {
 }
 
 
-class Progress:
+class ProgressPrinter:
     """A listener."""
 
     def __init__(self, task_names: list[str]) -> None:

@@ -26,8 +26,8 @@ def review(
     stop: Annotated[bool, Option("--stop", help="End the run.")] = False,
     request: Annotated[str | None, Option(metavar="ID", help="Which request, if there are several.")] = None,
     by: options.By = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Answer a run's review request. `show` says what it asks."""
     texts = {Action.EDIT: edit, Action.REVISE: revise, Action.REJECT: reject}
@@ -35,11 +35,11 @@ def review(
     chosen = [Decision(action, text) for action, text in texts.items() if text is not None]
     if len(chosen) != 1:
         raise ValidationError("Give exactly one of --approve, --edit, --revise, --reject and --stop.")
-    door = Runs(store)
-    shown = RedactedRun.read(door, door.find(run))
+    runs = Runs(store)
+    shown = RedactedRun.read(runs, runs.find(run))
     request_id = _request_id(shown.run, request)
-    door.decide(request_id, shown.with_secrets(request_id, chosen[0]), by=by)
-    _report(f"Recorded: {chosen[0].action}.", RedactedRun.read(door, shown.run.run_id), store, as_json)
+    runs.decide(request_id, shown.with_secrets(request_id, chosen[0]), by=by)
+    _report(f"Recorded: {chosen[0].action}.", RedactedRun.read(runs, shown.run.run_id), store, as_json)
 
 
 def _request_id(run: EnsembleOutput, chosen: str | None) -> str:
@@ -49,8 +49,8 @@ def _request_id(run: EnsembleOutput, chosen: str | None) -> str:
         listed = ", ".join(f"{each.id} ({each.task_name})" for each in run.pending_reviews)
         raise ValidationError(f"Run {run.run_id!r} has several reviews. Name one with --request: {listed}.")
     if not run.pending_reviews:
-        standing = f"{run.cause} {run.next_step}" if run.cause else f"It is {run.exit_reason or run.status}."
-        raise ReviewClosedError(f"Run {run.run_id!r} has no open review. {standing}")
+        state = f"{run.cause} {run.next_step}" if run.cause else f"It is {run.exit_reason or run.status}."
+        raise ReviewClosedError(f"Run {run.run_id!r} has no open review. {state}")
     return run.pending_reviews[0].id
 
 
@@ -63,17 +63,17 @@ def settle(
     retry: Annotated[bool, Option("--retry", help="It did not, so make it again.")] = False,
     call: Annotated[str | None, Option(metavar="ID", help="Which call, if there are several.")] = None,
     by: options.By = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Say what became of a call whose outcome is unknown."""
+    """Record whether a call with an unknown outcome took effect."""
     if done == retry:
         raise ValidationError("Give either --done, if the call took effect, or --retry, if it did not.")
-    door = Runs(store)
-    run_id = door.find(run)
-    door.settle(run_id, done=done, retry=retry, result=result, call_id=call, by=by)
+    runs = Runs(store)
+    run_id = runs.find(run)
+    runs.settle(run_id, done=done, retry=retry, result=result, call_id=call, by=by)
     _report(
-        f"Settled as {'done' if done else 'to be retried'}.", RedactedRun.read(door, run_id), store, as_json
+        f"Settled as {'done' if done else 'to be retried'}.", RedactedRun.read(runs, run_id), store, as_json
     )
 
 
@@ -81,8 +81,8 @@ def prune(
     older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d, 12h or 2w.", show_default=False)],
     resumable: Annotated[bool, Option("--resumable", help="Also runs that could still go on.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say how many.")] = False,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Delete completed and rolled-back runs that are old enough."""
     pruned = Runs(store).prune(options.age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)

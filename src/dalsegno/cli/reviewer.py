@@ -1,4 +1,4 @@
-"""The reviewer who sits at this terminal."""
+"""A reviewer that asks the user at the terminal."""
 
 import asyncio
 import getpass
@@ -11,7 +11,7 @@ from functools import partial
 from rich.panel import Panel
 
 from dalsegno.cli.endings import request_text, time_left
-from dalsegno.cli.progress import Progress
+from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.terminal import console, styled
 from dalsegno.errors import ValidationError
 from dalsegno.outputs import Action, ReviewRequest
@@ -30,17 +30,17 @@ def has_terminal() -> bool:
 class TerminalReviewer:
     """Asks one question at a time. "Later", or the end of input, parks the run."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: ProgressPrinter) -> None:
         self._progress = progress
         self._console = console(stderr=True)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._next_line = partial(spawn, partial(os.read, sys.stdin.fileno(), 65_536))
-        self._typing: Future[bytes] | None = None  # outlives a question that expires
+        self._reading: Future[bytes] | None = None  # outlives a question that expires
 
     async def __call__(self, request: ReviewRequest) -> Decision | None:
-        async with self._turn:
-            if self._typing and self._typing.done():  # typed too late for an earlier question
-                self._typing = None
+        async with self._lock:
+            if self._reading and self._reading.done():  # typed too late for an earlier question
+                self._reading = None
             with self._progress.paused():
                 title = styled(f"Review of task {request.task_name}")
                 body = request_text(redacted(request), with_deadline=False)
@@ -71,16 +71,16 @@ class TerminalReviewer:
         if request.deadline:
             self._console.print(styled(time_left(request.deadline), "yellow"))
         self._console.print(styled(f"{prompt}: ", "bold"), end="", soft_wrap=True)
-        self._typing = self._typing or self._next_line()
+        self._reading = self._reading or self._next_line()
         while True:
             try:
-                typed = await result_of(self._typing, 1 if request.deadline else None)
+                typed = await result_of(self._reading, 1 if request.deadline else None)
                 break
             except Overdue:
                 assert request.deadline
                 sys.stderr.write(f"\x1b7\x1b[1A\r\x1b[33m{time_left(request.deadline)}\x1b[0m\x1b[K\x1b8")
                 sys.stderr.flush()  # the countdown is redrawn on the line above, and the cursor put back
-        self._typing = None
+        self._reading = None
         if not typed:
             raise EOFError
         return typed.decode(sys.stdin.encoding, "replace").strip()

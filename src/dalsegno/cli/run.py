@@ -12,9 +12,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from dalsegno.cli import options
-from dalsegno.cli.each import run_each
+from dalsegno.cli.each import run_batch_file
 from dalsegno.cli.endings import Commands, exit_code, print_ending
-from dalsegno.cli.progress import Progress
+from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
@@ -41,9 +41,9 @@ def run(
     batch: Annotated[
         str | None, Option(metavar="NAME", help="With --each: keeps this job's runs apart from others'.")
     ] = None,
-    on_change: options.OnChange = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    on_change: options.OnChangeOption = None,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Run a pipeline. Exit: 0 completed, 1 error, 2 bad usage, 3 stopped, 4 timeout, 5 waiting."""
     given, tags = options.pairs(inputs, "-i"), options.pairs(labels, "--label")
@@ -56,10 +56,12 @@ def run(
     ensemble = load(target, store)
     if each:
         mapping = partial(ensemble.map, concurrency=concurrency, labels=tags, on_change=on_change)
-        raise Exit(run_each(ensemble, each, given, mapping, key=key, batch=batch, strict=strict))
+        raise Exit(run_batch_file(ensemble, each, given, mapping, key=key, batch=batch, strict=strict))
     name = secrets.token_hex(6) if run_id is None else run_id
     commands = Commands(_store_of(ensemble, store), target)
-    _drive(ensemble, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json)
+    _run_and_report(
+        ensemble, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
+    )
 
 
 def resume(
@@ -77,16 +79,16 @@ def resume(
         list[str] | None,
         Option(metavar="CALL", help="Pass over a side effect that a workflow no longer has."),
     ] = None,
-    on_change: options.OnChange = None,
+    on_change: options.OnChangeOption = None,
     strict: options.Strict = False,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Go on from where a run stopped. Nothing that is recorded is done again."""
     ensemble = load(target, store)
     run_id = ensemble.runs.find(run)
 
-    def go_on(e: Pipeline) -> EnsembleOutput:
+    def advance(e: Pipeline) -> EnsembleOutput:
         return e.resume(
             run_id,
             from_task=from_task,
@@ -97,11 +99,14 @@ def resume(
             on_change=on_change,
         )
 
-    _drive(ensemble, run_id, go_on, Commands(_store_of(ensemble, store), target), strict, as_json)
+    _run_and_report(ensemble, run_id, advance, Commands(_store_of(ensemble, store), target), strict, as_json)
 
 
 def rollback(
-    target: options.Target, run: options.RunId, store: options.Store = None, as_json: options.Json = False
+    target: options.Target,
+    run: options.RunId,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Call the undo of each of a run's finished calls, newest first."""
     ensemble = load(target, store)
@@ -109,12 +114,12 @@ def rollback(
     commands = Commands(_store_of(ensemble, store), target)
     try:
         with stdout_reserved():
-            result = _watched(ensemble).rollback(run_id)
+            result = _with_progress(ensemble).rollback(run_id)
     except TaskExecutionError as error:
-        stuck = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
-        print_ending(console(stderr=True), stuck, replace(commands, goes_on_with="rollback"))
+        failed = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
+        print_ending(console(stderr=True), failed, replace(commands, next_command="rollback"))
         if as_json:
-            print_json(stuck.to_dict())
+            print_json(failed.to_dict())
         raise Exit(1) from None
     print_ending(console(stderr=True), ensemble.runs.get(run_id), commands)
     if as_json:
@@ -127,8 +132,8 @@ def rollback(
 def check(
     target: options.Target,
     inputs: options.Inputs = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Validate a pipeline, its keys and any inputs given, without making a call."""
     ensemble = load(target, store)
@@ -160,19 +165,19 @@ def check(
 
 
 def _store_of(ensemble: Pipeline, option: str | None) -> str | None:
-    """What `--store` has to say for a command that does not load the pipeline."""
+    """The `--store` value that a command needs if it does not load the pipeline."""
     return option or (None if ensemble.store is None else ensemble.runs.store.location)
 
 
-def _watched(ensemble: Pipeline) -> Pipeline:
-    progress = Progress(list(ensemble.program.task_names))
+def _with_progress(ensemble: Pipeline) -> Pipeline:
+    progress = ProgressPrinter(list(ensemble.program.task_names))
     reviewer = ensemble.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
     return replace(
         ensemble, listeners=[*ensemble.listeners, progress], reviewer=reviewer, store=ensemble.runs.store
     )
 
 
-def _drive(
+def _run_and_report(
     ensemble: Pipeline,
     run_id: str,
     advance: Callable[[Pipeline], EnsembleOutput],
@@ -183,7 +188,7 @@ def _drive(
     interruption: BaseException | None = None
     try:
         with stdout_reserved():
-            output = advance(_watched(ensemble))
+            output = advance(_with_progress(ensemble))
     except TaskExecutionError as error:
         output = error.output
     except StoreError as error:
@@ -202,7 +207,7 @@ def _drive(
 
 
 def _after_interruption(ensemble: Pipeline, run_id: str, signal: BaseException) -> EnsembleOutput:
-    """Linger, so that a side effect that is about to finish is recorded and nobody has to settle it."""
+    """Wait briefly for a side effect in flight, so that it is recorded and nobody has to settle it."""
     try:
         output = ensemble.runs.get(run_id)
     except RunNotFoundError:

@@ -1,4 +1,4 @@
-"""From what is typed on the command line to an ensemble."""
+"""Load the ensemble or workflow that a TARGET argument names."""
 
 import sys
 import traceback
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def load(target: str, store: str | None) -> "Pipeline":
-    from dalsegno.pipeline import Pipeline  # the commands that only look have no need of the engine
+    from dalsegno.pipeline import Pipeline  # the read-only commands don't need the engine
 
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
@@ -52,7 +52,7 @@ def _import(source: str) -> ModuleType:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {frames[-1].lineno}," if frames else ""
         raise ValidationError(
-            f"{source}{where} can't be loaded: {classify(error).message}\nMend that first."
+            f"{source}{where} can't be loaded: {classify(error).message}\nFix that first."
         ) from None
 
 

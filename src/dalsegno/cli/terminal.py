@@ -1,4 +1,4 @@
-"""Writing to a terminal. Stored text is only ever text here: no markup, no escapes."""
+"""Terminal output. Stored text is never interpreted as markup or as escape sequences."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def stdout_reserved() -> Iterator[TextIO]:
 
 
 def say(text: str) -> None:
-    """A line on standard output, never wrapped."""
+    """Print a line on standard output, without wrapping it."""
     print(plain(text), flush=True)
 
 
@@ -51,7 +51,7 @@ def print_json(value: object) -> None:
     print(flush=True)
 
 
-def standing(run: EnsembleOutput | RunSummary) -> Text:
+def status_text(run: EnsembleOutput | RunSummary) -> Text:
     """A run's exit reason, else its status, with the labels that qualify it."""
     word = run.exit_reason or run.status
     text = styled(word, f"bold {_STYLES.get(word, 'yellow')}")

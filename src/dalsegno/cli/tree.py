@@ -6,7 +6,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from dalsegno.cli.lines import STYLES, line
-from dalsegno.cli.terminal import preview, standing, styled
+from dalsegno.cli.terminal import preview, status_text, styled
 from dalsegno.formatting import spent
 from dalsegno.journal.codec import as_text
 from dalsegno.outputs import EnsembleOutput
@@ -18,7 +18,7 @@ _LONGEST_RESULT = 2000
 
 def run_tree(shown: RedactedRun, *, verbose: bool) -> Tree:
     run, started = shown.run, shown.events[0].at.astimezone()
-    title = Text.assemble(styled(f"{run.pipeline} {run.run_id}  ", "bold"), standing(run))
+    title = Text.assemble(styled(f"{run.pipeline} {run.run_id}  ", "bold"), status_text(run))
     facts = [f"{started:%Y-%m-%d %H:%M:%S}", spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
     if verbose:

@@ -23,8 +23,8 @@ def ui(
         str | None, Argument(help="Also run a worker for this pipeline.", show_default=False)
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = DEFAULT_PORT,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Serve the dashboard, the review inbox and /metrics on 127.0.0.1.
 

@@ -33,8 +33,8 @@ def submit(
     ] = None,
     labels: options.Labels = None,
     temporal: TemporalAddress = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Record a run for a worker to take, and print its id."""
     given, tags = options.pairs(inputs, "-i"), options.pairs(labels, "--label")
@@ -66,7 +66,7 @@ def worker(
         float, Option(min=0, metavar="SECONDS", help="How long runs get to end after SIGTERM or Ctrl-C.")
     ] = DEFAULT_DRAIN,
     temporal: TemporalAddress = None,
-    store: options.Store = None,
+    store: options.StoreOption = None,
 ) -> None:
     """Take the pipeline's submitted, interrupted and answered runs, until stopped."""
     ensemble = load(target, store)
@@ -86,21 +86,21 @@ def cancel(
     run: options.RunId,
     by: options.By = None,
     temporal: TemporalAddress = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
+    store: options.StoreOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """End a run early, or dismiss an ended run's escalation. It stays resumable."""
-    door = Runs(store)
+    runs = Runs(store)
     if temporal is None:
-        before = door.get(door.find(run))
-        after = door.cancel(before.run_id, by=by)
+        before = runs.get(runs.find(run))
+        after = runs.cancel(before.run_id, by=by)
     else:
         from dalsegno.workers.temporal.client import Temporal, shared
 
-        shared(door.store)
-        before = door.get(door.find(run))
+        shared(runs.store)
+        before = runs.get(runs.find(run))
         with worker_log():
-            after = Temporal(temporal).cancel(door, before.run_id, by=by)
+            after = Temporal(temporal).cancel(runs, before.run_id, by=by)
     if as_json:
         print_json(after.to_dict())
         return
@@ -116,7 +116,7 @@ def _hint(text: str, command: str) -> None:
     console(stderr=True).print(styled(f"{text}\n  {command}", "dim"), soft_wrap=True)
 
 
-class _Lines(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else ""
         console(stderr=True).print(styled(self.format(record), style), soft_wrap=True)
@@ -126,12 +126,12 @@ class _Lines(logging.Handler):
 def worker_log() -> Iterator[logging.Logger]:
     """Show the worker's log and the webhook's, unless the pipeline's file has set logging up itself."""
     logs = [logging.getLogger(f"dalsegno.{name}") for name in ("worker", "webhook")]
-    lines = _Lines()
-    lines.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler = _ConsoleHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
     for log in () if logging.getLogger().handlers else logs:
         log.setLevel(logging.INFO)
-        log.addHandler(lines)
+        log.addHandler(handler)
     try:
         yield logs[0]
     finally:
-        logs[0].removeHandler(lines)  # the webhook may still speak as the process exits
+        logs[0].removeHandler(handler)  # the webhook may still log as the process exits

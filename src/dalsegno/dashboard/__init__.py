@@ -1,4 +1,4 @@
-"""The operator's view in a browser, and metrics for Prometheus. It reads and acts through `Runs` alone."""
+"""The operator's web dashboard, and metrics for Prometheus. It changes runs only through `Runs`."""
 
 from dalsegno.extras import require
 

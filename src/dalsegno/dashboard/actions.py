@@ -1,4 +1,4 @@
-"""From a submitted form to a call of `Runs`."""
+"""Turn a submitted form into a call of `Runs`."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 
 
-def perform(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
+def apply_action(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
     action, text = form.get("action", ""), form.get("text", "")
     match action:
         case "approve" | "edit" | "revise" | "reject" | "stop":

@@ -1,4 +1,4 @@
-"""The dashboard's routes, put together."""
+"""The dashboard's routes and middleware."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from starlette.middleware import Middleware
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from dalsegno.dashboard.guard import Guard, Tokens
+from dalsegno.dashboard.auth import AccessTokens, AuthMiddleware
 from dalsegno.dashboard.pages import Pages
 from dalsegno.failures import EnsembleError
 from dalsegno.runs import Runs
@@ -35,6 +35,6 @@ def create_app(
             Route("/metrics", pages.metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ],
-        middleware=[Middleware(Guard, Tokens(token, metrics_token))],
+        middleware=[Middleware(AuthMiddleware, AccessTokens(token, metrics_token))],
         exception_handlers={EnsembleError: pages.problem, HTTPException: pages.problem},
     )

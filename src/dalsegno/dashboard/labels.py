@@ -27,5 +27,5 @@ def state(name: str) -> str:
 
 
 def fault(kind: str) -> str:
-    """What a kind of failure points to."""
+    """The likely cause of a kind of failure, as a short label."""
     return next((fault for fault, kinds in _FAULTS.items() if kind in kinds), "Severe fault")

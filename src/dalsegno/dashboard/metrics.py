@@ -35,13 +35,13 @@ class _StoreCollector(Collector):
         yield _split("runs", "Runs by status.", "status", Status, stats.by_status)
         yield _split("finished_runs", "Runs by exit reason.", "exit_reason", ExitReason, stats.by_exit_reason)
         yield _split("held_up_runs", "Runs by what they wait for.", "need", Need, stats.by_need)
-        yield _gauge("degraded_runs", "Runs that made do with less.", stats.degraded)
+        yield _gauge("degraded_runs", "Runs that are degraded.", stats.degraded)
         yield _gauge("escalated_runs", "Runs with needs_human_review.", stats.needs_human_review)
         yield from _failures(stats.failures)
         yield _gauge("model_calls", "Model calls, failed ones too.", spent.model_calls)
         tokens = {"input": spent.input_tokens or 0, "output": spent.output_tokens or 0}
-        yield _split("tokens", "Tokens of the runs that know theirs.", "direction", tokens, tokens)
-        yield _gauge("cost_dollars", "Cost of the runs that know theirs.", spent.cost or 0)
+        yield _split("tokens", "Tokens of the runs for which that is known.", "direction", tokens, tokens)
+        yield _gauge("cost_dollars", "Cost of the runs for which that is known.", spent.cost or 0)
         for review in self._runs.pending(limit=1):
             if review.deadline:
                 about = "When the next open review expires."

@@ -1,4 +1,4 @@
-"""What each page shows. The methods that block are run in threads."""
+"""The pages' request handlers. The methods that block are run in threads."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from dalsegno.dashboard import actions, metrics
 from dalsegno.dashboard.chart import chart_of
 from dalsegno.dashboard.run_detail import RunDetail
-from dalsegno.dashboard.templating import render, run_url
+from dalsegno.dashboard.templating import render_page, run_url
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
 from dalsegno.failures import EnsembleError
 from dalsegno.outputs import ExitReason, Need, ReviewRequest, Status
@@ -46,7 +46,7 @@ class Pages:
             "overview",
             ever=ever,
             reviews=self._pending(_SHOWN_PER_NEED),
-            held_up={need: self._stories(need) for need in (Need.SETTLING, Need.ATTENTION, Need.RESUME)},
+            held_up={need: self._held_up(need) for need in (Need.SETTLING, Need.ATTENTION, Need.RESUME)},
             window=window,
             windows=_WINDOWS,
             recent=recent,
@@ -81,7 +81,7 @@ class Pages:
 
     def _act(self, run_id: str, form: Mapping[str, str]) -> Response:
         try:
-            actions.perform(self._runs, run_id, form)
+            actions.apply_action(self._runs, run_id, form)
         except EnsembleError as error:
             status, refusal = _status_of(error), {"refusal": str(error), "unsent": form.get("text")}
             try:
@@ -101,12 +101,12 @@ class Pages:
                 reviews.append(RedactedRun.read(self._runs, review.run_id).redacted(review))
         return reviews
 
-    def _stories(self, need: Need) -> list[RunDetail]:
-        stories = []
+    def _held_up(self, need: Need) -> list[RunDetail]:
+        details = []
         for run in self._runs.list(need=need, limit=_SHOWN_PER_NEED):
             with suppress(StoreError):  # deleted just now, or damaged; its own page says which
-                stories.append(RunDetail.read(self._runs, run.run_id))
-        return stories
+                details.append(RunDetail.read(self._runs, run.run_id))
+        return details
 
     def _listing(self, query: Mapping[str, str], size: int) -> dict[str, Any]:
         key, is_pair, value = query.get("label", "").partition("=")
@@ -131,7 +131,9 @@ class Pages:
 
     def _page(self, name: str, status: int = 200, **values: Any) -> Response:
         served = self._worker.ensemble.name if self._worker else None
-        return HTMLResponse(render(name, store=self._runs.store.location, served=served, **values), status)
+        return HTMLResponse(
+            render_page(name, store=self._runs.store.location, served=served, **values), status
+        )
 
 
 def _chosen(choices: Mapping[str, Any], value: str, name: str) -> Any:

@@ -65,7 +65,7 @@ class RunDetail(RedactedRun):
         return self.run.status is Status.RUNNING and self._latest("cancel_requested") is not None
 
     @property
-    def misfit_call(self) -> str | None:
+    def call_to_settle_again(self) -> str | None:
         """The call that was settled with a result of the wrong type, and so has to be settled again."""
         failed = self._latest("task_failed")
         if not (self.can_resume and failed and failed.data["error"] == "OutputParsingError"):

@@ -1,4 +1,4 @@
-"""Serving the dashboard on this machine."""
+"""Serve the dashboard on a loopback address."""
 
 import secrets
 import socket

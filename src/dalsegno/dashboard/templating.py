@@ -1,4 +1,4 @@
-"""Turning values into HTML. Stored text is only ever text here."""
+"""Render the pages. Stored text is always escaped."""
 
 import json
 import shlex
@@ -9,15 +9,15 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-import dalsegno.formatting as wording
+from dalsegno import formatting
 from dalsegno.dashboard import labels
 from dalsegno.failures import REDACTED
 from dalsegno.journal.codec import as_text
 from dalsegno.runtime.clock import current_clock
 
 
-def render(page: str, **values: Any) -> str:
-    return wording.plain(_templates.get_template(f"{page}.html").render(page=page, **values))
+def render_page(page: str, **values: Any) -> str:
+    return formatting.plain(_templates.get_template(f"{page}.html").render(page=page, **values))
 
 
 def run_url(run_id: str) -> str:
@@ -39,7 +39,7 @@ def _time(moment: datetime, text: str) -> Markup:
 
 def _ago(moment: datetime) -> Markup:
     age = -_seconds_until(moment)
-    return _time(moment, "just now" if age < 10 else f"{wording.length(age)} ago")
+    return _time(moment, "just now" if age < 10 else f"{formatting.duration(age)} ago")
 
 
 _templates = Environment(
@@ -50,7 +50,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(labels=labels, wording=wording, redacted=REDACTED)
+_templates.globals.update(labels=labels, formatting=formatting, redacted=REDACTED)
 _templates.filters |= {
     "run_url": run_url,
     "pretty": _pretty,

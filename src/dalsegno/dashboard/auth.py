@@ -1,4 +1,4 @@
-"""Who may see and change anything: every request passes here first."""
+"""Authentication, origin checks and security headers. Every request passes through here first."""
 
 import hmac
 import re
@@ -30,7 +30,7 @@ _HEADERS = {
 
 
 @dataclass(frozen=True, repr=False)
-class Tokens:
+class AccessTokens:
     """`main` sees and decides everything. `metrics` only reads /metrics."""
 
     main: str
@@ -46,10 +46,10 @@ class Tokens:
             )
 
 
-class Guard:
-    """A script shows the token with each request. A browser shows it once, and gets a cookie for it."""
+class AuthMiddleware:
+    """A script sends the token with each request. A browser sends it once, and gets a cookie for it."""
 
-    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+    def __init__(self, app: ASGIApp, tokens: AccessTokens) -> None:
         self._app, self._tokens = app, tokens
         self._session = hmac.new(tokens.main.encode(), b"session", "sha256").hexdigest()
 
@@ -60,11 +60,11 @@ class Guard:
             if request and message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                if self._is_link(request) and not _foreign(request):
+                if self._is_link(request) and not _refuse_foreign(request):
                     headers["set-cookie"] = f"{_cookie(request)}={self._session}; {_COOKIE_RULES}"
             await send(message)
 
-        answer = (_foreign(request) or self._intercept(request)) if request else None
+        answer = (_refuse_foreign(request) or self._intercept(request)) if request else None
         await (answer or self._app)(scope, receive, send_hardened)
 
     def _is_link(self, request: Request) -> bool:
@@ -90,8 +90,8 @@ class Guard:
         return None
 
 
-def _foreign(request: Request) -> Response | None:
-    """The refusal of a request that was meant for another host, or that another site has caused."""
+def _refuse_foreign(request: Request) -> Response | None:
+    """Refuse a request that was meant for another host, or that another site has caused."""
     host = request.headers.get("host", "")
     if not _LOOPBACK.fullmatch(host):
         return PlainTextResponse("The dashboard answers only to 127.0.0.1 and localhost.", 403)
@@ -108,7 +108,7 @@ def _without_token(request: Request) -> Response:
 
 
 def _cookie(request: Request) -> str:
-    """Its name has the port in it, since browsers share a host's cookies among its ports."""
+    """The cookie's name includes the port, since browsers share a host's cookies among its ports."""
     port = request.headers["host"].rpartition(":")[2]
     return f"dalsegno-{port if port.isdigit() else 80}"
 
@@ -125,6 +125,6 @@ def _matches(given: str | None, secret: str | None) -> bool:
 def _check_strength(token: str, name: str) -> None:
     if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
         raise ValidationError(
-            f"The {name} is too weak, or can't stand in a link. "
+            f"The {name} is too weak, or can't be used in a link. "
             "Give 16 or more letters, digits, dots, dashes or underscores."
         )
