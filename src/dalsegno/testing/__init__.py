@@ -34,7 +34,7 @@ __all__ = [
     "truncated",
 ]
 
-_HOMES = {
+_MODULES = {
     "clock": ("FakeClock",),
     "drills.report": ("DrillReport", "Verdict"),
     "drills.trials": ("adrill", "drill"),
@@ -48,7 +48,7 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name):
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

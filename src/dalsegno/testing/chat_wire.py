@@ -10,7 +10,7 @@ from typing import Any
 from dalsegno.failures import Kind
 from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.testing.script import HttpReply
-from dalsegno.testing.wire import Json, Wire, insist, sign
+from dalsegno.testing.wire import JsonObject, WireFormat, require, sign
 
 _ERRORS = {
     Kind.RATE_LIMIT: (429, "rate_limit_exceeded", "Rate limit reached for requests."),
@@ -34,20 +34,20 @@ _FINISHES = {
     Finish.MALFORMED: "malformed_function_call",
     Finish.OVERLOADED: "insufficient_system_resource",
 }
-_NOT_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format")
+_NON_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format")
 
 
-class ChatWire(Wire):
+class ChatFormat(WireFormat):
     errors = _ERRORS
 
-    def read(self, body: Json) -> Request:
+    def read(self, body: JsonObject) -> Request:
         system = [turn for turn in body["messages"] if turn["role"] in ("system", "developer")]
         turns = [turn for turn in body["messages"] if turn["role"] not in ("system", "developer")]
         _check(body, turns)
         functions = [tool["function"] for tool in body.get("tools", ())]
         tools = tuple(ToolSchema(f["name"], f.get("description", ""), f["parameters"]) for f in functions)
         withheld = body.get("tool_choice") == "none"
-        settings = {name: value for name, value in body.items() if name not in _NOT_SETTINGS}
+        settings = {name: value for name, value in body.items() if name not in _NON_SETTINGS}
         if "max_completion_tokens" in settings:
             settings["max_tokens"] = settings.pop("max_completion_tokens")
         return Request(
@@ -59,8 +59,8 @@ class ChatWire(Wire):
             settings=settings,
         )
 
-    def reply(self, reply: Reply, body: Json) -> HttpReply:
-        message: Json = {"role": "assistant", "content": reply.text or None, "refusal": None}
+    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
+        message: JsonObject = {"role": "assistant", "content": reply.text or None, "refusal": None}
         if reply.tool_calls:
             message["tool_calls"] = [
                 {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
@@ -85,7 +85,7 @@ class ChatWire(Wire):
             }
         return HttpReply(200, answer)
 
-    def error_body(self, code: str, message: str) -> Json:
+    def error_body(self, code: str, message: str) -> JsonObject:
         kind = _TYPES.get(code, "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
@@ -94,7 +94,7 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
-def _message(turn: Json) -> Message:
+def _message(turn: JsonObject) -> Message:
     calls = tuple(
         ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in turn.get("tool_calls") or ()
@@ -102,40 +102,42 @@ def _message(turn: Json) -> Message:
     return Message(turn["role"], _text(turn.get("content")), calls, turn.get("tool_call_id"))
 
 
-def _check(body: Json, turns: list[Json]) -> None:
-    insist(body.get("tools") != [], "Invalid 'tools': empty array.")
+def _check(body: JsonObject, turns: list[JsonObject]) -> None:
+    require(body.get("tools") != [], "Invalid 'tools': empty array.")
     for name in ("tool_choice", "parallel_tool_calls"):
-        insist("tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified.")
+        require("tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified.")
     for turn in turns:
-        insist(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
-        insist(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
-        insist(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
+        require(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
+        require(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
+        require(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
         for call in turn.get("tool_calls") or ():
-            insist(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
-            insist(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
+            require(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
+            require(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
     callers = [turn for turn in turns if turn.get("tool_calls")]
     if body["model"].startswith("gemini"):
         _check_gemini(callers, body["model"])
     elif body["model"].startswith("deepseek"):
-        insist(all(t.get("reasoning_content") for t in callers), "`reasoning_content` must be passed back.")
-        insist(body.get("response_format", {}).get("type") != "json_schema", "Invalid 'response_format'.")
+        require(all(t.get("reasoning_content") for t in callers), "`reasoning_content` must be passed back.")
+        require(body.get("response_format", {}).get("type") != "json_schema", "Invalid 'response_format'.")
     elif body["model"].startswith("mistral"):
         _check_mistral(turns)
 
 
-def _check_gemini(callers: list[Json], model: str) -> None:
+def _check_gemini(callers: list[JsonObject], model: str) -> None:
     for turn in callers:
         signature = turn["tool_calls"][0].get("extra_content", {}).get("google", {}).get("thought_signature")
-        insist(signature, "Function call is missing a thought_signature.")
-        insist(signature in (sign(model), "skip_thought_signature_validator"), "Corrupted thought signature.")
+        require(signature, "Function call is missing a thought_signature.")
+        require(
+            signature in (sign(model), "skip_thought_signature_validator"), "Corrupted thought signature."
+        )
 
 
-def _check_mistral(turns: list[Json]) -> None:
+def _check_mistral(turns: list[JsonObject]) -> None:
     for before, after in pairwise(turns):
-        insist((before["role"], after["role"]) != ("tool", "user"), "Unexpected role 'user' after 'tool'.")
+        require((before["role"], after["role"]) != ("tool", "user"), "Unexpected role 'user' after 'tool'.")
     for turn in turns:
         extra = turn.keys() - {"role", "content", "tool_calls", "tool_call_id", "name"}
-        insist(not extra, f"Extra inputs are not permitted: {sorted(extra)}.")
+        require(not extra, f"Extra inputs are not permitted: {sorted(extra)}.")
         for call in turn.get("tool_calls") or ():
-            insist(call.keys() <= {"id", "type", "function"}, "Extra inputs are not permitted in a call.")
-            insist(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "A call id must be 9 letters or digits.")
+            require(call.keys() <= {"id", "type", "function"}, "Extra inputs are not permitted in a call.")
+            require(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "A call id must be 9 letters or digits.")

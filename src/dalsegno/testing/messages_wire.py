@@ -1,4 +1,4 @@
-"""The server's side of Anthropic's Messages API. Asked to think, it signs its thinking and checks it."""
+"""The server's side of Anthropic's Messages API. It signs thinking blocks, and checks those sent back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from dalsegno.failures import Kind
 from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.testing.script import HttpReply
-from dalsegno.testing.wire import Json, Wire, insist, sign
+from dalsegno.testing.wire import JsonObject, WireFormat, require, sign
 
 _ERRORS = {
     Kind.RATE_LIMIT: (429, "rate_limit_error", "This request would exceed your rate limit."),
@@ -28,17 +28,17 @@ _FINISHES = {
     Finish.MALFORMED: "schema_enforcement_failed",
     Finish.OVERLOADED: "error",
 }
-_NOT_SETTINGS = ("model", "system", "messages", "tools", "tool_choice", "output_config")
+_NON_SETTINGS = ("model", "system", "messages", "tools", "tool_choice", "output_config")
 _THOUGHT = "Let me think."
 _SIGNED = "scripted-"
 
 
-class MessagesWire(Wire):
+class MessagesFormat(WireFormat):
     errors = _ERRORS
 
-    def read(self, body: Json) -> Request:
-        insist(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
-        insist(body.get("tools") or "tool_choice" not in body, "tool_choice: only allowed with tools.")
+    def read(self, body: JsonObject) -> Request:
+        require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
+        require(body.get("tools") or "tool_choice" not in body, "tool_choice: only allowed with tools.")
         for index, turn in enumerate(body["messages"]):
             _check_turn(turn, f"messages.{index}")
         _check_thinking(body)
@@ -53,14 +53,14 @@ class MessagesWire(Wire):
             tools=() if withheld else tools,
             withheld_tools=tools if withheld else (),
             output_schema=body.get("output_config", {}).get("format", {}).get("schema"),
-            settings={name: value for name, value in body.items() if name not in _NOT_SETTINGS},
+            settings={name: value for name, value in body.items() if name not in _NON_SETTINGS},
         )
         has_calls = any(message.tool_calls for message in request.messages)
-        insist(tools or not has_calls, "A request with `tool_use` blocks must define `tools`.")
+        require(tools or not has_calls, "A request with `tool_use` blocks must define `tools`.")
         return request
 
-    def reply(self, reply: Reply, body: Json) -> HttpReply:
-        content: list[Json] = []
+    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
+        content: list[JsonObject] = []
         if body.get("thinking", {}).get("type") in ("enabled", "adaptive"):
             signature = _signature(_THOUGHT, body, len(body["messages"]))
             content.append({"type": "thinking", "thinking": _THOUGHT, "signature": signature})
@@ -69,13 +69,18 @@ class MessagesWire(Wire):
         for call in reply.tool_calls:
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call)})
         reason = _FINISHES.get(reply.finish, "tool_use" if reply.tool_calls else "end_turn")
-        answer: Json = {"id": "msg_scripted", "type": "message", "role": "assistant", "model": body["model"]}
+        answer: JsonObject = {
+            "id": "msg_scripted",
+            "type": "message",
+            "role": "assistant",
+            "model": body["model"],
+        }
         answer |= {"content": content, "stop_reason": reason, "stop_sequence": None}
         if (usage := reply.usage).total_tokens is not None:
             answer["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         return HttpReply(200, answer)
 
-    def error_body(self, code: str, message: str) -> Json:
+    def error_body(self, code: str, message: str) -> JsonObject:
         return {"type": "error", "error": {"type": code, "message": message}}
 
 
@@ -86,7 +91,7 @@ def _input(call: ToolCall) -> object:
         return call.arguments
 
 
-def _blocks(content: Any) -> list[Json]:
+def _blocks(content: Any) -> list[JsonObject]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
@@ -94,7 +99,7 @@ def _text(content: Any) -> str:
     return "".join(block["text"] for block in _blocks(content) if block["type"] == "text")
 
 
-def _messages(turn: Json) -> Iterator[Message]:
+def _messages(turn: JsonObject) -> Iterator[Message]:
     blocks = _blocks(turn["content"])
     if turn["role"] == "assistant":
         uses = [block for block in blocks if block["type"] == "tool_use"]
@@ -109,25 +114,25 @@ def _messages(turn: Json) -> Iterator[Message]:
             yield Message("user", block["text"])
 
 
-def _check_turn(turn: Json, where: str) -> None:
-    insist(turn["role"] in ("user", "assistant"), f"{where}: unexpected role {turn['role']!r}.")
-    insist(turn["content"], f"{where}: all messages must have non-empty content.")
+def _check_turn(turn: JsonObject, where: str) -> None:
+    require(turn["role"] in ("user", "assistant"), f"{where}: unexpected role {turn['role']!r}.")
+    require(turn["content"], f"{where}: all messages must have non-empty content.")
     for block in _blocks(turn["content"]):
         if block["type"] == "text":
-            insist(block["text"].strip(), f"{where}: text content blocks must be non-empty.")
+            require(block["text"].strip(), f"{where}: text content blocks must be non-empty.")
         elif block["type"] == "tool_use":
-            insist(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"{where}: invalid `tool_use` id.")
-            insist(isinstance(block["input"], dict), f"{where}: `input` must be an object.")
+            require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"{where}: invalid `tool_use` id.")
+            require(isinstance(block["input"], dict), f"{where}: `input` must be an object.")
         elif block["type"] == "tool_result" and block.get("is_error"):
-            insist(block.get("content"), f"{where}: content cannot be empty if `is_error` is true.")
+            require(block.get("content"), f"{where}: content cannot be empty if `is_error` is true.")
 
 
-def _signature(thought: str, body: Json, turns_before: int) -> str:
+def _signature(thought: str, body: JsonObject, turns_before: int) -> str:
     return _SIGNED + sign(thought, body.get("system"), body.get("tools"), body["messages"][:turns_before])
 
 
-def _check_thinking(body: Json) -> None:
-    loop: list[list[Json]] = []  # the assistant's turns since the user last spoke
+def _check_thinking(body: JsonObject) -> None:
+    loop: list[list[JsonObject]] = []  # the assistant's turns since the user last spoke
     for index, turn in enumerate(body["messages"]):
         blocks = _blocks(turn["content"])
         if turn["role"] == "assistant":
@@ -135,16 +140,16 @@ def _check_thinking(body: Json) -> None:
         elif blocks[0]["type"] != "tool_result":
             loop.clear()
         for block in blocks:
-            # A signature that came in an http(...) step is not this server's to judge.
+            # Only this server's own signatures are checked, not one from an http(...) step.
             if block["type"] == "thinking" and block["signature"].startswith(_SIGNED):
-                insist(
+                require(
                     block["signature"] == _signature(block["thinking"], body, index),
                     f"messages.{index}: the `thinking` block, or what came before it, has been changed.",
                 )
     thinking = body.get("thinking", {})
     if thinking.get("type") == "enabled":
-        insist(body["max_tokens"] > thinking["budget_tokens"], "`max_tokens` must exceed `budget_tokens`.")
-        insist(
+        require(body["max_tokens"] > thinking["budget_tokens"], "`max_tokens` must exceed `budget_tokens`.")
+        require(
             not loop or loop[0][0]["type"] in ("thinking", "redacted_thinking"),
             "When `thinking` is enabled, the final assistant turn must start with a thinking block.",
         )

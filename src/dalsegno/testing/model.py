@@ -1,4 +1,4 @@
-"""A model that plays a script."""
+"""A model that answers from a script."""
 
 from dalsegno.failures import classify_response
 from dalsegno.models import Model, Reply, Request
@@ -6,7 +6,7 @@ from dalsegno.testing.script import HttpReply, Responder, Script, Step
 
 
 class ScriptedModel(Model):
-    """Answers each request with the next step, and then with `respond`. Any other is an `AssertionError`.
+    """Answers each request with the next step, then with `respond`, or else raises an `AssertionError`.
 
     A scripted answer or call reports 100 input tokens, 20 output tokens and $0.001.
 
@@ -30,13 +30,15 @@ class ScriptedModel(Model):
 
     async def complete(self, request: Request) -> Reply:
         self.requests.append(request)
-        move = await self._script.play(request)
-        if isinstance(move, HttpReply):
-            body = move.body.decode(errors="replace") if isinstance(move.body, bytes) else move.body
-            raise classify_response(move.status, move.headers, body)
-        if isinstance(move, BaseException):
-            raise move
-        return move
+        response = await self._script.next_response(request)
+        if isinstance(response, HttpReply):
+            body = (
+                response.body.decode(errors="replace") if isinstance(response.body, bytes) else response.body
+            )
+            raise classify_response(response.status, response.headers, body)
+        if isinstance(response, BaseException):
+            raise response
+        return response
 
     def __repr__(self) -> str:
         return f"<ScriptedModel {self.name}>"

@@ -32,7 +32,7 @@ class Sandbox:
 
     Attributes:
         clock: The clock of every run. Breakers belong to a clock, so they start fresh.
-        store: The file that stands in for every store but ":memory:". Child processes get it as
+        store: The file that replaces every store but ":memory:". Child processes get it as
             `$DALSEGNO_STORE`.
         runs: The runs in that store.
     """
@@ -45,7 +45,7 @@ class Sandbox:
         self._changes = ExitStack()
 
     def allow(self, *models: object) -> None:
-        """Let these models through, given as objects or by name: a fake of your own, or a local server."""
+        """Allow these models, given as objects or by name, such as your own fake or a local server."""
         self._allowed += models
 
     def __enter__(self) -> Self:
@@ -71,7 +71,7 @@ class Sandbox:
         _set_default_store(str(self.store))
 
     def _guard_models(self) -> None:
-        """A run is refused before its first step. An adapter that is used outside one, at its request."""
+        """Refuse a real model when a run first names it, or when an adapter is called outside a run."""
         original_check, original_complete = Runner.check_models, Adapter.complete
 
         def check_models(runner: Runner, models: Sequence[Model], meters: Sequence[Meter]) -> None:
@@ -89,7 +89,7 @@ class Sandbox:
         if real := list(dict.fromkeys(model.name for model in models if not self._permits(model))):
             raise RealModelError(
                 f"This test would use {' and '.join(real)}, which may be real. Run "
-                f"swap(ensemble, model=ScriptedModel(...)), or call the sandbox's allow({real[0]!r})."
+                f"swap(pipeline, model=ScriptedModel(...)), or call the sandbox's allow({real[0]!r})."
             )
 
     def _permits(self, model: Model) -> bool:

@@ -1,4 +1,4 @@
-"""The steps of a script, and playing them in order."""
+"""The steps of a script, and the response that each one gives."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class HttpReply:
 
 Responder: TypeAlias = Callable[[Request], "Step | Awaitable[Step]"]
 Step: TypeAlias = str | ToolCall | Sequence[ToolCall] | Reply | HttpReply | BaseException | Responder
-Move: TypeAlias = Reply | HttpReply | BaseException
+ScriptedResponse: TypeAlias = Reply | HttpReply | BaseException
 
 
 def call(tool: str, raw: str | None = None, /, **arguments: Any) -> ToolCall:
@@ -64,8 +64,8 @@ class Script:
         with self._lock:
             return list(self._steps)
 
-    async def play(self, request: Request) -> Move:
-        step = self._take(request)
+    async def next_response(self, request: Request) -> ScriptedResponse:
+        step = self._next_step(request)
         while callable(step):
             result = step(request)
             step = _checked(await result if inspect.isawaitable(result) else result)
@@ -79,14 +79,14 @@ class Script:
             )
         return replace(step, tool_calls=tuple(map(self._with_id, step.tool_calls)))
 
-    def _take(self, request: Request) -> Step:
+    def _next_step(self, request: Request) -> Step:
         with self._lock:
             self._requests += 1
             if self._steps:
                 return self._steps.popleft()
             if self._respond:
                 return self._respond
-            raise AssertionError(f"The script has no step for request {self._requests}. {_asked(request)}")
+            raise AssertionError(f"The script has no step for request {self._requests}. {_describe(request)}")
 
     def _with_id(self, call: ToolCall) -> ToolCall:
         with self._lock:
@@ -95,7 +95,7 @@ class Script:
 
 
 def _usage(request: Request) -> Usage:
-    """A scripted answer is whole, so it must not report exactly the request's `max_tokens`."""
+    """A scripted answer is not truncated, so it must not report exactly the request's `max_tokens`."""
     limit = token_limit(request.settings)
     return replace(USAGE, output_tokens=limit - 1) if limit and limit == USAGE.output_tokens else USAGE
 
@@ -110,7 +110,7 @@ def _checked(step: Any) -> Step:
     )
 
 
-def _asked(request: Request) -> str:
+def _describe(request: Request) -> str:
     if not request.messages:
         return "It had no messages."
     last = request.messages[-1]

@@ -1,4 +1,4 @@
-"""A real HTTP server that plays a script."""
+"""A real HTTP server that answers from a script."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from urllib.parse import urlsplit
 
 from dalsegno.failures import Failure, Kind, classify
 from dalsegno.models import AnthropicModel, OpenAIModel, Reply
-from dalsegno.testing.chat_wire import ChatWire
-from dalsegno.testing.messages_wire import MessagesWire
+from dalsegno.testing.chat_wire import ChatFormat
+from dalsegno.testing.messages_wire import MessagesFormat
 from dalsegno.testing.script import HttpReply, Responder, Script, Step
-from dalsegno.testing.wire import BrokenRuleError, Wire
+from dalsegno.testing.wire import InvalidRequestError, WireFormat
 
-_WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/v1/messages": MessagesWire()}
+_FORMATS: dict[str, WireFormat] = {"/chat/completions": ChatFormat(), "/v1/messages": MessagesFormat()}
 
 _addresses: set[str] = set()
 
@@ -42,15 +42,15 @@ class ReceivedRequest:
     body: Any
 
 
-class _Silence(Enum):
+class _NoResponse(Enum):
     RESET = auto()
     HANG = auto()
 
 
 class ScriptedServer:
-    """Plays the steps of a `ScriptedModel` on a loopback port, as OpenAI and as Anthropic.
+    """Serves the steps of a `ScriptedModel` on a loopback port, as OpenAI and as Anthropic.
 
-    A request that the real provider would refuse gets a 400 and uses no step. A fault of the script
+    A request that the real provider would refuse gets a 400 and uses no step. An error in the script
     itself, such as a request too many, gets a 400 too and is raised when the `with` block ends.
 
     Attributes:
@@ -62,7 +62,7 @@ class ScriptedServer:
         self.requests: list[ReceivedRequest] = []
         self.rejections: list[str] = []
         self._script = Script(steps, respond)
-        self._faults: list[BaseException] = []
+        self._script_errors: list[BaseException] = []
         self._listener: _Listener | None = None
 
     @property
@@ -91,37 +91,37 @@ class ScriptedServer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._listener:
             self._listener.stop()
-        if self._faults and (error is None or isinstance(error, Exception)):
-            raise self._faults[0]
+        if self._script_errors and (error is None or isinstance(error, Exception)):
+            raise self._script_errors[0]
 
-    def _answer(self, received: ReceivedRequest) -> HttpReply | _Silence:
+    def _answer(self, received: ReceivedRequest) -> HttpReply | _NoResponse:
         self.requests.append(received)
         path = received.path.partition("?")[0]
-        wire = next((wire for ending, wire in _WIRES.items() if path.endswith(ending)), None)
+        wire = next((wire for ending, wire in _FORMATS.items() if path.endswith(ending)), None)
         if wire is None:
             return HttpReply(404, {"error": {"type": "not_found_error", "message": f"No route for {path}."}})
         try:
             request = wire.accept(received.body)
-        except BrokenRuleError as error:
+        except InvalidRequestError as error:
             self.rejections.append(str(error))
             return wire.bad_request(str(error))
         try:
             try:
-                move = asyncio.run(self._script.play(request))
+                response = asyncio.run(self._script.next_response(request))
             except Failure as failure:
-                move = failure
-            if isinstance(move, BaseException):
-                return _fail(classify(move), wire, received.body)
-            return wire.reply(move, received.body) if isinstance(move, Reply) else move
-        except BaseException as fault:  # pytest's own failures are not Exceptions
-            self._faults.append(fault)
-            return wire.bad_request(f"{type(fault).__name__}: {fault}")
+                response = failure
+            if isinstance(response, BaseException):
+                return _fail(classify(response), wire, received.body)
+            return wire.reply(response, received.body) if isinstance(response, Reply) else response
+        except BaseException as error:  # pytest's own failures are not Exceptions
+            self._script_errors.append(error)
+            return wire.bad_request(f"{type(error).__name__}: {error}")
 
 
-def _fail(failure: Failure, wire: Wire, body: dict[str, Any]) -> HttpReply | _Silence:
+def _fail(failure: Failure, wire: WireFormat, body: dict[str, Any]) -> HttpReply | _NoResponse:
     if failure.kind in (Kind.CONNECTION, Kind.CONNECTION_LOST):
-        return _Silence.RESET
-    return _Silence.HANG if failure.kind is Kind.TIMEOUT else wire.failure(failure, body)
+        return _NoResponse.RESET
+    return _NoResponse.HANG if failure.kind is Kind.TIMEOUT else wire.failure(failure, body)
 
 
 class _Listener(socketserver.ThreadingTCPServer):
@@ -130,7 +130,7 @@ class _Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, answer: Callable[[ReceivedRequest], HttpReply | _Silence]) -> None:
+    def __init__(self, answer: Callable[[ReceivedRequest], HttpReply | _NoResponse]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
         self._open: set[Any] = set()
@@ -186,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(answer)
             return
         self.close_connection = True
-        if answer is _Silence.HANG:
+        if answer is _NoResponse.HANG:
             self.rfile.read()  # until the client gives up or the server stops
         else:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -17,55 +17,55 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.models import Finish, Message, Reply, Request
 from dalsegno.testing.script import USAGE, HttpReply, truncated
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-class BrokenRuleError(Exception):
+class InvalidRequestError(Exception):
     """The real provider would answer this request with a 400."""
 
 
-def insist(condition: object, message: str) -> None:
+def require(condition: object, message: str) -> None:
     if not condition:
-        raise BrokenRuleError(message)
+        raise InvalidRequestError(message)
 
 
 def sign(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class Wire(ABC):
-    # The status, the provider's code and the provider's words for each kind of failure.
+class WireFormat(ABC):
+    # The HTTP status, the provider's error code and its message for each kind of failure.
     errors: ClassVar[Mapping[Kind, tuple[int, str, str]]]
 
     @abstractmethod
-    def read(self, body: Json) -> Request:
-        """The request in no provider's format. Raises `BrokenRuleError` by this format's own rules."""
+    def read(self, body: JsonObject) -> Request:
+        """Parse the request. Raises `InvalidRequestError` if it breaks a rule of this format."""
 
     @abstractmethod
-    def reply(self, reply: Reply, body: Json) -> HttpReply:
-        """`reply` as the answer to the request `body`."""
+    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
+        """Encode `reply` as the response to the request `body`."""
 
     @abstractmethod
-    def error_body(self, code: str, message: str) -> Json: ...
+    def error_body(self, code: str, message: str) -> JsonObject: ...
 
     def accept(self, body: Any) -> Request:
-        insist(isinstance(body, dict), "The request body is not a JSON object.")
-        insist(not body.get("stream"), "ScriptedServer does not stream.")
+        require(isinstance(body, dict), "The request body is not a JSON object.")
+        require(not body.get("stream"), "ScriptedServer does not stream.")
         try:
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
             request = self.read(body)
             _check_names(request)
             _check_pairs(request.messages)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise BrokenRuleError(f"The request body is not well formed: {error!r:.200}") from None
-        insist(request.messages, "messages: at least one message is required.")
+            raise InvalidRequestError(f"The request body is not well formed: {error!r:.200}") from None
+        require(request.messages, "messages: at least one message is required.")
         return request
 
     def bad_request(self, message: str) -> HttpReply:
         return HttpReply(400, self.error_body("invalid_request_error", message))
 
-    def failure(self, failure: Failure, body: Json) -> HttpReply:
-        """What the provider sends when this goes wrong."""
+    def failure(self, failure: Failure, body: JsonObject) -> HttpReply:
+        """Build the response that the provider sends for this failure."""
         if failure.kind is Kind.TRUNCATED:
             return self.reply(truncated(failure.partial_text or ""), body)
         if failure.kind is Kind.CONTENT_FILTER:
@@ -74,19 +74,19 @@ class Wire(ABC):
             return HttpReply(200, '{"id": "', {"content-type": "application/json"})
         if failure.kind not in self.errors:
             raise TypeError(f"No provider's reply means {failure!r}. Script it with http(...).")
-        status, code, words = self.errors[failure.kind]
+        status, code, text = self.errors[failure.kind]
         headers = {}
         if (wait := failure.retry_after) is not None:
             headers = {"retry-after": str(math.ceil(wait)), "retry-after-ms": str(round(wait * 1000))}
-        message = f"{words} {failure.message}".strip()
+        message = f"{text} {failure.message}".strip()
         return HttpReply(failure.status_code or status, self.error_body(code, message), headers)
 
 
 def _check_names(request: Request) -> None:
     offered = [tool.name for tool in request.tools + request.withheld_tools]
-    insist(len(set(offered)) == len(offered), "tools: tool names must be unique.")
+    require(len(set(offered)) == len(offered), "tools: tool names must be unique.")
     for name in offered + [call.name for message in request.messages for call in message.tool_calls]:
-        insist(
+        require(
             re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name),
             f"The tool name {name!r} does not match the pattern '^[a-zA-Z0-9_-]{{1,64}}$'.",
         )
@@ -98,11 +98,11 @@ def _check_pairs(messages: tuple[Message, ...]) -> None:
     for message in (*messages, Message("user", "the end")):
         if message.role == "tool":
             id = message.tool_call_id
-            insist(id in waiting, f"The tool result for {id!r} answers no call in the turn before it.")
+            require(id in waiting, f"The tool result for {id!r} answers no call in the turn before it.")
             waiting.remove(id)
             continue
-        insist(not waiting, f"Tool calls must be followed at once by their results. Missing: {waiting}.")
+        require(not waiting, f"Tool calls must be followed at once by their results. Missing: {waiting}.")
         for call in message.tool_calls:
-            insist(call.id not in seen, f"Tool call ids must be unique, and {call.id!r} is not.")
+            require(call.id not in seen, f"Tool call ids must be unique, and {call.id!r} is not.")
             seen.add(call.id)
             waiting.add(call.id)
