@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 from support.pipelines import agent, fails, last_said, raising, solo
 
-from dalsegno import Failure, OutputParsingError, ValidationError, tool
+from dalsegno import Failure, OutputParsingError, ValidationError, tool, workflow
 from dalsegno.testing import call
 
 
@@ -47,15 +47,21 @@ def test_an_undo_gets_the_result_and_may_return_anything():
     undo.assert_called_once_with("R-1")
 
 
-def test_postponed_annotations_may_name_local_types():
-    @dataclass
-    class Line:
-        amount: int
+@dataclass
+class Line:
+    amount: int
 
-    @dataclass
-    class Order:
-        lines: list[Line]
 
+@dataclass
+class Order:
+    lines: list[Line]
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+def test_postponed_annotations_are_read_through_a_wrapper():
     def logged(function):
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
@@ -68,6 +74,33 @@ def test_postponed_annotations_may_name_local_types():
     assert solo(agent(f"[{data}]"), output_type=list[Order]).run().parsed == [Order([Line(1)])]
 
 
+def test_a_postponed_annotation_of_a_local_type_is_refused_by_name():
+    @dataclass
+    class Item:
+        amount: int
+
+    @dataclass
+    class Basket:
+        items: list[Item]
+
+    def weigh(item: Item) -> int:
+        return item.amount
+
+    def nested(basket):
+        pass
+
+    nested.__annotations__ = {"basket": Basket}
+    for define in (
+        lambda: solo(weigh),
+        lambda: solo(agent("ok", tools=[weigh])),
+        lambda: solo(agent("ok", tools=[nested])),
+        lambda: solo(agent("ok"), output_type=Basket),
+        lambda: workflow(weigh),
+    ):
+        with pytest.raises(ValidationError, match=r"'Item' is not defined.*at module level"):
+            define()
+
+
 def test_a_type_that_is_out_of_reach_is_refused_before_anything_runs():
     def handler() -> Missing:  # noqa: F821
         pass
@@ -76,9 +109,6 @@ def test_a_type_that_is_out_of_reach_is_refused_before_anything_runs():
 
 
 def test_the_round_trip_changes_no_value_in_silence():
-    class Login(BaseModel):
-        password: SecretStr
-
     def log_in() -> Login:
         pass
 

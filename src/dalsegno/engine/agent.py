@@ -29,7 +29,7 @@ WARN_AFTER, GIVE_UP_AFTER = 3, 5  # turns with the same calls and the same resul
 def _delegation(task: str) -> None: ...
 
 
-_DELEGATION = Signature(_delegation, context_first=False, scope={})
+_DELEGATION = Signature(_delegation, context_first=False)
 
 
 class AgentLoop:

@@ -8,7 +8,6 @@ from typing import Any
 from dalsegno.models.surrogates import clean_data
 from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.context import Context
-from dalsegno.spec.local_types import LocalTypes
 from dalsegno.spec.signatures import Arguments, Signature
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
@@ -80,9 +79,7 @@ class ForeignSignature(Signature):
         return self._foreign.applied(dict(values if is_own else self._matched(values)))
 
 
-def signature_of(
-    function: Callable[..., Any], scope: LocalTypes, *, context_first: bool = False
-) -> Signature:
+def signature_of(function: Callable[..., Any], *, context_first: bool = False) -> Signature:
     if isinstance(function, ForeignFunction):
         return ForeignSignature(function)
-    return Signature(function, context_first=context_first, scope=scope)
+    return Signature(function, context_first=context_first)

@@ -15,7 +15,6 @@ from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import digest
-from dalsegno.spec.local_types import LocalTypes, definition_of
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec, lenient
 
 if TYPE_CHECKING:
@@ -45,26 +44,35 @@ class Arguments:
         )
 
     def _secrets(self) -> list[str]:
-        """As JSON data, every secret is the same row of asterisks."""
+        """Return the text of each secret, since JSON data shows them all as the same asterisks."""
         found: list[str | None] = []
         if "**********" in str(self.chosen):
             canonical(self.values, lambda value: found.append(secret_in(value)))
         return [secret for secret in found if secret]
 
 
+def definition_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function that holds the annotations of a partial, a wrapper, a class or an object."""
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
+    found: Callable[..., Any] = inspect.unwrap(getattr(function, "__func__", function))
+    return found
+
+
 class Signature:
-    """A parameter is the `Context`, or data, or the function's own affair, as `log` is in `lambda log=log:`.
+    """Sort a function's parameters into the `Context`, data, and defaults to leave alone (`lambda log=log:`).
 
     Args:
         context_first: For handlers. A first parameter with no annotation is the `Context`, whatever its
             name, and only annotated parameters have their defaults overridden.
-        scope: The local types that its annotations may name.
     """
 
-    def __init__(self, function: Callable[..., Any], *, context_first: bool, scope: LocalTypes) -> None:
-        self._function, self._scope, self._is_handler = function, scope, context_first
+    def __init__(self, function: Callable[..., Any], *, context_first: bool) -> None:
+        self._function, self._is_handler = function, context_first
         self.hints = typing.get_type_hints(
-            definition_of(function), localns={"Context": Context, **scope}, include_extras=True
+            definition_of(function), localns={"Context": Context}, include_extras=True
         )
         self._signature = inspect.signature(function)
         bound = function.keywords if isinstance(function, partial) else {}
@@ -93,9 +101,9 @@ class Signature:
 
     @cached_property
     def returns(self) -> TypeCodec:
-        shape = TypeCodec(self.hints.get("return", Any), self._scope)
-        shape.check_storable()
-        return shape
+        codec = TypeCodec(self.hints.get("return", Any))
+        codec.check_storable()
+        return codec
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -117,7 +125,7 @@ class Signature:
             for n, p in enumerate(self._open)
         }
         model = pydantic.create_model("arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
-        model.model_rebuild(_types_namespace=self._scope)
+        model.model_rebuild()  # raises if a field's type names something undefined
         return model
 
     def bind(self, text: str) -> Arguments:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
@@ -18,7 +18,6 @@ from dalsegno.runtime.clock import Duration
 from dalsegno.spec.foreign import ForeignFunction, signature_of
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
-from dalsegno.spec.local_types import LocalTypes, definition_of, types_around
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Signature
 from dalsegno.validation import Validator
@@ -58,7 +57,6 @@ class Tool(Generic[P, R]):
     undo: Callable[..., Any] | None = None
     review: Review | None = None
     recovery: Recovery | None = None
-    scope: LocalTypes = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for part in ("function", "fallback"):
@@ -77,7 +75,6 @@ class Tool(Generic[P, R]):
         with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
-        object.__setattr__(self, "scope", types_around(definition_of(self.function)) | self.scope)
 
     def _check_options(self, problems: Validator) -> None:
         problems.function("the tool", self.function)
@@ -108,7 +105,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def signature(self) -> Signature:
-        return signature_of(self.function, self.scope)
+        return signature_of(self.function)
 
     @cached_property
     def schema(self) -> ToolSchema:
@@ -116,17 +113,17 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def chain(self) -> tuple[AnyTool, ...]:
-        """This tool, then its fallbacks. A plain function stands in on this tool's terms."""
+        """This tool, then its fallbacks. A plain function gets this tool's options."""
         if self.fallback is None:
             return (self,)
-        stand_in = as_tool(
+        fallback = as_tool(
             self.fallback,
             idempotent=self.idempotent,
             idempotent_for=self.idempotent_for,
             refusals=self.refusal_types,
             timeout=self.timeout,
         )
-        return (self, *stand_in.chain)
+        return (self, *fallback.chain)
 
     @cached_property
     def verifier(self) -> AnyTool | None:
@@ -222,7 +219,7 @@ def as_tool(function: Callable[..., Any] | Invocable, **defaults: Unpack[_Option
 def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
     """A tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
     handler = replace(as_tool(function, **defaults))
-    vars(handler)["signature"] = signature_of(handler.function, handler.scope, context_first=True)
+    vars(handler)["signature"] = signature_of(handler.function, context_first=True)
     return handler
 
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.data import excess
-from dalsegno.spec.local_types import LocalTypes, types_around
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -51,7 +50,7 @@ class SchemaError(Exception):
 class TypeCodec:
     """A type that pydantic validates. Every method that takes a value raises `SchemaError`."""
 
-    def __init__(self, annotation: Any, scope: LocalTypes | None = None) -> None:
+    def __init__(self, annotation: Any) -> None:
         import pydantic
 
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
@@ -61,7 +60,7 @@ class TypeCodec:
             self._adapter = pydantic.TypeAdapter(annotation, config={"ser_json_inf_nan": "constants"})
         except pydantic.PydanticUserError:  # it has a configuration of its own
             self._adapter = pydantic.TypeAdapter(annotation)
-        self._adapter.rebuild(_types_namespace={**(scope or {}), **types_around(annotation)})
+        self._adapter.rebuild()  # raises if the type names something undefined
 
     def check_storable(self) -> None:
         """Raise if a value would come back from the journal as something else."""

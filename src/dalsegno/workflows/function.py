@@ -10,8 +10,7 @@ from typing import Any
 from dalsegno.errors import PromptTemplateError, ValidationError
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.local_types import definition_of, types_around
-from dalsegno.spec.signatures import Signature
+from dalsegno.spec.signatures import Signature, definition_of
 from dalsegno.spec.type_codecs import SchemaError
 
 
@@ -25,7 +24,7 @@ class Function(Signature):
     def __init__(
         self, function: Callable[..., Any], name: str, agents: list[Agent], substitute: Callable[[Any], Any]
     ) -> None:
-        super().__init__(function, context_first=False, scope=types_around(definition_of(function)))
+        super().__init__(function, context_first=False)
         self.name, self.agents, self.substitute = name, agents, substitute
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             definition_of(function)

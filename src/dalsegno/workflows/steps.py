@@ -153,7 +153,7 @@ class StepBuilder:
                 planner = Planner([], [], False, problems)
                 with planner.reading(f"The tool {handler.name!r}"):
                     if not isinstance(handler.function, ForeignFunction):
-                        signature = CallSignature(handler.function, context_first=False, scope=handler.scope)
+                        signature = CallSignature(handler.function, context_first=False)
                         vars(handler)["signature"] = signature
                 self._calls[known] = planner.plan_call(handler)
         return self._calls[known]

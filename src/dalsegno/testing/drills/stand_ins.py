@@ -216,7 +216,7 @@ def _policies(tool: AnyTool) -> dict[str, Any]:
 class _StandInTool(Tool[..., Any]):
     @cached_property
     def signature(self) -> Signature:
-        return _RecordedSignature(self.function, context_first=False, scope={})
+        return _RecordedSignature(self.function, context_first=False)
 
 
 class _RecordedSignature(Signature):
