@@ -108,6 +108,24 @@ def test_a_failure_that_no_step_followed_is_tried_afresh_though_it_was_caught():
     assert (output.raw, output.degraded) == ("ok", False)
 
 
+def test_an_error_that_a_cleanup_step_followed_says_how_to_try_again():
+    (flaky, _), worker = raising(NO), echo()
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            return await flow.call(flaky)
+        finally:
+            await flow.ask(worker, "tidy up")
+
+    error = fails(ToolExecutionError, job.run, run_id="r")
+
+    assert ("retry_failed=True" in str(error), "--retry-failed" in error.output.next_step) == (True, True)
+    assert str(fails(ToolExecutionError, job.resume, "r")) == str(error)
+    output = job.resume("r", retry_failed=True)
+    assert (output.raw, output.degraded, asked(worker)) == ("ok", False, ["tidy up"])
+
+
 def test_a_later_step_of_another_branch_does_not_fix_a_failure():
     failing = ["bad"]
     worker = echo(delays={"slow": 0.05}, failing=failing)

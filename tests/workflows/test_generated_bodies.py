@@ -122,7 +122,7 @@ class Execution:
                         group.create_task(self.anonymous(flow, [part]))
             case "wait_for":
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.walk(flow, *parts[0]), 0.02)
+                    await asyncio.wait_for(asyncio.create_task(self.walk(flow, *parts[0])), 0.02)
             case "try":
                 try:
                     await self.walk(flow, *parts[0])
@@ -155,6 +155,7 @@ def settle(world):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_effect_is_repeated_no_branch_gets_anothers_result_and_nothing_hangs(seed, fork, tmp_path):
     world, plan = World(tmp_path), Execution(tmp_path, seed, 0)
+    (tmp_path / f"seed{seed}").touch()
     for number in range(ROUGH + 2):
         child = fork(execute, tmp_path, seed, number)
         assert child.exit_code() in (0, -signal.SIGKILL), "It hangs."

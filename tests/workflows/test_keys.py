@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 from pydantic import SecretStr
@@ -90,6 +91,26 @@ def test_a_branch_that_had_not_come_to_an_equal_step_takes_its_own():
     pauses[:] = 0, 0.05
 
     assert (twins.resume("r").parsed, len(calls)) == ([2, 1], 2)
+
+
+def test_the_result_of_a_branch_that_a_replay_cancels_goes_to_no_other():
+    (count, _), crash, pauses = counter(idempotent=True), crash_once(), [0]
+
+    async def branch():
+        await asyncio.sleep(pauses[0])
+        await count()
+
+    @workflow
+    async def hasty():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.create_task(branch()), 0.05 if pauses[0] else None)
+        crash()
+        return await count()
+
+    crashed(hasty)
+    pauses[0] = 30
+
+    assert hasty.resume("r").parsed == 2
 
 
 def test_recorded_results_come_back_in_the_order_in_which_they_finished():

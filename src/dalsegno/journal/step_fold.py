@@ -18,7 +18,8 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
         case events.StepStarted():
             _step_started(run, event)
         case events.StepFailed():
-            run.steps[event.task].error, run.steps[event.task].ended_seq = event.error, run.seq
+            step = run.steps[event.task]
+            run.steps[event.task] = StepState(step.started, step.started_seq, run.seq, event.error)
         case events.StepAbandoned():
             run.steps[event.task].is_abandoned = True
             _withdraw_reviews(run, event.task)

@@ -68,6 +68,7 @@ class Branches:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.live: dict[asyncio.Task[Any], Branch] = {}
+        self.cancelled: set[str] = set()  # the paths of those that were cut short
         self.tick = count().__next__
         self._on_change = on_change
 
@@ -85,8 +86,11 @@ class Branches:
         return task
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
-        if parent := self.live.pop(task).parent:
-            parent.live_children -= 1
+        branch = self.live.pop(task)
+        if branch.parent:
+            branch.parent.live_children -= 1
+        if branch.path and (task.cancelled() or branch.owes_cancel or task.cancelling()):
+            self.cancelled.add(branch.path)
         self._on_change()
 
     def are_all_blocked(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from itertools import accumulate
 
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
@@ -79,12 +80,20 @@ class History:
         return self._keyed.get((step.parent, step.key))
 
     def find_moved(self, step: StepStarted, branch: Branch) -> str | None:
-        """An equal step that was recorded elsewhere, unless its own branch may yet come for it."""
+        """An equal step of another branch, if that branch is gone from the code or has passed it over.
+
+        A branch that is alive may yet come for its step, and one that was cancelled would have.
+        """
         candidates = self._alike.get((step.parent, step.signature)) if step.key is None else None
         if not candidates:
             return None
-        others = {each.path for each in self._branches.live.values() if not branch.path.startswith(each.path)}
-        return next((name for name in candidates if self._unreached[name].branch not in others), None)
+        live = {each.path for each in self._branches.live.values() if not branch.path.startswith(each.path)}
+
+        def is_free(name: str) -> bool:
+            paths = set(accumulate(self._unreached[name].branch.split("/"), "{}/{}".format))
+            return live.isdisjoint(paths) and self._branches.cancelled.isdisjoint(paths)
+
+        return next(filter(is_free, candidates), None)
 
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""

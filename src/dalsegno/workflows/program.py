@@ -20,7 +20,7 @@ from dalsegno.errors import (
     WorkflowError,
 )
 from dalsegno.journal import decisions, endings
-from dalsegno.journal.events import EffectWaived, JournalEvent, RunRaised, RunReturned, TaskReset
+from dalsegno.journal.events import EffectWaived, JournalEvent, RunFinished, RunRaised, RunReturned, TaskReset
 from dalsegno.journal.state import RunState
 from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput, ExitReason
@@ -222,7 +222,19 @@ async def _end(replay: Replay, result: Any) -> TaskExecutionError | None:
             lambda run: [endings.finished(run, ExitReason.ERROR, cause or step, step, escalate=True)]
         )
         raise mismatch
-    await owner.write(lambda run: [stops.ending_for(run, reasons, error)])
-    if error:
-        error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r})"
+    ending = stops.ending_for(replay.run, reasons, error)
+    if error and isinstance(ending, RunFinished):
+        option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
+        error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
+        if option:
+            ending = replace(ending, next_step=f"{error.advice}, then resume the run with --retry-failed.")
+    await owner.write(lambda run: [ending if error else stops.ending_for(run, reasons, None)])
     return error
+
+
+def _would_be_raised_again(run: RunState, error: TaskExecutionError) -> bool:
+    """Whether the function took a step after this error, as a `finally` block may."""
+    names = {each.task_name for each in (error, *getattr(error, "errors", ()))}
+    return any(
+        step.error and step.is_followed and step.error["task_name"] in names for step in run.steps.values()
+    )
