@@ -11,13 +11,14 @@ from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rig import TrialError, open_rig
-from benchmarks.sections import concurrency, disk, faults, kill, load, scripts, startup, store, turns
+from benchmarks.sections import concurrency, disk, faults, kill, load, scripts, startup, steps, store, turns
 from benchmarks.tables import Target, print_heading, print_targets
 
 SECTIONS = {
     "turns": turns.report,
     "startup": startup.report,
     "store": store.report,
+    "steps": steps.report,
     "concurrency": concurrency.report,
     "disk": disk.report,
     "faults": faults.report,

@@ -89,10 +89,10 @@ def _measure(rig: Rig, name: str, turns: int) -> Cost:
         raise TrialError(f"{name} died after {killed.requests('long')} requests, not {turns - 1}.")
     resumed = rig.trial(resume, name, folder=killed.folder, turns=turns)
     requests = resumed.requests("long") - killed.requests("long")
-    return Cost(_size(killed.folder / "runs.db"), resumed.result["cpu"], requests)
+    return Cost(size_of(killed.folder / "runs.db"), resumed.result["cpu"], requests)
 
 
-def _size(store: Path) -> int:
+def size_of(store: Path) -> int:
     """With its write-ahead log folded in, and not vacuumed."""
     with closing(sqlite3.connect(store)) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -13,7 +13,7 @@ import pytest
 from stores.servers import Postgres, TemporalServer, free_port, new_database, setting
 from support.processes import PATIENCE
 from temporalio.client import WorkflowExecutionStatus
-from workers import chores, tls
+from workers import chores, chores_workflow, tls
 from workers.crew import EACH_ONCE, Crew, in_background, until
 
 from dalsegno import Decision, Ensemble, Failure, Task
@@ -89,6 +89,20 @@ def test_a_killed_worker_is_replaced_within_20_seconds(crew, address):
     assert closes(crew, address, "r")
     history = b"".join(event.SerializeToString() for event in workflow(crew, address, "r")[1].events)
     assert not any(text in history for text in (b"private", b"A plan", b"postgresql"))
+
+
+def test_a_killed_workflow_and_a_parked_one_are_finished_by_another_worker(tmp_path, address, url):
+    with Crew(tmp_path, url, "--temporal", address, module=chores_workflow) as crew:
+        crew.ready(crew.start(), crew.start())
+        crew.submit("r", hold="look", extra="ask")
+        killed = crew.inside("r", "look")
+        killed.kill()
+        crew.let_go()
+        crew.runs.decide(crew.parked("r").id, Decision.approve())
+
+        assert crew.ending("r").raw == "ship"
+        assert crew.calls("r") == ["plan", "charge", "look", "look", "ship"]
+        assert [int(pid) == killed.pid for *_, pid in crew.ledger()] == [True] * 3 + [False] * 2
 
 
 def test_a_frozen_worker_that_was_replaced_writes_nothing_more_and_starts_no_call(crew):

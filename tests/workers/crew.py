@@ -1,6 +1,5 @@
 """Real `dalsegno worker` processes on the pipeline in chores.py, and what they did."""
 
-import os
 import subprocess
 import sys
 import time
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from support.processes import PATIENCE
+from support.processes import PATIENCE, environment
 from workers import chores
 
 EACH_ONCE = ["plan", "charge", "look", "ship"]
@@ -27,11 +26,11 @@ def in_background(worker):
 
 
 class Crew:
-    def __init__(self, home, store, *options):
-        self.home, self._options = home, options
-        self.ensemble = replace(chores.ensemble, store=store)
+    def __init__(self, home, store, *options, module=chores):
+        self.home, self._options, self._module = home, options, module
+        self.ensemble = replace(module.ensemble, store=store)
         self.runs = self.ensemble.runs
-        self.environment = os.environ | {"DALSEGNO_STORE": store}
+        self.environment = environment() | {"DALSEGNO_STORE": store}
         self.workers = []
 
     def __enter__(self):
@@ -52,7 +51,7 @@ class Crew:
 
     def start(self, *options):
         with (self.home / f"{len(self.workers)}.log").open("w") as log:
-            words = self._words("worker", chores.__file__, *options)
+            words = self._words("worker", self._module.__file__, *options)
             worker = subprocess.Popen(words, cwd=self.home, env=self.environment, stdout=log, stderr=log)
         self.workers.append(worker)
         return worker

@@ -172,7 +172,10 @@ class RunPool:
         except TaskExecutionError as error:
             output = error.output
         except (StoreError, ValidationError):
-            raise
+            await journal.refresh()
+            if not (active.has_claimed and journal.state.ending):  # a workflow's drift ends its run
+                raise
+            output = runner.program.describe(journal.state)
         except BaseException as error:  # such as KeyboardInterrupt from a tool, which would only happen again
             if active.task.cancelling():
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
