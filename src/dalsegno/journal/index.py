@@ -9,7 +9,7 @@ from dataclasses import fields
 
 from dalsegno.journal import counters, events, view
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.fold import apply
+from dalsegno.journal.fold import apply, undo_id
 from dalsegno.journal.state import RunState, TaskState
 from dalsegno.journal.store import IndexEntry, IndexRecord
 from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage
@@ -27,28 +27,38 @@ def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) 
     """The record once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
     if run.owner and all(isinstance(e, _ORDINARY) and not isinstance(e, _BY_PEOPLE) for e in new):
         return None
-    after = _shallow_copy(run) if all(map(_leaves_tasks_alone, new)) else deepcopy(run)
+    after = _copy_for(run, new)
     for event in new:
         apply(after, event, now)
     return record_of(after, is_owned=after.owner is not None, now=now)
 
 
-def _leaves_tasks_alone(event: events.JournalEvent) -> bool:
+def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
+    """A copy that these events can be applied to. It shares the tasks that they leave alone."""
+    if not all(map(_changes_one_task_at_most, new)):
+        return deepcopy(run)
+    after = copy(run)
+    after.tasks, after.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
+    after.finished_calls, after.gates = dict(run.finished_calls), dict(run.gates)
+    if not all(isinstance(event, _BY_PEOPLE) for event in new):  # an ending withdraws the open reviews
+        after.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
+    for name in {event.task for event in new if isinstance(event, _BY_PEOPLE)}:
+        task = after.tasks[name] = deepcopy(after.tasks[name])
+        after.calls |= {call.id: call for call in task.calls}
+        after.gates |= {gate.request.id: gate for gate in task.gates.values()}
+    return after
+
+
+def _changes_one_task_at_most(event: events.JournalEvent) -> bool:
     if isinstance(event, events.RunResumed):
         return not (event.kept or event.retry_failed)
-    return not isinstance(event, _ORDINARY)
-
-
-def _shallow_copy(run: RunState) -> RunState:
-    """Copies only what the events of the run as a whole can change."""
-    twin = copy(run)
-    twin.tasks, twin.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
-    twin.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
-    return twin
+    if isinstance(event, events.CallSettled):  # an undo's call belongs to no task
+        return not event.call.startswith(undo_id(""))
+    return isinstance(event, _BY_PEOPLE) or not isinstance(event, _ORDINARY)
 
 
 def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
-    output = view.describe(run, is_owned=is_owned, now=now)
+    output = view.without_outputs(run, is_owned=is_owned, now=now)
     need = need_of(output)
     flags = {
         ASKING: output.pending_reviews,

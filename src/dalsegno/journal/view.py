@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from dalsegno.failures import redact_data
@@ -24,7 +24,23 @@ from dalsegno.outputs import (
 
 
 def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
-    """All but the run's `effects`, which the index has no use for."""
+    """All but the run's `effects`, which take time to redact."""
+    output = without_outputs(run, is_owned=is_owned, now=now)
+    drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
+    completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
+    pending = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.STARTED]
+    output = replace(output, completed_outputs=completed, pending_outputs=pending, missing=missing(run))
+    if not output.is_complete:
+        return output
+    if run.returned:
+        return replace(output, raw=run.returned.raw, parsed=deepcopy(run.returned.value))
+    if completed and completed[-1].task_name == run.order[-1]:
+        return replace(output, raw=completed[-1].raw, parsed=completed[-1].parsed)
+    return output
+
+
+def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
+    """How the run stands, which is all that the index needs."""
     ending = run.ending or (None if is_owned else implied_ending(run, now))
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
@@ -39,16 +55,6 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
         status = Status.WAITING if run.status is Status.WAITING else Status.INTERRUPTED
         cause, step = _why_idle(run, status, reviews, unsettled, is_for_a_person)
 
-    drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
-    completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
-    is_complete = ending is not None and ending.exit_reason is ExitReason.COMPLETED
-    final = completed[-1] if is_complete and completed and completed[-1].task_name == run.order[-1] else None
-    if run.start.is_workflow:
-        final = (
-            TaskOutput("", run.returned.raw, deepcopy(run.returned.value))
-            if is_complete and run.returned
-            else None
-        )
     return EnsembleOutput(
         run_id=run.run_id,
         pipeline=run.start.pipeline,
@@ -58,13 +64,6 @@ def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
         needs_human_review=ending.needs_human_review if ending else is_for_a_person,
         rolled_back=run.rolled_back,
         stale=any(task.is_kept for task in run.tasks.values()),
-        raw=final.raw if final else None,
-        parsed=final.parsed if final else None,
-        completed_outputs=completed,
-        pending_outputs=[
-            task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.STARTED
-        ],
-        missing=missing(run),
         failures=list(run.failures),
         usage=run.usage,
         cause=cause,
@@ -92,8 +91,9 @@ def _why_idle(
             else "Resume the run, or let a worker take it: the tool's verify function will find out.",
         )
     if reviews:
-        tasks = ", ".join(repr(review.task_name) for review in reviews)
-        return f"It waits for a review of task {tasks}.", "Decide, then resume the run."
+        tasks = ", ".join(repr(review.task_name) for review in reviews[:10])
+        more = f" and {len(reviews) - 10:,} more" * (len(reviews) > 10)
+        return f"It waits for a review of task {tasks}{more}.", "Decide, then resume the run."
     if status is Status.WAITING:
         return "It is ready to go on.", "Resume the run, or let a worker take it."
     return "Its process ended before it did.", "Resume the run."
