@@ -48,6 +48,22 @@ def test_a_cancelled_side_effect_finishes_and_returns_its_result(limited):
     assert (impatient.run().parsed, paid) == (["receipt for rent", "receipt for gas"], ["rent", "gas"])
 
 
+def test_a_timeout_around_side_effects_that_finished_is_repeated_in_a_replay():
+    pay, paid = payments(0.1)
+
+    @workflow
+    async def impatient(flow: Flow):
+        try:
+            await with_timeout(asyncio.gather(pay("rent"), pay("gas")))
+        except TimeoutError:
+            return await flow.review("Fine?", await pay("late fee"))
+        return "in time"
+
+    impatient.run(run_id="r")
+
+    assert (answer(impatient).raw, sorted(paid)) == ("receipt for late fee", ["gas", "late fee", "rent"])
+
+
 def test_the_cancel_falls_on_the_step_after_a_side_effect():
     (pay, paid), worker = payments(0.1), echo(delays={"slow": 30})
 

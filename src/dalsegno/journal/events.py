@@ -197,7 +197,8 @@ class StepStarted(TaskEvent):
     count: int = 1  # among the branch's steps with this signature
     arguments: dict[str, Any] | None = content(default=None)  # a call's arguments, or a child's inputs
     tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
-    follows: tuple[str, ...] = ()  # the failed and abandoned steps that the function has now gone on past
+    follows: tuple[str, ...] = ()  # the failed steps whose errors the function has now gone on past
+    follows_cancelled: tuple[str, ...] = ()  # the steps that it had cancelled, whether or not they ended
     replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
 
 

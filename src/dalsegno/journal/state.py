@@ -224,7 +224,8 @@ class StepState:
     ended_seq: int = 0
     error: dict[str, Any] | None = None
     is_abandoned: bool = False
-    is_followed: bool = False  # the function began another step after this one failed or was abandoned
+    is_followed: bool = False  # the function began another step after this one's error
+    awaits_cancel: bool = False  # it began another after it had cancelled this one
 
 
 @dataclass

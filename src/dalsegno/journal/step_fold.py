@@ -19,7 +19,12 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             _step_started(run, event)
         case events.StepFailed():
             step = run.steps[event.task]
-            run.steps[event.task] = StepState(step.started, step.started_seq, run.seq, event.error)
+            step.error, step.ended_seq, step.is_followed, step.is_abandoned = (
+                event.error,
+                run.seq,
+                False,
+                False,
+            )
         case events.StepAbandoned():
             run.steps[event.task].is_abandoned = True
             _withdraw_reviews(run, event.task)
@@ -42,7 +47,8 @@ def note_ending(run: RunState, name: str) -> None:
 
 def retry_failed(run: RunState) -> None:
     for name, step in run.steps.items():
-        step.error, step.is_abandoned, run.tasks[name].went_on_without = None, False, False
+        run.steps[name] = StepState(step.started, step.started_seq, step.ended_seq)
+        run.tasks[name].went_on_without = False
 
 
 def _step_started(run: RunState, event: events.StepStarted) -> None:
@@ -54,9 +60,10 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
     run.order += new_tasks
     run.children[event.task] += new_tasks
     for name in event.follows:
-        if earlier := run.steps.get(name):
-            earlier.is_followed, earlier.is_abandoned = True, earlier.error is None
-            run.tasks[name].went_on_without = earlier.error is not None
+        run.steps[name].is_followed = run.tasks[name].went_on_without = True
+    for name in event.follows_cancelled:
+        if earlier := run.steps.get(name):  # or its own start is still on its way
+            earlier.awaits_cancel = True
     if event.replaces:
         _withdraw_reviews(run, event.replaces)
 

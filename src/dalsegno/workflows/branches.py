@@ -34,7 +34,7 @@ class Branch:
         born: Its place in the order of all that `Branches.tick` has counted.
         counts: How often it has taken each step, and started each kind of task.
         waits: How many of the replay's own waits it is in.
-        owes_cancel: A step has returned its result in spite of a cancel, so the next step is cancelled.
+        owes_cancel: The step that returned its result in spite of a cancel, which the next step then gets.
     """
 
     def __init__(self, branches: Branches, parent: Branch | None, path: str) -> None:
@@ -43,7 +43,8 @@ class Branch:
         self.task: asyncio.Task[Any] | None = None
         self.counts: Counter[object] = Counter()
         self.waits = self.live_children = 0
-        self.owes_cancel = self.has_taken_steps = False
+        self.owes_cancel = ""
+        self.has_taken_steps = False
         self.root: Branch = parent.root if parent and path else self  # of its own function
 
     def fork(self, coroutine: object) -> Branch:
@@ -57,7 +58,7 @@ class Branch:
         while seer.born > moment and seer.parent:
             seer = seer.parent
         while other is not seer:
-            if not (other.parent and other.task and _has_been_awaited(other.task)):
+            if not (other.parent and other.task and has_been_awaited(other.task)):
                 return False
             other = other.parent
         return True
@@ -186,6 +187,6 @@ def gathered_by(future: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:
     return getattr(future, "_children", [])
 
 
-def _has_been_awaited(task: asyncio.Task[Any]) -> bool:
+def has_been_awaited(task: asyncio.Task[Any]) -> bool:
     """Whether it has ended, with no exception that nobody has looked at yet."""
     return task.done() and not getattr(task, "_log_traceback", False)

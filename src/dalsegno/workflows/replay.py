@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
 from dalsegno.errors import BudgetExceededError
-from dalsegno.journal.events import JournalEvent, TimeRead
+from dalsegno.journal.events import JournalEvent, StepStarted, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
 from dalsegno.runtime.clock import current_clock
@@ -32,6 +33,7 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
+        cancelled: The steps that the function has cancelled since it last began one.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -45,13 +47,14 @@ class Replay(EffectGuard):
         self.running: dict[asyncio.Task[Any], TaskScope] = {}
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
+        self.cancelled: dict[str, None] = {}
         self.has_ended = False
         self._busy = 0
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
         self._held: list[Invocation] = []
         self._unsettled = self.run.unsettled
-        self._unfollowed: dict[str, tuple[Branch | None, int]] = {}
+        self._failed: dict[str, tuple[Branch, int]] = {}
         self._new_times: list[JournalEvent] = []
 
     @property
@@ -149,16 +152,17 @@ class Replay(EffectGuard):
 
     # What the next step's commit carries along
 
-    def note_setback(self, name: str, branch: Branch | None) -> None:
-        """A step has failed in `branch`, or was abandoned. A replay repeats that if a later step follows."""
-        self._unfollowed[name] = branch, self.branches.tick()
+    def note_failure(self, name: str, branch: Branch) -> None:
+        """A step's error is raised in `branch`. A replay repeats that if a later step follows from there."""
+        self._failed[name] = branch, self.branches.tick()
 
-    def setbacks_before(self, branch: Branch) -> tuple[str, ...]:
-        """The failed and abandoned steps that a new step of this branch is the first to follow."""
-        names = [n for n, (other, at) in self._unfollowed.items() if not other or branch.has_seen(other, at)]
-        for name in names:
-            del self._unfollowed[name]
-        return tuple(names)
+    def with_setbacks(self, start: StepStarted, branch: Branch) -> StepStarted:
+        """A new step's start, with the failed and cancelled steps that it is the first to follow."""
+        failed = tuple(name for name, (other, at) in self._failed.items() if branch.has_seen(other, at))
+        for name in failed:
+            del self._failed[name]
+        cancelled, self.cancelled = tuple(self.cancelled), {}
+        return replace(start, follows=failed, follows_cancelled=cancelled)
 
     def now(self, parent: str, branch: Branch) -> float:
         """The recorded time, or the present. That is recorded before anything can depend on it."""

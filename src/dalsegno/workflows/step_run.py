@@ -69,9 +69,9 @@ class StepRun:
         self.scope = TaskScope(self.function.execution, replace(self.step.planned, name=self.name))
         if replay.is_dry:
             await self.look()
-        elif self._start or not is_replayed(self.run, self.name):
-            await self._wait_if_abandoned()
-            await self._make()
+        await self._wait_if_cancelled_before()
+        if self._start or not is_replayed(self.run, self.name):
+            await (self._wait_for_ever() if replay.is_dry else self._make())
         self._pass_over()
         try:
             await replay.sequencer.take_turn(self.branch, (self.name, "ended"))
@@ -142,26 +142,20 @@ class StepRun:
         self.replay.sequencer.mark_passed((name, at) for name in covered[1:] for at in ("started", "ended"))
 
     async def look(self) -> None:
-        """In a dry replay: keep the step's code, and go on only from a recorded outcome."""
+        """In a dry replay: keep the step's code."""
         self.replay.found[self.name] = self.scope
         await self.look_inside()
         if self.replay.history.is_exhausted:
             await self._stop(asyncio.CancelledError())
-        if not is_replayed(self.run, self.name):
-            await self._wait_if_abandoned()
-            await self._wait_for_ever()
 
     async def look_inside(self) -> None:
         """Only a child has steps of its own."""
 
     # Making it
 
-    async def _wait_if_abandoned(self) -> None:
-        """The function cancelled this step before, and went on. It will most likely do so again."""
-        recorded = self.run.steps.get(self.name)
-        if self._start or not (
-            recorded and recorded.is_abandoned and recorded.is_followed and not recorded.error
-        ):
+    async def _wait_if_cancelled_before(self) -> None:
+        """The function cancelled this step and went on. It takes the same path only if it does so again."""
+        if self._start or not self.run.steps[self.name].awaits_cancel:
             return
         planned, descendants = self.step.planned, self.run.descendants(self.name)
         self.replay.sequencer.mark_passed((name, at) for name in descendants for at in ("started", "ended"))
@@ -172,7 +166,9 @@ class StepRun:
                 await asyncio.sleep(seconds(timeout))
         except asyncio.CancelledError:
             self._pass_over()
-            raise
+            if not is_replayed(self.run, self.name):
+                raise
+            self._put_off_cancel()
 
     async def _make(self) -> None:
         inside = InsideStep(self.name, self.branch)
@@ -204,19 +200,19 @@ class StepRun:
         self._has_ended = reason is None
 
     async def _open_and_run(self) -> None:
-        follows = self.replay.setbacks_before(self.branch) if self._start else ()
+        self._start = self._start and self.replay.with_setbacks(self._start, self.branch)
         with self.replay.busy():
             await self.replay.check_models(self.step.models, self.function.execution)
-            await self.replay.record(*self._opening(follows))
+            await self.replay.record(*self._opening())
         await self.run_task()
 
-    def _opening(self, follows: tuple[str, ...]) -> Iterator[JournalEvent]:
+    def _opening(self) -> Iterator[JournalEvent]:
         """The step's first commit. It starts the task too, unless that has a condition to check first."""
         planned = self.scope.planned
         if self._start:
             if self.name in self.run.steps:
                 yield TaskReset(task=self.name, new_keys=True)
-            yield replace(self._start, follows=follows, tasks=self.task_names)
+            yield replace(self._start, tasks=self.task_names)
         elif self.scope.state.phase is not Phase.UNSTARTED:
             return
         if not (planned.task.only_if or planned.task.input_guardrails):
@@ -238,8 +234,7 @@ class StepRun:
     async def _abandon(self, work: asyncio.Task[None]) -> bool:
         """Stop the step, after any side effect in flight. Return whether it has ended all the same."""
         self.scope.is_leaving = True
-        if not self._must_finish():
-            self.replay.note_setback(self.name, None)
+        self.replay.cancelled[self.name] = None
         leaving = self.replay.start(self._leave(work), self.scope, InsideStep(self.name, self.branch))
         while not (leaving.done() or self.replay.has_ended):
             with suppress(asyncio.CancelledError):  # some libraries cancel again at every turn
@@ -262,21 +257,21 @@ class StepRun:
         await self.replay.owner.write(lambda _: [])  # waits for a write that was under way
         self._has_ended |= self.run.tasks[self.name].is_over
         if not (self._has_ended or self.replay.is_stopping):
-            self.replay.note_setback(self.name, None)
             await self.replay.record(StepAbandoned(task=self.name))
 
     def _put_off_cancel(self) -> None:
         """The step's outcome is on record, so the function gets it. The cancel falls on its next step."""
         if self.replay.is_stopping:
             raise asyncio.CancelledError
-        self.branch.owes_cancel = True
+        self.branch.owes_cancel, self.replay.cancelled[self.name] = self.name, None
 
     def _pay_owed_cancel(self) -> None:
-        task, is_owed = asyncio.current_task(), self.branch.owes_cancel
-        self.branch.owes_cancel = False
-        if is_owed and task and task.cancelling():  # or the `timeout` block that sent it has been left
+        task, earlier, self.branch.owes_cancel = asyncio.current_task(), self.branch.owes_cancel, ""
+        if earlier and task and task.cancelling():
             task.uncancel()
             task.cancel()
+        else:  # the `timeout` block that sent the cancel has been left, so it changed nothing
+            self.replay.cancelled.pop(earlier, None)
 
     # Its outcome
 
@@ -288,7 +283,7 @@ class StepRun:
             await self._stop(Ended(lambda run: endings.rejected(run, [self.name])))
         if recorded.error and not state.is_over:
             if not recorded.is_followed:
-                self.replay.note_setback(self.name, self.branch)
+                self.replay.note_failure(self.name, self.branch)
             raise recorded_errors.from_data(recorded.error)
         try:
             return self.result()
