@@ -132,6 +132,13 @@ def test_each_other_run_does_only_what_was_left_and_no_stored_event_changes(froz
     assert world.names("key") == [frozen.idempotency_key]
 
 
+@pytest.mark.parametrize("number", FORMATS[1:])
+@pytest.mark.parametrize("run_id", ["errands-parked", "errands-raised"])
+def test_a_workflow_finds_each_of_its_steps_again(run_id, frozen, world):
+    assert frozen.resume(run_id, reviewer=approve).parsed == ["posted", "posted", "Yes."]
+    assert world.calls == []
+
+
 def test_an_approval_holds_whether_it_was_given_then_or_now(frozen, world):
     (request,) = frozen.runs.get("tool-parked").pending_reviews
     assert request in frozen.runs.pending()
