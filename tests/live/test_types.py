@@ -1,21 +1,27 @@
-import shutil
+"""Type checkers infer the result of each step. Each takes many seconds."""
+
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from stores.servers import setting
 
 PROGRAM = Path(__file__).with_name("typed_program.py")
 
-pytestmark = pytest.mark.live  # each checker takes many seconds
+pytestmark = pytest.mark.live
 
 
-def test_mypy_infers_each_steps_type():
+def test_mypy():
     words = [sys.executable, "-m", "mypy", "--strict", PROGRAM]
+
     assert subprocess.run(words, capture_output=True, text=True).stdout.startswith("Success")
 
 
-@pytest.mark.skipif(not shutil.which("pyright"), reason="pyright is not on the PATH.")
-def test_pyright_infers_each_steps_type():
-    words = ["pyright", "--pythonpath", sys.executable, PROGRAM]
-    assert subprocess.run(words, capture_output=True, text=True).stdout.startswith("0 errors")
+def test_pyright():
+    folder = setting("DALSEGNO_LIVE_PYRIGHT_BIN", "a folder with pyright and node")
+    offline = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    words = [Path(folder, "pyright"), "--pythonpath", sys.executable, PROGRAM]
+
+    assert subprocess.check_output(words, env=os.environ | offline, text=True).startswith("0 errors")
