@@ -44,6 +44,14 @@ def test_the_readmes_pipeline_publishes_its_article(reader):
         assert reader.run_python(block("README.md", "py")) == "The article.\n"
 
 
+def test_the_readmes_workflow_asks_for_a_review_of_its_notes(reader):
+    use = 'print(report.run({"topic": "tides"}).pending_reviews[0].output.raw)'
+    with ScriptedServer("Notes.", "The article.", '["Why?", "When?"]', "A note.", "A note.") as server:
+        reader.variables |= {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "test-key"}
+        program = "\n".join([block("README.md", "py"), block("README.md", "py", 2), use])
+        assert reader.run_python(program) == "The article.\nA note.\nA note.\n"
+
+
 def test_each_model_is_asked_in_turn_with_its_own_key(reader):
     spent = Failure("quota", "Spent.")
     with ScriptedServer(spent) as openai, ScriptedServer(spent) as groq, ScriptedServer("The moon.") as local:

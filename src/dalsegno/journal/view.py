@@ -14,7 +14,6 @@ from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
     Effect,
     EnsembleOutput,
-    ExitReason,
     ReviewRequest,
     RunSummary,
     Status,
