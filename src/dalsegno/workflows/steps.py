@@ -23,7 +23,7 @@ from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.task import Task
 from dalsegno.spec.templates import escaped
-from dalsegno.spec.tools import AnyTool, as_tool
+from dalsegno.spec.tools import as_tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
 from dalsegno.workflows.arguments import CallSignature, Data, as_data
@@ -62,13 +62,14 @@ class StepBuilder:
     """Checks each step before anything of it runs. It looks at each agent and function only once.
 
     Args:
-        substitute: Gives what to use in place of an agent, a function or a child, as `swap` arranges.
+        substitute: Gives what to use in place of an agent, a `Task`, a function or a child, and then in place
+            of the whole `Step`. A step's signature is always that of the original.
     """
 
     def __init__(self, agents: Sequence[Agent], inputs: Mapping[str, Any], substitute: Substitute) -> None:
         self._agents, self._inputs, self._substitute = [*map(substitute, agents)], inputs, substitute
         self._resolved: dict[object, list[ResolvedAgent]] = {}
-        self._calls: dict[object, PlannedTask] = {}
+        self._calls: dict[object, tuple[PlannedTask, PlannedTask]] = {}
 
     def ask(self, agent: Agent | str, prompt: str, key: Key, options: Mapping[str, Any]) -> Step:
         with Validator("flow.ask") as problems:
@@ -85,7 +86,7 @@ class StepBuilder:
         self._resolved[agent] = plan.resolved_agents
         (planned,) = plan.tasks.values()
         role, key = planned.role or "", _checked(key)
-        return Step(
+        return self._step(
             kind="ask",
             subject=role,
             signature=digest("ask", role, prompt, expected, planned.output and planned.output.schema),
@@ -97,21 +98,21 @@ class StepBuilder:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: Key) -> Step:
         while isinstance(function, partial):
             function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
-        planned, key = self._planned_call(function), _checked(key)
-        assert planned.handler
-        name = planned.handler.name
-        arguments, given = _bound(planned.handler, args, kwargs)
+        (original, planned), key = self._planned_calls(function), _checked(key)
+        name = original.name
+        arguments, given = _bound(original, args, kwargs)
+        passed = arguments if planned is original else _bound(planned, args, kwargs)[0]
         flaw = "is a lambda" if name == "<lambda>" else given.flaw and f"is given {given.flaw}"
         if flaw and key is None:
             raise ValidationError(
                 f"{name} {flaw}, so a resume could not tell which call this is. Name the step with "
                 'flow.call(..., key="..."), or take clients and credentials from the Context\'s deps.'
             )
-        return Step(
+        return self._step(
             kind="call",
             subject=name,
             signature=digest("call", name, given.data),
-            planned=replace(planned, name=key or name, arguments=arguments),
+            planned=replace(planned, name=key or name, arguments=passed),
             key=key,
             arguments=arguments.data,
         )
@@ -123,14 +124,16 @@ class StepBuilder:
         review, key = Review(escaped(prompt), timeout=timeout), _checked(key)
         planned = PlannedTask(name=key or "review", task=Task("A person decides."), review_after=review)
         signature = digest("review", prompt, text)
-        return Step(kind="review", subject="review", signature=signature, planned=planned, key=key, text=text)
+        return self._step(
+            kind="review", subject="review", signature=signature, planned=planned, key=key, text=text
+        )
 
     def run(self, child: Pipeline, inputs: Mapping[str, Any] | None, key: Key) -> Step:
         with Validator("flow.run") as problems:
             problems.instance("the child", child, Pipeline, "an Ensemble or a workflow", optional=False)
         child, key = self._substitute(child), _checked(key)
         accepted = child.program.accept({} if inputs is None else inputs)
-        return Step(
+        return self._step(
             kind="run",
             subject=child.name,
             signature=digest("run", child.name, child.program.is_workflow, accepted),
@@ -141,21 +144,20 @@ class StepBuilder:
             child=child,
         )
 
-    def _planned_call(self, function: Any) -> PlannedTask:
+    def _step(self, **fields: Any) -> Step:
+        step: Step = self._substitute(Step(**fields))
+        return step
+
+    def _planned_calls(self, function: Any) -> tuple[PlannedTask, PlannedTask]:
+        """The task that calls the function, and the one that calls its substitute."""
         if isinstance(function, Pipeline):
             raise ValidationError(
                 f"{function.name!r} is a pipeline. Run it with flow.run({function.name}, inputs)."
             )
         known = function if isinstance(function, Hashable) else id(function)
         if known not in self._calls or not isinstance(function, Hashable):
-            handler = replace(as_tool(self._substitute(function)))
-            with Validator() as problems:
-                planner = Planner([], [], False, problems)
-                with planner.reading(f"The tool {handler.name!r}"):
-                    if not isinstance(handler.function, ForeignFunction):
-                        signature = CallSignature(handler.function, context_first=False)
-                        vars(handler)["signature"] = signature
-                self._calls[known] = planner.plan_call(handler)
+            original, substitute = _planned_call(function), self._substitute(function)
+            self._calls[known] = original, original if substitute is function else _planned_call(substitute)
         return self._calls[known]
 
 
@@ -174,8 +176,20 @@ _ASK_OPTIONS = (
 )
 
 
-def _bound(tool: AnyTool, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Data]:
-    signature = tool.signature
+def _planned_call(function: Any) -> PlannedTask:
+    handler = replace(as_tool(function))
+    with Validator() as problems:
+        planner = Planner([], [], False, problems)
+        with planner.reading(f"The tool {handler.name!r}"):
+            if not isinstance(handler.function, ForeignFunction):
+                signature = CallSignature(handler.function, context_first=False)
+                vars(handler)["signature"] = signature
+        return planner.plan_call(handler)
+
+
+def _bound(call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Data]:
+    assert call.handler
+    signature = call.handler.signature
     try:
         if isinstance(signature, CallSignature):
             return signature.bind_call(args, kwargs)
@@ -183,7 +197,7 @@ def _bound(tool: AnyTool, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> t
         given = as_data(named)
         return replace(signature.bind(dumps(canonical(named, str))), data=given.data), given
     except (TypeError, ValueError, SchemaError) as error:
-        raise ValidationError(f"The arguments don't fit {tool.name}: {error}. Correct the call.") from None
+        raise ValidationError(f"The arguments don't fit {call.name}: {error}. Correct the call.") from None
 
 
 def _checked(key: Key) -> str | None:

@@ -32,7 +32,7 @@ class Workflow(Pipeline):
     function: Callable[..., Any]
     _: KW_ONLY
     version: str | int | None = None
-    substitute: Callable[[Any], Any] = field(default=_itself, repr=False)  # for `swap`
+    substitute: Callable[[Any], Any] = field(default=_itself, repr=False)  # for `swap` and `drill`
 
     def __post_init__(self) -> None:
         with Validator(f"Workflow {self.name!r}") as problems:
