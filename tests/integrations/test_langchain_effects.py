@@ -295,13 +295,13 @@ def test_a_call_that_may_still_be_running_is_not_made_again(ask):
 
     def find():
         looks.append(None)
-        if len(looks) == 3:
+        if len(looks) == 2:
             release.set()
         return NotDone()
 
     with pytest.raises(OutcomeUnknownError, match="may still be running"):
         ask([[paying()]], Pay(), verify=find, timeout=0.05)
-    assert len(looks) == 3
+    assert len(looks) == 2
 
 
 def test_verify_settles_nothing_with_a_wrong_answer_or_an_identical_earlier_call(ask):

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any
 
 from dalsegno.engine import prompts
 from dalsegno.engine.model_calls import call_model
 from dalsegno.engine.requested_calls import answer_call
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
-from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError, ToolExecutionError
-from dalsegno.failures import Failure, Kind
+from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError
+from dalsegno.failures import Failure
 from dalsegno.journal.events import ROOT, CallAnswered, ModelTold, Purpose, Verdict
 from dalsegno.journal.state import Call, Conversation
 from dalsegno.models import Message, Request, ToolSchema
-from dalsegno.recovery.tool_failures import Remedy
+from dalsegno.recovery.progress import LoopDetector, MistakeStreaks, no_progress, too_many_mistakes
+from dalsegno.recovery.tool_failures import Remedy, remedy_for_mistake
 from dalsegno.spec.plan import ResolvedAgent
 from dalsegno.spec.signatures import Arguments, Signature
 from dalsegno.spec.type_codecs import SchemaError
 
 MAX_DELEGATION_DEPTH = 3
-WARN_AFTER, GIVE_UP_AFTER = 3, 5  # turns with the same calls and the same results
 
 
 def _delegation(task: str) -> None: ...
@@ -33,7 +30,7 @@ _DELEGATION = Signature(_delegation, context_first=False)
 
 
 class AgentLoop:
-    """One conversation. The messages are in the journal; the allowances are here, so a resume renews them."""
+    """Runs one conversation. Its messages are journaled and its counters are not, so a resume resets them."""
 
     def __init__(
         self,
@@ -43,32 +40,27 @@ class AgentLoop:
         conversation_id: str = ROOT,
         depth: int = 0,
     ) -> None:
-        self._scope, self._resolved_agent, self._conversation_id, self._depth = (
-            scope,
-            resolved_agent,
-            conversation_id,
-            depth,
-        )
+        self._scope, self._resolved_agent = scope, resolved_agent
+        self._conversation_id, self._depth = conversation_id, depth
         self._system = prompts.system(scope, resolved_agent.agent)
-        self._opening = Message("user", opening)  # one object, by which an adapter knows the conversation
+        self._opening = Message("user", opening)  # an adapter caches the conversation by this object
         self._agent = resolved_agent.agent
         self._recovery = resolved_agent.agent.recovery or scope.execution.recovery
         self._delegates = resolved_agent.delegates if depth < MAX_DELEGATION_DEPTH else {}
         self._turns = 0
-        self._streaks: Counter[str] = Counter()  # of each kind of mistake
+        self._streaks = MistakeStreaks(self._recovery.corrections)
         self._mistakes: dict[str, TaskExecutionError] = {}  # in this turn
-        self._identities: dict[str, object] = {}  # of this turn's calls
-        self._last_round: object = None
-        self._repeats = 0
-        self._refused: TaskExecutionError | None = None
-        self._helpers: dict[str, AgentLoop] = {}
+        self._loop_keys: dict[str, str] = {}  # of this turn's calls
+        self._loops = LoopDetector()
+        self._last_rejection: TaskExecutionError | None = None
+        self._delegated: dict[str, AgentLoop] = {}
 
     @property
     def conversation(self) -> Conversation:
         return self._scope.state.conversations[self._conversation_id]
 
     async def answer(self) -> str:
-        """Go on from wherever the conversation stands, until the model gives an answer."""
+        """Continue the conversation from its recorded state until the model gives an answer."""
         while self.conversation.answer is None:
             if not self.conversation.unanswered:
                 await self._ask_model()
@@ -78,7 +70,7 @@ class AgentLoop:
                     await self._scope.record(answer)
             if self.conversation.calls:
                 await self._check_progress()
-        self._last_round = None
+        self._loops = LoopDetector()
         return self.conversation.answer
 
     async def tell(self, purpose: Purpose, text: str, failure: Failure | None = None) -> None:
@@ -90,17 +82,17 @@ class AgentLoop:
     async def correct(self, error: TaskExecutionError) -> None:
         """Send the answer back with the reason, and raise `error` if that has been tried often enough."""
         await self.tell(Purpose.CORRECTION, prompts.correction(error.problem), error.failure)
-        self._refused = error
-        self._allow({type(error).__name__: error})
+        self._last_rejection = error
+        self._count_mistakes({type(error).__name__: error})
 
     def reset_mistakes(self) -> None:
-        self._streaks.clear()
+        self._streaks.reset()
 
     async def _ask_model(self) -> None:
         if self._turns >= self._agent.max_iterations:
-            if self._refused and self.conversation.repairing:
-                raise self._refused  # the real reason, and perhaps one that nothing may cover
-            raise self._stuck(f"the agent used its {self._turns} turns without giving an acceptable answer")
+            if self._last_rejection and self.conversation.repairing:
+                raise self._last_rejection  # this is the cause, and a fallback may not be allowed to cover it
+            raise self._no_progress()
         output = self._scope.planned.output if self._conversation_id == ROOT else None
         request = Request(
             system=self._system,
@@ -133,7 +125,7 @@ class AgentLoop:
             arguments = (tool.signature if tool else _DELEGATION).bind(call.request.arguments)
         except SchemaError as error:
             return self._mistake(call, "arguments", prompts.invalid_arguments(error))
-        self._identities[call.id] = arguments.signature(name)
+        self._loop_keys[call.id] = arguments.loop_key(name)
         if tool:
             return await answer_call(self._scope, call, tool, arguments, self._recovery)
         return await self._delegate(call, name, arguments)
@@ -146,8 +138,8 @@ class AgentLoop:
             return answered(verdict=Verdict.RESULT)
         if call.is_unsettled:
             raise outcome_unknown(call)
-        error = self._mistakes[kind] = kept_making_mistakes(name, call.request.arguments, text)
-        remedy: Remedy | None = "any_tool" if kind == "unknown_tool" else "same_tool"
+        error = self._mistakes[kind] = too_many_mistakes(name, call.request.arguments, text)
+        remedy: Remedy | None = remedy_for_mistake(kind)
         if kind == "tools_off" and not ((tool := self._resolved_agent.tools.get(name)) and tool.has_effect):
             remedy = None  # the corrected answer does not depend on a lookup
         return answered(verdict=Verdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
@@ -163,47 +155,28 @@ class AgentLoop:
             return answered(verdict=Verdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
         if not arguments.values["task"].strip():
             return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
-        helper = AgentLoop(scope, delegate, arguments.values["task"], call.id, self._depth + 1)
-        await self._helpers.setdefault(call.id, helper).answer()
+        loop = AgentLoop(scope, delegate, arguments.values["task"], call.id, self._depth + 1)
+        await self._delegated.setdefault(call.id, loop).answer()
         return answered(verdict=Verdict.DELEGATED)
 
     async def _check_progress(self) -> None:
-        """After a turn's calls: is the model still making the same mistake, or going round in a circle?"""
-        mistakes, identities = self._mistakes, self._identities
-        self._mistakes, self._identities, self._helpers = {}, {}, {}
-        self._allow(mistakes)
-        this_round = Counter((identities.get(call.id), call.answer) for call in self.conversation.calls)
-        self._repeats = self._repeats + 1 if this_round == self._last_round else 1
-        self._last_round = this_round
-        if self._repeats >= GIVE_UP_AFTER:
-            names = _names(call.request.name for call in self.conversation.calls if call.request)
-            raise self._stuck(f"the agent is in a loop: it called {names} the same way {self._repeats} times")
-        if self._repeats == WARN_AFTER:
+        """After a turn's calls, stop a model that keeps making one mistake or is in a loop."""
+        mistakes, loop_keys = self._mistakes, self._loop_keys
+        self._mistakes, self._loop_keys, self._delegated = {}, {}, {}
+        self._count_mistakes(mistakes)
+        calls = self.conversation.calls
+        self._loops.add_turn((loop_keys.get(call.id), call.answer) for call in calls)
+        if problem := self._loops.problem(call.request.name for call in calls if call.request):
+            raise self._no_progress(problem)
+        if self._loops.should_warn:
             await self.tell(Purpose.LOOP_WARNING, prompts.LOOP_WARNING)
 
-    def _allow(self, mistakes: dict[str, TaskExecutionError]) -> None:
-        self._streaks = Counter({kind: self._streaks[kind] + 1 for kind in mistakes})
-        for kind, error in mistakes.items():
-            if self._streaks[kind] > self._recovery.corrections:
-                error.agent_role = self._agent.role
-                raise error
+    def _count_mistakes(self, mistakes: dict[str, TaskExecutionError]) -> None:
+        if kind := self._streaks.add_turn(mistakes):
+            mistakes[kind].agent_role = self._agent.role
+            raise mistakes[kind]
 
-    def _stuck(self, problem: str) -> MaxIterationsExceededError:
-        limit = self._agent.max_iterations
-        error = MaxIterationsExceededError(problem, max_iterations=limit, actual_iterations=self._turns)
+    def _no_progress(self, problem: str | None = None) -> MaxIterationsExceededError:
+        error = no_progress(problem, turns=self._turns, max_iterations=self._agent.max_iterations)
         error.agent_role = self._agent.role
         return error
-
-
-def kept_making_mistakes(name: str, arguments: Mapping[str, Any] | str, told: str) -> ToolExecutionError:
-    return ToolExecutionError(
-        Failure(Kind.MALFORMED_OUTPUT, told, source=name),
-        f"the model kept making invalid calls. The last, of {name!r}, was told: {told}",
-        "Describe the tools more clearly, or use a stronger model",
-        tool_name=name,
-        tool_input=arguments,
-    )
-
-
-def _names(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""A call that a model has made before. It gets the same side effect once in a task."""
+"""Find the earlier call that a model is repeating. A model gets the same side effect once in a task."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,6 +7,7 @@ from dalsegno.engine import prompts
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.journal.events import CallAnswered, Verdict
 from dalsegno.journal.state import Call
+from dalsegno.recovery.repeats import RepeatKind, classify_repeat
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
@@ -29,7 +30,7 @@ class Repeat:
 
 
 def find_repeat(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Repeat | None:
-    """A lookup may be made any number of times, except that a "revise" has its result reused."""
+    """Return the repeat, if the call is one. A lookup is one only after a "revise", which reuses it."""
     state, signature = scope.state, arguments.signature(tool.name)
     if tool.allow_repeats or call.intent or call.result:
         return None
@@ -37,16 +38,19 @@ def find_repeat(scope: TaskScope, call: Call, tool: AnyTool, arguments: Argument
     effect = state.effects.get(signature)
     if tool.needs_intent and state.effects:
         effect = state.effects.get(arguments.identity(tool.name), effect)
-    if effect and _is_duplicate(scope, call, effect):
-        return Repeat(effect, Verdict.DUPLICATE)
-    if effect and effect is not state.latest_effect:  # after "lock, unlock", a second "lock" may be meant
-        return Repeat(effect, None)
-    if reusable:
-        return Repeat(reusable, Verdict.REUSED)
-    return Repeat(effect, Verdict.REPEATED) if effect else None
+    if effect is None:
+        return Repeat(reusable, Verdict.REUSED) if reusable else None
+    is_latest = effect is state.latest_effect
+    match classify_repeat(is_resent=_is_resent(scope, call, effect), is_latest_effect=is_latest):
+        case RepeatKind.DUPLICATE:
+            return Repeat(effect, Verdict.DUPLICATE)
+        case RepeatKind.HELD:
+            return Repeat(effect, None)
+        case RepeatKind.REPEATED:
+            return Repeat(reusable, Verdict.REUSED) if reusable else Repeat(effect, Verdict.REPEATED)
 
 
-def _is_duplicate(scope: TaskScope, call: Call, earlier: Call) -> bool:
+def _is_resent(scope: TaskScope, call: Call, earlier: Call) -> bool:
     """Whether the provider has sent one call twice in one reply."""
     assert call.request
     is_same_id = bool(call.request.id and earlier.request and earlier.request.id == call.request.id)
@@ -54,7 +58,7 @@ def _is_duplicate(scope: TaskScope, call: Call, earlier: Call) -> bool:
 
 
 def review_of_repeat(tool: AnyTool) -> Review:
-    """It takes the place of the tool's own review, and keeps that one's deadline."""
+    """Build the review of a repeat. It replaces the tool's own review, and keeps its deadline."""
     own = tool.review if tool.review and tool.review.when != "after" else Review()
     question = f"This task has already called {tool.name} with these arguments. Call it again?"
     return replace(own, prompt=f"{own.prompt} {question}" if own.prompt else question, only_if=None)

@@ -60,7 +60,7 @@ def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
         with suppress(ValueError):  # this schema lacks the tool's validators, which may accept more
             model = schema.model_validate(arguments)
             dump = partial(model.model_dump, mode="json", warnings=False)
-            return Arguments(dict(model), dump(), dump(exclude_defaults=True))
+            return Arguments(dict(model), dump(), dump(exclude_defaults=True, exclude_unset=True))
     data = to_jsonable_python(arguments, fallback=str)
     return Arguments(arguments, data, data)
 

@@ -39,9 +39,17 @@ class Arguments:
 
     def identity(self, tool_name: str) -> str:
         """Equal for calls whose values are all equal, also where their JSON or the defaults differ."""
-        return digest(
-            tool_name, canonical(self.converted or self.values, lambda value: secret_in(value) or repr(value))
-        )
+
+        def describe(value: object) -> str:
+            if type(value).__repr__ is object.__repr__:  # it shows an address, which another value may reuse
+                return self.signature(tool_name)
+            return secret_in(value) or repr(value)
+
+        return digest(tool_name, canonical(self.converted or self.values, describe))
+
+    def loop_key(self, tool_name: str) -> str:
+        """Equal for calls in which the model chose equal values. Generated defaults do not count."""
+        return digest(tool_name, canonical(self.chosen, repr), *self._secrets())
 
     def _secrets(self) -> list[str]:
         """Return the text of each secret, since JSON data shows them all as the same asterisks."""

@@ -1,4 +1,4 @@
-"""The ladder as it is climbed outside a run: with a log for a journal, and advice that needs no command."""
+"""The ladder outside a run, which logs its failures, and advice that does not mention resuming."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -24,7 +24,7 @@ class LoggedLadder(Ladder[T]):
         log.warning("%s -> %s%s", failure, move, f" in {wait:.1f} s" if wait else "")
 
     async def result(self, rungs: Sequence[Rung[T]]) -> Outcome[T] | Failure:
-        """The failure is returned, so that the error made of it has no chain."""
+        """Return the failure instead of raising it, so that the error built from it has no chain."""
         try:
             return await self.climb(rungs)
         except Failure as failure:

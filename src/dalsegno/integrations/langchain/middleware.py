@@ -1,4 +1,4 @@
-"""What a LangChain or LangGraph user imports."""
+"""The middleware for LangChain's agents, and the retry predicate for LangGraph's nodes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from langchain_core.tools import BaseTool
 
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
-from dalsegno.integrations.langchain.model_calls import call_model
+from dalsegno.integrations.langchain.model_calls import run_turn
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
-from dalsegno.integrations.langchain.tool_calls import answer_call
+from dalsegno.integrations.langchain.tool_calls import answer_tool_call
 from dalsegno.integrations.langchain.tool_options import ToolOptions, check_declarations
-from dalsegno.integrations.langchain.transcript import Transcript, label, labelled, messages_of
+from dalsegno.integrations.langchain.transcript import Transcript, labelled, messages_of
 from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
 from dalsegno.models.langchain_replies import broken_reply
 from dalsegno.recovery import Recovery
@@ -100,26 +100,30 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         return await self._answer(request, partial(_awaiting, handler))
 
     async def _turn(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> ModelResponse[Any]:
-        messages = messages_of(request.state)
-        transcript = Transcript(messages, request.tools, self._has_effect)
+        """Return a reply that the graph can act on, after any that were sent back for correction."""
+        transcript = Transcript(messages_of(request.state), request.tools, self._has_effect)
         models = [*alternatives(request.model), *self.fallback_models]
-        request = request.override(messages=with_shared_results(request.messages))
+        history = with_shared_results(request.messages)
+        added: list[Any] = []
         try:
-            transcript.check(self.recovery, self.max_iterations)
-            response = await call_model(
-                request, handler, models, self.recovery, self.model_timeout, transcript
-            )
+            while True:
+                transcript.check_progress(self.recovery.corrections, self.max_iterations)
+                asking = request.override(messages=[*history, *added])
+                response, sent_back = await run_turn(
+                    asking, handler, models, self.recovery, self.model_timeout, transcript
+                )
+                transcript = transcript.extended([*response.result, *sent_back])
+                added += [*(_with_status(each, transcript) for each in response.result), *sent_back]
+                if not sent_back:
+                    return replace(response, result=added)
         except TaskExecutionError as error:
             error.effects = transcript.effects
             raise
-        after = Transcript([*messages, *response.result], request.tools, self._has_effect)
-        return replace(response, result=[_judged(each, after) for each in response.result])
 
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         tools = [*request.runtime.tools, request.tool]
         transcript = Transcript(messages_of(request.state), tools, self._has_effect)
-        result = await answer_call(request, handler, self._options(request.tool_call["name"]), transcript)
-        return transcript.with_loop_warning(result)
+        return await answer_tool_call(request, handler, self._options(request.tool_call["name"]), transcript)
 
     def _options(self, name: str) -> ToolOptions:
         options = ToolOptions(self.recovery, self.tool_timeout, idempotent=name in self.idempotent)
@@ -151,11 +155,12 @@ def _marked(response: ModelResponse[Any]) -> ModelResponse[Any]:
     return replace(response, result=marked)
 
 
-def _judged(message: BaseMessage, transcript: Transcript) -> BaseMessage:
+def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:
     if not isinstance(message, AIMessage):
         return message
-    degraded = label(message).get("degraded") or transcript.is_degraded
-    return labelled(message, degraded=degraded, needs_human_review=transcript.needs_human_review)
+    return labelled(
+        message, degraded=transcript.is_degraded, needs_human_review=transcript.needs_human_review
+    )
 
 
 def _name(tool: object) -> str:

@@ -17,12 +17,18 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_function
 
 from dalsegno.engine import prompts
-from dalsegno.engine.agent import kept_making_mistakes
-from dalsegno.errors import AgentExecutionError, OutputParsingError, TaskExecutionError
-from dalsegno.failures import Failure, Kind, redact
+from dalsegno.errors import AgentExecutionError, TaskExecutionError
+from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.replies import check_message, format_specs, messages_to_send
-from dalsegno.integrations.langchain.transcript import Transcript, labelled
+from dalsegno.integrations.langchain.transcript import (
+    FORMAT_MISTAKE,
+    Transcript,
+    error_message,
+    format_error,
+    labelled,
+    mistake_message,
+)
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
 from dalsegno.models.history import with_distinct_ids
@@ -38,25 +44,29 @@ from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 Response = ModelResponse[Any]
 
-_shape = lru_cache(maxsize=64)(TypeCodec)
+_codec = lru_cache(maxsize=64)(TypeCodec)
 _SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
 
 
 class _ModelRung(Rung[Response]):
-    def __init__(self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float) -> None:
+    def __init__(
+        self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float, *, loop_warning: bool
+    ) -> None:
         self.name = clients.name_of(request.model)
         self.breaker = CircuitBreaker.of(request.model, clients.endpoint_of(request.model))
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
         self._request, self._handler, self._timeout = request, handler, timeout
         self._correction: str | None = None  # of this model's latest reply that was no answer
-        self._is_retry = False
+        self._is_retry, self._loop_warning = False, loop_warning
 
     async def attempt(self) -> Response:
         self.unparsed = None
         clients.hide_keys(self._request.model)
         request = self._request.override(
             model=clients.without_retries(self._request.model),
-            messages=messages_to_send(self._request.messages, self._correction),
+            messages=messages_to_send(
+                self._request.messages, self._correction, loop_warning=self._loop_warning
+            ),
         )
         try:
             with naming_broken_replies():
@@ -68,9 +78,11 @@ class _ModelRung(Rung[Response]):
         reply = _reply(response)
         if request.response_format and not reply.tool_calls and not reply.invalid_tool_calls:
             if response.structured_response is None:
-                raise self._misfit(reply, "The model answered in plain text, not in the response format.")
+                raise self._format_failure(
+                    reply, "The model answered in plain text, not in the response format."
+                )
             if problem := _unknown_keys(format_specs(request)[0], str(reply.text)):
-                raise self._misfit(reply, problem)
+                raise self._format_failure(reply, problem)
         return response
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
@@ -84,7 +96,7 @@ class _ModelRung(Rung[Response]):
         return labelled(message, correction=self._correction) if self._correction else message
 
     def _parse_without_thinking(self, error: StructuredOutputError, request: ModelRequest[Any]) -> Response:
-        """LangChain fails to parse an answer that thinking leads. Any other failure to parse stands."""
+        """LangChain fails to parse an answer that begins with thinking. Any other parsing error is raised."""
         reply, problem = self._checked(error.ai_message, request), str(error)
         if not reply.tool_calls and reply.text != error.ai_message.text:
             try:
@@ -92,47 +104,39 @@ class _ModelRung(Rung[Response]):
                 return ModelResponse([reply], value)
             except ValueError as remaining:
                 problem = str(remaining)
-        raise self._misfit(reply, problem) from None
+        raise self._format_failure(reply, problem) from None
 
-    def _misfit(self, reply: AIMessage, reason: str) -> Failure:
+    def _format_failure(self, reply: AIMessage, reason: str) -> Failure:
         self.unparsed = str(reply.text)
         failure = Failure(Kind.MALFORMED_OUTPUT, reason)
         self._correction = prompts.correction(failure.message)
         return failure
 
 
-async def call_model(
+async def run_turn(
     request: ModelRequest[Any],
     handler: Callable[..., Any],
     models: Sequence[BaseChatModel],
     recovery: Recovery,
     timeout: float,
     transcript: Transcript,
-) -> Response:
-    """A reply that the graph can act on, after any that were sent back for correction."""
-    sent_back: list[BaseMessage] = []
-    corrections, degraded = 0, transcript.is_degraded
-    while True:
-        asking = request.override(messages=[*request.messages, *sent_back])  # type: ignore[list-item]
-        rungs = [_ModelRung(asking.override(model=model), handler, timeout) for model in models]
-        ladder: LoggedLadder[Response] = LoggedLadder(recovery)
-        outcome = await ladder.result(rungs)
-        if isinstance(outcome, Failure):
-            raise _gave_up(outcome, ladder.account(), rungs)
-        response, original = outcome.value, _reply(outcome.value)
-        degraded = degraded or outcome.degraded
-        reply = labelled(
-            original, degraded=degraded, fallback=outcome.degraded, recovery_path=outcome.recovery_path
-        )
-        reply, mistakes = _mistakes(_distinct(reply, asking.messages), response, request)
-        if not mistakes:
-            return replace(response, result=[*sent_back, *_with_reply(response, reply).result])
-        if (corrections := corrections + 1) > recovery.corrections:
-            raise _uncorrected(reply, mistakes, response)
-        sent_back += [
-            reply,
-            *(_told(c, mistakes.get(c["id"], _SIBLING_IS_INVALID)) for c in reply.tool_calls),
-        ]
+) -> tuple[Response, list[ToolMessage]]:
+    """Get the model's next reply. If the graph can't act on it, also return the answers that send it back."""
+    warns = transcript.needs_loop_warning
+    rungs = [
+        _ModelRung(request.override(model=each), handler, timeout, loop_warning=warns) for each in models
+    ]
+    ladder: LoggedLadder[Response] = LoggedLadder(recovery)
+    outcome = await ladder.result(rungs)
+    if isinstance(outcome, Failure):
+        raise _gave_up(outcome, ladder.account(), rungs)
+    response = outcome.value
+    reply = labelled(_reply(response), fallback=outcome.degraded, recovery_path=outcome.recovery_path)
+    reply = _distinct(labelled(reply, loop_warning=True) if warns else reply, request.messages)
+    reply, mistakes = _mistakes(reply, response, request)
+    if not mistakes:
+        return _with_reply(response, reply), []
+    return ModelResponse([reply]), [_send_back(call, mistakes, request) for call in reply.tool_calls]
 
 
 def _reply(response: Response) -> AIMessage:
@@ -145,7 +149,7 @@ def _with_reply(response: Response, reply: AIMessage) -> Response:
 
 
 def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
-    """The reply with an id of its own, and one for each call.
+    """Return the reply with an id of its own, and one for each call.
 
     The graph replaces a message whose id it knows, so a loop of those would never be seen. It runs a call
     that has no id, and then fails on the result.
@@ -161,14 +165,14 @@ def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
 def _mistakes(
     reply: AIMessage, response: Response, request: ModelRequest[Any]
 ) -> tuple[AIMessage, dict[str | None, str]]:
-    """The reply with every call well-formed, and what is wrong with the calls that the graph would mishandle.
+    """Return the reply with well-formed calls, and what is wrong with those that the graph would mishandle.
 
     The graph takes a reply with only unparsable calls for an answer, corrects a structured output without
-    end, passes a tool `true` for a number, and gives the error of a `return_direct` tool to the user. Other
-    mistakes it answers well enough.
+    end, passes a tool `true` for a number, and gives the error of a `return_direct` tool to the user. It
+    handles the other mistakes itself.
     """
     mistakes = _format_mistakes(reply, response, request)
-    tools = {tool.name: tool for tool in request.tools if isinstance(tool, BaseTool)}
+    tools = _tools_of(request)
     calls: list[ToolCall] = []
     for call in read_reply(reply).tool_calls:
         try:
@@ -213,22 +217,36 @@ def _format_mistakes(
 def _unknown_keys(spec: Any, text: str) -> str | None:
     try:
         if spec.schema_kind != "json_schema":  # for which LangChain drops no key
-            _shape(spec.schema).check_keys(text)
+            _codec(spec.schema).check_keys(text)
     except SchemaError as error:
         return f"The output is not valid as {spec.name}: {error}."
     return None
 
 
-def _told(call: ToolCall, text: str) -> ToolMessage:
-    return ToolMessage(redact(text), tool_call_id=call["id"], name=call["name"], status="error")
+def _tools_of(request: ModelRequest[Any]) -> dict[str, BaseTool]:
+    return {tool.name: tool for tool in request.tools if isinstance(tool, BaseTool)}
 
 
-def _uncorrected(reply: AIMessage, mistakes: dict[str | None, str], response: Response) -> TaskExecutionError:
-    call = next(call for call in reply.tool_calls if call["id"] in mistakes)
-    told = mistakes[call["id"]]
-    if any(isinstance(each, ToolMessage) and each.tool_call_id == call["id"] for each in response.result):
-        return _unparsable(f"The model kept missing the response format: {told}", json.dumps(call["args"]))
-    return kept_making_mistakes(call["name"][:64], call["args"].get("invalid_arguments", call["args"]), told)
+def _send_back(call: ToolCall, mistakes: dict[str | None, str], request: ModelRequest[Any]) -> ToolMessage:
+    """Answer one call of a reply that has a mistake. None of its calls is run."""
+    tools, problem = _tools_of(request), mistakes.get(call["id"])
+    if call["name"] in {spec.name for spec in format_specs(request)}:
+        if problem:
+            return mistake_message(call, FORMAT_MISTAKE, problem)
+        return error_message(call, _SIBLING_IS_INVALID)
+    if call["name"] not in tools:
+        return mistake_message(call, "unknown_tool", prompts.unknown_tool(call["name"], tools))
+    if problem := problem or _argument_problem(tools[call["name"]], call):
+        return mistake_message(call, "arguments", problem)
+    return labelled(error_message(call, _SIBLING_IS_INVALID), remedy="same_call")
+
+
+def _argument_problem(tool: BaseTool, call: ToolCall) -> str | None:
+    try:
+        check_arguments(tool, call["args"])
+    except SchemaError as error:
+        return prompts.invalid_arguments(error)
+    return None
 
 
 def _gave_up(failure: Failure, account: str, rungs: Sequence[_ModelRung]) -> TaskExecutionError:
@@ -238,11 +256,5 @@ def _gave_up(failure: Failure, account: str, rungs: Sequence[_ModelRung]) -> Tas
             and rung.unparsed is not None
             and failure.kind is Kind.MALFORMED_OUTPUT
         ):
-            return _unparsable(account, rung.unparsed)
+            return format_error(account, rung.unparsed)
     return AgentExecutionError(failure, account, advice(failure))
-
-
-def _unparsable(problem: str, raw_output: str) -> OutputParsingError:
-    error = OutputParsingError(problem, raw_output=raw_output)
-    error.advice = "Describe the output more exactly, relax response_format, or use a stronger model"
-    return error

@@ -1,10 +1,10 @@
-"""What the side effects of one reply know of each other. LangGraph runs them at once, on the same state."""
+"""Coordinate the side effects of one reply, which LangGraph runs at once on the same state."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import ClassVar
@@ -36,9 +36,12 @@ class ParallelCalls:
             weakref.finalize(reply, cls._by_reply.pop, id(reply))
         return calls
 
-    def claim(self, signature: str, call_id: str | None) -> str | None:
-        """Return the id of the first call that came with this signature."""
-        return self._claims.setdefault(signature, call_id)
+    def claim(self, keys: Collection[str], call_id: str | None) -> str | None:
+        """Return the id of the first call that came with one of these keys."""
+        with self._lock:
+            first = next((self._claims[key] for key in keys if key in self._claims), call_id)
+            self._claims.update(dict.fromkeys(keys, first))
+            return first
 
     @asynccontextmanager
     async def running(self, *, has_effect: bool) -> AsyncIterator[None]:
@@ -61,10 +64,10 @@ class ParallelCalls:
                 ended.set_result(None)
         for each in list(self._started):
             await result_of(each)
-        raise self._gravest()
+        raise self._combined_error()
 
-    def _gravest(self) -> ToolExecutionError:
-        """LangGraph passes on one error only, so that one tells of every unknown outcome."""
+    def _combined_error(self) -> ToolExecutionError:
+        """LangGraph passes on one error only, so this one lists every unknown outcome."""
         with self._lock:
             unknown = [error for error in self._errors if isinstance(error, OutcomeUnknownError)]
             for other in unknown[1:]:

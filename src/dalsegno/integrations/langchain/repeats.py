@@ -10,7 +10,8 @@ from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
 from dalsegno.engine import prompts
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
-from dalsegno.integrations.langchain.transcript import Repeat, Transcript, label, labelled
+from dalsegno.integrations.langchain.transcript import Transcript, label, labelled
+from dalsegno.recovery.repeats import RepeatKind, classify_repeat
 
 _HELD = (
     "Not run: this very call has already taken effect, and another side effect has followed it. "
@@ -22,21 +23,27 @@ _SAME_REPLY = "Not run again: this very call is in this turn twice, and the othe
 def answer_repeat(
     request: ToolCallRequest, transcript: Transcript, parallel: ParallelCalls
 ) -> ToolMessage | None:
-    """What the model is told in place of a result, if the call is not to be made."""
-    call, signature = request.tool_call, transcript.signature(request.tool_call)
-    done = {transcript.signature(each): result for each, result in transcript.effect_exchanges}
-    ahead = {each["id"]: transcript.signature(each) for each in _ahead_of(request, transcript)}
-    twin = next((call_id for call_id, each in ahead.items() if each == signature), None)
-    if twin and signature not in done and transcript.had_one_id(twin, call["id"]):
-        return _told(call, _SAME_REPLY, Repeat.DUPLICATE, same_as=twin)
-    order = [*(transcript.signature(each) for each, _ in transcript.effect_exchanges), *ahead.values()]
-    if signature in order and set(order[order.index(signature) :]) != {signature}:
-        return _told(call, _HELD, Repeat.HELD)
-    if signature in done:
-        return _told(call, prompts.repeated(done[signature].text), Repeat.REPEATED)
-    # The claim covers calls whose arguments another middleware rewrites, which the state does not show.
-    first = twin or parallel.claim(signature, call["id"])
-    return None if first == call["id"] else _told(call, _SAME_REPLY, Repeat.REPEATED, same_as=first)
+    """Return what the model is told in place of a result, if the call is not to be made."""
+    call, keys = request.tool_call, transcript.keys(request.tool_call)
+    earlier = [*transcript.effect_exchanges, *((each, None) for each in _ahead_of(request, transcript))]
+    matches = [not keys.isdisjoint(transcript.keys(each)) for each, _ in earlier]
+    if not any(matches):
+        # The claim covers calls whose arguments another middleware rewrites, which the state does not show.
+        first = parallel.claim(keys, call["id"])
+        return (
+            None if first == call["id"] else _not_run(call, _SAME_REPLY, RepeatKind.REPEATED, same_as=first)
+        )
+    position = matches.index(True)
+    twin, result = earlier[position]
+    kind = classify_repeat(
+        is_resent=result is None and transcript.had_one_id(twin["id"], call["id"]),
+        is_latest_effect=all(matches[position:]),
+    )
+    if kind is RepeatKind.HELD:
+        return _not_run(call, _HELD, kind)
+    if result is not None:
+        return _not_run(call, prompts.repeated(result.text), kind)
+    return _not_run(call, _SAME_REPLY, kind, same_as=twin["id"])
 
 
 def with_shared_results(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
@@ -62,7 +69,7 @@ def with_duplicates_marked(reply: AIMessage) -> AIMessage:
 
 
 def _ahead_of(request: ToolCallRequest, transcript: Transcript) -> list[ToolCall]:
-    """The side effects of the same reply that count as earlier. With `return_direct`, the last call wins."""
+    """Return the reply's side effects that count as earlier. With `return_direct`, the last call runs."""
     pending = transcript.pending_effects
     if request.tool and request.tool.return_direct:
         pending.reverse()
@@ -70,7 +77,7 @@ def _ahead_of(request: ToolCallRequest, transcript: Transcript) -> list[ToolCall
     return pending[: ids.index(request.tool_call["id"])] if request.tool_call["id"] in ids else []
 
 
-def _told(call: ToolCall, text: str, repeat: Repeat, **facts: object) -> ToolMessage:
-    status = "error" if repeat is Repeat.HELD else "success"
+def _not_run(call: ToolCall, text: str, repeat: RepeatKind, **entries: object) -> ToolMessage:
+    status = "error" if repeat is RepeatKind.HELD else "success"
     message = ToolMessage(text, tool_call_id=call["id"], name=call["name"], status=status)
-    return labelled(message, repeat=repeat.value, **facts)
+    return labelled(message, repeat=repeat.value, **entries)

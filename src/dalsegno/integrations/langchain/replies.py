@@ -8,9 +8,10 @@ from typing import Any
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 
+from dalsegno.engine.prompts import LOOP_WARNING
 from dalsegno.failures import Kind
 from dalsegno.integrations.langchain.transcript import label, labelled
 from dalsegno.models import Finish, Message, Request, ToolSchema
@@ -39,18 +40,28 @@ def check_message(
     return message, checked
 
 
-def messages_to_send(history: Sequence[AnyMessage], correction: str | None) -> list[AnyMessage]:
-    """Return the history as the model is sent it, with this attempt's correction at the end.
+def messages_to_send(
+    history: Sequence[AnyMessage], correction: str | None, *, loop_warning: bool
+) -> list[AnyMessage]:
+    """Return the history as the model is sent it, with this attempt's warning and correction at the end.
 
-    A correction stays out of the agent's state, but is sent again before the reply that it led to, since
-    the signature of that reply's thinking covers it.
+    Both stay out of the agent's state, but are sent again before the reply that they led to, since the
+    signature of that reply's thinking covers them.
     """
     messages: list[AnyMessage] = []
+
+    def add(correction: str | None, loop_warning: bool) -> None:
+        if loop_warning and messages and isinstance(messages[-1], ToolMessage):
+            messages[-1] = _with_loop_warning(messages[-1])
+        if correction:  # some providers refuse a user's message after a tool's, or two in a row
+            messages.extend([AIMessage(NO_ANSWER), HumanMessage(correction)])
+
     for message in history:
         if isinstance(message, AIMessage):
-            messages += _correcting(label(message).get("correction"))
+            add(label(message).get("correction"), label(message).get("loop_warning", False))
         messages.append(_without_surrogates(message))
-    return messages + _correcting(correction)
+    add(correction, loop_warning)
+    return messages
 
 
 def format_specs(request: ModelRequest[Any]) -> list[Any]:
@@ -65,9 +76,10 @@ def format_specs(request: ModelRequest[Any]) -> list[Any]:
     return []
 
 
-def _correcting(correction: str | None) -> list[AnyMessage]:
-    """Some providers refuse a user's message after a tool's, and others two of the user's in a row."""
-    return [AIMessage(NO_ANSWER), HumanMessage(correction)] if correction else []
+def _with_loop_warning(result: ToolMessage) -> ToolMessage:
+    content, block = result.content, {"type": "text", "text": LOOP_WARNING}
+    warned = f"{content}\n\n{LOOP_WARNING}" if isinstance(content, str) else [*content, block]
+    return result.model_copy(update={"content": warned})
 
 
 def _without_surrogates(message: AnyMessage) -> AnyMessage:

@@ -1,4 +1,4 @@
-"""One tool call of a LangChain agent: on the ladder, and never a side effect twice."""
+"""Make one tool call of a LangChain agent, on the ladder, without repeating a side effect."""
 
 from __future__ import annotations
 
@@ -17,14 +17,15 @@ from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 
 from dalsegno.engine import prompts
+from dalsegno.engine.verification import Inconclusive
 from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
-from dalsegno.failures import Category, DoubtfulError, Failure, Kind, redact
+from dalsegno.failures import Category, DoubtfulError, Failure, Kind
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
 from dalsegno.integrations.langchain.repeats import answer_repeat
 from dalsegno.integrations.langchain.tool_options import ToolOptions
-from dalsegno.integrations.langchain.transcript import Transcript, effect_of, label, labelled
-from dalsegno.integrations.langchain.verification import Finding, verify
+from dalsegno.integrations.langchain.transcript import Transcript, effect_of, label, labelled, mistake_message
+from dalsegno.integrations.langchain.verification import verify_tool_call
 from dalsegno.journal.codec import as_text
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
@@ -32,8 +33,6 @@ from dalsegno.runtime.threads import call_within
 from dalsegno.spec.langchain_tools import check_arguments, unconverted
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.spec.verification import Done
-
-_HAS_TWIN = "The conversation has an identical call, which its verify function could take for this one."
 
 
 class _ToolRung(Rung[Any]):
@@ -45,7 +44,8 @@ class _ToolRung(Rung[Any]):
 
     async def attempt(self) -> Any:
         self.attempts, self.abandoned = self.attempts + 1, None
-        request = self._request
+        call = self._request.tool_call
+        request = self._request.override(tool_call={**call, "args": _copied(call["args"])})
         with unconverted(request.tool) if request.tool else nullcontext() as tool:
             function = partial(self._handler, request.override(tool=tool) if tool else request)
             result = await call_within(function, self._options.timeout, on_abandon=self._on_abandon)
@@ -53,7 +53,7 @@ class _ToolRung(Rung[Any]):
         if message is None or message.status != "error":
             return result
         if tool is None:
-            return _mistake(request, "unknown_tool", str(message.text))
+            return mistake_message(call, "unknown_tool", str(message.text))
         raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
@@ -69,16 +69,16 @@ class _ToolRung(Rung[Any]):
         self.abandoned = Future() if iscoroutinefunction(self._handler) else outcome
 
 
-async def answer_call(
+async def answer_tool_call(
     request: ToolCallRequest, handler: Callable[..., Any], options: ToolOptions, transcript: Transcript
 ) -> Any:
-    """The tool's result, or a message that tells the model why there is none."""
+    """Return the tool's result, or a message that tells the model why there is none."""
     call, parallel = request.tool_call, ParallelCalls.of(transcript.latest_reply)
     try:
         if request.tool:
             check_arguments(request.tool, call["args"])
     except SchemaError as error:
-        return _mistake(request, "arguments", prompts.invalid_arguments(error))
+        return mistake_message(call, "arguments", prompts.invalid_arguments(error))
     has_effect = not options.idempotent
     is_once_only = has_effect and request.tool is not None and not options.allow_repeats
     if is_once_only and (told := answer_repeat(request, transcript, parallel)):
@@ -109,13 +109,12 @@ async def _perform(
             return outcome.value
         if outcome.kind is not Kind.OUTCOME_UNKNOWN:
             return _failed(request, options, outcome, ladder.account())
-        finding: Finding = _HAS_TWIN if options.verifier else ""
-        if options.verifier and not transcript.has_twin(call):
-            finding = await verify(options, transcript.arguments(call), rung.abandoned)
+        try:
+            finding = await verify_tool_call(call, options, transcript, rung.abandoned)
+        except Inconclusive as error:
+            raise _outcome_unknown(request, outcome, str(error)) from None
         if isinstance(finding, Done):
             return _verified(request, finding.result)
-        if isinstance(finding, str):
-            raise _outcome_unknown(request, outcome, finding)
         last = outcome.message
     problem = f"Its verify function found that none of its attempts ({rung.attempts}) took effect."
     return _failed(
@@ -159,9 +158,11 @@ def _verified(request: ToolCallRequest, result: object) -> ToolMessage:
     return labelled(_answer(request, text), verified=True)
 
 
-def _mistake(request: ToolCallRequest, kind: str, text: str) -> ToolMessage:
-    remedy = "any_tool" if kind == "unknown_tool" else "same_tool"
-    return labelled(_answer(request, redact(text), status="error"), mistake=kind, remedy=remedy)
+def _copied(value: Any) -> Any:
+    """Copy the JSON data in arguments. An object that another middleware has injected is shared."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return [_copied(each) for each in value] if type(value) is list else value
 
 
 def _answer(request: ToolCallRequest, text: str, status: str = "success") -> ToolMessage:
@@ -170,7 +171,7 @@ def _answer(request: ToolCallRequest, text: str, status: str = "success") -> Too
 
 
 def _message_in(result: object, request: ToolCallRequest) -> ToolMessage | None:
-    """The answer to this call, which a tool may have put in a `Command` or a list."""
+    """Find the answer to this call, which a tool may have put in a `Command` or a list."""
     if isinstance(result, Command):
         update = result.update
         return _message_in(update.get("messages") if isinstance(update, Mapping) else update, request)

@@ -7,10 +7,8 @@ checkpoint and survives an interrupt.
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -19,43 +17,52 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCa
 from langchain_core.tools import BaseTool
 from pydantic_core import to_jsonable_python
 
-from dalsegno.engine.agent import GIVE_UP_AFTER, WARN_AFTER, kept_making_mistakes
-from dalsegno.engine.prompts import LOOP_WARNING, repeated
-from dalsegno.errors import MaxIterationsExceededError
-from dalsegno.failures import Kind, redact_data
+from dalsegno.engine.prompts import repeated
+from dalsegno.errors import OutputParsingError, TaskExecutionError
+from dalsegno.failures import Kind, redact, redact_data
 from dalsegno.journal.state import TaskState
 from dalsegno.outputs import Effect
-from dalsegno.recovery import Recovery
-from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
+from dalsegno.recovery.progress import LoopDetector, MistakeStreaks, no_progress, too_many_mistakes
+from dalsegno.recovery.repeats import RepeatKind
+from dalsegno.recovery.tool_failures import UnmetCall, remedy_for_mistake, still_unmet
 from dalsegno.spec.langchain_tools import parse_arguments
 from dalsegno.spec.signatures import Arguments
 
 _M = TypeVar("_M", bound=BaseMessage)
 
-_WARNING = f"\n\n{LOOP_WARNING}"
-_WARNING_BLOCK = {"type": "text", "text": LOOP_WARNING}
-
-
-class Repeat(StrEnum):
-    """Why a side effect was not made again."""
-
-    DUPLICATE = "duplicate"  # the provider sent one call twice
-    REPEATED = "repeated"
-    HELD = "held"  # another side effect came between, so it may be meant, and is for a person to ask for
+FORMAT_MISTAKE = "response_format"  # the kind of a mistake in the call that gives the typed answer
 
 
 def label(message: BaseMessage) -> dict[str, Any]:
     return dict(message.response_metadata.get("dalsegno", {}))
 
 
-def labelled(message: _M, **facts: object) -> _M:
-    metadata = {**message.response_metadata, "dalsegno": label(message) | facts}
+def labelled(message: _M, **entries: object) -> _M:
+    metadata = {**message.response_metadata, "dalsegno": label(message) | entries}
     return message.model_copy(update={"response_metadata": metadata})
 
 
+def error_message(call: ToolCall, text: str) -> ToolMessage:
+    return ToolMessage(redact(text), tool_call_id=call["id"], name=call["name"], status="error")
+
+
+def mistake_message(call: ToolCall, kind: str, text: str) -> ToolMessage:
+    """Tell the model of an invalid call. A corrected typed answer is complete, so it needs no remedy."""
+    remedy = None if kind == FORMAT_MISTAKE else remedy_for_mistake(kind)
+    return labelled(error_message(call, text), mistake=kind, remedy=remedy)
+
+
+def format_error(problem: str, raw_output: str) -> OutputParsingError:
+    error = OutputParsingError(problem, raw_output=raw_output)
+    error.advice = "Describe the output more exactly, relax response_format, or use a stronger model"
+    return error
+
+
 def effect_of(call: ToolCall, result: ToolMessage | None) -> Effect:
-    arguments, said = redact_data([to_jsonable_python(call["args"], fallback=str), result and _said(result)])
-    return Effect("", call["name"], arguments, said)
+    arguments, text = redact_data(
+        [to_jsonable_python(call["args"], fallback=str), result and _result_text(result)]
+    )
+    return Effect("", call["name"], arguments, text)
 
 
 def messages_of(state: Any) -> Sequence[BaseMessage]:
@@ -63,7 +70,7 @@ def messages_of(state: Any) -> Sequence[BaseMessage]:
 
 
 @dataclass
-class _Round:
+class _Turn:
     """One model turn, and the results of its calls."""
 
     reply: AIMessage
@@ -81,15 +88,9 @@ class _Round:
         return [(call | label(result).get("edit", {}), result) for call, result in self.answered]
 
     @property
-    def calls(self) -> Counter[str]:
-        return Counter(map(_identity, self.reply.tool_calls))
-
-    @property
-    def exchanges(self) -> Counter[tuple[str, str]]:
-        return Counter((_identity(call), _said(result)) for call, result in self.answered)
-
-    def has(self, mistake: str) -> bool:
-        return any(label(result).get("mistake") == mistake for result in self.results.values())
+    def mistakes(self) -> dict[str, tuple[ToolCall, ToolMessage]]:
+        """The last invalid call of each kind."""
+        return {kind: each for each in self.answered if (kind := label(each[1]).get("mistake"))}
 
 
 class Transcript:
@@ -106,51 +107,37 @@ class Transcript:
         self._messages, self._has_effect = messages, has_effect
         self._tools = {tool.name: tool for tool in tools if isinstance(tool, BaseTool)}
         recent = list(takewhile(lambda message: not isinstance(message, HumanMessage), reversed(messages)))
-        self._rounds = _rounds_of(reversed(recent))
+        self._turns = _turns_of(reversed(recent))
 
-    def check(self, recovery: Recovery, max_iterations: int) -> None:
+    def extended(self, messages: Sequence[BaseMessage]) -> Transcript:
+        return Transcript([*self._messages, *messages], self._tools.values(), self._has_effect)
+
+    def check_progress(self, corrections: int, max_iterations: int) -> None:
         """Raise if the model should not be asked again."""
-        if not self._rounds:
-            return
-        last, turns = self._rounds[-1], len(self._rounds)
-        for call, result in last.answered:
-            mistake = label(result).get("mistake")
-            if mistake and _streak([each.has(mistake) for each in self._rounds]) > recovery.corrections:
-                raise kept_making_mistakes(call["name"][:64], call["args"], str(result.text))
-        if (repeats := _repeats(self._rounds)) >= GIVE_UP_AFTER:
-            names = ", ".join(dict.fromkeys(call["name"] for call in last.reply.tool_calls))
-            problem = f"The agent is in a loop: it called {names} the same way {repeats} times."
-        elif turns >= max_iterations:
-            problem = f"The agent used its {turns} turns without giving an answer."
-        else:
-            return
-        raise MaxIterationsExceededError(problem, max_iterations=max_iterations, actual_iterations=turns)
+        streaks, exhausted, turns = MistakeStreaks(corrections), None, len(self._turns)
+        for each in self._turns:
+            exhausted = streaks.add_turn(each.mistakes)
+        if exhausted:
+            raise _uncorrected(exhausted, *self._turns[-1].mistakes[exhausted])
+        loop = self._loops.problem(call["name"] for call in self.latest_reply.tool_calls)
+        if loop or turns >= max_iterations:
+            raise no_progress(loop, turns=turns, max_iterations=max_iterations)
 
-    def with_loop_warning(self, result: Any) -> Any:
-        """A result of the latest turn, with a warning if that turn is going the way of those before it."""
-        earlier = self._rounds[:-1]
-        if not isinstance(result, ToolMessage) or _repeats(earlier) != WARN_AFTER - 1:
-            return result
-        now, before = self._rounds[-1], earlier[-1]
-        exchanges = [
-            (_identity(c), _said(result)) for c in now.reply.tool_calls if c["id"] == result.tool_call_id
-        ]
-        if now.calls != before.calls or before.exchanges.keys().isdisjoint(exchanges):
-            return result
-        content = result.content
-        warned = content + _WARNING if isinstance(content, str) else [*content, _WARNING_BLOCK]
-        return result.model_copy(update={"content": warned})
+    @property
+    def needs_loop_warning(self) -> bool:
+        return self._loops.should_warn
 
     @property
     def latest_reply(self) -> AIMessage:
-        return self._rounds[-1].reply if self._rounds else AIMessage("")
+        return self._turns[-1].reply if self._turns else AIMessage("")
 
     @property
     def effect_exchanges(self) -> list[tuple[ToolCall, ToolMessage]]:
         """Each call whose side effect took place, with its result."""
         return [
             (call, result)
-            for call, result in self._exchanges
+            for each in self._turns
+            for call, result in self._exchanges(each)
             if self._has_effect(call["name"]) and result.status != "error" and "repeat" not in label(result)
         ]
 
@@ -161,7 +148,7 @@ class Transcript:
     @property
     def pending_effects(self) -> list[ToolCall]:
         """The calls of the latest reply that are about to have a side effect."""
-        answered = self._rounds[-1].results if self._rounds else {}
+        answered = self._turns[-1].results if self._turns else {}
         calls = (call for call in self.latest_reply.tool_calls if call["id"] not in answered)
         return [call for call in calls if call["name"] in self._tools and self._has_effect(call["name"])]
 
@@ -175,19 +162,23 @@ class Transcript:
         """Equal for identical calls, however the model spelled them."""
         return self.arguments(call).signature(call["name"])
 
+    def keys(self, call: ToolCall) -> frozenset[str]:
+        """Two calls are the same side effect if they share a key: their JSON or their values are equal."""
+        arguments = self.arguments(call)
+        return frozenset((arguments.signature(call["name"]), arguments.identity(call["name"])))
+
     def had_one_id(self, *call_ids: str | None) -> bool:
         """Whether the provider sent these calls of the latest reply under the same id."""
         reply = self.latest_reply
         sent = zip(reply.tool_calls, label(reply).get("copy_of", ()), strict=False)
         return len({original for call, original in sent if call["id"] in call_ids}) == 1
 
-    def has_twin(self, call: ToolCall) -> bool:
-        """Whether an identical call may have taken effect, also before the last human message."""
-        signature = self.signature(call)
-        rounds = _rounds_of(self._messages)
-        earlier = [call for each in rounds for call, result in each.made if result.status != "error"]
+    def other_calls(self, call: ToolCall) -> list[Arguments]:
+        """The other calls of this tool that may have taken effect, also before the last human message."""
+        turns = _turns_of(self._messages)
+        earlier = [call for each in turns for call, result in each.made if result.status != "error"]
         beside = [each for each in self.pending_effects if each["id"] != call["id"]]
-        return signature in map(self.signature, [*earlier, *beside])
+        return [self.arguments(each) for each in (*earlier, *beside) if each["name"] == call["name"]]
 
     @property
     def is_degraded(self) -> bool:
@@ -200,56 +191,59 @@ class Transcript:
     @cached_property
     def _state(self) -> TaskState:
         """What a task of an ensemble would have recorded of these turns."""
-        state = TaskState(marked_degraded=any(label(each.reply).get("fallback") for each in self._rounds))
-        for n, (call, result) in enumerate(self._exchanges):
-            facts, name, signature = label(result), call["name"], self.signature(call)
-            if repeat := facts.get("repeat"):
-                state.marked_degraded |= repeat != Repeat.DUPLICATE
-                state.unreviewed |= repeat == Repeat.HELD
-            elif result.status == "error":
-                remedy = facts.get("remedy", "same_tool" if name in self._tools else "any_tool")
-                kinds = [Kind[facts["failure"].upper()]] if "failure" in facts else []
-                state.unmet[str(n)] = UnmetCall(name, signature, remedy, kinds)
-            else:
-                state.unmet = still_unmet(state.unmet, name, signature, ())
+        state = TaskState(marked_degraded=any(label(each.reply).get("fallback") for each in self._turns))
+        for turn, each in enumerate(self._turns):
+            exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
+            for call_id, (call, result) in exchanges.items():
+                entries, name = label(result), call["name"]
+                if repeat := entries.get("repeat"):
+                    state.marked_degraded |= repeat != RepeatKind.DUPLICATE
+                    state.unreviewed |= repeat == RepeatKind.HELD
+                elif result.status != "error":
+                    if state.unmet:
+                        state.unmet = still_unmet(state.unmet, name, self.signature(call), exchanges)
+                elif remedy := entries.get("remedy", remedy_for_mistake(entries.get("mistake", ""))):
+                    kinds = [Kind[entries["failure"].upper()]] if "failure" in entries else []
+                    signature = "" if "mistake" in entries else self.signature(call)
+                    state.unmet[call_id] = UnmetCall(name, signature, remedy, kinds)
         return state
 
     @cached_property
-    def _exchanges(self) -> list[tuple[ToolCall, ToolMessage]]:
+    def _loops(self) -> LoopDetector:
+        loops = LoopDetector()
+        for each in self._turns:
+            loops.add_turn(
+                (self._loop_key(call, result), _result_text(result)) for call, result in each.answered
+            )
+        return loops
+
+    def _loop_key(self, call: ToolCall, result: ToolMessage) -> str | None:
+        return None if "mistake" in label(result) else self.arguments(call).loop_key(call["name"])
+
+    def _exchanges(self, turn: _Turn) -> list[tuple[ToolCall, ToolMessage]]:
         """The answered calls, less those that only give the `response_format`."""
-        return [
-            (call, result)
-            for each in self._rounds
-            for call, result in each.made
-            if call["name"] in self._tools or label(result) or "invalid_arguments" in call["args"]
-        ]
+        return [(call, result) for call, result in turn.made if call["name"] in self._tools or label(result)]
 
 
-def _rounds_of(messages: Iterable[BaseMessage]) -> list[_Round]:
-    rounds: list[_Round] = []
+def _turns_of(messages: Iterable[BaseMessage]) -> list[_Turn]:
+    turns: list[_Turn] = []
     for message in messages:
         if isinstance(message, AIMessage):
-            rounds.append(_Round(message))
-        elif isinstance(message, ToolMessage) and rounds:
-            rounds[-1].results[message.tool_call_id] = message
-    return rounds
+            turns.append(_Turn(message))
+        elif isinstance(message, ToolMessage) and turns:
+            turns[-1].results[message.tool_call_id] = message
+    return turns
 
 
-def _repeats(rounds: list[_Round]) -> int:
-    latest = rounds[-1].exchanges if rounds else None
-    return _streak([each.exchanges == latest for each in rounds[-GIVE_UP_AFTER:]]) if latest else 0
+def _uncorrected(kind: str, call: ToolCall, result: ToolMessage) -> TaskExecutionError:
+    sent = call["args"].get("invalid_arguments", call["args"])
+    if kind != FORMAT_MISTAKE:
+        return too_many_mistakes(call["name"], sent, str(result.text))
+    problem = f"The model kept missing the response format: {result.text}"
+    return format_error(problem, sent if isinstance(sent, str) else json.dumps(sent))
 
 
-def _streak(flags: list[bool]) -> int:
-    return sum(takewhile(bool, reversed(flags)))
-
-
-def _identity(call: ToolCall) -> str:
-    return json.dumps([call["name"], call["args"]], sort_keys=True, default=str)
-
-
-def _said(result: ToolMessage) -> str:
-    """The tool's own words, without what the middleware has put around them."""
-    if isinstance(result.content, str):
-        return result.content.removeprefix(repeated("")).removesuffix(_WARNING)
-    return repr([block for block in result.content if block != _WARNING_BLOCK])
+def _result_text(result: ToolMessage) -> str:
+    """Return what the tool said, without the note that precedes a repeat's result."""
+    content = result.content
+    return content.removeprefix(repeated("")) if isinstance(content, str) else repr(content)
