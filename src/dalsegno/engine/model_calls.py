@@ -1,4 +1,4 @@
-"""One model turn: on the ladder, within budget, and recorded."""
+"""Make one model call on the ladder, within the budget, and record the reply."""
 
 from dataclasses import replace
 from functools import partial
@@ -28,12 +28,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self.name = model.name
         self.breaker = CircuitBreaker.of(model, model.endpoint)
         self.per_minute = model.requests_per_minute
-        self._scope, self._conversation_id, self._model, self._request = (
-            scope,
-            conversation_id,
-            model,
-            request,
-        )
+        self._scope, self._conversation_id = scope, conversation_id
+        self._model, self._request = model, request
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry = False
 
@@ -43,7 +39,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             meter.check_room()
         for meter in self._scope.execution.meters:
             meter.count_call()
-        self.usage = Usage(model_calls=1)  # until a reply says more
+        self.usage = Usage(model_calls=1)  # replaced by the usage of the reply
         self.begin()
 
     async def attempt(self) -> ModelReplied:
@@ -75,7 +71,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         )
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
-        if self._scope.planned.task.output_guardrails:  # none has seen the text of a reply that was cut off
+        if self._scope.planned.task.output_guardrails:  # no guardrail has checked the partial text
             return Diagnosis(failure.replace(partial_text=None))
         return Diagnosis(without_thinking(failure))
 

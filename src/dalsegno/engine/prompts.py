@@ -1,4 +1,4 @@
-"""Every word that dalsegno itself says to a model."""
+"""The prompts and messages that dalsegno itself sends to a model."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ def system(scope: TaskScope, agent: Agent) -> str:
 
 
 def opening(scope: TaskScope) -> str:
-    """The task's prompt is the one that it started with, which a resume may have kept."""
+    """Build the first message from the prompt that the task started with, which a resume may have kept."""
     task, output, inputs = scope.state.started, scope.planned.output, scope.execution.inputs
     assert task
     return _paragraphs(
@@ -50,7 +50,7 @@ def _context(scope: TaskScope) -> Iterator[str]:
 
 
 def _sources(scope: TaskScope) -> list[str]:
-    """In a plain sequence, a task with no output hands on what it was given."""
+    """In a plain sequence, a task with no output passes on its own context."""
     names, tasks = list(scope.planned.after), scope.siblings
     if scope.planned.task.context is None:
         while names and not scope.run.tasks[names[0]].draft and tasks[names[0]].task.context is None:

@@ -1,4 +1,4 @@
-"""What a model is told about one of its tool calls, and all that happens before that."""
+"""Answer a model's tool call: check for a repeat, review it, make it, and review its result."""
 
 import json
 from contextlib import suppress
@@ -108,7 +108,7 @@ def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
 
 
 def _result_text(call: Call, edited: Arguments | None) -> str | None:
-    """`None` where the recorded result says it all."""
+    """Return the text for the model, or `None` if that is just the recorded result."""
     assert call.result
     text = prompts.DONE_WITHOUT_RESULT if call.result.by_hand and call.result.value is None else None
     return prompts.edited_call(edited.data, text or as_text(call.result.value)) if edited else text

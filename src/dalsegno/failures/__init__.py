@@ -1,4 +1,4 @@
-"""What went wrong, said once and without secrets: `Failure`, the classifiers that make one, and redaction."""
+"""The `Failure` record, the classifiers that produce one, and the redaction of secrets."""
 
 from dalsegno.failures.data_redaction import redact_data, redact_output
 from dalsegno.failures.exceptions import Classifier, classify, is_control_signal

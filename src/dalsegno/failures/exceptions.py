@@ -1,4 +1,4 @@
-"""From any exception to a `Failure`."""
+"""Classify any exception as a `Failure`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _recognise(exception: BaseException, depth: int = 0) -> Failure | None:
 
 
 def outside_fault(exception: BaseException, depth: int = 0) -> Failure | None:
-    """The fault of a network or a service that this very exception reports."""
+    """Return the network or service fault that this exception itself reports."""
     if isinstance(exception, Failure):
         return exception
     reply = http_reply(exception)
@@ -106,7 +106,7 @@ def _missing_file(exception: BaseException, inner: BaseException) -> Failure | N
 
 
 def _gravest(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | None:
-    """Of a task group's failures: a bug, else one that a retry cannot mend, else the first."""
+    """Pick a group's worst failure: a bug, else one that is not retryable, else the first."""
     if depth > _MAX_DEPTH:
         return None
     failures = [
@@ -125,7 +125,7 @@ def _described(exception: BaseException) -> str:
 def _printed(exception: BaseException) -> str | None:
     try:
         printed = traceback.TracebackException.from_exception(exception)
-        # What led up to a user's function is our plumbing, and says nothing about its fault.
+        # The frames above a user's function are dalsegno's, and say nothing about its fault.
         ours = [n for n, frame in enumerate(printed.stack[:-1]) if frame.filename.endswith(_PLUMBING)]
         del printed.stack[: ours[-1] + 1 if ours else 0]
         text = redact("".join(printed.format()))

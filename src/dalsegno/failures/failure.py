@@ -82,7 +82,7 @@ class Failure(EnsembleError):
         partial_text: What a model wrote before it was cut off. Never an answer.
         source: The name of the model, tool or function that failed.
         traceback: The printed traceback of the exception behind it.
-        is_copy: True of each failure that a ladder or a run hands out. Such a one is not a tool's own word.
+        is_copy: True of each failure that a ladder or a run returns. It never counts as a tool's refusal.
     """
 
     is_copy = False

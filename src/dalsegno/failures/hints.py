@@ -1,4 +1,4 @@
-"""How long a server asked us to wait, in seconds, from wherever it chose to say so."""
+"""Read how many seconds a server asks us to wait, from its headers, its fields or its message."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def wait_hint(reply: Reply, kind: Kind) -> float | None:
 
 
 def stated_wait(reply: Reply) -> float | None:
-    """The most explicit hint in the reply. One that cannot be read gives way to the next."""
+    """Return the most explicit hint in the reply, skipping any that can't be read."""
     headers, now = reply.headers, _now(reply)
     milliseconds = _number(headers.get("retry-after-ms") or headers.get("x-ms-retry-after-ms", ""))
     phrase = _PHRASE.search(reply.text)
@@ -67,7 +67,7 @@ def _until_date_in(text: str, now: float) -> float | None:
 
 
 def _reset(reply: Reply, now: float) -> float | None:
-    """When the limit that was hit starts afresh. Servers list every limit, hit or not."""
+    """Return when the limit that was hit resets. Servers list every limit, hit or not."""
     resets = {
         name: seconds
         for name, value in reply.headers.items()

@@ -81,7 +81,7 @@ _CONNECTED = {"socket.readinto", "http.send", "ssl.read", "ssl.send"}
 
 
 def meaning(exception: BaseException) -> tuple[Kind, bool] | None:
-    """The kind that the exception's class stands for, and whether the error that it wraps knows better."""
+    """Return the kind for the exception's class, and whether a wrapped error takes precedence."""
     if isinstance(exception, OSError) and raised_in(exception) in _CONNECTING:
         return Kind.CONNECTION, False
     for name in names(exception):

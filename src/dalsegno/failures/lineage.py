@@ -1,4 +1,4 @@
-"""What an exception is and what lies behind it, worked out without importing its library."""
+"""Inspect an exception's classes and causes without importing its library."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Why a model's reply with a good status and no error in it is still not an answer."""
+"""Classify a model's reply that has a good status and no error, but is still not an answer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The words in which servers name each cause, as regular expressions for `Reply.text`."""
+"""The phrases that servers use for each cause, as regular expressions for `ErrorReply.text`."""
 
 SHORT_WINDOW = (r"(per|/)[ _-]?(min(ute)?|sec(ond)?)(?![a-z])", r"\b([rt]p[ms]|qps)\b|每分钟|每秒")
 
@@ -139,7 +139,7 @@ CALLERS_FAULT = (
     r"(invalid|unsupported) (value|type)( for |: )|extra inputs are not permitted|参数(非法|有误|错误)",
 )
 
-# The message finds fault with a part of the request. Any talk of a passing fault in it is about that part.
+# The message blames a part of the request, so any mention of a transient fault is about that part.
 COMPLAINT = (
     r"\b(invalid|unsupported|unrecognized|malformed|unknown) (?!request|error|response|upstream)\w",
     r"\b(must|should) (be|have|contain|not)\b|(is|are|field) (required|not (supported|allowed|permitted))",

@@ -1,6 +1,6 @@
-"""Reads an error reply of any provider's shape into the few facts that rules look at.
+"""Parse an error reply of any provider into the few fields that the rules read.
 
-Only the fields in which a server speaks for itself are read. Whatever it echoes (a prompt, a rejected
+Only the server's own message fields are read. Whatever it echoes (a prompt, a rejected
 value, a failed generation) is left out, so that a user's words cannot decide the kind.
 """
 
@@ -90,7 +90,7 @@ def parse_body(body: object) -> object:
 
 
 def read_reply(status: int, headers: Any, body: object) -> Reply:
-    """Gather the facts from a body that `parse_body` has seen."""
+    """Extract the fields from a body that `parse_body` has returned."""
     lowered = _lower_case(headers)
     fields = list(islice(_fields("error", body, 0), _MAX_FIELDS))
     labels = [value for name, value in fields if name in _CODES]
@@ -118,7 +118,7 @@ def _deciding_status(status: int, labels: list[str], text: str) -> int:
     named = [int(label) for label in labels if re.fullmatch(r"[45][0-9][0-9]", label)]
     if status < 300:
         status = named[0] if named else status
-    # Some services put `"code": 500` on every error, so a status in the body must be said to be another's.
+    # Some services put `"code": 500` on every error, so it counts only if the text blames an upstream.
     relayed = [int(found) for found in _RELAYED_STATUS.findall(text)]
     if re.search(r"upstream|provider|litellm", text):
         relayed += named
@@ -194,7 +194,7 @@ def _own_words(message: str) -> str:
 
 
 def _readable(messages: list[str]) -> str:
-    """The first few messages on one line, each wrapper giving way to the message pasted into it."""
+    """Join the first few messages on one line. A message that quotes another is replaced by it."""
     innermost = [m for m in messages if not (_EMBEDDED_FIELD.search(m) and m is not messages[-1])]
     return "; ".join(" ".join(message.split()) for message in innermost[:3])
 

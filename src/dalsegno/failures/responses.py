@@ -1,4 +1,4 @@
-"""From a raw HTTP reply to a `Failure`."""
+"""Classify a raw HTTP reply as a `Failure`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def classify_response(status: int, headers: Mapping[str, str] | None, body: obje
 
 
 def _lasting_kind(kind: Kind, status: int) -> Kind:
-    """The kind of a fault that looks like a passing one, when the server says that a retry cannot help."""
+    """Return the kind of a fault that looks transient, when the server says that a retry can't help."""
     if kind is Kind.RATE_LIMIT:
         return Kind.QUOTA
     blames_request = status == 409 or (kind is Kind.MALFORMED_OUTPUT and status < 500)

@@ -76,7 +76,7 @@ def _restored_items(edited: list[Any], shown: list[Any], original: list[Any]) ->
 
 
 def _marked_items(items: list[Any]) -> dict[str, list[int]]:
-    """The places of the items that hide something, by look. A bare marker goes by the item before it too."""
+    """Group the positions of redacted items by their text. A bare marker includes the item before it."""
     places: dict[str, list[int]] = {}
     for n, item in enumerate(items):
         if _has_marker(item):
@@ -131,7 +131,7 @@ def _contexts(parts: Sequence[str]) -> list[_Context]:
 
 
 def _hidden_values(visible: Sequence[str], original: str) -> list[str]:
-    """What lies between the visible parts. Reading from either end must give the same answer."""
+    """Return the text between the visible parts. Reading from either end must give the same answer."""
     forwards = _between(visible, original)
     backwards = _between([part[::-1] for part in visible[::-1]], original[::-1])
     if forwards != [value[::-1] for value in backwards[::-1]]:

@@ -1,4 +1,4 @@
-"""Which kind of failure an error reply is. The first rule that matches decides."""
+"""The rules that give an error reply its kind of failure. The first that matches decides."""
 
 from __future__ import annotations
 
@@ -90,12 +90,12 @@ _SERVER = range(500, 600)
 _RELAYED = {*_IN_A_200, 500, 502}
 _REJECTED = {*_RELAYED, 400, 403, 409, 413, 422, 424, 503, 529}
 _LIMITED = {*_RELAYED, 400, 403, 429}
-_CLIENT = {400, 404, 409, 422, 424}  # the statuses under which a passing fault may hide
+_CLIENT = {400, 404, 409, 422, 424}  # the statuses under which a transient fault may hide
 
 _PASSING = (*says.SHORT_WINDOW, *says.SHORT_WAIT, *says.BUSY)
 _SERVERS_TROUBLE = (*says.BUSY, *says.SERVER_FAULT)
 
-# Labels that name a cause, whatever the status. Servers borrow some of them for passing faults, and then
+# Labels that name a cause, whatever the status. Servers borrow some of them for transient faults, and then
 # the message says so.
 _LABELS = (
     # DashScope words its limit per minute as OpenAI words a spent account, but links to `#token-limit`.
@@ -164,7 +164,7 @@ _LIMITS = (
     Rule(Kind.QUOTA, {402}),
 )
 
-# A lasting cause that the message names counts for more than a status or a type that suggests a retry.
+# A permanent cause that the message names counts for more than a status or a type that suggests a retry.
 _LASTING = (
     Rule(Kind.CONTEXT_OVERFLOW, {*_REJECTED, 401}, phrases=says.TOO_LONG, unless=says.SHORT_WINDOW),
     Rule(Kind.CONTEXT_OVERFLOW, {429}, phrases=says.TOO_LONG, unless=says.ANY_RATE),
@@ -184,7 +184,7 @@ _LASTING = (
     Rule(Kind.BAD_REQUEST, _SERVER, phrases=(r"litellm\.badrequesterror",), unless=_SERVERS_TROUBLE),
 )
 
-# And a passing cause counts for more than a status or a type that blames the request.
+# And a transient cause counts for more than a status or a type that blames the request.
 _TRANSIENT = (
     Rule(
         Kind.OVERLOADED,
@@ -192,7 +192,7 @@ _TRANSIENT = (
         resource_unavailable""",
     ),
     Rule(Kind.OVERLOADED, {*_IN_A_200, *_CLIENT, 401, 403, 429}, phrases=says.BUSY, unless=says.COMPLAINT),
-    # Google words every limit as OpenAI words a spent account; its lasting ones were caught above.
+    # Google words every limit as OpenAI words a spent account; its permanent ones were caught above.
     Rule(Kind.RATE_LIMIT, _LIMITED, codes="resource_exhausted"),
     Rule(Kind.QUOTA, phrases=(r"exceeded your current quota(?!.*retry in)",), unless=says.SHORT_WAIT),
     Rule(Kind.QUOTA, codes="quota_exceeded account_quota_exceeded", unless=says.SHORT_WAIT),
@@ -262,5 +262,5 @@ RULES = (*_LABELS, *_LIMITS, *_LASTING, *_TRANSIENT, *_NUMBERS, *_FAMILIES, *_ST
 
 
 def kind_of(reply: Reply) -> Kind:
-    """The first matching rule's kind. What no rule explains is the server's own trouble."""
+    """Return the first matching rule's kind. A reply that no rule matches is a server fault."""
     return next((rule.kind for rule in RULES if rule.matches(reply)), Kind.OVERLOADED)

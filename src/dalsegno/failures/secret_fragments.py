@@ -31,7 +31,7 @@ class Fragments:
         self._tails = {part[-size:] for part in parts for size in range(_AT_A_CUT, _ANYWHERE)}
 
     def anywhere(self, text: str) -> Iterator[Span]:
-        """The long fragments. One that is a plain word says nothing about the secret that has it too."""
+        """Find the long fragments. A plain word is skipped, since it reveals nothing about a secret."""
         starts = (
             start
             for sample in range(0, len(text) if self._long else 0, _STRIDE)

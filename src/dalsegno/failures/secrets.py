@@ -22,7 +22,7 @@ _MAX_MEMBERS = 500  # of one container
 _MAX_OBJECTS = 10_000
 _MAX_FIELD_SECRETS = 500  # each is one more search of every text
 
-# Stand-ins for a key that a local server does not check. Hiding them would only shred messages.
+# Placeholders for a key that a local server does not check. Redacting them would only garble messages.
 _PLACEHOLDER = re.compile(
     r"(.)\1*|(no|not|un)[ _-]?(key|needed|required|set|used)|api[ _-]?key|placeholder|password|secret|default"
     r"|required|disabled|enabled|example|unknown|anything|ollama|openai|lm-studio|postgres|bearer|[\d.]{1,7}",
@@ -141,7 +141,7 @@ def _secrets_in(deps: object) -> Iterator[str]:
 
 
 def _members(value: object) -> Iterator[tuple[object, object]]:
-    """What a value stores, by name. `isinstance` is avoided because a lazy proxy would answer it."""
+    """List what a value stores, by name. `isinstance` is avoided because it would load a lazy proxy."""
     cls = type(value)
     if issubclass(cls, type | ModuleType | FunctionType | int | float):
         return

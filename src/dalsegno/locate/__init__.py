@@ -1,4 +1,4 @@
-"""A location assistant on LangGraph: precise if it can be, labelled if it can't, else handed to a person."""
+"""A location assistant on LangGraph. It answers precisely, degrades with a label, or escalates."""
 
 from dalsegno.extras import require
 

@@ -155,7 +155,7 @@ def _has_number_first(row: Row, parts: list[str]) -> bool:
 
 
 def _written(row: Row, *, number_first: bool) -> str:
-    """In the question's order: "5 Main St, Salem, OR 97301" or "Kaivokatu 2, 00100 Helsinki"."""
+    """Format the address in the question's order: "5 Main St, Salem, OR" or "Kaivokatu 2, Helsinki"."""
     if has_hangul(row.street):
         return " ".join(
             dict.fromkeys(filter(None, (row.region, row.city, row.district, row.street, row.number)))

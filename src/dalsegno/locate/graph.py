@@ -72,7 +72,7 @@ def build_graph(
         precise_lookup: From an address to `address`, `confidence`, and perhaps `city`, `latitude` and
             `longitude`.
         area_lookup: From a city to `city` and `summary`. The default is the GeoNames gazetteer.
-        parser: From a question to `address` and `city`. If it fails, the default parser stands in.
+        parser: From a question to `address` and `city`. If it fails, the default parser is used.
         event_sink: Gets each entry of `event_log`. Its failures never change the answer.
         timeout: For each call of one of these.
         recovery: The backoff and the classifiers. The number of retries is the request's `max_retries`.

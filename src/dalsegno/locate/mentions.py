@@ -235,7 +235,7 @@ class _Question:
         return len(clause) <= 2 and not is_other and not self.longest(index, gazetteer().called)
 
     def weigh(self, mention: Mention) -> Evidence:
-        """What the position is worth. The likelier a name is to mean something else, the more it takes."""
+        """Score the position. The likelier a name is to mean something else, the more evidence it needs."""
         evidence = self.position(mention)
         start, end = mention.start, mention.name_end
         key, cities = self.key(start, end), self.cities_at(start, end)
@@ -277,7 +277,7 @@ class _Question:
         return Evidence.NONE if self.is_surname(start) else Evidence.PASSING
 
     def begins_local_name(self, mention: Mention) -> bool:
-        """As in "Tokyo Tower" and "Helsinki Kaivokatu 2". Only a famous city lends its name so surely."""
+        """As in "Tokyo Tower" and "Helsinki Kaivokatu 2". This counts only for a famous city."""
         rest = [self.beside(mention.end - 1, step) for step in (1, 2, 3)]
         best, *others = self.cities_at(mention.start, mention.end)
         is_famous = best.population >= max([_FAMOUS, *(3 * city.population for city in others)])

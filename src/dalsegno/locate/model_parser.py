@@ -1,4 +1,4 @@
-"""A parser that asks a model, and believes only what the question itself says."""
+"""A parser that asks a model, and accepts only words that are in the question."""
 
 import pydantic
 
@@ -33,7 +33,7 @@ class ModelParser:
 
     The model can tell which of two cities is meant, or that "reading" is the town. It can't add a word,
     drop a house number or overrule a state. An answer that tries is a `Failure`, and the default parser
-    stands in.
+    is used instead.
     """
 
     def __init__(self, model: str | Model) -> None:

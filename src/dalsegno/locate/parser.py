@@ -49,7 +49,7 @@ def parsed(address: str | None, cities: list[City]) -> ParsedQuery:
 
 
 def _region_of(cities: list[City]) -> str | None:
-    """What tells these cities from the others of their name, without choosing among them."""
+    """Return the region that tells these cities from others of their name, without picking one."""
     best = cities[0]
     namesakes = gazetteer().find(best.name)
     if namesakes[0] == best and set(namesakes) <= set(cities):

@@ -12,7 +12,7 @@ MAX_RETRIES = 10
 
 
 def read_request(request: object) -> tuple[LocationState, str | None]:
-    """A state that owes nothing to earlier questions, and the reason to refuse the request, if any."""
+    """Return a fresh state, and the reason to refuse the request, if any."""
     given: Mapping[str, Any] = request if isinstance(request, Mapping) else {"input": request}
     question, retries, language = given.get("input"), given.get("max_retries"), given.get("language")
     state = blank_state()

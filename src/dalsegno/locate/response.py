@@ -1,4 +1,4 @@
-"""From the state at the end to `final_output`."""
+"""Build `final_output` from the last state."""
 
 from dalsegno.locate.state import PRECISE_LOOKUP, SIDE_ERROR, FinalOutput, LocationState, Status
 from dalsegno.locate.wording import say
@@ -43,7 +43,7 @@ def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
 
 
 def compose_degraded_response(state: LocationState) -> str:
-    """Word an answer that is only about the area, so that nobody takes it for a precise one."""
+    """Write an answer that is only about the area, so that nobody takes it for a precise one."""
     area = state["fallback_result"] or {}
     caveat = say("not_precise", state["language"], city=area["city"])
     return f"{_why_not_precise(state)} {caveat} {area['summary']}"
@@ -61,7 +61,7 @@ def _compose_precise(state: LocationState, credit: str | None) -> str:
 
 def _compose_failure(state: LocationState) -> str:
     language, error = state["language"], state["last_error"]
-    if error and not state["primary_location_failed"]:  # a refusal or a conflict, which word themselves
+    if error and not state["primary_location_failed"]:  # a refusal or a conflict has its own message
         if error["category"] == "invalid_input":
             return error["message"]
         reasons = [error["message"]]

@@ -1,4 +1,4 @@
-"""The border with lookups and parsers: what they return is checked here, and cut down to known fields."""
+"""Validate what lookups and parsers return, and keep only the known fields."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -121,7 +121,7 @@ def _can_be(found: str, asked: str) -> bool:
 
 
 def _ruled_out_namesake(result: Mapping[str, Any], asked: str) -> City | None:
-    """The right name in the wrong place: Paris in France, when the question said Texas."""
+    """Find a city of the right name in the wrong region: Paris in France, when Texas was asked."""
     meant = gazetteer().find(asked)
     namesakes = gazetteer().called(name_key(asked.partition(",")[0]))
     if not meant or len(meant) == len(namesakes):

@@ -1,4 +1,4 @@
-"""What flows through the graph. All of it is plain JSON data."""
+"""The graph's state. All of it is plain JSON data."""
 
 from typing import Any, Literal, TypedDict
 

@@ -1,4 +1,4 @@
-"""One spelling for the many ways to write a street address."""
+"""Normalise the many ways to write a street address."""
 
 import re
 
@@ -37,6 +37,6 @@ def street_key(parts: list[str]) -> str:
 
 
 def without_unit(address: str) -> str:
-    """An apartment is where its house is."""
+    """Drop the apartment number, since an apartment has its building's coordinates."""
     shorter = _UNIT.sub(" ", address)
     return shorter if has_digit(shorter) else address  # in "Main Street #5", that is the house

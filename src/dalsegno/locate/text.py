@@ -1,4 +1,4 @@
-"""Words as they are compared: without case, accents or punctuation."""
+"""Normalise words for comparison: without case, accents or punctuation."""
 
 import re
 import unicodedata

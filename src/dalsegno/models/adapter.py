@@ -1,4 +1,4 @@
-"""What the two adapters share: their options, their preparation and the course of one call."""
+"""The base of both adapters: their options, their preparation and the steps of one call."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ Json = dict[str, Any]
 
 class Written(NamedTuple):
     body: bytes
-    digest: str = ""  # of all that the reply's thinking will be signed together with
+    digest: str = ""  # of everything that the signature of the reply's thinking will cover
     max_tokens: int | None = None
     has_alternatives: bool = False  # the request asks for several choices
 
 
 class NotAReplyError(Exception):
-    """A 200 holds no reply. `body` is the part that says why."""
+    """A 200 response holds no reply. `body` is the part that says why."""
 
     def __init__(self, body: object) -> None:
         self.body = body
@@ -110,22 +110,22 @@ class Adapter(Model):
 
     @abstractmethod
     def _write(self, request: Request, connection: Connection) -> Written:
-        """The request in this format."""
+        """Encode the request in this provider's format."""
 
     @abstractmethod
     def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
-        """The reply in `body`, less its usage."""
+        """Read the reply in `body`, without its usage."""
 
     @abstractmethod
     def _count(self, usage: Json) -> Tokens:
-        """The tokens in a reply's usage block."""
+        """Read the token counts in a reply's usage block."""
 
     @property
     def _connection(self) -> Connection:
         return self._prepared or self.provider.connect(self._base_url, self._api_key)
 
     def _origin(self, connection: Connection) -> str:
-        """The mark on this model's `provider_data`, which no other model is sent."""
+        """The tag on this model's `provider_data`, which is sent to no other model."""
         return f"{self.name}@{connection.address}"
 
     def _tariff(self, connection: Connection) -> Tariff | None:

@@ -141,7 +141,7 @@ class _Prefix:
         self.add(json.dumps(tools, default=str))
 
     def add(self, part: object) -> None:
-        """With sorted keys, since a store may reorder those of a stored block."""
+        """Keys are sorted, since a store may reorder those of a stored block."""
         self._hash.update(json.dumps(part, sort_keys=True, default=str).encode())
 
     @property
@@ -154,7 +154,7 @@ def _tool(tool: ToolSchema) -> Json:
 
 
 def _turns(prefix: _Prefix, history: list[Message]) -> Iterator[Json]:
-    """Alternating turns. Tool results, and any user text after them, make one user turn."""
+    """Build alternating turns. Tool results, and any user text after them, make one user turn."""
     for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
         if is_assistant:
             turn = {"role": "assistant", "content": [b for m in messages for b in _assistant(m, prefix)]}
@@ -172,7 +172,7 @@ def _user_block(message: Message) -> Json:
 
 
 def _layout(blocks: list[Json]) -> Iterator[Json]:
-    """A reply's thinking blocks in their places. The text and the calls are stored elsewhere."""
+    """Record where a reply's thinking blocks are. The text and the calls are stored elsewhere."""
     for block in blocks:
         if block.get("type") in _THINKING:
             yield block

@@ -1,4 +1,4 @@
-"""What a model is asked, what it answers, and the one method that it implements."""
+"""The model interface: requests, replies, and the one method that a model implements."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ def check_reply(reply: Reply, request: Request, *, is_retry: bool = False) -> Ch
 
     Args:
         is_retry: This model's last reply to the request was rejected too. One empty reply is often a
-            server's passing fault, so only a second gets a correction.
+            transient server fault, so only a second gets a correction.
     """
     thinking, text = split_thinking(reply.text)
     if text != reply.text:

@@ -1,4 +1,4 @@
-"""Where requests go, and which key may go with them."""
+"""Resolve a model's address, and the API key that may be sent there."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Provider:
         return f"{self.id.upper()}_BASE_URL"
 
     def connect(self, base_url: str | None, api_key: str | None) -> Connection:
-        """Read the environment. What it holds goes only to the address that it names."""
+        """Read the environment. Its credentials are sent only to the address that it names."""
         home = (os.environ.get(self.url_variable, "").strip() or self.default_url).rstrip("/")
         url = base_url.strip().rstrip("/") if base_url else home
         keys = [api_key or ""]
@@ -56,7 +56,7 @@ class Provider:
 
 @dataclass(frozen=True)
 class Connection:
-    """One reading of a model's arguments and the environment. An empty `key` is no key."""
+    """A model's address and key, from its arguments and the environment. An empty `key` means none."""
 
     provider: Provider
     url: str = field(repr=False)
@@ -123,5 +123,5 @@ class Connection:
 
 
 def key_digest(key: str) -> str:
-    """What tells keys apart in an endpoint, which may be printed."""
+    """Return a digest that tells keys apart and is safe to print."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]

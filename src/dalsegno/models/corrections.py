@@ -8,7 +8,7 @@ from typing import Any
 
 from dalsegno.models.base import Message
 
-NO_ANSWER = "(no answer)"  # stands in the rejected reply's place
+NO_ANSWER = "(no answer)"  # replaces the rejected reply
 
 _KEY = "dalsegno_correction"
 

@@ -1,4 +1,4 @@
-"""The providers' words for how a reply ended. Gateways pass each other's on, so one table serves all."""
+"""The providers' finish reasons. Gateways pass on each other's, so one table serves all."""
 
 import re
 
@@ -20,7 +20,7 @@ def known_finish(reason: object) -> Finish | None:
 
 
 def read_finish(reason: object, *, has_calls: bool) -> tuple[Finish, str]:
-    """How a reply ended, and the detail to report. Only a word known to mean so makes it complete."""
+    """Return how a reply ended, and the detail to report. An unknown reason never counts as complete."""
     finish = known_finish(reason)
     if finish is None:
         return Finish.TRUNCATED, f"unknown finish reason {reason!r}" if reason else "no finish reason"

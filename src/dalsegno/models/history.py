@@ -65,7 +65,7 @@ class HistoryNormalizer:
 
 
 def with_distinct_ids(calls: Iterable[ToolCall], *, keep_duplicates: bool = True) -> tuple[ToolCall, ...]:
-    """A reply's calls, each with an id of its own. Some servers give none, or the same to all.
+    """Give each call of a reply its own id. Some servers give none, or the same to all.
 
     A call that came twice, id and all, stays a duplicate, so that the engine can tell it from a second call.
     """

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class LangChainModel(Model):
-    """What an `Agent` makes of a LangChain chat model."""
+    """The adapter that an `Agent` wraps around a LangChain chat model."""
 
     timeout = clients.TIMEOUT
 
@@ -81,7 +81,7 @@ class LangChainModel(Model):
         return model.bind(**settings)
 
     def _to_return(self, message: AIMessage) -> dict[str, Any] | None:
-        """Thinking blocks and signatures, which each integration keeps in a place of its own."""
+        """Collect thinking blocks and signatures, which each integration keeps in a different place."""
         extras = {
             k: v for k, v in message.additional_kwargs.items() if v and k not in ("tool_calls", "parsed")
         }

@@ -1,4 +1,4 @@
-"""What lies inside a LangChain chat model: its name, its keys, and SDK clients that retry by themselves.
+"""Inspect a LangChain chat model for its name, its keys, and SDK clients that retry by themselves.
 
 LangChain has no common interface for these, so they are found by their shape.
 """
@@ -36,7 +36,7 @@ def alternatives(model: Any) -> list[Any]:
 
 
 def name_of(model: object) -> str:
-    """`provider:model`, as far as the model says."""
+    """Return `provider:model`, or the class name if the model does not report one."""
     core, params = _core(model), {}
     with suppress(Exception):
         params = core._get_ls_params()
@@ -49,7 +49,7 @@ def address_of(model: object) -> str:
 
 
 def endpoint_of(model: object) -> Hashable | None:
-    """Equal to the endpoint of dalsegno's own adapter for the same address, model and key."""
+    """Return the endpoint that dalsegno's own adapter has for the same address, model and key."""
     for client in _sdk_clients(model):
         digest = key_digest(str(getattr(client, "api_key", "")))
         return address_of(model), name_of(model).partition(":")[2], digest
@@ -94,7 +94,7 @@ def without_retries(model: _T) -> _T:
 
 
 def _single_shot(part: Any) -> object:
-    """A twin that does not retry, if `part` is a client."""
+    """Return a copy that does not retry, if `part` is a client."""
     if _is_sdk_client(part):
         return part.with_options(max_retries=0, timeout=part.timeout or TIMEOUT)
     if _is_a(part, "SyncAPIResource", "AsyncAPIResource") and _is_sdk_client(part._client):

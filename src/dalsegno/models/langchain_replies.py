@@ -1,4 +1,4 @@
-"""Reading what a LangChain chat model gives back: a message, or an error that stands for a broken reply."""
+"""Read what a LangChain chat model returns: a message, or an error that means a broken reply."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
 
 
 def read_reply(message: AIMessage) -> Reply:
-    """The message's text, calls, finish and token counts. Calls with unparsable arguments come last."""
+    """Read the text, calls, finish and token counts. Calls with unparsable arguments come last."""
     calls = [
         ToolCall(call["id"] or "", call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
         for call in message.tool_calls

@@ -1,4 +1,4 @@
-"""From "provider:NAME" to a model."""
+"""Resolve "provider:NAME" to a model."""
 
 from dalsegno.errors import ValidationError
 from dalsegno.models.adapter import Adapter
@@ -10,7 +10,7 @@ _ADAPTERS: dict[str, type[Adapter]] = {"openai": OpenAIModel, "anthropic": Anthr
 
 
 def resolve_model(model: object) -> Model:
-    """The model that "openai:NAME" or "anthropic:NAME", or a LangChain chat model, stands for."""
+    """Return the model for "openai:NAME", "anthropic:NAME" or a LangChain chat model."""
     if isinstance(model, Model):
         return model
     if not isinstance(model, str):

@@ -94,7 +94,7 @@ class OpenAIModel(Adapter):
 
     def _count(self, usage: Json) -> Tokens:
         prompt, completion = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
-        if not prompt:  # no prompt is empty: zeros are a gateway's way of not knowing
+        if not prompt:  # no prompt is empty, so zero means that the gateway does not know
             return Tokens(None, completion or None)
         details = as_object(usage.get("prompt_tokens_details"))
         read = as_count(details.get("cached_tokens")) or as_count(usage.get("prompt_cache_hit_tokens")) or 0
@@ -183,7 +183,7 @@ def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, st
 
 
 def _to_return(message: Json, calls: list[Json], dialect: Dialect) -> Json:
-    """What the provider needs back with this turn."""
+    """Collect the data that the provider needs back with this turn."""
     kept: Json = {}
     if fields := {name: message[name] for name in dialect.returned_fields if message.get(name) is not None}:
         kept["message"] = fields

@@ -1,4 +1,4 @@
-"""What a reply cost."""
+"""Compute the cost of a reply."""
 
 from __future__ import annotations
 

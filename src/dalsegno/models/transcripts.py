@@ -1,4 +1,4 @@
-"""A conversation in one provider's format. It is written once, and each request adds only the new turns."""
+"""Cache a conversation in one provider's format, so that each request encodes only the new turns."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ class Transcript:
 
     Args:
         write: Makes turns of the messages that come next.
-        opening: Turns that stand for no message.
+        opening: Turns that come before the first message.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class Transcript:
         self.encoded = [*map(encode_turn, self.turns)]
         self._mender, self._write = normalizer, write
         self._count = 0
-        self._after_first: tuple[Message, ...] = ()  # holding the first would keep it, and this, for ever
+        self._after_first: tuple[Message, ...] = ()  # a reference to the first would keep the cache alive
 
     def leads_to(self, messages: tuple[Message, ...]) -> bool:
-        """Only an assistant's message leaves the turn before it as it was."""
+        """Whether `messages` extend these with an assistant's message, which changes no earlier turn."""
         is_a_start = messages[1 : self._count] == self._after_first
         return is_a_start and all(each.role == "assistant" for each in messages[self._count :][:1])
 
@@ -46,16 +46,16 @@ class Transcript:
 
 T = TypeVar("T", bound=Transcript)
 
-# A conversation is known by its first message, and its transcripts last as long as that very object.
+# A conversation is keyed by its first message, and is cached for as long as that object lives.
 _kept: dict[int, dict[Hashable, tuple[object, Any]]] = {}
 
 
 @contextmanager
 def transcript_of(request: Request, writer: Hashable, basis: object, begin: Callable[[], T]) -> Iterator[T]:
-    """Lend the writer's transcript of the request: the last one, if that can go on, or else a new one.
+    """Yield the writer's cached conversation if the request extends it, or else a new one.
 
     Args:
-        basis: All else that the turns depend on, such as the system prompt.
+        basis: Everything else that the turns depend on, such as the system prompt.
     """
     first = request.messages[0] if request.messages else request
     if id(first) not in _kept:

@@ -1,4 +1,4 @@
-"""One request through an official SDK, from whichever event loop is running.
+"""Send one request through an official SDK, from whichever event loop is running.
 
 A socket belongs to the loop that opened it, and each `run()` has a fresh loop. So the SDK clients are kept
 by loop, not by model, and hold no key: each request brings its own.
@@ -70,7 +70,7 @@ async def post(
 
 
 async def _limit_body(response: httpx2.Response) -> None:
-    """A response hook. The SDKs read a body to its end, however long, so this makes it end."""
+    """Limit a response's size. The SDKs would read a body to its end, however long."""
     read = response.aiter_bytes
 
     async def read_some(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
@@ -85,7 +85,7 @@ async def _limit_body(response: httpx2.Response) -> None:
 
 
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes]) -> bytes:
-    """`fields` and, as `messages`, turns that are encoded already."""
+    """Encode `fields`, with the already encoded turns as `messages`."""
     try:
         head = _encoded(_STRICT.encode(fields))
     except (TypeError, ValueError) as error:
@@ -94,7 +94,7 @@ def request_body(fields: Mapping[str, Any], turns: Iterable[bytes]) -> bytes:
 
 
 def encode_turn(turn: object) -> bytes:
-    """What a server put in a turn goes back as it came, even a NaN."""
+    """Encode a turn. Data from the server goes back unchanged, even a NaN."""
     return _encoded(_LENIENT.encode(turn))
 
 
@@ -103,7 +103,7 @@ def _encoded(text: str) -> bytes:
 
 
 def decode(content: bytes) -> object:
-    """A reply's JSON data, or its text if it is not JSON. Whatever comes out can be written as UTF-8."""
+    """Return a reply's JSON data, or its text if it is not JSON. The result is valid as UTF-8."""
     text = content.decode("utf-8-sig", errors="replace")
     try:
         data = _DECODER.decode(text)

@@ -1,4 +1,4 @@
-"""The ladder that outside calls climb, and the policy that steers it."""
+"""The ladder that retries outside calls, its policy, and the rules for a model's failed calls."""
 
 from dalsegno.recovery.ladder import Outcome
 from dalsegno.recovery.policy import Recovery

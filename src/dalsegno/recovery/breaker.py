@@ -1,4 +1,4 @@
-"""What all runs in this process know about one endpoint: its breaker, its last hint and its pace."""
+"""The circuit breaker and the rate limit of one endpoint, shared by all runs in this process."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class CircuitBreaker:
 
     @staticmethod
     def of(client: object, endpoint: Hashable | None) -> CircuitBreaker:
-        """The health of an endpoint or, with none, of this very object for as long as it lives."""
+        """Return the breaker of an endpoint or, with none, of this client for as long as it lives."""
         key = id(client) if endpoint is None else endpoint
         with _lock:
             known = _known.setdefault(current_clock(), {})
@@ -46,7 +46,7 @@ class CircuitBreaker:
         return self._broken_by is not None
 
     def open_reason(self, now: float, wait_left: float) -> Failure | None:
-        """Why a call should go elsewhere first. While the breaker is open, one caller a period may probe."""
+        """Return the failure that opened the breaker, if it is open. One caller a period may probe."""
         with _lock:
             if self._held_until - now > wait_left:
                 return self._held_by
@@ -56,7 +56,7 @@ class CircuitBreaker:
             return self._broken_by
 
     def hold(self, now: float) -> float:
-        """Seconds for which the server has asked every caller to stay away."""
+        """Return the seconds that the server has asked every caller to wait."""
         return max(0.0, self._held_until - now)
 
     def reserve(self, now: float, per_minute: float | None) -> float:

@@ -49,7 +49,7 @@ class Move(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
-    """A value, and what it took to get it. It is `degraded` if a fallback gave it."""
+    """A value, with the failures before it. It is `degraded` if a fallback gave it."""
 
     value: T
     degraded: bool
@@ -103,7 +103,7 @@ class Rung(ABC, Generic[T]):
 
 
 class Ladder(Generic[T]):
-    """One call's way through its rungs. Subclasses hear of each failure in `report`."""
+    """Takes one call through its rungs. Subclasses get each failure in `report`."""
 
     def __init__(self, recovery: RetryPolicy) -> None:
         self.recovery = recovery
@@ -123,7 +123,7 @@ class Ladder(Generic[T]):
     async def climb(self, rungs: Sequence[Rung[T]]) -> Outcome[T]:
         """Try each rung in turn.
 
-        A rung whose breaker is open goes to the back, not away: the breaker saves time, and never fails
+        A rung whose breaker is open is tried last, not dropped: the breaker saves time, and never fails
         a call that could have worked.
 
         Raises:
@@ -148,7 +148,7 @@ class Ladder(Generic[T]):
         raise last
 
     def account(self) -> str:
-        """The last failure of each model or tool that was tried, in order."""
+        """Describe the last failure of each model or tool that was tried, in order."""
         by_source: dict[str | None, list[Failure]] = {}
         for failure in self._attempts:
             by_source.setdefault(failure.source, []).append(failure)
@@ -184,8 +184,8 @@ class Ladder(Generic[T]):
             may_retry = diagnosis.may_retry and overdue < 2 and not is_probe
             wait = self.recovery.delay(failure, attempt, self._waited) if may_retry else None
             if wait is None or wait >= self.time_left():
-                hopeless = is_last or failure.category is Category.SEVERE or not diagnosis.may_fall_back
-                return await self._note(rung, failure, Move.GIVE_UP if hopeless else Move.FALL_BACK)
+                gives_up = is_last or failure.category is Category.SEVERE or not diagnosis.may_fall_back
+                return await self._note(rung, failure, Move.GIVE_UP if gives_up else Move.FALL_BACK)
             await self._note(rung, failure, Move.RETRY, wait)
             await self._sleep(wait)
 

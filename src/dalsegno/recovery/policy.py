@@ -28,7 +28,7 @@ class Recovery:
         corrections: How often in a row one kind of mistake goes back to the model.
         fall_back: Whether fallback models and tools are tried.
         clip: Whether the largest tool results are clipped when the context overflows.
-        breaker: Whether calls heed what other runs have learned about an endpoint.
+        breaker: Whether calls use each endpoint's circuit breaker, which all runs share.
         classifiers: Functions from an exception to a `Failure` or `None`, tried before the built-in rules.
     """
 
@@ -88,7 +88,7 @@ class Recovery:
             timeout: For each attempt.
 
         Raises:
-            Failure: The last one, when nothing helped. Its notes tell of the earlier ones.
+            Failure: The last one, when nothing helped. Its notes list the earlier ones.
         """
         return run_sync(self.acall(function, *args, fallbacks=fallbacks, validate=validate, timeout=timeout))
 

@@ -1,4 +1,4 @@
-"""What the ways in which an MCP call goes wrong mean, and above all whether the tool may have run."""
+"""Classify the errors of an MCP call, above all by whether the tool may have run."""
 
 import re
 
@@ -8,7 +8,7 @@ from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 
 from dalsegno.failures import DoubtfulError, Failure, Kind, classify, classify_response
 
-# `isError` carries only text. These say that the tool lost track of its own work, not that it declined.
+# `isError` carries only text. These phrases mean that the tool may have acted.
 _DOUBTS = {
     Kind.TIMEOUT: r"timed[ -]?out|timeout|deadline[ _]exceeded",
     Kind.CONNECTION_LOST: r"connection (was )?(reset|lost|closed|aborted)|econnreset|broken pipe|hang up"
@@ -56,14 +56,14 @@ async def keep_http_errors(response: httpx2.Response) -> None:
 
 
 def refusal(failure: Failure) -> Failure:
-    """The failure of a call that was seen not to reach its tool, in the form that counts as a refusal."""
+    """Copy the failure of a call that never reached its tool, so that it counts as a refusal."""
     return Failure(
         failure.kind, failure.message, retry_after=failure.retry_after, status_code=failure.status_code
     )
 
 
 def of_report(text: str, kind: Kind = Kind.BAD_REQUEST) -> Exception:
-    """What a result with `isError` stands for, or a protocol error that a handler can raise after acting."""
+    """Translate a result with `isError`, or a protocol error that a handler can raise after acting."""
     for doubt, signs in _DOUBTS.items():
         if re.search(signs, text, re.IGNORECASE):
             return DoubtfulError(Failure(doubt, text or "The tool failed, and gave no reason."))
@@ -71,7 +71,7 @@ def of_report(text: str, kind: Kind = Kind.BAD_REQUEST) -> Exception:
 
 
 def of_call(error: Exception) -> Exception:
-    """What an exception from the SDK stands for, once the request may be on its way."""
+    """Translate an exception from the SDK, once the request may have been sent."""
     if isinstance(error, SessionNotFoundError):
         return Failure(Kind.CONNECTION, "The MCP server no longer knows this session.")
     if isinstance(error, ConnectionClosedError | RequestTimeoutError):
@@ -87,7 +87,7 @@ def of_call(error: Exception) -> Exception:
 
 
 def of_start(error: BaseException, last_words: str) -> Failure:
-    """What a failure to connect stands for. No tool has run, so it is always a refusal."""
+    """Translate a failure to connect. No tool has run, so it is always a refusal."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):

@@ -40,7 +40,7 @@ class MCPServer:
         target: A command as a list, for stdio, or the URL of a streamable HTTP endpoint.
         env, cwd: For a command. It inherits only a few variables, such as `PATH` and `HOME`.
         headers: For a URL.
-        trust_hints: Believe the server when it marks a tool as read-only or idempotent.
+        trust_hints: Trust the server when it marks a tool as read-only or idempotent.
         refusals: The server reports an error only when its tool has done nothing.
         prefix: Put before each tool's name, to keep two servers' tools apart.
         timeout: For each call.
@@ -169,7 +169,7 @@ class MCPServer:
 
     async def _send(self, name: str, arguments: dict[str, Any], client: Client) -> types.CallToolResult:
         if isinstance(self._transport, Stdio):
-            # The SDK reports a process that died yesterday just as one that dies in this call.
+            # The SDK gives one error for a process that had died before and one that dies in this call.
             try:
                 await client.list_tools(cache_mode="bypass")
             except ConnectionClosedError:

@@ -79,7 +79,7 @@ class Http:
 
     @property
     def name(self) -> str:
-        return urlsplit(self.url).netloc.rpartition("@")[2]  # so may its path and its query
+        return urlsplit(self.url).netloc.rpartition("@")[2]  # its path and query may hold a key
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Client]:
