@@ -7,7 +7,7 @@ import pytest
 
 from dalsegno.failures import classify_response
 from dalsegno.failures.non_answers import error_inside
-from dalsegno.failures.reply import read_reply
+from dalsegno.failures.reply import read_error_reply
 from dalsegno.failures.rules import RULES
 
 
@@ -345,14 +345,16 @@ def test_a_code_beside_an_answer_is_no_error(extra):
 
 
 def test_every_rule_decides_some_case():
-    replies = [read_reply(status, {}, body) for _, status, body in CASES]
-    replies += [read_reply(status, {"x-should-retry": advice}, body) for advice, status, body, _ in ADVISED]
+    replies = [read_error_reply(status, {}, body) for _, status, body in CASES]
+    replies += [
+        read_error_reply(status, {"x-should-retry": advice}, body) for advice, status, body, _ in ADVISED
+    ]
     deciding = [next((rule for rule in RULES if rule.matches(reply)), None) for reply in replies]
     assert [rule for rule in RULES if rule not in deciding] == []
 
 
 def test_every_phrase_is_found_in_some_case():
-    texts = [read_reply(status, {}, body).text for _, status, body in CASES]
+    texts = [read_error_reply(status, {}, body).text for _, status, body in CASES]
     phrases = [phrase for rule in RULES for phrase in rule.phrases]
     assert [phrase for phrase in phrases if not any(re.search(phrase, text) for text in texts)] == []
 

@@ -6,7 +6,7 @@ import pytest
 from support.model_calls import request
 
 from dalsegno.models import Finish, Message, Reply, ToolCall, ToolSchema
-from dalsegno.models.checks import check_reply
+from dalsegno.models.checks import check_model_reply
 from dalsegno.outputs import Usage
 
 TOOLS = (ToolSchema("get_tide", "", {}), ToolSchema("moor", "", {}))
@@ -67,7 +67,7 @@ CALLS = {
 
 
 def check(text, **fields):
-    return check_reply(Reply(text), request(**{"tools": TOOLS, **fields}))
+    return check_model_reply(Reply(text), request(**{"tools": TOOLS, **fields}))
 
 
 @pytest.mark.parametrize("preamble", ["", "One moment.\n", "I'll check the format of that:\n\n"])
@@ -208,7 +208,7 @@ def test_an_answer_that_mentions_thinking_is_untouched(text):
 
 @pytest.mark.parametrize(("text", "partial"), [("<think>Rude.</think>At", "At"), ("<think>Ru", "")])
 def test_the_text_of_a_cut_off_reply_has_no_thinking(text, partial):
-    failure = check_reply(Reply(text, finish=Finish.TRUNCATED), request()).failure
+    failure = check_model_reply(Reply(text, finish=Finish.TRUNCATED), request()).failure
     assert (failure.kind, failure.partial_text) == ("truncated", partial)
 
 
@@ -252,7 +252,7 @@ def test_an_answer_may_be_repetitive(name):
 
 def kind(tokens, *messages, calls=(), **fields):
     reply = Reply("At six.", calls, Usage(1, *tokens, None))
-    failure = check_reply(reply, request(*messages, **fields)).failure
+    failure = check_model_reply(reply, request(*messages, **fields)).failure
     return failure and failure.kind
 
 

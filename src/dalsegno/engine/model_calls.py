@@ -10,7 +10,7 @@ from dalsegno.failures import Category, Failure, Kind
 from dalsegno.journal.events import ModelReplied
 from dalsegno.journal.state import clipped
 from dalsegno.models import Model, Reply, Request
-from dalsegno.models.checks import check_reply, without_thinking
+from dalsegno.models.checks import check_model_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction, restore_corrections
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
@@ -54,7 +54,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             meter.charge(self.usage)
         if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
             raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
-        checked = check_reply(reply, request, is_retry=self._is_retry)
+        checked = check_model_reply(reply, request, is_retry=self._is_retry)
         if checked.failure:
             self._correction, self._is_retry = checked.correction or self._correction, True
             raise checked.failure

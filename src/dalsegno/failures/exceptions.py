@@ -11,7 +11,7 @@ from pathlib import Path
 from dalsegno.failures.failure import Category, Failure, Kind
 from dalsegno.failures.http_errors import http_reply
 from dalsegno.failures.libraries import meaning
-from dalsegno.failures.lineage import attribute, names, words, wrapped
+from dalsegno.failures.lineage import attribute, message_of, names, wrapped
 from dalsegno.failures.redaction import redact
 from dalsegno.failures.responses import classify_response
 
@@ -25,7 +25,7 @@ _LOCAL_FAULTS = (
     (ValueError, Kind.BAD_REQUEST),
 )
 _MAX_DEPTH = 12  # chains can be cycles
-_PLUMBING = str(Path("dalsegno", "runtime", "threads.py"))
+_THREADS_FILE = str(Path("dalsegno", "runtime", "threads.py"))
 _MAX_TRACEBACK_LENGTH = 20_000
 
 
@@ -52,7 +52,7 @@ def is_control_signal(exception: BaseException) -> bool:
 def _recognise(exception: BaseException, depth: int = 0) -> Failure | None:
     """The built-in classifier."""
     if isinstance(exception, BaseExceptionGroup):
-        return _gravest(exception, depth)
+        return _worst(exception, depth)
     return outside_fault(exception) or _local_fault(exception) or fault_behind(exception)
 
 
@@ -95,7 +95,7 @@ def _local_fault(exception: BaseException) -> Failure | None:
     kind = next((kind for cls, kind in _LOCAL_FAULTS if isinstance(exception, cls)), None)
     if kind is None:
         return None
-    plain = type(exception) is ValueError and words(exception)
+    plain = type(exception) is ValueError and message_of(exception)
     return Failure(kind, plain or _described(exception))
 
 
@@ -105,7 +105,7 @@ def _missing_file(exception: BaseException, inner: BaseException) -> Failure | N
     return _local_fault(inner) if is_file else None
 
 
-def _gravest(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | None:
+def _worst(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | None:
     """Pick a group's worst failure: a bug, else one that is not retryable, else the first."""
     if depth > _MAX_DEPTH:
         return None
@@ -119,14 +119,14 @@ def _gravest(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | 
 
 
 def _described(exception: BaseException) -> str:
-    return ": ".join(filter(None, (type(exception).__name__, words(exception))))
+    return ": ".join(filter(None, (type(exception).__name__, message_of(exception))))
 
 
 def _printed(exception: BaseException) -> str | None:
     try:
         printed = traceback.TracebackException.from_exception(exception)
         # The frames above a user's function are dalsegno's, and say nothing about its fault.
-        ours = [n for n, frame in enumerate(printed.stack[:-1]) if frame.filename.endswith(_PLUMBING)]
+        ours = [n for n, frame in enumerate(printed.stack[:-1]) if frame.filename.endswith(_THREADS_FILE)]
         del printed.stack[: ours[-1] + 1 if ours else 0]
         text = redact("".join(printed.format()))
     except Exception:

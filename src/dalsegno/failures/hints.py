@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from dalsegno.failures.failure import Kind
-from dalsegno.failures.reply import Reply
+from dalsegno.failures.reply import ErrorReply
 
 LONG_WAIT = 3_600  # seconds; a limit that lifts later than this is a spent allowance
 
@@ -28,7 +28,7 @@ _EPOCH_SECONDS = 1e9  # a larger number is a date
 _EPOCH_MILLISECONDS = 1e12
 
 
-def wait_hint(reply: Reply, kind: Kind) -> float | None:
+def wait_hint(reply: ErrorReply, kind: Kind) -> float | None:
     """The wait that the reply states or, for a limit, the time until its headers say that it resets."""
     if (wait := stated_wait(reply)) is not None or kind not in (Kind.RATE_LIMIT, Kind.QUOTA):
         return wait
@@ -36,7 +36,7 @@ def wait_hint(reply: Reply, kind: Kind) -> float | None:
     return reset if kind is Kind.RATE_LIMIT or (reset or 0) > LONG_WAIT else None
 
 
-def stated_wait(reply: Reply) -> float | None:
+def stated_wait(reply: ErrorReply) -> float | None:
     """Return the most explicit hint in the reply, skipping any that can't be read."""
     headers, now = reply.headers, _now(reply)
     milliseconds = _number(headers.get("retry-after-ms") or headers.get("x-ms-retry-after-ms", ""))
@@ -51,7 +51,7 @@ def stated_wait(reply: Reply) -> float | None:
     return next((hint for hint in hints if hint is not None), None)
 
 
-def _now(reply: Reply) -> float:
+def _now(reply: ErrorReply) -> float:
     return _date(reply.headers.get("date", "")) or time.time()  # the server's clock, since ours may differ
 
 
@@ -66,7 +66,7 @@ def _until_date_in(text: str, now: float) -> float | None:
     return max(0.0, date - now)
 
 
-def _reset(reply: Reply, now: float) -> float | None:
+def _reset(reply: ErrorReply, now: float) -> float | None:
     """Return when the limit that was hit resets. Servers list every limit, hit or not."""
     resets = {
         name: seconds

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dalsegno.failures.lineage import attribute, names, words
+from dalsegno.failures.lineage import attribute, message_of, names
 
 _BODY_TIMEOUT = 1.0
 
@@ -34,8 +34,8 @@ def http_reply(exception: BaseException) -> HttpError | None:
         return _reply(attribute(exception, "code"), headers, _peek(attribute(exception, "fp")))
     if "aiohttp.ClientResponseError" in lineage:
         return _reply(attribute(exception, "status"), headers, attribute(exception, "message"))
-    if "urllib3.ResponseError" in lineage and (gave_up := re.search(r"many (\d{3}) ", words(exception))):
-        return HttpError(int(gave_up[1]), None, words(exception))
+    if "urllib3.ResponseError" in lineage and (gave_up := re.search(r"many (\d{3}) ", message_of(exception))):
+        return HttpError(int(gave_up[1]), None, message_of(exception))
     # google-genai has two classes named APIError. The one of its Interactions API has a `status_code`.
     is_google = "google.APIError" in lineage or "google.GoogleAPICallError" in lineage
     if is_google and (code := attribute(exception, "code")):
@@ -62,7 +62,7 @@ def _body(exception: BaseException, response: object) -> object:
         attribute(exception, "body"),
         attribute(response, "text") if content is None else content,
         attribute(exception, "text"),
-        words(exception) if response is None else None,
+        message_of(exception) if response is None else None,
     )
     return next((body for body in candidates if body and isinstance(body, str | bytes | dict | list)), None)
 

@@ -25,7 +25,7 @@ def attribute(value: object, name: str) -> object:
         return None
 
 
-def words(exception: BaseException) -> str:
+def message_of(exception: BaseException) -> str:
     try:
         return str(exception).strip()
     except BaseException:  # whatever a broken __str__ raises must not replace the error being described

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from dalsegno.failures.secret_fragments import Fragments, Span, merged
+from dalsegno.failures.secret_fragments import Fragments, TextRange, merged
 from dalsegno.failures.secret_names import is_secret_field, is_word, looks_random
 from dalsegno.failures.secret_options import secret_options
 from dalsegno.failures.secrets import is_registered, known_secrets
@@ -39,7 +39,7 @@ _USER = r"""[^\s/?#"']"""
 _RAW_LOGIN = r"""[^\s/:@"']{0,100}+:(?!\d{1,5}[/?#])[^\s@"']{1,200}+"""  # with a password left unescaped
 _URL_LOGIN = rf"(?<=://)(?:{_USER}{{1,1000}}|{_RAW_LOGIN}(?:@{_USER}{{0,200}})?)(?=@)"
 _URL_PASSWORD = r"""(://[^\s/:@"',]{0,100}+:)(?!\d{1,5}[/?#,])([^\s/"']{1,200})(?=@)"""
-_STAND_IN = r"(?i)(?:my|your)?_?(?:password|passwd|pass|pwd|secret)|[<{\[].*[>}\]]|\$\{.*\}|\$[a-z_]+|\*+|x+"
+_DUMMY = r"(?i)(?:my|your)?_?(?:password|passwd|pass|pwd|secret)|[<{\[].*[>}\]]|\$\{.*\}|\$[a-z_]+|\*+|x+"
 _URL_PATH = (
     r"(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)\d+/[\w-]+|(?<=/bot)\d{5,15}:[\w-]{20,}"
 )
@@ -117,7 +117,7 @@ class Redactor:
 _redactor_for = lru_cache(maxsize=32)(Redactor)
 
 
-def blanked(text: str, spans: Iterable[Span]) -> str:
+def blanked(text: str, spans: Iterable[TextRange]) -> str:
     """The text with `[redacted]` in place of each span."""
     kept, position = [], 0
     for start, end in merged(spans):
@@ -150,7 +150,7 @@ def _without_key_block(match: re.Match[str]) -> str:
 
 
 def _without_url_password(match: re.Match[str]) -> str:
-    return match[0] if re.fullmatch(_STAND_IN, match[2]) else match[1] + REDACTED
+    return match[0] if re.fullmatch(_DUMMY, match[2]) else match[1] + REDACTED
 
 
 def _without_input(match: re.Match[str]) -> str:

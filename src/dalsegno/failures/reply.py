@@ -49,7 +49,7 @@ _MARKUP = re.compile(r"\s*<(?:!doctype|\?xml|html|head|body|title|h1|center|erro
 
 
 @dataclass(frozen=True)
-class Reply:
+class ErrorReply:
     """What a server said about a fault.
 
     Attributes:
@@ -89,7 +89,7 @@ def parse_body(body: object) -> object:
         return text
 
 
-def read_reply(status: int, headers: Any, body: object) -> Reply:
+def read_error_reply(status: int, headers: Any, body: object) -> ErrorReply:
     """Extract the fields from a body that `parse_body` has returned."""
     lowered = _lower_case(headers)
     fields = list(islice(_fields("error", body, 0), _MAX_FIELDS))
@@ -103,7 +103,7 @@ def read_reply(status: int, headers: Any, body: object) -> Reply:
     codes |= {f"link={_snake_case(link)}" for message in messages for link in _LINK.findall(message)}
     text = "\n".join(_own_words(message) for message in messages[:8])
     advice = lowered.get("x-should-retry", "").lower() if status >= 300 else ""
-    return Reply(
+    return ErrorReply(
         status=_deciding_status(status, labels, text),
         headers=lowered,
         codes=frozenset(codes),

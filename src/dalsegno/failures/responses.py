@@ -8,7 +8,7 @@ from http import HTTPStatus
 from dalsegno.failures.failure import Failure, Kind
 from dalsegno.failures.hints import LONG_WAIT, wait_hint
 from dalsegno.failures.non_answers import error_inside, non_answer
-from dalsegno.failures.reply import Reply, parse_body, read_reply
+from dalsegno.failures.reply import ErrorReply, parse_body, read_error_reply
 from dalsegno.failures.rules import kind_of
 
 _MAX_MESSAGE_LENGTH = 600
@@ -26,18 +26,18 @@ def classify_response(status: int, headers: Mapping[str, str] | None, body: obje
         if not error:
             return non_answer(status, body)
         body = error
-    reply = read_reply(status, headers, body)
+    reply = read_error_reply(status, headers, body)
     kind = kind_of(reply)
     wait = wait_hint(reply, kind)
     if kind is Kind.RATE_LIMIT and wait is not None and wait > LONG_WAIT:
         kind = Kind.QUOTA
     failure = Failure(kind, _message(reply), retry_after=wait, status_code=status)
     if failure.retryable and reply.should_retry is False:
-        return failure.replace(kind=_lasting_kind(kind, status))
+        return failure.replace(kind=_permanent_kind(kind, status))
     return failure
 
 
-def _lasting_kind(kind: Kind, status: int) -> Kind:
+def _permanent_kind(kind: Kind, status: int) -> Kind:
     """Return the kind of a fault that looks transient, when the server says that a retry can't help."""
     if kind is Kind.RATE_LIMIT:
         return Kind.QUOTA
@@ -45,7 +45,7 @@ def _lasting_kind(kind: Kind, status: int) -> Kind:
     return Kind.BAD_REQUEST if blames_request else Kind.UNAVAILABLE
 
 
-def _message(reply: Reply) -> str:
+def _message(reply: ErrorReply) -> str:
     if len(reply.message) > _MAX_MESSAGE_LENGTH:
         return reply.message[:_MAX_MESSAGE_LENGTH] + "…"
     if reply.message:

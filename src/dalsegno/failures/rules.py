@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from dalsegno.failures import phrases as says
 from dalsegno.failures.failure import Kind
 from dalsegno.failures.hints import stated_wait
-from dalsegno.failures.reply import Reply
+from dalsegno.failures.reply import ErrorReply
 from dalsegno.failures.token_limits import exceeds_whole_limit
 
 
@@ -18,8 +18,8 @@ from dalsegno.failures.token_limits import exceeds_whole_limit
 class Rule:
     """Matches a reply with one of `statuses` that has one of `codes` or says one of `phrases`.
 
-    `codes` are shell patterns, separated by spaces, for `Reply.codes`. `phrases` are regular expressions
-    for `Reply.text`. A rule with neither goes by the status alone. The reply must also pass `when`, and
+    `codes` are shell patterns, separated by spaces, for `ErrorReply.codes`. `phrases` are regular expressions
+    for `ErrorReply.text`. A rule with neither goes by the status alone. The reply must also pass `when`, and
     say none of the phrases in `unless`.
     """
 
@@ -28,9 +28,9 @@ class Rule:
     codes: str = ""
     phrases: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
-    when: Callable[[Reply], bool] | None = None
+    when: Callable[[ErrorReply], bool] | None = None
 
-    def matches(self, reply: Reply) -> bool:
+    def matches(self, reply: ErrorReply) -> bool:
         if self.statuses is not None and reply.status not in self.statuses:
             return False
         named = (
@@ -41,11 +41,11 @@ class Rule:
         return named and not _says(reply, self.unless) and (self.when is None or self.when(reply))
 
 
-def _says(reply: Reply, phrases: tuple[str, ...]) -> bool:
+def _says(reply: ErrorReply, phrases: tuple[str, ...]) -> bool:
     return any(re.search(phrase, reply.text) for phrase in phrases)
 
 
-def _gives_no_reason(reply: Reply) -> bool:
+def _gives_no_reason(reply: ErrorReply) -> bool:
     """Whether a gateway says that its provider failed, and neither of them says why."""
     rest, blamed = re.subn("|".join(says.UPSTREAM_FAILED), "", reply.text)
     words = set(re.findall(r"\w+", re.sub(r"\([\w .-]*\)", "", rest)))  # less the provider's name
@@ -53,21 +53,21 @@ def _gives_no_reason(reply: Reply) -> bool:
     return blamed > 0 and words | labels <= _EMPTY_WORDS
 
 
-def _is_a_limit(reply: Reply) -> bool:
+def _is_a_limit(reply: ErrorReply) -> bool:
     """A 400 may speak of seconds or days for other reasons, such as a video's frames per second."""
     return reply.status != 400 or _says(reply, says.A_LIMIT)
 
 
-def _names_no_short_wait(reply: Reply) -> bool:
+def _names_no_short_wait(reply: ErrorReply) -> bool:
     wait = stated_wait(reply)
     return wait is None or wait > _SHORT_WAIT
 
 
-def _complains(reply: Reply) -> bool:
+def _complains(reply: ErrorReply) -> bool:
     return _says(reply, says.COMPLAINT)
 
 
-def _asks_for_a_retry(reply: Reply) -> bool:
+def _asks_for_a_retry(reply: ErrorReply) -> bool:
     return reply.should_retry is True
 
 
@@ -92,8 +92,8 @@ _REJECTED = {*_RELAYED, 400, 403, 409, 413, 422, 424, 503, 529}
 _LIMITED = {*_RELAYED, 400, 403, 429}
 _CLIENT = {400, 404, 409, 422, 424}  # the statuses under which a transient fault may hide
 
-_PASSING = (*says.SHORT_WINDOW, *says.SHORT_WAIT, *says.BUSY)
-_SERVERS_TROUBLE = (*says.BUSY, *says.SERVER_FAULT)
+_MAY_BE_TRANSIENT = (*says.SHORT_WINDOW, *says.SHORT_WAIT, *says.BUSY)
+_SERVER_FAULTS = (*says.BUSY, *says.SERVER_FAULT)
 
 # Labels that name a cause, whatever the status. Servers borrow some of them for transient faults, and then
 # the message says so.
@@ -112,7 +112,7 @@ _LABELS = (
     Rule(
         Kind.QUOTA,
         codes="insufficient_*quota exceeded_current_quota *_quota_failed *usage_limit* *quota_exhausted",
-        unless=_PASSING,
+        unless=_MAY_BE_TRANSIENT,
     ),
     Rule(
         Kind.CONTEXT_OVERFLOW,
@@ -138,13 +138,13 @@ _LABELS = (
         invalid_client account_deactivated access_terminated organization_on_hold organization_restricted
         unsupported_country* cmek_key_disabled cmek_not_approved cmek_key_network_blocked
         *key_creator_not_member""",
-        unless=_PASSING,
+        unless=_MAY_BE_TRANSIENT,
     ),
     Rule(
         Kind.NOT_FOUND,
         codes="""model_not_found model_decommissioned model_deprecated model_not_available invalid_model
         unknown_model unavailable_model deployment_not_found resource_not_found""",
-        unless=_PASSING,
+        unless=_MAY_BE_TRANSIENT,
     ),
 )
 
@@ -165,7 +165,7 @@ _LIMITS = (
 )
 
 # A permanent cause that the message names counts for more than a status or a type that suggests a retry.
-_LASTING = (
+_PERMANENT = (
     Rule(Kind.CONTEXT_OVERFLOW, {*_REJECTED, 401}, phrases=says.TOO_LONG, unless=says.SHORT_WINDOW),
     Rule(Kind.CONTEXT_OVERFLOW, {429}, phrases=says.TOO_LONG, unless=says.ANY_RATE),
     Rule(
@@ -181,7 +181,7 @@ _LASTING = (
     Rule(Kind.TRUNCATED, {400}, phrases=(r"could not finish the message because max_tokens",)),
     Rule(Kind.UNAVAILABLE, _RELAYED, phrases=(r"requires more (system|gpu) memory|unable to load model",)),
     Rule(Kind.BAD_REQUEST, _SERVER, codes="not_supported invalid_argument", phrases=says.CALLERS_FAULT),
-    Rule(Kind.BAD_REQUEST, _SERVER, phrases=(r"litellm\.badrequesterror",), unless=_SERVERS_TROUBLE),
+    Rule(Kind.BAD_REQUEST, _SERVER, phrases=(r"litellm\.badrequesterror",), unless=_SERVER_FAULTS),
 )
 
 # And a transient cause counts for more than a status or a type that blames the request.
@@ -258,9 +258,9 @@ _STATUSES = (
     Rule(Kind.BAD_REQUEST, range(300, 500)),
 )
 
-RULES = (*_LABELS, *_LIMITS, *_LASTING, *_TRANSIENT, *_NUMBERS, *_FAMILIES, *_STATUSES)
+RULES = (*_LABELS, *_LIMITS, *_PERMANENT, *_TRANSIENT, *_NUMBERS, *_FAMILIES, *_STATUSES)
 
 
-def kind_of(reply: Reply) -> Kind:
+def kind_of(reply: ErrorReply) -> Kind:
     """Return the first matching rule's kind. A reply that no rule matches is a server fault."""
     return next((rule.kind for rule in RULES if rule.matches(reply)), Kind.OVERLOADED)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from dalsegno.failures.secret_names import is_word, random_runs
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
 _ANYWHERE = 12  # a fragment this long counts wherever it stands
 _AT_A_CUT = 4  # the start or the end of a secret counts from this length, beside an ellipsis
@@ -30,7 +30,7 @@ class Fragments:
         self._heads = {part[:size] for part in parts for size in range(_AT_A_CUT, _ANYWHERE)}
         self._tails = {part[-size:] for part in parts for size in range(_AT_A_CUT, _ANYWHERE)}
 
-    def anywhere(self, text: str) -> Iterator[Span]:
+    def anywhere(self, text: str) -> Iterator[TextRange]:
         """Find the long fragments. A plain word is skipped, since it reveals nothing about a secret."""
         starts = (
             start
@@ -43,7 +43,7 @@ class Fragments:
             if not is_word(text[start:end].strip(" -_")):
                 yield start, end
 
-    def at_cuts(self, text: str) -> Iterator[Span]:
+    def at_cuts(self, text: str) -> Iterator[TextRange]:
         """The short starts and ends of secrets that touch an ellipsis. "Testing..." is no such start."""
         for cut in _ELLIPSIS.finditer(text) if self._heads else ():
             start, end = cut.span()
@@ -56,9 +56,9 @@ class Fragments:
                     yield end, end + len(tail)
 
 
-def merged(spans: Iterable[Span]) -> list[Span]:
+def merged(spans: Iterable[TextRange]) -> list[TextRange]:
     """The spans in order, with those that touch joined."""
-    joined: list[Span] = []
+    joined: list[TextRange] = []
     for start, end in sorted(spans):
         if joined and start <= joined[-1][1]:
             joined[-1] = joined[-1][0], max(end, joined[-1][1])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from dalsegno.failures.secret_fragments import Span
+from dalsegno.failures.secret_fragments import TextRange
 from dalsegno.failures.secret_names import is_secret_field, is_secret_name
 
 _QUOTE = r"""\\{0,3}["']"""  # it is escaped once for each repr or JSON string around it
@@ -54,13 +54,13 @@ _NO_VALUE = re.compile(
 )
 
 
-def secret_options(text: str) -> Iterator[Span]:
+def secret_options(text: str) -> Iterator[TextRange]:
     """Where the values of `--password X`, `-u user:X`, `DB_PASS=X`, `mysql -pX` and their kin stand."""
     yield from _named_options(text)
     yield from _short_options(text)
 
 
-def _named_options(text: str) -> Iterator[Span]:
+def _named_options(text: str) -> Iterator[TextRange]:
     position = 0
     while option := _OPTION.search(text, position):
         name, position = option["name"].lstrip("-"), option.end()
@@ -74,7 +74,7 @@ def _named_options(text: str) -> Iterator[Span]:
                 yield start, position
 
 
-def _short_options(text: str) -> Iterator[Span]:
+def _short_options(text: str) -> Iterator[TextRange]:
     position = 0
     while program := _PROGRAM.search(text, position):
         position = program.end()
@@ -86,13 +86,13 @@ def _short_options(text: str) -> Iterator[Span]:
                 yield start, position
 
 
-def _password_of_login(text: str, start: int, end: int) -> Iterator[Span]:
+def _password_of_login(text: str, start: int, end: int) -> Iterator[TextRange]:
     if user := _USER.match(text, start, end):
         # Without a password, as in `-u KEY:`, the user's name is the secret.
         yield (user.end(), end) if user.end() < end else (start, end)
 
 
-def _value(text: str, option: re.Match[str]) -> Span:
+def _value(text: str, option: re.Match[str]) -> TextRange:
     """The span of the option's value, inside any quotes. It is empty if no value follows."""
     gap = _GAP.match(text, option.end())
     start, name = gap.end() if gap else option.end(), option.start("name")
@@ -110,7 +110,7 @@ def _value(text: str, option: re.Match[str]) -> Span:
     return start, start if _LONG_OPTION.fullmatch(text, start, end) else end
 
 
-def _shell_value(text: str, start: int) -> Span:
+def _shell_value(text: str, start: int) -> TextRange:
     end = _end_of(_SHELL_WORD, text, start)
     if quoted := _QUOTED.fullmatch(text, start, end):
         return quoted.span(2)

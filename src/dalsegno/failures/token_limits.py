@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dalsegno.failures.reply import Reply
+from dalsegno.failures.reply import ErrorReply
 
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})"
 _LIMIT = re.compile(
@@ -15,7 +15,7 @@ _REQUESTED = re.compile(
 )
 
 
-def exceeds_whole_limit(reply: Reply) -> bool:
+def exceeds_whole_limit(reply: ErrorReply) -> bool:
     """Compare the request's size with the limit. With no size given, see whether the limit was unused."""
     if not re.search(r"token|\btp[md]\b", reply.text) and "tokens" not in reply.codes:
         return False
@@ -32,7 +32,7 @@ def _counts(pattern: re.Pattern[str], text: str) -> list[int]:
     return [int("".join(found.groups("")).replace(",", "")) for found in pattern.finditer(text)]
 
 
-def _token_counters(reply: Reply) -> list[tuple[int, int | None]]:
+def _token_counters(reply: ErrorReply) -> list[tuple[int, int | None]]:
     """Each limit on tokens in the headers, and what is left of it."""
     numbers = {name: int(value) for name, value in reply.headers.items() if re.fullmatch(r"\d{1,15}", value)}
     return [

@@ -12,15 +12,15 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.locate.messages import format_message
 from dalsegno.locate.nodes import Lookup, Nodes
-from dalsegno.locate.state import SIDE_ERROR, Action, Event, LocationState, error_record
-from dalsegno.locate.wording import say
+from dalsegno.locate.state import SIDE_ERROR, EventLogEntry, LocationState, RecoveryAction, error_record
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration
 from dalsegno.runtime.threads import run_sync
 from dalsegno.validation import Validator
 
-EventSink = Callable[[Event], Any]
+EventSink = Callable[[EventLogEntry], Any]
 _Step = Callable[[Any], Coroutine[Any, Any, LocationState]]
 
 # The request reaches the first node whole, and is not merged into the state. On a checkpointed thread a merge
@@ -31,7 +31,7 @@ _Request: Any = Annotated[dict, EphemeralValue]
 _RECOVERY = Recovery(backoff=0.25, max_backoff=2, max_wait=30)
 
 # A node's next node, or its next nodes by `recovery_action`.
-_EDGES: dict[str, str | dict[Action | None, str]] = {
+_EDGES: dict[str, str | dict[RecoveryAction | None, str]] = {
     "prepare_request": {None: "parse_location_query", "review": "mark_for_review"},
     "parse_location_query": "call_precise_lookup",
     "call_precise_lookup": "diagnose_failure",
@@ -105,7 +105,7 @@ def build_graph(
     return builder.compile(checkpointer, name="location_assistant")
 
 
-def _router(by_action: dict[Action | None, str]) -> Callable[[LocationState], str]:
+def _router(by_action: dict[RecoveryAction | None, str]) -> Callable[[LocationState], str]:
     def next_node(state: LocationState) -> str:  # LangGraph picks what to pass by this annotation
         return by_action[state["recovery_action"]]
 
@@ -113,7 +113,7 @@ def _router(by_action: dict[Action | None, str]) -> Callable[[LocationState], st
 
 
 def _no_lookup(address: str) -> NoReturn:
-    raise Failure(Kind.UNAVAILABLE, say("no_lookup", "en"))
+    raise Failure(Kind.UNAVAILABLE, format_message("no_lookup", "en"))
 
 
 def _sync_and_async(name: str, step: _Step) -> RunnableLambda[Any, LocationState]:
@@ -129,7 +129,7 @@ def _sync_and_async(name: str, step: _Step) -> RunnableLambda[Any, LocationState
 
 
 async def _report(
-    step: _Step, deliver: Callable[[Event], Awaitable[Failure | None]], is_first: bool, state: Any
+    step: _Step, deliver: Callable[[EventLogEntry], Awaitable[Failure | None]], is_first: bool, state: Any
 ) -> LocationState:
     """Run a node, and send the entries that it logged to the sink."""
     update = await step(state)
@@ -145,5 +145,5 @@ async def _report(
     return update
 
 
-async def _deliver(nodes: Nodes, sink: EventSink, entry: Event) -> Failure | None:
+async def _deliver(nodes: Nodes, sink: EventSink, entry: EventLogEntry) -> Failure | None:
     return await nodes.attempt(sink, deepcopy(entry), lambda _: None, nodes.timeout)

@@ -47,7 +47,7 @@ def strip_wording(question: str) -> tuple[list[str], bool]:
     return kept, bool(re.search("위치|주소|좌표|어디|어딘|어딨|찾|가는|가려|대해|정보", question))
 
 
-def find_city(words: list[str], *, asks_for_place: bool) -> tuple[list[City], bool] | None:
+def find_korean_city(words: list[str], *, asks_for_place: bool) -> tuple[list[City], bool] | None:
     """What the city in these words can mean, and whether they name anything besides it and its regions.
 
     `None` if they name no city in Hangul.

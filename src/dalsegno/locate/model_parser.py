@@ -9,7 +9,7 @@ from dalsegno.locate.mentions import find_city
 from dalsegno.locate.parser import ParsedQuery, parse_query, parsed
 from dalsegno.locate.text import Token, as_typed, has_digit, has_hangul, tokenize, words
 from dalsegno.models import Message, Model, Request, resolve_model
-from dalsegno.models.checks import check_reply
+from dalsegno.models.checks import check_model_reply
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
@@ -43,7 +43,7 @@ class ModelParser:
     async def __call__(self, question: str) -> ParsedQuery:
         schema = {**_READING.schema, "additionalProperties": False}
         request = Request(_INSTRUCTIONS, (Message("user", question),), output_schema=schema)
-        checked = check_reply(await self._model.complete(request), request)
+        checked = check_model_reply(await self._model.complete(request), request)
         if checked.failure:
             raise checked.failure
         try:

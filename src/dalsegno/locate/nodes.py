@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from dalsegno.failures import Category, Failure, Kind
 from dalsegno.locate import results
 from dalsegno.locate.area import describe_city
+from dalsegno.locate.messages import format_message
 from dalsegno.locate.parser import parse_query
 from dalsegno.locate.request import read_request
 from dalsegno.locate.response import build_final_output
@@ -15,12 +16,11 @@ from dalsegno.locate.state import (
     AREA_LOOKUP,
     PRECISE_LOOKUP,
     SIDE_ERROR,
-    Action,
-    Event,
+    EventLogEntry,
     LocationState,
+    RecoveryAction,
     error_record,
 )
-from dalsegno.locate.wording import say
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, current_clock
 from dalsegno.runtime.threads import in_thread
@@ -69,7 +69,7 @@ class Nodes:
         }
 
     async def call_precise_lookup(self, state: LocationState) -> LocationState:
-        answer: dict[str, Any] | Failure = Failure(Kind.BAD_REQUEST, say("no_address", "en"))
+        answer: dict[str, Any] | Failure = Failure(Kind.BAD_REQUEST, format_message("no_address", "en"))
         if state["address"]:
             answer = await self.attempt(
                 self.precise_lookup, state["address"], results.precise_result, self.timeout
@@ -82,7 +82,7 @@ class Nodes:
 
     async def diagnose_failure(self, state: LocationState) -> LocationState:
         category, delays = None, state["retry_delays"]
-        action: Action = "return_primary"
+        action: RecoveryAction = "return_primary"
         if state["primary_location_failed"] and state["last_failure"]:
             failure = Failure.from_dict(state["last_failure"])
             category = failure.category.value
@@ -114,10 +114,12 @@ class Nodes:
         node, asked = "select_recovered_result", _city_asked_for(state)
         precise, area = state["primary_result"], state["fallback_result"]
         if precise and asked and (found := await in_thread(results.other_city, precise, asked)):
-            conflict = Failure(Kind.SEVERE, say("conflict", state["language"], found=found, asked=asked))
+            conflict = Failure(
+                Kind.SEVERE, format_message("conflict", state["language"], found=found, asked=asked)
+            )
             failed = _failed(state, node, "conflict_found", node, conflict)
             return failed | {"error_category": conflict.category.value, "recovery_action": "review"}
-        action: Action = "return_primary" if precise else "degrade" if area else "fail"
+        action: RecoveryAction = "return_primary" if precise else "degrade" if area else "fail"
         logged = _log(state, node, "result_selected", action=action)
         return {**logged, "location_result": precise or area, "recovery_action": action}
 
@@ -149,7 +151,7 @@ def _city_asked_for(state: LocationState) -> str:
 
 
 def _log(state: LocationState, node: str, event: str, **detail: Any) -> LocationState:
-    entry: Event = {"node": node, "event": event, "detail": detail}
+    entry: EventLogEntry = {"node": node, "event": event, "detail": detail}
     return {"event_log": [*state["event_log"], entry]}
 
 

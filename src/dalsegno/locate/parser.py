@@ -32,7 +32,7 @@ def parse_query(question: str) -> ParsedQuery:
         return _parse_english(question)
     words, asks_for_place = korean.strip_wording(unicodedata.normalize("NFC", question))
     place = " ".join(words).strip(", ")
-    if found := korean.find_city(words, asks_for_place=asks_for_place):
+    if found := korean.find_korean_city(words, asks_for_place=asks_for_place):
         cities, has_more = found
         return parsed(place if has_more else None, cities)
     foreign = " ".join(word for word in words if not has_hangul(word))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dalsegno.locate.state import LocationState, blank_state, printable
+from dalsegno.locate.messages import LANGUAGES, format_message
+from dalsegno.locate.state import LocationState, blank_state, one_line
 from dalsegno.locate.text import has_hangul
-from dalsegno.locate.wording import LANGUAGES, say
 
 MAX_QUERY_LENGTH = 2_000
 MAX_RETRIES = 10
@@ -18,7 +18,7 @@ def read_request(request: object) -> tuple[LocationState, str | None]:
     state = blank_state()
     if isinstance(question, str):
         state["input"] = str(question)
-        state["normalized_query"] = printable(question[:MAX_QUERY_LENGTH])
+        state["normalized_query"] = one_line(question[:MAX_QUERY_LENGTH])
         state["language"] = "ko" if has_hangul(state["normalized_query"]) else "en"
     if isinstance(language, str) and (code := language[:2].lower()) in LANGUAGES:
         state["language"] = code
@@ -34,4 +34,6 @@ def read_request(request: object) -> tuple[LocationState, str | None]:
         refusal = "too_long"
     elif not state["normalized_query"]:
         refusal = "blank"
-    return state, refusal and say(refusal, state["language"], length=MAX_QUERY_LENGTH, retries=MAX_RETRIES)
+    return state, refusal and format_message(
+        refusal, state["language"], length=MAX_QUERY_LENGTH, retries=MAX_RETRIES
+    )

@@ -1,7 +1,7 @@
 """Build `final_output` from the last state."""
 
-from dalsegno.locate.state import PRECISE_LOOKUP, SIDE_ERROR, FinalOutput, LocationState, Status
-from dalsegno.locate.wording import say
+from dalsegno.locate.messages import format_message
+from dalsegno.locate.state import PRECISE_LOOKUP, SIDE_ERROR, AnswerStatus, FinalOutput, LocationState
 
 _STEPS = (
     "request_rejected",
@@ -16,7 +16,7 @@ _STEPS = (
 
 def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
     """`credit` is the attribution that the precise lookup's data asks for."""
-    status: Status
+    status: AnswerStatus
     if state["location_result"] is None:
         status, message = "failed", _compose_failure(state)
     elif state["recovery_action"] == "degrade":
@@ -45,16 +45,18 @@ def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
 def compose_degraded_response(state: LocationState) -> str:
     """Write an answer that is only about the area, so that nobody takes it for a precise one."""
     area = state["fallback_result"] or {}
-    caveat = say("not_precise", state["language"], city=area["city"])
+    caveat = format_message("not_precise", state["language"], city=area["city"])
     return f"{_why_not_precise(state)} {caveat} {area['summary']}"
 
 
 def _compose_precise(state: LocationState, credit: str | None) -> str:
     result, language = state["primary_result"] or {}, state["language"]
-    sentences = [say("found", language, address=result["address"].rstrip("."))]
+    sentences = [format_message("found", language, address=result["address"].rstrip("."))]
     if "latitude" in result and "longitude" in result:
         sentences.append(
-            say("coordinates", language, latitude=result["latitude"], longitude=result["longitude"])
+            format_message(
+                "coordinates", language, latitude=result["latitude"], longitude=result["longitude"]
+            )
         )
     return " ".join([*sentences, credit] if credit else sentences)
 
@@ -66,15 +68,19 @@ def _compose_failure(state: LocationState) -> str:
             return error["message"]
         reasons = [error["message"]]
     elif state["fallback_location_failed"]:
-        reasons = [_why_not_precise(state), say("no_area", language, city=state["city"])]
+        reasons = [_why_not_precise(state), format_message("no_area", language, city=state["city"])]
     elif state["error_category"] == "severe":
         reasons = [_why_not_precise(state)]
     else:
-        reasons = [_why_not_precise(state), say("no_city", language)]
-    return " ".join([say("no_answer", language), *reasons, say("review", language)])
+        reasons = [_why_not_precise(state), format_message("no_city", language)]
+    return " ".join([format_message("no_answer", language), *reasons, format_message("review", language)])
 
 
 def _why_not_precise(state: LocationState) -> str:
     error = [error for error in state["tool_errors"] if error["operation"] == PRECISE_LOOKUP][-1]
-    own = (sentence for sentence in ("no_address", "no_lookup") if say(sentence, "en") == error["message"])
-    return say(next(own, error["category"]), state["language"])
+    own = (
+        sentence
+        for sentence in ("no_address", "no_lookup")
+        if format_message(sentence, "en") == error["message"]
+    )
+    return format_message(next(own, error["category"]), state["language"])

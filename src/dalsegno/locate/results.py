@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from dalsegno.failures import Failure, Kind, redact
 from dalsegno.locate.gazetteer import City, Point, gazetteer, kilometres, name_key, same_city
 from dalsegno.locate.parser import parse_query
-from dalsegno.locate.state import printable
+from dalsegno.locate.state import one_line
 from dalsegno.locate.text import phrase
 
 MIN_CONFIDENCE = 0.5
@@ -18,7 +18,7 @@ _IN_TOWN, _CITY_RADIUS, _FAR = 10, 50, 200  # kilometres from a city's centre
 
 
 def _clean(text: str) -> str:
-    if not (cleaned := redact(printable(text))):
+    if not (cleaned := redact(one_line(text))):
         raise ValueError("it is blank")
     return cleaned
 
@@ -31,11 +31,11 @@ Text = Annotated[str, AfterValidator(_clean)]
 OptionalText = Annotated[Text | None, BeforeValidator(_blank_is_none)]
 
 
-class _Shape(BaseModel):
+class _Result(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class _Precise(_Shape):
+class _Precise(_Result):
     address: Text
     confidence: float = Field(ge=0, le=1)
     city: OptionalText = None
@@ -43,12 +43,12 @@ class _Precise(_Shape):
     longitude: float | None = Field(None, ge=-180, le=180)
 
 
-class _Area(_Shape):
+class _Area(_Result):
     city: Text
     summary: Text
 
 
-class _Query(_Shape):
+class _Query(_Result):
     address: OptionalText
     city: OptionalText
     region: OptionalText = None
@@ -76,7 +76,7 @@ def _found(value: object, what: str) -> object:
     return value
 
 
-def _checked(shape: type[_Shape], value: object) -> dict[str, Any]:
+def _checked(shape: type[_Result], value: object) -> dict[str, Any]:
     """The messages name fields and types but never values, which may hold anything."""
     if not isinstance(value, Mapping):
         raise Failure(Kind.MALFORMED_OUTPUT, f"The result is of type {type(value).__name__}, not a dict.")

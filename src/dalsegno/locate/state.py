@@ -4,8 +4,8 @@ from typing import Any, Literal, TypedDict
 
 from dalsegno.failures import Failure
 
-Action = Literal["return_primary", "retry", "fallback", "degrade", "review", "fail"]
-Status = Literal["ok", "degraded", "failed"]
+RecoveryAction = Literal["return_primary", "retry", "fallback", "degrade", "review", "fail"]
+AnswerStatus = Literal["ok", "degraded", "failed"]
 
 PRECISE_LOOKUP = "precise_location_lookup"
 AREA_LOOKUP = "general_area_lookup"
@@ -21,14 +21,14 @@ class ErrorRecord(TypedDict):
     retryable: bool
 
 
-class Event(TypedDict):
+class EventLogEntry(TypedDict):
     node: str
     event: str
     detail: dict[str, Any]
 
 
 class FinalOutput(TypedDict):
-    status: Status
+    status: AnswerStatus
     message: str
     result: dict[str, Any] | None
     result_source: Literal["primary", "fallback"] | None
@@ -54,12 +54,12 @@ class LocationState(TypedDict, total=False):
     last_error: ErrorRecord | None
     last_failure: dict[str, Any] | None  # the kind and the server's hint, which steer a retry
     tool_errors: list[ErrorRecord]
-    event_log: list[Event]
+    event_log: list[EventLogEntry]
     retry_count: int
     max_retries: int
     retry_delays: list[float]
     error_category: str | None
-    recovery_action: Action | None
+    recovery_action: RecoveryAction | None
     needs_human_review: bool
     final_output: FinalOutput | None
 
@@ -97,13 +97,13 @@ def error_record(operation: str, failure: Failure) -> ErrorRecord:
     return {
         "operation": operation,
         "category": failure.category.value,
-        "message": printable(first_line[:_LONGEST_MESSAGE]) or failure.kind.value,
+        "message": one_line(first_line[:_LONGEST_MESSAGE]) or failure.kind.value,
         # Of what the library would retry, this graph retries only transient faults.
         "retryable": failure.category == "transient",
     }
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """One line with single spaces, and without control characters or stray surrogates."""
     spaced = (" " if character.isspace() else character for character in text)
     return " ".join("".join(filter(str.isprintable, spaced)).split())

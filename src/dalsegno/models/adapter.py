@@ -12,14 +12,14 @@ from dalsegno.failures import classify_response, register_secret
 from dalsegno.failures.non_answers import error_inside
 from dalsegno.models import transport
 from dalsegno.models.base import Model, Reply, Request
-from dalsegno.models.connection import Connection, Provider, key_digest
+from dalsegno.models.connection import Provider, ProviderConfig, key_digest
 from dalsegno.models.pricing import Price, Tariff, Tokens, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
 from dalsegno.outputs import Usage
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.validation import Validator, is_url
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class Written(NamedTuple):
@@ -67,7 +67,7 @@ class Adapter(Model):
         self.price = price if price is None or isinstance(price, Price) else Price(*price)
         self._base_url = base_url
         self._api_key = api_key
-        self._prepared: Connection | None = None
+        self._prepared: ProviderConfig | None = None
 
     def prepare(self) -> None:
         connection = self.provider.connect(self._base_url, self._api_key)
@@ -84,7 +84,7 @@ class Adapter(Model):
         connection = self._connection
         sent, headers = self._write(request, connection), extra_headers(request.settings)
         response = await transport.post(connection, sent.body, headers=headers, timeout=self.timeout)
-        body = transport.decode(response.content)
+        body = transport.decode_body(response.content)
         try:
             if not isinstance(body, dict) or error_inside(body):
                 raise NotAReplyError(body)
@@ -109,26 +109,26 @@ class Adapter(Model):
         return f"<{type(self).__name__} {self.model_id}{at}>"
 
     @abstractmethod
-    def _write(self, request: Request, connection: Connection) -> Written:
+    def _write(self, request: Request, connection: ProviderConfig) -> Written:
         """Encode the request in this provider's format."""
 
     @abstractmethod
-    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
+    def _read(self, body: JsonObject, sent: Written, connection: ProviderConfig) -> Reply:
         """Read the reply in `body`, without its usage."""
 
     @abstractmethod
-    def _count(self, usage: Json) -> Tokens:
+    def _count(self, usage: JsonObject) -> Tokens:
         """Read the token counts in a reply's usage block."""
 
     @property
-    def _connection(self) -> Connection:
+    def _connection(self) -> ProviderConfig:
         return self._prepared or self.provider.connect(self._base_url, self._api_key)
 
-    def _origin(self, connection: Connection) -> str:
+    def _origin(self, connection: ProviderConfig) -> str:
         """The tag on this model's `provider_data`, which is sent to no other model."""
         return f"{self.name}@{connection.address}"
 
-    def _tariff(self, connection: Connection) -> Tariff | None:
+    def _tariff(self, connection: ProviderConfig) -> Tariff | None:
         if self.price:
             return self.price.cost
         return listed_tariff(self.model_id, connection.url, self.provider.id)
@@ -138,11 +138,11 @@ def _is_pair_of_rates(price: object) -> bool:
     return isinstance(price, tuple | list) and len(price) == 2 and all(map(is_rate, price))
 
 
-def as_object(value: object) -> Json:
+def as_object(value: object) -> JsonObject:
     return value if isinstance(value, dict) else {}
 
 
-def as_text(value: object) -> str:
+def as_string(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 

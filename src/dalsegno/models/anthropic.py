@@ -9,15 +9,23 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-from dalsegno.models.adapter import Adapter, Json, NotAReplyError, Written, as_count, as_object, as_text
+from dalsegno.models.adapter import (
+    Adapter,
+    JsonObject,
+    NotAReplyError,
+    Written,
+    as_count,
+    as_object,
+    as_string,
+)
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
-from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.connection import Provider, ProviderConfig
+from dalsegno.models.conversation_cache import EncodedConversation, cached_conversation
 from dalsegno.models.finishes import read_finish
 from dalsegno.models.history import HistoryNormalizer, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import SchemaMode, express
 from dalsegno.models.settings import SAMPLING, extra_headers, for_messages, token_limit
-from dalsegno.models.transcripts import Transcript, transcript_of
 from dalsegno.models.transport import request_body
 
 DEFAULT_MAX_TOKENS = 16_000
@@ -48,7 +56,7 @@ class AnthropicModel(Adapter):
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> Written:
+    def _write(self, request: Request, connection: ProviderConfig) -> Written:
         body = for_messages(request.settings, self._refused_settings(request))
         body["model"] = self.model_id
         body.setdefault("max_tokens", self._default_max_tokens(body))
@@ -64,15 +72,17 @@ class AnthropicModel(Adapter):
             mode = {"format": {"type": "json_schema", "schema": output.schema}}
             body["output_config"] = mode | as_object(body.get("output_config"))
         head = body.get("system"), body.get("tools")
-        begin = partial(_SignedTranscript, HistoryNormalizer(_CALL_ID, self._origin(connection)), *head)
-        with transcript_of(request, (connection, self.model_id), head, begin) as transcript:
-            if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(transcript.turns):
+        begin = partial(_SignedConversation, HistoryNormalizer(_CALL_ID, self._origin(connection)), *head)
+        with cached_conversation(request, (connection, self.model_id), head, begin) as conversation:
+            if as_object(body.get("thinking")).get("type") == "enabled" and _lacks_thinking(
+                conversation.turns
+            ):
                 del body["thinking"]
             return Written(
-                request_body(body, transcript.encoded), transcript.prefix.digest, token_limit(body)
+                request_body(body, conversation.encoded), conversation.prefix.digest, token_limit(body)
             )
 
-    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
+    def _read(self, body: JsonObject, sent: Written, connection: ProviderConfig) -> Reply:
         content = body.get("content")
         if not isinstance(content, list) and not body.get("stop_reason"):
             raise NotAReplyError(body)
@@ -89,14 +99,14 @@ class AnthropicModel(Adapter):
                 "layout": list(_layout(blocks)),
             }
         return Reply(
-            text="".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
+            text="".join(as_string(block.get("text")) for block in blocks if block.get("type") == "text"),
             tool_calls=calls,
             finish=finish,
             detail=detail,
             provider_data=data,
         )
 
-    def _count(self, usage: Json) -> Tokens:
+    def _count(self, usage: JsonObject) -> Tokens:
         fresh, output = as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
         read = as_count(usage.get("cache_read_input_tokens")) or 0
         written = as_count(usage.get("cache_creation_input_tokens")) or 0
@@ -110,11 +120,11 @@ class AnthropicModel(Adapter):
         has_own_version = "anthropic-version" in map(str.lower, extra_headers(request.settings))
         return SAMPLING if "claude" in self.model_id and not has_own_version else frozenset()
 
-    def _default_max_tokens(self, settings: Json) -> int:
+    def _default_max_tokens(self, settings: JsonObject) -> int:
         room = 4096 if "claude-3" in self.model_id else DEFAULT_MAX_TOKENS
         return room + (as_count(as_object(settings.get("thinking")).get("budget_tokens")) or 0)
 
-    def _schema_mode(self, connection: Connection) -> SchemaMode | None:
+    def _schema_mode(self, connection: ProviderConfig) -> SchemaMode | None:
         if "claude" not in self.model_id:
             return SchemaMode() if connection.is_self_hosted else None
         if _NO_SCHEMA_MODEL.search(self.model_id):
@@ -122,7 +132,7 @@ class AnthropicModel(Adapter):
         return SchemaMode(with_tools=True, max_optional=24, max_unions=16)
 
 
-class _SignedTranscript(Transcript):
+class _SignedConversation(EncodedConversation):
     def __init__(self, normalizer: HistoryNormalizer, system: object, tools: object) -> None:
         self.prefix = _Prefix(system, tools)
         super().__init__(normalizer, partial(_turns, self.prefix))
@@ -149,11 +159,11 @@ class _Prefix:
         return self._hash.hexdigest()[:16]
 
 
-def _tool(tool: ToolSchema) -> Json:
+def _tool(tool: ToolSchema) -> JsonObject:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
-def _turns(prefix: _Prefix, history: list[Message]) -> Iterator[Json]:
+def _turns(prefix: _Prefix, history: list[Message]) -> Iterator[JsonObject]:
     """Build alternating turns. Tool results, and any user text after them, make one user turn."""
     for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
         if is_assistant:
@@ -164,25 +174,25 @@ def _turns(prefix: _Prefix, history: list[Message]) -> Iterator[Json]:
         yield turn
 
 
-def _user_block(message: Message) -> Json:
+def _user_block(message: Message) -> JsonObject:
     if message.role == "user":
         return {"type": "text", "text": message.text}
     result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.text}
     return {**result, "is_error": True} if message.is_error else result
 
 
-def _layout(blocks: list[Json]) -> Iterator[Json]:
+def _layout(blocks: list[JsonObject]) -> Iterator[JsonObject]:
     """Record where a reply's thinking blocks are. The text and the calls are stored elsewhere."""
     for block in blocks:
         if block.get("type") in _THINKING:
             yield block
         elif block.get("type") == "text":
-            yield {"type": "text", "length": len(as_text(block.get("text")))}
+            yield {"type": "text", "length": len(as_string(block.get("text")))}
         elif block.get("type") == "tool_use":
             yield {"type": "tool_use"}
 
 
-def _assistant(message: Message, prefix: _Prefix) -> Iterator[Json]:
+def _assistant(message: Message, prefix: _Prefix) -> Iterator[JsonObject]:
     text, calls = message.text, [_write_call(call) for call in message.tool_calls]
     if message.provider_data and message.provider_data["prefix"] == prefix.digest:
         layout = message.provider_data["layout"]
@@ -200,22 +210,22 @@ def _assistant(message: Message, prefix: _Prefix) -> Iterator[Json]:
     yield from calls
 
 
-def _text_block(text: str) -> list[Json]:
+def _text_block(text: str) -> list[JsonObject]:
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
-def _write_call(call: ToolCall) -> Json:
+def _write_call(call: ToolCall) -> JsonObject:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
 
 
-def _read_call(block: Json) -> ToolCall:
+def _read_call(block: JsonObject) -> ToolCall:
     arguments = block.get("input")
     if not isinstance(arguments, str):
         arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
-    return ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments or "{}")
+    return ToolCall(as_string(block.get("id")), as_string(block.get("name")), arguments or "{}")
 
 
-def _lacks_thinking(turns: list[Json]) -> bool:
+def _lacks_thinking(turns: list[JsonObject]) -> bool:
     """Whether the tool loop under way began with no thinking block. Manual thinking can't join it."""
     opener = None
     for turn in turns:

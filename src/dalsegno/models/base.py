@@ -106,7 +106,7 @@ class Reply:
     max_tokens: int | None = None
 
     def flaw(self) -> Failure | None:
-        """Return the failure that the finish or an empty reply shows. `check_reply` looks further."""
+        """Return the failure that the finish or an empty reply shows. `check_model_reply` looks further."""
         if self.finish in FLAWS:
             kind, what = FLAWS[self.finish]
             message = f"{what} ({self.detail})." if self.detail else f"{what}."

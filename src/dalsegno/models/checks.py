@@ -1,4 +1,4 @@
-"""Decide whether a reply can be acted on. Every path from a model to an answer uses `check_reply`.
+"""Decide whether a reply can be acted on. Every path from a model to an answer uses `check_model_reply`.
 
 The checks are pure functions of a reply and its request. No failure's message quotes the reply.
 """
@@ -41,7 +41,7 @@ class CheckedReply:
     correction: str | None = None
 
 
-def check_reply(reply: Reply, request: Request, *, is_retry: bool = False) -> CheckedReply:
+def check_model_reply(reply: Reply, request: Request, *, is_retry: bool = False) -> CheckedReply:
     """Separate the reply's thinking, and check the rest.
 
     Args:

@@ -34,14 +34,14 @@ class Provider:
     def url_variable(self) -> str:
         return f"{self.id.upper()}_BASE_URL"
 
-    def connect(self, base_url: str | None, api_key: str | None) -> Connection:
+    def connect(self, base_url: str | None, api_key: str | None) -> ProviderConfig:
         """Read the environment. Its credentials are sent only to the address that it names."""
         home = (os.environ.get(self.url_variable, "").strip() or self.default_url).rstrip("/")
         url = base_url.strip().rstrip("/") if base_url else home
         keys = [api_key or ""]
         if url == home:
             keys += [os.environ.get(variable, "") for variable in self.key_variables]
-        return Connection(
+        return ProviderConfig(
             provider=self,
             url=url,
             key=next(filter(None, map(str.strip, keys)), ""),
@@ -55,7 +55,7 @@ class Provider:
 
 
 @dataclass(frozen=True)
-class Connection:
+class ProviderConfig:
     """A model's address and key, from its arguments and the environment. An empty `key` means none."""
 
     provider: Provider

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dalsegno.models.connection import Connection
+from dalsegno.models.connection import ProviderConfig
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID
 from dalsegno.models.schemas import BOUNDS, SchemaMode
 from dalsegno.models.settings import ANTHROPIC_ONLY
@@ -56,7 +56,7 @@ class Dialect:
 
 
 @lru_cache(maxsize=256)
-def dialect_of(connection: Connection, model: str) -> Dialect:
+def dialect_of(connection: ProviderConfig, model: str) -> Dialect:
     model = model.lower()
     is_mistral = connection.is_at("mistral.ai") or bool(_MISTRAL_MODEL.search(model))
     is_openai = connection.is_at(*_OPENAI_HOSTS) and not is_mistral and "deepseek" not in model
@@ -77,7 +77,7 @@ def dialect_of(connection: Connection, model: str) -> Dialect:
     )
 
 
-def _schema_mode(connection: Connection, model: str, is_openai: bool) -> SchemaMode | None:
+def _schema_mode(connection: ProviderConfig, model: str, is_openai: bool) -> SchemaMode | None:
     # A mode that is left off costs a correction at worst, and one that is refused costs the call.
     # So an unknown provider is taken to have none.
     if _NO_SCHEMA_MODEL.search(model):

@@ -13,7 +13,7 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import Message, Model, Reply, Request
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
-from dalsegno.models.langchain_replies import naming_broken_replies, read_reply, with_text
+from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message, with_text
 from dalsegno.models.openai import function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
 from dalsegno.models.settings import token_limit
@@ -42,15 +42,15 @@ class LangChainModel(Model):
         valid_id = MISTRAL_ID if "mistral" in self.name.lower() else PLAIN_ID
         history = HistoryNormalizer(valid_id, self._origin).normalize(request.messages)
         model, messages = self._bound(request), _messages(request.system, history)
-        with naming_broken_replies():
+        with classifying_broken_replies():
             if _is_async_only(self.chat_model):
                 message = await model.ainvoke(messages)
             else:  # an async client is tied to the first loop that used it, and each run may have its own
                 message = await in_thread(model.invoke, messages)
         return replace(
-            read_reply(message),
+            reply_from_message(message),
             usage=self._usage(message),
-            provider_data=self._to_return(message),
+            provider_data=self._provider_data(message),
             max_tokens=token_limit(clients.settings_of(self.chat_model, request.settings)),
         )
 
@@ -80,7 +80,7 @@ class LangChainModel(Model):
                 raise Failure(Kind.BAD_REQUEST, "This LangChain model can't call tools.") from None
         return model.bind(**settings)
 
-    def _to_return(self, message: AIMessage) -> dict[str, Any] | None:
+    def _provider_data(self, message: AIMessage) -> dict[str, Any] | None:
         """Collect thinking blocks and signatures, which each integration keeps in a different place."""
         extras = {
             k: v for k, v in message.additional_kwargs.items() if v and k not in ("tool_calls", "parsed")

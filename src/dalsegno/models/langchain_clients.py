@@ -80,7 +80,7 @@ def without_retries(model: _T) -> _T:
     parts = _parts(model)
     if _is_a(model, "RunnableBinding"):
         return model.model_copy(update={"bound": without_retries(parts["bound"])})
-    changes = {name: twin for name, part in parts.items() if (twin := _single_shot(part)) is not None}
+    changes = {name: twin for name, part in parts.items() if (twin := _without_retries(part)) is not None}
     if "max_retries" in parts:
         # Google's integrations count attempts, and read 0 as "the default".
         changes["max_retries"] = int(type(model).__module__.startswith("langchain_google"))
@@ -93,19 +93,19 @@ def without_retries(model: _T) -> _T:
     return copy
 
 
-def _single_shot(part: Any) -> object:
+def _without_retries(part: Any) -> object:
     """Return a copy that does not retry, if `part` is a client."""
     if _is_sdk_client(part):
         return part.with_options(max_retries=0, timeout=part.timeout or TIMEOUT)
     if _is_a(part, "SyncAPIResource", "AsyncAPIResource") and _is_sdk_client(part._client):
-        return type(part)(_single_shot(part._client))
+        return type(part)(_without_retries(part._client))
     if _is_a(part, "BaseClient") and hasattr(getattr(part, "_endpoint", None), "_needs_retry"):
         # botocore fixes a client's retries when it is built, and offers no copy.
-        return _twin(part, _endpoint=_twin(part._endpoint, _needs_retry=lambda *_, **__: False))
+        return _copy_with(part, _endpoint=_copy_with(part._endpoint, _needs_retry=lambda *_, **__: False))
     return None
 
 
-def _twin(original: object, **changes: object) -> object:
+def _copy_with(original: object, **changes: object) -> object:
     twin = object.__new__(type(original))
     vars(twin).update(vars(original), **changes)
     return twin

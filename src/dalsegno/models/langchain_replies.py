@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
 
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
-_SAID_AGAIN = re.compile(r"\A(\w{3,40}?)\1+\Z")  # LangChain joins a stream's chunks: "stopstop"
-_ALWAYS_SAY = ("openai", "anthropic")
+_REPEATED_REASON = re.compile(r"\A(\w{3,40}?)\1+\Z")  # LangChain joins a stream's chunks: "stopstop"
+_ALWAYS_GIVE_REASON = ("openai", "anthropic")
 # Where the integrations take a reply apart, and where LangChain picks the first of its choices.
 _PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_format_output"}
 _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
 
 
-def read_reply(message: AIMessage) -> Reply:
+def reply_from_message(message: AIMessage) -> Reply:
     """Read the text, calls, finish and token counts. Calls with unparsable arguments come last."""
     calls = [
         ToolCall(call["id"] or "", call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
@@ -59,13 +59,15 @@ def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:
         metadata.get("native_finish_reason"),
         *(metadata.get(key) for key in (*_REASON_KEYS, "normalized_finish_reason")),
     ]
-    reasons = [_SAID_AGAIN.sub(r"\1", each) if isinstance(each, str) else each for each in reasons]
+    reasons = [_REPEATED_REASON.sub(r"\1", each) if isinstance(each, str) else each for each in reasons]
     known = [reason for reason in reasons if known_finish(reason)]
     if known:
         flawed = (reason for reason in known if known_finish(reason) is not Finish.COMPLETE)
         return read_finish(next(flawed, known[0]), has_calls=has_calls)
     # A stream that breaks off leaves no trace but the missing reason.
-    owes_reason = metadata.get("model_provider") in _ALWAYS_SAY and metadata.get("status") != "completed"
+    owes_reason = (
+        metadata.get("model_provider") in _ALWAYS_GIVE_REASON and metadata.get("status") != "completed"
+    )
     if (message.content or has_calls) and (owes_reason or any(key in metadata for key in _REASON_KEYS)):
         return read_finish(next(filter(None, reasons), None), has_calls=has_calls)
     return Finish.COMPLETE, ""  # it is empty, or this integration never says how a reply ended
@@ -98,7 +100,7 @@ def broken_reply(error: BaseException) -> Failure | None:
 
 
 @contextmanager
-def naming_broken_replies() -> Iterator[None]:
+def classifying_broken_replies() -> Iterator[None]:
     try:
         yield
     except Exception as error:

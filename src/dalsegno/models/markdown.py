@@ -11,7 +11,7 @@ _CODE = re.compile(
 _ONE_FENCE = re.compile(r"\A```\w*+\s*+(.*)```\Z", re.DOTALL)
 
 
-class Span(NamedTuple):
+class CodeSpan(NamedTuple):
     start: int
     end: int
 
@@ -20,9 +20,9 @@ class CodeSpans:
     """The fenced blocks and the inline code of a text. An unclosed fence runs to the end."""
 
     def __init__(self, text: str) -> None:
-        self._spans = [Span(*match.span()) for match in _CODE.finditer(text)]
+        self._spans = [CodeSpan(*match.span()) for match in _CODE.finditer(text)]
 
-    def around(self, position: int) -> Span | None:
+    def around(self, position: int) -> CodeSpan | None:
         index = bisect_right(self._spans, position, key=lambda span: span.start) - 1
         return self._spans[index] if index >= 0 and position < self._spans[index].end else None
 

@@ -6,16 +6,24 @@ import json
 from collections.abc import Iterator
 from functools import partial
 
-from dalsegno.models.adapter import Adapter, Json, NotAReplyError, Written, as_count, as_object, as_text
+from dalsegno.models.adapter import (
+    Adapter,
+    JsonObject,
+    NotAReplyError,
+    Written,
+    as_count,
+    as_object,
+    as_string,
+)
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
-from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.connection import Provider, ProviderConfig
+from dalsegno.models.conversation_cache import EncodedConversation, cached_conversation
 from dalsegno.models.dialects import Dialect, dialect_of
 from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.history import HistoryNormalizer, with_distinct_ids
 from dalsegno.models.pricing import Tokens
 from dalsegno.models.schemas import express
 from dalsegno.models.settings import for_chat, token_limit
-from dalsegno.models.transcripts import Transcript, transcript_of
 from dalsegno.models.transport import request_body
 
 # What Google documents for a call that Gemini did not make.
@@ -43,7 +51,7 @@ class OpenAIModel(Adapter):
         account_headers=("OpenAI-Organization", "OpenAI-Project"),
     )
 
-    def _write(self, request: Request, connection: Connection) -> Written:
+    def _write(self, request: Request, connection: ProviderConfig) -> Written:
         dialect = dialect_of(connection, self.model_id)
         body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
         body["model"] = self.model_id
@@ -61,19 +69,19 @@ class OpenAIModel(Adapter):
             schema = {"name": "output", "schema": output.schema, "strict": output.all_required}
             body.setdefault("response_format", {"type": "json_schema", "json_schema": schema})
 
-        def begin() -> Transcript:
+        def begin() -> EncodedConversation:
             system = [{"role": "system", "content": request.system}] if request.system.strip() else []
             normalizer = HistoryNormalizer(dialect.call_id, self._origin(connection))
-            return Transcript(normalizer, partial(_turns, dialect), system)
+            return EncodedConversation(normalizer, partial(_turns, dialect), system)
 
-        with transcript_of(request, (connection, self.model_id), request.system, begin) as transcript:
+        with cached_conversation(request, (connection, self.model_id), request.system, begin) as conversation:
             return Written(
-                request_body(body, transcript.encoded),
+                request_body(body, conversation.encoded),
                 max_tokens=token_limit(body),
                 has_alternatives=body.get("n", 1) != 1,
             )
 
-    def _read(self, body: Json, sent: Written, connection: Connection) -> Reply:
+    def _read(self, body: JsonObject, sent: Written, connection: ProviderConfig) -> Reply:
         choices = [as_object(choice) for choice in _as_list(body.get("choices"))] or [{}]
         choice = choices[0] if sent.has_alternatives else _joined(choices)
         if choice.get("error"):
@@ -83,7 +91,7 @@ class OpenAIModel(Adapter):
         message = as_object(choice.get("message"))
         calls = [as_object(call) for call in _as_list(message.get("tool_calls"))]
         finish, detail = _finish(choice, message, has_calls=bool(calls))
-        kept = _to_return(message, calls, dialect_of(connection, self.model_id))
+        kept = _provider_data(message, calls, dialect_of(connection, self.model_id))
         return Reply(
             text=_parts(message.get("content"), "text"),
             tool_calls=with_distinct_ids(map(_read_call, calls)),
@@ -92,7 +100,7 @@ class OpenAIModel(Adapter):
             provider_data={"origin": self._origin(connection), **kept} if kept else None,
         )
 
-    def _count(self, usage: Json) -> Tokens:
+    def _count(self, usage: JsonObject) -> Tokens:
         prompt, completion = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
         if not prompt:  # no prompt is empty, so zero means that the gateway does not know
             return Tokens(None, completion or None)
@@ -106,12 +114,12 @@ class OpenAIModel(Adapter):
         return Tokens(prompt, completion, read, written)
 
 
-def function_tool(tool: ToolSchema) -> Json:
+def function_tool(tool: ToolSchema) -> JsonObject:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
-def _turns(dialect: Dialect, history: list[Message]) -> Iterator[Json]:
+def _turns(dialect: Dialect, history: list[Message]) -> Iterator[JsonObject]:
     previous = None
     for message in history:
         if message.role == "assistant":
@@ -125,9 +133,9 @@ def _turns(dialect: Dialect, history: list[Message]) -> Iterator[Json]:
         previous = message.role
 
 
-def _assistant(message: Message, dialect: Dialect) -> Json:
+def _assistant(message: Message, dialect: Dialect) -> JsonObject:
     kept = message.provider_data or {}
-    turn: Json = {"role": "assistant", "content": message.text or None, **kept.get("message", {})}
+    turn: JsonObject = {"role": "assistant", "content": message.text or None, **kept.get("message", {})}
     if dialect.needs_reasoning:
         turn.setdefault("reasoning_content", " ")
     if message.tool_calls:
@@ -140,21 +148,21 @@ def _assistant(message: Message, dialect: Dialect) -> Json:
     return turn
 
 
-def _write_call(call: ToolCall) -> Json:
+def _write_call(call: ToolCall) -> JsonObject:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _read_call(call: Json) -> ToolCall:
+def _read_call(call: JsonObject) -> ToolCall:
     function = as_object(call.get("function"))
     arguments = function.get("arguments")
     if arguments is None or arguments == "":
         arguments = "{}"
     elif not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(as_text(call.get("id")), as_text(function.get("name")), arguments)
+    return ToolCall(as_string(call.get("id")), as_string(function.get("name")), arguments)
 
 
-def _joined(choices: list[Json]) -> Json:
+def _joined(choices: list[JsonObject]) -> JsonObject:
     """Join a reply that a gateway has split, with its text in one choice and its calls in others."""
     if len(choices) == 1:
         return choices[0]
@@ -173,8 +181,8 @@ def _joined(choices: list[Json]) -> Json:
     return {**next(flawed, choices[callers[-1]]), "message": {**fields, "tool_calls": calls}}
 
 
-def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, str]:
-    if refusal := as_text(message.get("refusal")) or _parts(_as_list(message.get("content")), "refusal"):
+def _finish(choice: JsonObject, message: JsonObject, *, has_calls: bool) -> tuple[Finish, str]:
+    if refusal := as_string(message.get("refusal")) or _parts(_as_list(message.get("content")), "refusal"):
         return Finish.FILTERED, f"refusal: {refusal}"
     # OpenRouter reports as "stop" some endings that the provider behind it calls flawed.
     native = choice.get("native_finish_reason")
@@ -182,9 +190,9 @@ def _finish(choice: Json, message: Json, *, has_calls: bool) -> tuple[Finish, st
     return read_finish(reason, has_calls=has_calls)
 
 
-def _to_return(message: Json, calls: list[Json], dialect: Dialect) -> Json:
+def _provider_data(message: JsonObject, calls: list[JsonObject], dialect: Dialect) -> JsonObject:
     """Collect the data that the provider needs back with this turn."""
-    kept: Json = {}
+    kept: JsonObject = {}
     if fields := {name: message[name] for name in dialect.returned_fields if message.get(name) is not None}:
         kept["message"] = fields
     if any(extras := [call.get("extra_content") for call in calls]):
@@ -195,7 +203,9 @@ def _to_return(message: Json, calls: list[Json], dialect: Dialect) -> Json:
 def _parts(content: object, kind: str) -> str:
     """Content is a string, or a list of typed parts among which there may be thinking."""
     parts = [as_object(part) for part in _as_list(content)]
-    return as_text(content) or "".join(as_text(part.get(kind)) for part in parts if part.get("type") == kind)
+    return as_string(content) or "".join(
+        as_string(part.get(kind)) for part in parts if part.get("type") == kind
+    )
 
 
 def _as_list(value: object) -> list[object]:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from dalsegno.models import call_syntax
-from dalsegno.models.markdown import CodeSpans, Span, is_json
+from dalsegno.models.markdown import CodeSpan, CodeSpans, is_json
 
 _NEARBY = 2_000  # characters that are read on each side of a call
 _MAX_CANDIDATES = 200  # for each pattern
@@ -130,14 +130,14 @@ def _field_names(schema: object) -> Iterator[str]:
         yield from _field_names(part)
 
 
-def _is_inside_a_program(text: str, code: Span, match: re.Match[str]) -> bool:
+def _is_inside_a_program(text: str, code: CodeSpan, match: re.Match[str]) -> bool:
     has_earlier_lines = code.start < match.start() and not _CODE_OPENING.fullmatch(
         text, code.start, match.start()
     )
     return has_earlier_lines and not text.startswith("```tool_", code.start)
 
 
-def _is_quoted(text: str, form: _Form, start: int, match: re.Match[str], code: Span | None) -> bool:
+def _is_quoted(text: str, form: _Form, start: int, match: re.Match[str], code: CodeSpan | None) -> bool:
     """Judge a call by the prose around it."""
     is_code = code is not None and not text.startswith("```tool_", code.start)
     start, end = code or (start, _end_of_markup(text, match))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
-from dalsegno.models.connection import Connection, Provider
+from dalsegno.models.connection import Provider, ProviderConfig
 from dalsegno.models.surrogates import clean_text
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def load_sdk(provider: Provider) -> ModuleType:
 
 
 async def post(
-    connection: Connection, body: bytes, *, headers: Mapping[str, str], timeout: float
+    connection: ProviderConfig, body: bytes, *, headers: Mapping[str, str], timeout: float
 ) -> httpx2.Response:
     """Send `body` once. The SDK raises on any status but 2xx."""
     import httpx2
@@ -102,7 +102,7 @@ def _encoded(text: str) -> bytes:
     return clean_text(text).encode()  # providers refuse a lone one even when it is escaped
 
 
-def decode(content: bytes) -> object:
+def decode_body(content: bytes) -> object:
     """Return a reply's JSON data, or its text if it is not JSON. The result is valid as UTF-8."""
     text = content.decode("utf-8-sig", errors="replace")
     try:
@@ -117,7 +117,7 @@ def decode(content: bytes) -> object:
 class _Pool:
     """Clients of one address. A client looks through all its connections at each request, so each has few."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ProviderConfig) -> None:
         self.clients: list[Any] = []
         self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
         self.omit = load_sdk(connection.provider).omit
@@ -153,7 +153,7 @@ class _LoopClients:
 _by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
 
 
-async def _pool_for(connection: Connection) -> _Pool:
+async def _pool_for(connection: ProviderConfig) -> _Pool:
     loop = asyncio.get_running_loop()
     if loop not in _by_loop:
         for other in _by_loop.copy():
@@ -168,7 +168,7 @@ async def _pool_for(connection: Connection) -> _Pool:
     return pools[key]
 
 
-def _new_client(connection: Connection) -> Any:
+def _new_client(connection: ProviderConfig) -> Any:
     from http.cookiejar import CookieJar, DefaultCookiePolicy
 
     sdk = load_sdk(connection.provider)

@@ -32,7 +32,7 @@ from dalsegno.integrations.langchain.transcript import (
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
 from dalsegno.models.history import with_distinct_ids
-from dalsegno.models.langchain_replies import naming_broken_replies, read_reply
+from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
@@ -69,7 +69,7 @@ class _ModelRung(Rung[Response]):
             ),
         )
         try:
-            with naming_broken_replies():
+            with classifying_broken_replies():
                 response: Response = await call_within(partial(self._handler, request), self._timeout)
         except StructuredOutputError as error:
             response = self._parse_without_thinking(error, request)
@@ -156,7 +156,9 @@ def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
     """
     is_known = reply.id is not None and any(message.id == reply.id for message in history)
     named = zip(
-        reply.tool_calls, with_distinct_ids(read_reply(reply).tool_calls, keep_duplicates=False), strict=False
+        reply.tool_calls,
+        with_distinct_ids(reply_from_message(reply).tool_calls, keep_duplicates=False),
+        strict=False,
     )
     calls = [{**call, "id": distinct.id} for call, distinct in named]
     return reply.model_copy(update={"id": str(uuid.uuid4()) if is_known else reply.id, "tool_calls": calls})
@@ -174,7 +176,7 @@ def _mistakes(
     mistakes = _format_mistakes(reply, response, request)
     tools = _tools_of(request)
     calls: list[ToolCall] = []
-    for call in read_reply(reply).tool_calls:
+    for call in reply_from_message(reply).tool_calls:
         try:
             arguments = _read(call.arguments, tools.get(call.name))
         except SchemaError as error:

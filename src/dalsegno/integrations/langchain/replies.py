@@ -16,9 +16,9 @@ from dalsegno.failures import Kind
 from dalsegno.integrations.langchain.transcript import label, labelled
 from dalsegno.models import Finish, Message, Request, ToolSchema
 from dalsegno.models import langchain_clients as clients
-from dalsegno.models.checks import CheckedReply, check_reply
+from dalsegno.models.checks import CheckedReply, check_model_reply
 from dalsegno.models.corrections import NO_ANSWER
-from dalsegno.models.langchain_replies import read_reply, with_text
+from dalsegno.models.langchain_replies import reply_from_message, with_text
 from dalsegno.models.surrogates import clean_data
 
 _MEDIA = {"image", "audio", "video", "file"}
@@ -28,8 +28,8 @@ def check_message(
     message: AIMessage, request: ModelRequest[Any], *, is_retry: bool
 ) -> tuple[AIMessage, CheckedReply]:
     """Check a reply, and return it with the thinking in its text moved to its label."""
-    reply = read_reply(message)
-    checked = check_reply(reply, _as_request(request), is_retry=is_retry)
+    reply = reply_from_message(message)
+    checked = check_model_reply(reply, _as_request(request), is_retry=is_retry)
     if checked.reply.text != reply.text:
         content = with_text(message.content, checked.reply.text)
         message = labelled(message.model_copy(update={"content": content}), reasoning=checked.reply.reasoning)

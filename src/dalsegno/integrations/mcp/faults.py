@@ -9,7 +9,7 @@ from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 from dalsegno.failures import DoubtfulError, Failure, Kind, classify, classify_response
 
 # `isError` carries only text. These phrases mean that the tool may have acted.
-_DOUBTS = {
+_MAY_HAVE_ACTED = {
     Kind.TIMEOUT: r"timed[ -]?out|timeout|deadline[ _]exceeded",
     Kind.CONNECTION_LOST: r"connection (was )?(reset|lost|closed|aborted)|econnreset|broken pipe|hang up"
     r"|disconnected|epipe|fetch failed|network error|unexpected eof",
@@ -27,7 +27,7 @@ _DOUBTS = {
 _ANY_VALIDATION_ERROR = "Invalid request parameters"
 
 # HTTP defines these as turning a request away unprocessed. Any other 4xx may come from the tool's own work.
-_TURNED_AWAY = frozenset({401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431})
+_UNPROCESSED = frozenset({401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431})
 
 
 class ReportedError(Exception):
@@ -62,48 +62,50 @@ def refusal(failure: Failure) -> Failure:
     )
 
 
-def of_report(text: str, kind: Kind = Kind.BAD_REQUEST) -> Exception:
+def from_report(text: str, kind: Kind = Kind.BAD_REQUEST) -> Exception:
     """Translate a result with `isError`, or a protocol error that a handler can raise after acting."""
-    for doubt, signs in _DOUBTS.items():
+    for doubt, signs in _MAY_HAVE_ACTED.items():
         if re.search(signs, text, re.IGNORECASE):
             return DoubtfulError(Failure(doubt, text or "The tool failed, and gave no reason."))
     return ReportedError(Failure(kind, text))
 
 
-def of_call(error: Exception) -> Exception:
+def from_call_error(error: Exception) -> Exception:
     """Translate an exception from the SDK, once the request may have been sent."""
     if isinstance(error, SessionNotFoundError):
         return Failure(Kind.CONNECTION, "The MCP server no longer knows this session.")
     if isinstance(error, ConnectionClosedError | RequestTimeoutError):
-        failure = _of_connection(error)
-        if failure.kind is Kind.CONNECTION or failure.status_code in _TURNED_AWAY:
+        failure = _from_connection_error(error)
+        if failure.kind is Kind.CONNECTION or failure.status_code in _UNPROCESSED:
             return refusal(failure)
         return ReportedError(failure) if failure.status_code else DoubtfulError(failure)
     if not isinstance(error, MCPError):
         return DoubtfulError(Failure(Kind.MALFORMED_OUTPUT, f"The MCP server's reply is invalid: {error}"))
     if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) and error.message != _ANY_VALIDATION_ERROR:
-        return of_report(error.message, Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND)
+        return from_report(
+            error.message, Kind.BAD_REQUEST if error.code == INVALID_PARAMS else Kind.NOT_FOUND
+        )
     return DoubtfulError(Failure(Kind.UNAVAILABLE, f"MCP error {error.code}: {error.message}"))
 
 
-def of_start(error: BaseException, last_words: str) -> Failure:
+def from_connect_error(error: BaseException, last_output: str) -> Failure:
     """Translate a failure to connect. No tool has run, so it is always a refusal."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):
         cause = Failure(Kind.TIMEOUT, "It did not answer within connect_timeout.")
     else:
-        cause = _of_connection(error) if isinstance(error, ConnectionClosedError) else classify(error)
+        cause = _from_connection_error(error) if isinstance(error, ConnectionClosedError) else classify(error)
     kind = Kind.CONNECTION if cause.retryable else Kind.UNAVAILABLE
     if cause.kind in (Kind.AUTH, Kind.QUOTA, Kind.RATE_LIMIT):
         kind = cause.kind
     status = f"HTTP {cause.status_code}: " if cause.status_code else ""
-    said = f" Its last output: {last_words}" if last_words else ""
+    said = f" Its last output: {last_output}" if last_output else ""
     message = f"No connection to the MCP server. {status}{cause.message}{said}"
     return Failure(kind, message, retry_after=cause.retry_after)
 
 
-def _of_connection(error: MCPError) -> Failure:
+def _from_connection_error(error: MCPError) -> Failure:
     cause = error.__cause__
     if isinstance(cause, _HttpError):
         return cause.failure

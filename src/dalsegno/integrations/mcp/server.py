@@ -20,7 +20,7 @@ from referencing import Registry
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind, classify, hiding
 from dalsegno.integrations.mcp import faults
-from dalsegno.integrations.mcp.session import Session
+from dalsegno.integrations.mcp.session import ServerConnection
 from dalsegno.integrations.mcp.transports import Http, Stdio
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
@@ -81,7 +81,7 @@ class MCPServer:
         self._trust_hints, self._prefix, self._timeout = trust_hints, prefix, timeout
         self._refusals, self._connect_timeout = refusals, seconds(connect_timeout)
         self._lock = threading.Lock()
-        self._current: Session | None = None
+        self._current: ServerConnection | None = None
 
     def tools(self, *names: str) -> list[AnyTool]:
         """All of the server's tools, or those that it has under these names. The first call connects."""
@@ -112,10 +112,10 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self._transport.name}>"
 
-    def _session(self) -> Session:
+    def _session(self) -> ServerConnection:
         with self._lock:
             if self._current is None or self._current.is_over:
-                self._current = Session(self._transport, self._connect_timeout)
+                self._current = ServerConnection(self._transport, self._connect_timeout)
             return self._current
 
     @cached_property
@@ -126,7 +126,7 @@ class MCPServer:
                 return run_sync(call_within(listing, 2 * self._connect_timeout + 10))  # type: ignore[no-any-return]
             except Exception as error:
                 failure = classify(
-                    error if isinstance(error, Failure | TimeoutError) else faults.of_call(error)
+                    error if isinstance(error, Failure | TimeoutError) else faults.from_call_error(error)
                 )
         self.close()
         raise ValidationError(
@@ -153,7 +153,7 @@ class MCPServer:
             except CancelledError:  # of the request alone, as its session ended
                 fault = Failure(Kind.CONNECTION_LOST, "The connection to the MCP server was closed.")
             except Exception as error:
-                fault = faults.of_call(error)
+                fault = faults.from_call_error(error)
                 if isinstance(error, SessionNotFoundError):
                     session.end()
             else:
@@ -161,7 +161,7 @@ class MCPServer:
                     return _text(result) or (
                         "" if result.structured_content is None else result.structured_content
                     )
-                raise faults.of_report(_text(result))
+                raise faults.from_report(_text(result))
             is_lost = classify(fault).kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
             if is_lost and isinstance(self._transport, Stdio):
                 session.end()

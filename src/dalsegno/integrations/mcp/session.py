@@ -21,7 +21,7 @@ T = TypeVar("T")
 _SHUTDOWN = 10  # seconds; the SDK asks a process to leave, then terminates it, then kills it
 
 
-class Session:
+class ServerConnection:
     """Connects at once, in the background. A session that has ended can't be reopened."""
 
     def __init__(self, transport: Stdio | Http, connect_timeout: float) -> None:
@@ -77,7 +77,7 @@ class Session:
         except Exception as error:
             self.is_over = True
             if not self._client.done():
-                self._client.set_result(faults.of_start(error, self._transport.last_words))
+                self._client.set_result(faults.from_connect_error(error, self._transport.last_output))
 
     def _start_probe(self, client: Client) -> None:
         self._probing = self._loop.create_task(self._probe(client))

@@ -46,7 +46,7 @@ class Stdio:
         return Path(self.command[0]).name  # its arguments may hold a key
 
     @property
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return " | ".join(self._output.copy())
 
     @asynccontextmanager
@@ -75,7 +75,7 @@ class Stdio:
 class Http:
     url: str
     headers: Mapping[str, str]
-    last_words = ""
+    last_output = ""
 
     @property
     def name(self) -> str:

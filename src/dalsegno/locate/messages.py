@@ -64,5 +64,5 @@ _SENTENCES = {
 }
 
 
-def say(sentence: str, language: str, **values: object) -> str:
+def format_message(sentence: str, language: str, **values: object) -> str:
     return _SENTENCES[sentence][LANGUAGES.index(language)].format(**values)

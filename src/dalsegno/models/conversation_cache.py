@@ -12,7 +12,7 @@ from dalsegno.models.transport import encode_turn
 Turn = dict[str, Any]
 
 
-class Transcript:
+class EncodedConversation:
     """The `turns` of a request, and each of them `encoded`.
 
     Args:
@@ -28,43 +28,45 @@ class Transcript:
     ) -> None:
         self.turns = list(opening)
         self.encoded = [*map(encode_turn, self.turns)]
-        self._mender, self._write = normalizer, write
+        self._normalizer, self._write = normalizer, write
         self._count = 0
         self._after_first: tuple[Message, ...] = ()  # a reference to the first would keep the cache alive
 
-    def leads_to(self, messages: tuple[Message, ...]) -> bool:
+    def is_prefix_of(self, messages: tuple[Message, ...]) -> bool:
         """Whether `messages` extend these with an assistant's message, which changes no earlier turn."""
         is_a_start = messages[1 : self._count] == self._after_first
         return is_a_start and all(each.role == "assistant" for each in messages[self._count :][:1])
 
     def extend_to(self, messages: tuple[Message, ...]) -> None:
-        turns = list(self._write(self._mender.normalize(messages[self._count :])))
+        turns = list(self._write(self._normalizer.normalize(messages[self._count :])))
         self.encoded += map(encode_turn, turns)
         self.turns += turns
         self._count, self._after_first = len(messages), messages[1:]
 
 
-T = TypeVar("T", bound=Transcript)
+T = TypeVar("T", bound=EncodedConversation)
 
 # A conversation is keyed by its first message, and is cached for as long as that object lives.
-_kept: dict[int, dict[Hashable, tuple[object, Any]]] = {}
+_cache: dict[int, dict[Hashable, tuple[object, Any]]] = {}
 
 
 @contextmanager
-def transcript_of(request: Request, writer: Hashable, basis: object, begin: Callable[[], T]) -> Iterator[T]:
+def cached_conversation(
+    request: Request, writer: Hashable, basis: object, begin: Callable[[], T]
+) -> Iterator[T]:
     """Yield the writer's cached conversation if the request extends it, or else a new one.
 
     Args:
         basis: Everything else that the turns depend on, such as the system prompt.
     """
     first = request.messages[0] if request.messages else request
-    if id(first) not in _kept:
-        _kept[id(first)] = {}
-        finalize(first, _kept.pop, id(first), None)
-    by_writer = _kept[id(first)]
-    had_basis, transcript = by_writer.pop(writer, (None, None))  # no other thread has it meanwhile
-    if not (transcript and had_basis == basis and transcript.leads_to(request.messages)):
-        transcript = begin()
-    transcript.extend_to(request.messages)
-    yield transcript
-    by_writer[writer] = basis, transcript
+    if id(first) not in _cache:
+        _cache[id(first)] = {}
+        finalize(first, _cache.pop, id(first), None)
+    by_writer = _cache[id(first)]
+    had_basis, conversation = by_writer.pop(writer, (None, None))  # no other thread has it meanwhile
+    if not (conversation and had_basis == basis and conversation.is_prefix_of(request.messages)):
+        conversation = begin()
+    conversation.extend_to(request.messages)
+    yield conversation
+    by_writer[writer] = basis, conversation
