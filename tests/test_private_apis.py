@@ -1,0 +1,132 @@
+"""Each use of a dependency's private API has a test that fails when that API moves.
+
+These uses are tested elsewhere:
+
+| Private API | Test |
+|---|---|
+| `http.client`'s `fp.raw._sock` | `test_the_body_is_read` |
+| the frames that connect a socket | `test_a_connect_timeout_never_arrived` |
+| botocore's `_endpoint._needs_retry` | `test_botocores_retries_are_off_too` |
+| `BaseTool._run` and `_arun` | `test_a_tool_that_handles_its_errors_cannot_hide_an_unknown_outcome` |
+| the frame `BaseTool.run` | `test_a_result_that_langchain_rejects_is_not_told_as_a_refusal` |
+| pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
+"""
+
+import asyncio
+import errno
+import http.client
+import inspect
+import socket
+import ssl
+from unittest.mock import Mock
+
+import psycopg
+import pytest
+import requests
+from langchain.agents import create_agent
+from langchain_anthropic import ChatAnthropic
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.types import Command
+
+import dalsegno
+from dalsegno import AgentExecutionError, OutcomeUnknownError, Recovery, testing
+from dalsegno.failures import classify
+from dalsegno.integrations.langchain import RecoveryMiddleware
+from dalsegno.testing import ScriptedServer, call
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def openai(server, **options):
+    return ChatOpenAI(model="scripted", base_url=f"{server.url}/v1", api_key="scripted-api-key", **options)
+
+
+def anthropic(server):
+    return ChatAnthropic(model="scripted", base_url=server.url, api_key="scripted-api-key", max_tokens=100)
+
+
+@pytest.fixture(params=["sync", "async"])
+def ask(request):
+    def ask(model, *tools, **options):
+        middleware = RecoveryMiddleware(Recovery.none(), tools=[dalsegno.tool(t, **options) for t in tools])
+        agent, state = create_agent(model, tools, middleware=[middleware]), {"messages": "Pay"}
+        return agent.invoke(state) if request.param == "sync" else asyncio.run(agent.ainvoke(state))
+
+    return ask
+
+
+@pytest.mark.parametrize("model", [openai, anthropic])
+def test_a_chat_models_name_and_clients_are_found(ask, model):
+    """`_get_ls_params`, `_client`, `_async_client`, and the SDKs' base classes of clients and resources."""
+    server = ScriptedServer(respond=lambda _: testing.http(500, "Down."))
+    with server, pytest.raises(AgentExecutionError) as caught:
+        ask(model(server))
+    assert (caught.value.failure.source, len(server.requests)) == (f"{model.__name__}:scripted", 1)
+
+
+@pytest.mark.parametrize(("model", "body"), [(openai, {"choices": None}), (anthropic, {"content": None})])
+def test_an_error_in_an_integrations_parser_is_a_malformed_reply(ask, model, body):
+    """The frames `_create_chat_result` and `_format_output`."""
+    with ScriptedServer(testing.http(200, body)) as server, pytest.raises(AgentExecutionError) as caught:
+        ask(model(server))
+    assert caught.value.failure.kind == "malformed_output"
+
+
+def test_the_parser_of_openais_responses_has_its_name():
+    from langchain_openai.chat_models import base
+
+    assert base._construct_lc_result_from_responses_api.__name__ == "_construct_lc_result_from_responses_api"
+
+
+def test_langgraphs_rejection_of_a_result_is_no_refusal(ask):
+    """The frame `ToolNode._normalize_tool_response`."""
+
+    @tool
+    def pay():
+        """Pay."""
+        return Command(update={"messages": []})
+
+    with ScriptedServer(call("pay")) as server, pytest.raises(OutcomeUnknownError, match="rejected"):
+        ask(openai(server), pay, refusals=[ValueError])
+
+
+def test_a_streamed_body_of_requests_is_left_unread():
+    """`Response._content`."""
+    with ScriptedServer(testing.http(503, "Down.")) as server:
+        body = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
+        with requests.post(f"{server.url}/v1/chat/completions", json=body, stream=True, timeout=10) as reply:
+            assert classify(requests.HTTPError(response=reply)).kind == "overloaded"
+            assert reply.raw.read() == b"Down."
+
+
+@pytest.mark.parametrize(
+    "transfer",
+    [
+        lambda peer: socket.SocketIO(peer, "r").readinto(bytearray(1)),
+        lambda peer: http.client.HTTPConnection.send(Mock(sock=peer, debuglevel=0), b"x"),
+        lambda peer: ssl.SSLSocket.read(Mock(_sslobj=peer), 1),
+        lambda peer: ssl.SSLSocket.send(Mock(_sslobj=peer), b"x"),
+    ],
+)
+def test_a_route_that_is_lost_after_connecting_may_have_carried_the_request(transfer):
+    """The standard library's frames that read and write."""
+    fail = Mock(side_effect=OSError(errno.EHOSTUNREACH, "No route to host"))
+    with pytest.raises(OSError, match="No route") as caught:
+        transfer(Mock(recv_into=fail, sendall=fail, read=fail, write=fail))
+    innermost = caught.value.__traceback__
+    while innermost.tb_next.tb_frame.f_globals["__name__"] != "unittest.mock":
+        innermost = innermost.tb_next
+    innermost.tb_next = None  # a real socket has no Python frames
+    assert classify(caught.value).kind == "connection_lost"
+
+
+def test_psycopg_waits_for_every_reply_in_the_method_that_the_store_overrides():
+    assert list(inspect.signature(psycopg.Connection.wait).parameters) == [
+        "self",
+        "gen",
+        "interval",
+        "timeout",
+    ]
+    for method in (psycopg.Cursor.execute, psycopg.Cursor.executemany, psycopg.Connection.commit):
+        assert "wait" in method.__code__.co_names
