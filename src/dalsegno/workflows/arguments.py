@@ -32,12 +32,12 @@ class CallSignature(Signature):
     @cached_property
     def schema(self) -> dict[str, Any]:
         """Just the defaults, which is what an approval has to cover. The types need no JSON schema."""
-        return {p.name: as_data(p.default).data for p in self._open if p.default is not p.empty}
+        return {p.name: json_form(p.default).data for p in self._open if p.default is not p.empty}
 
-    def bind_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, "Data"]:
+    def bind_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, "JsonForm"]:
         """All the arguments, and those that the caller gave. Raises `TypeError`, as the call would."""
         bound = self._without_contexts.bind(*args, **kwargs)
-        given = as_data(dict(bound.arguments))
+        given = json_form(dict(bound.arguments))
         bound.apply_defaults()
         values = self.copied(bound.arguments)  # as they are now, whatever another branch does to them
         data = self.schema | given.data
@@ -60,14 +60,14 @@ class CallSignature(Signature):
 
 
 @dataclass(frozen=True)
-class Data:
+class JsonForm:
     """A value as JSON data, without secrets. `flaw` says why that does not identify it."""
 
     data: Any
     flaw: str | None
 
 
-def as_data(value: object) -> Data:
+def json_form(value: object) -> JsonForm:
     if too_much := excess(value):
         raise ValidationError(
             f"A step's argument {too_much}. Store it elsewhere, and pass a reference to it."
@@ -85,7 +85,7 @@ def as_data(value: object) -> Data:
 
     exact = canonical(value, stand_in)
     data = redact_output(exact)
-    return Data(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
+    return JsonForm(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
 
 
 def _is_all_data(value: object) -> bool:

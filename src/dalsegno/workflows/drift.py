@@ -8,7 +8,7 @@ from dalsegno.failures import redact_data
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import call_text
-from dalsegno.workflows.steps import Step
+from dalsegno.workflows.steps import StepRequest
 
 _SHOWN = 5
 _WIDTH = 400
@@ -32,7 +32,7 @@ def unreached_effects_error(
     return RunMismatchError("\n".join(lines))
 
 
-def changed_effect_error(run: RunState, name: str, step: Step) -> RunMismatchError:
+def changed_effect_error(run: RunState, name: str, step: StepRequest) -> RunMismatchError:
     was = run.steps[name].started
     lines = [
         f"The step with the key {step.key!r} of run {run.run_id!r} is a side effect, and it has changed.",

@@ -18,7 +18,7 @@ from dalsegno.spec.review import Review
 from dalsegno.spec.task import Constraints
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.inside_steps import InsideStep
-from dalsegno.workflows.steps import Key
+from dalsegno.workflows.steps import StepKey
 
 if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class AskOptions(TypedDict, total=False):
     """The step's `key`, and those options of `Task` that apply."""
 
-    key: Key
+    key: StepKey
     name: str
     expected_output: str
     only_if: Callable[[Context], object]
@@ -90,11 +90,15 @@ class Flow(_Flow):
 
     @overload
     async def call(
-        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: Key = None, **kwargs: Any
+        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: StepKey = None, **kwargs: Any
     ) -> T: ...
     @overload
-    async def call(self, function: Callable[..., T], /, *args: Any, key: Key = None, **kwargs: Any) -> T: ...
-    async def call(self, function: Callable[..., Any], /, *args: Any, key: Key = None, **kwargs: Any) -> Any:
+    async def call(
+        self, function: Callable[..., T], /, *args: Any, key: StepKey = None, **kwargs: Any
+    ) -> T: ...
+    async def call(
+        self, function: Callable[..., Any], /, *args: Any, key: StepKey = None, **kwargs: Any
+    ) -> Any:
         """Call a tool or a plain function. A plain one is taken to have a side effect."""
         if isinstance(interceptor.get(), InsideStep):
             return await call_within(partial(function, *args, **kwargs), None)
@@ -102,20 +106,20 @@ class Flow(_Flow):
 
     @overload
     async def review(
-        self, prompt: str, text: str, *, timeout: Duration | None = None, key: Key = None
+        self, prompt: str, text: str, *, timeout: Duration | None = None, key: StepKey = None
     ) -> str: ...
     @overload
     async def review(
-        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: Key = None
+        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> str | None: ...
     async def review(
-        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: Key = None
+        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> Any:
         """Ask a person, and return the text as they approved or edited it. A rejection ends the run."""
         return await self._function.take(self._steps.review(prompt, text, timeout, key))
 
     async def run(
-        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: Key = None
+        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: StepKey = None
     ) -> EnsembleOutput:
         """Run an ensemble or a workflow as part of this run."""
         output: EnsembleOutput = await self._function.take(self._steps.run(child, inputs, key))
@@ -140,28 +144,30 @@ class SyncFlow(_Flow):
 
     @overload
     def call(
-        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: Key = None, **kwargs: Any
+        self, function: Callable[..., Awaitable[T]], /, *args: Any, key: StepKey = None, **kwargs: Any
     ) -> T: ...
     @overload
-    def call(self, function: Callable[..., T], /, *args: Any, key: Key = None, **kwargs: Any) -> T: ...
-    def call(self, function: Callable[..., Any], /, *args: Any, key: Key = None, **kwargs: Any) -> Any:
+    def call(self, function: Callable[..., T], /, *args: Any, key: StepKey = None, **kwargs: Any) -> T: ...
+    def call(self, function: Callable[..., Any], /, *args: Any, key: StepKey = None, **kwargs: Any) -> Any:
         if isinstance(interceptor.get(), InsideStep):
             return run_sync(call_within(partial(function, *args, **kwargs), None))
         return self._function.take_blocking(self._steps.call(function, args, kwargs, key))
 
     @overload
-    def review(self, prompt: str, text: str, *, timeout: Duration | None = None, key: Key = None) -> str: ...
+    def review(
+        self, prompt: str, text: str, *, timeout: Duration | None = None, key: StepKey = None
+    ) -> str: ...
     @overload
     def review(
-        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: Key = None
+        self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> str | None: ...
     def review(
-        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: Key = None
+        self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> Any:
         return self._function.take_blocking(self._steps.review(prompt, text, timeout, key))
 
     def run(
-        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: Key = None
+        self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: StepKey = None
     ) -> EnsembleOutput:
         output: EnsembleOutput = self._function.take_blocking(self._steps.run(child, inputs, key))
         return output

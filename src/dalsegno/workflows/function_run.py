@@ -32,7 +32,7 @@ from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_run import StepRun
-from dalsegno.workflows.steps import Step, StepBuilder
+from dalsegno.workflows.steps import StepBuilder, StepRequest
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks
 
@@ -192,13 +192,13 @@ class FunctionRun:
             raise self._too_late()
         return self.replay.now(self.parent, self.branch())
 
-    async def take(self, step: Step) -> Any:
+    async def take(self, step: StepRequest) -> Any:
         """Take a step from any event loop."""
         if asyncio.get_running_loop() is not self.replay.loop and not self._is_closed:
             return await asyncio.wrap_future(self._submit(step))
         return await self._take(step, self.branch())
 
-    def take_blocking(self, step: Step) -> Any:
+    def take_blocking(self, step: StepRequest) -> Any:
         if self._is_closed:
             time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
             raise self._too_late()
@@ -207,13 +207,13 @@ class FunctionRun:
         except CancelledError:
             raise asyncio.CancelledError from None  # which `except Exception` does not catch
 
-    def _submit(self, step: Step) -> Future[Any]:
+    def _submit(self, step: StepRequest) -> Future[Any]:
         submit: Callable[..., Future[Any]] = asyncio.run_coroutine_threadsafe
         return outside_the_function().run(
             submit, self._take_for_thread(step, self.branch()), self.replay.loop
         )
 
-    async def _take_for_thread(self, step: Step, branch: Branch) -> Any:
+    async def _take_for_thread(self, step: StepRequest, branch: Branch) -> Any:
         task = asyncio.current_task()
         assert task
         self._from_threads.add(task)
@@ -222,7 +222,7 @@ class FunctionRun:
         finally:
             self._from_threads.discard(task)
 
-    async def _take(self, step: Step, branch: Branch) -> Any:
+    async def _take(self, step: StepRequest, branch: Branch) -> Any:
         if self._is_closed:
             await asyncio.sleep(0.05)
             raise self._too_late()

@@ -39,7 +39,7 @@ from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.history import effects_of, is_replayed
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.sequencer import Release
-from dalsegno.workflows.steps import Step
+from dalsegno.workflows.steps import StepRequest
 
 if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
@@ -55,7 +55,7 @@ def ends_the_run(reason: BaseException) -> bool:
 
 
 class StepRun:
-    def __init__(self, function: FunctionRun, step: Step, branch: Branch) -> None:
+    def __init__(self, function: FunctionRun, step: StepRequest, branch: Branch) -> None:
         self.function, self.step, self.branch = function, step, branch
         self.replay, self.run = function.replay, function.replay.run
         self.name = ""

@@ -26,14 +26,14 @@ from dalsegno.spec.templates import escaped
 from dalsegno.spec.tools import as_tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
-from dalsegno.workflows.arguments import CallSignature, Data, as_data
+from dalsegno.workflows.arguments import CallSignature, JsonForm, json_form
 
-Key = str | int | None
+StepKey = str | int | None
 Substitute = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class StepRequest:
     """One step, before it is known whether the journal has it.
 
     Attributes:
@@ -71,7 +71,7 @@ class StepBuilder:
         self._resolved: dict[object, list[ResolvedAgent]] = {}
         self._calls: dict[object, tuple[PlannedTask, PlannedTask]] = {}
 
-    def ask(self, agent: Agent | str, prompt: str, key: Key, options: Mapping[str, Any]) -> Step:
+    def ask(self, agent: Agent | str, prompt: str, key: StepKey, options: Mapping[str, Any]) -> StepRequest:
         with Validator("flow.ask") as problems:
             problems.expect(isinstance(agent, Agent | str), "agent", agent, "an Agent or a role")
             problems.text("prompt", prompt)
@@ -95,7 +95,9 @@ class StepBuilder:
             models=plan.models,
         )
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: Key) -> Step:
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: StepKey
+    ) -> StepRequest:
         while isinstance(function, partial):
             function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
         (original, planned), key = self._planned_calls(function), _checked(key)
@@ -117,7 +119,7 @@ class StepBuilder:
             arguments=arguments.data,
         )
 
-    def review(self, prompt: str, text: str | None, timeout: Duration | None, key: Key) -> Step:
+    def review(self, prompt: str, text: str | None, timeout: Duration | None, key: StepKey) -> StepRequest:
         with Validator("flow.review") as problems:
             problems.text("prompt", prompt)
             problems.instance("text", text, str, "some text")
@@ -128,7 +130,7 @@ class StepBuilder:
             kind="review", subject="review", signature=signature, planned=planned, key=key, text=text
         )
 
-    def run(self, child: Pipeline, inputs: Mapping[str, Any] | None, key: Key) -> Step:
+    def run(self, child: Pipeline, inputs: Mapping[str, Any] | None, key: StepKey) -> StepRequest:
         with Validator("flow.run") as problems:
             problems.instance("the child", child, Pipeline, "an Ensemble or a workflow", optional=False)
         child, key = self._substitute(child), _checked(key)
@@ -144,8 +146,8 @@ class StepBuilder:
             child=child,
         )
 
-    def _step(self, **fields: Any) -> Step:
-        step: Step = self._substitute(Step(**fields))
+    def _step(self, **fields: Any) -> StepRequest:
+        step: StepRequest = self._substitute(StepRequest(**fields))
         return step
 
     def _planned_calls(self, function: Any) -> tuple[PlannedTask, PlannedTask]:
@@ -187,20 +189,20 @@ def _planned_call(function: Any) -> PlannedTask:
         return planner.plan_call(handler)
 
 
-def _bound(call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Data]:
+def _bound(call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, JsonForm]:
     assert call.handler
     signature = call.handler.signature
     try:
         if isinstance(signature, CallSignature):
             return signature.bind_call(args, kwargs)
         named = {**dict(zip(signature.names[: len(args)], args, strict=True)), **kwargs}
-        given = as_data(named)
+        given = json_form(named)
         return replace(signature.bind(dumps(canonical(named, str))), data=given.data), given
     except (TypeError, ValueError, SchemaError) as error:
         raise ValidationError(f"The arguments don't fit {call.name}: {error}. Correct the call.") from None
 
 
-def _checked(key: Key) -> str | None:
+def _checked(key: StepKey) -> str | None:
     text = str(key) if type(key) is int else key
     with Validator() as problems:
         problems.identifier("key", text, optional=True)
