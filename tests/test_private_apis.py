@@ -8,7 +8,6 @@ These uses are tested elsewhere:
 | the frames that connect a socket | `test_a_connect_timeout_never_arrived` |
 | botocore's `_endpoint._needs_retry` | `test_botocores_retries_are_off_too` |
 | `BaseTool._run` and `_arun` | `test_a_tool_that_handles_its_errors_cannot_hide_an_unknown_outcome` |
-| the frame `BaseTool.run` | `test_a_result_that_langchain_rejects_is_not_told_as_a_refusal` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
 """
 
@@ -25,7 +24,7 @@ import pytest
 import requests
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langchain_openai import ChatOpenAI
 from langgraph.types import Command
 
@@ -89,6 +88,33 @@ def test_langgraphs_rejection_of_a_result_is_no_refusal(ask):
 
     with ScriptedServer(call("pay")) as server, pytest.raises(OutcomeUnknownError, match="rejected"):
         ask(openai(server), pay, refusals=[ValueError])
+
+
+def test_langchains_rejection_of_a_result_is_no_refusal(ask):
+    """The frames `BaseTool.run` and `BaseTool.arun`."""
+
+    def pay():
+        """Pay."""
+        return "paid, with no artifact"
+
+    async def apay():
+        return pay()
+
+    both = StructuredTool.from_function(pay, apay, response_format="content_and_artifact")
+    with ScriptedServer(call("pay")) as server, pytest.raises(OutcomeUnknownError, match="rejected"):
+        ask(openai(server), both, refusals=[ValueError])
+
+
+def test_asyncios_error_for_several_addresses_never_arrived(monkeypatch):
+    """The frame `create_connection`, which merges the errors into a plain `OSError`."""
+    with socket.socket() as first, socket.socket() as second:  # bound, and not listening
+        for each in (first, second):
+            each.bind(("127.0.0.1", 0))
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", each.getsockname()) for each in (first, second)]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
+        with pytest.raises(OSError, match="Multiple exceptions") as caught:
+            asyncio.run(asyncio.open_connection("localhost", 9))
+    assert classify(caught.value).kind == "connection"
 
 
 def test_a_streamed_body_of_requests_is_left_unread():
