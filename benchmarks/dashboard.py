@@ -22,7 +22,7 @@ from starlette.testclient import TestClient
 
 from dalsegno import Agent, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
 from dalsegno.dashboard import create_app
-from dalsegno.journal.codec import decode, encode
+from dalsegno.journal.codec import decode_event, encode_event
 from dalsegno.journal.events import JournalEvent, ReviewRequested
 from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
@@ -75,7 +75,7 @@ def record(
     ensemble = Ensemble(name="support", tasks=tasks, store=":memory:")
     with FakeClock(start=0), suppress(TaskExecutionError):
         ensemble.run({}, run_id="original")
-    return [decode("original", row) for row in ensemble.runs.store.read("original")[0]]
+    return [decode_event("original", row) for row in ensemble.runs.store.read("original")[0]]
 
 
 def originals() -> dict[str, list[JournalEvent]]:
@@ -103,7 +103,7 @@ def fill(runs: Runs, size: int, journals: dict[str, list[JournalEvent]]) -> None
             else event
             for event in journals[sort]
         ]
-        rows = [encode(event, seq, at) for seq, event in enumerate(events, 1)]
+        rows = [encode_event(event, seq, at) for seq, event in enumerate(events, 1)]
         written.append(runs.store.append(Append(run_id, 0, rows, record_after(RunState(run_id), events, at))))
     assert all(append.result() for append in written)
 

@@ -28,7 +28,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from dalsegno.failures import Category, EnsembleError, Failure, Kind, redact, redact_data
-from dalsegno.outputs import Effect, EnsembleOutput, TaskOutput, listed
+from dalsegno.outputs import Effect, EnsembleOutput, TaskOutput, effects_text
 
 
 class ValidationError(EnsembleError):
@@ -130,7 +130,7 @@ def saved_tasks(outputs: Sequence[TaskOutput]) -> str:
 
 
 def _effects_line(effects: Sequence[Effect]) -> str:
-    return f"\nSide effects that took place: {listed(effects)}." if effects else ""
+    return f"\nSide effects that took place: {effects_text(effects)}." if effects else ""
 
 
 class _FinalError(TaskExecutionError):

@@ -54,7 +54,7 @@ class Record:
 
 
 _DATA = {"redact": redact_data}  # whatever looks like a secret is removed
-_PRODUCT = {"redact": redact_output}  # a run's result: only what is certainly a secret is removed
+_RESULT = {"redact": redact_output}  # a run's result: only what is certainly a secret is removed
 
 
 def _redactor(of: Field[Any]) -> Callable[[Any], Any]:
@@ -108,8 +108,8 @@ class TaskOutput(Record):
     """One task's result. `parsed` is the typed output or the handler's value, else `None`."""
 
     task_name: str
-    raw: str = field(metadata=_PRODUCT)
-    parsed: Any = field(default=None, metadata=_PRODUCT)
+    raw: str = field(metadata=_RESULT)
+    parsed: Any = field(default=None, metadata=_RESULT)
     agent_role: str | None = None
     degraded: bool = False
     recovery_path: list[str] = field(default_factory=list)
@@ -172,7 +172,7 @@ def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
     return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
 
 
-def listed(effects: Sequence[Effect]) -> str:
+def effects_text(effects: Sequence[Effect]) -> str:
     """Side effects on one line, for a message. Past ten, the rest are counted by tool."""
     rest = Counter(effect.tool_name for effect in effects[10:])
     return ", ".join([*map(str, effects[:10]), *(f"{count} more of {name}" for name, count in rest.items())])
@@ -202,8 +202,8 @@ class EnsembleOutput(Record):
     needs_human_review: bool = False
     rolled_back: bool = False
     stale: bool = False
-    raw: str | None = field(default=None, metadata=_PRODUCT)
-    parsed: Any = field(default=None, metadata=_PRODUCT)
+    raw: str | None = field(default=None, metadata=_RESULT)
+    parsed: Any = field(default=None, metadata=_RESULT)
     effects: list[Effect] = field(default_factory=list)
     completed_outputs: list[TaskOutput] = field(default_factory=list)
     pending_outputs: list[TaskOutput] = field(default_factory=list)

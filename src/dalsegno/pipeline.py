@@ -10,11 +10,11 @@ from functools import partial
 from types import UnionType
 from typing import Any, TypedDict, Unpack
 
-from dalsegno.engine.batch import Item, run_each, run_each_sync
+from dalsegno.engine.batch import Item, run_batch, run_batch_sync
 from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.meters import Meter, running
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
-from dalsegno.engine.run_ids import Key
+from dalsegno.engine.run_ids import ItemKey
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import ValidationError
 from dalsegno.journal.locations import Location, StoreHandle
@@ -197,7 +197,7 @@ class Pipeline:
         self,
         items: Iterable[Item],
         *,
-        key: Key = None,
+        key: ItemKey = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         budget: Budget | None = None,
         deps: Any = None,
@@ -222,13 +222,13 @@ class Pipeline:
         _check_batch(items, Iterable, key, concurrency, budget)
         labels = _batch_labels(labels, batch, deps, on_change)
         start = partial(self.amap, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
-        return run_each_sync(partial(start, batch=batch, on_change=on_change), items, concurrency)
+        return run_batch_sync(partial(start, batch=batch, on_change=on_change), items, concurrency)
 
     async def amap(
         self,
         items: Iterable[Item] | AsyncIterable[Item],
         *,
-        key: Key = None,
+        key: ItemKey = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         budget: Budget | None = None,
         deps: Any = None,
@@ -242,7 +242,7 @@ class Pipeline:
         meter = Meter(budget or Budget(), Usage())
         runner = replace(await in_thread(self.runner, deps), shared_meter=meter)
         await in_thread(runner.check)
-        outputs = run_each(
+        outputs = run_batch(
             runner,
             items,
             key=key,

@@ -21,7 +21,7 @@ from dalsegno.errors import (
 )
 from dalsegno.journal import decisions, endings, index, view
 from dalsegno.journal.catalog import Catalog
-from dalsegno.journal.codec import decode, to_public
+from dalsegno.journal.codec import decode_event, to_public
 from dalsegno.journal.events import CancelRequested, JournalEvent, ResumeRequested
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
@@ -97,14 +97,14 @@ class Runs:
 
     def get(self, run_id: str) -> EnsembleOutput:
         """The run as it stands. Without the pipeline's types, each `parsed` is JSON data."""
-        return self._describe(self._load(run_id))
+        return self._output(self._load(run_id))
 
     def events(self, run_id: str, *, after: int = 0) -> builtins.list[Event]:
         """The run's journal past event number `after`, with its prompts, arguments and outputs."""
         rows, last = self.store.read(_checked(run_id), after)
         if not last:
             raise not_found(self.store, run_id)
-        return [to_public(run_id, row, decode(run_id, row), with_content=True) for row in rows]
+        return [to_public(run_id, row, decode_event(run_id, row), with_content=True) for row in rows]
 
     def pending(self, *, limit: int | None = None) -> builtins.list[ReviewRequest]:
         """The review requests that can still be answered: the soonest to expire, then the oldest run's."""
@@ -217,14 +217,14 @@ class Runs:
         unless a call is still to be settled.
         """
         journal, who = self._load(run_id), _who(by)
-        departed = None if journal.is_owned() else journal.state.owner
+        dead_owner = None if journal.is_owned() else journal.state.owner
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
             if run.ending:
                 return endings.dismissal(run, run.ending, who)
             if run.rolled_back:
                 return []
-            if run.owner not in (None, departed):
+            if run.owner not in (None, dead_owner):
                 return [CancelRequested(by=who)]
             now = current_clock().now()
             if ending := endings.implied_ending(run, now):
@@ -232,7 +232,7 @@ class Runs:
             return [*decisions.expiries(run, now), endings.abandoned(run, who)]
 
         run_sync(journal.write(decide))
-        return self._describe(journal)
+        return self._output(journal)
 
     # Tidying
 
@@ -279,9 +279,9 @@ class Runs:
     def _load(self, run_id: str) -> Journal:
         return Journal.load(self.store, _checked(run_id))
 
-    def _describe(self, journal: Journal) -> EnsembleOutput:
+    def _output(self, journal: Journal) -> EnsembleOutput:
         is_owned = journal.is_owned()
-        output = view.describe(journal.state, is_owned=is_owned, now=current_clock().now())
+        output = view.run_output(journal.state, is_owned=is_owned, now=current_clock().now())
         return replace(output, effects=view.effects(journal.state))
 
 

@@ -158,6 +158,6 @@ def test_a_full_server_is_named():
     [{"max_client_conn": 1}, {"default_pool_size": 1}, {"default_pool_size": 1, "query_wait_timeout": 0.5}],
 )
 def test_a_poolers_limit_is_named(url, limit, monkeypatch):
-    monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 2)
+    monkeypatch.setattr("dalsegno.journal.postgres_client.PostgresSession.reply_timeout", 2)
     with PgBouncer(url, pool_mode="session", **limit) as pooler:
         assert_too_few(pooler.url)

@@ -130,14 +130,14 @@ def test_a_server_that_falls_silent_is_not_waited_for(url, monkeypatch):
         runs = Runs(PostgresStore(wire.url, patience=1))
         runs.list()
         wire.is_silent = True
-        monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 2)
+        monkeypatch.setattr("dalsegno.journal.postgres_client.PostgresSession.reply_timeout", 2)
         with pytest.raises(StoreError, match="no reply"):
             runs.list()
 
 
 def test_a_reindex_does_not_leave_its_long_timeout_behind(url, monkeypatch):
     pipeline(url, lambda: None).run()
-    monkeypatch.setattr("dalsegno.journal.postgres_link.Session.reply_timeout", 1)
+    monkeypatch.setattr("dalsegno.journal.postgres_client.PostgresSession.reply_timeout", 1)
     with ThreadPoolExecutor() as pool, Wire(url) as wire:
         store = PostgresStore(wire.url, patience=0)
         store.reset_index()

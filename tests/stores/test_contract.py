@@ -14,7 +14,7 @@ from support.processes import PATIENCE, Child, wait_until
 from dalsegno import Decision, Ensemble, Review, ReviewClosedError, RunBusyError, Runs, StoreError, Task
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.store import Append, IndexRecord, Span
+from dalsegno.journal.store import Append, IndexRecord, PeriodLength
 
 NOON = 1_800_000_000.123456
 
@@ -56,7 +56,7 @@ def reviewed(location):
 
 def test_a_new_store_is_empty(store):
     assert store.read("nothing") == ([], 0)
-    assert [*store.scan(), *store.lapsing(), *store.totals(Span.EVER)] == []
+    assert [*store.scan(), *store.lapsing(), *store.totals(PeriodLength.EVER)] == []
 
 
 def test_many_runs_learn_their_last_event_at_once(store):
@@ -97,7 +97,7 @@ def test_processes_that_start_on_a_new_store_together_lose_no_append(location):
     rows, last = store.read("shared")
     assert last == 120
     assert sorted(each.data for each in rows) == sorted("abcdef" * 20)
-    assert [amount for _, _, amount in store.totals(Span.EVER)] == [1]
+    assert [amount for _, _, amount in store.totals(PeriodLength.EVER)] == [1]
 
 
 def test_a_scan_finds_by_tags_in_either_order_across_pages(store):
@@ -125,7 +125,7 @@ def test_a_heading_replaces_the_one_before(store):
     add(store, "a", 1, tags=["new"], counters={"n": 3}).result()
 
     assert (ids(store.scan("old")), ids(store.scan("new")), ids(store.lapsing())) == ([], ["a"], ["b"])
-    assert store.totals(Span.HOUR, NOON) == [(Span.HOUR.floor(NOON), "n", 2**40 + 3)]
+    assert store.totals(PeriodLength.HOUR, NOON) == [(PeriodLength.HOUR.floor(NOON), "n", 2**40 + 3)]
 
 
 def test_a_delete_leaves_nothing_and_spares_a_run_that_has_moved(store):
@@ -133,7 +133,7 @@ def test_a_delete_leaves_nothing_and_spares_a_run_that_has_moved(store):
 
     assert not store.delete("a", 2)
     assert store.delete("a", 1)
-    assert (store.read("a"), ids(store.scan("t")), store.totals(Span.EVER)) == (([], 0), [], [])
+    assert (store.read("a"), ids(store.scan("t")), store.totals(PeriodLength.EVER)) == (([], 0), [], [])
     assert add(store, "a").result()
 
 

@@ -13,8 +13,8 @@ from dalsegno.cli.terminal import preview, status_text, styled
 from dalsegno.errors import saved_tasks
 from dalsegno.formatting import counted, spent
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.locations import printable
-from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, listed
+from dalsegno.journal.locations import printable_location
+from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text
 from dalsegno.redacted_runs import redacted
 
 _EXIT_CODES: dict[ExitReason | Status, int] = {
@@ -39,7 +39,9 @@ class Commands:
     next_command: str = "resume"
 
     def line(self, *words: str) -> str:
-        return shlex.join(["dalsegno", *words, *(["--store", printable(self.store)] if self.store else [])])
+        return shlex.join(
+            ["dalsegno", *words, *(["--store", printable_location(self.store)] if self.store else [])]
+        )
 
     def next_for(self, run: EnsembleOutput) -> list[str]:
         if run.is_complete or run.status is Status.RUNNING:
@@ -107,7 +109,7 @@ def _ending_table(run: EnsembleOutput) -> Table:
         table.add_row("Review", request_text(review, with_deadline=True))
     table.add_row("Saved", styled(f"{saved_tasks(run.completed_outputs)} · {spent(run.usage)}"))
     if run.effects:
-        table.add_row("Effects", styled(listed(run.effects)))
+        table.add_row("Effects", styled(effects_text(run.effects)))
     table.add_row("Next", styled(run.next_step or ""))
     return table
 

@@ -35,8 +35,8 @@ def ui(
 
     worker = Worker(load(target, store)) if target else None
     if worker:
-        worker.ensemble.check()
-    runs = worker.ensemble.runs if worker else Runs(store)
+        worker.pipeline.check()
+    runs = worker.pipeline.runs if worker else Runs(store)
     runs.list(limit=1)  # a store that can't be read is better refused here than on every page
     token = os.environ.get(TOKEN_VARIABLE) or None
     metrics_token = os.environ.get(METRICS_TOKEN_VARIABLE) or None

@@ -12,7 +12,7 @@ from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, styled
-from dalsegno.journal.locations import printable
+from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import Status
 from dalsegno.pipeline import DEFAULT_CONCURRENCY
 from dalsegno.runs import Runs
@@ -71,7 +71,7 @@ def worker(
     """Take the pipeline's submitted, interrupted and answered runs, until stopped."""
     ensemble = load(target, store)
     with worker_log() as log, redirect_stdout(sys.stderr):
-        if store and printable(store) != store:
+        if store and printable_location(store) != store:
             log.warning("`ps` shows the password in --store. Give it in $PGPASSWORD or $DALSEGNO_STORE.")
         if temporal is None:
             Worker(ensemble, concurrency=concurrency, drain=drain).run()
@@ -95,9 +95,9 @@ def cancel(
         before = runs.get(runs.find(run))
         after = runs.cancel(before.run_id, by=by)
     else:
-        from dalsegno.workers.temporal.client import Temporal, shared
+        from dalsegno.workers.temporal.client import Temporal, require_postgres
 
-        shared(runs.store)
+        require_postgres(runs.store)
         before = runs.get(runs.find(run))
         with worker_log():
             after = Temporal(temporal).cancel(runs, before.run_id, by=by)

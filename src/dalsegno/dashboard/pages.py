@@ -130,7 +130,7 @@ class Pages:
         }
 
     def _page(self, name: str, status: int = 200, **values: Any) -> Response:
-        served = self._worker.ensemble.name if self._worker else None
+        served = self._worker.pipeline.name if self._worker else None
         return HTMLResponse(
             render_page(name, store=self._runs.store.location, served=served, **values), status
         )

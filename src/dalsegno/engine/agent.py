@@ -11,7 +11,7 @@ from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError
 from dalsegno.failures import Failure
-from dalsegno.journal.events import ROOT, CallAnswered, ModelTold, Purpose, Verdict
+from dalsegno.journal.events import ROOT, CallAnswered, CallVerdict, ModelTold, Purpose
 from dalsegno.journal.state import Call, Conversation
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.recovery.progress import LoopDetector, MistakeStreaks, no_progress, too_many_mistakes
@@ -135,29 +135,29 @@ class AgentLoop:
         name = call.request.name[:64]
         answered = partial(CallAnswered, task=self._scope.name, call=call.id, tool=name)
         if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
-            return answered(verdict=Verdict.RESULT)
+            return answered(verdict=CallVerdict.RESULT)
         if call.is_unsettled:
             raise outcome_unknown(call)
         error = self._mistakes[kind] = too_many_mistakes(name, call.request.arguments, text)
         remedy: Remedy | None = remedy_for_mistake(kind)
         if kind == "tools_off" and not ((tool := self._resolved_agent.tools.get(name)) and tool.has_effect):
             remedy = None  # the corrected answer does not depend on a lookup
-        return answered(verdict=Verdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
+        return answered(verdict=CallVerdict.INVALID, text=text, failure=error.failure, made_good_by=remedy)
 
     async def _delegate(self, call: Call, name: str, arguments: Arguments) -> CallAnswered:
         scope, delegate, signature = self._scope, self._delegates[name], arguments.signature(name)
         answered = partial(CallAnswered, task=scope.name, call=call.id, tool=name, signature=signature)
         if signature in scope.state.reusable:
-            return answered(verdict=Verdict.REUSED)
+            return answered(verdict=CallVerdict.REUSED)
         constraints = scope.planned.task.constraints if self._conversation_id == ROOT else None
         cap = constraints.max_calls.get(delegate.agent.role) if constraints else None
         if cap is not None and self.conversation.delegated[name] >= cap:
-            return answered(verdict=Verdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
+            return answered(verdict=CallVerdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
         if not arguments.values["task"].strip():
             return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
         loop = AgentLoop(scope, delegate, arguments.values["task"], call.id, self._depth + 1)
         await self._delegated.setdefault(call.id, loop).answer()
-        return answered(verdict=Verdict.DELEGATED)
+        return answered(verdict=CallVerdict.DELEGATED)
 
     async def _check_progress(self) -> None:
         """After a turn's calls, stop a model that keeps making one mistake or is in a loop."""

@@ -19,7 +19,7 @@ from itertools import islice
 from typing import Any
 
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
-from dalsegno.engine.run_ids import Key, RunIds
+from dalsegno.engine.run_ids import ItemKey, RunIds
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.signals import GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
@@ -66,23 +66,23 @@ class _NewItemRun(NewRun):
         )
 
 
-async def run_each(
+async def run_batch(
     runner: Runner,
     items: Iterable[Item] | AsyncIterable[Item],
     *,
-    key: Key,
+    key: ItemKey,
     concurrency: int,
     labels: dict[str, str],
     batch: str | None,
     on_change: OnChange,
 ) -> AsyncGenerator[EnsembleOutput, None]:
     """Yield in the items' order. Only twice `concurrency` items are held, so a slow one delays the rest."""
-    room = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
     window: deque[asyncio.Future[EnsembleOutput]] = deque()
 
     async def run(run_id: str, inputs: dict[str, Any]) -> EnsembleOutput:
         start = _NewItemRun(inputs=inputs, labels=labels, batch=batch, on_change=on_change)
-        async with room:
+        async with slots:
             return await _run_item(runner, run_id, start)
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
@@ -108,7 +108,7 @@ async def run_each(
             if fault and not isinstance(fault, StopAsyncIteration):
                 raise fault
         except BaseException as reason:
-            await _leave(window, GRACE if reason.args == (AT_ONCE,) else None)
+            await _interrupt(window, GRACE if reason.args == (AT_ONCE,) else None)
             raise
 
 
@@ -126,7 +126,7 @@ async def _run_item(runner: Runner, run_id: str, start: _NewItemRun) -> Ensemble
         raise RunMismatchError(str(error)) from None
 
 
-async def _leave(runs: Collection[asyncio.Future[EnsembleOutput]], grace: float | None) -> None:
+async def _interrupt(runs: Collection[asyncio.Future[EnsembleOutput]], grace: float | None) -> None:
     """Interrupt the runs. Their side effects may finish first, so that nobody has to settle them."""
     for run in runs:
         run.cancel()
@@ -137,7 +137,7 @@ async def _leave(runs: Collection[asyncio.Future[EnsembleOutput]], grace: float 
     await ended
 
 
-def run_each_sync(
+def run_batch_sync(
     start: Callable[[Iterable[Item]], AsyncGenerator[EnsembleOutput, None]],
     items: Iterable[Item],
     concurrency: int,

@@ -25,7 +25,7 @@ from dalsegno.runtime.threads import Overdue, call_within
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
-async def is_wanted(scope: TaskScope) -> bool:
+async def should_run(scope: TaskScope) -> bool:
     only_if = scope.planned.task.only_if
     try:
         return only_if is None or bool(await call_within(partial(only_if, scope.context()), DEFAULT_TIMEOUT))
@@ -83,7 +83,7 @@ async def _check(
         output = view.task_output(scope.run, scope.name, raw, codec.load(data) if codec else None)
         return replace(output, degraded=output.degraded or scope.state.fallback_call is not None)
 
-    await _guard(scope, scope.planned.task.output_guardrails, candidate, "output", unjudged=[raw, data])
+    await _guard(scope, scope.planned.task.output_guardrails, candidate, "output", unchecked=[raw, data])
     return data
 
 
@@ -92,18 +92,18 @@ async def _guard(
     guardrails: Sequence[Callable[[Any], object]],
     subject: Callable[[], object],
     side: Literal["input", "output"],
-    unjudged: object = (),
+    unchecked: object = (),
 ) -> None:
     resolved_agent = scope.planned.resolved_agent
     recovery = (resolved_agent and resolved_agent.agent.recovery) or scope.execution.recovery
     for guardrail in guardrails:
         ladder: JournaledLadder[str | None] = JournaledLadder(scope, recovery, ROOT, check="guardrail")
         try:
-            violation = (await ladder.climb([_GuardrailRung(scope, guardrail, subject, unjudged)])).value
+            violation = (await ladder.climb([_GuardrailRung(scope, guardrail, subject, unchecked)])).value
         except Failure as failure:
             raise GuardrailExecutionError(failure, ladder.account(), guardrail_type=side) from None
         if violation is not None:
-            raise GuardrailViolationError(_masked(violation, unjudged), guardrail_type=side)
+            raise GuardrailViolationError(_masked(violation, unchecked), guardrail_type=side)
 
 
 class _GuardrailRung(MeasuredRung[str | None]):
@@ -114,10 +114,10 @@ class _GuardrailRung(MeasuredRung[str | None]):
         scope: TaskScope,
         guardrail: Callable[[Any], object],
         subject: Callable[[], object],
-        unjudged: object,
+        unchecked: object,
     ) -> None:
         self.name = getattr(guardrail, "__name__", type(guardrail).__name__)
-        self._scope, self._guardrail, self._subject, self._unjudged = scope, guardrail, subject, unjudged
+        self._scope, self._guardrail, self._subject, self._unchecked = scope, guardrail, subject, unchecked
 
     async def prepare(self) -> None:
         self._scope.checkpoint()
@@ -134,7 +134,9 @@ class _GuardrailRung(MeasuredRung[str | None]):
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         """Another library's message may quote any part of the text, so only its type and place are kept."""
         is_own = isinstance(error, Overdue) or (isinstance(error, Failure) and not error.is_copy)
-        message = _masked(failure.message, self._unjudged) if is_own else f"It raised {type(error).__name__}."
+        message = (
+            _masked(failure.message, self._unchecked) if is_own else f"It raised {type(error).__name__}."
+        )
         place = "".join(format_tb(error.__traceback__, limit=-3))
         return Diagnosis(failure.replace(message=message, partial_text=None, traceback=place))
 

@@ -68,7 +68,7 @@ async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[
         if review is None:
             return ReviewResult(Action.APPROVE)
         request = _request(scope, review, question)
-        if gate is None and not await _is_wanted(scope, review, request):
+        if gate is None and not await _should_ask(scope, review, request):
             return ReviewResult(Action.APPROVE)
         await scope.record(request)
     await record_expiries(scope)
@@ -142,7 +142,7 @@ def _shown(scope: TaskScope, gate: Gate) -> ReviewRequest:
     return request
 
 
-async def _is_wanted(scope: TaskScope, review: Review, request: ReviewRequested) -> bool:
+async def _should_ask(scope: TaskScope, review: Review, request: ReviewRequested) -> bool:
     if review.only_if is None:
         return True
     shown = _shown(scope, Gate(request))
@@ -155,19 +155,19 @@ async def _is_wanted(scope: TaskScope, review: Review, request: ReviewRequested)
         return True
 
 
-async def consult(scope: TaskScope, gate: Gate) -> bool:
+async def ask_reviewer(scope: TaskScope, gate: Gate) -> bool:
     """Put an open gate to the ensemble's reviewer. Return whether there is now a reason to go back to it."""
     reviewer, clock = scope.execution.reviewer, current_clock()
 
-    def is_moot() -> bool:
+    def is_resolved() -> bool:
         return not gate.is_open or gate.is_overdue(clock.now()) or bool(scope.run.cancelled_by)
 
     if reviewer is None:
-        return is_moot()
+        return is_resolved()
     deadline = math.inf if gate.request.deadline is None else gate.request.deadline
     decision: object = None
     has_answered = False
-    async with scope.until(deadline - clock.now(), is_moot):
+    async with scope.until(deadline - clock.now(), is_resolved):
         try:
             with running([meter.stopwatch for meter in scope.execution.meters], "person"):
                 decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
@@ -182,7 +182,7 @@ async def consult(scope: TaskScope, gate: Gate) -> bool:
         )
     elif decision is not None:
         await _record(scope, gate, decision)
-    return is_moot()
+    return is_resolved()
 
 
 async def _record(scope: TaskScope, gate: Gate, decision: object) -> None:

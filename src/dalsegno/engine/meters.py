@@ -29,7 +29,7 @@ class Stopwatch:
         is_counting = self._users["task"] or (self._users["function"] and not self._users["person"])
         return self.limit - self._used - (self._clock.monotonic() - self._since if is_counting else 0)
 
-    def give_back(self, used: float) -> None:
+    def refund(self, used: float) -> None:
         self._used -= used
 
     def add_users(self, use: Use, number: int) -> None:

@@ -18,7 +18,7 @@ from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.data import excess
+from dalsegno.spec.data import exceeded_limit
 
 SHORTEST_CLIP = 400  # characters
 
@@ -52,7 +52,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self.usage = replace(reply.usage, model_calls=1)
         for meter in self._scope.execution.meters:
             meter.charge(self.usage)
-        if too_much := excess([reply.text, [call.arguments for call in reply.tool_calls]]):
+        if too_much := exceeded_limit([reply.text, [call.arguments for call in reply.tool_calls]]):
             raise Failure(Kind.MALFORMED_OUTPUT, f"The reply {too_much}.")
         checked = check_model_reply(reply, request, is_retry=self._is_retry)
         if checked.failure:

@@ -47,7 +47,7 @@ class Owner:
                 self._store_error = error
             raise
 
-    def outlive(self, call_id: str, ended: Future[None]) -> None:
+    def keep_alive_until(self, call_id: str, ended: Future[None]) -> None:
         """Stay alive until an abandoned attempt has ended, so that nobody takes it for dead before then."""
         self._abandoned.append((call_id, ended))
 

@@ -81,7 +81,7 @@ class Program(ABC):
         """How this program differs from the run's definition, in phrases such as "the prompt of task 'a'"."""
 
     @abstractmethod
-    def why_another_job(self, run: RunState) -> str | None:
+    def mismatch_reason(self, run: RunState) -> str | None:
         """What shows that a run of the same name is not for a worker that has this program."""
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Program(ABC):
         """Do all that can be done, and record the ending. Return the error, if that is how it ended."""
 
     @abstractmethod
-    def describe(self, run: RunState) -> EnsembleOutput:
+    def run_output(self, run: RunState) -> EnsembleOutput:
         """The run as its owner leaves it, with the program's types."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from typing import Literal
 
 from dalsegno.engine import prompts
 from dalsegno.engine.task_scope import TaskScope
-from dalsegno.journal.events import CallAnswered, Verdict
+from dalsegno.journal.events import CallAnswered, CallVerdict
 from dalsegno.journal.state import Call
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
 from dalsegno.spec.review import Review
@@ -18,12 +18,12 @@ class Repeat:
     """A call with the tool and the arguments of `earlier`. With no `verdict`, a person decides."""
 
     earlier: Call
-    verdict: Literal[Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE] | None
+    verdict: Literal[CallVerdict.REUSED, CallVerdict.REPEATED, CallVerdict.DUPLICATE] | None
 
     def answer(self, call: Call, tool: AnyTool, signature: str) -> CallAnswered:
         """The model gets what it was told the first time, since a reviewer may have withheld the result."""
         assert self.verdict
-        text = None if self.verdict is Verdict.REUSED else prompts.repeated(self.earlier.answer or "")
+        text = None if self.verdict is CallVerdict.REUSED else prompts.repeated(self.earlier.answer or "")
         return CallAnswered(
             task=call.task, call=call.id, tool=tool.name, signature=signature, verdict=self.verdict, text=text
         )
@@ -39,15 +39,15 @@ def find_repeat(scope: TaskScope, call: Call, tool: AnyTool, arguments: Argument
     if tool.needs_intent and state.effects:
         effect = state.effects.get(arguments.identity(tool.name), effect)
     if effect is None:
-        return Repeat(reusable, Verdict.REUSED) if reusable else None
+        return Repeat(reusable, CallVerdict.REUSED) if reusable else None
     is_latest = effect is state.latest_effect
     match classify_repeat(is_resent=_is_resent(scope, call, effect), is_latest_effect=is_latest):
         case RepeatKind.DUPLICATE:
-            return Repeat(effect, Verdict.DUPLICATE)
+            return Repeat(effect, CallVerdict.DUPLICATE)
         case RepeatKind.HELD:
             return Repeat(effect, None)
         case RepeatKind.REPEATED:
-            return Repeat(reusable, Verdict.REUSED) if reusable else Repeat(effect, Verdict.REPEATED)
+            return Repeat(reusable, CallVerdict.REUSED) if reusable else Repeat(effect, CallVerdict.REPEATED)
 
 
 def _is_resent(scope: TaskScope, call: Call, earlier: Call) -> bool:

@@ -15,7 +15,7 @@ from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_calls import perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.events import CallAnswered, CallReused, Verdict
+from dalsegno.journal.events import CallAnswered, CallReused, CallVerdict
 from dalsegno.journal.state import Call
 from dalsegno.outputs import Action
 from dalsegno.recovery import Recovery
@@ -45,11 +45,11 @@ async def answer_call(
         repeat = _made_by_edit(find_repeat(scope, call, tool, edited), repeat) if edited else None
     invocation = _invocation(scope, call, tool, edited or arguments)
 
-    if repeat and repeat.verdict is Verdict.REUSED and is_after:  # its result is reviewed again
+    if repeat and repeat.verdict is CallVerdict.REUSED and is_after:  # its result is reviewed again
         await scope.record(CallReused(task=scope.name, call=call.id, of=repeat.earlier.id))
     elif repeat:
         return repeat.answer(call, tool, invocation.signature)
-    answer = answered(verdict=Verdict.RESULT)
+    answer = answered(verdict=CallVerdict.RESULT)
     try:
         await perform(scope, invocation, recovery, *([] if is_after or edited else [answer]))
     except ToolExecutionError as error:
@@ -62,7 +62,7 @@ def _made_by_edit(repeat: Repeat | None, asked_about: Repeat | None) -> Repeat |
     """An edit may turn a call into a repeat that the person was never told of. It is not made."""
     if repeat is None or repeat == asked_about:
         return None
-    return replace(repeat, verdict=repeat.verdict or Verdict.REPEATED)
+    return replace(repeat, verdict=repeat.verdict or CallVerdict.REPEATED)
 
 
 def _invocation(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
@@ -99,7 +99,7 @@ def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
         task=call.task,
         call=call.id,
         tool=tool.name,
-        verdict=Verdict.FAILED,
+        verdict=CallVerdict.FAILED,
         text=prompts.call_failed(failure),
         signature=invocation.signature,
         idempotent=tool.idempotent,
@@ -144,8 +144,8 @@ async def _ask_human(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arg
     decision = await ask(scope, replace(tool.review or Review(), only_if=None), question)
     answered = partial(CallAnswered, task=scope.name, call=call.id, tool=tool.name)
     if decision.action is Action.REJECT:
-        return answered(verdict=Verdict.DECLINED, text=prompts.declined(decision.text, has_run=False))
-    return answered(verdict=Verdict.RESULT, text=decision.text or prompts.YES)
+        return answered(verdict=CallVerdict.DECLINED, text=prompts.declined(decision.text, has_run=False))
+    return answered(verdict=CallVerdict.RESULT, text=decision.text or prompts.YES)
 
 
 async def _as_written(text: str) -> str:
@@ -154,7 +154,7 @@ async def _as_written(text: str) -> str:
 
 def _refusal(decision: ReviewResult[Any], *, has_run: bool) -> dict[str, Any]:
     if decision.action is Action.REJECT:
-        return {"verdict": Verdict.DECLINED, "text": prompts.declined(decision.text, has_run=has_run)}
+        return {"verdict": CallVerdict.DECLINED, "text": prompts.declined(decision.text, has_run=has_run)}
     if decision.action is Action.REVISE:
-        return {"verdict": Verdict.SENT_BACK, "text": prompts.sent_back(decision.text, has_run=has_run)}
+        return {"verdict": CallVerdict.SENT_BACK, "text": prompts.sent_back(decision.text, has_run=has_run)}
     return {}

@@ -64,9 +64,11 @@ def typed(run: RunState, planned: PlannedTask, output: TaskOutput) -> TaskOutput
         ) from None
 
 
-def describe(run: RunState, tasks: Mapping[str, PlannedTask], *, is_stale: bool = False) -> EnsembleOutput:
+def typed_run_output(
+    run: RunState, tasks: Mapping[str, PlannedTask], *, is_stale: bool = False
+) -> EnsembleOutput:
     """The run as its owner leaves it. A stale result that no longer fits its type stays JSON data."""
-    output = view.describe(run, is_owned=False, now=run.updated_at)
+    output = view.run_output(run, is_owned=False, now=run.updated_at)
 
     def with_type(output: TaskOutput) -> TaskOutput:
         planned = tasks.get(output.task_name)

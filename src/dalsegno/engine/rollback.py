@@ -25,7 +25,7 @@ def may_need_undo(call: Call, tool: AnyTool | None) -> bool:
     return call.is_unsettled or tool is None or any(each.undo for each in tool.chain)
 
 
-def must_settle_first(doubtful: Sequence[Call], output: EnsembleOutput) -> OutcomeUnknownError:
+def unsettled_error(doubtful: Sequence[Call], output: EnsembleOutput) -> OutcomeUnknownError:
     error = outcome_unknown(doubtful[0])
     error.task_name, error.run_id, error.effects = doubtful[0].task, output.run_id, output.effects
     error.output = replace(output, unsettled_calls=[*map(unsettled_call, doubtful)])

@@ -8,13 +8,13 @@ from dalsegno.errors import ValidationError
 from dalsegno.spec.data import digest
 from dalsegno.validation import Validator
 
-Key = str | Callable[[Any], object] | None
+ItemKey = str | Callable[[Any], object] | None
 
 
 class RunIds:
     """Names each item's run, whatever its place in the batch. The tally is on disk, to keep memory flat."""
 
-    def __init__(self, pipeline: str, key: Key, batch: str | None) -> None:
+    def __init__(self, pipeline: str, key: ItemKey, batch: str | None) -> None:
         self._prefix, self._key = f"{pipeline}:{batch}:" if batch else f"{pipeline}-", key
         self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")

@@ -109,7 +109,7 @@ class Runner:
         journal = await self._open(run_id, must_exist=start is None)
         claim = partial(self._claim, start, options)
         if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
-            return self.program.describe(journal.state)
+            return self.program.run_output(journal.state)
         if self.program.models:
             await in_thread(self.check)
         error = None
@@ -117,7 +117,7 @@ class Runner:
             if execution.owner.is_current:  # or another process has just completed it
                 error = await self.program.execute(execution)
             output = replace(
-                self.program.describe(journal.state), side_errors=execution.dispatcher.side_errors
+                self.program.run_output(journal.state), side_errors=execution.dispatcher.side_errors
             )
         if error is None:
             return output
@@ -193,7 +193,7 @@ class Runner:
         run = journal.state
         dispatcher = EventDispatcher(run.run_id, self.listeners)
         journal.observer = dispatcher.emit
-        deps = await made_deps(self.make_deps) if self.deps is None and self.make_deps else self.deps
+        deps = await build_deps(self.make_deps) if self.deps is None and self.make_deps else self.deps
         with hiding(deps):
             try:
                 async with owning(journal, claim, take_over=take_over) as owner:
@@ -212,13 +212,13 @@ class Runner:
                 if run.started:
                     error.run_id, error.effects = run.run_id, view.effects(run)
                     with suppress(RunMismatchError):
-                        error.completed_outputs = self.program.describe(run).completed_outputs
+                        error.completed_outputs = self.program.run_output(run).completed_outputs
                 raise
             finally:
                 keep_hiding(view.exact_texts(run))
 
 
-async def made_deps(make: Callable[[], Any]) -> Any:
+async def build_deps(make: Callable[[], Any]) -> Any:
     try:
         return await call_within(make, DEFAULT_TIMEOUT)
     except Exception as error:

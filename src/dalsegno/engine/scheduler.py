@@ -8,7 +8,7 @@ from functools import partial
 from dalsegno.engine.gates import ending_at
 from dalsegno.engine.results import tool_of
 from dalsegno.engine.signals import Ended, Parked
-from dalsegno.engine.stops import let_effects_finish, stop_of, until_next_poll
+from dalsegno.engine.stops import let_effects_finish, raised_by, until_next_poll
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
@@ -24,7 +24,7 @@ class Scheduler:
     def __init__(self, execution: Execution, plan: Plan) -> None:
         self._execution, self._owner, self._plan = execution, execution.owner, plan
         self._run = execution.owner.journal.state
-        self._room = (plan.max_concurrency or len(plan.tasks)) if plan.is_parallel else 1
+        self._max_running = (plan.max_concurrency or len(plan.tasks)) if plan.is_parallel else 1
         self._tasks = {
             name: TaskRun(TaskScope(execution, planned, plan.tasks))
             for name, planned in plan.tasks.items()
@@ -91,18 +91,20 @@ class Scheduler:
 
     def _start_ready(self) -> bool:
         """Start what may start, and return whether anything is running."""
-        if not (self._execution.guard.is_stopping or any(map(self._holds_up_the_rest, self._stops.values()))):
+        if not (
+            self._execution.guard.is_stopping or any(map(self._blocks_other_tasks, self._stops.values()))
+        ):
             ready = self._waiting.difference(*map(self._plan.downstream, self._rejected()))
             for name in [name for name in self._tasks if name in ready]:
-                if len(self._running) >= self._room:
+                if len(self._running) >= self._max_running:
                     break
                 if all(self._run.tasks[each].is_over for each in self._plan.tasks[name].after):
                     self._waiting.remove(name)
                     task = self._tasks[name]
-                    self._running[asyncio.create_task(stop_of(task.run()))] = task.scope
+                    self._running[asyncio.create_task(raised_by(task.run()))] = task.scope
         return bool(self._running)
 
-    def _holds_up_the_rest(self, stop: BaseException) -> bool:
+    def _blocks_other_tasks(self, stop: BaseException) -> bool:
         if isinstance(stop, Parked):
             return not self._plan.is_parallel
         return not (self._plan.keep_going and isinstance(stop, TaskExecutionError))

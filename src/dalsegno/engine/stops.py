@@ -20,15 +20,15 @@ from dalsegno.journal.events import RunFinished, RunParked
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason
 
-POLL_EVERY = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
+_POLL_INTERVAL = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
 
 
 def until_next_poll() -> float:
     """The moment is the same for all runs, so that they share a query."""
-    return POLL_EVERY - time.monotonic() % POLL_EVERY
+    return _POLL_INTERVAL - time.monotonic() % _POLL_INTERVAL
 
 
-async def stop_of(work: Awaitable[object]) -> BaseException | None:
+async def raised_by(work: Awaitable[object]) -> BaseException | None:
     """What `work` raised, as a value: out of a task, `SystemExit` would stop the whole event loop."""
     try:
         await work
@@ -42,7 +42,7 @@ async def stop_of(work: Awaitable[object]) -> BaseException | None:
 async def let_effects_finish(running: Mapping[asyncio.Task[Any], TaskScope]) -> None:
     """Start no further call, and wait for the side effects that are in flight."""
     for scope in running.values():
-        scope.is_leaving = True
+        scope.is_interrupted = True
     while busy := [task for task, scope in running.items() if scope.is_in_effect and not task.done()]:
         await asyncio.wait(busy, timeout=0.1)
 
@@ -69,7 +69,7 @@ def ending_for(
     if run.cancelled_by and stops:
         ended.append(endings.cancelled(run, run.cancelled_by))
     if ended:
-        return endings.gravest(ended)
+        return endings.most_severe(ended)
     return RunParked() if stops else endings.finished(run, ExitReason.COMPLETED)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from dalsegno.engine import checks, prompts
 from dalsegno.engine.agent import AgentLoop
 from dalsegno.engine.call_reviews import as_recorded, review_call
-from dalsegno.engine.gates import ReviewQuestion, ask, consult
+from dalsegno.engine.gates import ReviewQuestion, ask, ask_reviewer
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.meters import Stopwatch
 from dalsegno.engine.signals import Ended, Parked
@@ -57,7 +57,7 @@ class TaskRun:
             try:
                 await self._work()
             except Parked as parked:
-                if not await consult(scope, parked.gate):
+                if not await ask_reviewer(scope, parked.gate):
                     raise
             except TaskExecutionError as error:
                 if not await self.fail(error):
@@ -99,7 +99,7 @@ class TaskRun:
 
     async def _start(self) -> None:
         scope = self.scope
-        if await checks.is_wanted(scope):
+        if await checks.should_run(scope):
             await checks.guard_input(scope)
             await scope.record(self._planned.start())
         else:
@@ -125,7 +125,7 @@ class TaskRun:
                 planned.review_before,
                 ReviewQuestion(gate="before", prompt=f"Run task {scope.name!r}?"),
             )
-            work = self._converse
+            work = self._run_agent
         if decision.action is Action.REJECT:
             return self._declined(planned.review_before, decision.text)
         return await work()
@@ -159,7 +159,7 @@ class TaskRun:
         assert self._planned.resolved_agent
         return AgentLoop(self.scope, self._planned.resolved_agent, prompts.opening(self.scope))
 
-    async def _converse(self) -> TaskDrafted:
+    async def _run_agent(self) -> TaskDrafted:
         while True:
             text = await self._loop.answer()
             if await self._remind():

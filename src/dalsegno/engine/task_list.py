@@ -52,7 +52,7 @@ class TaskList(Program):
         by_task = changes.changed_parts(run, self.plan)
         return list(dict.fromkeys(part for parts in by_task.values() for part in parts))
 
-    def why_another_job(self, run: RunState) -> str | None:
+    def mismatch_reason(self, run: RunState) -> str | None:
         if set(run.order) != self.plan.tasks.keys():
             return f"the tasks {', '.join(run.order)}, and this worker has {', '.join(self.plan.tasks)}"
         if self.name == UNNAMED and run.definition and prompts(run.definition) != prompts(self.definition):
@@ -91,9 +91,9 @@ class TaskList(Program):
             if not owner.is_current:
                 return error
 
-    def describe(self, run: RunState) -> EnsembleOutput:
+    def run_output(self, run: RunState) -> EnsembleOutput:
         is_stale = changes.stale_tasks(run, self.plan) or (run.is_complete and self.changed_parts(run))
-        return results.describe(run, self.plan.tasks, is_stale=bool(is_stale))
+        return results.typed_run_output(run, self.plan.tasks, is_stale=bool(is_stale))
 
     def check_rollback(self, run: RunState) -> None:
         def tool_of(call: Call) -> AnyTool | None:
@@ -101,7 +101,7 @@ class TaskList(Program):
 
         doubtful = [call for call in run.in_doubt if rollback.may_need_undo(call, tool_of(call))]
         if doubtful and not run.rolled_back:
-            raise rollback.must_settle_first(doubtful, self.describe(run))
+            raise rollback.unsettled_error(doubtful, self.run_output(run))
         for call in run.finished_calls.values():
             if call.intent and tool_of(call) is None:
                 raise RunMismatchError(

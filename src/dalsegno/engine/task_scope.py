@@ -71,7 +71,7 @@ class TaskScope:
         self.run: RunState = execution.owner.journal.state
         self.stopwatch = Stopwatch(planned.task.timeout)
         self.bad_edits = 0
-        self.is_leaving = False
+        self.is_interrupted = False
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
         self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
@@ -117,7 +117,7 @@ class TaskScope:
     def checkpoint(self) -> None:
         """Raise if no further call should start."""
         self.execution.owner.check()
-        if self.is_leaving:
+        if self.is_interrupted:
             raise asyncio.CancelledError
         if self.run.cancelled_by or self.time_left() <= 0:
             raise self._why_stop()
@@ -154,7 +154,7 @@ class TaskScope:
                 raise self._why_stop()
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
+    def timeout_paused(self) -> Iterator[None]:
         """The block does not count towards the task's timeout. The run's deadline still holds."""
         stopwatch, self.stopwatch = self.stopwatch, Stopwatch(None)
         left = stopwatch.left
@@ -162,7 +162,7 @@ class TaskScope:
         try:
             yield
         finally:
-            stopwatch.give_back(0 if left == math.inf else left - stopwatch.left)
+            stopwatch.refund(0 if left == math.inf else left - stopwatch.left)
             self.stopwatch = stopwatch
             self._reset_timer()
 

@@ -15,8 +15,8 @@ from dalsegno.recovery import Recovery
 from dalsegno.spec.tools import AnyTool
 
 
-async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *along: JournalEvent) -> None:
-    """See to it that the call has a result. If it is made now, `along` shares the result's commit.
+async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *extra: JournalEvent) -> None:
+    """See to it that the call has a result. If it is made now, `extra` shares the result's commit.
 
     Raises:
         OutcomeUnknownError: It may have had its effect.
@@ -30,7 +30,7 @@ async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, 
             verified = await verify(scope, invocation, recovery)
             tools = () if call.result else _still_to_try(invocation, verified, recovery)
         elif finished := await _climb(scope, invocation, tools, recovery):
-            await scope.record(finished, *along)
+            await scope.record(finished, *extra)
 
 
 async def _verify_if_unsettled(scope: TaskScope, invocation: Invocation, recovery: Recovery) -> None:

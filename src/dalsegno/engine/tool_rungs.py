@@ -164,7 +164,7 @@ class EffectRung(ToolRung):
         if self._tool.idempotent:  # a late result would change the key of the model's next try
             return
         ended: Future[None] = Future()
-        self._scope.execution.owner.outlive(self._call.id, ended)
+        self._scope.execution.owner.keep_alive_until(self._call.id, ended)
         record = partial(self._record_late, self._call.attempts, outcome, ended)
         in_context = partial(copy_context().run, record)
         outcome.add_done_callback(lambda _: start_daemon(in_context))

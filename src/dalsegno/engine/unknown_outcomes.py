@@ -52,7 +52,7 @@ async def verify(scope: TaskScope, invocation: Invocation, recovery: Recovery) -
             call, "The run has an identical call, and a verify function needs the Context to tell them apart."
         )
     ask, has_ended = partial(_ask, scope, invocation, tool, recovery), partial(_has_ended, scope, call)
-    with scope.off_the_clock():
+    with scope.timeout_paused():
         try:
             finding = await check_until_certain(ask, has_ended, tool.verify_after)
         except Inconclusive as error:

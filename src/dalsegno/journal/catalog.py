@@ -13,12 +13,12 @@ from dalsegno.errors import RunNotFoundError, StoreError
 from dalsegno.journal import counters, index, view
 from dalsegno.journal.codec import moment
 from dalsegno.journal.log import Journal
-from dalsegno.journal.store import Append, IndexEntry, Span, Store
+from dalsegno.journal.store import Append, IndexEntry, PeriodLength, Store
 from dalsegno.outputs import ReviewRequest, RunSummary, Stats, Status
 from dalsegno.runtime.clock import current_clock
 
 _BATCH = 500
-_HOURLY_UP_TO = 3 * Span.DAY
+_HOURLY_UP_TO = 3 * PeriodLength.DAY
 
 
 class Catalog:
@@ -37,11 +37,13 @@ class Catalog:
 
     def reviews(self) -> Iterator[ReviewRequest]:
         self.catch_up()
-        patient = (e for e in self._store.scan(index.ASKING, oldest_first=True) if e.lapses_at is None)
-        for entry in chain(self._store.lapsing(), patient):
+        without_deadline = (
+            e for e in self._store.scan(index.ASKING, oldest_first=True) if e.lapses_at is None
+        )
+        for entry in chain(self._store.lapsing(), without_deadline):
             if loaded := self._load(entry):
                 journal, is_owned = loaded
-                yield from view.describe(journal.state, is_owned=is_owned, now=self._now).pending_reviews
+                yield from view.run_output(journal.state, is_owned=is_owned, now=self._now).pending_reviews
 
     def due(self, pipeline: str) -> Iterator[IndexEntry]:
         """The pipeline's runs that a worker should take, oldest first. Only a claim makes that certain."""
@@ -54,11 +56,11 @@ class Catalog:
     def stats(self, last: float | None) -> Stats:
         self.catch_up()
         if last is None:
-            return counters.stats(self._store.totals(Span.EVER), starts=())
-        span = Span.HOUR if last <= _HOURLY_UP_TO else Span.DAY
+            return counters.stats_of(self._store.totals(PeriodLength.EVER), starts=())
+        span = PeriodLength.HOUR if last <= _HOURLY_UP_TO else PeriodLength.DAY
         end = span.floor(self._now) + span
         starts = range(max(0, end - math.ceil(last / span) * span), end, span)
-        return counters.stats(self._store.totals(span, starts[0]), starts)
+        return counters.stats_of(self._store.totals(span, starts[0]), starts)
 
     def is_owned(self, entry: IndexEntry) -> bool:
         if not entry.summary:
@@ -112,4 +114,4 @@ class Catalog:
                 needs_human_review=True,
                 cause=str(error),
             )
-        return view.summarize(journal.state, view.describe(journal.state, is_owned=is_owned, now=self._now))
+        return view.summarize(journal.state, view.run_output(journal.state, is_owned=is_owned, now=self._now))

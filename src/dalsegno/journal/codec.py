@@ -53,13 +53,13 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def encode(event: JournalEvent, seq: int, at: float) -> EventRow:
+def encode_event(event: JournalEvent, seq: int, at: float) -> EventRow:
     defaults = _DEFAULTS[type(event)]
     given = {name: value for name, value in vars(event).items() if value != defaults[name]}
     return EventRow(seq, at, FORMAT, _NAMES[type(event)], dumps(given))
 
 
-def decode(run_id: str, row: EventRow) -> JournalEvent:
+def decode_event(run_id: str, row: EventRow) -> JournalEvent:
     """Raises `StoreError` for an event that is damaged, or that this release would misread."""
     try:
         if row.format > FORMAT:

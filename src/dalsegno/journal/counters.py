@@ -14,7 +14,7 @@ from dalsegno.journal.state import RunState, TaskState
 from dalsegno.outputs import EnsembleOutput, ExitReason, FailureCount, Need, Period, Stats, Usage
 
 _UNITS = {"model_calls": 1, "input_tokens": 1, "output_tokens": 1, "cost": 10**9}
-_CREDIBLE = 10**15  # units; beyond it, a few runs could overflow a 64-bit sum
+_MAX_AMOUNT = 10**15  # units; beyond it, a few runs could overflow a 64-bit sum
 _LONGEST_SOURCE = 100
 
 
@@ -23,7 +23,7 @@ def of_run(run: RunState, output: EnsembleOutput, need: Need | None) -> dict[str
     counts["run", output.status, output.exit_reason, need, output.degraded, output.needs_human_review] = 1
     for figure, units in _UNITS.items():
         amount = getattr(output.usage, figure)
-        if amount is not None and 0 <= amount * units < _CREDIBLE:
+        if amount is not None and 0 <= amount * units < _MAX_AMOUNT:
             counts["spent", figure] = round(amount * units)
         else:
             counts["unknown", figure] = 1
@@ -40,7 +40,7 @@ def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]
         yield "failure", site.kind, site.origin, site.source[:_LONGEST_SOURCE], recovered
 
 
-def stats(totals: Sequence[tuple[int, str, int]], starts: Sequence[int]) -> Stats:
+def stats_of(totals: Sequence[tuple[int, str, int]], starts: Sequence[int]) -> Stats:
     """The statistics of a store's `totals`, with a period for each of `starts`."""
     names = {name: json.loads(name) for name in {name for _, name, _ in totals}}
     sums: defaultdict[str, Counter[tuple[Any, ...]]] = defaultdict(Counter)

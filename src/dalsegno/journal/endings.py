@@ -90,9 +90,9 @@ def implied_ending(run: RunState, now: float) -> RunFinished | None:
     ]
     if run.cancelled_by:
         endings.append(cancelled(run, run.cancelled_by))
-    return gravest(endings) if endings else None
+    return most_severe(endings) if endings else None
 
 
-def gravest(endings: list[RunFinished]) -> RunFinished:
+def most_severe(endings: list[RunFinished]) -> RunFinished:
     order = [ExitReason.ERROR, ExitReason.USER_EXIT_EARLY, ExitReason.TIMEOUT]
     return min(endings, key=lambda ending: order.index(ending.exit_reason))

@@ -347,7 +347,7 @@ class KeyExpired(CallEvent):
     """The provider may have forgotten the call's idempotency key, so its outcome is now unknown."""
 
 
-class Verdict(StrEnum):
+class CallVerdict(StrEnum):
     RESULT = "result"
     DELEGATED = "delegated"
     REUSED = "reused"
@@ -365,7 +365,7 @@ class CallAnswered(CallEvent):
     """The model was told how its call went: `text`, else the result that is already on record."""
 
     tool: str
-    verdict: Verdict
+    verdict: CallVerdict
     text: str | None = content(default=None)
     signature: str = ""
     idempotent: bool = False

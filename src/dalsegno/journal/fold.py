@@ -6,7 +6,7 @@ from typing import Literal
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import events
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.events import ROOT, Purpose, Verdict
+from dalsegno.journal.events import ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     Call,
     Draft,
@@ -30,7 +30,13 @@ _PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | ev
 _TASK_ENDINGS = (
     events.TaskFinished | events.TaskDeclined | events.TaskSkipped | events.TaskFailed | events.ChildReturned
 )
-_SUCCESSES = (Verdict.RESULT, Verdict.DELEGATED, Verdict.REUSED, Verdict.REPEATED, Verdict.DUPLICATE)
+_SUCCESSES = (
+    CallVerdict.RESULT,
+    CallVerdict.DELEGATED,
+    CallVerdict.REUSED,
+    CallVerdict.REPEATED,
+    CallVerdict.DUPLICATE,
+)
 
 
 def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
@@ -72,10 +78,10 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             run.started, run.started_at, run.order, run.owner = event, at, list(event.tasks), event.owner
             run.definition = event.definition
             if event.owner is None:
-                run.status, run.has_news = Status.WAITING, True
+                run.status, run.has_new_input = Status.WAITING, True
         case events.ResumeRequested():
             run.status, run.owner, run.ending, run.cancelled_by = Status.WAITING, None, None, None
-            run.has_news, run.crashes = True, 0
+            run.has_new_input, run.crashes = True, 0
         case events.RunResumed():
             _run_resumed(run, event)
         case events.RollbackStarted():
@@ -107,7 +113,7 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
 def _run_resumed(run: RunState, event: events.RunResumed) -> None:
     if event.took_over and run.owner:
         run.displaced_owners |= {run.owner}
-    run.crashes, run.has_news = run.crashes + 1 if run.owner else 0, False
+    run.crashes, run.has_new_input = run.crashes + 1 if run.owner else 0, False
     run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, event.owner, None, None
     run.definition, run.returned = event.definition or run.definition, None
     if not run.start.is_workflow:
@@ -328,26 +334,26 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
             "tool", call.answer, tool_call_id=call.request.id if call.request else None, is_error=is_error
         )
     )
-    if call.result or event.verdict is Verdict.DELEGATED:
+    if call.result or event.verdict is CallVerdict.DELEGATED:
         task.finished[event.signature] = call
     if call.took_effect:  # also under the arguments that the model gave, which a reviewer may have edited
         task.effects[event.signature] = call
     if event.failure:
         _failed(run, event.task, event.failure)
-    if is_error or event.verdict in (Verdict.REPEATED, Verdict.DUPLICATE):
+    if is_error or event.verdict in (CallVerdict.REPEATED, CallVerdict.DUPLICATE):
         task.recovery_path.append(f"{event.verdict}:{event.tool}")
     if event.made_good_by:
         task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
     elif not is_error and not call.result:  # a result has been counted when it came
         _make_good(task, call, event.tool, event.signature)
-    conversation.delegated[event.tool] += event.verdict is Verdict.DELEGATED
-    task.marked_degraded |= event.verdict in (Verdict.DECLINED, Verdict.REPEATED)
+    conversation.delegated[event.tool] += event.verdict is CallVerdict.DELEGATED
+    task.marked_degraded |= event.verdict in (CallVerdict.DECLINED, CallVerdict.REPEATED)
 
 
 def _answer(task: TaskState, call: Call, event: events.CallAnswered) -> str:
     if event.text is not None:
         return event.text
-    if event.verdict is Verdict.REUSED:
+    if event.verdict is CallVerdict.REUSED:
         return task.reusable[event.signature].answer or ""
     if call.result:
         return as_text(call.result.value)
@@ -361,7 +367,7 @@ def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> No
                 earlier.withdrawn = True
             run.gates[event.id] = task.gates[event.gate] = Gate(event)
         case events.ReviewDecided():
-            run.gates[event.id].decision, run.has_news = event, True
+            run.gates[event.id].decision, run.has_new_input = event, True
             if event.action is Action.REVISE:
                 task.reusable = dict(task.finished)
         case events.ReviewExpired():

@@ -57,7 +57,7 @@ class StoreHandle:
             return self._store
 
 
-def printable(location: str) -> str:
+def printable_location(location: str) -> str:
     """The location without its password, for a message or a command to copy."""
     return without_secrets(location) if is_postgres(location) else location
 
@@ -71,14 +71,14 @@ def _default_path() -> Path:
             break
         if os.path.isdir(folder / _FOLDER):  # noqa: PTH112, since Path.is_dir raises in a forbidden folder
             if folder != start:
-                _refuse_planted(folder / _FOLDER)
+                _refuse_other_users_store(folder / _FOLDER)
             return folder / _FOLDER / _FILE
         if any(os.path.lexists(folder / mark) for mark in _PROJECT_MARKS):
             break
     return start / _FOLDER / _FILE
 
 
-def _refuse_planted(found: Path) -> None:
+def _refuse_other_users_store(found: Path) -> None:
     """Anybody could make `/tmp/.dalsegno`, and read the runs of all who work below `/tmp`."""
     is_public = found.parent.stat().st_mode & stat.S_IWOTH
     if is_public and hasattr(os, "geteuid") and found.lstat().st_uid != os.geteuid():

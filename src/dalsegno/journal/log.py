@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from dalsegno.errors import RunBusyError, RunNotFoundError
-from dalsegno.journal.codec import EventRow, damaged, decode, encode
+from dalsegno.journal.codec import EventRow, damaged, decode_event, encode_event
 from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.fold import apply
 from dalsegno.journal.index import record_after
@@ -38,7 +38,7 @@ class Journal:
         self.state = RunState(run_id)
         self.observer: Observer | None = None
         self.token: str | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._clock = current_clock()
 
     @classmethod
@@ -77,25 +77,25 @@ class Journal:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
         if self.state.owner is not None and await in_thread(self.is_owned):
             raise busy(self.state)
-        departed = self.state.owner
+        dead_owner = self.state.owner
 
         def checked(run: RunState) -> Sequence[JournalEvent]:
-            if run.owner not in (None, departed):
+            if run.owner not in (None, dead_owner):
                 raise busy(run)
             return decide(run)
 
         await self.write(checked)
 
     async def _catch_up(self) -> None:
-        async with self._turn:
-            await self._read_on()
+        async with self._lock:
+            await self._read_new()
 
     async def _write(self, decide: Decide) -> None:
-        async with self._turn:
+        async with self._lock:
             while not await self._try(decide):
-                await self._read_on()
+                await self._read_new()
 
-    async def _read_on(self) -> None:
+    async def _read_new(self) -> None:
         entries = self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq))
         if self.token and self.token == self.state.owner:
             await self._notify(entries)
@@ -105,7 +105,7 @@ class Journal:
         events = decide(run)
         if not events:
             return True
-        rows = [encode(event, run.seq + n, now) for n, event in enumerate(events, 1)]
+        rows = [encode_event(event, run.seq + n, now) for n, event in enumerate(events, 1)]
         append = Append(run.run_id, run.seq, rows, record_after(run, events, now))
         if not await result_of(self.store.append(append)):
             return False
@@ -118,7 +118,7 @@ class Journal:
         run = self.state
         if run.seq and not last:
             raise not_found(self.store, run.run_id)
-        entries = [(row, decode(run.run_id, row)) for row in rows]
+        entries = [(row, decode_event(run.run_id, row)) for row in rows]
         for row, event in entries:
             try:
                 apply(run, event, row.at)

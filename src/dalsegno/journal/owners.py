@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Owners:
+class FileLockOwners:
     """The owners that meet in the file at `path`. With no path, only those of this process."""
 
     def __init__(self, path: Path | None) -> None:

@@ -9,9 +9,9 @@ from weakref import WeakSet
 
 from dalsegno.errors import StoreError
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.postgres_link import SCHEMA, Link, Session
-from dalsegno.journal.postgres_owners import Owners
-from dalsegno.journal.sql import Connection, Cursor, SQLStore, schema
+from dalsegno.journal.postgres_client import SCHEMA, PostgresClient, PostgresSession
+from dalsegno.journal.postgres_owners import AdvisoryLockOwners
+from dalsegno.journal.sql import Cursor, SQLConnection, SQLStore, schema
 from dalsegno.journal.store import Append
 
 _SET_UP_LOCK = int.from_bytes(b"dsgn"), 0
@@ -30,15 +30,15 @@ class PostgresStore(SQLStore):
 
     def __init__(self, url: str, *, patience: float = 60) -> None:
         super().__init__()
-        self._link = Link(url, patience)
-        self.location = self._link.location
-        self._owners = Owners(self._link)
+        self._client = PostgresClient(url, patience)
+        self.location = self._client.location
+        self._owners = AdvisoryLockOwners(self._client)
         self._id: str | None = None
         _stores.add(self)
 
     def identify(self) -> str:
         """A short name that this store has, and no other, whatever URL reaches it."""
-        return self._id or self._link.persist(self._set_up)
+        return self._id or self._client.with_retries(self._set_up)
 
     def delete(self, run_id: str, last: int) -> bool:
         delete, attempts = super().delete, 0
@@ -48,10 +48,10 @@ class PostgresStore(SQLStore):
             attempts += 1
             return delete(run_id, last)
 
-        return self._link.persist(attempt) or (attempts > 1 and not self.read(run_id, last)[1])
+        return self._client.with_retries(attempt) or (attempts > 1 and not self.read(run_id, last)[1])
 
     def reset_index(self) -> None:
-        self._link.persist(super().reset_index)
+        self._client.with_retries(super().reset_index)
 
     def hold(self) -> str:
         self.identify()
@@ -72,8 +72,8 @@ class PostgresStore(SQLStore):
         self._owners.leave_to_parent()
         _inherited.append(self._owners)
         super().__init__()
-        self._link = self._link.twin()
-        self._owners = Owners(self._link)
+        self._client = self._client.clone()
+        self._owners = AdvisoryLockOwners(self._client)
 
     def _commit(self, appends: Sequence[Append]) -> list[bool]:
         """A commit that was not acknowledged may have landed. If so, its repeat is refused as out of date."""
@@ -84,7 +84,7 @@ class PostgresStore(SQLStore):
             attempts += 1
             return commit(appends)
 
-        results = self._link.persist(attempt)
+        results = self._client.with_retries(attempt)
         return [
             is_added or (attempts > 1 and self._has(append))
             for append, is_added in zip(appends, results, strict=True)
@@ -96,42 +96,42 @@ class PostgresStore(SQLStore):
 
     def _select(self, query: str, values: Sequence[Any]) -> list[Any]:
         select = super()._select
-        return self._link.persist(lambda: select(query, values))
+        return self._client.with_retries(lambda: select(query, values))
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Connection]:
-        """The driver's errors pass, for `Link.persist` to judge."""
+    def _transaction(self, *, write: bool) -> Iterator[SQLConnection]:
+        """The driver's errors pass, for `PostgresClient.with_retries` to judge."""
         if write and self._id is None:
             self._set_up()
-        with self._link.transaction() as session:
-            yield _Portable(session)
+        with self._client.transaction() as session:
+            yield _SessionAdapter(session)
 
-    def _read_format(self, db: Connection) -> int:
+    def _read_format(self, db: SQLConnection) -> int:
         return int(db.execute("SELECT format FROM store", []).fetchall()[0][0])
 
-    def _raise_format(self, db: Connection) -> None:
+    def _raise_format(self, db: SQLConnection) -> None:
         db.execute("UPDATE store SET format = greatest(format, ?)", [FORMAT])
 
-    def _lock_tables(self, db: Connection) -> None:
-        assert isinstance(db, _Portable)
+    def _lock_tables(self, db: SQLConnection) -> None:
+        assert isinstance(db, _SessionAdapter)
         db.allow_minutes()
         db.execute("LOCK TABLE runs, tags, totals IN EXCLUSIVE MODE", [])
 
     def _is_absent(self) -> bool:
         if self._id is None:
-            with self._link.transaction() as session:
+            with self._client.transaction() as session:
                 self._id = self._read_id(session)
         return self._id is None
 
     def _set_up(self) -> str:
         """Workers that start together take turns, and all but the first find the work done."""
-        with self._link.transaction() as session:
+        with self._client.transaction() as session:
             session.execute("SELECT pg_advisory_xact_lock(%s::integer, %s::integer)", _SET_UP_LOCK)
             found = self._read_id(session) or self._create(session)
         self._id = found
         return found
 
-    def _read_id(self, session: Session) -> str | None:
+    def _read_id(self, session: PostgresSession) -> str | None:
         listed = session.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [SCHEMA])
         tables = {name for (name,) in listed}
         if not tables:
@@ -144,7 +144,7 @@ class PostgresStore(SQLStore):
         self._refuse_newer(about[0])
         return str(about[1])
 
-    def _create(self, session: Session) -> str:
+    def _create(self, session: PostgresSession) -> str:
         if session.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"The database {self.location} can't hold all text. Create one in UTF8.")
         if not session.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [SCHEMA]).fetchone():
@@ -157,7 +157,8 @@ class PostgresStore(SQLStore):
 
 
 _stores: WeakSet[PostgresStore] = WeakSet()
-_inherited: list[Owners] = []  # kept, since tidying their pools away would wait on the parent's locks
+# A forked child keeps these, since closing their pools would wait on the parent's locks.
+_inherited: list[AdvisoryLockOwners] = []
 
 
 def _after_fork() -> None:
@@ -169,10 +170,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Portable:
+class _SessionAdapter:
     """A session that takes the statements of `sql`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PostgresSession) -> None:
         self._session = session
 
     def allow_minutes(self) -> None:

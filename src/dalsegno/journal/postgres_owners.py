@@ -15,12 +15,12 @@ from contextlib import suppress
 
 import psycopg
 
-from dalsegno.journal.postgres_link import Link, Session
+from dalsegno.journal.postgres_client import PostgresClient, PostgresSession
 
 RESTART_GRACE = 10  # seconds that owners get, after the server starts, to take their locks again
 SILENT_AFTER = 5  # seconds
 
-_SPEAK_EVERY = 1.0
+_PING_EVERY = 1.0
 _LINGER = 30.0  # how long the session is kept with no owner
 
 # In microseconds, since a server can restart within a second.
@@ -33,43 +33,43 @@ _IS_SILENT = f"""SELECT coalesce(max(state_change) < now() - interval '{SILENT_A
     FROM pg_stat_activity WHERE pid IN (SELECT l.pid {_HOLDERS})"""
 
 
-class Owners:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+class AdvisoryLockOwners:
+    def __init__(self, client: PostgresClient) -> None:
+        self._client = client
         self._changed = threading.Condition()
         self._wanted: set[int] = set()
         self._locked: set[int] = set()
         self._server_started = 0
         self._fault: psycopg.Error | None = None
-        self._session: Session | None = None  # only the keeper's thread uses it
-        self._bell: socket.socket | None = None  # wakes the keeper, while there is one
+        self._session: PostgresSession | None = None  # only the keeper's thread uses it
+        self._wake_writer: socket.socket | None = None  # wakes the keeper, while there is one
 
     def hold(self) -> str:
         key = secrets.randbits(62)
         with self._changed:
             self._wanted.add(key)
-            self._wake_keeper()
-            if self._changed.wait_for(lambda: key in self._locked, max(self._link.patience, 1)):
+            self._wake_thread()
+            if self._changed.wait_for(lambda: key in self._locked, max(self._client.patience, 1)):
                 return f"{os.getpid()} on {socket.gethostname()}:{key}.{self._server_started}"
             self._wanted.discard(key)
-            raise self._link.explained(self._fault or psycopg.OperationalError("no reply"))
+            raise self._client.store_error(self._fault or psycopg.OperationalError("no reply"))
 
     def release(self, owner: str) -> None:
         with self._changed:
             self._wanted.discard(_parse(owner)[0])
-            self._wake_keeper()
+            self._wake_thread()
 
     def is_alive(self, owner: str) -> bool:
         key, server_started = _parse(owner)
         with self._changed:
             if key in self._wanted or key in self._locked:
                 return key in self._wanted
-        return self._ask(_IS_ALIVE, key, server_started)
+        return self._query(_IS_ALIVE, key, server_started)
 
     def is_silent(self, owner: str) -> bool:
         """Whether the owner has its lock, and its process has stopped speaking to the server."""
         key = _parse(owner)[0]
-        return key not in self._wanted and self._ask(_IS_SILENT, key)
+        return key not in self._wanted and self._query(_IS_SILENT, key)
 
     def leave_to_parent(self) -> None:
         """A forked child's copy of the socket would keep its parent's runs owned after the parent's death."""
@@ -78,46 +78,48 @@ class Owners:
             os.dup2(nothing, self._session.fileno(), inheritable=False)
             os.close(nothing)
 
-    def _ask(self, question: str, *values: int) -> bool:
+    def _query(self, question: str, *values: int) -> bool:
         def attempt() -> bool:
-            with self._link.transaction() as session:
+            with self._client.transaction() as session:
                 return bool(session.execute(question, values).fetchall()[0][0])
 
-        return self._link.persist(attempt)
+        return self._client.with_retries(attempt)
 
-    def _wake_keeper(self) -> None:
-        if self._bell is None:
-            self._bell, ear = socket.socketpair()
-            self._bell.setblocking(False)
-            threading.Thread(target=self._keep, args=[ear], name="dalsegno-owners", daemon=True).start()
+    def _wake_thread(self) -> None:
+        if self._wake_writer is None:
+            self._wake_writer, wake_reader = socket.socketpair()
+            self._wake_writer.setblocking(False)
+            threading.Thread(
+                target=self._maintain_locks, args=[wake_reader], name="dalsegno-owners", daemon=True
+            ).start()
         with suppress(BlockingIOError):
-            self._bell.send(b".")
+            self._wake_writer.send(b".")
 
-    def _keep(self, ear: socket.socket) -> None:
+    def _maintain_locks(self, wake_reader: socket.socket) -> None:
         needed_at = time.monotonic()
-        with ear:
+        with wake_reader:
             while True:
                 with self._changed:
                     wanted = set(self._wanted)
                     if wanted:
                         needed_at = time.monotonic()
-                    elif self._bell and time.monotonic() > needed_at + _LINGER:
-                        self._bell.close()
-                        self._bell = None
-                        self._hang_up()
+                    elif self._wake_writer and time.monotonic() > needed_at + _LINGER:
+                        self._wake_writer.close()
+                        self._wake_writer = None
+                        self._disconnect()
                         return
                 had_session = self._session is not None
                 try:
-                    _listen(self._lock_only(wanted), ear)
+                    _wait_for_change(self._lock_only(wanted), wake_reader)
                 except psycopg.Error as error:
                     with self._changed:
                         self._fault = error
-                        self._hang_up()
+                        self._disconnect()
                     time.sleep(0 if had_session else 0.2)
 
-    def _lock_only(self, wanted: set[int]) -> Session:
+    def _lock_only(self, wanted: set[int]) -> PostgresSession:
         """The locks are shared ones, so that a lost session that lingers never blocks its successor."""
-        session = self._session = self._session or self._link.connect()
+        session = self._session = self._session or self._client.connect()
         [(started, *_)] = session.execute(
             f"""SELECT {_STARTED},
                 (SELECT count(pg_advisory_lock_shared(key)) FROM unnest(%s::bigint[]) key),
@@ -129,19 +131,19 @@ class Owners:
             self._changed.notify_all()
         return session
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._session:
             self._session.close()
         self._session, self._locked = None, set()
 
 
-def _listen(session: Session, ear: socket.socket) -> None:
+def _wait_for_change(session: PostgresSession, wake_reader: socket.socket) -> None:
     """Wait for a change of owners, for the server to hang up, or until it is time to speak again."""
     with selectors.DefaultSelector() as selector:
         selector.register(session.fileno(), selectors.EVENT_READ)
-        selector.register(ear, selectors.EVENT_READ)
-        if any(key.fileobj is ear for key, _ in selector.select(_SPEAK_EVERY)):
-            ear.recv(4096)
+        selector.register(wake_reader, selectors.EVENT_READ)
+        if any(key.fileobj is wake_reader for key, _ in selector.select(_PING_EVERY)):
+            wake_reader.recv(4096)
 
 
 def _parse(owner: str) -> tuple[int, int]:

@@ -12,10 +12,10 @@ from dalsegno.errors import StoreError
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.store import Append, IndexEntry, IndexRecord, Span, Store
+from dalsegno.journal.store import Append, IndexEntry, IndexRecord, PeriodLength, Store
 
 _PAGE = 50
-_MOST_IDS = 500  # in one statement
+_MAX_IDS = 500  # in one statement
 _ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
 _NO_RECORD = IndexRecord("", (), {})
 
@@ -55,7 +55,7 @@ class Cursor(Protocol):
     def fetchall(self) -> list[Any]: ...
 
 
-class Connection(Protocol):
+class SQLConnection(Protocol):
     """Statements mark their parameters with `?`, and hold no other `?` and no `%`."""
 
     def execute(self, statement: str, values: Sequence[Any], /) -> Cursor: ...
@@ -68,18 +68,18 @@ class SQLStore(Store):
 
     def __init__(self) -> None:
         self._appends: Batcher[Append, bool] = Batcher()
-        self._looks: Batcher[str, int] = Batcher()
+        self._last_reads: Batcher[str, int] = Batcher()
 
     @abstractmethod
-    def _transaction(self, *, write: bool) -> AbstractContextManager[Connection]:
+    def _transaction(self, *, write: bool) -> AbstractContextManager[SQLConnection]:
         """Commit at the end, roll back on an error, and turn the driver's errors into `StoreError`."""
 
     @abstractmethod
-    def _read_format(self, db: Connection) -> int:
+    def _read_format(self, db: SQLConnection) -> int:
         """The store's stamp: the newest format that its events may have."""
 
     @abstractmethod
-    def _raise_format(self, db: Connection) -> None:
+    def _raise_format(self, db: SQLConnection) -> None:
         """Stamp the store with `FORMAT`, as a part of this transaction."""
 
     def _refuse_newer(self, stamp: int) -> None:
@@ -93,14 +93,14 @@ class SQLStore(Store):
         """Whether the store has yet to be made. Reading does not make it."""
         return False
 
-    def _lock_tables(self, db: Connection) -> None:
+    def _lock_tables(self, db: SQLConnection) -> None:
         """Keep other writers out until this transaction ends, where writing does not do so anyway."""
 
     def append(self, append: Append) -> Future[bool]:
         return self._appends.submit(append, self._commit)
 
     def last(self, run_id: str) -> Future[int]:
-        return self._looks.submit(run_id, self._lasts)
+        return self._last_reads.submit(run_id, self._lasts)
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         found = self._select(  # one statement, so that both parts see one moment
@@ -151,7 +151,7 @@ class SQLStore(Store):
             lambda last: [last.lapses_at, last.number] if last else [-1.0, 0],
         )
 
-    def totals(self, span: Span, since: float = 0) -> list[tuple[int, str, int]]:
+    def totals(self, span: PeriodLength, since: float = 0) -> list[tuple[int, str, int]]:
         return self._select(
             "SELECT start, name, amount FROM totals WHERE span = ? AND start >= ?",
             [span.value, span.floor(since)],
@@ -181,8 +181,8 @@ class SQLStore(Store):
 
     def _lasts(self, run_ids: Sequence[str]) -> list[int]:
         found: dict[str, int] = {}
-        for start in range(0, len(run_ids), _MOST_IDS):
-            some = run_ids[start : start + _MOST_IDS]
+        for start in range(0, len(run_ids), _MAX_IDS):
+            some = run_ids[start : start + _MAX_IDS]
             marks = ", ".join("?" * len(some))
             found.update(self._select(f"SELECT run_id, last FROM runs WHERE run_id IN ({marks})", some))
         return [found.get(run_id, 0) for run_id in run_ids]
@@ -218,7 +218,7 @@ _RESET = (
 )
 
 
-def _append(db: Connection, append: Append, changes: _Changes) -> bool:
+def _append(db: SQLConnection, append: Append, changes: _Changes) -> bool:
     run_id, rows = append.run_id, append.rows
     if rows and append.after == 0:
         db.execute(
@@ -241,7 +241,7 @@ def _append(db: Connection, append: Append, changes: _Changes) -> bool:
     return True
 
 
-def _replace_record(db: Connection, run_id: str, new: IndexRecord, changes: _Changes) -> None:
+def _replace_record(db: SQLConnection, run_id: str, new: IndexRecord, changes: _Changes) -> None:
     [(number, started_at, tags, counters)] = db.execute(
         "SELECT number, started_at, tags, tallies FROM runs WHERE run_id = ?", [run_id]
     ).fetchall()
@@ -254,7 +254,7 @@ def _replace_record(db: Connection, run_id: str, new: IndexRecord, changes: _Cha
     db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, number) for tag in has - had])
     difference = Counter(new.counters)
     difference.subtract(_parsed(counters, run_id))
-    for span in Span:
+    for span in PeriodLength:
         period = span.value, span.floor(started_at)
         for name, amount in difference.items():
             changes[*period, name] += amount
@@ -267,7 +267,7 @@ def _parsed(text: str, run_id: str) -> Any:
         raise StoreError(f"The index entry of run {run_id!r} is damaged. Run `dalsegno reindex`.") from None
 
 
-def _add(db: Connection, changes: _Changes) -> None:
+def _add(db: SQLConnection, changes: _Changes) -> None:
     changed = sorted((*key, amount) for key, amount in changes.items() if amount)
     if changed:
         db.executemany(

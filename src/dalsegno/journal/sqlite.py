@@ -12,9 +12,9 @@ from pathlib import Path
 
 from dalsegno.errors import StoreError
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.owners import Owners
-from dalsegno.journal.sql import Connection, SQLStore, schema
-from dalsegno.journal.sqlite_guard import Guard
+from dalsegno.journal.owners import FileLockOwners
+from dalsegno.journal.sql import SQLConnection, SQLStore, schema
+from dalsegno.journal.sqlite_guard import LockGuard
 from dalsegno.journal.working_folder import working_folder
 
 MEMORY = ":memory:"
@@ -38,7 +38,7 @@ _FULL = "can't grow: the disk is full. Free some space, then resume."
 _UNWRITABLE = "can't be opened for writing. Make the file and its folder writable, or name another store."
 _LOCKED = "is locked by another program. Close that program, then resume."
 _DAMAGED = "is damaged, or is no SQLite file. Restore it from a backup, or name another store."
-_WAYS_OUT: dict[int, str] = {
+_ADVICE: dict[int, str] = {
     sqlite3.SQLITE_FULL: _FULL,
     sqlite3.SQLITE_READONLY: _UNWRITABLE,
     sqlite3.SQLITE_CANTOPEN: _UNWRITABLE,
@@ -48,7 +48,7 @@ _WAYS_OUT: dict[int, str] = {
     sqlite3.SQLITE_NOTADB: _DAMAGED,
     sqlite3.SQLITE_IOERR: "met a disk error. Check that the disk is sound and not full, then resume.",
 }
-_SYSTEM_WAYS_OUT: dict[int | None, str] = {errno.ENOSPC: _FULL, errno.EDQUOT: _FULL, errno.EAGAIN: _LOCKED}
+_SYSTEM_ADVICE: dict[int | None, str] = {errno.ENOSPC: _FULL, errno.EDQUOT: _FULL, errno.EAGAIN: _LOCKED}
 
 # A tool may leave a connection of its own open. Later ones in this process share its view of the log,
 # so the latest stores in which tools ran stay open, and keep other processes from deleting that log.
@@ -67,8 +67,8 @@ class SQLiteStore(SQLStore):
         self._path = None if path == MEMORY else Path(path).expanduser().resolve()
         self.location = str(self._path or MEMORY)
         self._busy_timeout = busy_timeout
-        self._owners = Owners(self._path and Path(f"{self._path}-owners"))
-        self._guard = Guard(self._path, busy_timeout)
+        self._owners = FileLockOwners(self._path and Path(f"{self._path}-owners"))
+        self._guard = LockGuard(self._path, busy_timeout)
         self._mutex = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
@@ -129,10 +129,10 @@ class SQLiteStore(SQLStore):
             with self._guard.transaction(db, write=write):
                 yield db
 
-    def _read_format(self, db: Connection) -> int:
+    def _read_format(self, db: SQLConnection) -> int:
         return int(db.execute("PRAGMA user_version", []).fetchall()[0][0])
 
-    def _raise_format(self, db: Connection) -> None:
+    def _raise_format(self, db: SQLConnection) -> None:
         db.execute(_STAMP, [])
 
     def _connection(self) -> sqlite3.Connection:
@@ -176,11 +176,11 @@ class SQLiteStore(SQLStore):
         try:
             yield
         except sqlite3.Error as error:
-            way_out = _WAYS_OUT.get(_code(error), _DAMAGED)
-            raise StoreError(f"The store {self.location} ({error}) {way_out}") from None
+            advice = _ADVICE.get(_code(error), _DAMAGED)
+            raise StoreError(f"The store {self.location} ({error}) {advice}") from None
         except OSError as error:
-            way_out = _SYSTEM_WAYS_OUT.get(error.errno, _UNWRITABLE)
-            raise StoreError(f"The store {self.location} ({error.strerror}) {way_out}") from None
+            advice = _SYSTEM_ADVICE.get(error.errno, _UNWRITABLE)
+            raise StoreError(f"The store {self.location} ({error.strerror}) {advice}") from None
 
 
 class _Forks:
@@ -195,7 +195,7 @@ class _Forks:
         self._stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
         self._held: dict[int, ExitStack] = {}  # by the thread that is forking
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._renew)
+            os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._renew)
 
     def watch(self, store: SQLiteStore) -> None:
         with self._mutex:
@@ -207,13 +207,13 @@ class _Forks:
         for store in self._stores:
             held.enter_context(store._disconnected())
 
-    def _go_on(self) -> None:
+    def _resume(self) -> None:
         self._held.pop(threading.get_ident()).close()
 
     def _renew(self) -> None:
         for store in self._stores:
             SQLStore.__init__(store)  # its threads, and what they had queued, stay with the parent
-        self._go_on()
+        self._resume()
 
 
 _forks = _Forks()
@@ -234,7 +234,7 @@ def _create_privately(path: Path) -> None:
         path.touch(mode=0o600, exist_ok=False)
 
 
-def _close(db: sqlite3.Connection, guard: Guard, mutex: "threading.Lock") -> None:
+def _close(db: sqlite3.Connection, guard: LockGuard, mutex: "threading.Lock") -> None:
     if mutex.acquire(timeout=1):
         guard.close(db)
         mutex.release()

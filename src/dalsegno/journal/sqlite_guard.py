@@ -33,7 +33,7 @@ _RESET = 128  # empty the index, as the first connection does
 _LOSES_LOCKS = sys.platform != "win32"
 
 
-class Guard:
+class LockGuard:
     """The locks behind one connection. With no path, there is nothing to lock.
 
     Its methods raise `BlockingIOError` after waiting `timeout` seconds for a lock.
@@ -51,7 +51,7 @@ class Guard:
         if self._path and self._file is None:
             self._is_read_only = not _is_writable(self._path)
             self._file = os.open(self._path, os.O_RDONLY if self._is_read_only else os.O_RDWR)
-        with self._turn(_CONNECTING, self._timeout):
+        with self._exclusive(_CONNECTING, self._timeout):
             if Path(f"{self._path}-wal").exists():
                 self._keep_log()
             yield
@@ -61,7 +61,7 @@ class Guard:
         if self._path is None or self._is_read_only:
             return
         if not _has_log(db):
-            self._let_log_go()  # the switch needs the file to itself
+            self._release_log()  # the switch needs the file to itself
             if _is_writable(self._path.parent):
                 db.execute("PRAGMA journal_mode = WAL")
         if _has_log(db) and _LOSES_LOCKS:
@@ -74,7 +74,7 @@ class Guard:
     def transaction(self, db: sqlite3.Connection, *, write: bool) -> Iterator[None]:
         """Writers take turns, and their commits make the checkpoints. Readers hold up only those."""
         if write:
-            with self._turn(_WRITING, self._timeout), db:
+            with self._exclusive(_WRITING, self._timeout), db:
                 db.execute("BEGIN IMMEDIATE")
                 with self._preventing(_RECOVER):
                     yield
@@ -86,8 +86,8 @@ class Guard:
 
     def close(self, db: sqlite3.Connection) -> None:
         """Close the connection. The last one on the file moves the log into it, and deletes the log."""
-        with closing(db), suppress(OSError), self._turn(_CONNECTING, timeout=1):
-            self._let_log_go()
+        with closing(db), suppress(OSError), self._exclusive(_CONNECTING, timeout=1):
+            self._release_log()
             db.close()
         self.forget()
 
@@ -102,14 +102,14 @@ class Guard:
         if _LOSES_LOCKS and self._file is not None:
             _wait_for(self._file, _LOG_IN_USE, self._timeout, shared=True)
 
-    def _let_log_go(self) -> None:
+    def _release_log(self) -> None:
         if _LOSES_LOCKS and self._file is not None:
             unlock(self._file, _LOG_IN_USE)
 
     def _preventing(self, byte: int) -> AbstractContextManager[None]:
         return _holding(self._index, byte, self._timeout, shared=True)
 
-    def _turn(self, byte: int, timeout: float) -> AbstractContextManager[None]:
+    def _exclusive(self, byte: int, timeout: float) -> AbstractContextManager[None]:
         """A file that is open for reading takes only shared locks, and SQLite writes nothing to it."""
         return _holding(self._file, byte, timeout, shared=self._is_read_only)
 

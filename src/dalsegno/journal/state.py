@@ -240,7 +240,7 @@ class RunState:
     ending: RunFinished | None = None
     cancelled_by: str | None = None
     rolled_back: bool = False
-    has_news: bool = False  # it was submitted, answered or asked to go on since its last claim
+    has_new_input: bool = False  # it was submitted, answered or asked to go on since its last claim
     crashes: int = 0  # owners in a row that died without getting anything done
 
     displaced_owners: frozenset[str] = frozenset()  # those that were replaced while they may have been alive
@@ -288,7 +288,7 @@ class RunState:
         if self.ending or self.rolled_back:
             return False
         is_overdue = any(gate.is_overdue(now) for gate in self.gates.values())
-        return self.status is not Status.WAITING or self.has_news or is_overdue
+        return self.status is not Status.WAITING or self.has_new_input or is_overdue
 
     @property
     def unsettled(self) -> list[Call]:

@@ -9,7 +9,7 @@ from enum import IntEnum
 from dalsegno.journal.codec import EventRow
 
 
-class Span(IntEnum):
+class PeriodLength(IntEnum):
     """The lengths of period, in seconds, over which tallies are summed. A period begins on a multiple."""
 
     EVER = 0
@@ -102,7 +102,7 @@ class Store(ABC):
         """The entries that have a `lapses_at`, soonest first, fetched as they are needed."""
 
     @abstractmethod
-    def totals(self, span: Span, since: float = 0) -> list[tuple[int, str, int]]:
+    def totals(self, span: PeriodLength, since: float = 0) -> list[tuple[int, str, int]]:
         """Each sum other than zero as (period's start, name, amount), from the period that holds `since`."""
 
     @abstractmethod

@@ -9,10 +9,10 @@ from typing import Any
 
 from dalsegno.journal.events import FORMAT
 
-Data = dict[str, Any]
+_Data = dict[str, Any]
 
 
-def _from_format_1(type_name: str, data: Data) -> tuple[str, Data]:
+def _from_format_1(type_name: str, data: _Data) -> tuple[str, _Data]:
     """Format 2 records what makes a failed call good, and whether a guardrail has blocked a result."""
     if type_name == "task_failed":
         return type_name, {**data, "blocked": data["error"] == "GuardrailViolationError"}
@@ -21,10 +21,10 @@ def _from_format_1(type_name: str, data: Data) -> tuple[str, Data]:
     return type_name, data
 
 
-_STEPS: dict[int, Callable[[str, Data], tuple[str, Data]]] = {1: _from_format_1}
+_STEPS: dict[int, Callable[[str, _Data], tuple[str, _Data]]] = {1: _from_format_1}
 
 
-def upgraded(stored_format: int, type_name: str, data: Data) -> tuple[str, Data]:
+def upgraded(stored_format: int, type_name: str, data: _Data) -> tuple[str, _Data]:
     """An event's type and data, as the current format would have stored them."""
     for older in range(stored_format, FORMAT):
         type_name, data = _STEPS[older](type_name, data)

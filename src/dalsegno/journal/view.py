@@ -22,7 +22,7 @@ from dalsegno.outputs import (
 )
 
 
-def describe(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
+def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     """All but the run's `effects`, which take time to redact."""
     output = without_outputs(run, is_owned=is_owned, now=now)
     drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]

@@ -24,7 +24,7 @@ AT_ONCE = "do not wait for side effects"  # as the message of a run's cancellati
 STILL_RUNNING = "The function could not be stopped, and may still be running."
 
 # A coroutine that names one of these may have handed work to a thread, or to a task that has.
-_HAND_OVERS = frozenset(
+_DELEGATING_CALLS = frozenset(
     {"to_thread", "run_in_executor", "wrap_future", "run_sync_in_worker_thread"}
     | {"create_task", "ensure_future", "gather", "shield", "as_completed"}
 )
@@ -71,7 +71,7 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
 
 
 async def _until_done(future: Future[Any], timeout: float | None) -> None:
-    loop, home = asyncio.get_running_loop(), threading.get_ident()
+    loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
     woken = loop.create_future()
 
     def wake() -> None:
@@ -80,7 +80,7 @@ async def _until_done(future: Future[Any], timeout: float | None) -> None:
 
     def on_done(_: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            if threading.get_ident() == home:
+            if threading.get_ident() == loop_thread:
                 wake()
             else:
                 loop.call_soon_threadsafe(wake)
@@ -165,20 +165,20 @@ async def call_within(
 
 def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
     """Stop the call as far as Python can, and return whether its work may go on."""
-    is_out_of_sight = task is not None and _may_outlive_a_cancel(task)
+    may_outlive = task is not None and _may_outlive_a_cancel(task)
     if task:  # one that is cancelled before its first step sets no outcome
         task.cancel()
         task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
     if on_abandon:
-        on_abandon(_pending() if is_out_of_sight else outcome)
-    return task is None or is_out_of_sight
+        on_abandon(_pending() if may_outlive else outcome)
+    return task is None or may_outlive
 
 
 def _may_outlive_a_cancel(task: asyncio.Task[None]) -> bool:
     """Whether the task's work may go on in a thread after the task is cancelled, as under `to_thread`."""
     awaited: object = task.get_coro()
     while inspect.iscoroutine(awaited):
-        if not _HAND_OVERS.isdisjoint(awaited.cr_code.co_names):
+        if not _DELEGATING_CALLS.isdisjoint(awaited.cr_code.co_names):
             return True
         awaited = awaited.cr_await
     return False

@@ -20,7 +20,7 @@ _SCALARS = (int, float, bool, type(None))
 _CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
-def excess(value: object, *, any_type: bool = False) -> str | None:
+def exceeded_limit(value: object, *, any_type: bool = False) -> str | None:
     """Which limit `value` is past. It looks no further than it takes to tell.
 
     Args:
@@ -81,7 +81,7 @@ def _length(parts: Any) -> int:
 
 def json_data(value: object, name: str) -> Any:
     """A copy of `value` made of JSON's own types, so that a resume sees just what the first run saw."""
-    if too_much := excess(value):
+    if too_much := exceeded_limit(value):
         raise ValidationError(f"{name} {too_much}. Store it elsewhere, and pass a reference to it.")
     problems: list[str] = []
 

@@ -67,10 +67,10 @@ def _parameters(tool: AnyTool) -> object:
     return tool.signature.schema if tool.signature.names else None
 
 
-def _schema(shape: TypeCodec) -> object:
+def _schema(codec: TypeCodec) -> object:
     with suppress(Exception):  # a handler's type needs no JSON schema
-        return shape.schema
-    return shape.name
+        return codec.schema
+    return codec.name
 
 
 def _type_name(value: object) -> str:

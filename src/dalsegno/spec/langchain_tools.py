@@ -93,7 +93,7 @@ def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
 
     copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
     vars(copy).update(_run=recording()(tool._run), _arun=arun)
-    with _heeding_refusals(tool):
+    with _translating_refusals(tool):
         try:
             yield copy
         except Exception:
@@ -104,7 +104,7 @@ def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
 
 
 @contextmanager
-def _heeding_refusals(tool: BaseTool) -> Iterator[None]:
+def _translating_refusals(tool: BaseTool) -> Iterator[None]:
     """A `ToolException` is how a LangChain tool declines a call, and its handler words the refusal.
 
     LangChain's own plain `ValueError` is never one: it rejects what the tool returned.

@@ -117,10 +117,10 @@ class Planner:
             agent = matches[0]
         if agent not in self._resolved_agents:
             self._resolved_agents[agent] = ResolvedAgent(agent)  # first, since delegates may name each other
-            self._equip(self._resolved_agents[agent])
+            self._resolve_tools(self._resolved_agents[agent])
         return self._resolved_agents[agent]
 
-    def _equip(self, resolved_agent: ResolvedAgent) -> None:
+    def _resolve_tools(self, resolved_agent: ResolvedAgent) -> None:
         who = f"Agent {resolved_agent.agent.role!r}"
         tools = [as_tool(function) for function in resolved_agent.agent.tools]
         for each in tools:

@@ -59,7 +59,7 @@ class Arguments:
         return [secret for secret in found if secret]
 
 
-def definition_of(function: Callable[..., Any]) -> Callable[..., Any]:
+def underlying_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function that holds the annotations of a partial, a wrapper, a class or an object."""
     while isinstance(function, partial):
         function = function.func
@@ -80,7 +80,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any], *, context_first: bool) -> None:
         self._function, self._is_handler = function, context_first
         self.hints = typing.get_type_hints(
-            definition_of(function), localns={"Context": Context}, include_extras=True
+            underlying_function(function), localns={"Context": Context}, include_extras=True
         )
         self._signature = inspect.signature(function)
         bound = function.keywords if isinstance(function, partial) else {}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
-from dalsegno.spec.data import excess
+from dalsegno.spec.data import exceeded_limit
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -175,7 +175,7 @@ def lenient() -> type["GenerateJsonSchema"]:
 
 
 def _check_size(value: object) -> None:
-    if too_much := excess(value, any_type=True):
+    if too_much := exceeded_limit(value, any_type=True):
         raise SchemaError(f"it {too_much}")
 
 

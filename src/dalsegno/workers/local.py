@@ -10,7 +10,7 @@ from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.store import IndexEntry
 from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.pool import NextCheck, RunPool
-from dalsegno.workers.service import POLL_EVERY, Service
+from dalsegno.workers.service import POLL_INTERVAL, Service
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -26,9 +26,9 @@ class Worker(Service):
     """
 
     async def _serve(self) -> None:
-        pool = RunPool(self.ensemble, self.concurrency)
-        location = self.ensemble.runs.store.location
-        log.info("Working on %r in %s, %d at a time.", self.ensemble.name, location, self.concurrency)
+        pool = RunPool(self.pipeline, self.concurrency)
+        location = self.pipeline.runs.store.location
+        log.info("Working on %r in %s, %d at a time.", self.pipeline.name, location, self.concurrency)
         await self._work(pool, _Poller(self, pool).fill)
 
 
@@ -40,20 +40,20 @@ class _Poller:
         self._pauses: dict[tuple[str, int], float] = {}  # until when a run is left alone, unless it moves
 
     async def fill(self) -> None:
-        in_hand = self._pool.run_ids
+        active_ids = self._pool.run_ids
         self._pauses = {run: until for run, until in self._pauses.items() if until > time.monotonic()}
-        if room := self._worker.concurrency - len(in_hand):
-            for entry in await in_thread(self._next, room, in_hand):
-                self._pool.take(entry.run_id).add_done_callback(partial(self._left, entry))
+        if free_slots := self._worker.concurrency - len(active_ids):
+            for entry in await in_thread(self._next, free_slots, active_ids):
+                self._pool.take(entry.run_id).add_done_callback(partial(self._on_done, entry))
 
-    def _next(self, room: int, in_hand: set[str]) -> list[IndexEntry]:
-        ensemble = self._worker.ensemble
-        due = Catalog(ensemble.runs.store).due(ensemble.name)
-        free = (e for e in due if e.run_id not in in_hand and (e.run_id, e.last) not in self._pauses)
-        return [*islice(free, room)]
+    def _next(self, free_slots: int, active_ids: set[str]) -> list[IndexEntry]:
+        pipeline = self._worker.pipeline
+        due = Catalog(pipeline.runs.store).due(pipeline.name)
+        free = (e for e in due if e.run_id not in active_ids and (e.run_id, e.last) not in self._pauses)
+        return [*islice(free, free_slots)]
 
-    def _left(self, entry: IndexEntry, active: asyncio.Task[NextCheck]) -> None:
+    def _on_done(self, entry: IndexEntry, active: asyncio.Task[NextCheck]) -> None:
         is_refused = not active.cancelled() and active.result().is_refused
-        pause = active.result().seconds if is_refused else POLL_EVERY
+        pause = active.result().seconds if is_refused else POLL_INTERVAL
         self._pauses[entry.run_id, entry.last] = time.monotonic() + pause
         self._worker.wake()

@@ -66,7 +66,7 @@ class _ActiveRun:
         elif event.type in ("model_replied", "call_finished", "task_finished"):
             self.on_progress()
 
-    def leave(self) -> None:
+    def cancel_once(self) -> None:
         if not self.task.cancelling():  # after a second cancel, the task would not wait for its run
             self.task.cancel()
 
@@ -79,9 +79,9 @@ class RunPool:
     """
 
     def __init__(
-        self, ensemble: Pipeline, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
+        self, pipeline: Pipeline, concurrency: int, is_lost: Callable[[str], bool] = lambda _: False
     ) -> None:
-        self._ensemble, self._is_lost = ensemble, is_lost
+        self._pipeline, self._is_lost = pipeline, is_lost
         self._slots = Slots(concurrency)
         self._active: dict[str, _ActiveRun] = {}
         self._refusals: dict[str, tuple[str, int]] = {}  # the reason, and how often in a row
@@ -98,7 +98,7 @@ class RunPool:
             active.task = asyncio.create_task(self._advance(run_id, active))
             active.task.add_done_callback(lambda _: self._active.pop(run_id))
             if self._is_closed:
-                active.leave()
+                active.cancel_once()
         return self._active[run_id].task
 
     def close(self) -> None:
@@ -106,13 +106,13 @@ class RunPool:
         self._is_closed = True
         for active in self._active.values():
             if not active.has_begun:
-                active.leave()
+                active.cancel_once()
 
     def interrupt(self, *, spare_effects: bool) -> None:
         """Leave each run for another worker: now, or as soon as it is not inside a side effect."""
         for active in self._active.values():
             if spare_effects:
-                active.leave()
+                active.cancel_once()
             else:
                 active.task.cancel(AT_ONCE)
 
@@ -135,15 +135,15 @@ class RunPool:
         return next_check
 
     async def _advance_or_raise(self, run_id: str, active: _ActiveRun) -> NextCheck:
-        journal = await in_thread(Journal.load, self._ensemble.runs.store, run_id)
+        journal = await in_thread(Journal.load, self._pipeline.runs.store, run_id)
         run = journal.state
-        self._ensemble.program.check_owns(run)
+        self._pipeline.program.check_owns(run)
         is_owned = await in_thread(journal.is_owned)
         if is_owned and not await in_thread(self._is_lost, run.owner):
             return NextCheck(BUSY_PAUSE)
         if not run.is_due(current_clock().now()):
             return _next_check_of(run)
-        if difference := self._ensemble.program.why_another_job(run):
+        if difference := self._pipeline.program.mismatch_reason(run):
             raise RunMismatchError(
                 f"It was passed over: it has {difference}. Give each pipeline a name of its own. If this is "
                 "the same job, resume the run once by its id."
@@ -152,19 +152,19 @@ class RunPool:
             return await self._end(journal, ending, take_over=is_owned)
 
         deaths, seq = _deaths(run), run.seq
-        with self._slots.ticket(alone=deaths >= ALONE_AFTER) as ticket:
-            if not self._slots.is_seated(ticket):
-                await self._slots.wait(ticket)
+        with self._slots.reserve(alone=deaths >= ALONE_AFTER) as reservation:
+            if not self._slots.is_granted(reservation):
+                await self._slots.wait(reservation)
                 await journal.refresh()
                 if run.seq != seq or is_owned:  # what was decided above may no longer hold
                     return NextCheck()
             if deaths >= ALONE_AFTER:
                 log.warning("Run %s was in %d processes that died, so it goes on alone.", run_id, deaths)
-            active.on_progress = lambda: self._slots.share(ticket)
+            active.on_progress = lambda: self._slots.share(reservation)
             return await self._run(journal, active, take_over=is_owned)
 
     async def _run(self, journal: Journal, active: _ActiveRun, *, take_over: bool) -> NextCheck:
-        run_id, runner = journal.state.run_id, self._ensemble.runner()
+        run_id, runner = journal.state.run_id, self._pipeline.runner()
         runner = replace(runner, listeners=[active.on_event, *runner.listeners])
         active.has_begun = True
         try:
@@ -175,7 +175,7 @@ class RunPool:
             await journal.refresh()
             if not (active.has_claimed and journal.state.ending):  # a workflow's drift ends its run
                 raise
-            output = runner.program.describe(journal.state)
+            output = runner.program.run_output(journal.state)
         except BaseException as error:  # such as KeyboardInterrupt from a tool, which would only happen again
             if active.task.cancelling():
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
@@ -183,7 +183,7 @@ class RunPool:
             await journal.refresh()
             cause = f"It broke off with {classify(error).message.rstrip('.')}."
             return await self._end(journal, _given_up(journal.state, cause, "Fix what raises that"))
-        log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _account(output))
+        log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _log_line(output))
         if output.exit_reason:
             return NextCheck(is_over=True)
         await journal.refresh()
@@ -194,7 +194,7 @@ class RunPool:
         run, seq = journal.state, journal.state.seq
         if run.unsettled:
             ending = replace(ending, needs_human_review=True)
-        journal.observer = EventDispatcher(run.run_id, self._ensemble.listeners).emit
+        journal.observer = EventDispatcher(run.run_id, self._pipeline.listeners).emit
         write = journal.write if take_over else journal.write_unowned
         await write(lambda _: [ending] if run.seq == seq and not run.ending else [])
         if run.ending is ending:
@@ -203,8 +203,8 @@ class RunPool:
 
     def _refuse(self, run_id: str, reason: str, first_pause: float = 1) -> NextCheck:
         """The run stays as it is, since another worker or a later try may do better."""
-        said, times = self._refusals.get(run_id, ("", 0))
-        if reason != said:
+        last_reason, times = self._refusals.get(run_id, ("", 0))
+        if reason != last_reason:
             log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
         self._refusals[run_id] = reason, times + 1
         return NextCheck(min(math.ldexp(first_pause, min(times, 16)), MAX_PAUSE), is_refused=True)
@@ -237,6 +237,6 @@ def _next_check_of(run: RunState) -> NextCheck:
     return NextCheck(0 if run.is_due(now) else min(filter(None, deadlines), default=math.inf) - now)
 
 
-def _account(run: EnsembleOutput) -> str:
-    standing = f"{run.exit_reason or run.status}{', degraded' * run.degraded}"
-    return " ".join(filter(None, [f"Run {run.run_id}: {standing}.", run.cause]))
+def _log_line(run: EnsembleOutput) -> str:
+    state = f"{run.exit_reason or run.status}{', degraded' * run.degraded}"
+    return " ".join(filter(None, [f"Run {run.run_id}: {state}.", run.cause]))

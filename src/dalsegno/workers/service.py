@@ -21,7 +21,7 @@ from dalsegno.workers.pool import RunPool
 
 DEFAULT_DRAIN = 20.0
 
-POLL_EVERY = 0.5
+POLL_INTERVAL = 0.5
 LAST_WRITES = 2.0  # seconds past the drain and the grace, to record the interruptions
 
 log = logging.getLogger("dalsegno.worker")
@@ -31,20 +31,20 @@ class Service(ABC):
     """What the local and the Temporal worker share. An instance serves once."""
 
     def __init__(
-        self, ensemble: Pipeline, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
+        self, pipeline: Pipeline, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
     ) -> None:
         with Validator(type(self).__name__) as problems:
-            problems.instance("ensemble", ensemble, Pipeline, "an Ensemble or a workflow", optional=False)
+            problems.instance("pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
             problems.count("concurrency", concurrency)
             problems.duration("drain", drain, zero=True)
-        self.ensemble, self.concurrency, self.drain = ensemble, concurrency, seconds(drain)
+        self.pipeline, self.concurrency, self.drain = pipeline, concurrency, seconds(drain)
         self._drain_until = math.inf
         self._loop: asyncio.AbstractEventLoop | None = None
         self._woken = asyncio.Event()
 
     def run(self) -> None:
         """Work until stopped. In the main thread, SIGTERM and Ctrl-C stop it, and a second one hurries."""
-        with _on_signals(self._heed_signal):
+        with _on_signals(self._on_signal):
             serving = spawn(lambda: run_sync(self.arun()))
             while not wait([serving], timeout=0.2).done:
                 if time.monotonic() > self._drain_until + GRACE + LAST_WRITES + 2:
@@ -58,7 +58,7 @@ class Service(ABC):
             ValidationError: No run could work, as when an API key is missing.
         """
         self._loop = asyncio.get_running_loop()
-        await in_thread(self.ensemble.check)
+        await in_thread(self.pipeline.check)
         await self._serve()
 
     def stop(self) -> None:
@@ -79,18 +79,18 @@ class Service(ABC):
     def _is_stopping(self) -> bool:
         return self._drain_until < math.inf
 
-    def _heed_signal(self) -> None:
+    def _on_signal(self) -> None:
         if self._is_stopping:
             self._drain_until = min(self._drain_until, time.monotonic())
         self.stop()
 
-    async def _work(self, pool: RunPool, look: Callable[[], Awaitable[None]]) -> None:
-        """Call `look` again and again until stopped, then empty the stage."""
-        looking = asyncio.create_task(self._keep_looking(look))
+    async def _work(self, pool: RunPool, poll: Callable[[], Awaitable[None]]) -> None:
+        """Call `poll` again and again until stopped, then empty the stage."""
+        poller = asyncio.create_task(self._keep_polling(poll))
         try:
             while not self._is_stopping:  # a look may be stuck on the store, and must not delay a stop
                 await asyncio.sleep(0.1)
-            looking.cancel()
+            poller.cancel()
             pool.close()
             if pool.run_ids:
                 log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(pool.run_ids))
@@ -98,19 +98,19 @@ class Service(ABC):
             pool.interrupt(spare_effects=True)
             await _until_empty(pool, lambda: self._drain_until + GRACE)
         finally:
-            looking.cancel()
+            poller.cancel()
             pool.close()
             pool.interrupt(spare_effects=False)
             give_up = time.monotonic() + LAST_WRITES
             await _until_empty(pool, lambda: give_up)
 
-    async def _keep_looking(self, look: Callable[[], Awaitable[None]]) -> None:
+    async def _keep_polling(self, poll: Callable[[], Awaitable[None]]) -> None:
         fault = None
         while not self._is_stopping:
             self._woken.clear()
             began = time.monotonic()
             try:
-                await look()
+                await poll()
             except Exception as error:
                 if fault is None:
                     fault = error if isinstance(error, EnsembleError) else classify(error)
@@ -120,7 +120,7 @@ class Service(ABC):
                     log.info("The worker is looking for runs again.")
                 fault = None
             with suppress(TimeoutError):  # a slow store is polled less often
-                async with asyncio.timeout(min(POLL_EVERY + 4 * (time.monotonic() - began), 5)):
+                async with asyncio.timeout(min(POLL_INTERVAL + 4 * (time.monotonic() - began), 5)):
                     await self._woken.wait()
 
 

@@ -14,30 +14,30 @@ class Slots:
         self._changed = asyncio.Event()
 
     @contextmanager
-    def ticket(self, *, alone: bool) -> Iterator[object]:
-        ticket = object()
-        self._wanted[ticket] = self._count if alone else 1
+    def reserve(self, *, alone: bool) -> Iterator[object]:
+        reservation = object()
+        self._wanted[reservation] = self._count if alone else 1
         try:
-            yield ticket
+            yield reservation
         finally:
-            del self._wanted[ticket]
+            del self._wanted[reservation]
             self._changed.set()
 
-    def is_seated(self, ticket: object) -> bool:
+    def is_granted(self, reservation: object) -> bool:
         taken = 0
         for each, wanted in self._wanted.items():
             taken += wanted
-            if each is ticket:
+            if each is reservation:
                 break
         return taken <= self._count
 
-    async def wait(self, ticket: object) -> None:
-        while not self.is_seated(ticket):
+    async def wait(self, reservation: object) -> None:
+        while not self.is_granted(reservation):
             self._changed.clear()
             await self._changed.wait()
 
-    def share(self, ticket: object) -> None:
+    def share(self, reservation: object) -> None:
         """Give back every seat but one."""
-        if ticket in self._wanted:
-            self._wanted[ticket] = 1
+        if reservation in self._wanted:
+            self._wanted[reservation] = 1
             self._changed.set()

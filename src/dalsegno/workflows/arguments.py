@@ -14,7 +14,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import REDACTED, redact_output
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
-from dalsegno.spec.data import excess
+from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.signatures import Arguments, Signature
 
 
@@ -68,7 +68,7 @@ class JsonForm:
 
 
 def json_form(value: object) -> JsonForm:
-    if too_much := excess(value):
+    if too_much := exceeded_limit(value):
         raise ValidationError(
             f"A step's argument {too_much}. Store it elsewhere, and pass a reference to it."
         )

@@ -9,7 +9,7 @@ from functools import cached_property
 from dalsegno.engine import changes, results
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.program import ResumeOptions
-from dalsegno.engine.runner import made_deps
+from dalsegno.engine.runner import build_deps
 from dalsegno.engine.scheduler import Scheduler
 from dalsegno.engine.stops import error_among
 from dalsegno.engine.task_list import TaskList
@@ -75,7 +75,7 @@ class ChildRun(StepRun):
         return replace(
             parent,
             inputs=self.run.steps[self.name].started.arguments or {},
-            deps=await made_deps(child.deps) if child.deps else parent.deps,
+            deps=await build_deps(child.deps) if child.deps else parent.deps,
             recovery=child.recovery or parent.recovery,
             reviewer=parent.reviewer or child.reviewer,
             meters=[*own_meter, *parent.meters],

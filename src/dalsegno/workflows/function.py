@@ -10,7 +10,7 @@ from typing import Any
 from dalsegno.errors import PromptTemplateError, ValidationError
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.signatures import Signature, definition_of
+from dalsegno.spec.signatures import Signature, underlying_function
 from dalsegno.spec.type_codecs import SchemaError
 
 
@@ -27,7 +27,7 @@ class Function(Signature):
         super().__init__(function, context_first=False)
         self.name, self.agents, self.substitute = name, agents, substitute
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-            definition_of(function)
+            underlying_function(function)
         )
         self.flow_types = [self.hints.get(name) for name in self._contexts]
 

@@ -71,7 +71,7 @@ class WorkflowProgram(Program):
         recorded = (run.definition or {}).get("version")
         return [] if recorded == self._version else [f"the version, from {recorded!r} to {self._version!r}"]
 
-    def why_another_job(self, run: RunState) -> str | None:
+    def mismatch_reason(self, run: RunState) -> str | None:
         recorded = (run.definition or {}).get("version")
         return (
             f"the version {recorded!r}, and this worker has {self._version!r}"
@@ -115,9 +115,9 @@ class WorkflowProgram(Program):
         result = None if replay.stops else await _supervise(replay, execution, function.run)
         return await _end(replay, result)
 
-    def describe(self, run: RunState) -> EnsembleOutput:
+    def run_output(self, run: RunState) -> EnsembleOutput:
         is_stale = run.is_complete and bool(self.changed_parts(run))
-        output = results.describe(run, {}, is_stale=is_stale)
+        output = results.typed_run_output(run, {}, is_stale=is_stale)
         try:
             return (
                 replace(output, parsed=self.function.returns.load(output.parsed))
@@ -134,7 +134,7 @@ class WorkflowProgram(Program):
 
     def check_rollback(self, run: RunState) -> None:
         if run.unsettled and not run.rolled_back:
-            raise rollback.must_settle_first(run.unsettled, self.describe(run))
+            raise rollback.unsettled_error(run.unsettled, self.run_output(run))
 
     async def find_tasks(self, execution: Execution) -> Mapping[str, TaskScope]:
         replay = Replay(execution, is_dry=True)
@@ -154,7 +154,7 @@ async def _supervise(
 
     message: tuple[Any, ...] = ()
     with watching_tasks(), running([meter.stopwatch for meter in execution.meters], "function"):
-        function = asyncio.create_task(stops.stop_of(run()))
+        function = asyncio.create_task(stops.raised_by(run()))
         function.add_done_callback(lambda _: replay.changed.set())
         try:
             await _watch(

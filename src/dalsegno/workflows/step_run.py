@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.engine.results import codec_of
 from dalsegno.engine.signals import Ended
-from dalsegno.engine.stops import stop_of
+from dalsegno.engine.stops import raised_by
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import (
@@ -187,14 +187,14 @@ class StepRun:
 
     async def _work(self, inside: InsideStep) -> None:
         """Runs outside the function's own tasks, so that no cancel of theirs cuts a side effect short."""
-        reason = await stop_of(self._open_and_run())
+        reason = await raised_by(self._open_and_run())
         if inside.misuse and isinstance(reason, TaskExecutionError) and not ends_the_run(reason):
             reason = inside.misuse
         if isinstance(reason, ValidationError) and not isinstance(reason, TaskExecutionError):
             reason = self.function.misuse(*reason.problems)
         if isinstance(reason, TaskExecutionError) and not ends_the_run(reason):
             failed = StepFailed(task=self.name, error=recorded_errors.to_data(reason))
-            reason = await stop_of(self.replay.record(failed))
+            reason = await raised_by(self.replay.record(failed))
         if reason:
             self.replay.stop(reason)
         self._has_ended = reason is None
@@ -233,7 +233,7 @@ class StepRun:
 
     async def _abandon(self, work: asyncio.Task[None]) -> bool:
         """Stop the step, after any side effect in flight. Return whether it has ended all the same."""
-        self.scope.is_leaving = True
+        self.scope.is_interrupted = True
         self.replay.cancelled[self.name] = None
         leaving = self.replay.start(self._leave(work), self.scope, InsideStep(self.name, self.branch))
         while not (leaving.done() or self.replay.has_ended):
@@ -250,7 +250,7 @@ class StepRun:
             await asyncio.wait([work], timeout=0.02)
         work.cancel()
         await asyncio.wait([work])
-        if reason := await stop_of(self._record_abandonment()):
+        if reason := await raised_by(self._record_abandonment()):
             self.replay.stop(reason)
 
     async def _record_abandonment(self) -> None:

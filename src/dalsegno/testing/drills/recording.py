@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from dalsegno.engine.task_list import TaskList
 from dalsegno.journal import events
-from dalsegno.journal.codec import EventRow, decode
+from dalsegno.journal.codec import EventRow, decode_event
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.journal.view import arguments_of
@@ -92,7 +92,7 @@ class _Reader:
         self._signatures: dict[str, str] = {}  # by call, also of one that failed
         self._counts: defaultdict[Performer, int] = defaultdict(int)
         for row in rows:
-            event = decode(run_id, row)
+            event = decode_event(run_id, row)
             apply(self.run, event, row.at)
             if isinstance(event, events.ModelReplied):
                 calls = self.run.tasks[event.task].conversations[event.scope].calls

@@ -34,14 +34,14 @@ from dalsegno.workers.temporal.workflow import WAKE, WORKFLOW
 if TYPE_CHECKING:
     from dalsegno.journal.postgres import PostgresStore
 
-REPLY_TIMEOUT = 15.0
+_REPLY_TIMEOUT = 15.0
 
 _LONGEST_PART = 100  # bytes. Temporal's ids stop at 1,000 by default, and at 255 in its SQL schemas
 
 log = logging.getLogger("dalsegno.worker")
 
 
-def shared(store: Store) -> PostgresStore:
+def require_postgres(store: Store) -> PostgresStore:
     """The store, provided that a fleet can use it."""
     if is_postgres(store.location):
         from dalsegno.journal.postgres import PostgresStore
@@ -78,7 +78,7 @@ class Temporal:
 
     def submit(
         self,
-        ensemble: Pipeline,
+        pipeline: Pipeline,
         inputs: Mapping[str, Any] | None = None,
         *,
         run_id: str | None = None,
@@ -89,19 +89,19 @@ class Temporal:
         Raises:
             Failure: Temporal can't be reached. Nothing was recorded.
         """
-        return run_sync(self.asubmit(ensemble, inputs, run_id=run_id, labels=labels))
+        return run_sync(self.asubmit(pipeline, inputs, run_id=run_id, labels=labels))
 
     async def asubmit(
         self,
-        ensemble: Pipeline,
+        pipeline: Pipeline,
         inputs: Mapping[str, Any] | None = None,
         *,
         run_id: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
         """The async twin of `submit`."""
-        queue = await self.queue(ensemble.runs.store, ensemble.name)
-        run_id = await ensemble.asubmit(inputs, run_id=run_id, labels=labels)
+        queue = await self.queue(pipeline.runs.store, pipeline.name)
+        run_id = await pipeline.asubmit(inputs, run_id=run_id, labels=labels)
         try:
             await queue.start(run_id)
         except Failure as failure:
@@ -110,16 +110,16 @@ class Temporal:
 
     def cancel(self, runs: Runs, run_id: str, *, by: str | None = None) -> EnsembleOutput:
         """As `Runs.cancel`, and let a parked run's workflow close now. The cancel holds without Temporal."""
-        shared(runs.store)
+        require_postgres(runs.store)
         was_over = runs.get(run_id).status is Status.FINISHED
         output = runs.cancel(run_id, by=by)
 
-        async def tell() -> None:
+        async def notify() -> None:
             await (await self.queue(runs.store, output.pipeline)).start(run_id, wake=True)
 
         try:
             if not was_over:
-                run_sync(tell())
+                run_sync(notify())
         except Failure as failure:
             log.warning(
                 "The cancel of run %s is recorded, but its workflow was not told. %s", run_id, failure
@@ -128,26 +128,26 @@ class Temporal:
 
     async def queue(self, store: Store, pipeline: str) -> Queue:
         """Connect to the pipeline's task queue. Its name keeps two stores in one namespace apart."""
-        name = f"dalsegno/{await in_thread(shared(store).identify)}/{_part(pipeline)}"
+        name = f"dalsegno/{await in_thread(require_postgres(store).identify)}/{_part(pipeline)}"
         return Queue(self, await self.connect(), name)
 
     async def connect(self) -> Client:
-        async with self.asking():
+        async with self.guarded_request():
             return await Client.connect(**self._settings, runtime=_runtime(os.getpid()))
 
     @asynccontextmanager
-    async def asking(self) -> AsyncIterator[None]:
+    async def guarded_request(self) -> AsyncIterator[None]:
         """Bound a request, and turn whatever it raises into a `Failure`."""
         try:
-            async with asyncio.timeout(REPLY_TIMEOUT):
+            async with asyncio.timeout(_REPLY_TIMEOUT):
                 yield
                 return
         except TimeoutError:
-            kind, reason = Kind.TIMEOUT, f"no reply within {REPLY_TIMEOUT:g} s"
+            kind, reason = Kind.TIMEOUT, f"no reply within {_REPLY_TIMEOUT:g} s"
         except RPCError as error:
             kind, reason = Kind.UNAVAILABLE, error.message
         except (RuntimeError, ValueError) as error:
-            kind, reason = Kind.CONNECTION, _plainly(str(error))
+            kind, reason = Kind.CONNECTION, _short_reason(str(error))
         raise Failure(
             kind,
             f"Temporal at {self.address} failed: {reason.rstrip('.')}. "
@@ -168,7 +168,7 @@ def _part(name: str) -> str:
     return name if len(name.encode()) <= _LONGEST_PART and "/" not in name else digest(name)
 
 
-def _plainly(error: str) -> str:
+def _short_reason(error: str) -> str:
     """The SDK prints a chain of Rust errors, of which the last quoted message is the one that helps."""
     if "InvalidContentType" in error:
         return "it does not speak TLS, which an API key turns on unless $TEMPORAL_TLS is false"
@@ -187,12 +187,12 @@ class Queue:
     async def check(self) -> None:
         """Raise a `Failure` if the namespace is unknown, or closed to us."""
         request = DescribeNamespaceRequest(namespace=self.client.namespace)
-        async with self.temporal.asking():
+        async with self.temporal.guarded_request():
             await self.client.workflow_service.describe_namespace(request)
 
     async def start(self, run_id: str, *, wake: bool = False) -> None:
         """See to it that the run has a workflow. With `wake`, one that sleeps looks at the journal again."""
-        async with self.temporal.asking():
+        async with self.temporal.guarded_request():
             await self.client.start_workflow(
                 WORKFLOW,
                 run_id,

@@ -15,12 +15,12 @@ from dalsegno.runtime.clock import Duration
 from dalsegno.runtime.threads import Overdue, result_of, run_sync, spawn
 from dalsegno.workers.pool import NextCheck, RunPool
 from dalsegno.workers.service import DEFAULT_DRAIN, LAST_WRITES, Service
-from dalsegno.workers.temporal.client import Temporal, shared
+from dalsegno.workers.temporal.client import Temporal, require_postgres
 from dalsegno.workers.temporal.relay import Relay
 from dalsegno.workers.temporal.workflow import ACTIVITY, RunWorkflow
 
 HEARTBEAT_EVERY = 2.0
-MAX_REST = 86_400.0  # so that the workflow of a run that was cancelled or deleted in its sleep does close
+MAX_SLEEP = 86_400.0  # so that the workflow of a run that was cancelled or deleted in its sleep does close
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -37,45 +37,45 @@ class TemporalWorker(Service):
 
     def __init__(
         self,
-        ensemble: Pipeline,
+        pipeline: Pipeline,
         address: str,
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
         drain: Duration = DEFAULT_DRAIN,
     ) -> None:
-        super().__init__(ensemble, concurrency=concurrency, drain=drain)
-        self._store = shared(ensemble.runs.store)
+        super().__init__(pipeline, concurrency=concurrency, drain=drain)
+        self._store = require_postgres(pipeline.runs.store)
         self._temporal = Temporal(address)
         # Temporal hands a run on when its heartbeats stop, which they also do when Temporal itself restarts.
         # An owner that PostgreSQL still hears from is left to finish.
-        self._pool = RunPool(ensemble, concurrency, is_lost=self._store.is_silent)
+        self._pool = RunPool(pipeline, concurrency, is_lost=self._store.is_silent)
         self._relay: Relay | None = None
         self._polling: Future[None] | None = None
 
     async def _serve(self) -> None:
         try:
-            await self._work(self._pool, self._look)
+            await self._work(self._pool, self._poll)
         finally:
             self.stop()
             if self._polling:
                 with suppress(Exception):  # what Temporal is not told in time, the heartbeat timeout tells it
                     await result_of(self._polling, LAST_WRITES)
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         if self._polling and self._polling.done():
             ended, self._polling, self._relay = self._polling, None, None
-            async with self._temporal.asking():
+            async with self._temporal.guarded_request():
                 ended.result()
         if self._relay is None:
-            queue = await self._temporal.queue(self._store, self.ensemble.name)
+            queue = await self._temporal.queue(self._store, self.pipeline.name)
             await queue.check()
-            self._relay = Relay(self._store, self.ensemble.name, queue)
-            self._polling = spawn(lambda: run_sync(self._poll(queue.name)))
+            self._relay = Relay(self._store, self.pipeline.name, queue)
+            self._polling = spawn(lambda: run_sync(self._run_sdk_worker(queue.name)))
             where = f"{self._store.location} and Temporal at {self._temporal.address}"
-            log.info("Working on %r in %s, %d at a time.", self.ensemble.name, where, self.concurrency)
-        await self._relay.pass_on(has_room=len(self._pool.run_ids) < self.concurrency)
+            log.info("Working on %r in %s, %d at a time.", self.pipeline.name, where, self.concurrency)
+        await self._relay.forward(has_free_slot=len(self._pool.run_ids) < self.concurrency)
 
-    async def _poll(self, queue: str) -> None:
+    async def _run_sdk_worker(self, queue: str) -> None:
         worker = Worker(
             await self._temporal.connect(),
             task_queue=queue,
@@ -114,7 +114,7 @@ class TemporalWorker(Service):
             except asyncio.CancelledError:
                 return 0
             else:
-                return None if next_check.is_over else min(next_check.seconds, MAX_REST)
+                return None if next_check.is_over else min(next_check.seconds, MAX_SLEEP)
 
     async def _take(self, run_id: str) -> NextCheck:
         active = self._pool.take(run_id)

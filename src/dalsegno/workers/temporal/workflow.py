@@ -16,7 +16,7 @@ WAKE = "wake"
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 
 # An attempt fails only when its worker is lost. The journal counts those, and gives up on a deadly run.
-_AT_ONCE = RetryPolicy(initial_interval=timedelta(seconds=1), backoff_coefficient=1)
+_RETRY_POLICY = RetryPolicy(initial_interval=timedelta(seconds=1), backoff_coefficient=1)
 _MAX_EVENTS = 200
 
 
@@ -38,7 +38,7 @@ class RunWorkflow:
                 run_id,
                 start_to_close_timeout=timedelta(days=7),
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
-                retry_policy=_AT_ONCE,
+                retry_policy=_RETRY_POLICY,
             )
             if next_check is None and not self._is_woken:
                 return

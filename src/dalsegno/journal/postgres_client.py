@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 SCHEMA = "dalsegno"
 POOL_SIZE = 4
-REPLY_TIMEOUT = 20.0  # a frozen server keeps its sockets open, so the kernel's timeouts never fire
+_REPLY_TIMEOUT = 20.0  # a frozen server keeps its sockets open, so the kernel's timeouts never fire
 
 _CLIENT_DEFAULTS = {
     "connect_timeout": "5",
@@ -65,8 +65,8 @@ class NoReplyError(psycopg.OperationalError):
     pass
 
 
-class Session(psycopg.Connection[tuple[Any, ...]]):
-    reply_timeout = REPLY_TIMEOUT
+class PostgresSession(psycopg.Connection[tuple[Any, ...]]):
+    reply_timeout = _REPLY_TIMEOUT
     extra_time = 0.0
     is_direct = False
 
@@ -85,7 +85,7 @@ class Session(psycopg.Connection[tuple[Any, ...]]):
         return int(self.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
 
 
-def _configure(session: Session) -> None:
+def _configure(session: PostgresSession) -> None:
     try:
         session.is_direct = session.server_pid() == session.info.backend_pid  # a pooler makes one up
     except NoReplyError:
@@ -94,7 +94,7 @@ def _configure(session: Session) -> None:
         session.execute(_KEEPALIVES)
 
 
-class Link:
+class PostgresClient:
     """One process's way to one database.
 
     Args:
@@ -106,7 +106,7 @@ class Link:
         self._url, self._options = url, _options(url)
         self._has_answered = False
         self._pool = ConnectionPool(
-            connection_class=Session,
+            connection_class=PostgresSession,
             kwargs=self._options,
             configure=_configure,
             min_size=0,
@@ -118,13 +118,13 @@ class Link:
         )
         weakref.finalize(self, _close, self._pool, os.getpid())
 
-    def twin(self) -> "Link":
+    def clone(self) -> "PostgresClient":
         """A link to the same database that shares no session with this one."""
-        return Link(self._url, self.patience)
+        return PostgresClient(self._url, self.patience)
 
-    def connect(self) -> Session:
+    def connect(self) -> PostgresSession:
         """A session outside the pool. It raises the driver's errors."""
-        session = Session.connect(**self._options)
+        session = PostgresSession.connect(**self._options)
         try:
             _configure(session)
         except BaseException:
@@ -133,7 +133,7 @@ class Link:
         return session
 
     @contextmanager
-    def transaction(self) -> Iterator[Session]:
+    def transaction(self) -> Iterator[PostgresSession]:
         """A session of the pool, which commits at the end. It raises the driver's errors."""
         if not self._has_answered:
             with closing(self.connect()) as first:  # the pool would say that it has none, and not why
@@ -146,7 +146,7 @@ class Link:
             session.execute(_BEGIN, prepare=False)
             yield session
 
-    def _refuse_transaction_pooler(self, first: Session) -> None:
+    def _refuse_transaction_pooler(self, first: PostgresSession) -> None:
         """Each of two clients must keep a server process of its own.
 
         A transaction pooler hands both the same process when it is idle, and moves them about when it is
@@ -162,7 +162,7 @@ class Link:
                 "pooler's session mode (in PgBouncer, pool_mode = session)."
             )
 
-    def persist(self, attempt: Callable[[], T]) -> T:
+    def with_retries(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, again if the connection fails it. It must be harmless to repeat."""
         give_up, pause = time.monotonic() + self.patience, 0.02
         while True:
@@ -170,8 +170,8 @@ class Link:
                 return attempt()
             except psycopg.Error as error:
                 fault = error
-            if not (self._has_answered and _may_pass(fault)) or time.monotonic() >= give_up:
-                raise self.explained(self._reason_for(fault))
+            if not (self._has_answered and _is_transient(fault)) or time.monotonic() >= give_up:
+                raise self.store_error(self._reason_for(fault))
             time.sleep(pause := min(2 * pause, 0.5))
 
     def _reason_for(self, fault: psycopg.Error) -> psycopg.Error:
@@ -182,12 +182,10 @@ class Link:
                 return error
         return fault
 
-    def explained(self, fault: psycopg.Error) -> StoreError:
+    def store_error(self, fault: psycopg.Error) -> StoreError:
         line = str(fault.diag.message_primary or fault).partition("\n")[0]
         reason = " ".join(line.rpartition("failed: ")[2].removeprefix("FATAL:").split())
-        return StoreError(
-            f"The store {self.location} failed: {reason.rstrip('.')}. {_way_out(fault, reason)}"
-        )
+        return StoreError(f"The store {self.location} failed: {reason.rstrip('.')}. {_advice(fault, reason)}")
 
 
 def _options(url: str) -> dict[str, Any]:
@@ -200,11 +198,11 @@ def _options(url: str) -> dict[str, Any]:
     return {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8", "autocommit": True}
 
 
-def _may_pass(fault: psycopg.Error) -> bool:
+def _is_transient(fault: psycopg.Error) -> bool:
     return isinstance(fault, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
 
 
-def _way_out(fault: psycopg.Error, reason: str) -> str:
+def _advice(fault: psycopg.Error, reason: str) -> str:
     if isinstance(fault, errors.InsufficientPrivilege):
         return f"Let this role create the schema {SCHEMA!r}, or use the tables in it."
     if isinstance(fault, errors.ReadOnlySqlTransaction):
@@ -223,7 +221,7 @@ def _way_out(fault: psycopg.Error, reason: str) -> str:
     return "Check the server and the URL, then try again."
 
 
-def _close(pool: ConnectionPool[Session], pid: int) -> None:
+def _close(pool: ConnectionPool[PostgresSession], pid: int) -> None:
     if os.getpid() != pid:  # a forked child would close its parent's sessions
         return
     if threading.current_thread() is threading.main_thread():
