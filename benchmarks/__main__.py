@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.rig import TrialError, open_rig
+from benchmarks.harness import TrialError, open_harness
 from benchmarks.sections import concurrency, disk, faults, kill, load, scripts, startup, steps, store, turns
 from benchmarks.tables import Target, print_heading, print_targets
 
@@ -66,11 +66,11 @@ def main() -> int:
     targets: list[Target] = []
     has_failed = False
     print_heading("Conditions", conditions() + " **Quick sizes: not for quoting.**" * options.quick)
-    with open_rig(only=options.only, is_quick=options.quick, profiles=options.profile) as rig:
+    with open_harness(only=options.only, is_quick=options.quick, profiles=options.profile) as harness:
         for section in options.sections or SECTIONS:
             began = time.monotonic()
             try:
-                targets += SECTIONS[section](rig)
+                targets += SECTIONS[section](harness)
             except TrialError as error:
                 print(error, file=sys.stderr)
                 targets.append(Target(f"The section `{section}` runs", "a trial failed", is_met=False))

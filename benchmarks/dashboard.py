@@ -59,7 +59,7 @@ def send_reply() -> str:
 def record(
     *steps: object, review: Review | None = None, handler: Callable[[], str] = lambda: "Sent."
 ) -> list[JournalEvent]:
-    """The journal of one real run, in which the first model plays `steps`."""
+    """Return the journal of one real run, in which the first model replies with `steps`."""
     agent = Agent(
         "Support writer",
         model=ScriptedModel(call("find_order", order="A-1002"), *steps, name="main-model"),
@@ -94,8 +94,8 @@ def originals() -> dict[str, list[JournalEvent]]:
 
 
 def fill(runs: Runs, size: int, journals: dict[str, list[JournalEvent]]) -> None:
-    now, chance, written = time.time(), random.Random(0), []
-    for n, sort in enumerate(chance.choices([*MIX], [*MIX.values()], k=size)):
+    now, rng, written = time.time(), random.Random(0), []
+    for n, sort in enumerate(rng.choices([*MIX], [*MIX.values()], k=size)):
         run_id, at = f"ticket-{n}", now - (DAY - HOUR) * (1 - n / size)
         events = [
             replace(event, id=f"{run_id}:0", deadline=at + event.deadline)
@@ -146,7 +146,7 @@ def main(small: int = 10_000, large: int = 100_000) -> int:
         for size in small, large:
             runs = Runs(Path(folder, f"{size}.db"))
             fill(runs, size, journals)
-            print(f"{size:,} runs: filing the expired and crashed, once: {cpu_seconds(runs.stats):.2f} s")
+            print(f"{size:,} runs: reindexing the expired and crashed, once: {cpu_seconds(runs.stats):.2f} s")
             stores.append(views(runs))
         print(f"{'':32}{small:>12,}{large:>12,}{'ratio':>8}")
         for name in stores[0]:

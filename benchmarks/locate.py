@@ -45,16 +45,16 @@ def measure_questions() -> bool:
 
 
 def write_addresses(path: Path, rows: int) -> str:
-    """Made-up rows in OpenAddresses' layout, 20 to a street. Returns the last address."""
-    chance = random.Random(0)
+    """Write made-up rows in OpenAddresses' layout, 20 to a street, and return the last address."""
+    rng = random.Random(0)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["LON", "LAT", "NUMBER", "STREET", "UNIT", "CITY", "REGION", "POSTCODE", "HASH"])
         for index in range(rows):
-            point = f"{chance.uniform(-91, -88):.7f}", f"{chance.uniform(38, 42):.7f}"
-            number, street = chance.randrange(1, 20_000), f"Example{index // 20} Street"
+            point = f"{rng.uniform(-91, -88):.7f}", f"{rng.uniform(38, 42):.7f}"
+            number, street = rng.randrange(1, 20_000), f"Example{index // 20} Street"
             city, postcode = f"Town{index // 2000}", 60_000 + index // 1000
-            writer.writerow([*point, number, street, "", city, "IL", postcode, chance.randbytes(8).hex()])
+            writer.writerow([*point, number, street, "", city, "IL", postcode, rng.randbytes(8).hex()])
     return f"{number} {street}, {city}, IL"
 
 

@@ -1,4 +1,4 @@
-"""What the server can say, on the Chat Completions wire: good replies, and each fault."""
+"""The server's replies in the Chat Completions format: good replies, and each fault."""
 
 import json
 from dataclasses import dataclass, field

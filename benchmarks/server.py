@@ -1,7 +1,7 @@
 """The model: a loopback HTTP server in a process of its own. It prints its port, and ends with its input.
 
-`PUT /TRIAL` sets a trial's conditions, `POST /TRIAL/v1/chat/completions` plays the reader of `workload`,
-and `GET /TRIAL` tells what was seen.
+`PUT /TRIAL` sets a trial's conditions, `POST /TRIAL/v1/chat/completions` answers as the model of `workload`,
+and `GET /TRIAL` returns the counts.
 """
 
 import asyncio
@@ -47,17 +47,17 @@ class Model:
         self.requests[book] += 1
         self.bytes[book] += len(body)
         self.saw_password |= book.startswith("password") and PASSWORD.encode() in body
-        reply = self._fault(book) or _read_on(book, int(pages), messages)
+        reply = self._fault(book) or _next_reply(book, int(pages), messages)
         if self.latency:
             await asyncio.sleep(self.latency)
         return _with_ids(reply, f"{book}-{self.requests[book]}")
 
     def _fault(self, book: str) -> Reply | None:
-        """It depends on the book and the number of its request, so every contender meets the same ones."""
+        """Choose a fault by the book and the number of its request, so every contender gets the same ones."""
         number = self.requests[book]
         if self.fault_rate:
-            dice = random.Random(f"{book}/{number}")
-            return dice.choice(replies.RECOVERABLE) if dice.random() < self.fault_rate else None
+            rng = random.Random(f"{book}/{number}")
+            return rng.choice(replies.RECOVERABLE) if rng.random() < self.fault_rate else None
         fault = FAULTS.get(book.removesuffix(".2"))
         if fault is None:
             return None
@@ -67,7 +67,7 @@ class Model:
         return fault.reply if number <= fault.times and elapsed < fault.seconds else None
 
 
-def _read_on(book: str, pages: int, messages: list[dict[str, Any]]) -> Reply:
+def _next_reply(book: str, pages: int, messages: list[dict[str, Any]]) -> Reply:
     """Ask for the first page that the history lacks, or that it holds without its note."""
     history = {_text(message) for message in messages}
     for page in range(1, pages + 1):
@@ -92,7 +92,7 @@ class Server:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
 
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while (reply := await self._answer(reader)) is not replies.RESET:
                 writer.write(reply.encode())
@@ -114,7 +114,7 @@ class Server:
 
 
 async def main() -> None:
-    server = await asyncio.start_server(Server().converse, "127.0.0.1", 0, backlog=4096, limit=2**22)
+    server = await asyncio.start_server(Server().handle_connection, "127.0.0.1", 0, backlog=4096, limit=2**22)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
 

@@ -1,4 +1,4 @@
-"""The report's Markdown."""
+"""Print the report as Markdown."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from benchmarks.contenders import CONTENDERS
 
 @dataclass(frozen=True)
 class Target:
-    """Missing one fails the run, unless it is only something to work toward."""
+    """A goal and its measurement. Missing it fails the run if it `is_required`."""
 
     goal: str
     measured: str
@@ -20,8 +20,8 @@ def title(name: str) -> str:
     return CONTENDERS[name].title
 
 
-def print_heading(record: str, conditions: str = "") -> None:
-    print(f"### {record}\n\n{conditions}".rstrip(), end="\n\n", flush=True)
+def print_heading(heading: str, conditions: str = "") -> None:
+    print(f"### {heading}\n\n{conditions}".rstrip(), end="\n\n", flush=True)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -16,7 +16,7 @@ OUTCOMES = ("right", "typed error", "untyped error", "silently wrong")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class TrialContext:
     """A contender, with the model and the folder that this trial gives it."""
 
     name: str
@@ -33,14 +33,14 @@ async def warm_up(pipeline: Pipeline) -> None:
 
 
 async def timed(work: Awaitable[object]) -> dict[str, float]:
-    """Seconds of CPU, in all the threads of this process, and on the clock."""
+    """Await `work`, and return its seconds of CPU, in all the threads of this process, and on the clock."""
     cpu, wall = time.process_time(), time.perf_counter()
     await work
     return {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
 
 
 async def ending(pipeline: Pipeline, run: str, turns: int) -> tuple[str, Exception | None]:
-    """An error is typed if it is of a class that the framework or the SDK defines."""
+    """Run, and classify the ending. An error is typed if the framework or the SDK defines its class."""
     try:
         answers = await pipeline.run(run, turns)
     except Exception as error:
@@ -57,7 +57,7 @@ def _stay_on_loopback(event: str, arguments: tuple) -> None:
 
 def main(function: str, name: str, url: str, folder: str, options: str) -> None:
     sys.addaudithook(_stay_on_loopback)
-    trial = resolve_name(function)(Entrant(name, url, Path(folder)), **json.loads(options))
+    trial = resolve_name(function)(TrialContext(name, url, Path(folder)), **json.loads(options))
     print(json.dumps(asyncio.run(trial)))
 
 

@@ -1,4 +1,4 @@
-"""The job that every contender does: read a book with a tool, one page a turn, and give its checksum.
+"""The work that every contender does: read a book with a tool, one page a turn, and give its checksum.
 
 Each page, and each of the model's notes, is 1 KB of text that depends on the book and the page. The model
 gives the right checksum only to a request that holds them all, so no contender can skip any of the work.
@@ -15,8 +15,8 @@ INSTRUCTIONS = f"Your role: {ROLE}"
 PROMPT = "Read {pages} pages of the book {book} and give its checksum."
 MESSAGE_BYTES = 1024
 
-_dice = random.Random(0)
-_WORDS = ["".join(_dice.choices(string.ascii_lowercase, k=_dice.randint(2, 9))) for _ in range(5000)]
+_rng = random.Random(0)
+_WORDS = ["".join(_rng.choices(string.ascii_lowercase, k=_rng.randint(2, 9))) for _ in range(5000)]
 
 
 async def read(book: str, page: int) -> str:
@@ -29,7 +29,7 @@ def page_text(book: str, page: int) -> str:
 
 
 def note_text(book: str, page: int) -> str:
-    """What the model says as it asks for a page."""
+    """Return what the model says as it asks for a page."""
     return _prose(f"note {page} on {book}")
 
 
@@ -38,12 +38,12 @@ def checksum(book: str, pages: int) -> str:
 
 
 def books(run: str, tasks: int) -> list[str]:
-    """One for each task of a run."""
+    """Return one book's name for each task of a run."""
     return [f"{run}.{task}" for task in range(1, tasks + 1)]
 
 
 def message_bytes(turns: int) -> int:
-    """Every turn but the last adds a note and a page."""
+    """Return the size of a run's messages. Every turn but the last adds a note and a page."""
     return (turns - 1) * 2 * MESSAGE_BYTES
 
 

@@ -1,4 +1,4 @@
-"""Who takes part. A contender's module is imported only in that contender's own process."""
+"""The frameworks that are compared. A contender's module is imported only in that contender's own process."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name

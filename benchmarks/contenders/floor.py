@@ -50,7 +50,7 @@ class Floor(Pipeline):
 
 
 class Bare(Floor):
-    """What is left of the floor without its commits."""
+    """The floor without its commits."""
 
     def _commit(self, book: str, event: object) -> None:
         pass

@@ -16,7 +16,7 @@ TURN_LIMIT = 25
 
 @dataclass(frozen=True)
 class Setup:
-    """`None` leaves a limit at the framework's default."""
+    """The options of a contender's pipeline. `None` leaves a limit at the framework's default."""
 
     url: str
     store: Path
@@ -68,5 +68,5 @@ class Pipeline:
 
 
 def given(**options: object) -> dict[str, object]:
-    """The options that are set, so that the others keep their defaults."""
+    """Return the options that are set, so that the others keep their defaults."""
     return {name: value for name, value in options.items() if value is not None}

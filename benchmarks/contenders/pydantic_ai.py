@@ -50,7 +50,7 @@ class Recovering(Defaults):
 
 
 def _retried(tool):
-    """A tool asks for another try by raising `ModelRetry`."""
+    """Wrap a tool so that it asks for another try by raising `ModelRetry`."""
 
     @wraps(tool)
     async def read(book: str, page: int) -> str:

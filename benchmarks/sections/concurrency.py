@@ -5,37 +5,37 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.contenders import PLAIN_PEERS
-from benchmarks.rig import Rig, Trial
+from benchmarks.harness import Harness, Trial
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant, ending, timed, warm_up
+from benchmarks.trial import TrialContext, ending, timed, warm_up
 
 TURNS = 2
 LATENCY = 0.2
 MEMORY_MB = 500
 
 
-async def trial(entrant: Entrant, runs: int) -> dict[str, float]:
+async def trial(context: TrialContext, runs: int) -> dict[str, float]:
     endings: Counter[str] = Counter()
 
     async def one(run: str) -> None:
         outcome, _ = await ending(pipeline, run, TURNS)
         endings[outcome] += 1
 
-    async with entrant.pipeline() as pipeline:
+    async with context.pipeline() as pipeline:
         await warm_up(pipeline)
         cost = await timed(asyncio.gather(*(one(f"run-{n}") for n in range(runs))))
     return {**cost, "right": endings["right"]}
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    runs = rig.size(1000, quick=50)
+def report(harness: Harness) -> Iterator[Target]:
+    runs = harness.size(1000, quick=50)
     print_heading(
         f"{runs:,} runs at once",
         f"Runs of {TURNS} turns, all started together, on a model that takes {1000 * LATENCY:.0f} ms. "
         "Only right answers count.",
     )
-    names = rig.among("dalsegno", *PLAIN_PEERS, "langgraph")
-    trials = {name: rig.trial(trial, name, model={"latency": LATENCY}, runs=runs) for name in names}
+    names = harness.among("dalsegno", *PLAIN_PEERS, "langgraph")
+    trials = {name: harness.trial(trial, name, model={"latency": LATENCY}, runs=runs) for name in names}
     print_table(
         [
             "",

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from functools import partial
 from unittest.mock import patch
 
-from benchmarks.rig import Rig
+from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant, warm_up
+from benchmarks.trial import TrialContext, warm_up
 
 COMMIT_SECONDS = 0.4
 FILE_CALLS = {"open", "stat", "lstat", "fsync", "fdatasync", "lockf", "flock", "mkdir", "unlink", "scandir"}
@@ -37,10 +37,10 @@ class SlowDisk:
             time.sleep(COMMIT_SECONDS)
 
 
-async def trial(entrant: Entrant, runs: int) -> dict[str, object]:
+async def trial(context: TrialContext, runs: int) -> dict[str, object]:
     disk = SlowDisk()
     with patch("sqlite3.connect", partial(disk.connect, sqlite3.connect)):
-        async with entrant.pipeline() as pipeline:
+        async with context.pipeline() as pipeline:
             await warm_up(pipeline)
             calls = await _disk_calls(pipeline.run_checked("watched", turns=3))
             disk.is_on = True
@@ -83,13 +83,16 @@ async def _longest_stall(runs) -> float:
     return longest
 
 
-def report(rig: Rig) -> Iterator[Target]:
+def report(harness: Harness) -> Iterator[Target]:
     print_heading(
         "The event loop and the disk",
         f"The calls are those of one three-turn run. For the stall, each commit takes "
         f"{1000 * COMMIT_SECONDS:.0f} ms more. The floor is the control: it commits on the loop.",
     )
-    ours, control = rig.trial(trial, "dalsegno", runs=5).result, rig.trial(trial, "floor", runs=1).result
+    ours, control = (
+        harness.trial(trial, "dalsegno", runs=5).result,
+        harness.trial(trial, "floor", runs=1).result,
+    )
     print_table(
         ["", "Disk calls on the loop's thread", "Slow commits", "Longest stall, ms"],
         (

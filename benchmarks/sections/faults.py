@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack
 from benchmarks import workload
 from benchmarks.contenders import PLAIN_PEERS, RECOVERING_PEERS
 from benchmarks.faults import CUT_OFF, FAULTS, KEY, PASSWORD
-from benchmarks.rig import Rig, Trial
+from benchmarks.harness import Harness, Trial
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import OUTCOMES, Entrant, ending, warm_up
+from benchmarks.trial import OUTCOMES, TrialContext, ending, warm_up
 
 TURNS = 2
 TOOL_TIMEOUT = 10
@@ -32,7 +32,7 @@ async def read(book: str, page: int) -> str:
     return await workload.read(book, page)
 
 
-async def trial(entrant: Entrant) -> dict[str, dict[str, object]]:
+async def trial(context: TrialContext) -> dict[str, dict[str, object]]:
     """The faults run side by side. Each has its own key and pipeline, so none trips another's breaker."""
     log = io.StringIO()
     logging.basicConfig(stream=log, level=logging.WARNING)
@@ -40,11 +40,11 @@ async def trial(entrant: Entrant) -> dict[str, dict[str, object]]:
         pipelines = {}
         for run in ["warm-up", *FAULTS]:
             timeout = TOOL_TIMEOUT if run == "hang" else None
-            pipeline = entrant.pipeline(tasks=3, tool=read, key=f"{KEY}-{run}", tool_timeout=timeout)
+            pipeline = context.pipeline(tasks=3, tool=read, key=f"{KEY}-{run}", tool_timeout=timeout)
             pipelines[run] = await stack.enter_async_context(pipeline)
         await warm_up(pipelines["warm-up"])
         endings = await asyncio.gather(*(ending(pipelines[run], run, TURNS) for run in FAULTS))
-    stored = b"".join(path.read_bytes() for path in entrant.folder.iterdir()).decode("latin-1")
+    stored = b"".join(path.read_bytes() for path in context.folder.iterdir()).decode("latin-1")
     results = {}
     for run, (outcome, error) in zip(FAULTS, endings, strict=True):
         places = {
@@ -57,15 +57,15 @@ async def trial(entrant: Entrant) -> dict[str, dict[str, object]]:
     return results
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    defaults, recovering = rig.among("dalsegno", *PLAIN_PEERS), rig.among(*RECOVERING_PEERS)
-    trials = rig.side_by_side(trial, [*defaults, *recovering])
+def report(harness: Harness) -> Iterator[Target]:
+    defaults, recovering = harness.among("dalsegno", *PLAIN_PEERS), harness.among(*RECOVERING_PEERS)
+    trials = harness.side_by_side(trial, [*defaults, *recovering])
     for done in trials.values():
         done.result["password"]["leaks"] += ["request"] * done.seen["password"]
     conditions = f"In brackets, the requests of the second task, which needs {TURNS} when nothing goes wrong."
-    for record, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
+    for heading, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
         if names:
-            print_heading(record, conditions)
+            print_heading(heading, conditions)
             rows = [
                 [fault.title, *(_cell(trials[name], run) for name in names)] for run, fault in FAULTS.items()
             ]

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.contenders import DURABLE_PEERS
-from benchmarks.rig import Rig
+from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant
+from benchmarks.trial import TrialContext
 
 TURNS = 4
 FATAL_PAGE = 2
-TOOL_SECONDS = 0.2  # time for a write in the background to land, as a real call would give it
+TOOL_SECONDS = 0.2  # time for a write in the background to finish, as a real call would give it
 
 
 def paid_reading(ledger: Path, *, dies: bool):
@@ -30,15 +30,15 @@ def paid_reading(ledger: Path, *, dies: bool):
     return read
 
 
-async def die(entrant: Entrant) -> None:
-    tool = paid_reading(entrant.folder / "ledger", dies=True)
-    async with entrant.pipeline(tool=tool, has_effect=True) as pipeline:
+async def die(context: TrialContext) -> None:
+    tool = paid_reading(context.folder / "ledger", dies=True)
+    async with context.pipeline(tool=tool, has_effect=True) as pipeline:
         await pipeline.run("paid", TURNS)
 
 
-async def resume(entrant: Entrant) -> str:
-    tool = paid_reading(entrant.folder / "ledger", dies=False)
-    async with entrant.pipeline(tool=tool, has_effect=True) as pipeline:
+async def resume(context: TrialContext) -> str:
+    tool = paid_reading(context.folder / "ledger", dies=False)
+    async with context.pipeline(tool=tool, has_effect=True) as pipeline:
         try:
             answer = await pipeline.resume("paid.1")
         except Exception as error:
@@ -46,12 +46,14 @@ async def resume(entrant: Entrant) -> str:
     return "finishes" if pipeline.is_right([answer], "paid", TURNS) else "finishes with a wrong answer"
 
 
-def report(rig: Rig) -> Iterator[Target]:
+def report(harness: Harness) -> Iterator[Target]:
     print_heading(
         "A kill inside a tool",
         "The tool charges for each page. Its process dies just after the second charge, and another resumes.",
     )
-    rows = {name: _measure(rig, name) for name in rig.among("dalsegno", "langgraph-sync", *DURABLE_PEERS)}
+    rows = {
+        name: _measure(harness, name) for name in harness.among("dalsegno", "langgraph-sync", *DURABLE_PEERS)
+    }
     print_table(
         ["", "Charges for the finished call", "Charges for the killed call", "The resume"],
         ([title(name), *row] for name, row in rows.items()),
@@ -62,8 +64,8 @@ def report(rig: Rig) -> Iterator[Target]:
         yield Target("A kill inside a tool: its effect happens once", f"{killed}, and it {outcome}", is_met)
 
 
-def _measure(rig: Rig, name: str) -> tuple[int, int, str]:
-    folder = rig.trial(die, name, status=-signal.SIGKILL).folder
-    outcome = rig.trial(resume, name, folder=folder).result
+def _measure(harness: Harness, name: str) -> tuple[int, int, str]:
+    folder = harness.trial(die, name, status=-signal.SIGKILL).folder
+    outcome = harness.trial(resume, name, folder=folder).result
     charges = [int(page) for page in (folder / "ledger").read_text().split()]
     return charges.count(FATAL_PAGE - 1), charges.count(FATAL_PAGE), outcome

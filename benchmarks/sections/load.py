@@ -5,28 +5,28 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.contenders import PLAIN_PEERS, RECOVERING_PEERS
-from benchmarks.rig import Rig
+from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import OUTCOMES, Entrant, ending
+from benchmarks.trial import OUTCOMES, TrialContext, ending
 
 TASKS, TURNS = 3, 2
 FAULT_RATE = 0.3
 
 
-async def trial(entrant: Entrant, runs: int) -> Counter[str]:
-    async with entrant.pipeline(tasks=TASKS) as pipeline:
+async def trial(context: TrialContext, runs: int) -> Counter[str]:
+    async with context.pipeline(tasks=TASKS) as pipeline:
         endings = await asyncio.gather(*(ending(pipeline, f"run-{n}", TURNS) for n in range(runs)))
     return Counter(outcome for outcome, _ in endings)
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    runs = rig.size(200, quick=20)
+def report(harness: Harness) -> Iterator[Target]:
+    runs = harness.size(200, quick=20)
     print_heading(
         f"{FAULT_RATE:.0%} of requests fail",
         f"{runs} runs of {TASKS} tasks at once. With no faults: {runs * TASKS * TURNS:,} requests.",
     )
-    names = rig.among("dalsegno", *PLAIN_PEERS, *RECOVERING_PEERS)
-    trials = rig.side_by_side(trial, names, model={"fault_rate": FAULT_RATE}, runs=runs)
+    names = harness.among("dalsegno", *PLAIN_PEERS, *RECOVERING_PEERS)
+    trials = harness.side_by_side(trial, names, model={"fault_rate": FAULT_RATE}, runs=runs)
     print_table(
         ["", *map(str.capitalize, OUTCOMES), "Requests"],
         (

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks.rig import Rig
+from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading
 
 
 @dataclass(frozen=True)
 class Script:
-    record: str
+    heading: str
     path: str
     quick_sizes: tuple[str, ...]
 
@@ -18,10 +18,10 @@ LOCATE = Script("The location assistant", "benchmarks/locate.py", ("1000",))
 DASHBOARD = Script("The dashboard on a large store", "benchmarks/dashboard.py", ("200", "2000"))
 
 
-def report(script: Script, rig: Rig) -> Iterator[Target]:
-    print_heading(script.record)
-    process = rig.python(script.path, *(script.quick_sizes if rig.is_quick else ()), statuses=(0, 1))
+def report(script: Script, harness: Harness) -> Iterator[Target]:
+    print_heading(script.heading)
+    process = harness.python(script.path, *(script.quick_sizes if harness.is_quick else ()), statuses=(0, 1))
     print(f"```text\n{process.output}```\n")
     yield Target(
-        f"{script.record}: the limits of `{script.path}`", f"exit {process.status}", not process.status
+        f"{script.heading}: the limits of `{script.path}`", f"exit {process.status}", not process.status
     )

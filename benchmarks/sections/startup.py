@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.contenders import PLAIN_PEERS
-from benchmarks.rig import Rig, TrialError, interleaved
+from benchmarks.harness import Harness, TrialError, interleaved
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant
+from benchmarks.trial import TrialContext
 
 IMPORTS = {
     "dalsegno": "from dalsegno import Agent, Ensemble, Task",
@@ -19,31 +19,31 @@ LISTING = "dalsegno runs"
 STORED_RUNS = 20
 
 
-async def trial(entrant: Entrant, runs: int) -> None:
-    async with entrant.pipeline() as pipeline:
+async def trial(context: TrialContext, runs: int) -> None:
+    async with context.pipeline() as pipeline:
         for n in range(runs):
             await pipeline.run_checked(f"run-{n}", turns=2)
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    rounds = rig.size(5, quick=1)
+def report(harness: Harness) -> Iterator[Target]:
+    rounds = harness.size(5, quick=1)
     print_heading(
         "Starting up",
         f"CPU of a whole process, the interpreter included. The median of {rounds}. "
         f"`{LISTING}` lists {STORED_RUNS} runs.",
     )
-    names = rig.among("dalsegno", *PLAIN_PEERS)
-    store = rig.trial(trial, "dalsegno", runs=STORED_RUNS).folder / "runs.db"
+    names = harness.among("dalsegno", *PLAIN_PEERS)
+    store = harness.trial(trial, "dalsegno", runs=STORED_RUNS).folder / "runs.db"
     listing = ("-m", "dalsegno", "runs", "--store", str(store))
-    if "run-0" not in rig.python(*listing).output:  # which also compiles the command's modules
+    if "run-0" not in harness.python(*listing).output:  # which also compiles the command's modules
         raise TrialError(f"`{LISTING}` did not list the runs.")
     imports, answers = defaultdict(list), defaultdict(list)
     for name in interleaved([*names, LISTING], rounds):
         if name == LISTING:
-            imports[name].append(rig.python(*listing).cpu)
+            imports[name].append(harness.python(*listing).cpu)
         else:
-            imports[name].append(rig.python("-c", IMPORTS[name]).cpu)
-            answers[name].append(rig.trial(trial, name, runs=1).process.cpu)
+            imports[name].append(harness.python("-c", IMPORTS[name]).cpu)
+            answers[name].append(harness.trial(trial, name, runs=1).process.cpu)
     cpu = {name: 1000 * median(costs) for name, costs in imports.items()}
     rows = [
         [title(name), f"`{IMPORTS[name]}`", f"{cpu[name]:.0f}", f"{1000 * median(answers[name]):.0f}"]

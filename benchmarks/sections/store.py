@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.contenders import DURABLE_PEERS
-from benchmarks.rig import Rig, TrialError
+from benchmarks.harness import Harness, TrialError
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant, timed, warm_up
+from benchmarks.trial import TrialContext, timed, warm_up
 
 SHORT = 100
 LINEAR = 1.25  # how much more a turn may cost in the long run than in the short one
@@ -26,15 +26,15 @@ class Cost:
     resume_requests: int
 
 
-async def die_at_the_end(entrant: Entrant, turns: int) -> None:
+async def die_at_the_end(context: TrialContext, turns: int) -> None:
     async def read(book: str, page: int) -> str:
         """Read one page of a book."""
         if page == turns - 1:
-            await _settled(entrant.folder)
+            await _settled(context.folder)
             os.kill(os.getpid(), signal.SIGKILL)
         return await workload.read(book, page)
 
-    async with entrant.pipeline(tool=read, max_turns=turns) as pipeline:
+    async with context.pipeline(tool=read, max_turns=turns) as pipeline:
         await pipeline.run("long", turns)
 
 
@@ -46,25 +46,25 @@ async def _settled(folder: Path) -> None:
         await asyncio.sleep(1)
 
 
-async def resume(entrant: Entrant, turns: int) -> dict[str, float]:
+async def resume(context: TrialContext, turns: int) -> dict[str, float]:
     async def finish() -> None:
         if not pipeline.is_right([await pipeline.resume("long.1")], "long", turns):
             raise AssertionError("The resumed run gave the wrong answer.")
 
-    async with entrant.pipeline("warm-up.db") as pipeline:
+    async with context.pipeline("warm-up.db") as pipeline:
         await warm_up(pipeline)
-    async with entrant.pipeline(max_turns=turns) as pipeline:
+    async with context.pipeline(max_turns=turns) as pipeline:
         return await timed(finish())
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    long = rig.size(1000, quick=200)
+def report(harness: Harness) -> Iterator[Target]:
+    long = harness.size(1000, quick=200)
     print_heading(
         "Store size and resume", "One run, killed in its last tool call and resumed in a new process."
     )
-    cases = [(name, SHORT) for name in rig.among("dalsegno", *DURABLE_PEERS)]
-    cases += [(name, long) for name in rig.among("dalsegno")]
-    costs = {case: _measure(rig, *case) for case in cases}
+    cases = [(name, SHORT) for name in harness.among("dalsegno", *DURABLE_PEERS)]
+    cases += [(name, long) for name in harness.among("dalsegno")]
+    costs = {case: _measure(harness, *case) for case in cases}
     print_table(
         ["", "Turns", "Store, MB", "Times the messages", "Resume, ms of CPU", "Requests in the resume"],
         (
@@ -79,21 +79,21 @@ def report(rig: Rig) -> Iterator[Target]:
             for (name, turns), cost in costs.items()
         ),
     )
-    if rig.among("dalsegno"):
+    if harness.among("dalsegno"):
         yield from _targets(costs["dalsegno", SHORT], costs["dalsegno", long], long)
 
 
-def _measure(rig: Rig, name: str, turns: int) -> Cost:
-    killed = rig.trial(die_at_the_end, name, status=-signal.SIGKILL, turns=turns)
+def _measure(harness: Harness, name: str, turns: int) -> Cost:
+    killed = harness.trial(die_at_the_end, name, status=-signal.SIGKILL, turns=turns)
     if killed.requests("long") != turns - 1:
         raise TrialError(f"{name} died after {killed.requests('long')} requests, not {turns - 1}.")
-    resumed = rig.trial(resume, name, folder=killed.folder, turns=turns)
+    resumed = harness.trial(resume, name, folder=killed.folder, turns=turns)
     requests = resumed.requests("long") - killed.requests("long")
     return Cost(size_of(killed.folder / "runs.db"), resumed.result["cpu"], requests)
 
 
 def size_of(store: Path) -> int:
-    """With its write-ahead log folded in, and not vacuumed."""
+    """Return the store's size with its write-ahead log checkpointed, and not vacuumed."""
     with closing(sqlite3.connect(store)) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     return store.stat().st_size

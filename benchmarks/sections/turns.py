@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.contenders import DURABLE_PEERS, PLAIN_PEERS
-from benchmarks.rig import Rig, TrialError, interleaved
+from benchmarks.harness import Harness, TrialError, interleaved
 from benchmarks.tables import Target, print_heading, print_table, title
-from benchmarks.trial import Entrant, timed, warm_up
+from benchmarks.trial import TrialContext, timed, warm_up
 
 TURNS = 50
 
 
-async def trial(entrant: Entrant, runs: int, profile: str | None) -> list[dict[str, float]]:
-    async with entrant.pipeline(max_turns=TURNS) as pipeline:
+async def trial(context: TrialContext, runs: int, profile: str | None) -> list[dict[str, float]]:
+    async with context.pipeline(max_turns=TURNS) as pipeline:
         await warm_up(pipeline)
         costs = [await timed(pipeline.run_checked(f"run-{n}", TURNS)) for n in range(runs)]
         if profile:
@@ -24,16 +24,16 @@ async def trial(entrant: Entrant, runs: int, profile: str | None) -> list[dict[s
         return costs
 
 
-def report(rig: Rig) -> Iterator[Target]:
-    rounds, runs = rig.size(4, quick=1), rig.size(5, quick=1)
+def report(harness: Harness) -> Iterator[Target]:
+    rounds, runs = harness.size(4, quick=1), harness.size(5, quick=1)
     print_heading(
         "CPU per turn",
         f"Runs of {TURNS} turns. The median of {rounds * runs} runs, from {rounds} processes each.",
     )
-    names = rig.among("dalsegno", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
+    names = harness.among("dalsegno", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
     cpus, walls, sent = defaultdict(list), defaultdict(list), {}
     for name in interleaved(names, rounds):
-        done = rig.trial(trial, name, runs=runs, profile=_profile_path(rig, name))
+        done = harness.trial(trial, name, runs=runs, profile=_profile_path(harness, name))
         if done.requests("run-") != runs * TURNS:
             raise TrialError(f"{name} made {done.requests('run-')} requests for {runs * TURNS} turns.")
         cpus[name] += [1000 * cost["cpu"] / TURNS for cost in done.result]
@@ -57,11 +57,11 @@ def report(rig: Rig) -> Iterator[Target]:
         yield from _targets(cpu)
 
 
-def _profile_path(rig: Rig, name: str) -> str | None:
-    if rig.profiles is None:
+def _profile_path(harness: Harness, name: str) -> str | None:
+    if harness.profiles is None:
         return None
-    rig.profiles.mkdir(parents=True, exist_ok=True)
-    return str(rig.profiles.resolve() / f"{name}.pstats")
+    harness.profiles.mkdir(parents=True, exist_ok=True)
+    return str(harness.profiles.resolve() / f"{name}.pstats")
 
 
 def _targets(cpu: dict[str, float]) -> Iterator[Target]:

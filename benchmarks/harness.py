@@ -1,4 +1,4 @@
-"""Starts the server and the contenders' processes, and collects what each one cost."""
+"""Start the server and the contenders' processes, and collect what each one cost."""
 
 import http.client
 import json
@@ -36,7 +36,7 @@ class TrialError(Exception):
 
 @dataclass(frozen=True)
 class Process:
-    """One that has ended. `cpu` is seconds over its whole life, and `peak_mb` is resident memory."""
+    """A process that has ended. `cpu` is seconds over its whole life, and `peak_mb` is resident memory."""
 
     status: int
     output: str
@@ -46,7 +46,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Trial:
-    """`result` is what the section's function returned, and `seen` is the server's account."""
+    """`result` is what the section's function returned, and `seen` is what the server counted."""
 
     result: Any
     seen: dict[str, Any]
@@ -58,7 +58,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Harness:
     port: int
     folder: Path
     only: Sequence[str]
@@ -81,9 +81,9 @@ class Rig:
         status: int = 0,
         **options: object,
     ) -> Trial:
-        """Call `function(entrant, **options)` in a new process, which must end with `status`.
+        """Call `function(context, **options)` in a new process, which must end with `status`.
 
-        Given an earlier trial's `folder`, it finds that trial's store, and the server counts on.
+        Given an earlier trial's `folder`, it finds that trial's store, and the server's counts continue.
         """
         if folder is None:
             folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -98,7 +98,7 @@ class Rig:
     def side_by_side(
         self, function: Callable[..., object], names: Sequence[str], **options
     ) -> dict[str, Trial]:
-        """For trials that count endings and mostly sleep. Nothing that is timed runs this way."""
+        """Run trials in parallel. This is for those that count endings and mostly sleep, not timed ones."""
         with ThreadPoolExecutor(3) as pool:
             trials = pool.map(lambda name: self.trial(function, name, **options), names)
             return dict(zip(names, trials, strict=True))
@@ -113,10 +113,10 @@ class Rig:
             usage = _wait(child)
             output.seek(0)
             errors.seek(0)
-            complaint = errors.read()
-            has_crashed = child.returncode == 1 and "Traceback" in complaint
+            stderr = errors.read()
+            has_crashed = child.returncode == 1 and "Traceback" in stderr
             if has_crashed or child.returncode not in statuses:
-                raise TrialError(f"{' '.join(words)} ended with {child.returncode}:\n{complaint[-4000:]}")
+                raise TrialError(f"{' '.join(words)} ended with {child.returncode}:\n{stderr[-4000:]}")
             peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
             return Process(child.returncode, output.read(), usage.ru_utime + usage.ru_stime, peak / 1e6)
 
@@ -137,14 +137,14 @@ def _wait(child: subprocess.Popen) -> resource.struct_rusage:
 
 
 def interleaved(names: Sequence[str], rounds: int) -> Iterator[str]:
-    """Each name once a round. The rounds start at different names, so that drift favours nobody."""
+    """Yield each name once a round. The rounds start at different names, so drift favours none."""
     for number in range(rounds):
         first = number * len(names) // rounds
         yield from [*names[first:], *names[:first]]
 
 
 @contextmanager
-def open_rig(*, only: Sequence[str], is_quick: bool, profiles: Path | None) -> Iterator[Rig]:
+def open_harness(*, only: Sequence[str], is_quick: bool, profiles: Path | None) -> Iterator[Harness]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_000)), hard))
     cache = ROOT / ".cache"  # the temporary folder may be in memory, where a commit costs nothing
@@ -154,4 +154,4 @@ def open_rig(*, only: Sequence[str], is_quick: bool, profiles: Path | None) -> I
         tempfile.TemporaryDirectory(prefix="trials-", dir=cache) as folder,
         subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
     ):
-        yield Rig(int(server.stdout.readline()), Path(folder), only, is_quick, profiles)
+        yield Harness(int(server.stdout.readline()), Path(folder), only, is_quick, profiles)
