@@ -90,7 +90,7 @@ class TaskExecutionError(EnsembleError):
     task_description: str = ""
     agent_role: str | None = None
     run_id: str = ""
-    then: str = ""  # how to go on, where that is not a resume
+    then: str = ""  # the next step, if it is not a resume
     output: EnsembleOutput
     effects: Sequence[Effect] = ()
 
@@ -200,10 +200,10 @@ class GuardrailViolationError(_FinalError):
 
 
 class GuardrailExecutionError(_FinalError):
-    """A guardrail kept raising, so it has not judged. The draft stays in the journal, unpublished."""
+    """A guardrail kept raising, so it gave no verdict. The draft stays in the journal, unpublished."""
 
     def __init__(self, failure: Failure, account: str, *, guardrail_type: Literal["input", "output"]) -> None:
-        problem = f"an {guardrail_type} guardrail failed, so nothing was judged: {account}"
+        problem = f"an {guardrail_type} guardrail failed, so nothing was checked: {account}"
         is_bug = failure.kind in (Kind.UNEXPECTED, Kind.BAD_REQUEST)
         super().__init__(
             failure,

@@ -7,7 +7,7 @@ from dalsegno.errors import ValidationError
 
 
 def require(module: str, *, extra: str) -> ModuleType:
-    """Import a module that comes with an extra, or say how to install it."""
+    """Import a module that comes with an extra, or raise an error that says how to install it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The records that a run hands back."""
+"""The records that a run returns."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class ExitReason(StrEnum):
 
 
 class Status(StrEnum):
-    """Where a run stands. Only a finished run has an exit reason."""
+    """The state of a run. Only a finished run has an exit reason."""
 
     RUNNING = "running"
     WAITING = "waiting"
@@ -167,20 +167,20 @@ class Effect(Record):
 
 
 def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
-    """A call as Python would write it, with its arguments cut to that many characters."""
+    """Format a call as Python would write it, with its arguments cut to `width` characters."""
     text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
 
 
 def effects_text(effects: Sequence[Effect]) -> str:
-    """Side effects on one line, for a message. Past ten, the rest are counted by tool."""
+    """Format side effects on one line, for a message. Past ten, the rest are counted by tool."""
     rest = Counter(effect.tool_name for effect in effects[10:])
     return ", ".join([*map(str, effects[:10]), *(f"{count} more of {name}" for name, count in rest.items())])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class EnsembleOutput(Record):
-    """A run as it stands: how it ended, what it finished and what went wrong on the way.
+    """A run's current state: how it ended, what it finished and what went wrong.
 
     Attributes:
         raw: The final task's text; `None` unless the run is complete and that task has an output.
@@ -252,7 +252,7 @@ class RunSummary(Record):
 
 
 class Need(StrEnum):
-    """What a run is held up by. It has the first of these that applies, or none."""
+    """What a run is waiting for. It has the first of these that applies, or none."""
 
     SETTLING = "settling"  # a side effect's outcome is unknown
     REVIEW = "review"
@@ -289,7 +289,7 @@ class Period(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Stats(Record):
-    """Counts over runs, as they stand now. A count of zero is left out.
+    """Counts over runs, by their current state. A count of zero is left out.
 
     Attributes:
         known_usage: Like `usage`, but a run's unknown figure is left out instead of voiding the sum.

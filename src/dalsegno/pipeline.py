@@ -124,7 +124,7 @@ class Pipeline:
         deps: Any = None,
         labels: Mapping[str, str] | None = None,
     ) -> EnsembleOutput:
-        """The async twin of `run`. A cancel interrupts the run, after any side effect under way."""
+        """The async version of `run`. A cancel interrupts the run, after any side effect under way."""
         runner = await in_thread(self.runner, deps)
         return await runner.run(_run_id(run_id), self._start(inputs, labels), ResumeOptions())
 
@@ -145,7 +145,7 @@ class Pipeline:
         run_id: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
-        """The async twin of `submit`."""
+        """The async version of `submit`."""
         run_id = _run_id(run_id)
         runner = await in_thread(self.runner)
         await runner.submit(run_id, self._start(inputs, labels))
@@ -156,8 +156,8 @@ class Pipeline:
 
         Args:
             retry_unknown: Declare that the calls with unknown outcomes did not take effect.
-            on_change: With "keep", a task that has finished or has had a side effect stands by the prompt
-                that it began with. With "redo", the tasks whose definition has changed are done again.
+            on_change: With "keep", a task that has finished or has had a side effect keeps the prompt that it
+                began with. With "redo", the tasks whose definition has changed are done again.
             from_task: Redo this task of an ensemble and its dependants, with new idempotency keys.
             repeat_effects: Let `from_task` or "redo" redo tasks that had side effects.
             retry_failed: Try a workflow's failed and rejected steps again, also those that it went on past.
@@ -168,7 +168,7 @@ class Pipeline:
     async def aresume(
         self, run_id: str, *, deps: Any = None, **options: Unpack[_ResumeKeywords]
     ) -> EnsembleOutput:
-        """The async twin of `resume`."""
+        """The async version of `resume`."""
         with Validator() as problems:
             problems.identifier("run_id", run_id)
             for name in options.keys() - _ResumeKeywords.__optional_keys__:
@@ -187,7 +187,7 @@ class Pipeline:
         return run_sync(self.arollback(run_id, deps=deps))
 
     async def arollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
-        """The async twin of `rollback`."""
+        """The async version of `rollback`."""
         with Validator() as problems:
             problems.identifier("run_id", run_id)
         runner = await in_thread(self.runner, deps)
@@ -207,7 +207,7 @@ class Pipeline:
     ) -> Generator[EnsembleOutput, None, None]:
         """Run each item as the inputs of a run, and yield the outputs in order, failed ones too.
 
-        Mapping the items again does only what is unfinished, wherever they now stand.
+        Mapping the items again does only what is unfinished, even if their order has changed.
 
         Args:
             key: A field name, or a function of the item, that names its run. By default its content does.
@@ -236,7 +236,7 @@ class Pipeline:
         batch: str | None = None,
         on_change: OnChange = None,
     ) -> AsyncGenerator[EnsembleOutput, None]:
-        """The async twin of `map`."""
+        """The async version of `map`."""
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         labels = _batch_labels(labels, batch, deps, on_change)
         meter = Meter(budget or Budget(), Usage())
@@ -291,7 +291,7 @@ def _check_batch(
 def _batch_labels(
     labels: Mapping[str, str] | None, batch: str | None, deps: object, on_change: object
 ) -> dict[str, str]:
-    """The labels of a batch's runs, once it is clear which job they belong to."""
+    """Check the options that identify a batch, and return the labels of its runs."""
     labels = _labels(labels)
     with Validator() as problems:
         _check_on_change(problems, on_change)

@@ -1,4 +1,4 @@
-"""The operator's door: look at runs and decide about them. It needs no pipeline code."""
+"""Inspect runs and make decisions about them, for operators. This needs no pipeline code."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Runs:
     def store(self) -> Store:
         return self._handle.get()
 
-    # Looking
+    # Reading
 
     def list(
         self,
@@ -75,10 +75,10 @@ class Runs:
         before: str | None = None,
         limit: int | None = None,
     ) -> builtins.list[RunSummary]:
-        """The matching runs, newest first.
+        """Return the matching runs, newest first.
 
         Args:
-            need: Only the runs that are held up by this.
+            need: Only the runs that are waiting for this.
             degraded: Only the degraded runs.
             before: For the next page, the id of the last run of this one.
         """
@@ -96,24 +96,24 @@ class Runs:
         return [*islice(Catalog(self.store).summaries(tags, before), limit)]
 
     def get(self, run_id: str) -> EnsembleOutput:
-        """The run as it stands. Without the pipeline's types, each `parsed` is JSON data."""
+        """Return the run's current output. Without the pipeline's types, each `parsed` is JSON data."""
         return self._output(self._load(run_id))
 
     def events(self, run_id: str, *, after: int = 0) -> builtins.list[Event]:
-        """The run's journal past event number `after`, with its prompts, arguments and outputs."""
+        """Return the run's events past number `after`, with their prompts, arguments and outputs."""
         rows, last = self.store.read(_checked(run_id), after)
         if not last:
             raise not_found(self.store, run_id)
         return [to_public(run_id, row, decode_event(run_id, row), with_content=True) for row in rows]
 
     def pending(self, *, limit: int | None = None) -> builtins.list[ReviewRequest]:
-        """The review requests that can still be answered: the soonest to expire, then the oldest run's."""
+        """Return the open review requests: the soonest to expire first, then those of the oldest runs."""
         with Validator() as problems:
             problems.count("limit", limit, optional=True)
         return [*islice(Catalog(self.store).reviews(), limit)]
 
     def find(self, prefix: str) -> str:
-        """The id that is `prefix`, or else the only one that starts with it."""
+        """Return the run id that is `prefix`, or else the only one that starts with it."""
         if self.store.last(_checked(prefix)).result():
             return prefix
         ids = [entry.run_id for entry in islice(self.store.scan(prefix=prefix), 5)]
@@ -126,7 +126,7 @@ class Runs:
         return ids[0]
 
     def stats(self, last: Duration | None = None) -> Stats:
-        """Counts over all runs, or over those that started in the `last` so long.
+        """Return counts over all runs, or over those that started within the duration `last`.
 
         That time is counted in whole hours of UTC up to three days, and in whole days beyond. The hour
         or day under way is one of them.
@@ -171,7 +171,7 @@ class Runs:
         call_id: str | None = None,
         by: str | None = None,
     ) -> None:
-        """Say what became of a call with an unknown outcome. A resume or a worker goes on from it.
+        """Record the outcome of a call for which it was unknown. A resume or a worker goes on from it.
 
         Args:
             done: It took effect. `result` is what the tool would have returned.
@@ -234,7 +234,7 @@ class Runs:
         run_sync(journal.write(decide))
         return self._output(journal)
 
-    # Tidying
+    # Maintenance
 
     def delete(self, run_id: str) -> None:
         """Remove a run and all that it recorded. A run that is running is refused."""
@@ -249,7 +249,7 @@ class Runs:
                 raise busy(journal.state)
             last = journal.state.seq
         if not self.store.delete(run_id, last):
-            raise RunBusyError(f"Run {run_id!r} moved on just now. Look at it again before you delete it.")
+            raise RunBusyError(f"Run {run_id!r} changed just now. Check it again before you delete it.")
 
     def prune(
         self, older_than: Duration, *, resumable: bool = False, dry_run: bool = False
@@ -272,7 +272,7 @@ class Runs:
         return pruned
 
     def reindex(self) -> None:
-        """Make the index behind `list` and `stats` anew from the events. Runs may go on meanwhile."""
+        """Rebuild the index behind `list` and `stats` from the events. Runs may go on meanwhile."""
         self.store.reset_index()
         Catalog(self.store).catch_up()
 

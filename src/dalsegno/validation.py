@@ -1,4 +1,4 @@
-"""Checks of the limits and names that users configure."""
+"""Validate the options that users give."""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Validator:
             self.instance(name, value, str, "some text", optional=optional)
 
     def identifier(self, name: str, value: object, *, optional: bool = False) -> None:
-        """A name that is stored, printed and typed on a command line."""
+        """Check a name that is stored, printed and typed on a command line."""
         if isinstance(value, str) and value.strip():
             holds = value.isprintable() and len(value) <= MAX_NAME_LENGTH and not value.startswith("-")
             self.expect(
@@ -75,7 +75,7 @@ class Validator:
         self.expect(callable(value) or (optional and value is None), name, value, "a function")
 
     def items(self, name: str, value: object) -> Sequence[object]:
-        """The items of what should be a list, or none if it is something else."""
+        """Return the items of a list. For anything else, report a problem and return none."""
         if isinstance(value, list | tuple):
             return value
         self.expect(False, name, value, "a list")

@@ -344,7 +344,7 @@ def test_500_runs_outlast_killed_workers_and_restarts_of_both_servers(tmp_path):
         unsettled = [output.run_id for output in outputs if not output.is_complete]
         print(f"MEASURED: {500 - len(unsettled)} complete and {len(unsettled)} to settle, in {took:.0f} s")
         assert all(output.is_complete or output.unsettled_calls for output in outputs)
-        assert len(unsettled) <= 5 * 8  # no more than the killed workers can have had in hand
+        assert len(unsettled) <= 5 * 8  # no more than the killed workers can have been running
         assert all(worker.poll() is None for worker in workers)
 
         for name in unsettled:

@@ -153,7 +153,7 @@ def test_keep_lets_a_task_that_has_paid_go_on_with_its_first_prompt():
         ("shop", replace(step("refund"), description="Refund it, please"), True),
     ],
 )
-def test_a_worker_passes_over_another_jobs_run(name, submitted, is_taken, caplog):
+def test_a_worker_skips_another_pipelines_run(name, submitted, is_taken, caplog):
     Ensemble([submitted], name=name).submit(run_id="theirs")
     ensemble = Ensemble([step("refund")], name=name)
     ensemble.submit(run_id="ours")
@@ -164,4 +164,4 @@ def test_a_worker_passes_over_another_jobs_run(name, submitted, is_taken, caplog
         wait_until(lambda: Runs().get("ours").is_complete)
         worker.stop()
         serving.join()
-    assert (Runs().get("theirs").is_complete, "passed over" in caplog.text) == (is_taken, not is_taken)
+    assert (Runs().get("theirs").is_complete, "was skipped" in caplog.text) == (is_taken, not is_taken)

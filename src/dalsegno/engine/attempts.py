@@ -1,4 +1,4 @@
-"""The ladder, with every failed attempt on record."""
+"""A ladder that records every failed attempt in the journal."""
 
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class MeasuredRung(Rung[T]):
-    """Knows what its latest attempt took."""
+    """A rung that keeps the duration and the usage of its latest attempt."""
 
     usage = Usage()
     refused = used_key = False

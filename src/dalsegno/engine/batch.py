@@ -1,4 +1,4 @@
-"""`map`: one run for each item, a few at a time."""
+"""Implement `map`: make one run for each item, a few at a time."""
 
 import asyncio
 from collections import deque
@@ -38,7 +38,7 @@ class _OutdatedError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class _NewItemRun(NewRun):
-    """An item's id follows from its content, so a known id does not show that the job is the same."""
+    """The start of an item's run. Its id follows from its content, so another batch may have used it."""
 
     batch: str | None
     on_change: OnChange
@@ -58,7 +58,7 @@ class _NewItemRun(NewRun):
             )
 
     def _is_another_job(self, recorded: dict[str, str]) -> bool:
-        """A named batch may gain labels, but one that has changed may be a tenant's or a month's."""
+        """Whether the labels show another job, such as another tenant's. A named batch may gain labels."""
         if not self.batch:
             return self.batch is None and recorded != self.labels
         return "batch" not in recorded or any(
@@ -76,7 +76,7 @@ async def run_batch(
     batch: str | None,
     on_change: OnChange,
 ) -> AsyncGenerator[EnsembleOutput, None]:
-    """Yield in the items' order. Only twice `concurrency` items are held, so a slow one delays the rest."""
+    """Yield the outputs in order. It holds twice `concurrency` items, so a slow one delays the rest."""
     slots = asyncio.Semaphore(concurrency)
     window: deque[asyncio.Future[EnsembleOutput]] = deque()
 
@@ -142,7 +142,10 @@ def run_batch_sync(
     items: Iterable[Item],
     concurrency: int,
 ) -> Generator[EnsembleOutput, None, None]:
-    """Read `items` in the caller's thread, which a database cursor insists on, a window ahead of the runs."""
+    """Run a batch from sync code, reading `items` a window ahead of the runs.
+
+    The items are read in the caller's thread, which a database cursor requires.
+    """
     source, ahead = iter(items), deque[Item]()
     fault: Exception | None = None
 
@@ -176,7 +179,7 @@ async def _each(items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[It
 
 
 def _refused(program: Program, run_id: str, error: Exception) -> EnsembleOutput:
-    """An item that could not be run. Nothing about it is stored."""
+    """Return the error output of an item that could not be run. Nothing about it is stored."""
     return EnsembleOutput(
         run_id=run_id,
         pipeline=program.name,

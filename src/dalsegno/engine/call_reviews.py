@@ -1,4 +1,4 @@
-"""The review before a tool or a handler, and the arguments that the call is then made with."""
+"""Review a tool's or a handler's call before it is made, and choose the arguments to make it with."""
 
 from dalsegno.engine.gates import ReviewQuestion, ReviewResult, ask
 from dalsegno.engine.task_scope import TaskScope
@@ -25,7 +25,7 @@ async def review_call(
     *,
     can_revise: bool,
 ) -> ReviewResult[Arguments]:
-    """Ask about a call, if its review says so. An edit is a JSON object of arguments."""
+    """Ask a person about a call, if its review requires that. An edit is a JSON object of arguments."""
 
     async def read_edit(text: str) -> Arguments:
         try:
@@ -52,7 +52,7 @@ async def review_call(
 
 
 def as_recorded(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Arguments:
-    """The arguments that the call began with, or that a person approved, where a default now gives others."""
+    """Return the arguments that the call began with or that were approved, even if a default has changed."""
     gate = scope.state.gates.get(_gate(call))
     if call.intent and not call.result:
         recorded = arguments_of(call)

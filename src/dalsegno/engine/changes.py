@@ -1,4 +1,4 @@
-"""Fix, then resume: what a changed pipeline means for what is already recorded."""
+"""Compare a changed pipeline with a run's journal, and decide which tasks to keep or redo."""
 
 from collections.abc import Collection
 
@@ -15,7 +15,10 @@ _PROMPT = "has another prompt now"
 
 
 def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
-    """By task, how the plan differs from the run's definition. Format 1 has only what tasks began with."""
+    """Return, by task, how the plan differs from the run's definition.
+
+    A run of format 1 has no definition, so only what its tasks began with is compared.
+    """
     if run.definition:
         return differences(run.definition, plan.definition)
     began = {name: task.started for name, task in run.tasks.items() if task.started}
@@ -25,7 +28,7 @@ def changed_parts(run: RunState, plan: Plan) -> dict[str, list[str]]:
 
 
 def stale_tasks(run: RunState, plan: Plan) -> set[str]:
-    """The tasks whose output was made under another definition, whatever the run's latest is."""
+    """Return the tasks whose output was made under another definition than the plan's."""
     made_under = {id(task.definition): task.definition for task in run.tasks.values() if task.definition}
     changed = {key: differences(definition, plan.definition) for key, definition in made_under.items()}
     return {
@@ -69,7 +72,10 @@ def _to_redo(run: RunState, plan: Plan, options: ResumeOptions) -> set[str]:
 
 
 def _is_effect(run: RunState, plan: Plan, call: Call) -> bool:
-    """Format 1 did not record whether a tool that took the `Context` read its key."""
+    """Whether the call counts as a side effect.
+
+    Format 1 did not record whether a tool that took the `Context` read its key, so such a call counts.
+    """
     is_unrecorded = not run.start.definition and call.id in run.finished_calls and not call.is_read_only
     tool = tool_of(run, plan.tasks.get(call.task), call) if is_unrecorded else None
     return call.intent is not None or (tool is not None and tool.needs_intent)

@@ -1,4 +1,4 @@
-"""What a task's input and output must pass: `only_if`, guardrails and the output's type."""
+"""Check a task's input and output: `only_if`, guardrails and the output's type."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -72,7 +72,7 @@ async def check_result(scope: TaskScope, call: Call) -> TaskDrafted:
 async def _check(
     scope: TaskScope, raw: str, codec: TypeCodec | None, read: Callable[[TypeCodec, Any], Any], source: Any
 ) -> Any:
-    """The candidate's `parsed` as JSON data, once it has passed its type and the guardrails."""
+    """Check a candidate output against its type and the guardrails, and return its `parsed` as JSON data."""
     try:
         data = read(codec, source) if codec else None
     except SchemaError as error:
@@ -107,7 +107,7 @@ async def _guard(
 
 
 class _GuardrailRung(MeasuredRung[str | None]):
-    """Gives the guardrail's objection, or `None`. A guardrail that raises has not judged."""
+    """Calls a guardrail, and returns its violation message or `None`. An exception is not a verdict."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class _GuardrailRung(MeasuredRung[str | None]):
         return f"{self.name} returned a {type(verdict).__name__}, where None passes and a message blocks"
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
-        """Another library's message may quote any part of the text, so only its type and place are kept."""
+        """Keep only the type and traceback of another library's error, whose message may quote the text."""
         is_own = isinstance(error, Overdue) or (isinstance(error, Failure) and not error.is_copy)
         message = (
             _masked(failure.message, self._unchecked) if is_own else f"It raised {type(error).__name__}."
@@ -142,7 +142,7 @@ class _GuardrailRung(MeasuredRung[str | None]):
 
 
 def _masked(message: str, blocked: object) -> str:
-    """The message, less any quotation of the blocked text or of a string in the blocked data."""
+    """Return the message without any quotation of the blocked text, or of a string in the blocked data."""
     if isinstance(blocked, str) and len(text := blocked.strip()) >= 8:  # a shorter one may be just a word
         return message.replace(text, "[blocked]").replace(repr(text)[1:-1], "[blocked]")
     if isinstance(blocked, list | dict):

@@ -1,4 +1,4 @@
-"""Asking a person. A gate never waits: it raises `Parked`, and the task comes back with the decision."""
+"""Ask a person at a review gate. A gate never waits: it raises `Parked`, and the task is run again later."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class ReviewQuestion(Generic[T]):
     tool: str | None = None
     arguments: dict[str, Any] | None = None
     schema_digest: str = ""
-    is_binding: bool = False  # the call is yet to be made, so a decision covers only this very call
+    is_binding: bool = False  # the call is not yet made, so a decision covers exactly this call
     can_revise: bool = False
     read_edit: Callable[[str], Awaitable[T]] | None = None
 
@@ -60,8 +60,8 @@ class ReviewResult(Generic[T]):
 
 
 async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[T]) -> ReviewResult[T]:
-    """The decision to go on with: never `STOP`, and `APPROVE` where nobody has to be asked."""
-    gate = scope.state.gates.get(question.gate)  # one that was asked stands, even if the code has dropped it
+    """Return the gate's decision, or raise `Parked`. It is never `STOP`, and `APPROVE` if nobody is asked."""
+    gate = scope.state.gates.get(question.gate)  # a recorded request counts, even if the code dropped it
     if gate and _is_about_another_call(gate, question):
         await scope.record(_request(scope, review or Review(), question))
     elif gate is None or gate.withdrawn:
@@ -84,7 +84,7 @@ async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[
         return ReviewResult(action, text)
     try:
         return ReviewResult(action, text, await question.read_edit(text))
-    except GuardrailExecutionError:  # the edit has not been judged, so it stands for the next resume
+    except GuardrailExecutionError:  # the edit was not checked, so the next resume tries it again
         raise
     except TaskExecutionError as error:
         await scope.record(replace(_request(scope, review or Review(), question), problem=error.problem))
@@ -156,7 +156,7 @@ async def _should_ask(scope: TaskScope, review: Review, request: ReviewRequested
 
 
 async def ask_reviewer(scope: TaskScope, gate: Gate) -> bool:
-    """Put an open gate to the ensemble's reviewer. Return whether there is now a reason to go back to it."""
+    """Ask the pipeline's reviewer about an open gate. Return whether the task should check it again."""
     reviewer, clock = scope.execution.reviewer, current_clock()
 
     def is_resolved() -> bool:

@@ -1,4 +1,4 @@
-"""A call of a user's function, ready to be made."""
+"""A prepared call of a user's function."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Invocation:
     Attributes:
         values: The arguments as the function takes them.
         shown: The same as JSON data, for people.
-        identity: What a model's later call is compared with, to tell whether it is a repeat.
+        identity: Is compared with a model's later call, to tell whether that is a repeat.
         is_on_record: Whether the journal has these arguments already, in a model's reply or a step.
     """
 
@@ -31,9 +31,9 @@ class Invocation:
     keeps_result: bool = True
 
     def applied(self, function: AnyTool, context: Callable[[], Context]) -> Callable[[], Any]:
-        """The tool, its fallback or its `verify` function, with a copy of the arguments of its own."""
+        """Bind the tool, its fallback or its `verify` function to a fresh copy of the arguments."""
         return function.signature.applied(self.tool.signature.copied(self.values), context)
 
     def stored(self, tool: AnyTool, value: object) -> Any:
-        """What the journal keeps of a result of `tool`, which may be a fallback. Raises `SchemaError`."""
+        """Return a result of `tool`, which may be a fallback, as it is stored. Raises `SchemaError`."""
         return tool.signature.returns.dump(value) if self.keeps_result else None

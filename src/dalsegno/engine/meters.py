@@ -1,4 +1,4 @@
-"""What has been spent, and how much is left."""
+"""Track the time and the usage that a run has spent against its budget."""
 
 import math
 from collections import Counter
@@ -50,7 +50,7 @@ def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> Iterator[Non
 
 
 class Meter:
-    """One budget's account. A call counts from the moment it starts, so branches can't overdraw together."""
+    """Tracks one budget. A call counts from its start, so parallel branches can't exceed it together."""
 
     def __init__(self, budget: Budget, spent: Usage) -> None:
         self.budget = budget

@@ -1,4 +1,4 @@
-"""One owner at a time."""
+"""Claim a run, so that it has one owner at a time."""
 
 from __future__ import annotations
 
@@ -43,19 +43,19 @@ class Owner:
         try:
             await self.journal.write(as_owner)
         except StoreError as error:
-            if type(error) is StoreError:  # its subclasses are answers, not faults
+            if type(error) is StoreError:  # its subclasses do not mean that the store has failed
                 self._store_error = error
             raise
 
     def keep_alive_until(self, call_id: str, ended: Future[None]) -> None:
-        """Stay alive until an abandoned attempt has ended, so that nobody takes it for dead before then."""
+        """Keep the token until an abandoned attempt has ended, so that nobody takes this owner for dead."""
         self._abandoned.append((call_id, ended))
 
     def is_still_running(self, call_id: str) -> bool:
         return any(each == call_id and not ended.done() for each, ended in self._abandoned)
 
     def release(self) -> None:
-        """Give up the token: now, or when the last abandoned attempt ends."""
+        """Release the token now, or when the last abandoned attempt ends."""
         if running := next((ended for _, ended in self._abandoned if not ended.done()), None):
             running.add_done_callback(lambda _: self.release())
         else:
@@ -64,14 +64,14 @@ class Owner:
     def check_epoch(self) -> None:
         if not self.is_current:
             raise RunBusyError(
-                f"Run {self.journal.state.run_id!r} was taken over while this process stood still. "
+                f"Run {self.journal.state.run_id!r} was taken over while this process was stalled. "
                 "Leave it to its new owner."
             )
 
 
 @asynccontextmanager
 async def owning(journal: Journal, claim: Claim, *, take_over: bool = False) -> AsyncIterator[Owner]:
-    """Take the run over with the events that `claim` makes, and let go of it whatever happens."""
+    """Claim the run with the events that `claim` returns, and release it however the block ends."""
     owner = Owner(journal, await in_thread(journal.store.hold))
     try:
         await (journal.write if take_over else journal.write_unowned)(lambda run: claim(run, owner.token))

@@ -1,4 +1,4 @@
-"""What a runner runs: a list of tasks, or a workflow's function."""
+"""The interface between the runner and what it runs: a list of tasks, or a workflow's function."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ class ResumeOptions:
     """What the caller of `resume` has allowed. `Pipeline.resume` explains the others.
 
     Attributes:
-        only_if_due: For workers: leave the run as it is unless it is waiting for one.
-        take_over: For a caller that knows the owner to be lost, though it may still seem alive.
+        only_if_due: Leave the run as it is unless it is due. Workers set this.
+        take_over: Replace the owner, which the caller knows to be lost though it may still seem alive.
     """
 
     from_task: str | None = None
@@ -78,15 +78,15 @@ class Program(ABC):
 
     @abstractmethod
     def changed_parts(self, run: RunState) -> list[str]:
-        """How this program differs from the run's definition, in phrases such as "the prompt of task 'a'"."""
+        """List how this program differs from the run's definition, as in "the prompt of task 'a'"."""
 
     @abstractmethod
     def mismatch_reason(self, run: RunState) -> str | None:
-        """What shows that a run of the same name is not for a worker that has this program."""
+        """Return why a run of the same name seems to be another pipeline's, which a worker must skip."""
 
     @abstractmethod
     def reconcile(self, run: RunState, options: ResumeOptions) -> Reconciliation | None:
-        """What has to be recorded before the run goes on, or `None` if it has nothing left to do.
+        """Return what to record before the run resumes, or `None` if it has nothing left to do.
 
         Raises:
             RunMismatchError: The program has changed in a way that the caller has not allowed for.
@@ -94,22 +94,22 @@ class Program(ABC):
 
     @abstractmethod
     async def execute(self, execution: Execution) -> TaskExecutionError | None:
-        """Do all that can be done, and record the ending. Return the error, if that is how it ended."""
+        """Run as far as possible, and record the ending. Return the error, if the run ended with one."""
 
     @abstractmethod
     def run_output(self, run: RunState) -> EnsembleOutput:
-        """The run as its owner leaves it, with the program's types."""
+        """Build the output of a run that its owner has finished with, using the program's types."""
 
     @abstractmethod
     def check_rollback(self, run: RunState) -> None:
-        """Raise if a rollback would have to pass over a side effect."""
+        """Raise if a rollback would have to skip a side effect."""
 
     @abstractmethod
     async def find_tasks(self, execution: Execution) -> Mapping[str, TaskScope]:
-        """The code of the run's recorded tasks, as far as it can be found. Nothing is called or recorded."""
+        """Return a scope for each recorded task that the code still has. Nothing is called or recorded."""
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """A new run's inputs as they are stored, once they are known to be JSON data and enough."""
+        """Check that a new run's inputs are JSON data and complete, and return them as they are stored."""
         with Validator() as problems:
             problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
         data: dict[str, Any] = json_data(dict(inputs), "inputs")

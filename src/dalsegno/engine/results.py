@@ -1,4 +1,4 @@
-"""Recorded results, as the types that the pipeline's code gives them."""
+"""Load recorded results as the types that the pipeline's code declares."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,12 +14,12 @@ from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
 def tool_that_answered(tool: AnyTool, call: Call) -> AnyTool:
-    """Which of a tool and its fallbacks gave the call's result."""
+    """Return the tool or the fallback that gave the call's result."""
     return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
 
 
 def tool_of(run: RunState, planned: PlannedTask | None, call: Call) -> AnyTool | None:
-    """The tool that the pipeline now has for a recorded call: the fallback, if one gave its result."""
+    """Return the pipeline's current tool for a recorded call, or the fallback if that gave its result."""
     if planned is None:
         return None
     if call.request:
@@ -44,7 +44,7 @@ def _agent_in(run: RunState, manager: ResolvedAgent | None, conversation_id: str
 
 
 def codec_of(run: RunState, planned: PlannedTask, call: Call | None) -> TypeCodec | None:
-    """The type of a task's output, when `call` (or, with none, the agent) gave it."""
+    """Return the codec for a task's output, which came from `call` or, with none, from the agent."""
     if planned.output or call is None:
         return planned.output
     tool = planned.fallback if call is run.tasks[planned.name].fallback_call else planned.handler
@@ -67,7 +67,7 @@ def typed(run: RunState, planned: PlannedTask, output: TaskOutput) -> TaskOutput
 def typed_run_output(
     run: RunState, tasks: Mapping[str, PlannedTask], *, is_stale: bool = False
 ) -> EnsembleOutput:
-    """The run as its owner leaves it. A stale result that no longer fits its type stays JSON data."""
+    """Build the run's output with typed results. A stale one that no longer fits its type stays JSON data."""
     output = view.run_output(run, is_owned=False, now=run.updated_at)
 
     def with_type(output: TaskOutput) -> TaskOutput:
@@ -91,7 +91,7 @@ def typed_run_output(
 
 
 class FinishedOutputs(Mapping[str, TaskOutput]):
-    """The tasks finished so far. Each look gives a fresh copy, so no reader can change another's."""
+    """The outputs of the finished tasks. Each lookup returns a copy, so no reader can change another's."""
 
     def __init__(self, run: RunState, tasks: Mapping[str, PlannedTask]) -> None:
         self._run = run

@@ -1,4 +1,4 @@
-"""Undoing a run's finished calls, newest first. An undo is a side effect like any other."""
+"""Undo a run's finished calls, newest first. An undo is a side effect like any other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from dalsegno.spec.type_codecs import SchemaError
 
 
 def may_need_undo(call: Call, tool: AnyTool | None) -> bool:
-    """Whether a call that left no result stands in a rollback's way."""
+    """Whether a call that left no result blocks a rollback."""
     return call.is_unsettled or tool is None or any(each.undo for each in tool.chain)
 
 
@@ -64,7 +64,7 @@ async def roll_back(owner: Owner, scopes: Mapping[str, TaskScope]) -> RollbackOu
         cause += f"\nThese have no undo: {', '.join(output.without_undo)}."
     step = "Start a new run to try again."
     if output.failures:
-        step = "Mend the cause, settle any undo whose outcome is unknown, then roll back again."
+        step = "Fix the cause, settle any undo whose outcome is unknown, then roll back again."
     reason = ExitReason.ERROR if output.failures else ExitReason.USER_EXIT_EARLY
     await owner.write(lambda run: [endings.finished(run, reason, cause, step, bool(output.failures))])
     return output

@@ -1,4 +1,4 @@
-"""The id of each run of a batch."""
+"""Derive the run id of each item of a batch."""
 
 import sqlite3
 from collections.abc import Callable
@@ -12,7 +12,7 @@ ItemKey = str | Callable[[Any], object] | None
 
 
 class RunIds:
-    """Names each item's run, whatever its place in the batch. The tally is on disk, to keep memory flat."""
+    """Gives each item a run id that ignores its position. The ids seen are on disk, to keep memory flat."""
 
     def __init__(self, pipeline: str, key: ItemKey, batch: str | None) -> None:
         self._prefix, self._key = f"{pipeline}:{batch}:" if batch else f"{pipeline}-", key
@@ -40,7 +40,7 @@ class RunIds:
         try:
             key = self._key(item) if callable(self._key) else item.get(str(self._key))
         except Exception as error:
-            raise ValidationError(f"The key function raised {error!r}. Mend it, or the item.") from None
+            raise ValidationError(f"The key function raised {error!r}. Fix it or the item.") from None
         if key is None or key == "":
             what = "key" if callable(self._key) else f"field {self._key!r}"
             raise ValidationError(f"The item's {what} is missing or empty. Give every item one.")

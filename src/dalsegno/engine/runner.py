@@ -1,4 +1,4 @@
-"""Start, resume and roll back: claim the run, let the engine work, and hand back what came of it."""
+"""Start, resume and roll back runs: claim the run, execute its program, and return the output."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from dalsegno.validation import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class NewRun:
-    """What a run is begun with, if its id is new."""
+    """The inputs and labels that start a run, if its id is new."""
 
     inputs: dict[str, Any]
     labels: dict[str, str]
@@ -55,7 +55,7 @@ class NewRun:
         )
 
     def check(self, run: RunState, program: Program) -> None:
-        """Raise if the run that already has this id is another job."""
+        """Raise if the run that already has this id was started with other inputs."""
         if digest(self.inputs) != digest(run.start.inputs):
             raise RunMismatchError(
                 f"Run {run.run_id!r} was started with other inputs. Give the same ones, resume it "
@@ -78,7 +78,7 @@ class Runner:
     shared_meter: Meter | None = None
 
     def check(self) -> None:
-        """Find what would make every call of a known model fail. This blocks."""
+        """Raise a `ValidationError` for what would fail every call of a known model. This blocks."""
         self.check_models(self.program.models, self._meters(Usage()))
 
     def check_models(self, models: Sequence[Model], meters: Sequence[Meter]) -> None:
@@ -97,7 +97,7 @@ class Runner:
                     )
 
     async def run(self, run_id: str, start: NewRun | None, options: ResumeOptions) -> EnsembleOutput:
-        """Take the run to its next ending. With `start` it is begun if it is new; without, it must exist.
+        """Run until the next ending. With `start`, a new run is created; without it, the run must exist.
 
         Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
         """
@@ -108,7 +108,7 @@ class Runner:
     ) -> EnsembleOutput:
         journal = await self._open(run_id, must_exist=start is None)
         claim = partial(self._claim, start, options)
-        if not claim(journal.state, None):  # tried out first: a run with nothing to do needs no key or deps
+        if not claim(journal.state, None):  # a dry run: with nothing to do, no key or deps are needed
             return self.program.run_output(journal.state)
         if self.program.models:
             await in_thread(self.check)
@@ -123,11 +123,11 @@ class Runner:
             return output
         for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
             each.run_id, each.output, each.effects = run_id, output, output.effects
-            each.__context__ = None  # what lay behind it is in `failure`, redacted
+            each.__context__ = None  # the original exception is in `failure`, redacted
         raise error.with_traceback(None)
 
     async def submit(self, run_id: str, start: NewRun) -> None:
-        """Record a new run for a worker to take. A known one stays as it is."""
+        """Record a new run for a worker to take. An existing run is left unchanged."""
 
         def decide(run: RunState) -> list[JournalEvent]:
             events = self._claim(start, ResumeOptions(), run, owner=None)  # raises if it is another run
@@ -151,7 +151,7 @@ class Runner:
     def _claim(
         self, start: NewRun | None, options: ResumeOptions, run: RunState, owner: str | None
     ) -> list[JournalEvent]:
-        """The events with which `owner` starts or resumes the run. There are none if it has nothing to do."""
+        """Return the events with which `owner` starts or resumes the run, or none if it has nothing to do."""
         program = self.program
         if start and not run.started:
             return [start.event(program, owner)]

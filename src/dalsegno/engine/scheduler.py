@@ -1,4 +1,4 @@
-"""Which of a plan's tasks run when."""
+"""Schedule a plan's tasks."""
 
 import asyncio
 from collections.abc import Collection
@@ -33,10 +33,10 @@ class Scheduler:
         self._new = list(self._tasks)
         self._waiting: set[str] = set()
         self._running: dict[asyncio.Task[BaseException | None], TaskScope] = {}
-        self._stops: dict[str, BaseException] = {}  # why each task that came to rest is not over
+        self._stops: dict[str, BaseException] = {}  # why each stopped task is not over
 
     async def run(self) -> list[BaseException]:
-        """Run all that can be run, and return the reasons why tasks are left. It may be called again."""
+        """Run every task that can run, and return why the others have stopped. It may be called again."""
         try:
             new, self._new = self._new, []
             await self._enqueue(new or self.answered())
@@ -58,13 +58,13 @@ class Scheduler:
         return [self._stops[name] for name in self._tasks if name in self._stops]
 
     def answered(self) -> list[str]:
-        """The parked tasks whose gate has since been decided, or has expired."""
+        """Return the parked tasks whose review has since been decided, or has expired."""
         parked = {name: stop.gate for name, stop in self._stops.items() if isinstance(stop, Parked)}
         now = current_clock().now()
         return [name for name, gate in parked.items() if not gate.is_open or gate.is_overdue(now)]
 
     async def _enqueue(self, names: Collection[str]) -> None:
-        """Put idle tasks in line, unless an unsettled call, a stop or an expiry ends the run first."""
+        """Queue idle tasks, unless an unsettled call, a stop or an expiry ends the run first."""
         if names:
             await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
         for name in names:
@@ -86,11 +86,11 @@ class Scheduler:
         return not (attempted and attempted.verify)
 
     def _rejected(self) -> list[str]:
-        """The rejected tasks that stop their dependants."""
+        """Return the rejected tasks that stop their dependants."""
         return [name for name in self._plan.tasks if self._run.tasks[name].stops_dependants]
 
     def _start_ready(self) -> bool:
-        """Start what may start, and return whether anything is running."""
+        """Start the tasks that are ready, and return whether any task is running."""
         if not (
             self._execution.guard.is_stopping or any(map(self._blocks_other_tasks, self._stops.values()))
         ):
@@ -114,7 +114,7 @@ class Scheduler:
             self._running, timeout=until_next_poll(), return_when=asyncio.FIRST_COMPLETED
         )
         if not done:
-            with suppress(StoreError):  # the next write will say so, if it lasts
+            with suppress(StoreError):  # if the fault lasts, the next write reports it
                 await self._owner.journal.refresh()
         for task in done:
             scope = self._running.pop(task)

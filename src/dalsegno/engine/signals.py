@@ -1,11 +1,11 @@
-"""Reasons to leave a task that are not failures. No `except Exception` can swallow them."""
+"""Control signals that stop a task without a failure. No `except Exception` can swallow them."""
 
 from collections.abc import Callable
 
 from dalsegno.journal.events import RunFinished
 from dalsegno.journal.state import Gate, RunState
 
-GRACE = 5.0  # seconds that side effects get to finish, when somebody is waiting to leave
+GRACE = 5.0  # seconds that side effects get to finish during a shutdown
 
 
 class Parked(BaseException):
@@ -16,7 +16,7 @@ class Parked(BaseException):
 
 
 class Ended(BaseException):
-    """The run is to stop. `ending` words it once every branch has come to rest."""
+    """The run must stop. `ending` builds its last event once every branch has stopped."""
 
     def __init__(self, ending: Callable[[RunState], RunFinished]) -> None:
         self.ending = ending

@@ -1,4 +1,4 @@
-"""Why tasks came to rest before they were over, and the ending that this gives the run."""
+"""Collect the reasons why tasks stopped before they were over, and derive the run's ending from them."""
 
 import asyncio
 import time
@@ -20,16 +20,16 @@ from dalsegno.journal.events import RunFinished, RunParked
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason
 
-_POLL_INTERVAL = 1.0  # seconds between looks for a cancel or a decision that was made elsewhere
+_POLL_INTERVAL = 1.0  # seconds between checks for a cancel or a decision from another process
 
 
 def until_next_poll() -> float:
-    """The moment is the same for all runs, so that they share a query."""
+    """Return the seconds until the next poll. All runs poll at the same time, so they share a query."""
     return _POLL_INTERVAL - time.monotonic() % _POLL_INTERVAL
 
 
 async def raised_by(work: Awaitable[object]) -> BaseException | None:
-    """What `work` raised, as a value: out of a task, `SystemExit` would stop the whole event loop."""
+    """Await `work`, and return what it raised. A `SystemExit` that left a task would stop the event loop."""
     try:
         await work
     except asyncio.CancelledError:
@@ -48,7 +48,7 @@ async def let_effects_finish(running: Mapping[asyncio.Task[Any], TaskScope]) -> 
 
 
 def error_among(stops: Sequence[BaseException]) -> TaskExecutionError | None:
-    """The one error to raise. An unknown outcome goes before all others, and a `StoreError` is raised."""
+    """Choose the error to raise. An unknown outcome comes first, and a `StoreError` is raised at once."""
     for stop in stops:
         if isinstance(stop, StoreError):
             raise stop
@@ -74,6 +74,6 @@ def ending_for(
 
 
 def _is_for_a_person(stop: BaseException) -> bool:
-    """A guardrail or a budget did what it was set to do. Any other error means that recovery ran out."""
+    """Whether a stop needs a person. Any error does, except a guardrail's or a budget's intended one."""
     is_by_design = isinstance(stop, GuardrailViolationError | BudgetExceededError)
     return isinstance(stop, TaskExecutionError) and not is_by_design

@@ -1,4 +1,4 @@
-"""One task, from its condition to its approved output."""
+"""Run one task, from its condition to its approved output."""
 
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
@@ -66,7 +66,7 @@ class TaskRun:
     async def _work(self) -> None:
         scope = self.scope
         if scope.state.fallback_call:
-            scope.stopwatch = Stopwatch(None)  # the task's timeout may be the very thing to make up for
+            scope.stopwatch = Stopwatch(None)  # the fallback may be covering for the task's timeout
         try:
             async with scope.working():
                 await self._advance()
@@ -76,7 +76,7 @@ class TaskRun:
             raise
 
     async def _check_settled(self, *, may_verify: bool) -> None:
-        """Time may have run out inside a side effect."""
+        """Raise if a call has an unknown outcome, as when time ran out inside a side effect."""
         if may_verify and self.scope.verify_latest:
             await self.scope.verify_latest()
         for call in self.scope.state.calls:
@@ -106,7 +106,7 @@ class TaskRun:
             await scope.record(self._planned.start(), TaskSkipped(task=scope.name))
 
     async def _produce(self) -> TaskDrafted | TaskDeclined | None:
-        """The event that is left to record."""
+        """Run the agent, the handler or the fallback, and return the event that is still to be recorded."""
         scope, planned, state = self.scope, self._planned, self.scope.state
         work: Callable[[], Awaitable[TaskDrafted | None]]
         if state.fallback_call and planned.fallback:
@@ -173,7 +173,7 @@ class TaskRun:
                 return drafted
 
     async def _remind(self) -> bool:
-        """Hold the agent to its required delegates: once with a reminder, then with an error."""
+        """Check that the agent called its required delegates. Remind it once, and then raise."""
         resolved_agent, constraints = self._planned.resolved_agent, self._planned.task.constraints
         if not (resolved_agent and constraints):
             return False
@@ -230,9 +230,7 @@ class TaskRun:
         call = state.handler_call if is_refused and not state.fallback_call else None
         is_harmless = call is not None and self._may_call_again(call)
         if call and call.result and not call.result.by_hand:
-            error.advice = (
-                "Mend the handler or the check" if is_harmless else _REDO_HANDLER.format(scope.name)
-            )
+            error.advice = "Fix the handler or the check" if is_harmless else _REDO_HANDLER.format(scope.name)
         failed = TaskFailed(
             task=scope.name,
             error=type(error).__name__,

@@ -1,4 +1,4 @@
-"""One task's share of a run: its state, its clock, and the way to the journal."""
+"""The context of one task in a run: its state, its timeout, and its access to the journal."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from dalsegno.spec.review import Reviewer
 
 
 class EffectGuard:
-    """Says when a side effect may start. An ensemble's always may. A workflow's may have to wait."""
+    """Decides when a side effect may start. An ensemble's always may. A workflow's may have to wait."""
 
     @property
     def is_stopping(self) -> bool:
@@ -59,7 +59,7 @@ class Execution:
 
 
 class TaskScope:
-    """All that one task needs. `siblings` are the tasks whose outputs it may see, by name."""
+    """Holds what one task needs to run. `siblings` are the tasks whose outputs it may see, by name."""
 
     def __init__(
         self, execution: Execution, planned: PlannedTask, siblings: Mapping[str, PlannedTask] | None = None
@@ -139,7 +139,7 @@ class TaskScope:
 
     @asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
-        """Count the time, and cut the work short when it is up. A cancel lets a side effect finish first."""
+        """Time the block, and interrupt it at the timeout. A cancel lets a side effect finish first."""
 
         def is_cancelled() -> bool:
             return bool(self.run.cancelled_by) and not self.is_in_effect
@@ -155,7 +155,7 @@ class TaskScope:
 
     @contextmanager
     def timeout_paused(self) -> Iterator[None]:
-        """The block does not count towards the task's timeout. The run's deadline still holds."""
+        """Pause the task's timeout for the block. The run's deadline still applies."""
         stopwatch, self.stopwatch = self.stopwatch, Stopwatch(None)
         left = stopwatch.left
         self._reset_timer()
@@ -186,6 +186,6 @@ class TaskScope:
             self._timer = None
 
     def wake_if_due(self) -> None:
-        """Others may have written to the journal."""
+        """End the `until` block if its condition now holds, as it may after others wrote to the journal."""
         if self._timer and not self._timer[0].expired() and self._timer[1]():
             self._timer[0].reschedule(0)

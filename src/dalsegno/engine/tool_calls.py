@@ -1,4 +1,4 @@
-"""One call of a user's function: on the ladder, recorded, and never a side effect twice."""
+"""Call a user's function on the ladder and record its result, without repeating a side effect."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from dalsegno.spec.tools import AnyTool
 
 
 async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *extra: JournalEvent) -> None:
-    """See to it that the call has a result. If it is made now, `extra` shares the result's commit.
+    """Make the call, unless it has a result. If it is made, `extra` is committed with its result.
 
     Raises:
         OutcomeUnknownError: It may have had its effect.
@@ -41,7 +41,7 @@ async def _verify_if_unsettled(scope: TaskScope, invocation: Invocation, recover
 async def _climb(
     scope: TaskScope, invocation: Invocation, tools: Sequence[AnyTool], recovery: Recovery
 ) -> CallFinished | None:
-    """The result to record, or `None` if the call has become unsettled or has got a late result."""
+    """Try the tools, and return the result to record. It is `None` if the call is unsettled or ended late."""
     call = invocation.call
     rungs = [
         (EffectRung if each.needs_intent else ToolRung)(scope, invocation, each, recovery) for each in tools
@@ -59,7 +59,7 @@ async def _climb(
 
 
 def _still_to_try(invocation: Invocation, verified: AnyTool, recovery: Recovery) -> Sequence[AnyTool]:
-    """What may follow a `NotDone`: the tool again, if it has attempts left, and its fallbacks."""
+    """Return the tools to try after a `NotDone`: the same one if it has attempts left, and its fallbacks."""
     call, chain = invocation.call, invocation.tool.chain
     attempts = call.recent_attempts[verified.name]
     if attempts < recovery.attempts:

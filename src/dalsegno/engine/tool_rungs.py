@@ -1,4 +1,4 @@
-"""One attempt at a tool: its intent, its result, and what its failure says about a side effect."""
+"""Make one attempt at a tool: record its intent, call it, and diagnose its failure."""
 
 import asyncio
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class AttemptWithheld(BaseException):
 
 
 class ToolRung(MeasuredRung[CallFinished]):
-    """A tool that can have no side effect."""
+    """Attempts a tool that can have no side effect."""
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         self.name = tool.name
@@ -89,7 +89,7 @@ class ToolRung(MeasuredRung[CallFinished]):
 
 
 class EffectRung(ToolRung):
-    """A tool that may have a side effect. Its intent is on disk first, and only a refusal takes it back."""
+    """Attempts a tool that may have a side effect. Its intent is written first. A refusal withdraws it."""
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
@@ -146,7 +146,10 @@ class EffectRung(ToolRung):
         return [*([] if self._call.intent else [intent]), KeyExpired(task=intent.task, call=intent.call)]
 
     def _has_key_expired(self) -> bool:
-        """An attempt that left no result may belong to an earlier call, which the model is trying again."""
+        """Whether the key is past its lifetime while an attempt with it has no result.
+
+        That attempt may belong to an earlier call, which the model is trying again.
+        """
         task, key, lifetime = self._scope.state, self._invocation.key, self._tool.idempotent_for
         if lifetime is None or key not in task.key_first_used:
             return False
@@ -170,7 +173,7 @@ class EffectRung(ToolRung):
         outcome.add_done_callback(lambda _: start_daemon(in_context))
 
     def _record_late(self, attempt: int, outcome: Future[Any], ended: Future[None]) -> None:
-        """Runs in a thread, perhaps long after the run has ended. A result settles the call."""
+        """Settle the call with a late result. This runs in a thread, perhaps long after the run has ended."""
 
         def settle(run: RunState) -> Sequence[JournalEvent]:
             call = run.calls[self._call.id]

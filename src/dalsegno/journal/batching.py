@@ -1,4 +1,4 @@
-"""Requests that arrive during one trip to the store share the next. For appends, that is group commit."""
+"""Batch requests to the store. Those that arrive during one round trip share the next (group commit)."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ A = TypeVar("A")
 
 
 class Batcher(Generic[Q, A]):
-    """Serves in a thread that it holds only while there are requests."""
+    """Serves requests in batches, in a thread that it holds only while there are requests."""
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()

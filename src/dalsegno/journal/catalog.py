@@ -1,7 +1,7 @@
-"""Questions about many runs, answered from the index.
+"""Answer queries about many runs from the index.
 
-Two things change a run with no event to say so: its owner dies, or a review's deadline passes. A record
-names its owner and its next deadline, and the first reader to find either gone writes the record anew.
+Two things change a run without an event: its owner dies, or a review's deadline passes. So an index record
+names its owner and its next deadline, and the first reader that finds it outdated rewrites it.
 """
 
 import math
@@ -22,7 +22,7 @@ _HOURLY_UP_TO = 3 * PeriodLength.DAY
 
 
 class Catalog:
-    """The runs of a store at the moment that this object is made. The methods block."""
+    """A view of a store's runs at the time that this object is made. The methods block."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -46,7 +46,7 @@ class Catalog:
                 yield from view.run_output(journal.state, is_owned=is_owned, now=self._now).pending_reviews
 
     def due(self, pipeline: str) -> Iterator[IndexEntry]:
-        """The pipeline's runs that a worker should take, oldest first. Only a claim makes that certain."""
+        """Return the pipeline's runs that are due for a worker, oldest first. Another may claim one first."""
         self.catch_up()
         return self._store.scan(index.DUE, *index.tags(pipeline=pipeline), oldest_first=True)
 
@@ -68,14 +68,14 @@ class Catalog:
         return entry.owner is not None and self._store.is_alive(entry.owner)
 
     def catch_up(self) -> None:
-        """Rewrite the records that no longer hold."""
+        """Rewrite the index records whose owner has died or whose deadline has passed."""
         lapsed = takewhile(self._has_lapsed, self._store.lapsing())
         running = self._store.scan(*index.tags(status=Status.RUNNING))
         for stale in lapsed, (entry for entry in running if not self.is_owned(entry)):
             appends = filter(None, map(self._correction, stale))
             while batch := [*islice(appends, _BATCH)]:
                 for written in [self._store.append(append) for append in batch]:
-                    written.result()  # false if the run moved on, and then its writer saw to the record
+                    written.result()  # false if the run has new events, whose writer updated the record
 
     def _has_lapsed(self, entry: IndexEntry) -> bool:
         return entry.lapses_at is not None and entry.lapses_at <= self._now
@@ -88,7 +88,10 @@ class Catalog:
         return Append(entry.run_id, journal.state.seq, (), record)
 
     def _load(self, entry: IndexEntry) -> tuple[Journal, bool] | None:
-        """The journal, and whether it has a live owner. One damaged run must not hide the others."""
+        """Return the journal and whether its owner is alive.
+
+        A damaged run gives `None`, so that it does not hide the others.
+        """
         try:
             journal = Journal.load(self._store, entry.run_id)
             return journal, journal.is_owned()

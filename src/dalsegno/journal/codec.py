@@ -1,4 +1,4 @@
-"""Events to JSON text and back. A stored name only ever selects one of the classes in `events`."""
+"""Convert events to JSON text and back. A stored name can only select one of the classes in `events`."""
 
 import json
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def dumps(value: object) -> str:
 
 
 def as_text(value: Any) -> str:
-    """A JSON value as a model or a person reads it."""
+    """Format a JSON value as text for a model or a person."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -60,7 +60,7 @@ def encode_event(event: JournalEvent, seq: int, at: float) -> EventRow:
 
 
 def decode_event(run_id: str, row: EventRow) -> JournalEvent:
-    """Raises `StoreError` for an event that is damaged, or that this release would misread."""
+    """Decode a stored event. Raises `StoreError` if it is damaged, or if this release would misread it."""
     try:
         if row.format > FORMAT:
             raise _too_new(run_id, f"is in journal format {row.format}, and this one reads up to {FORMAT}")
@@ -71,7 +71,7 @@ def decode_event(run_id: str, row: EventRow) -> JournalEvent:
             raise _too_new(run_id, f"has the unknown field {min(unknown)[:60]!r}")
         return _validator(type_name)(data)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        pass  # its text would quote the stored data
+        pass  # the exception's text would quote the stored data
     raise damaged(run_id, row.seq)
 
 
@@ -91,7 +91,7 @@ def moment(at: float) -> datetime:
 
 
 def to_public(run_id: str, row: EventRow, event: JournalEvent, *, with_content: bool) -> Event:
-    """An event as users see it: every field, as JSON data of their own."""
+    """Convert a journal event to the public `Event`, with a JSON copy of its fields."""
     data = {f.name: getattr(event, f.name) for f in fields(event) if with_content or not f.metadata}
     if not with_content and data.get("failure"):
         data["failure"] = data["failure"].replace(partial_text=None, traceback=None)

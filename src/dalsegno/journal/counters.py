@@ -1,7 +1,7 @@
-"""What each run adds to the store's totals, and the statistics that those totals make.
+"""Count what each run adds to the store's totals, and build statistics from those totals.
 
-A tally's name is a JSON list whose first item says what is counted. Amounts are whole numbers, so that
-taking a run out again leaves exactly what was there before.
+A counter's name is a JSON list whose first item says what is counted. Amounts are whole numbers, so that
+removing a run restores the totals exactly.
 """
 
 import json
@@ -41,7 +41,7 @@ def _failures(run: RunState, output: EnsembleOutput) -> Iterator[tuple[Any, ...]
 
 
 def stats_of(totals: Sequence[tuple[int, str, int]], starts: Sequence[int]) -> Stats:
-    """The statistics of a store's `totals`, with a period for each of `starts`."""
+    """Build the statistics from a store's `totals`, with a period for each of `starts`."""
     names = {name: json.loads(name) for name in {name for _, name, _ in totals}}
     sums: defaultdict[str, Counter[tuple[Any, ...]]] = defaultdict(Counter)
     periods: defaultdict[int, Counter[str]] = defaultdict(Counter)

@@ -1,4 +1,4 @@
-"""What people may add to a journal, checked against the run's latest state."""
+"""Build the events for people's decisions, after checking them against the run's latest state."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str
 
 
 def follow_up(run: RunState, call: Call, by: str) -> list[ResumeRequested]:
-    """Settling the last call that a failed run was waiting for makes it due for a worker."""
+    """Return a resume request if `call` is the last that a failed run waits for, so a worker takes it."""
     has_failed = run.ending is not None and run.ending.exit_reason is ExitReason.ERROR
     is_for_rollback = run.rolled_back or (call.intent is not None and call.intent.repeatable)
     is_last = all(other is call for other in run.unsettled)
@@ -58,7 +58,7 @@ def follow_up(run: RunState, call: Call, by: str) -> list[ResumeRequested]:
 
 
 def _can_be_corrected(run: RunState, call: Call) -> bool:
-    """A result that a person gave may be given anew until the run has accepted it."""
+    """Whether a person's result for the call may be replaced. It may until the run has accepted it."""
     if not (call.result and call.result.by_hand):
         return False
     return run.rolled_back or (call.answer is None and run.tasks[call.task].draft is None)

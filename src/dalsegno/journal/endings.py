@@ -1,4 +1,4 @@
-"""The ways that a run ends, each with its cause and its next step."""
+"""Build the `RunFinished` event for each way that a run ends, with its cause and its next step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,18 +33,18 @@ def cancelled(run: RunState, by: str) -> RunFinished:
 
 
 def abandoned(run: RunState, by: str) -> RunFinished:
-    """The cancel of a run with no owner, whose process may have died inside a side effect."""
+    """Return the ending of a cancelled run with no owner, which may have died inside a side effect."""
     ending = cancelled(run, by)
     return replace(ending, needs_human_review=True) if run.unsettled else ending
 
 
 def dismissal(run: RunState, ending: RunFinished, by: str) -> list[CancelRequested]:
-    """What closes an escalation. An unknown outcome can only be settled."""
+    """Return the event that dismisses an escalation. There is none while a call is still to be settled."""
     return [CancelRequested(by=by)] if ending.needs_human_review and not run.unsettled else []
 
 
 def rejected(run: RunState, names: Sequence[str], unrun: Sequence[str] = ()) -> RunFinished:
-    """The ending of a run that stops at these rejected tasks. An ensemble knows which are left `unrun`."""
+    """Return the ending of a run that stops at rejected tasks. `unrun` lists an ensemble's tasks left."""
     reasons = "; ".join(f"Task {name!r} has no output: {run.tasks[name].why_missing}" for name in names)
     cause = f"{redact(reasons).rstrip('.: ')}." + (f" Not run: {', '.join(unrun)}." if unrun else "")
     option = (
@@ -61,7 +61,7 @@ def out_of_time(run: RunState) -> RunFinished:
 
 
 def at_gate(run: RunState, gate: Gate) -> RunFinished:
-    """The ending that a stopped or expired gate brings."""
+    """Return the ending of a run whose review was answered with "stop", or has expired."""
     task, step = gate.request.task, "Resume the run to ask again."
     if gate.decision:
         return finished(
@@ -76,7 +76,10 @@ def at_gate(run: RunState, gate: Gate) -> RunFinished:
 
 
 def implied_ending(run: RunState, now: float) -> RunFinished | None:
-    """The ending that awaits a run with no owner, though nobody has recorded it yet."""
+    """Return the ending that a stop, an expiry or a cancel gives a run with no owner, if it has one.
+
+    Nobody has recorded this ending yet.
+    """
     if run.unsettled:
         return None
     endings = [

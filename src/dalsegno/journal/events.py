@@ -1,4 +1,4 @@
-"""Everything that a journal can say. These classes are the stored format: see docs/journal.md.
+"""The journal's event types. These classes are the stored format: see docs/journal.md.
 
 A field made with `content()` can hold a prompt, an argument or an output, and is kept from listeners.
 """
@@ -43,10 +43,10 @@ def content(*, default: Any = MISSING) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(content,))
 def _event(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
-    """Declare an event. A class may be renamed, and its stored name may not. A base class has none."""
+    """Declare an event type. Its class may be renamed, but not its stored name. A base class has none."""
 
     def declare(cls: type[_T]) -> type[_T]:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` takes its time to write one
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` spends time generating one
         if stored_name:
             TYPES[stored_name] = cls
         return dataclass(frozen=True, kw_only=True, eq=False)(cls)
@@ -103,7 +103,7 @@ class RunInterrupted(JournalEvent):
 
 @_event("cancel_requested")
 class CancelRequested(JournalEvent):
-    """It asks a run's owner to stop. After an ending, it dismisses the escalation."""
+    """Asks a run's owner to stop. After an ending, it dismisses the escalation."""
 
     by: str
 
@@ -186,7 +186,7 @@ StepKind = Literal["ask", "call", "review", "run"]
 
 @_event("step_started")
 class StepStarted(TaskEvent):
-    """What a step is, and where the function took it. A replay finds it again by these."""
+    """Records what a step is and where the function took it, so that a replay can find it again."""
 
     kind: StepKind
     subject: str  # the agent's role, the tool's name or the child's name
@@ -292,7 +292,7 @@ class CallEvent(TaskEvent):
 
 @_event("call_started")
 class CallStarted(CallEvent):
-    """The intent to make a side effect. It is on disk before the tool runs."""
+    """Records the intent to make a side effect. It is on disk before the tool runs."""
 
     tool: str
     fallback: str | None = None
@@ -317,7 +317,7 @@ class CallFinished(CallEvent):
 
 @_event("call_reused")
 class CallReused(CallEvent):
-    """After a "revise", the call takes the result of an identical one, to be reviewed again."""
+    """After a "revise", the call reused the result of an identical one, which is reviewed again."""
 
     of: str
 
@@ -362,7 +362,7 @@ class CallVerdict(StrEnum):
 
 @_event("call_answered")
 class CallAnswered(CallEvent):
-    """The model was told how its call went: `text`, else the result that is already on record."""
+    """The model was told the outcome of its call: `text`, or else the recorded result."""
 
     tool: str
     verdict: CallVerdict

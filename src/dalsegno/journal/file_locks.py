@@ -1,4 +1,4 @@
-"""Locks on a file's bytes that belong to one open file, and not to the whole process.
+"""Byte-range locks that belong to one open file, and not to the whole process.
 
 A process loses all its ordinary POSIX locks on a file when it closes any descriptor of that file, as a
 tool does that merely reads it. Open file description (OFD) locks survive that, and so do Windows' locks.

@@ -1,4 +1,4 @@
-"""How each event changes a run's state. Live runs, resumes and readers all go through `apply`."""
+"""Apply each event to a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
 from typing import Literal
@@ -226,9 +226,8 @@ def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -
 
 def _model_told(run: RunState, task: TaskState, event: events.ModelTold) -> None:
     conversation = task.conversations[event.scope]
-    if (
-        conversation.messages[-1].role == "tool"
-    ):  # some providers refuse a user's message straight after a tool's
+    # Some providers refuse a user's message straight after a tool's.
+    if conversation.messages[-1].role == "tool":
         conversation.messages[-1] = replace(
             conversation.messages[-1], text=f"{conversation.messages[-1].text}\n\n{event.text}"
         )
@@ -344,7 +343,7 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
         task.recovery_path.append(f"{event.verdict}:{event.tool}")
     if event.made_good_by:
         task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
-    elif not is_error and not call.result:  # a result has been counted when it came
+    elif not is_error and not call.result:  # a result was counted when it was recorded
         _make_good(task, call, event.tool, event.signature)
     conversation.delegated[event.tool] += event.verdict is CallVerdict.DELEGATED
     task.marked_degraded |= event.verdict in (CallVerdict.DECLINED, CallVerdict.REPEATED)

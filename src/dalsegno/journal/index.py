@@ -1,4 +1,4 @@
-"""A run's record in the index, which lets runs be found and counted without reading their journals."""
+"""Build a run's index record, which lets runs be found and counted without reading their journals."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("ru
 
 
 def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) -> IndexRecord | None:
-    """The record once `new` is appended. It is `None` for an owner's ordinary steps, which stay cheap."""
+    """Return the record after `new` is appended, or `None` to skip the work for an owner's routine events."""
     if run.owner and all(isinstance(e, _ORDINARY) and not isinstance(e, _BY_PEOPLE) for e in new):
         return None
     after = _copy_for(run, new)
@@ -34,7 +34,7 @@ def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) 
 
 
 def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
-    """A copy that these events can be applied to. It shares the tasks that they leave alone."""
+    """Return a copy of the state to apply these events to. It shares the tasks that they do not change."""
     if not all(map(_changes_one_task_at_most, new)):
         return deepcopy(run)
     after = copy(run)
@@ -104,7 +104,7 @@ def tags(
     pipeline: str | None = None,
     degraded: bool = False,
 ) -> list[str]:
-    """The tags of a run with these traits, those likely to be rare first."""
+    """Return the tags of a run with these properties, those likely to be rare first."""
     candidates = [
         *(f"label:{_digest(label)}" for label in (labels or {}).items()),
         need and f"need:{need}",
@@ -117,12 +117,12 @@ def tags(
 
 
 def _digest(value: object) -> str:
-    """Users' text may be of any length and hold any character, and a database's keys may not."""
+    """Hash users' text for a tag, since database keys limit the length and the characters."""
     return hashlib.blake2b(dumps(value).encode(), digest_size=10).hexdigest()
 
 
 def summary_of(entry: IndexEntry) -> RunSummary | None:
-    """`None` if the entry is empty or damaged."""
+    """Return the entry's summary, or `None` if it is empty or damaged."""
     try:
         given = json.loads(entry.summary)
         typed = {

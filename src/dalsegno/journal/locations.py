@@ -1,4 +1,4 @@
-"""From what a user writes for `store` to the store itself."""
+"""Resolve the `store` option to a store."""
 
 import os
 import stat
@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class StoreHandle:
-    """Follows a location: `$DALSEGNO_STORE` and the working folder are read at each use, not at import.
+    """Resolves a location at each use, so `$DALSEGNO_STORE` and the working folder are not read at import.
 
     All handles on one file or URL share one store, so that their commits are grouped.
     """
@@ -58,12 +58,12 @@ class StoreHandle:
 
 
 def printable_location(location: str) -> str:
-    """The location without its password, for a message or a command to copy."""
+    """Return the location without its password, for a message or a command to copy."""
     return without_secrets(location) if is_postgres(location) else location
 
 
 def _default_path() -> Path:
-    """The store in the nearest `.dalsegno` folder of this project, or else a new one."""
+    """Return the store's path in this project's nearest `.dalsegno` folder, or else in a new one."""
     start = working_folder.get()
     home = Path(os.path.expanduser("~")).resolve()  # noqa: PTH111, since Path.home raises if there is none
     for folder in (start, *start.parents):
@@ -79,7 +79,10 @@ def _default_path() -> Path:
 
 
 def _refuse_other_users_store(found: Path) -> None:
-    """Anybody could make `/tmp/.dalsegno`, and read the runs of all who work below `/tmp`."""
+    """Refuse another user's store in a world-writable folder.
+
+    Anybody could make `/tmp/.dalsegno`, and read the runs of all who work below `/tmp`.
+    """
     is_public = found.parent.stat().st_mode & stat.S_IWOTH
     if is_public and hasattr(os, "geteuid") and found.lstat().st_uid != os.geteuid():
         raise ValidationError(

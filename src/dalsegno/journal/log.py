@@ -1,4 +1,4 @@
-"""One run's journal: its state, kept in step with the store.
+"""Read and append one run's events, and keep its state in sync with the store.
 
 Every write is a compare-and-set on the number of the last event. A writer that loses the race reads
 what it missed and decides again, so owners, reviewers and late results never act on a stale state.
@@ -25,12 +25,12 @@ Observer = Callable[[EventRow, JournalEvent], Awaitable[None]]
 
 
 class Journal:
-    """One process's hold on a run's events.
+    """One process's handle on a run's events.
 
     Attributes:
-        observer: Hears of what is written here, and of what others write while the run is ours. Another
-            owner's events are for that owner to tell.
-        token: What the run's `owner` is while it is ours.
+        observer: Is called with each event written here, and with those that others write while this process
+            owns the run. Another owner reports its own events.
+        token: The value of the run's `owner` while this process owns it.
     """
 
     def __init__(self, store: Store, run_id: str) -> None:
@@ -54,22 +54,22 @@ class Journal:
             raise not_found(self.store, self.state.run_id)
 
     def is_owned(self) -> bool:
-        """Whether a live process is working on the run. This blocks, and may read on."""
+        """Whether a live process is working on the run. This blocks, and may read newer events."""
         while (owner := self.state.owner) and not self.store.is_alive(owner):
-            self._fold(*self.store.read(self.state.run_id, self.state.seq))  # it may have ended in good order
+            self._fold(*self.store.read(self.state.run_id, self.state.seq))  # it may have ended normally
             if self.state.owner == owner:
                 return False
         return owner is not None
 
     async def refresh(self) -> None:
-        """Take in what others have written. Mostly there is nothing, and many runs learn that at once."""
+        """Read the events that others have written. Usually there are none, and runs share that query."""
         if await result_of(self.store.last(self.state.run_id)) != self.state.seq:
             await detached(self._catch_up)
 
     async def write(self, decide: Decide) -> None:
-        """Append the events that `decide` makes of the latest state. It may be asked again, and may raise.
+        """Append the events that `decide` returns for the latest state. It may be called again, or raise.
 
-        Cancelling the caller does not cancel the write: what was paid for gets recorded.
+        Cancelling the caller does not cancel the write, so a result that was paid for is recorded.
         """
         await detached(partial(self._write, decide))
 

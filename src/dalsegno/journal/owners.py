@@ -1,4 +1,4 @@
-"""Who is alive on this machine.
+"""Track which owners are alive on this machine, with file locks.
 
 An owner locks one byte of a shared file, and its token names that byte. The system drops the lock
 the moment the process dies and keeps it while the process is merely frozen, so there is no lease to tune.
@@ -18,7 +18,7 @@ _held: dict[Path | None, tuple[int | None, set[int]]] = {}
 
 
 def _leave_to_parent() -> None:
-    """A forked child's copy of a descriptor would keep its parent's runs owned after the parent's death."""
+    """Close a forked child's descriptors, which would keep its parent's runs owned after the parent died."""
     for fd, _ in _held.values():
         if fd is not None:
             os.close(fd)
@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class FileLockOwners:
-    """The owners that meet in the file at `path`. With no path, only those of this process."""
+    """The owners that hold locks in the file at `path`. With no path, it knows only this process's."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -75,5 +75,5 @@ class FileLockOwners:
 
 
 def _offset(owner: str) -> int:
-    """Windows has to seek there, and a file system has a largest offset."""
+    """Return the byte that the owner locks. It is bounded, since Windows has to seek to it in the file."""
     return int(owner.rpartition(":")[2]) % 2**40

@@ -1,4 +1,4 @@
-"""The store for a fleet: the schema `dalsegno` of a PostgreSQL database."""
+"""The PostgreSQL store, for several machines. It uses the schema `dalsegno`."""
 
 import os
 import secrets
@@ -22,10 +22,10 @@ _SCHEMA = (
 
 
 class PostgresStore(SQLStore):
-    """The tables are made by the first write. A process uses at most five connections.
+    """A store in PostgreSQL. The first write makes the tables. A process uses at most five connections.
 
     Args:
-        patience: Seconds for which a read or a write waits for a server that has gone away.
+        patience: Seconds for which a read or a write waits for a server that has become unreachable.
     """
 
     def __init__(self, url: str, *, patience: float = 60) -> None:
@@ -37,7 +37,7 @@ class PostgresStore(SQLStore):
         _stores.add(self)
 
     def identify(self) -> str:
-        """A short name that this store has, and no other, whatever URL reaches it."""
+        """Return a short id that is unique to this store, whichever URL reaches it."""
         return self._id or self._client.with_retries(self._set_up)
 
     def delete(self, run_id: str, last: int) -> bool:
@@ -64,11 +64,11 @@ class PostgresStore(SQLStore):
         return self._owners.is_alive(owner)
 
     def is_silent(self, owner: str) -> bool:
-        """Whether a live owner's process has said nothing to the server for some seconds, as when frozen."""
+        """Whether a live owner has sent nothing to the server for some seconds, as when it is frozen."""
         return self._owners.is_silent(owner)
 
     def _after_fork(self) -> None:
-        """The child has none of its parent's threads, and must not speak on its parent's sessions."""
+        """Give a forked child its own threads and connections. It must not use its parent's sessions."""
         self._owners.leave_to_parent()
         _inherited.append(self._owners)
         super().__init__()
@@ -76,7 +76,11 @@ class PostgresStore(SQLStore):
         self._owners = AdvisoryLockOwners(self._client)
 
     def _commit(self, appends: Sequence[Append]) -> list[bool]:
-        """A commit that was not acknowledged may have landed. If so, its repeat is refused as out of date."""
+        """Commit, with retries.
+
+        A commit that was not acknowledged may have succeeded. Its repeat is then refused as out of date, so
+        the rows are looked up.
+        """
         commit, attempts = super()._commit, 0
 
         def attempt() -> list[bool]:
@@ -100,7 +104,7 @@ class PostgresStore(SQLStore):
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[SQLConnection]:
-        """The driver's errors pass, for `PostgresClient.with_retries` to judge."""
+        """Open a transaction. The driver's errors propagate to `PostgresClient.with_retries`."""
         if write and self._id is None:
             self._set_up()
         with self._client.transaction() as session:
@@ -124,7 +128,7 @@ class PostgresStore(SQLStore):
         return self._id is None
 
     def _set_up(self) -> str:
-        """Workers that start together take turns, and all but the first find the work done."""
+        """Create the tables if need be, and return the store's id. Workers that start together take turns."""
         with self._client.transaction() as session:
             session.execute("SELECT pg_advisory_xact_lock(%s::integer, %s::integer)", _SET_UP_LOCK)
             found = self._read_id(session) or self._create(session)
@@ -171,13 +175,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class _SessionAdapter:
-    """A session that takes the statements of `sql`."""
+    """Adapts a session to the statements of `sql`, which mark their parameters with `?`."""
 
     def __init__(self, session: PostgresSession) -> None:
         self._session = session
 
     def allow_minutes(self) -> None:
-        """For work on every run at once."""
+        """Raise this transaction's timeouts to ten minutes, for work on every run at once."""
         self._session.execute("SET LOCAL statement_timeout = '10min'")
         self._session.extra_time = 600
 

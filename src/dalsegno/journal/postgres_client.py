@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL on which no wait is without end, and the patience to outlast a restart."""
+"""Connect to PostgreSQL with a limit on every wait, and with retries that outlast a restart."""
 
 import logging
 import os
@@ -45,7 +45,8 @@ _BEGIN = f"""
     -- An intent has to be on disk before its side effect.
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
 """
-# A machine that vanishes gives up its runs. These are set only where the session ends with our socket.
+# With these, a machine that vanishes releases its runs. They are set only on a direct connection, where the
+# session ends with our socket.
 _KEEPALIVES = """
     SET tcp_keepalives_idle = 5;
     SET tcp_keepalives_interval = 2;
@@ -81,7 +82,7 @@ class PostgresSession(psycopg.Connection[tuple[Any, ...]]):
         raise NoReplyError(f"no reply within {limit:g} s")
 
     def server_pid(self) -> int:
-        """The server process that answers just now. Asking leaves nothing behind in it."""
+        """Return the id of the server process that answers now. The query leaves no state in it."""
         return int(self.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
 
 
@@ -95,10 +96,11 @@ def _configure(session: PostgresSession) -> None:
 
 
 class PostgresClient:
-    """One process's way to one database.
+    """One process's connections to one database.
 
     Args:
-        patience: Seconds to keep trying a server that has answered before. Any other fails at once.
+        patience: Seconds to keep retrying a server that has answered before. One that never has fails at
+            once.
     """
 
     def __init__(self, url: str, patience: float) -> None:
@@ -119,11 +121,11 @@ class PostgresClient:
         weakref.finalize(self, _close, self._pool, os.getpid())
 
     def clone(self) -> "PostgresClient":
-        """A link to the same database that shares no session with this one."""
+        """Return a client for the same database that shares no session with this one."""
         return PostgresClient(self._url, self.patience)
 
     def connect(self) -> PostgresSession:
-        """A session outside the pool. It raises the driver's errors."""
+        """Open a session outside the pool. It raises the driver's errors."""
         session = PostgresSession.connect(**self._options)
         try:
             _configure(session)
@@ -134,7 +136,7 @@ class PostgresClient:
 
     @contextmanager
     def transaction(self) -> Iterator[PostgresSession]:
-        """A session of the pool, which commits at the end. It raises the driver's errors."""
+        """Lend a session of the pool, and commit at the end. It raises the driver's errors."""
         if not self._has_answered:
             with closing(self.connect()) as first:  # the pool would say that it has none, and not why
                 if not first.is_direct:
@@ -147,10 +149,11 @@ class PostgresClient:
             yield session
 
     def _refuse_transaction_pooler(self, first: PostgresSession) -> None:
-        """Each of two clients must keep a server process of its own.
+        """Raise unless each of two clients keeps a server process of its own.
 
-        A transaction pooler hands both the same process when it is idle, and moves them about when it is
-        busy. Each client asks twice running, so that taking turns between two processes shows too.
+        A transaction pooler gives both the same process when it is idle, and switches processes when it is
+        busy. Each client asks twice in a row, which also detects a pooler that alternates between two
+        processes.
         """
         with closing(self.connect()) as second:
             pids = [each.server_pid() for each in (first, first, second, second) * _POOLER_ROUNDS]
@@ -163,7 +166,7 @@ class PostgresClient:
             )
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt`, again if the connection fails it. It must be harmless to repeat."""
+        """Call `attempt`, and retry it after a connection failure. It must be harmless to repeat."""
         give_up, pause = time.monotonic() + self.patience, 0.02
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Who is alive, on any machine.
+"""Track which owners are alive on any machine, with PostgreSQL's advisory locks.
 
 An owner is an advisory lock. A process holds all of its own in one session, which the server ends when the
 process dies and keeps while it is merely frozen. A lost session is replaced at once, with its locks.
@@ -41,8 +41,8 @@ class AdvisoryLockOwners:
         self._locked: set[int] = set()
         self._server_started = 0
         self._fault: psycopg.Error | None = None
-        self._session: PostgresSession | None = None  # only the keeper's thread uses it
-        self._wake_writer: socket.socket | None = None  # wakes the keeper, while there is one
+        self._session: PostgresSession | None = None  # only the lock thread uses it
+        self._wake_writer: socket.socket | None = None  # wakes the lock thread, while there is one
 
     def hold(self) -> str:
         key = secrets.randbits(62)
@@ -67,12 +67,12 @@ class AdvisoryLockOwners:
         return self._query(_IS_ALIVE, key, server_started)
 
     def is_silent(self, owner: str) -> bool:
-        """Whether the owner has its lock, and its process has stopped speaking to the server."""
+        """Whether the owner has its lock, but its process has stopped sending to the server."""
         key = _parse(owner)[0]
         return key not in self._wanted and self._query(_IS_SILENT, key)
 
     def leave_to_parent(self) -> None:
-        """A forked child's copy of the socket would keep its parent's runs owned after the parent's death."""
+        """Drop a forked child's socket, which would keep its parent's runs owned after the parent died."""
         if self._session and not self._session.closed:
             nothing = os.open(os.devnull, os.O_RDWR)
             os.dup2(nothing, self._session.fileno(), inheritable=False)
@@ -118,7 +118,7 @@ class AdvisoryLockOwners:
                     time.sleep(0 if had_session else 0.2)
 
     def _lock_only(self, wanted: set[int]) -> PostgresSession:
-        """The locks are shared ones, so that a lost session that lingers never blocks its successor."""
+        """Hold exactly the `wanted` locks. They are shared, so a lost session never blocks its successor."""
         session = self._session = self._session or self._client.connect()
         [(started, *_)] = session.execute(
             f"""SELECT {_STARTED},
@@ -138,7 +138,7 @@ class AdvisoryLockOwners:
 
 
 def _wait_for_change(session: PostgresSession, wake_reader: socket.socket) -> None:
-    """Wait for a change of owners, for the server to hang up, or until it is time to speak again."""
+    """Wait until the owners change, the server disconnects, or the next ping is due."""
     with selectors.DefaultSelector() as selector:
         selector.register(session.fileno(), selectors.EVENT_READ)
         selector.register(wake_reader, selectors.EVENT_READ)
@@ -147,6 +147,6 @@ def _wait_for_change(session: PostgresSession, wake_reader: socket.socket) -> No
 
 
 def _parse(owner: str) -> tuple[int, int]:
-    """The lock's key, and when the server that gave it was started."""
+    """Return the owner's lock key, and the start time of the server that granted it."""
     match = re.search(r":(\d+)\.(\d+)$", owner)
     return (int(match[1]), int(match[2])) if match else (-1, 0)

@@ -1,4 +1,4 @@
-"""A PostgreSQL URL, apart from its password. This needs no driver."""
+"""Remove the secrets from a PostgreSQL URL. This needs no driver."""
 
 import re
 from urllib.parse import unquote
@@ -18,9 +18,9 @@ def is_postgres(location: str) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """The URL as it may be printed. It reaches the same store when `$PGPASSWORD` is set.
+    """Return the URL without its secrets. It reaches the same store when `$PGPASSWORD` is set.
 
-    What is left out is also kept out of all failure text from now on.
+    The secrets are also registered for redaction in all later failure text.
     """
     parts = _URL.fullmatch(url)
     options = (

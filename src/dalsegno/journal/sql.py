@@ -1,4 +1,4 @@
-"""The tables and statements of a store, in SQL that both SQLite and PostgreSQL take."""
+"""The tables and statements of a store, in SQL that both SQLite and PostgreSQL accept."""
 
 import json
 from abc import abstractmethod
@@ -23,12 +23,12 @@ _Changes = Counter[tuple[int, int, str]]  # by span, start of the period and nam
 
 
 def schema(*, serial: str, key: str = "TEXT", compact: str = "") -> list[str]:
-    """The statements that make a store. Only `events` is a record: the other tables are its index.
+    """Return the statements that create a store. `events` is the source, and the other tables index it.
 
     Args:
         serial: The type of a primary key that counts up by itself.
         key: A type of text that sorts by code point.
-        compact: What ends the definition of a table of small rows.
+        compact: The suffix of the definition of a table with small rows.
     """
     return [
         f"""CREATE TABLE events (
@@ -56,7 +56,7 @@ class Cursor(Protocol):
 
 
 class SQLConnection(Protocol):
-    """Statements mark their parameters with `?`, and hold no other `?` and no `%`."""
+    """A database connection. Statements mark parameters with `?`, and hold no other `?` and no `%`."""
 
     def execute(self, statement: str, values: Sequence[Any], /) -> Cursor: ...
 
@@ -64,7 +64,7 @@ class SQLConnection(Protocol):
 
 
 class SQLStore(Store):
-    """A subclass brings the connection and the owners. "Read committed" is isolation enough."""
+    """A store on SQL. A subclass provides the connection and the owners. "Read committed" is enough."""
 
     def __init__(self) -> None:
         self._appends: Batcher[Append, bool] = Batcher()
@@ -76,7 +76,7 @@ class SQLStore(Store):
 
     @abstractmethod
     def _read_format(self, db: SQLConnection) -> int:
-        """The store's stamp: the newest format that its events may have."""
+        """Return the store's format stamp: the newest format that its events may have."""
 
     @abstractmethod
     def _raise_format(self, db: SQLConnection) -> None:
@@ -167,7 +167,10 @@ class SQLStore(Store):
                 db.execute(statement, [])
 
     def _commit(self, appends: Sequence[Append]) -> list[bool]:
-        """Every writer takes runs in order of id and then totals in order of key, so none can deadlock."""
+        """Write a batch in one transaction, and return which appends succeeded.
+
+        Every writer locks runs in order of id and then totals in order of key, so none can deadlock.
+        """
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
             stamp = self._read_format(db)

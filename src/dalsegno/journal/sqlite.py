@@ -56,7 +56,7 @@ _kept_open: deque["SQLiteStore"] = deque(maxlen=8)
 
 
 class SQLiteStore(SQLStore):
-    """The file is made by the first write, so looking at a store that does not exist leaves no trace.
+    """A store in SQLite. The first write makes the file, so reading a missing store creates nothing.
 
     Args:
         busy_timeout: Seconds to wait for another program's lock.
@@ -96,7 +96,7 @@ class SQLiteStore(SQLStore):
         return self._inode in (None, self._current_inode())
 
     def _current_inode(self) -> int:
-        """Changes when the file is deleted or replaced."""
+        """Return the file's inode, which changes when the file is deleted or replaced."""
         try:
             return self._path.stat().st_ino if self._path else 0
         except OSError:
@@ -104,7 +104,7 @@ class SQLiteStore(SQLStore):
 
     @contextmanager
     def _disconnected(self) -> Iterator[None]:
-        """Nothing uses the store meanwhile. Its guard keeps the log in place, if it connects again."""
+        """Close the connection and keep others out for the block. The guard keeps the log in place."""
         with self._mutex:
             db, pid = self._db if self._path else None, os.getpid()
             if db:

@@ -1,4 +1,4 @@
-"""Keeps an SQLite file safe in a process that can lose SQLite's own locks at any moment.
+"""Keep an SQLite file safe in a process that can lose SQLite's own locks at any moment.
 
 SQLite takes ordinary POSIX locks, which vanish when a tool closes any descriptor of the store's files. So
 each lock that matters is backed by one that survives (see `file_locks`).
@@ -34,7 +34,7 @@ _LOSES_LOCKS = sys.platform != "win32"
 
 
 class LockGuard:
-    """The locks behind one connection. With no path, there is nothing to lock.
+    """The extra locks of one connection. With no path, there is nothing to lock.
 
     Its methods raise `BlockingIOError` after waiting `timeout` seconds for a lock.
     """
@@ -72,7 +72,7 @@ class LockGuard:
 
     @contextmanager
     def transaction(self, db: sqlite3.Connection, *, write: bool) -> Iterator[None]:
-        """Writers take turns, and their commits make the checkpoints. Readers hold up only those."""
+        """Run a transaction. Writers take turns and make the checkpoints. Readers delay only checkpoints."""
         if write:
             with self._exclusive(_WRITING, self._timeout), db:
                 db.execute("BEGIN IMMEDIATE")
@@ -92,7 +92,7 @@ class LockGuard:
         self.forget()
 
     def forget(self) -> None:
-        """Close the descriptors. In a forked child, that leaves the parent its locks."""
+        """Close the descriptors. In a forked child, the parent keeps its locks."""
         for fd in (self._file, self._index):
             if fd is not None:
                 os.close(fd)
@@ -110,7 +110,7 @@ class LockGuard:
         return _holding(self._index, byte, self._timeout, shared=True)
 
     def _exclusive(self, byte: int, timeout: float) -> AbstractContextManager[None]:
-        """A file that is open for reading takes only shared locks, and SQLite writes nothing to it."""
+        """Lock a byte exclusively. A read-only file takes only a shared lock, but is never written to."""
         return _holding(self._file, byte, timeout, shared=self._is_read_only)
 
 

@@ -1,4 +1,4 @@
-"""What is known about a run. Only `fold` changes these objects."""
+"""The state of a run. Only `fold` changes these objects."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from dalsegno.recovery.tool_failures import UnmetCall, needs_operator
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
-    """The messages, with the middle cut out of each tool result that is over `limit` characters."""
+    """Return the messages, with the middle cut out of each tool result that is over `limit` characters."""
 
     def clip(text: str) -> str:
         gap = "\n[Part of this result was cut to fit the context.]\n"
@@ -105,14 +105,14 @@ class Conversation:
 
     @property
     def answer(self) -> str | None:
-        """The model's last word, if nothing has been said to it since."""
+        """The model's final reply, if no message has followed it."""
         last = self.messages[-1] if self.messages else None
         return last.text if last and last.role == "assistant" and not last.tool_calls else None
 
 
 @dataclass
 class Gate:
-    """One review request, and what became of it."""
+    """One review request and its outcome."""
 
     request: ReviewRequested
     decision: ReviewDecided | None = None
@@ -170,7 +170,7 @@ class TaskState:
     definition: dict[str, Any] | None = None  # the run's, when its output was made
     is_dropped: bool = False  # its workflow returned without reaching it
     went_on_without: bool = False  # it failed, and its workflow caught the error
-    is_kept: bool = False  # it stands by the prompt that it began with, which the code no longer has
+    is_kept: bool = False  # it keeps the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
     conversations: defaultdict[str, Conversation] = field(default_factory=lambda: defaultdict(Conversation))
@@ -240,8 +240,8 @@ class RunState:
     ending: RunFinished | None = None
     cancelled_by: str | None = None
     rolled_back: bool = False
-    has_new_input: bool = False  # it was submitted, answered or asked to go on since its last claim
-    crashes: int = 0  # owners in a row that died without getting anything done
+    has_new_input: bool = False  # it was submitted, answered or asked to resume since its last claim
+    crashes: int = 0  # owners in a row that died without making progress
 
     displaced_owners: frozenset[str] = frozenset()  # those that were replaced while they may have been alive
 
@@ -274,7 +274,7 @@ class RunState:
         return any(self.tasks[name].degraded and not self.tasks[name].is_dropped for name in names)
 
     def descendants(self, step: str) -> Iterator[str]:
-        """The steps and tasks of a child, at any depth. For "", all of the workflow's."""
+        """Yield the steps and tasks of a child, at any depth. For "", yield all of the workflow's."""
         for name in self.children.get(step, ()):
             yield name
             yield from self.descendants(name)

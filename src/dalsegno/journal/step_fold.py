@@ -1,4 +1,4 @@
-"""How the events of a workflow's steps change a run's state. `fold.apply` passes them on to here."""
+"""Apply the events of a workflow's steps to a run's state. `fold.apply` calls this module."""
 
 from dalsegno.journal import events
 from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
@@ -40,7 +40,7 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
 
 
 def note_ending(run: RunState, name: str) -> None:
-    """Keep a step's place in the order of results, once its task is over."""
+    """Record a step's place in the order of results, once its task is over."""
     if (step := run.steps.get(name)) and run.tasks[name].is_over:
         step.ended_seq, step.error = run.seq, None
 
@@ -62,7 +62,7 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
     for name in event.follows:
         run.steps[name].is_followed = run.tasks[name].went_on_without = True
     for name in event.follows_cancelled:
-        if earlier := run.steps.get(name):  # or its own start is still on its way
+        if earlier := run.steps.get(name):  # or its own start is not yet recorded
             earlier.awaits_cancel = True
     if event.replaces:
         _withdraw_reviews(run, event.replaces)
@@ -75,7 +75,7 @@ def _withdraw_reviews(run: RunState, step: str) -> None:
 
 
 def _returned(run: RunState, parent: str, unreached: tuple[str, ...]) -> None:
-    """The function has returned, so it has caught the error of each failed step that it reached."""
+    """Mark the failed steps of a function that returned as handled, and drop those that it did not reach."""
     for step in run.children.get(parent, ()):
         if step in run.steps and run.steps[step].error:
             for name in (step, *run.descendants(step)):

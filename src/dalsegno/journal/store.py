@@ -1,4 +1,4 @@
-"""What a store does. It keeps rows and an index of runs, and knows nothing of their meaning."""
+"""The interface of a store. It keeps rows and an index of runs, and does not interpret them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from dalsegno.journal.codec import EventRow
 
 
 class PeriodLength(IntEnum):
-    """The lengths of period, in seconds, over which tallies are summed. A period begins on a multiple."""
+    """The length of a period, in seconds, over which counters are summed. A period begins on a multiple."""
 
     EVER = 0
     HOUR = 3_600
@@ -22,14 +22,14 @@ class PeriodLength(IntEnum):
 
 @dataclass(frozen=True)
 class IndexRecord:
-    """All that the index holds of one run. It follows from the run's events.
+    """What the index holds about one run. It is derived from the run's events.
 
     Attributes:
         summary: JSON text, for listing. It is empty while the index is being rebuilt.
-        tags: What `scan` finds the run by.
-        tallies: What the run adds to `totals`, in the periods in which it started.
-        owner: The record holds only while this owner lives,
-        lapses_at: and only until this time.
+        tags: The tags that `scan` finds the run by.
+        counters: What the run adds to `totals`, in the periods in which it started.
+        owner: The record is valid only while this owner is alive.
+        lapses_at: The record is valid only until this time.
     """
 
     summary: str
@@ -65,21 +65,21 @@ class Append:
 
 
 class Store(ABC):
-    """Methods are safe in any thread, may block unless they say otherwise, and raise only `StoreError`."""
+    """Stores journals. Methods are thread-safe, block unless they say not, and raise only `StoreError`."""
 
     location: str  # safe to print
 
     @abstractmethod
     def append(self, append: Append) -> Future[bool]:
-        """Return at once. The future is true once the rows are durable, and false if the run has moved on."""
+        """Start an append. The future is true once the rows are durable, and false if `after` is outdated."""
 
     @abstractmethod
     def last(self, run_id: str) -> Future[int]:
-        """Return at once. The future is the number of the run's last event (0 for no such run)."""
+        """Start a query for the number of the run's last event, which is 0 if there is no such run."""
 
     @abstractmethod
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
-        """The rows past number `after`, and the number of the run's last event at that moment."""
+        """Return the rows past number `after`, and the number of the run's last event at that moment."""
 
     @abstractmethod
     def delete(self, run_id: str, last: int) -> bool:
@@ -89,7 +89,7 @@ class Store(ABC):
     def scan(
         self, *tags: str, prefix: str = "", past: str | None = None, oldest_first: bool = False
     ) -> Iterator[IndexEntry]:
-        """The entries that have all the tags, newest first, fetched as they are needed.
+        """Iterate lazily over the entries that have all the tags, newest first.
 
         Args:
             tags: The rarest should come first.
@@ -99,15 +99,15 @@ class Store(ABC):
 
     @abstractmethod
     def lapsing(self) -> Iterator[IndexEntry]:
-        """The entries that have a `lapses_at`, soonest first, fetched as they are needed."""
+        """Iterate lazily over the entries that have a `lapses_at`, soonest first."""
 
     @abstractmethod
     def totals(self, span: PeriodLength, since: float = 0) -> list[tuple[int, str, int]]:
-        """Each sum other than zero as (period's start, name, amount), from the period that holds `since`."""
+        """Return each nonzero sum as (period's start, name, amount), from the period that holds `since`."""
 
     @abstractmethod
     def reset_index(self) -> None:
-        """Give every run that has events an empty record that has lapsed, and forget all else."""
+        """Clear the index, and give every run that has events an empty record that has lapsed."""
 
     @abstractmethod
     def hold(self) -> str:
@@ -115,7 +115,7 @@ class Store(ABC):
 
     @abstractmethod
     def release(self, owner: str) -> None:
-        """Never blocks for long, and never fails."""
+        """Release an owner's token. This never blocks for long, and never fails."""
 
     @abstractmethod
     def is_alive(self, owner: str) -> bool: ...

@@ -1,4 +1,4 @@
-"""The way up from each older journal format.
+"""Upgrade events from older journal formats.
 
 Stored events are never rewritten. Each is brought up to the current format as it is read, one format at a
 time, so a run that an older release began may hold events of several formats.
@@ -13,7 +13,7 @@ _Data = dict[str, Any]
 
 
 def _from_format_1(type_name: str, data: _Data) -> tuple[str, _Data]:
-    """Format 2 records what makes a failed call good, and whether a guardrail has blocked a result."""
+    """Add what format 2 records: what makes a failed call good, and whether a guardrail blocked a result."""
     if type_name == "task_failed":
         return type_name, {**data, "blocked": data["error"] == "GuardrailViolationError"}
     if type_name == "call_answered" and data["verdict"] == "failed":
@@ -25,7 +25,7 @@ _STEPS: dict[int, Callable[[str, _Data], tuple[str, _Data]]] = {1: _from_format_
 
 
 def upgraded(stored_format: int, type_name: str, data: _Data) -> tuple[str, _Data]:
-    """An event's type and data, as the current format would have stored them."""
+    """Return an event's type and data as the current format would have stored them."""
     for older in range(stored_format, FORMAT):
         type_name, data = _STEPS[older](type_name, data)
     return type_name, data

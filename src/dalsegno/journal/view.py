@@ -1,4 +1,4 @@
-"""A run's state as users see it. No pipeline code is needed, so `parsed` is JSON data here."""
+"""Build the public records from a run's state. This uses no pipeline code, so `parsed` is JSON data."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ from dalsegno.outputs import (
 
 
 def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
-    """All but the run's `effects`, which take time to redact."""
+    """Build the run's output, without its `effects`, which take time to redact."""
     output = without_outputs(run, is_owned=is_owned, now=now)
     drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
     completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
@@ -39,7 +39,7 @@ def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
 
 
 def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
-    """How the run stands, which is all that the index needs."""
+    """Build the run's output without its tasks' outputs, which the index does not need."""
     ending = run.ending or (None if is_owned else implied_ending(run, now))
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
@@ -112,7 +112,7 @@ def open_gates(run: RunState, now: float) -> list[Gate]:
 
 
 def task_output(run: RunState, name: str, raw: str | None = None, parsed: object = None) -> TaskOutput:
-    """The task's output: its draft, unless a candidate's `raw` is given."""
+    """Build the task's output from its draft, or from a candidate's `raw` and `parsed` if they are given."""
     task = run.tasks[name]
     if raw is None and task.draft:
         raw, parsed = task.draft.raw, deepcopy(task.draft.parsed)
@@ -156,7 +156,7 @@ def unsettled_call(call: Call) -> UnsettledCall:
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
-    """The effects of these calls, or of all. A handler that was called again with its key has had one."""
+    """Return the effects of these calls, or of all. Calls that share an idempotency key count as one."""
     found = {}
     for call in run.finished_calls.values() if calls is None else calls:
         if call.intent and call.result:
@@ -171,7 +171,7 @@ def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
 
 
 def exact_texts(run: RunState) -> Iterator[str]:
-    """What a run's output holds unredacted, for the caller's own code to read."""
+    """Yield the texts that a run's output holds unredacted, for the caller's own code to read."""
     yield from (task.draft.raw for task in run.tasks.values() if task.draft)
     yield run.returned.raw if run.returned else ""
     for gate in run.gates.values():
@@ -181,7 +181,7 @@ def exact_texts(run: RunState) -> Iterator[str]:
 
 
 def arguments_of(call: Call) -> dict[str, Any]:
-    """The exact arguments of a call that has an intent."""
+    """Return the exact arguments of a call that has an intent."""
     assert call.intent
     if call.intent.arguments is not None:
         return deepcopy(call.intent.arguments)

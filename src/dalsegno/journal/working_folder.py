@@ -1,4 +1,4 @@
-"""The folder in which a relative path, or the default store, is looked for."""
+"""Track the folder against which a relative path, or the default store, is resolved."""
 
 import os
 import threading
@@ -37,7 +37,7 @@ class WorkingFolder:
             self._after_runs = _actual()
 
     def after_fork(self) -> None:
-        """The parent's runs are not the child's, and another thread may have held the mutex."""
+        """End the parent's runs in a forked child, and replace the mutex, which a thread may have held."""
         self._mutex = threading.Lock()
         for owner in list(self._owners):
             self.run_ended(owner)

@@ -1,1 +1,1 @@
-"""Time, threads and tasks: what every floor above waits with."""
+"""The clock, threads and tasks that the other packages wait with."""

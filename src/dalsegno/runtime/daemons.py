@@ -1,4 +1,4 @@
-"""Daemon threads that linger for more work, since starting one costs as much as a commit.
+"""A pool of daemon threads that wait briefly for more work, since starting one costs as much as a commit.
 
 `ThreadPoolExecutor` won't do: it queues work behind stuck calls, and joins its threads at exit.
 """

@@ -1,4 +1,4 @@
-"""Crossings between sync and async code that can always be walked away from.
+"""Call between sync and async code in ways that the caller can always abandon.
 
 Every thread here is a daemon, so code that hangs in one never keeps the process alive.
 """
@@ -106,7 +106,7 @@ async def detached(function: Callable[[], Awaitable[T]]) -> T:
 
 
 async def insulated(function: Callable[[], Awaitable[T]]) -> T:
-    """Await `function()` in a task of its own, which is cancelled once and then given time to wind up.
+    """Await `function()` in a task of its own, which is cancelled once and then given time to clean up.
 
     A second cancel, which some frameworks send at every turn of the loop, ends only the caller's wait. It
     reaches the task if its message is `AT_ONCE`.
@@ -130,7 +130,7 @@ async def insulated(function: Callable[[], Awaitable[T]]) -> T:
 async def call_within(
     function: Callable[[], Any], timeout: float | None, *, on_abandon: OnAbandon = None
 ) -> Any:
-    """Call a sync or async function, and come back in time whatever it does.
+    """Call a sync or async function, and return or raise within `timeout` whatever it does.
 
     An async function is cancelled when we stop waiting, and a sync one is left running. Either way
     `on_abandon` gets a future, which is done when the function has really ended.
@@ -195,7 +195,7 @@ def _pending() -> Future[Any]:
 
 
 def _start(function: Callable[[], Awaitable[T]], answer: _AnyFuture[T]) -> asyncio.Task[None]:
-    """Run as a task whose every ending, `SystemExit` too, goes to `answer` and spares the loop."""
+    """Start a task that puts its result or exception in `answer`, so `SystemExit` can't stop the loop."""
 
     async def work() -> None:
         try:

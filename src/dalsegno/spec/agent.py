@@ -26,7 +26,7 @@ class Agent:
         settings: Sent with every request: `temperature`, `max_tokens` and so on.
         delegates: Agents, or their roles, that this one may hand work to.
         max_iterations: Model turns for one task.
-        recovery: In place of the ensemble's.
+        recovery: In place of the pipeline's.
     """
 
     role: str
@@ -73,7 +73,7 @@ class Agent:
 
 
 def delegate_tool_name(role: str) -> str:
-    """What a manager's model calls the delegate with this role. Providers allow only ASCII."""
+    """Return the name of the tool that delegates to this role. Providers allow only ASCII."""
     slug = re.sub(r"[^a-z0-9]+", "_", role.lower()).strip("_")
     if not role.isascii() or not slug or len(slug) > 50:
         slug = f"{slug[:40]}_{digest(role)[:6]}".lstrip("_")

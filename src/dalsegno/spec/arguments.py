@@ -1,4 +1,4 @@
-"""Read a call's arguments as the model meant them, by the tool's JSON schema.
+"""Read a call's arguments by the tool's JSON schema, and correct a model's common encoding mistakes.
 
 This comes before the tool's own validation, which would take `true` for 1 and "NaN" for a number.
 """
@@ -28,7 +28,8 @@ def read_arguments(sent: Any, schema: Schema) -> dict[str, Any]:
     """Return the arguments, with `null` read as none and JSON in a string decoded where no string fits.
 
     Raises:
-        Misfit: They are no object, or they hold a NaN, an infinity, or a boolean in a number's place.
+        SchemaError: They are not an object, or they hold a NaN, an infinity, or a boolean in a number's
+            place.
     """
     try:
         arguments = {} if sent is None else _Reader(schema).read(sent, [{"type": "object", **schema}], ())

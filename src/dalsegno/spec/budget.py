@@ -8,7 +8,7 @@ from dalsegno.validation import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """For a run across all its resumes, or for all that one `map` call newly spends.
+    """Limits a run across all its resumes, or all that one `map` call newly spends.
 
     It is checked before each request, so the requests in flight can take tokens and cost past the limit.
 

@@ -1,4 +1,4 @@
-"""Arguments as JSON data that is equal for equal values, in any process."""
+"""Convert arguments to JSON data that is equal for equal values, in any process."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from dalsegno.spec.data import digest
 
 
 def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
-    """Sets are sorted, and numbers lose their trailing zeros. `other` stands in for what is not data."""
+    """Return the canonical data: sets sorted, and no trailing zeros. `other` converts what is not data."""
     from pydantic import BaseModel
     from pydantic_core import to_jsonable_python
 
@@ -48,6 +48,6 @@ def _key(key: object, other: Callable[[Any], Any]) -> str:
 
 
 def secret_in(value: object) -> str | None:
-    """The text in one of pydantic's secret types."""
+    """Return the text in one of pydantic's secret types, or `None` for any other value."""
     reveal = getattr(type(value), "get_secret_value", None)
     return None if reveal is None else str(reveal(value))

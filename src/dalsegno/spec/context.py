@@ -9,7 +9,7 @@ from dalsegno.outputs import TaskOutput
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """Handed to any parameter of this type, and hidden from the model.
+    """Describes the current run to a function. It fills a parameter of this type, hidden from the model.
 
     Attributes:
         outputs: The finished tasks, by name.

@@ -1,4 +1,4 @@
-"""What may go into the journal: JSON data, within limits."""
+"""Check what may go into the journal: JSON data, within limits."""
 
 import dataclasses
 import hashlib
@@ -21,7 +21,7 @@ _CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
 def exceeded_limit(value: object, *, any_type: bool = False) -> str | None:
-    """Which limit `value` is past. It looks no further than it takes to tell.
+    """Say which limit `value` exceeds, or return `None`. It stops at the first one.
 
     Args:
         any_type: Look inside all that pydantic would write out, and count an iterator as endless.
@@ -80,7 +80,7 @@ def _length(parts: Any) -> int:
 
 
 def json_data(value: object, name: str) -> Any:
-    """A copy of `value` made of JSON's own types, so that a resume sees just what the first run saw."""
+    """Copy `value` into JSON's own types, so that a resume sees just what the first run saw."""
     if too_much := exceeded_limit(value):
         raise ValidationError(f"{name} {too_much}. Store it elsewhere, and pass a reference to it.")
     problems: list[str] = []
@@ -117,5 +117,5 @@ def _fault(item: object) -> str:
 
 
 def digest(*parts: object) -> str:
-    """Equal for equal JSON data. Stored signatures and keys are made with it, so it must never change."""
+    """Hash JSON data. Stored signatures and keys are made with this, so it must never change."""
     return hashlib.sha256(_CANONICAL.encode(parts).encode()).hexdigest()[:32]

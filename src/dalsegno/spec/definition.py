@@ -23,7 +23,7 @@ Definition = dict[str, Any]
 
 
 def definition_of_plan(plan: Plan) -> Definition:
-    """Tasks and delegates name their agents by position, since two agents may share a role."""
+    """Build a plan's definition. Agents are referred to by position, since two may share a role."""
     from pydantic_core import to_jsonable_python
 
     numbers = {resolved_agent: n for n, resolved_agent in enumerate(plan.resolved_agents)}
@@ -78,7 +78,7 @@ def _type_name(value: object) -> str:
 
 
 def differences(old: Definition, new: Definition) -> dict[str, list[str]]:
-    """By task, what has changed: phrases such as "the persona of agent 'Clerk'"."""
+    """Return what has changed, by task, in phrases such as "the persona of agent 'Clerk'"."""
     found = {}
     for name in {**old["tasks"], **new["tasks"]} if old != new else ():
         if name not in old["tasks"] or name not in new["tasks"]:
@@ -92,7 +92,7 @@ def differences(old: Definition, new: Definition) -> dict[str, list[str]]:
 
 
 def prompts(definition: Definition) -> list[object]:
-    """What the tasks and their agents are told to do."""
+    """Return the prompts of the tasks, and the personas of their agents."""
     parts = (part for name in sorted(definition["tasks"]) for part in _parts(definition, name))
     return [value for label, value in parts if label.startswith(("the prompt", "the persona"))]
 

@@ -26,10 +26,10 @@ class ForeignFunction(ABC):
 
     @abstractmethod
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
-        """The call, ready to be made: a sync or an async function."""
+        """Bind the arguments, and return a sync or an async function that makes the call."""
 
     def converted(self, arguments: dict[str, Any]) -> Mapping[str, Any]:
-        """The arguments as the tool will read them, as far as that can be told before the call."""
+        """Return the arguments as the tool will read them, as far as that is known before the call."""
         return arguments
 
     def __call__(self, /, **arguments: Any) -> Any:
@@ -74,7 +74,7 @@ class ForeignSignature(Signature):
         return True
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
-        # A schema may allow names that it does not list. Only a stand-in's values go by position.
+        # A schema may allow names that it does not list. Only another tool's values are matched by position.
         is_own = set(self.required) <= values.keys()
         return self._foreign.applied(dict(values if is_own else self._matched(values)))
 

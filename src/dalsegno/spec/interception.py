@@ -1,4 +1,4 @@
-"""Lets a workflow see the tools that its code calls, and the runs that it starts."""
+"""Let a workflow intercept the tools that its code calls, and the runs that it starts."""
 
 from contextvars import ContextVar
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""A LangChain tool as a tool. LangChain is imported only by someone who has passed one."""
+"""Adapt a LangChain tool. LangChain is imported only once a user has passed one."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
 
 
 def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
-    """Raise `SchemaError` if the tool's own validation would turn these away, before its function runs."""
+    """Raise `SchemaError` if the tool's own validation would reject these, before its function runs."""
     import pydantic
 
     schema = tool.args_schema if isinstance(tool.args_schema, dict) else tool.get_input_schema()
@@ -51,7 +51,7 @@ def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
 
 
 def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
-    """The arguments after the tool's conversions and defaults, so that 5 and "5" make the same call."""
+    """Apply the tool's conversions and defaults to the arguments, so that 5 and "5" make the same call."""
     import pydantic
     from pydantic_core import to_jsonable_python
 
@@ -67,7 +67,7 @@ def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
 
 @contextmanager
 def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
-    """Give a copy of the tool to call. The block raises what its function raised, whoever caught that.
+    """Yield a copy of the tool to call. The block raises what its function raised, even if that was caught.
 
     LangChain and LangGraph turn some exceptions into text, and only an exception shows whether the tool
     may have acted. The copy runs the tool's own methods, so a stateful tool keeps its changes.
@@ -105,9 +105,10 @@ def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
 
 @contextmanager
 def _translating_refusals(tool: BaseTool) -> Iterator[None]:
-    """A `ToolException` is how a LangChain tool declines a call, and its handler words the refusal.
+    """Turn a `ToolException`, with which a LangChain tool declines a call, into a refusal.
 
-    LangChain's own plain `ValueError` is never one: it rejects what the tool returned.
+    The tool's error handler gives the message. LangChain's own plain `ValueError` is never a refusal: it
+    rejects what the tool returned.
     """
     from langchain_core.tools import ToolException
 
@@ -135,7 +136,7 @@ class LangChainFunction(ForeignFunction):
 
     @cached_property
     def parameters(self) -> dict[str, Any]:  # type: ignore[override]
-        """An ensemble reads this. `RecoveryMiddleware` does not, and so takes a tool that needs a graph."""
+        """The arguments' schema. `RecoveryMiddleware` never reads it, so it takes tools that need a graph."""
         from langchain_core.utils.function_calling import convert_to_openai_function
 
         if needed := [name for name, field in _injected(self._tool).items() if _needs_a_graph(field)]:
@@ -186,7 +187,7 @@ def _is_single_input(tool: BaseTool) -> bool:
 
 
 def _injected(tool: BaseTool) -> dict[str, Any]:
-    """The fields that LangChain hides from the model."""
+    """Return the fields that LangChain hides from the model."""
     if isinstance(tool.args_schema, dict) or _is_single_input(tool):
         return {}
     shown = getattr(tool.tool_call_schema, "model_fields", {})

@@ -65,7 +65,7 @@ class PlannedTask:
         )
 
     def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:
-        """A handler's parameters, other than the `Context`, are inputs by name. Raises `SchemaError`."""
+        """Fill the handler's parameters, except the `Context`, from the inputs. Raises `SchemaError`."""
         assert self.handler
         if self.arguments:
             return self.arguments
@@ -73,7 +73,7 @@ class PlannedTask:
         return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
 
     def input_problems(self, inputs: Mapping[str, Any]) -> Iterator[str]:
-        """Why the handler, if there is one, can't take these inputs."""
+        """Yield the reasons why the handler, if there is one, can't take these inputs."""
         if not self.handler:
             return
         for name in self.handler.signature.presumed_contexts.intersection(inputs):
@@ -98,7 +98,7 @@ class Plan:
     keep_going: bool = False
 
     def nested(self, prefix: str) -> Plan:
-        """The plan with `prefix` before each task's name, to be run inside another run."""
+        """Return the plan with `prefix` before each task's name, to be run inside another run."""
         renamed = (
             replace(each, name=prefix + name, after=tuple(prefix + n for n in each.after), prefix=prefix)
             for name, each in self.tasks.items()
@@ -119,7 +119,7 @@ class Plan:
         return list(dict.fromkeys(name for _, name in self._wanted()))
 
     def downstream(self, name: str) -> set[str]:
-        """A task and all that may have used its output. In a sequence that is every later task."""
+        """Return a task and all that may have used its output. In a sequence that is every later task."""
         names = list(self.tasks)
         if not self.is_parallel:
             return set(names[names.index(name) :])
@@ -168,6 +168,6 @@ class Plan:
 
 
 def _inputs_in(review: Review | None, tool: AnyTool | None) -> list[str]:
-    """The names in a review's prompt, less those that the call's arguments fill."""
+    """Return the names in a review's prompt, except those that the call's arguments fill."""
     names = variables(review.prompt) if review and review.prompt else []
     return [name for name in names if not (tool and name in tool.signature.names)]

@@ -1,4 +1,4 @@
-"""From a user's tasks and agents to a `Plan`, finding every problem on the way."""
+"""Build a `Plan` from a user's tasks and agents, and collect every problem in them."""
 
 import re
 from collections import Counter
@@ -29,7 +29,7 @@ class Planner:
         problems: Validator,
         resolved: Iterable[ResolvedAgent] = (),
     ) -> None:
-        """`resolved` are agents of an earlier plan, which need no second look."""
+        """`resolved` holds the agents of an earlier plan, which are not checked again."""
         self._tasks = tasks
         self._names = [task.name or f"task_{n}" for n, task in enumerate(tasks, 1)]
         self._name_of = dict(zip(tasks, self._names, strict=True))
@@ -80,7 +80,7 @@ class Planner:
         )
 
     def plan_call(self, handler: AnyTool) -> PlannedTask:
-        """A task that calls the tool with a workflow's arguments, which need no schema."""
+        """Plan a task that calls the tool with a workflow's arguments, which need no schema."""
         task, who = Task(handler.name, handler=handler), f"The tool {handler.name!r}"
         with self.reading(who):
             self._checked(handler, who, takes_data=False)
@@ -201,7 +201,7 @@ class Planner:
 
     @contextmanager
     def reading(self, who: str) -> Iterator[None]:
-        """Resolving annotations and building schemas run users' code, which may raise anything."""
+        """Report any exception as a problem. Resolving annotations and building schemas run users' code."""
         try:
             yield
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Gates at which a person decides."""
+"""Reviews, and the decisions with which a person answers them."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass

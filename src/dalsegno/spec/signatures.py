@@ -1,4 +1,4 @@
-"""How a user's function is called: which parameter gets what, and what it returns."""
+"""Inspect a user's function: which parameter gets what, and what it returns."""
 
 import inspect
 import json
@@ -32,13 +32,13 @@ class Arguments:
     _signatures: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def signature(self, tool_name: str) -> str:
-        """Equal for identical calls, however the model spelled them."""
+        """Return a hash that is equal for identical calls, however the model spelled them."""
         if tool_name not in self._signatures:
             self._signatures[tool_name] = digest(tool_name, self.chosen, *self._secrets())
         return self._signatures[tool_name]
 
     def identity(self, tool_name: str) -> str:
-        """Equal for calls whose values are all equal, also where their JSON or the defaults differ."""
+        """Return a hash that is equal for equal values, also where their JSON or the defaults differ."""
 
         def describe(value: object) -> str:
             if type(value).__repr__ is object.__repr__:  # it shows an address, which another value may reuse
@@ -166,7 +166,7 @@ class Signature:
 
     @cached_property
     def lenient_schema(self) -> dict[str, Any]:
-        """A handler's parameters, which a reviewer may edit, need not all have a schema."""
+        """The schema, with anything allowed for a type that has none, as a handler's parameter may."""
         return self._model.model_json_schema(schema_generator=lenient())
 
     def accepts(self, names: list[str]) -> bool:
@@ -174,11 +174,11 @@ class Signature:
         return set(self.required) <= self._matched(dict.fromkeys(names)).keys()
 
     def selected(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Those of another function's arguments that this one gets."""
+        """Select the arguments of another function that this one takes."""
         return values if self._rest else self._matched(values)
 
     def copied(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Arguments that the function may change without changing them for its next attempt."""
+        """Copy the arguments, so that the function can't change them for its next attempt."""
         defaults = {p.name: p.default for p in self._open}
         return {name: v if v is defaults.get(name) else deepcopy(v) for name, v in values.items()}
 
@@ -188,7 +188,7 @@ class Signature:
         return dict(zip(self.names, values.values(), strict=False))
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
-        """The function with everything filled in, ready to call."""
+        """Return the function with all its arguments bound."""
         call = self._signature.bind_partial()
         call.arguments.update({**self._matched(values), **{name: context() for name in self._contexts}})
         args, kwargs = self._rest.get(Parameter.VAR_POSITIONAL), self._rest.get(Parameter.VAR_KEYWORD)

@@ -15,7 +15,7 @@ def variables(template: str) -> list[str]:
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:
-    """One pass, so a brace in a value is never read as a placeholder. Unknown names stay as they are."""
+    """Fill the placeholders in one pass, so a value's braces are never read. Unknown names stay."""
 
     def fill(match: re.Match[str]) -> str:
         literal, name = match.groups()
@@ -25,5 +25,5 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 
 
 def escaped(text: str) -> str:
-    """The template that renders as just this text."""
+    """Return the template that renders as exactly this text."""
     return _NAME_IN_BRACES.sub(r"{\g<0>}", text)

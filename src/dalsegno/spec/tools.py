@@ -99,7 +99,7 @@ class Tool(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
-        """A method that is a tool binds as any method does."""
+        """Bind a tool that is a method to its instance."""
         unbound: Tool[..., R] = self
         return self if instance is None else replace(unbound, function=MethodType(self.function, instance))
 
@@ -130,7 +130,7 @@ class Tool(Generic[P, R]):
         return None if self.verify is None else as_tool(self.verify, idempotent=True)
 
     def attempted_in(self, intent: CallStarted | None) -> AnyTool | None:
-        """Which of this tool and its fallbacks recorded the intent, if any still has that name."""
+        """Return the tool or the fallback that recorded the intent, if one still has that name."""
         if intent is None or intent.tool != self.name:
             return None
         return (
@@ -204,7 +204,7 @@ def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
         fallback: A function to try next, with the same arguments.
         undo: Called by a rollback, with this tool's result.
         review: A person decides about each call.
-        recovery: In place of the agent's or the ensemble's.
+        recovery: In place of the agent's or the pipeline's.
         name, description: For the model, in place of the function's name and docstring.
     """
     if function is None:
@@ -217,7 +217,7 @@ def as_tool(function: Callable[..., Any] | Invocable, **defaults: Unpack[_Option
 
 
 def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
-    """A tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
+    """Make a tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
     handler = replace(as_tool(function, **defaults))
     vars(handler)["signature"] = signature_of(handler.function, context_first=True)
     return handler

@@ -1,4 +1,4 @@
-"""Typed values to JSON data and back, and typed values out of a model's text.
+"""Convert typed values to JSON data and back, and parse them out of a model's text.
 
 pydantic is imported where it is first used, since it costs a third of importing dalsegno.
 """
@@ -48,7 +48,7 @@ class SchemaError(Exception):
 
 
 class TypeCodec:
-    """A type that pydantic validates. Every method that takes a value raises `SchemaError`."""
+    """Converts values of a type that pydantic validates. Each method that takes one raises `SchemaError`."""
 
     def __init__(self, annotation: Any) -> None:
         import pydantic
@@ -73,7 +73,7 @@ class TypeCodec:
         return self._adapter.json_schema()
 
     def dump(self, value: object) -> Any:
-        """JSON data that `load` is known to accept."""
+        """Return the value as JSON data, after checking that `load` accepts it."""
         try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
             _check_size(value)
             data = self._dump(value)
@@ -97,7 +97,7 @@ class TypeCodec:
         return self._from_json(dumps(data))
 
     def fit(self, data: Any) -> Any:
-        """Other JSON data as this type's. Text that is no such value itself is read as a model's would be."""
+        """Convert JSON data to this type's. Text that is not such a value is parsed like a model's reply."""
         try:
             return self._data(self.load(data))
         except SchemaError:
@@ -106,7 +106,7 @@ class TypeCodec:
         return self.parse(data)
 
     def parse(self, text: str) -> Any:
-        """The JSON data of the one value in `text`, which may have code fences and prose around it."""
+        """Return the JSON data of the one value in `text`, which may have code fences and prose around it."""
         if self._annotation is str:
             return text
         found: list[Any] = []
@@ -195,7 +195,7 @@ def _is_json(text: str) -> bool:
 
 
 def _outermost(text: str) -> Iterator[str]:
-    """The bracketed spans that lie inside no other: a sound part of a broken value is no answer."""
+    """Yield the outermost bracketed spans. A valid part of a broken value must not count as an answer."""
     position = 0
     while opening := _OPENING.search(text, position):
         depth = 0

@@ -1,4 +1,4 @@
-"""What a tool's `verify` function answers."""
+"""The results that a tool's `verify` function may return."""
 
 from dataclasses import dataclass
 from typing import Any

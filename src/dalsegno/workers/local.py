@@ -16,13 +16,13 @@ log = logging.getLogger("dalsegno.worker")
 
 
 class Worker(Service):
-    """Takes the ensemble's submitted, interrupted and answered runs, and records its expired reviews.
+    """Runs a pipeline's submitted, interrupted and answered runs, and records its expired reviews.
 
     Any number of workers may share a store. Each logs to `dalsegno.worker`.
 
     Args:
-        concurrency: The most runs that it has at once. A parked run is not one of them.
-        drain: How long the runs in hand get to end after `stop`. The rest are left for the next worker.
+        concurrency: The most runs that it has at once. A parked run does not count.
+        drain: How long the active runs get to end after `stop`. The rest are left for the next worker.
     """
 
     async def _serve(self) -> None:
@@ -33,11 +33,11 @@ class Worker(Service):
 
 
 class _Poller:
-    """Keeps the stage full, oldest run first."""
+    """Fills the pool with the runs that are due, oldest first."""
 
     def __init__(self, worker: Worker, pool: RunPool) -> None:
         self._worker, self._pool = worker, pool
-        self._pauses: dict[tuple[str, int], float] = {}  # until when a run is left alone, unless it moves
+        self._pauses: dict[tuple[str, int], float] = {}  # until when to skip a run with no new events
 
     async def fill(self) -> None:
         active_ids = self._pool.run_ids

@@ -1,4 +1,4 @@
-"""The runs that one worker has in hand: taking one, giving up on one, and letting go of them all."""
+"""A worker's active runs: starting one, giving up on one, and interrupting them all."""
 
 from __future__ import annotations
 
@@ -30,20 +30,20 @@ from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import AT_ONCE, in_thread
 from dalsegno.workers.slots import Slots
 
-# Counted in processes that died with the run, one after another, before it got anything done.
+# These count the processes in a row that died with the run before it made progress.
 ALONE_AFTER = 2
 GIVE_UP_AFTER = 4
-GIVE_UP_UNSETTLED_AFTER = 12  # a wait for `verify_after` gets nothing done, and may outlast several workers
+GIVE_UP_UNSETTLED_AFTER = 12  # a wait for `verify_after` is no progress, and may outlast several workers
 
-BUSY_PAUSE = 3.0  # seconds between looks at a run that another process has
-MAX_PAUSE = 300.0  # and at most, between tries at one that this worker can't take
+BUSY_PAUSE = 3.0  # seconds between checks of a run that another process owns
+MAX_PAUSE = 300.0  # the most seconds between tries at a run that this worker can't take
 
 log = logging.getLogger("dalsegno.worker")
 
 
 @dataclass(frozen=True)
 class NextCheck:
-    """What a run needs next: another look in `seconds`, or none if it `is_over`."""
+    """When to check a run again: in `seconds`, or never if it `is_over`."""
 
     seconds: float = 0
     is_over: bool = False
@@ -52,7 +52,7 @@ class NextCheck:
 
 @dataclass
 class _ActiveRun:
-    """One run's time in this worker. It listens to the run, to know that it is getting on."""
+    """A run that this worker has taken. It listens to the run's events to detect progress."""
 
     task: asyncio.Task[NextCheck] = field(init=False)
     on_progress: Callable[[], None] = lambda: None
@@ -72,7 +72,7 @@ class _ActiveRun:
 
 
 class RunPool:
-    """Lives on one event loop.
+    """Runs a limited number of one pipeline's runs at once. Use it from one event loop.
 
     Args:
         is_lost: Whether an owner that still seems alive may be replaced. It blocks.
@@ -125,7 +125,7 @@ class RunPool:
             if active.has_claimed:
                 log.warning("%s", error)
             next_check = NextCheck(BUSY_PAUSE)
-        except (RunMismatchError, PromptTemplateError) as error:  # only other code can mend these
+        except (RunMismatchError, PromptTemplateError) as error:  # only other code can fix these
             return self._refuse(run_id, str(error), first_pause=MAX_PAUSE / 10)
         except (StoreError, ValidationError) as error:
             return self._refuse(run_id, str(error))
@@ -145,8 +145,8 @@ class RunPool:
             return _next_check_of(run)
         if difference := self._pipeline.program.mismatch_reason(run):
             raise RunMismatchError(
-                f"It was passed over: it has {difference}. Give each pipeline a name of its own. If this is "
-                "the same job, resume the run once by its id."
+                f"It was skipped: it has {difference}. Give each pipeline a name of its own. If this is "
+                "the same pipeline, resume the run once by its id."
             )
         if ending := _without_running(run):
             return await self._end(journal, ending, take_over=is_owned)
@@ -159,7 +159,7 @@ class RunPool:
                 if run.seq != seq or is_owned:  # what was decided above may no longer hold
                     return NextCheck()
             if deaths >= ALONE_AFTER:
-                log.warning("Run %s was in %d processes that died, so it goes on alone.", run_id, deaths)
+                log.warning("Run %s was in %d processes that died, so it runs alone.", run_id, deaths)
             active.on_progress = lambda: self._slots.share(reservation)
             return await self._run(journal, active, take_over=is_owned)
 
@@ -181,7 +181,7 @@ class RunPool:
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
                 raise
             await journal.refresh()
-            cause = f"It broke off with {classify(error).message.rstrip('.')}."
+            cause = f"It was aborted by {classify(error).message.rstrip('.')}."
             return await self._end(journal, _given_up(journal.state, cause, "Fix what raises that"))
         log.log(logging.WARNING if output.needs_human_review else logging.INFO, "%s", _log_line(output))
         if output.exit_reason:
@@ -190,7 +190,7 @@ class RunPool:
         return _next_check_of(journal.state)
 
     async def _end(self, journal: Journal, ending: RunFinished, *, take_over: bool = False) -> NextCheck:
-        """End the run without running any of it, unless it has moved on since it was read."""
+        """End the run without running any of it, unless it has new events since it was read."""
         run, seq = journal.state, journal.state.seq
         if run.unsettled:
             ending = replace(ending, needs_human_review=True)
@@ -202,7 +202,7 @@ class RunPool:
         return _next_check_of(run)
 
     def _refuse(self, run_id: str, reason: str, first_pause: float = 1) -> NextCheck:
-        """The run stays as it is, since another worker or a later try may do better."""
+        """Log why the run can't be taken, and back off. Another worker or a later try may succeed."""
         last_reason, times = self._refusals.get(run_id, ("", 0))
         if reason != last_reason:
             log.warning("Run %s can't go on here, and will be tried again. %s", run_id, reason)
@@ -211,12 +211,12 @@ class RunPool:
 
 
 def _deaths(run: RunState) -> int:
-    """Of a run whose last owner, if it has one, is gone."""
+    """Count the owners in a row that died without progress. The last owner, if there is one, must be gone."""
     return run.crashes + 1 if run.owner else 0
 
 
 def _without_running(run: RunState) -> RunFinished | None:
-    """The ending of a run that is due, but is not to be run again."""
+    """Return the ending of a run that is due but must not be run again, or else `None`."""
     if run.cancelled_by:  # its owner died before it could stop, and a claim would undo the cancel
         return endings.cancelled(run, run.cancelled_by)
     if _deaths(run) >= (GIVE_UP_UNSETTLED_AFTER if run.unsettled else GIVE_UP_AFTER):

@@ -1,4 +1,4 @@
-"""A worker's life, wherever its runs come from: start, look, drain, stop."""
+"""The life cycle that all workers share: start, poll, drain and stop."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ log = logging.getLogger("dalsegno.worker")
 
 
 class Service(ABC):
-    """What the local and the Temporal worker share. An instance serves once."""
+    """The base of the local and the Temporal worker. An instance runs only once."""
 
     def __init__(
         self, pipeline: Pipeline, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
@@ -43,7 +43,7 @@ class Service(ABC):
         self._woken = asyncio.Event()
 
     def run(self) -> None:
-        """Work until stopped. In the main thread, SIGTERM and Ctrl-C stop it, and a second one hurries."""
+        """Work until stopped. In the main thread, SIGTERM or Ctrl-C stops it. A second skips the drain."""
         with _on_signals(self._on_signal):
             serving = spawn(lambda: run_sync(self.arun()))
             while not wait([serving], timeout=0.2).done:
@@ -62,7 +62,7 @@ class Service(ABC):
         await self._serve()
 
     def stop(self) -> None:
-        """Take no more runs, and give those in hand `drain` seconds to end. Safe in any thread."""
+        """Take no more runs, and give the active ones `drain` seconds to end. Safe in any thread."""
         self._drain_until = min(self._drain_until, time.monotonic() + self.drain)
         self.wake()
 
@@ -85,15 +85,15 @@ class Service(ABC):
         self.stop()
 
     async def _work(self, pool: RunPool, poll: Callable[[], Awaitable[None]]) -> None:
-        """Call `poll` again and again until stopped, then empty the stage."""
+        """Call `poll` repeatedly until stopped, then drain the pool."""
         poller = asyncio.create_task(self._keep_polling(poll))
         try:
-            while not self._is_stopping:  # a look may be stuck on the store, and must not delay a stop
+            while not self._is_stopping:  # a poll may hang on the store, and must not delay a stop
                 await asyncio.sleep(0.1)
             poller.cancel()
             pool.close()
             if pool.run_ids:
-                log.info("Stopping: up to %g s for the runs in hand (%d).", self.drain, len(pool.run_ids))
+                log.info("Stopping: up to %g s for the active runs (%d).", self.drain, len(pool.run_ids))
             await _until_empty(pool, lambda: self._drain_until)
             pool.interrupt(spare_effects=True)
             await _until_empty(pool, lambda: self._drain_until + GRACE)

@@ -1,4 +1,4 @@
-"""How many runs a worker has at once."""
+"""Limit how many runs a worker has at once."""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 
 class Slots:
-    """First come, first served. A run that has to be alone takes every seat."""
+    """Grants slots in order of arrival. A run that has to be alone takes every slot."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._wanted: dict[object, int] = {}  # by ticket, in order of arrival
+        self._wanted: dict[object, int] = {}  # by reservation, in order of arrival
         self._changed = asyncio.Event()
 
     @contextmanager
@@ -37,7 +37,7 @@ class Slots:
             await self._changed.wait()
 
     def share(self, reservation: object) -> None:
-        """Give back every seat but one."""
+        """Release every slot of the reservation but one."""
         if reservation in self._wanted:
             self._wanted[reservation] = 1
             self._changed.set()

@@ -1,4 +1,4 @@
-"""Runs on a fleet. Temporal says who works on a run and when; the journal in PostgreSQL says all else."""
+"""Run pipelines on a fleet. Temporal assigns runs to workers, and PostgreSQL's journal holds all state."""
 
 from dalsegno.extras import require
 

@@ -1,4 +1,4 @@
-"""Telling Temporal that a run has something to do."""
+"""The Temporal client, which starts or wakes a run's workflow."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ log = logging.getLogger("dalsegno.worker")
 
 
 def require_postgres(store: Store) -> PostgresStore:
-    """The store, provided that a fleet can use it."""
+    """Return the store if it is PostgreSQL, which a fleet needs. Otherwise raise a `ValidationError`."""
     if is_postgres(store.location):
         from dalsegno.journal.postgres import PostgresStore
 
@@ -70,7 +70,7 @@ class Temporal:
             self._settings = ClientConfig.load_client_connect_config()
         except (RuntimeError, OSError, ValueError) as error:
             problem = str(error).partition("\n")[0]  # the rest may quote the file, and so a key
-            raise ValidationError(f"Temporal's settings can't be read: {problem}. Mend them.") from None
+            raise ValidationError(f"Temporal's settings can't be read: {problem}. Fix them.") from None
         self._settings["target_host"] = address
         if key := self._settings.get("api_key"):
             self._settings["api_key"] = key.strip()  # the SDK silently sends none if it ends in a newline
@@ -84,7 +84,7 @@ class Temporal:
         run_id: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
-        """As `Pipeline.submit`, and start the run's workflow.
+        """Submit a run as `Pipeline.submit` does, and start its Temporal workflow.
 
         Raises:
             Failure: Temporal can't be reached. Nothing was recorded.
@@ -99,7 +99,7 @@ class Temporal:
         run_id: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
-        """The async twin of `submit`."""
+        """The async version of `submit`."""
         queue = await self.queue(pipeline.runs.store, pipeline.name)
         run_id = await pipeline.asubmit(inputs, run_id=run_id, labels=labels)
         try:
@@ -109,7 +109,7 @@ class Temporal:
         return run_id
 
     def cancel(self, runs: Runs, run_id: str, *, by: str | None = None) -> EnsembleOutput:
-        """As `Runs.cancel`, and let a parked run's workflow close now. The cancel holds without Temporal."""
+        """Cancel as `Runs.cancel` does, and wake the workflow to close it. The cancel holds if that fails."""
         require_postgres(runs.store)
         was_over = runs.get(run_id).status is Status.FINISHED
         output = runs.cancel(run_id, by=by)
@@ -137,7 +137,7 @@ class Temporal:
 
     @asynccontextmanager
     async def guarded_request(self) -> AsyncIterator[None]:
-        """Bound a request, and turn whatever it raises into a `Failure`."""
+        """Put a timeout on a request, and turn whatever it raises into a `Failure`."""
         try:
             async with asyncio.timeout(_REPLY_TIMEOUT):
                 yield
@@ -157,19 +157,19 @@ class Temporal:
 
 @cache
 def _runtime(pid: int) -> Runtime:
-    """One for each process. The default one prints through an outage, past Python's logging."""
+    """Return this process's runtime. The default one prints during an outage, bypassing `logging`."""
     forwarding = LogForwardingConfig(logging.getLogger("dalsegno.temporal"))
     logs = LoggingConfig(filter=LoggingConfig.default.filter, forwarding=forwarding)
     return Runtime(telemetry=TelemetryConfig(logging=logs), worker_heartbeat_interval=None)
 
 
 def _part(name: str) -> str:
-    """The name as part of an id: a digest, if it is too long or could be read as two parts."""
+    """Return the name for use in an id, or its digest if it is too long or has a slash."""
     return name if len(name.encode()) <= _LONGEST_PART and "/" not in name else digest(name)
 
 
 def _short_reason(error: str) -> str:
-    """The SDK prints a chain of Rust errors, of which the last quoted message is the one that helps."""
+    """Extract the useful part of the SDK's chain of Rust errors, which is the last quoted message."""
     if "InvalidContentType" in error:
         return "it does not speak TLS, which an API key turns on unless $TEMPORAL_TLS is false"
     if flaw := re.search(r"InvalidCertificate\((\w+)", error):
@@ -191,7 +191,7 @@ class Queue:
             await self.client.workflow_service.describe_namespace(request)
 
     async def start(self, run_id: str, *, wake: bool = False) -> None:
-        """See to it that the run has a workflow. With `wake`, one that sleeps looks at the journal again."""
+        """Start the run's workflow unless it has one. With `wake`, a sleeping one checks the journal."""
         async with self.temporal.guarded_request():
             await self.client.start_workflow(
                 WORKFLOW,

@@ -1,7 +1,7 @@
-"""From the journal to Temporal.
+"""Forward the runs that are due from the journal to Temporal.
 
-Whoever submits, decides or settles only writes to the journal. Each worker passes on what it finds due
-there, so no wake-up is lost with its sender, or with Temporal's own database.
+A submit, a decision or a settlement only writes to the journal. Each worker forwards what it finds due there,
+so no wake-up is lost with its sender, or with Temporal's own database.
 """
 
 import asyncio
@@ -13,12 +13,12 @@ from dalsegno.journal.store import IndexEntry, Store
 from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.temporal.client import Queue
 
-FIRST_REMINDER = 30.0  # seconds until Temporal is told again of a run that nobody has taken
+FIRST_REMINDER = 30.0  # seconds until Temporal is notified again of a run that nobody has taken
 LAST_REMINDER = 600.0
 CHECK_EVERY = 15.0
 
 _BATCH_SIZE = 32
-_LOOK_AHEAD = 100  # of the runs that are yet to be told, so that a poll costs the same with any backlog
+_LOOK_AHEAD = 100  # runs still to be forwarded, so that a poll costs the same with any backlog
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Relay:
         self._notified: dict[tuple[str, int], _Notified] = {}  # by run id and number of its last event
 
     async def forward(self, *, has_free_slot: bool) -> None:
-        """New runs come last, and only from a worker with room: a backlog must not flood Temporal."""
-        if time.monotonic() >= self._check_at:  # so that the log tells of an outage on a quiet day too
+        """Forward the due runs. New ones come last, and need a free slot so as not to flood Temporal."""
+        if time.monotonic() >= self._check_at:  # so that an outage is logged even when no run is due
             await self._queue.check()
             self._check_at = time.monotonic() + CHECK_EVERY
         waiting = await in_thread(self._to_notify)
@@ -45,7 +45,7 @@ class Relay:
             raise fault
 
     def _to_notify(self) -> list[IndexEntry]:
-        """The oldest due runs that Temporal should hear of. Those that are not met again are forgotten."""
+        """Return the oldest due runs to forward. Forget the forwarded runs that this scan does not reach."""
         now, waiting, seen = time.monotonic(), [], {}
         for entry in Catalog(self._store).due(self._pipeline):
             if notified := self._notified.get(run := (entry.run_id, entry.last)):
@@ -65,5 +65,5 @@ class Relay:
 
 
 def _has_begun(entry: IndexEntry) -> bool:
-    """Only such a run can have a workflow that is asleep."""
+    """Whether the run has begun. Only such a run can have a sleeping workflow."""
     return entry.last > 1

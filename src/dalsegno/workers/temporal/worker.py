@@ -1,4 +1,4 @@
-"""A worker that is handed its runs by Temporal."""
+"""A worker that gets its runs from Temporal."""
 
 import asyncio
 import logging
@@ -20,13 +20,13 @@ from dalsegno.workers.temporal.relay import Relay
 from dalsegno.workers.temporal.workflow import ACTIVITY, RunWorkflow
 
 HEARTBEAT_EVERY = 2.0
-MAX_SLEEP = 86_400.0  # so that the workflow of a run that was cancelled or deleted in its sleep does close
+MAX_SLEEP = 86_400.0  # so that a sleeping workflow closes after its run is cancelled or deleted
 
 log = logging.getLogger("dalsegno.worker")
 
 
 class TemporalWorker(Service):
-    """As `Worker`, for an ensemble whose store is PostgreSQL. Temporal also replaces one that is frozen.
+    """A worker for a pipeline whose store is PostgreSQL. Temporal also replaces a worker that is frozen.
 
     Temporal is served from a thread and an event loop of its own, so a tool that blocks, even an async
     one, never holds up a heartbeat.
@@ -58,7 +58,7 @@ class TemporalWorker(Service):
         finally:
             self.stop()
             if self._polling:
-                with suppress(Exception):  # what Temporal is not told in time, the heartbeat timeout tells it
+                with suppress(Exception):  # if Temporal is not told in time, the heartbeat times out
                     await result_of(self._polling, LAST_WRITES)
 
     async def _poll(self) -> None:
@@ -102,7 +102,7 @@ class TemporalWorker(Service):
     async def _advance(self, run_id: str) -> float | None:
         """Take the run to its next ending or park. Return the seconds to sleep, or `None` if it is over.
 
-        The run goes on if Temporal gives up on this attempt. Whether it still may is for the journal to say.
+        The run goes on if Temporal gives up on this attempt. The journal decides whether it still may.
         """
         assert self._loop
         active = asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop)

@@ -1,4 +1,4 @@
-"""The workflow of one run. It knows the run's id and how long to sleep, and runs none of the user's code.
+"""The Temporal workflow of one run. It knows the run's id and how long to sleep, and runs no user code.
 
 Workflows in flight replay this code, so a change to the order of its commands needs `workflow.patched`.
 """
@@ -15,7 +15,8 @@ WAKE = "wake"
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 
-# An attempt fails only when its worker is lost. The journal counts those, and gives up on a deadly run.
+# An attempt fails only when its worker is lost. The journal counts those, and gives up on a run that keeps
+# killing its workers.
 _RETRY_POLICY = RetryPolicy(initial_interval=timedelta(seconds=1), backoff_coefficient=1)
 _MAX_EVENTS = 200
 
