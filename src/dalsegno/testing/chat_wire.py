@@ -10,7 +10,7 @@ from typing import Any
 from dalsegno.failures import Kind
 from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.testing.script import HttpReply
-from dalsegno.testing.wire import JsonObject, WireFormat, require, sign
+from dalsegno.testing.wire import JsonBody, WireFormat, check_rule, sign
 
 _ERRORS = {
     Kind.RATE_LIMIT: (429, "rate_limit_exceeded", "Rate limit reached for requests."),
@@ -40,7 +40,7 @@ _NON_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format")
 class ChatFormat(WireFormat):
     errors = _ERRORS
 
-    def read(self, body: JsonObject) -> Request:
+    def read(self, body: JsonBody) -> Request:
         system = [turn for turn in body["messages"] if turn["role"] in ("system", "developer")]
         turns = [turn for turn in body["messages"] if turn["role"] not in ("system", "developer")]
         _check(body, turns)
@@ -59,8 +59,8 @@ class ChatFormat(WireFormat):
             settings=settings,
         )
 
-    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
-        message: JsonObject = {"role": "assistant", "content": reply.text or None, "refusal": None}
+    def reply(self, reply: Reply, body: JsonBody) -> HttpReply:
+        message: JsonBody = {"role": "assistant", "content": reply.text or None, "refusal": None}
         if reply.tool_calls:
             message["tool_calls"] = [
                 {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
@@ -85,7 +85,7 @@ class ChatFormat(WireFormat):
             }
         return HttpReply(200, answer)
 
-    def error_body(self, code: str, message: str) -> JsonObject:
+    def error_body(self, code: str, message: str) -> JsonBody:
         kind = _TYPES.get(code, "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
@@ -94,7 +94,7 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
-def _message(turn: JsonObject) -> Message:
+def _message(turn: JsonBody) -> Message:
     calls = tuple(
         ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in turn.get("tool_calls") or ()
@@ -102,42 +102,48 @@ def _message(turn: JsonObject) -> Message:
     return Message(turn["role"], _text(turn.get("content")), calls, turn.get("tool_call_id"))
 
 
-def _check(body: JsonObject, turns: list[JsonObject]) -> None:
-    require(body.get("tools") != [], "Invalid 'tools': empty array.")
+def _check(body: JsonBody, turns: list[JsonBody]) -> None:
+    check_rule(body.get("tools") != [], "Invalid 'tools': empty array.")
     for name in ("tool_choice", "parallel_tool_calls"):
-        require("tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified.")
+        check_rule(
+            "tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified."
+        )
     for turn in turns:
-        require(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
-        require(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
-        require(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
+        check_rule(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
+        check_rule(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
+        check_rule(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
         for call in turn.get("tool_calls") or ():
-            require(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
-            require(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
+            check_rule(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
+            check_rule(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
     callers = [turn for turn in turns if turn.get("tool_calls")]
     if body["model"].startswith("gemini"):
         _check_gemini(callers, body["model"])
     elif body["model"].startswith("deepseek"):
-        require(all(t.get("reasoning_content") for t in callers), "`reasoning_content` must be passed back.")
-        require(body.get("response_format", {}).get("type") != "json_schema", "Invalid 'response_format'.")
+        check_rule(
+            all(t.get("reasoning_content") for t in callers), "`reasoning_content` must be passed back."
+        )
+        check_rule(body.get("response_format", {}).get("type") != "json_schema", "Invalid 'response_format'.")
     elif body["model"].startswith("mistral"):
         _check_mistral(turns)
 
 
-def _check_gemini(callers: list[JsonObject], model: str) -> None:
+def _check_gemini(callers: list[JsonBody], model: str) -> None:
     for turn in callers:
         signature = turn["tool_calls"][0].get("extra_content", {}).get("google", {}).get("thought_signature")
-        require(signature, "Function call is missing a thought_signature.")
-        require(
+        check_rule(signature, "Function call is missing a thought_signature.")
+        check_rule(
             signature in (sign(model), "skip_thought_signature_validator"), "Corrupted thought signature."
         )
 
 
-def _check_mistral(turns: list[JsonObject]) -> None:
+def _check_mistral(turns: list[JsonBody]) -> None:
     for before, after in pairwise(turns):
-        require((before["role"], after["role"]) != ("tool", "user"), "Unexpected role 'user' after 'tool'.")
+        check_rule(
+            (before["role"], after["role"]) != ("tool", "user"), "Unexpected role 'user' after 'tool'."
+        )
     for turn in turns:
         extra = turn.keys() - {"role", "content", "tool_calls", "tool_call_id", "name"}
-        require(not extra, f"Extra inputs are not permitted: {sorted(extra)}.")
+        check_rule(not extra, f"Extra inputs are not permitted: {sorted(extra)}.")
         for call in turn.get("tool_calls") or ():
-            require(call.keys() <= {"id", "type", "function"}, "Extra inputs are not permitted in a call.")
-            require(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "A call id must be 9 letters or digits.")
+            check_rule(call.keys() <= {"id", "type", "function"}, "Extra inputs are not permitted in a call.")
+            check_rule(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "A call id must be 9 letters or digits.")

@@ -10,7 +10,7 @@ from typing import Any
 from dalsegno.failures import Kind
 from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.testing.script import HttpReply
-from dalsegno.testing.wire import JsonObject, WireFormat, require, sign
+from dalsegno.testing.wire import JsonBody, WireFormat, check_rule, sign
 
 _ERRORS = {
     Kind.RATE_LIMIT: (429, "rate_limit_error", "This request would exceed your rate limit."),
@@ -36,9 +36,9 @@ _SIGNED = "scripted-"
 class MessagesFormat(WireFormat):
     errors = _ERRORS
 
-    def read(self, body: JsonObject) -> Request:
-        require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
-        require(body.get("tools") or "tool_choice" not in body, "tool_choice: only allowed with tools.")
+    def read(self, body: JsonBody) -> Request:
+        check_rule(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
+        check_rule(body.get("tools") or "tool_choice" not in body, "tool_choice: only allowed with tools.")
         for index, turn in enumerate(body["messages"]):
             _check_turn(turn, f"messages.{index}")
         _check_thinking(body)
@@ -56,11 +56,11 @@ class MessagesFormat(WireFormat):
             settings={name: value for name, value in body.items() if name not in _NON_SETTINGS},
         )
         has_calls = any(message.tool_calls for message in request.messages)
-        require(tools or not has_calls, "A request with `tool_use` blocks must define `tools`.")
+        check_rule(tools or not has_calls, "A request with `tool_use` blocks must define `tools`.")
         return request
 
-    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
-        content: list[JsonObject] = []
+    def reply(self, reply: Reply, body: JsonBody) -> HttpReply:
+        content: list[JsonBody] = []
         if body.get("thinking", {}).get("type") in ("enabled", "adaptive"):
             signature = _signature(_THOUGHT, body, len(body["messages"]))
             content.append({"type": "thinking", "thinking": _THOUGHT, "signature": signature})
@@ -69,7 +69,7 @@ class MessagesFormat(WireFormat):
         for call in reply.tool_calls:
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call)})
         reason = _FINISHES.get(reply.finish, "tool_use" if reply.tool_calls else "end_turn")
-        answer: JsonObject = {
+        answer: JsonBody = {
             "id": "msg_scripted",
             "type": "message",
             "role": "assistant",
@@ -80,7 +80,7 @@ class MessagesFormat(WireFormat):
             answer["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         return HttpReply(200, answer)
 
-    def error_body(self, code: str, message: str) -> JsonObject:
+    def error_body(self, code: str, message: str) -> JsonBody:
         return {"type": "error", "error": {"type": code, "message": message}}
 
 
@@ -91,7 +91,7 @@ def _input(call: ToolCall) -> object:
         return call.arguments
 
 
-def _blocks(content: Any) -> list[JsonObject]:
+def _blocks(content: Any) -> list[JsonBody]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
@@ -99,7 +99,7 @@ def _text(content: Any) -> str:
     return "".join(block["text"] for block in _blocks(content) if block["type"] == "text")
 
 
-def _messages(turn: JsonObject) -> Iterator[Message]:
+def _messages(turn: JsonBody) -> Iterator[Message]:
     blocks = _blocks(turn["content"])
     if turn["role"] == "assistant":
         uses = [block for block in blocks if block["type"] == "tool_use"]
@@ -114,25 +114,25 @@ def _messages(turn: JsonObject) -> Iterator[Message]:
             yield Message("user", block["text"])
 
 
-def _check_turn(turn: JsonObject, where: str) -> None:
-    require(turn["role"] in ("user", "assistant"), f"{where}: unexpected role {turn['role']!r}.")
-    require(turn["content"], f"{where}: all messages must have non-empty content.")
+def _check_turn(turn: JsonBody, where: str) -> None:
+    check_rule(turn["role"] in ("user", "assistant"), f"{where}: unexpected role {turn['role']!r}.")
+    check_rule(turn["content"], f"{where}: all messages must have non-empty content.")
     for block in _blocks(turn["content"]):
         if block["type"] == "text":
-            require(block["text"].strip(), f"{where}: text content blocks must be non-empty.")
+            check_rule(block["text"].strip(), f"{where}: text content blocks must be non-empty.")
         elif block["type"] == "tool_use":
-            require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"{where}: invalid `tool_use` id.")
-            require(isinstance(block["input"], dict), f"{where}: `input` must be an object.")
+            check_rule(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"{where}: invalid `tool_use` id.")
+            check_rule(isinstance(block["input"], dict), f"{where}: `input` must be an object.")
         elif block["type"] == "tool_result" and block.get("is_error"):
-            require(block.get("content"), f"{where}: content cannot be empty if `is_error` is true.")
+            check_rule(block.get("content"), f"{where}: content cannot be empty if `is_error` is true.")
 
 
-def _signature(thought: str, body: JsonObject, turns_before: int) -> str:
+def _signature(thought: str, body: JsonBody, turns_before: int) -> str:
     return _SIGNED + sign(thought, body.get("system"), body.get("tools"), body["messages"][:turns_before])
 
 
-def _check_thinking(body: JsonObject) -> None:
-    loop: list[list[JsonObject]] = []  # the assistant's turns since the user last spoke
+def _check_thinking(body: JsonBody) -> None:
+    loop: list[list[JsonBody]] = []  # the assistant's turns since the user last spoke
     for index, turn in enumerate(body["messages"]):
         blocks = _blocks(turn["content"])
         if turn["role"] == "assistant":
@@ -142,14 +142,16 @@ def _check_thinking(body: JsonObject) -> None:
         for block in blocks:
             # Only this server's own signatures are checked, not one from an http(...) step.
             if block["type"] == "thinking" and block["signature"].startswith(_SIGNED):
-                require(
+                check_rule(
                     block["signature"] == _signature(block["thinking"], body, index),
                     f"messages.{index}: the `thinking` block, or what came before it, has been changed.",
                 )
     thinking = body.get("thinking", {})
     if thinking.get("type") == "enabled":
-        require(body["max_tokens"] > thinking["budget_tokens"], "`max_tokens` must exceed `budget_tokens`.")
-        require(
+        check_rule(
+            body["max_tokens"] > thinking["budget_tokens"], "`max_tokens` must exceed `budget_tokens`."
+        )
+        check_rule(
             not loop or loop[0][0]["type"] in ("thinking", "redacted_thinking"),
             "When `thinking` is enabled, the final assistant turn must start with a thinking block.",
         )

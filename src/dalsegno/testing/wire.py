@@ -17,14 +17,14 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.models import Finish, Message, Reply, Request
 from dalsegno.testing.script import USAGE, HttpReply, truncated
 
-JsonObject = dict[str, Any]
+JsonBody = dict[str, Any]
 
 
 class InvalidRequestError(Exception):
     """The real provider would answer this request with a 400."""
 
 
-def require(condition: object, message: str) -> None:
+def check_rule(condition: object, message: str) -> None:
     if not condition:
         raise InvalidRequestError(message)
 
@@ -38,19 +38,19 @@ class WireFormat(ABC):
     errors: ClassVar[Mapping[Kind, tuple[int, str, str]]]
 
     @abstractmethod
-    def read(self, body: JsonObject) -> Request:
+    def read(self, body: JsonBody) -> Request:
         """Parse the request. Raises `InvalidRequestError` if it breaks a rule of this format."""
 
     @abstractmethod
-    def reply(self, reply: Reply, body: JsonObject) -> HttpReply:
+    def reply(self, reply: Reply, body: JsonBody) -> HttpReply:
         """Encode `reply` as the response to the request `body`."""
 
     @abstractmethod
-    def error_body(self, code: str, message: str) -> JsonObject: ...
+    def error_body(self, code: str, message: str) -> JsonBody: ...
 
     def accept(self, body: Any) -> Request:
-        require(isinstance(body, dict), "The request body is not a JSON object.")
-        require(not body.get("stream"), "ScriptedServer does not stream.")
+        check_rule(isinstance(body, dict), "The request body is not a JSON object.")
+        check_rule(not body.get("stream"), "ScriptedServer does not stream.")
         try:
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
             request = self.read(body)
@@ -58,13 +58,13 @@ class WireFormat(ABC):
             _check_pairs(request.messages)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise InvalidRequestError(f"The request body is not well formed: {error!r:.200}") from None
-        require(request.messages, "messages: at least one message is required.")
+        check_rule(request.messages, "messages: at least one message is required.")
         return request
 
     def bad_request(self, message: str) -> HttpReply:
         return HttpReply(400, self.error_body("invalid_request_error", message))
 
-    def failure(self, failure: Failure, body: JsonObject) -> HttpReply:
+    def failure(self, failure: Failure, body: JsonBody) -> HttpReply:
         """Build the response that the provider sends for this failure."""
         if failure.kind is Kind.TRUNCATED:
             return self.reply(truncated(failure.partial_text or ""), body)
@@ -84,9 +84,9 @@ class WireFormat(ABC):
 
 def _check_names(request: Request) -> None:
     offered = [tool.name for tool in request.tools + request.withheld_tools]
-    require(len(set(offered)) == len(offered), "tools: tool names must be unique.")
+    check_rule(len(set(offered)) == len(offered), "tools: tool names must be unique.")
     for name in offered + [call.name for message in request.messages for call in message.tool_calls]:
-        require(
+        check_rule(
             re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name),
             f"The tool name {name!r} does not match the pattern '^[a-zA-Z0-9_-]{{1,64}}$'.",
         )
@@ -98,11 +98,11 @@ def _check_pairs(messages: tuple[Message, ...]) -> None:
     for message in (*messages, Message("user", "the end")):
         if message.role == "tool":
             id = message.tool_call_id
-            require(id in waiting, f"The tool result for {id!r} answers no call in the turn before it.")
+            check_rule(id in waiting, f"The tool result for {id!r} answers no call in the turn before it.")
             waiting.remove(id)
             continue
-        require(not waiting, f"Tool calls must be followed at once by their results. Missing: {waiting}.")
+        check_rule(not waiting, f"Tool calls must be followed at once by their results. Missing: {waiting}.")
         for call in message.tool_calls:
-            require(call.id not in seen, f"Tool call ids must be unique, and {call.id!r} is not.")
+            check_rule(call.id not in seen, f"Tool call ids must be unique, and {call.id!r} is not.")
             seen.add(call.id)
             waiting.add(call.id)
