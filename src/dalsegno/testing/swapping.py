@@ -1,116 +1,158 @@
-"""A copy of an ensemble with other models and functions in it."""
+"""A copy of a pipeline with other models and functions in it."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from dalsegno.ensemble import Ensemble
-from dalsegno.errors import ValidationError
 from dalsegno.models import Model
+from dalsegno.pipeline import Pipeline
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.plan import PlannedTask
+from dalsegno.spec.signatures import underlying_function
 from dalsegno.spec.task import Task
-from dalsegno.spec.tools import AnyTool, Tool, as_tool
+from dalsegno.spec.tools import Tool, as_tool
+from dalsegno.testing.fake_functions import with_signature_of
+from dalsegno.testing.references import references_of
 from dalsegno.validation import Validator
+from dalsegno.workflows.steps import StepRequest
+from dalsegno.workflows.workflow import Workflow
 
-Function = Callable[..., Any]
-Models = Model | str | Sequence[Model | str]
+P = TypeVar("P", bound=Pipeline)
 
 
 def swap(
-    ensemble: Ensemble,
+    pipeline: P,
     *,
     model: Model | str | None = None,
-    models: Mapping[str, Models] | None = None,
-    tools: Mapping[str, Function] | None = None,
-) -> Ensemble:
-    """A copy of `ensemble` with these replacements, its delegates and fallbacks included.
+    models: Mapping[Any, Model | str | Sequence[Model | str]] | None = None,
+    tools: Mapping[Any, Callable[..., Any]] | None = None,
+) -> P:
+    """Copy an ensemble or a workflow with these replacements, also in delegates, fallbacks and children.
 
     Args:
-        model: Takes the place of every model and fallback model that `models` does not name.
-        models: By an agent's role, else by a model's name. A list for a role is its model and fallbacks.
-        tools: By the name of a tool, handler, fallback, undo or verify function, or by a handler's task.
+        model: Replaces every model and fallback model that `models` does not name.
+        models: By an agent or its role, else by a model's name. A list is the agent's model and fallbacks.
+        tools: By a tool, handler, fallback, undo or verify function or its name, or by a handler's task.
             A plain function keeps the original's options, parameters and types. A `tool(...)` brings its own.
 
     Raises:
-        ValidationError: A name matches nothing, or a function can't take the original's arguments.
+        ValidationError: A name matches nothing, or a function can't take the original's arguments. If only
+            a run of the workflow can show that a name matches nothing, that run raises it.
     """
     with Validator("swap") as problems:
+        problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
         problems.instance("models", models, Mapping, "a dict by role or model name, or use model=")
         problems.instance("tools", tools, Mapping, "a dict by name")
     with Validator("swap") as problems:
-        for name, function in (tools or {}).items():
-            problems.function(f"tools[{name!r}]", function)
+        for key in models or {}:
+            problems.expect(isinstance(key, str | Agent), "a key of models", key, "a name or an Agent")
+        for key, function in (tools or {}).items():
+            problems.function(f"tools[{key!r}]", function)
     swapper = _Swapper(model, models or {}, tools or {})
-    tasks = [swapper.task(planned) for planned in ensemble.plan.tasks.values()]
-    agents = [swapper.agent(agent) for agent in ensemble.agents]
-    with Validator("swap") as problems:
-        problems.add(*swapper.models.unmatched("role or model"), *swapper.tools.unmatched("tool or handler"))
     # The store is passed on as an object so that the two share it, also where it is ":memory:".
-    store = ensemble.runs.store if ensemble.store == ":memory:" else ensemble.store
-    return replace(ensemble, tasks=tasks, agents=agents, store=store)
+    store = pipeline.runs.store if pipeline.store == ":memory:" else pipeline.store
+    copy = replace(swapper.substitute(pipeline), store=store)
+    if isinstance(pipeline, Workflow):
+        return cast(P, _with_names_checked(copy, pipeline, swapper))
+    with Validator("swap") as problems:
+        for each in (swapper.models, swapper.tools):
+            problems.add(*(each.unknown(name, each.known) for name in each.unmatched()))
+    return cast(P, copy)
 
 
 class _Replacements:
-    """Replacements by name, and all the names that were looked for."""
+    """Replacements by name. `known` has the names of all that the pipeline is known to use."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._given = given
-        self._known: dict[str, None] = {}
+    def __init__(self, what: str, given: Mapping[Any, Any]) -> None:
+        self.what = what
+        self.known: dict[str, None] = {}
+        self._given = {_name_of(key): value for key, value in given.items()}
+        self._given_as_objects = {_name_of(key) for key in given if not isinstance(key, str)}
 
     def get(self, *names: str) -> Any:
-        self._known.update(dict.fromkeys(names))
+        self.known.update(dict.fromkeys(names))
         return next((self._given[name] for name in names if name in self._given), None)
 
-    def unmatched(self, what: str) -> list[str]:
-        problems = []
-        for name in (name for name in self._given if name not in self._known):
-            close = get_close_matches(str(name), self._known, n=1)
-            choices = f"Use one of: {', '.join(self._known)}." if self._known else "The pipeline has none."
-            hint = f"Did you mean {close[0]!r}?" if close else choices
-            problems.append(f"no {what} is named {name!r}. {hint}")
-        return problems
+    def unmatched(self, *, trust_objects: bool = False) -> list[str]:
+        """A key that is the agent or the function itself can't be misspelt."""
+        trusted = self._given_as_objects if trust_objects else ()
+        return [name for name in self._given if name not in self.known and name not in trusted]
+
+    def unknown(self, name: str, candidates: Collection[str]) -> str:
+        close = get_close_matches(name, candidates, n=1)
+        choices = f"Use one of: {', '.join(self.known)}." if self.known else "The pipeline names none."
+        return f"no {self.what} is named {name!r}. {f'Did you mean {close[0]!r}?' if close else choices}"
+
+
+def _name_of(key: Any) -> str:
+    if isinstance(key, str):
+        return key
+    return key.role if isinstance(key, Agent) else as_tool(key).name
 
 
 class _Swapper:
     def __init__(
-        self, model: Model | str | None, models: Mapping[str, Models], tools: Mapping[str, Function]
+        self, model: Model | str | None, models: Mapping[Any, Any], tools: Mapping[Any, Any]
     ) -> None:
-        self.models, self.tools = _Replacements(models), _Replacements(tools)
+        self.models = _Replacements("role or model", models)
+        self.tools = _Replacements("tool or handler", tools)
         self._default = model
-        self._agents: dict[Agent, Agent] = {}
+        self._copies: dict[Agent | Pipeline, Any] = {}
 
-    def task(self, planned: PlannedTask) -> Task:
-        task = planned.task
+    def substitute(self, part: Any) -> Any:
+        """The copy of any part of a pipeline. This is a workflow's `substitute` hook."""
+        match part:
+            case StepRequest():  # its parts have been here already
+                return part
+            case Task():
+                return self._task(part)
+            case Agent() | Pipeline():
+                if part not in self._copies:
+                    self._copies[part] = (
+                        self._agent(part) if isinstance(part, Agent) else self._pipeline(part)
+                    )
+                return self._copies[part]
+        return self._function(part)
+
+    def _pipeline(self, pipeline: Pipeline) -> Pipeline:
+        if isinstance(pipeline, Workflow):
+            return replace(pipeline, substitute=lambda part: self.substitute(pipeline.substitute(part)))
+        assert isinstance(pipeline, Ensemble)
+        tasks = [self._planned_task(planned) for planned in pipeline.plan.tasks.values()]
+        return replace(pipeline, tasks=tasks, agents=[*map(self.substitute, pipeline.agents)])
+
+    def _planned_task(self, planned: PlannedTask) -> Task:
+        """Its context goes by name, since the original's tasks are not in the copy."""
+        context = None if planned.task.context is None else list(planned.after)
+        return replace(self._task(planned.task, planned.name), context=context)
+
+    def _task(self, task: Task, *names: str) -> Task:
         return replace(
             task,
-            context=None
-            if task.context is None
-            else list(planned.after),  # the old tasks are not in the copy
-            agent=self.agent(task.agent) if isinstance(task.agent, Agent) else task.agent,
-            handler=task.handler and self._function(task.handler, planned.name),
+            agent=self._agent_or_role(task.agent),
+            handler=task.handler and self._function(task.handler, *names),
             fallback=task.fallback and self._function(task.fallback),
         )
 
-    def agent(self, agent: Agent) -> Agent:
-        if agent not in self._agents:
-            model, *fallbacks = self._chain(agent)
-            self._agents[agent] = replace(
-                agent,
-                model=model,
-                fallback_models=fallbacks,
-                tools=[self._function(each) for each in agent.tools],
-                delegates=[self.agent(each) if isinstance(each, Agent) else each for each in agent.delegates],
-            )
-        return self._agents[agent]
+    def _agent_or_role(self, agent: Agent | str | None) -> Any:
+        return self.substitute(agent) if isinstance(agent, Agent) else agent
 
-    def _chain(self, agent: Agent) -> Sequence[Any]:
+    def _agent(self, agent: Agent) -> Agent:
+        model, *fallbacks = self._models_of(agent)
+        return replace(
+            agent,
+            model=model,
+            fallback_models=fallbacks,
+            tools=[*map(self._function, agent.tools)],
+            delegates=[*map(self._agent_or_role, agent.delegates)],
+        )
+
+    def _models_of(self, agent: Agent) -> Sequence[Any]:
         chain = [self.models.get(agent.role, each.name) or self._default or each for each in agent.models]
         given = self.models.get(agent.role)
         return (given or [None]) if isinstance(given, list | tuple) else chain
@@ -125,68 +167,72 @@ class _Swapper:
             return replace(fake, name=original.name, description=fake.description or original.description)
         if fake is None and all(swapped[name] is part for name, part in parts.items()):
             return function
-        stand_in = original.function if fake is None else _disguised(fake, original)
+        replacement = original.function if fake is None else with_signature_of(fake, original)
         if isinstance(function, Tool):
-            return replace(function, function=stand_in, **swapped)
-        return stand_in
+            return replace(function, function=replacement, **swapped)
+        return replacement
 
 
-def _disguised(fake: Function, original: AnyTool) -> Function:
-    """`fake` under the original's name, parameters and types, so that a lambda or a mock will do."""
-    if isinstance(original.function, ForeignFunction):
-        return _ForeignStandIn(original.function, _adapted(fake, original.name, original.signature.names))
-    signature = inspect.signature(original.function)
-    call_fake = _adapted(fake, original.name, list(signature.parameters))
-
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return call_fake(bound.arguments)
-
-    stand_in.__name__, stand_in.__doc__ = original.name, original.description
-    stand_in.__annotations__ = original.signature.hints
-    vars(stand_in)["__signature__"] = signature
-    return stand_in
+# A workflow's names
 
 
-class _ForeignStandIn(ForeignFunction):
-    """In place of a LangChain or MCP tool, with its schema."""
+def _with_names_checked(copy: Workflow, original: Workflow, swapper: _Swapper) -> Workflow:
+    """Refuse a name that is nowhere in the code. Leave one that may be a step's for the run to confirm."""
+    others, words = _Swapper(None, {}, {}), set[str]()
+    _survey(original, swapper, others, words, set())
+    words.update(others.models.known, others.tools.known)
+    both = (swapper.models, swapper.tools)
+    with Validator("swap") as problems:
+        for each in both:
+            for name in (name for name in each.unmatched(trust_objects=True) if name not in words):
+                problems.add(
+                    f"{each.unknown(name, [*each.known, *words])} If the workflow gets it only while it "
+                    "runs, use the agent or the function itself as the key."
+                )
 
-    def __init__(self, original: ForeignFunction, call_fake: Callable[[Mapping[str, Any]], Any]) -> None:
-        self.name, self.description, self.parameters = (
-            original.name,
-            original.description,
-            original.parameters,
-        )
-        self.reported_errors = original.reported_errors
-        self._original, self._call_fake = original, call_fake
+    def check_all_matched() -> None:
+        with Validator("swap") as problems:
+            for each in both:
+                for name in each.unmatched(trust_objects=True):
+                    problems.add(
+                        f"no step used a {each.what} named {name!r}, so nothing was replaced. A function is "
+                        "replaced only where it is a step. If this run is not meant to reach it, use the "
+                        "agent or the function itself as the key."
+                    )
 
-    def check(self, arguments: dict[str, Any]) -> None:
-        self._original.check(arguments)
-
-    def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
-        properties = self.parameters.get("properties", {}).items()
-        defaults = {name: p.get("default") if isinstance(p, dict) else None for name, p in properties}
-        return partial(self._call_fake, defaults | arguments)
+    if any(each.unmatched(trust_objects=True) for each in both):
+        return replace(copy, function=_followed_by(check_all_matched, copy))
+    return copy
 
 
-def _adapted(fake: Function, name: str, offered: list[str]) -> Callable[[Mapping[str, Any]], Any]:
-    """Give `fake` the arguments that it names, or else the first ones in order."""
-    try:
-        parameters = [*inspect.signature(fake).parameters.values()]
-    except ValueError:  # a builtin, such as `str`
-        parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    required = [p.name for p in named if p.default is p.empty]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if [p.kind for p in parameters] == [inspect.Parameter.VAR_POSITIONAL]:
-        return lambda arguments: fake(*arguments.values())
-    if set(required) <= set(offered) and all(p.kind is not p.POSITIONAL_ONLY for p in named):
-        wanted = [each for each in offered if takes_any or any(p.name == each for p in named)]
-        return lambda arguments: fake(**{each: arguments[each] for each in wanted})
-    if len(required) <= len(offered):
-        return lambda arguments: fake(*list(arguments.values())[: len(required)])
-    raise ValidationError(
-        f"swap: the replacement for {name!r} needs ({', '.join(required)}), and the original has only "
-        f"({', '.join(offered)}). Take fewer, or give a tool(...), which brings its own parameters."
-    )
+def _survey(workflow: Workflow, sure: _Swapper, unsure: _Swapper, words: set[str], seen: set[object]) -> None:
+    """Pass each part that the workflow or a child refers to through a swapper, which notes its names."""
+    seen.add((workflow.function, sure))
+    references = references_of(workflow)
+    words |= references.words
+    for swapper, parts in ((sure, references.direct), (unsure, references.indirect)):
+        for part in map(workflow.substitute, parts):
+            if not isinstance(part, Workflow):
+                swapper.substitute(part)
+            elif (part.function, swapper) not in seen:
+                _survey(part, swapper, unsure, words, seen)
+
+
+def _followed_by(check: Callable[[], None], workflow: Workflow) -> Callable[..., Any]:
+    """The workflow's function, with a call of `check` before it returns."""
+    function, definition = workflow.function, underlying_function(workflow.function)
+
+    async def checked_async(*args: Any, **kwargs: Any) -> Any:
+        result = await function(*args, **kwargs)
+        check()
+        return result
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        check()
+        return result
+
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(definition)
+    wrapper: Callable[..., Any] = checked_async if is_async else checked
+    vars(wrapper).update(__wrapped__=definition, __signature__=inspect.signature(function))
+    return wrapper
