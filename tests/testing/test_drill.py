@@ -143,8 +143,8 @@ def test_following_the_advice_changes_the_verdicts_of_the_same_run():
     assert re.match(r"tool look: .*idempotent=True.*refusals=.*verify=", before.advice[0])
     assert before.advice[1].startswith("agent Pilot: no fallback model")
 
-    mended = pipeline(fallback_models=["anthropic:spare"], tools=[tool(look, fallback=lambda n: "Old.")])
-    after = drill(mended)
+    fixed = pipeline(fallback_models=["anthropic:spare"], tools=[tool(look, fallback=lambda n: "Old.")])
+    after = drill(fixed)
     assert {trial.fault for trial in after.at_least("stops_resumably")} == {"unexpected", "crash"}
     assert after.advice == []
     assert "The fallback anthropic:spare works. It has no recording." in after.assumed
@@ -162,7 +162,7 @@ def test_a_fallback_that_answered_in_the_run_is_no_assumption():
     [
         ({"model": "openai:a", "fallback_models": ["openai:b"]}, {}, "shares its provider"),
         ({"fallback_models": ["openai:b"]}, {"recovery": Recovery(fall_back=False)}, "never tried"),
-        ({"recovery": Recovery.none()}, {}, "a passing fault is not retried"),
+        ({"recovery": Recovery.none()}, {}, "a transient fault is not retried"),
         ({}, {"budget": Budget(max_model_calls=1)}, "use up the budget"),
         ({}, {"budget": Budget(deadline=60)}, "outlasts the run's deadline"),
     ],
@@ -208,7 +208,7 @@ def test_what_has_no_recording_is_named():
 
 
 @pytest.mark.parametrize("amounts", [(1, 1), (1, 2, 1)], ids=["refused", "approved"])
-def test_a_run_with_a_repeated_call_plays(amounts):
+def test_a_run_with_a_repeated_call_replays(amounts):
     paying = tool(lambda amount: "Paid.", name="pay")
     ensemble = pipeline(*(call("pay", amount=each) for each in amounts), "Done.", tools=[paying])
     replace(ensemble, reviewer=lambda _: Decision.approve()).run()
@@ -219,7 +219,7 @@ def test_a_run_with_a_repeated_call_plays(amounts):
     assert [trial.verdict for trial in trials] == ["recovered", "needs_a_person"] * made + ["recovered"]
 
 
-def test_delegates_that_name_each_other_are_played():
+def test_delegates_that_name_each_other_are_replayed():
     model = ScriptedModel(call("delegate_to_mate", task="A"), call("delegate_to_pilot", task="B"), *"CDE")
     crew = [
         Agent(role, model=model, delegates=[other]) for role, other in [("Pilot", "Mate"), ("Mate", "Pilot")]

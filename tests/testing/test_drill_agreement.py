@@ -9,6 +9,7 @@ import os
 import runpy
 import signal
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from dalsegno import (
     Task,
     TaskExecutionError,
     tool,
+    workflow,
 )
 from dalsegno.testing import FakeClock, ScriptedModel, call, drill, swap, truncated
 
@@ -61,8 +63,8 @@ IN_MODELS = {
 }
 
 
-class Saboteur:
-    """Wraps a pipeline's first-choice models and its tools, and spoils one trial's step."""
+class FaultInjector:
+    """Wraps a pipeline's first-choice models and its tools, and injects the fault of one trial."""
 
     def __init__(self):
         self.arm(None)
@@ -82,16 +84,16 @@ class Saboteur:
         return fault
 
     def model(self, role, respond):
-        def spoiled(request):
+        def faulty(request):
             fault = self.fault_at(role)
             if fault is None:
                 return respond(request)
             return IN_MODELS[fault] if fault in IN_MODELS else Failure(fault, "Injected.")
 
-        return ScriptedModel(respond=spoiled, name=role)
+        return ScriptedModel(respond=faulty, name=role)
 
     def tool(self, original, reads_key=False):
-        def spoiled(**arguments):
+        def faulty(**arguments):
             if reads_key:
                 assert arguments["ctx"].idempotency_key
             fault = self.fault_at(original.name)
@@ -103,21 +105,21 @@ class Saboteur:
             result = original(**arguments)
             return object() if fault == "malformed_output" else result
 
-        return spoiled
+        return faulty
 
 
-def attempt(play):
+def attempt(start):
     with FakeClock():
         try:
-            return play()
+            return start()
         except TaskExecutionError as error:
             return error.output
 
 
-def really(ensemble, inputs, saboteur, trial, folder):
+def really(ensemble, inputs, injector, trial, folder):
     store = folder / f"{trial.name}-{trial.number}.db" if trial.fault == "crash" else ":memory:"
     ensemble = replace(ensemble, store=store)
-    saboteur.arm(trial)
+    injector.arm(trial)
     (folder / "ledger.jsonl").unlink(missing_ok=True)
     if trial.fault == "crash":
         process = multiprocessing.get_context("fork").Process(
@@ -128,16 +130,17 @@ def really(ensemble, inputs, saboteur, trial, folder):
         assert process.exitcode == -signal.SIGKILL
     elif (output := attempt(lambda: ensemble.run(inputs, run_id="real"))).is_complete:
         return "degraded" if output.degraded else "recovered"
-    saboteur.arm(None)
+    injector.arm(None)
     return "stops_resumably" if attempt(lambda: ensemble.resume("real")).is_complete else "needs_a_person"
 
 
-def compare(ensemble, inputs, saboteur, folder, kind=None):
+def compare(ensemble, inputs, injector, folder, kind=None):
     assert attempt(lambda: ensemble.run(inputs)).is_complete
-    trials = [trial for trial in drill(ensemble, every_step=True).trials if kind in (None, trial.kind)]
+    kinds = [kind] if kind else ["model", "tool", "handler"]
+    trials = [trial for trial in drill(ensemble, every_step=True).trials if trial.kind in kinds]
     drilled = {(t.name, t.number, t.fault): t.verdict for t in trials}
     assert drilled == {
-        (t.name, t.number, t.fault): really(ensemble, inputs, saboteur, t, folder) for t in trials
+        (t.name, t.number, t.fault): really(ensemble, inputs, injector, t, folder) for t in trials
     }
     return drilled
 
@@ -145,16 +148,16 @@ def compare(ensemble, inputs, saboteur, folder, kind=None):
 def test_the_refund_example(tmp_path, monkeypatch):
     monkeypatch.setenv("BANK_TOKEN", "any-token")
     monkeypatch.setenv("BANK_LEDGER", str(tmp_path / "ledger.jsonl"))
-    example, saboteur = runpy.run_path(str(REFUND)), Saboteur()
+    example, injector = runpy.run_path(str(REFUND)), FaultInjector()
     ensemble = swap(
         replace(example["ensemble"], reviewer=lambda _: Decision.approve()),
         models={
-            role: saboteur.model(role, example["stand_in"]) for role in ("Refund clerk", "Support writer")
+            role: injector.model(role, example["stand_in"]) for role in ("Refund clerk", "Support writer")
         },
-        tools={name: saboteur.tool(example[name]) for name in ("find_order", "refund")},
+        tools={name: injector.tool(example[name]) for name in ("find_order", "refund")},
     )
 
-    verdicts = compare(ensemble, {"order": "A-1002"}, saboteur, tmp_path)
+    verdicts = compare(ensemble, {"order": "A-1002"}, injector, tmp_path)
 
     assert len(verdicts) == 96
     assert "needs_a_person" not in verdicts.values()
@@ -188,21 +191,21 @@ def in_turn(*steps):
     return lambda request: steps[sum(message.role == "assistant" for message in request.messages)]
 
 
-def newsroom(saboteur, **options):
+def newsroom(injector, **options):
     """Delegation, fallbacks of all three sorts, clipping, an optional task, a guardrail and a review."""
     editing = in_turn(
         [call("delegate_to_reporter", task="Dig"), call("reserve", slot=1)], '{"title": "Tides"}'
     )
     digging = in_turn(call("search", query="tides"), "They rise.")
-    reporter = Agent("Reporter", model=saboteur.model("Reporter", digging), tools=[search])
+    reporter = Agent("Reporter", model=injector.model("Reporter", digging), tools=[search])
     editor = Agent(
         "Editor",
-        model=saboteur.model("Editor", editing),
+        model=injector.model("Editor", editing),
         fallback_models=[ScriptedModel(respond=editing)],
         tools=[reserve],
         delegates=[reporter],
     )
-    poet = Agent("Poet", model=saboteur.model("Poet", in_turn("Ebb and flow.")))
+    poet = Agent("Poet", model=injector.model("Poet", in_turn("Ebb and flow.")))
     tasks = [
         Task("Edit", name="edit", agent=editor, output_type=Brief, output_guardrails=[lambda _: None]),
         Task("Add a motto", name="motto", agent=poet, fallback=lambda: "No motto.", context=["edit"]),
@@ -210,16 +213,42 @@ def newsroom(saboteur, **options):
         Task("Publish", name="publish", handler=publish, context=["motto", "draw"]),
     ]
     ensemble = Ensemble(tasks, reviewer=lambda _: Decision.approve(), **options)
-    return swap(ensemble, tools={t.name: saboteur.tool(t) for t in (search, reserve, illustrate, publish)})
+    return swap(ensemble, tools={t.name: injector.tool(t) for t in (search, reserve, illustrate, publish)})
 
 
 @pytest.mark.parametrize(
     "options", [{"workflow": "parallel"}, {"budget": Budget(max_model_calls=5)}], ids=["parallel", "budget"]
 )
 def test_a_richer_pipeline(tmp_path, options):
-    saboteur = Saboteur()
-    verdicts = compare(newsroom(saboteur, **options), {}, saboteur, tmp_path)
+    injector = FaultInjector()
+    verdicts = compare(newsroom(injector, **options), {}, injector, tmp_path)
     assert len(verdicts) == 141
+    assert len(set(verdicts.values())) == 4
+
+
+def test_a_workflow(tmp_path):
+    injector = FaultInjector()
+    reporter = Agent(
+        "Reporter",
+        model=injector.model("Reporter", in_turn(call("search", query="a"), "Up.")),
+        tools=[search],
+    )
+    poet = Agent("Poet", model=injector.model("Poet", in_turn("Ebb and flow.")))
+    motto = Ensemble([Task("Add a motto", agent=poet)], name="motto")
+
+    @workflow(reviewer=lambda _: Decision.approve(), budget=Budget(max_model_calls=6))
+    async def newsletter(flow):
+        parts = [await flow.ask(reporter, "Dig")]
+        with suppress(TaskExecutionError):
+            parts.append((await flow.run(motto)).raw)
+        await flow.review("Send it?", " ".join(parts))
+        return await flow.call(reserve, 1)
+
+    verdicts = compare(
+        swap(newsletter, tools={t: injector.tool(t) for t in (search, reserve)}), {}, injector, tmp_path
+    )
+
+    assert len(verdicts) == 79
     assert len(set(verdicts.values())) == 4
 
 
@@ -259,7 +288,7 @@ def test_repeated_calls(tmp_path):
 
 def payments(folder, amounts, reads_key=False, verify=False, **options):
     """Compare the trials of a tool with these options, which a model calls once for each amount."""
-    saboteur, ledger = Saboteur(), folder / "ledger.jsonl"
+    injector, ledger = FaultInjector(), folder / "ledger.jsonl"
 
     def pay(amount: int, ctx: Context) -> str:
         ledger.write_text(str(amount))
@@ -272,7 +301,7 @@ def payments(folder, amounts, reads_key=False, verify=False, **options):
     paying = tool(pay, verify=find if verify else None, **options)
     ensemble = Ensemble([Task("Pay", agent=Agent("Clerk", model=model, tools=[paying]))])
     return compare(
-        swap(ensemble, tools={"pay": saboteur.tool(paying, reads_key)}), {}, saboteur, folder, "tool"
+        swap(ensemble, tools={"pay": injector.tool(paying, reads_key)}), {}, injector, folder, "tool"
     )
 
 

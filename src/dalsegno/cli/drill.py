@@ -13,11 +13,9 @@ from typer import Argument, Exit, Option
 from dalsegno import testing
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
-from dalsegno.cli.terminal import console, print_json, styled
-from dalsegno.ensemble import Ensemble
-from dalsegno.errors import ValidationError
+from dalsegno.cli.terminal import console, print_json, stdout_reserved, styled
 from dalsegno.formatting import counted
-from dalsegno.testing.drills.report import DrillReport, Trial, Verdict, listed
+from dalsegno.testing.drills.report import DrillReport, Trial, Verdict, abbreviated
 
 MANY_FAULTS = 6
 
@@ -39,19 +37,21 @@ def drill(
     fail_on: Annotated[
         Verdict | None, Option(case_sensitive=False, help="Exit with 1 on this verdict, or a worse one.")
     ] = None,
+    real_deps: Annotated[
+        bool, Option("--real-deps", help="Call a workflow's deps function, if its own code reads flow.deps.")
+    ] = False,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Replay a completed run with a fault at each step, and see what would happen. Calls nothing real."""
-    ensemble, errors = load(target, store), console(stderr=True)
-    if not isinstance(ensemble, Ensemble):
-        raise ValidationError("A drill needs an ensemble.")
-    with errors.status("Drilling") as status:
+    """Replay a completed run with a fault at each step, and see what would happen. No model or tool runs."""
+    pipeline, errors = load(target, store), console(stderr=True)
+    with stdout_reserved(), errors.status("Drilling") as status:  # a workflow's function may print
         report = testing.drill(
-            ensemble,
+            pipeline,
             run,
             faults=fault,
             every_step=every_step,
+            real_deps=real_deps,
             on_progress=lambda done, total: status.update(f"Drilling: trial {done:,} of {total:,}"),
         )
     if as_json:
@@ -91,15 +91,15 @@ def _table(trials: list[Trial]) -> Table:
     table.add_column("VERDICT", no_wrap=True)
     table.add_column("FAULTS", overflow="fold")
     for (step, outcomes), tasks in _rows(trials).items():
-        record = [styled(listed(tasks, 2)), styled(step)]
+        cells = [styled(abbreviated(tasks, 2)), styled(step)]
         for verdict, faults in _lines(outcomes):
-            table.add_row(*record, verdict, faults)
-            record = [Text(), Text()]
+            table.add_row(*cells, verdict, faults)
+            cells = [Text(), Text()]
     return table
 
 
 def _rows(trials: list[Trial]) -> dict[tuple[str, Outcomes], list[str]]:
-    """The tasks of each row. Steps of one model or tool that fare alike share a row, also across tasks."""
+    """The tasks of each row. Calls of one model or tool with equal verdicts share a row across tasks."""
     steps: defaultdict[tuple[str, str], dict[int, Outcomes]] = defaultdict(dict)
     for trial in trials:
         by_number = steps[trial.task, f"{trial.kind} {trial.name}"]
@@ -109,7 +109,7 @@ def _rows(trials: list[Trial]) -> dict[tuple[str, Outcomes], list[str]]:
     for (task, step), by_number in steps.items():
         for outcomes in dict.fromkeys(by_number.values()):
             numbers = [str(number) for number, each in by_number.items() if each == outcomes]
-            which = "" if len(numbers) == len(by_number) else f" #{listed(numbers)}"
+            which = "" if len(numbers) == len(by_number) else f" #{abbreviated(numbers)}"
             rows[step + which, outcomes].append(task)
     return rows
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dalsegno.testing.clock import FakeClock
+    from dalsegno.testing.drills.drilling import adrill, drill
     from dalsegno.testing.drills.report import DrillReport, Verdict
-    from dalsegno.testing.drills.trials import adrill, drill
     from dalsegno.testing.model import ScriptedModel
     from dalsegno.testing.sandbox import RealModelError, Sandbox
     from dalsegno.testing.script import Step, call, http, truncated
@@ -37,7 +37,7 @@ __all__ = [
 _MODULES = {
     "clock": ("FakeClock",),
     "drills.report": ("DrillReport", "Verdict"),
-    "drills.trials": ("adrill", "drill"),
+    "drills.drilling": ("adrill", "drill"),
     "model": ("ScriptedModel",),
     "sandbox": ("RealModelError", "Sandbox"),
     "script": ("Step", "call", "http", "truncated"),

@@ -1,4 +1,5 @@
-"""The fire drill: play a recorded run again on the real engine, with one fault at a time.
+"""The fire drill: replay a recorded run on the real engine, with one fault at a time.
 
-`trials` leads: it takes a `recording`, has `stand_ins` play it on the `stage`, and writes the `report`.
+`drilling` reads a `recording`, and `fake_pipelines` puts `fakes` in place of the models and tools. The
+`trial_runner` runs each trial, whose fault comes from `injection`. `advice` and `report` give the findings.
 """

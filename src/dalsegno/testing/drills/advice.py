@@ -1,40 +1,62 @@
-"""What to change, read off the trials. Each rule speaks only where a trial went badly for its reason."""
+"""What to change, according to the trials. Each rule applies only where a trial went badly for its reason."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from dalsegno.engine.unknown_outcomes import CURES
-from dalsegno.ensemble import Ensemble
-from dalsegno.errors import BudgetExceededError, OutcomeUnknownError
+from dalsegno.errors import BudgetExceededError, RunMismatchError, WorkflowError
 from dalsegno.failures import Kind
 from dalsegno.models import Model
 from dalsegno.spec.agent import Agent
+from dalsegno.spec.plan import PlannedTask, ResolvedAgent
 from dalsegno.spec.tools import AnyTool
 from dalsegno.testing.drills.faults import FAULTS
-from dalsegno.testing.drills.report import Trial, Verdict, listed
+from dalsegno.testing.drills.recording import Recording
+from dalsegno.testing.drills.report import Trial, Verdict, abbreviated
+from dalsegno.testing.drills.trial_runner import TrialResult
 
-_BLIPS = ("rate_limit", "connection")
-_UNKNOWN = (OutcomeUnknownError.__name__, "crash")
+REPLAY_CURE = (
+    "Read the time with flow.now(). Make each id or random value in a step of its own, a tool with "
+    "idempotent=True, or let the tool that needs an id use ctx.idempotency_key."
+)
+
+_TRANSIENT_FAULTS = ("rate_limit", "connection")
 
 
-def advise(ensemble: Ensemble, trials: Sequence[Trial]) -> list[str]:
-    """Gravest first. Models and tools that need the same change share one piece of advice."""
+def advise(recording: Recording, results: Sequence[TrialResult]) -> list[str]:
+    """The most serious advice comes first. Models and tools that need the same change share one piece."""
     names: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for rule in _RULES:
-        for trial in trials:
-            for advice in rule(ensemble, trial):
+        for result in (each for each in results if each.trial.kind != "workflow"):
+            trial = result.trial
+            for advice in rule(recording.tasks[trial.task], result):
                 names[advice][f"{'agent' if trial.kind == 'model' else trial.kind} {trial.name}"] = None
-    return [f"{listed(list(each))}: {advice}" for advice, each in names.items()]
+    shared = (f"{abbreviated(list(each))}: {advice}" for advice, each in names.items())
+    return [*_does_not_replay(recording, results), *shared]
 
 
-def _unknown_outcomes(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
-    if (
-        trial.verdict is not Verdict.NEEDS_A_PERSON
-        or trial.kind == "model"
-        or trial.stopped_by not in _UNKNOWN
-    ):
+def tools_of(planned: PlannedTask) -> list[AnyTool]:
+    """The task's handler, or the tools of its agent and of all its delegates."""
+    if planned.handler:
+        return [planned.handler]
+    return [tool for agent in _agents_of(planned) for tool in agent.tools.values()]
+
+
+def _does_not_replay(recording: Recording, results: Sequence[TrialResult]) -> Iterator[str]:
+    errors = [each.error for each in results if isinstance(each.error, RunMismatchError)]
+    if errors:
+        calls = [line for line in str(errors[-1]).splitlines() if line.startswith("  ")]
+        problem = "it does not replay. A resume does not reach a side effect as it was recorded, and stops."
+        cure = f"{REPLAY_CURE} If the code has changed since the run, drill a newer run."
+        yield "\n".join([f"workflow {recording.run.start.pipeline}: {problem}", *calls, cure])
+
+
+def _unknown_outcomes(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+    trial = result.trial
+    is_drift = isinstance(result.error, RunMismatchError)
+    if trial.kind == "model" or trial.name not in result.unsettled_tools or is_drift:
         return
-    tool = _tool(ensemble, trial)
+    tool = _tool(planned, trial)
     if tool.verify:
         yield "its verify function can't tell identical calls apart. Let it take the Context, for the key."
     elif tool.idempotent_for is not None:
@@ -43,26 +65,34 @@ def _unknown_outcomes(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
         yield f"a call that gets no clear answer waits for a person to settle it. {CURES}"
 
 
-def _limits(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
-    if trial.stopped_by == BudgetExceededError.__name__:
+def _function_raises(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+    if isinstance(error := result.error, WorkflowError):
+        yield f"when it fails, the workflow's function fails too, and again at each resume: {error.problem}"
+
+
+def _limits(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+    if result.trial.stopped_by == BudgetExceededError.__name__:
         yield "failed attempts use up the budget, and a resume does not renew it. Leave room for retries."
-    elif trial.stopped_by == "deadline":
+    elif result.trial.stopped_by == "deadline":
         yield "a hang or a wait outlasts the run's deadline. Shorten the timeout, or extend the deadline."
 
 
-def _lasting_faults(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
+def _lasting_faults(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+    trial = result.trial
     if not FAULTS[trial.fault].lasts or trial.verdict is Verdict.RECOVERED:
         return
     if trial.kind == "model":
-        yield from _without_a_model(_agent(ensemble, trial), trial)
+        agent = next(each.agent for each in _agents_of(planned) if each.agent.role == trial.name)
+        yield from _provider_down(agent, trial)
     elif _has(trial, "give_up") and not _has(trial, "task_fallback"):
         if trial.verdict is Verdict.STOPS_RESUMABLY:
-            yield "while it is down, the run stops. To go on, give it a fallback or make its task optional."
-        elif _has(trial, "failed") and _tool(ensemble, trial).idempotent:
-            yield "while it is down, the model goes on without it. If anything can stand in, add a fallback."
+            other = "catch its error" if planned.arguments else "make its task optional"
+            yield f"while it is down, the run stops. To go on, give it a fallback or {other}."
+        elif _has(trial, "failed") and _tool(planned, trial).idempotent:
+            yield "while it is down, the model goes on without it. If there is a substitute, add a fallback."
 
 
-def _without_a_model(agent: Agent, trial: Trial) -> Iterator[str]:
+def _provider_down(agent: Agent, trial: Trial) -> Iterator[str]:
     if _has(trial, "fall_back"):
         if len({_provider(model) for model in agent.models}) == 1:
             yield "the fallback shares its provider and key, so both may fail together. Add one elsewhere."
@@ -74,30 +104,29 @@ def _without_a_model(agent: Agent, trial: Trial) -> Iterator[str]:
             yield "the fallback models are never tried. Use a Recovery with fall_back=True."
 
 
-def _blips(ensemble: Ensemble, trial: Trial) -> Iterator[str]:
-    if trial.fault not in _BLIPS or trial.verdict is Verdict.RECOVERED or _has(trial, "retry"):
+def _transient_faults(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+    trial = result.trial
+    if trial.fault not in _TRANSIENT_FAULTS or trial.verdict is Verdict.RECOVERED or _has(trial, "retry"):
         return
     if not (_has(trial, "give_up") or _has(trial, "fall_back")):
         return
     if not any(step.endswith(f":{Kind.OUTCOME_UNKNOWN}") for step in trial.recovery_path):
-        yield "a passing fault is not retried. Give its Recovery more attempts, or its task more time."
+        yield "a transient fault is not retried. Give its Recovery more attempts, or its task more time."
 
 
 def _has(trial: Trial, move: str) -> bool:
     return any(step.startswith(f"{move}:") for step in trial.recovery_path)
 
 
-def _agent(ensemble: Ensemble, trial: Trial) -> Agent:
-    own = ensemble.plan.tasks[trial.task].resolved_agent
-    return next(p.agent for p in (own, *ensemble.plan.resolved_agents) if p and p.agent.role == trial.name)
+def _agents_of(planned: PlannedTask) -> list[ResolvedAgent]:
+    agents = [planned.resolved_agent] if planned.resolved_agent else []
+    for agent in agents:  # the list grows as delegates are found
+        agents += [each for each in agent.delegates.values() if each not in agents]
+    return agents
 
 
-def _tool(ensemble: Ensemble, trial: Trial) -> AnyTool:
-    step = ensemble.plan.tasks[trial.task]
-    if step.handler:
-        return step.handler
-    resolved_agents = (step.resolved_agent, *ensemble.plan.resolved_agents)
-    return next(p.tools[trial.name] for p in resolved_agents if p and trial.name in p.tools)
+def _tool(planned: PlannedTask, trial: Trial) -> AnyTool:
+    return next(tool for tool in tools_of(planned) if tool.name == trial.name)
 
 
 def _provider(model: Model) -> object:
@@ -107,9 +136,10 @@ def _provider(model: Model) -> object:
     return id(model)
 
 
-_RULES: tuple[Callable[[Ensemble, Trial], Iterator[str]], ...] = (
+_RULES: tuple[Callable[[PlannedTask, TrialResult], Iterator[str]], ...] = (
     _unknown_outcomes,
+    _function_raises,
     _limits,
     _lasting_faults,
-    _blips,
+    _transient_faults,
 )

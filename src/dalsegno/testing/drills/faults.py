@@ -27,14 +27,17 @@ class Fault:
 
     Attributes:
         in_model, in_tool: Make the exception, or are `None` where the fault can't happen. A tool raises
-            what its HTTP client would, since a `Failure` of its own would vouch that nothing happened.
-        lasts: Until the task is over. Any other fault strikes one attempt.
+            what its HTTP client would, since a `Failure` of its own would declare that nothing happened.
+        lasts: Until the task is over. Any other fault hits one attempt.
     """
 
     name: str
     in_model: Callable[[], BaseException] | None
     in_tool: Callable[[], BaseException] | None
     lasts: bool = False
+
+    def error_for(self, kind: str) -> Callable[[], BaseException] | None:
+        return self.in_model if kind == "model" else self.in_tool
 
 
 def _failure(kind: Kind) -> Callable[[], Failure]:

@@ -19,11 +19,11 @@ _CONNECT_ERRORS = frozenset(
     aiohttp.ClientConnectorError botocore.EndpointConnectionError openai.APIConnectionError
     anthropic.APIConnectionError builtins.ConnectionRefusedError""".split()  # noqa: SIM905
 )
-_MCP_TURNS_AWAY = (401, 402, 429)
+_MCP_REFUSAL_STATUSES = (401, 402, 429)
 
 
 class ListedError(Exception):
-    """Every stand-in lists this. It is classified as its cause, so a 5xx behind it is still no refusal."""
+    """Every fake tool lists this. It is classified as its cause, so a 5xx behind it is still no refusal."""
 
 
 def is_listed(error: BaseException, tool: AnyTool) -> bool:
@@ -32,7 +32,7 @@ def is_listed(error: BaseException, tool: AnyTool) -> bool:
     is_mcp = isinstance(tool.function, ForeignFunction) and bool(tool.function.reported_errors)
     match error:
         case HTTPError(code=status) if is_mcp:
-            return status in _MCP_TURNS_AWAY or bool(listed)
+            return status in _MCP_REFUSAL_STATUSES or bool(listed)
         case HTTPError(code=status):
             is_for_this_status = any(getattr(each, "status_code", None) == status for each in listed)
             return is_for_this_status or _covers(listed, _STATUS_ERRORS)

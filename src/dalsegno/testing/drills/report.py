@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from dalsegno.outputs import Record
-from dalsegno.testing.drills.recording import StepKind
+from dalsegno.testing.drills.recording import CalleeKind
 
 
 class Verdict(StrEnum):
@@ -28,15 +28,16 @@ class Trial(Record):
     """One fault at one step.
 
     Attributes:
-        name: The tool or the handler or, for a model's step, the agent's role.
-        number: Which of its steps in this task, from 1.
+        task: The task or the workflow's step. It is "(end)" for a crash after a workflow's last step.
+        name: The tool, the handler or the workflow or, for a model's call, the agent's role.
+        number: Which of its calls in this task, from 1.
         stopped_by: The error's class name, "crash" or "deadline". `None` if the run completed.
         recovery_path: What the engine did about the fault, up to the run's first ending.
-        assumed: What had to be made up to reach the verdict.
+        assumed: The assumptions that the verdict rests on.
     """
 
     task: str
-    kind: StepKind
+    kind: CalleeKind
     name: str
     number: int
     fault: str
@@ -79,6 +80,6 @@ class DrillReport(Record):
         return {**super().to_dict(), "worst": self.worst.value, "assumed": self.assumed}
 
 
-def listed(names: Sequence[str], most: int = 4) -> str:
+def abbreviated(names: Sequence[str], most: int = 4) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

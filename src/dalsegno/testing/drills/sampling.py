@@ -1,4 +1,4 @@
-"""Keep a drill of a long task quick: choose some of its steps, and drop the turns that can't matter."""
+"""Keep the drill of a long run quick: choose some of its calls, and drop the turns that can't matter."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,67 +6,76 @@ from dataclasses import dataclass
 
 from dalsegno.engine.model_calls import SHORTEST_CLIP
 from dalsegno.journal.codec import as_text
-from dalsegno.spec.plan import Plan
-from dalsegno.testing.drills.recording import Performer, Recording, Take
+from dalsegno.testing.drills.recording import RecordedCall, Recording, script_id
 
-LONG_TASK = 12  # steps
+LONG_TASK = 12  # calls
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The steps to drill, and the recording's scripts less the turns that no trial needs."""
+    """The calls to drill, and the recording's scripts less the turns that no trial needs."""
 
-    takes: list[Take]
-    scripts: dict[str, list[Take]]
+    calls: list[RecordedCall]
+    scripts: dict[str, list[RecordedCall]]
     notes: list[str]
 
 
-def sample_of(recording: Recording, plan: Plan, *, every_step: bool) -> Sample:
-    by_task: defaultdict[str, list[Take]] = defaultdict(list)
-    for take in recording.takes:
-        by_task[take.performer.task].append(take)
-    sample = Sample([], dict(recording.scripts), [])
-    for task, takes in by_task.items():
-        chosen = takes if every_step or len(takes) <= LONG_TASK else _ends_and_middle(takes)
-        sample.takes.extend(chosen)
-        if len(chosen) == len(takes):
+def sample_of(recording: Recording, *, every_step: bool) -> Sample:
+    is_workflow = recording.run.start.is_workflow
+    sample = Sample([], recording.scripts if is_workflow else dict(recording.scripts), [])
+    for name, calls in _groups(recording).items():
+        chosen = calls if every_step or len(calls) <= LONG_TASK else _ends_and_middle(calls)
+        sample.calls.extend(chosen)
+        if len(chosen) == len(calls):
             continue
         sample.notes.append(
-            f"Task {task!r} is long, so {len(chosen)} of its {len(takes)} steps were drilled: the first, "
-            "middle and last of each model and tool. For all, use --every-step (every_step=True)."
+            f"{f'The workflow uses {name} often' if is_workflow else f'Task {name!r} is long'}, so "
+            f"{len(chosen)} of its {len(calls)} steps were drilled: the first, middle and last of each model "
+            "and tool. For all, use --every-step (every_step=True)."
         )
-        if plan.tasks[task].task.timeout is None:  # or the time that each turn takes would matter
-            _abridge(sample.scripts, recording.cues[task], {*chosen, *_last_alike(takes, chosen)})
+        if not is_workflow and recording.tasks[name].task.timeout is None:  # or each turn's time would matter
+            _shorten(sample.scripts, script_id(name), {*chosen, *_last_identical(calls, chosen)})
+    positions = {name: n for n, name in enumerate(recording.run.order if is_workflow else recording.tasks)}
+    sample.calls.sort(key=lambda call: positions[call.callee.task])
     return sample
 
 
-def _ends_and_middle(takes: Sequence[Take]) -> list[Take]:
-    by_performer: defaultdict[Performer, list[Take]] = defaultdict(list)
-    for take in takes:
-        by_performer[take.performer].append(take)
-    chosen = {each[n] for each in by_performer.values() for n in (0, len(each) // 2, -1)}
-    return [take for take in takes if take in chosen]
+def _groups(recording: Recording) -> dict[str, list[RecordedCall]]:
+    """The calls by task. A workflow's tasks that have the same agent or tool form one group."""
+    groups: defaultdict[str, list[RecordedCall]] = defaultdict(list)
+    for call in recording.calls:
+        subject = recording.tasks[call.callee.task].role or call.callee.name
+        groups[subject if recording.run.start.is_workflow else call.callee.task].append(call)
+    return groups
 
 
-def _last_alike(takes: Sequence[Take], chosen: Sequence[Take]) -> list[Take]:
+def _ends_and_middle(calls: Sequence[RecordedCall]) -> list[RecordedCall]:
+    by_callee: defaultdict[object, list[RecordedCall]] = defaultdict(list)
+    for call in calls:
+        by_callee[call.callee.kind, call.callee.name].append(call)
+    chosen = {each[n] for each in by_callee.values() for n in (0, len(each) // 2, -1)}
+    return [call for call in calls if call in chosen]
+
+
+def _last_identical(calls: Sequence[RecordedCall], chosen: Sequence[RecordedCall]) -> list[RecordedCall]:
     """The last call with the arguments of each chosen one, since its success would make a failure good."""
-    last = {take.signature: take for take in takes}
-    return [last[take.signature] for take in chosen if take.signature]
+    last = {call.signature: call for call in calls}
+    return [last[call.signature] for call in chosen if call.signature]
 
 
-def _abridge(scripts: dict[str, list[Take]], cue: str, chosen: set[Take]) -> bool:
-    """Shorten one script and those below it, and return whether any of them has a chosen step.
+def _shorten(scripts: dict[str, list[RecordedCall]], script: str, chosen: set[RecordedCall]) -> bool:
+    """Shorten one script and those below it, and return whether any of them has a chosen call.
 
     The answer stays, and so does the first result that is long enough to clip, since it decides whether
     a later overflow can be overcome.
     """
     kept, has_chosen, can_clip = [], False, False
-    for take in scripts[cue]:
-        below = [_abridge(scripts, each, chosen) for _, each in take.calls]
-        is_long = any(len(as_text(scripts[each][-1].result)) > SHORTEST_CLIP for _, each in take.calls)
-        is_needed = take in chosen or any(below)
-        if is_needed or not take.calls or (is_long and not can_clip):
-            kept.append(take)
+    for turn in scripts[script]:
+        below = [_shorten(scripts, each, chosen) for _, each in turn.tool_calls]
+        is_long = any(len(as_text(scripts[each][-1].result)) > SHORTEST_CLIP for _, each in turn.tool_calls)
+        is_needed = turn in chosen or any(below)
+        if is_needed or not turn.tool_calls or (is_long and not can_clip):
+            kept.append(turn)
         has_chosen, can_clip = has_chosen or is_needed, can_clip or is_long
-    scripts[cue] = kept
+    scripts[script] = kept
     return has_chosen

@@ -1,6 +1,7 @@
 """Reading the real store without touching it, and the scratch journal that trials write to."""
 
 import sqlite3
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
@@ -71,12 +72,12 @@ def _read(store: Store, location: str, pipeline: str, run: str | None) -> tuple[
 
 
 class ScratchStore:
-    """The part of a `Store` that the engine needs, for one run in one event loop."""
+    """The part of a `Store` that the engine needs, for one run."""
 
     location = MEMORY
 
-    def __init__(self) -> None:
-        self.rows: list[EventRow] = []
+    def __init__(self, rows: Iterable[EventRow] = ()) -> None:
+        self.rows = list(rows)
 
     def append(self, append: Append) -> Future[bool]:
         is_next = append.after == len(self.rows)
@@ -91,7 +92,7 @@ class ScratchStore:
         return self.rows[after:], len(self.rows)
 
     def hold(self) -> str:
-        return "0:0"
+        return f"drill:{len(self.rows)}"
 
     def release(self, owner: str) -> None:
         pass

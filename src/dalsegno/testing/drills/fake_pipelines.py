@@ -1,0 +1,152 @@
+"""A pipeline whose tasks are fakes. An ensemble's are all made at once, and a workflow's as it takes them."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dalsegno.engine.program import Program
+from dalsegno.engine.task_list import TaskList
+from dalsegno.ensemble import Ensemble
+from dalsegno.journal.events import TaskStarted
+from dalsegno.outputs import Action, ReviewRequest
+from dalsegno.pipeline import Pipeline
+from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.runtime.clock import current_clock
+from dalsegno.spec.context import Context
+from dalsegno.spec.interception import interceptor
+from dalsegno.spec.plan import Plan, PlannedTask
+from dalsegno.spec.review import Decision
+from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.testing.drills.fakes import Fakes, FindTask
+from dalsegno.testing.drills.injection import NotRecorded, current_trial
+from dalsegno.testing.drills.recording import Recording
+from dalsegno.workflows import recorded_errors
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.steps import StepRequest
+from dalsegno.workflows.workflow import Workflow
+
+_HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread can win its race again
+
+
+def fake_program(pipeline: Pipeline, recording: Recording, *, real_deps: bool) -> Program:
+    if isinstance(pipeline, Workflow):
+        return _FakeSteps(pipeline, real_deps).workflow.program
+    assert isinstance(pipeline, Ensemble)
+    fakes = Fakes(keeps_types=False)
+    kept = {name: each for name, each in pipeline.plan.tasks.items() if recording.add_task(name, each)}
+    tasks = {
+        name: replace(fakes.task(each, partial(str, name)), after=tuple(n for n in each.after if n in kept))
+        for name, each in kept.items()
+    }
+    return TaskList(replace(pipeline.plan, tasks=tasks, resolved_agents=[]))
+
+
+async def recorded_decision(request: ReviewRequest) -> Decision:
+    """The reviewer of a trial. Only `flow.review` asks it, since fakes have no reviews."""
+    trial = current_trial.get()
+    if name := trial.matcher.recorded_name(request.task_name, trial.store.rows):
+        task = trial.recording.run.tasks[name]
+        decisions = [gate.decision.action for gate in task.gates.values() if gate.decision]
+        if task.draft and Action.EDIT in decisions:
+            return Decision.edit(task.draft.raw)
+    return Decision.approve()
+
+
+class _FakeSteps:
+    """Gives each step of a workflow a fake task. The step keeps its signature, so resumes work as usual."""
+
+    def __init__(self, original: Workflow, real_deps: bool) -> None:
+        self._original, self._real_deps = original, real_deps
+        self._fakes = Fakes(keeps_types=True)
+        self._children: dict[Pipeline, Pipeline] = {}
+        self.workflow = replace(original, substitute=self._substitute, deps=self._deps_of(original))
+
+    def _deps_of(self, pipeline: Pipeline) -> Callable[[], Any] | None:
+        return pipeline.deps if self._real_deps else None
+
+    def _substitute(self, part: Any) -> Any:
+        part = self._original.substitute(part)
+        if not isinstance(part, StepRequest) or part.kind == "review":
+            return part
+        if part.child is None:
+            return replace(part, planned=self._task(part.planned, _find_step), models=())
+        if part.child not in self._children:
+            self._children[part.child] = self._child(part.child)
+        return replace(part, child=self._children[part.child], models=())
+
+    def _child(self, child: Pipeline) -> Pipeline:
+        if isinstance(child, Workflow):
+            return _FakeSteps(child, self._real_deps).workflow
+        assert isinstance(child, Ensemble)
+        tasks = {
+            name: self._task(each, partial(_find_step, f"/{name}")) for name, each in child.plan.tasks.items()
+        }
+        plan = replace(child.plan, tasks=tasks, resolved_agents=[])
+        return _FakeEnsemble(plan, name=child.name, recovery=child.recovery, budget=child.budget)
+
+    def _task(self, planned: PlannedTask, find: FindTask) -> PlannedTask:
+        fake = self._fakes.task(planned, find)
+        task = replace(fake.task, only_if=partial(_has_result, planned, find))
+        return _StepTask(**{**vars(fake), "task": task}, find=find)
+
+
+@dataclass(frozen=True, eq=False)
+class _FakeEnsemble(Pipeline):
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        self._set_up(TaskList(self.plan))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StepTask(PlannedTask):
+    """If the step failed in the run, it raises that error as it starts, and the function catches it again."""
+
+    find: FindTask
+
+    def start(self) -> TaskStarted:
+        if error := _recorded_error(self.find()):
+            raise recorded_errors.from_data(error)
+        return super().start()
+
+
+def _find_step(suffix: str = "") -> str:
+    """The recorded name of the step that is running. With a `suffix`, that of a task of its ensemble."""
+    trial, inside = current_trial.get(), interceptor.get()
+    assert isinstance(inside, InsideStep)
+    step = trial.matcher.recorded_name(inside.name, trial.store.rows)
+    if step is None or (suffix and step + suffix not in trial.recording.run.children[step]):
+        raise NotRecorded(inside.name + suffix)
+    trial.task_names.setdefault(step + suffix, inside.name + suffix)
+    return step + suffix
+
+
+def _recorded_error(name: str) -> dict[str, Any] | None:
+    """The error that a step ended with. For a task of a child ensemble, that is the child's."""
+    run = current_trial.get().recording.run
+    if run.tasks[name].is_over or not (name in run.steps or run.tasks[name].last_failure):
+        return None
+    step = name if name in run.steps else next(step for step in run.steps if name in run.children[step])
+    return run.steps[step].error
+
+
+async def _has_result(planned: PlannedTask, find: FindTask, _: Context) -> bool:
+    """The `only_if` of a fake step. It skips one that gave `None` in the run, having no result."""
+    trial, name = current_trial.get(), find()
+    recording, run = trial.recording, trial.recording.run
+    if _recorded_error(name):
+        recording.note_not_drilled(name, "it failed in the run, and fails in every trial")
+        return True
+    if not run.tasks[name].is_over:
+        recording.note_not_drilled(name, "the workflow cancelled it in the run")
+        await asyncio.sleep(_HEAD_START)
+        await current_clock().sleep(run.updated_at - run.started_at + DEFAULT_TIMEOUT)
+        raise NotRecorded(name)
+    if planned.output and (draft := run.tasks[name].draft) and name in trial.matcher.changed:
+        try:
+            planned.output.load(draft.parsed)
+        except SchemaError:
+            raise NotRecorded(name) from None
+    return recording.add_task(name, planned)
