@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,7 +14,18 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from starlette.testclient import TestClient
 
-from dalsegno import Agent, Decision, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
+from dalsegno import (
+    Agent,
+    Decision,
+    Ensemble,
+    Failure,
+    Review,
+    Runs,
+    Task,
+    TaskExecutionError,
+    tool,
+    workflow,
+)
 from dalsegno.cli import build_app
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer
@@ -36,6 +48,7 @@ PLANTED = {
 }
 ENV, INPUT, LABEL, ARGUMENT, RESULT, OPTION, FEEDBACK, DRAFT = PLANTED.values()
 INPUTS, LABELS = {"site": "harbour", "password": INPUT}, {"team": "ops", "api_key": LABEL}
+ENSEMBLES = "call", "draft", "unknown", "done"
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +65,34 @@ def deploy(command: list[str], password: str) -> str:
     raise subprocess.CalledProcessError(1, command)
 
 
+@tool(idempotent=True)
+def fetch(padding: str, visit: str) -> str:
+    raise Failure("not_found", f"No such visit for {ENV}.")
+
+
+async def steps(flow, site: str, password: str):
+    """It passes a step's secret result on, under names that give nothing away."""
+    visit = (await flow.call(log_in, "ann", ARGUMENT))["access_token"]
+    await flow.ask(Agent("Ops", model=ScriptedModel(f"Use {DRAFT}.")), f"Open {site}: {password} {visit}")
+    with suppress(TaskExecutionError):
+        await flow.call(fetch, "x" * 26, visit)  # a heading cuts the arguments inside the secret
+
+
+async def raising(flow, site: str, password: str):
+    await steps(flow, site, password)
+    raise RuntimeError(f"Neither {password} nor {ENV} is right.")
+
+
+async def asking(flow, site: str, password: str):
+    await steps(flow, site, password)
+    await flow.review(f"Go on with {password}?", f"Use {DRAFT}.")
+
+
 def pipelines(**options):
-    """By run id. They wait at a call, wait at a draft, end with an unknown outcome, and complete."""
+    """By run id. They wait at a call, wait at a draft, end with an unknown outcome, and complete.
+
+    Then one workflow raises, and one waits.
+    """
 
     def pipeline(name, *script, login_review=None, review=None):
         script = call("log_in", user="ann", password=ARGUMENT), *script
@@ -69,13 +108,17 @@ def pipelines(**options):
             "unknown", call("deploy", command=["ship", "--password", OPTION], password=ARGUMENT)
         ),
         "done": pipeline("done", f"Use {DRAFT} and {ENV}."),
+        "raising": workflow(raising, **options),
+        "asking": workflow(asking, **options),
     }
 
 
-def play(**options):
+def play(only=None, **options):
     """Make the runs, and return each one's output or error."""
     endings = []
     for run_id, ensemble in pipelines(**options).items():
+        if only and run_id not in only:
+            continue
         try:
             endings.append(ensemble.run(INPUTS, run_id=run_id, labels=LABELS))
         except TaskExecutionError as error:
@@ -144,7 +187,7 @@ def live_progress(capfd, **_):
 
 
 def terminal_reviewer(capfd, keyboard, **_):
-    keyboard("l", "v", FEEDBACK, "a")
+    keyboard("l", "v", FEEDBACK, "a", "l")
     play(reviewer=TerminalReviewer(ProgressPrinter(["work"])))
     return capfd.readouterr().err
 
@@ -177,16 +220,16 @@ def log_records(caplog, **_):
 
 
 def errors(**_):
-    return repr([(str(error), vars(error)) for error in play() if isinstance(error, Exception)])
+    return repr([(str(error), vars(error)) for error in play(ENSEMBLES) if isinstance(error, Exception)])
 
 
 def dicts(**_):
-    outputs = [getattr(ending, "output", ending) for ending in play()]
+    outputs = [getattr(ending, "output", ending) for ending in play(ENSEMBLES)]
     records = [
         *outputs,
         *Runs().list(),
         *Runs().pending(),
-        *(e for id in pipelines() for e in Runs().events(id)),
+        *(e for id in ENSEMBLES for e in Runs().events(id)),
     ]
     text = json.dumps([record.to_dict() for record in records])
     return text.replace(f"ann used {ARGUMENT}", "")  # a result's event knows nothing of its call's event
@@ -231,12 +274,41 @@ EXITS = {  # each with a sign that it showed the text around the secrets
 def test_no_secret_gets_out(name, capfd, caplog, monkeypatch, tmp_path, keyboard):
     exit_, sign = EXITS[name]
     text = exit_(capfd=capfd, caplog=caplog, monkeypatch=monkeypatch, tmp_path=tmp_path, keyboard=keyboard)
-    assert [where for where, secret in PLANTED.items() if secret in text] == []
+    assert [where for where, secret in PLANTED.items() if secret[:12] in text] == []
     assert sign in text
 
 
+def test_a_workflows_error_that_quotes_a_steps_secret_is_shown_without_it(capfd):
+    @workflow
+    async def careless(flow):
+        visit = (await flow.call(log_in, "ann", ARGUMENT))["access_token"]
+        raise RuntimeError(f"Neither {visit} nor {ARGUMENT} is right.")
+
+    with pytest.raises(TaskExecutionError):
+        careless.run(run_id="r")
+    for text in (
+        dalsegno(capfd, "show", "r", "--verbose"),
+        dalsegno(capfd, "show", "r", "--json"),
+        browser().get("/run?id=r").text,
+    ):
+        assert "Neither [redacted] nor [redacted] is right." in text
+        assert [secret for secret in (RESULT, ARGUMENT) if secret in text] == []
+
+
+def test_a_workflows_result_is_printed_whole_and_its_steps_without_their_secrets(capfd):
+    printed = dalsegno(capfd, "run", f"{__name__}:renewing", "--json").splitlines()[0]
+    output = json.loads(printed)
+    assert output["parsed"] == RESULT
+    assert RESULT not in json.dumps(output["completed_outputs"])
+
+
+@workflow
+async def renewing(flow):
+    return (await flow.call(log_in, "ann", ARGUMENT))["access_token"]
+
+
 def test_the_program_itself_gets_the_real_values():
-    at_call, _, at_draft, _, done = play()
+    at_call, _, at_draft, _, done = play(ENSEMBLES)
     assert at_call.pending_reviews[0].arguments["password"] == ARGUMENT
     assert at_draft.pending_reviews[0].output.raw == f"Use {DRAFT}."
     assert done.raw == f"Use {DRAFT} and {ENV}."

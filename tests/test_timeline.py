@@ -1,4 +1,4 @@
-"""The steps that the command and the dashboard both draw."""
+"""The items that the command and the dashboard both draw."""
 
 import pytest
 from rich.console import Console
@@ -6,9 +6,10 @@ from support.pipelines import agent, raising, solo, step
 
 from dalsegno import Context, Decision, Done, Ensemble, Failure, Review, Runs, tool
 from dalsegno.cli.tree import run_tree
+from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.testing import call
-from dalsegno.timeline import step_of, task_timelines
+from dalsegno.timeline.items import ItemReader
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -39,16 +40,17 @@ def test_the_tree_puts_each_delegates_steps_under_the_call_to_it():
     assert "✗ flaky: overloaded → retrying in 0." in drawn.get()
 
 
-def test_a_listeners_events_make_steps_without_their_content():
+def test_a_listeners_events_make_items_without_their_content():
     heard, (flaky, _) = [], raising()
     worker = agent(Failure("overloaded", "Busy."), call("flaky"), "Done.", tools=[flaky])
     solo(worker, ensemble={"listeners": [heard.append]}).run({})
-    titles = [each.title.split()[-1] for each in map(step_of, heard) if each]
+    items = map(ItemReader(is_workflow=False).read, map(Entry.from_public, heard))
+    titles = [item.title.split()[-1] for item in items if item]
     assert titles == ["Analyst", "overloaded", "replied", "flaky", "returned", "replied"]
 
 
 def told(run):
-    return [(s.title, s.note) for each in task_timelines(run, Runs().events(run.run_id)) for s in each.steps]
+    return [(i.title, i.note) for task in RedactedRun.read(Runs(), run.run_id).tasks() for i in task.items]
 
 
 def test_a_verified_call_and_a_repeated_one_are_told_as_such():
@@ -79,6 +81,6 @@ def test_a_rejection_says_whether_it_stops_later_tasks(on_reject, stops):
 
 def test_a_run_may_be_newer_than_the_events_that_were_read():
     run = Ensemble([step("first"), step("second", only_if=lambda ctx: False)]).run({})
-    events = Runs().events(run.run_id)
-    assert [chapter.standing for chapter in task_timelines(run, events)] == ["done", "skipped"]
-    assert [chapter.standing for chapter in task_timelines(run, events[:1])] == ["done", "no output"]
+    entries = read_entries(Runs().store, run.run_id)
+    assert [task.status for task in RedactedRun(run, entries).tasks()] == ["done", "skipped"]
+    assert [task.status for task in RedactedRun(run, entries[:1]).tasks()] == ["done", "no output"]

@@ -239,3 +239,13 @@ def test_a_handler_can_neither_fake_an_exit_code_nor_spoil_the_json():
 
 def test_the_version_is_the_packages():
     assert dalsegno("--version").stdout == f"dalsegno {version('dalsegno')}\n"
+
+
+@pytest.mark.parametrize("line", ["runs", "runs --json"])
+def test_a_reader_that_leaves_ends_the_command_quietly(line):
+    dalsegno("run flow.py:lenient -i text=Hello")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        done = subprocess.run([*COMMAND, *line.split()], stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (141, "")

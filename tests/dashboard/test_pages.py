@@ -99,13 +99,13 @@ def test_a_delegates_steps_are_marked_as_its_own(browser):
     assert re.search(r"archivist small answered", words(browser.get("/run?id=r")))
 
 
-def test_a_long_task_shows_its_latest_steps(browser):
+def test_a_long_task_shows_its_latest_events(browser):
     model = ScriptedModel(*(call("look", word=f"w{n}") for n in range(105)), "Done.")
     Ensemble(tasks=[Task("Go.", agent=Agent("A", model=model, tools=[look], max_iterations=200))]).run(
         {}, run_id="r"
     )
     page = words(browser.get("/run?id=r"))
-    assert "12 earlier steps" in page
+    assert "12 earlier events" in page
     assert "Found w104." in page
 
 

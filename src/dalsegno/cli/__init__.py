@@ -1,6 +1,7 @@
 """The `dalsegno` command. Each subcommand is a thin call to the Python API."""
 
 import gc
+import os
 import signal
 import sys
 from asyncio import CancelledError
@@ -16,6 +17,8 @@ from typer import Exit, Option, Typer
 from dalsegno.cli.terminal import console, print_json, styled
 from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
 from dalsegno.failures import EnsembleError
+
+_READER_LEFT = 141  # as a shell reports SIGPIPE
 
 # For each panel of the help: its commands, by the module that has them.
 _COMMANDS = {
@@ -46,6 +49,10 @@ def _with_error_panel(command: Callable[..., None]) -> Callable[..., None]:
             raise Exit(
                 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
             ) from None
+        except BrokenPipeError:  # the reader has left, as `head` does
+            for stream in (1, 2):  # or Python would complain as it flushes them at exit
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            raise Exit(_READER_LEFT) from None
         except EnsembleError as error:
             _print_error(
                 type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())]), given

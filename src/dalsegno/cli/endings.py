@@ -1,6 +1,7 @@
 """How a run's ending reads at the terminal: its cause, what is saved, and the exact command to go on."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -15,8 +16,11 @@ from dalsegno.formatting import counted, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text
-from dalsegno.redacted_runs import redacted
+from dalsegno.redacted_runs import RedactedRun
+from dalsegno.timeline.resumes import ResumeChoice
+from dalsegno.timeline.states import TaskStatus
 
+_MOST_REASONS = 20
 _EXIT_CODES: dict[ExitReason | Status, int] = {
     ExitReason.COMPLETED: 0,
     ExitReason.ERROR: 1,
@@ -43,7 +47,7 @@ class Commands:
             ["dalsegno", *words, *(["--store", printable_location(self.store)] if self.store else [])]
         )
 
-    def next_for(self, run: EnsembleOutput) -> list[str]:
+    def next_for(self, run: EnsembleOutput, choices: Sequence[ResumeChoice] = (ResumeChoice(),)) -> list[str]:
         if run.is_complete or run.status is Status.RUNNING:
             return []
         lines = []
@@ -58,14 +62,15 @@ class Commands:
             others = ", ".join(f"--{action}" for action in review.actions[1:])
             lines.append(f"{self.line('review', run.run_id, '--approve', *which)}  # or {others}")
         if not run.rolled_back:
-            lines.append(self.line(self.next_command, self.target, run.run_id))
+            resume = self.next_command, self.target, run.run_id
+            lines += [self.line(*resume, *choice.options) + choice.comment for choice in choices]
         elif run.exit_reason is not ExitReason.USER_EXIT_EARLY:
             lines.append(self.line("rollback", self.target, run.run_id))
         return lines
 
 
-def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> None:
-    run = redacted(run)
+def print_ending(console: Console, shown: RedactedRun, commands: Commands) -> None:
+    run = shown.run
     for failure in run.side_errors[:3]:
         console.print(styled(f"Side error in {failure}", "yellow"))
     if run.is_complete:
@@ -75,18 +80,19 @@ def print_ending(console: Console, run: EnsembleOutput, commands: Commands) -> N
         )
         if run.stale:
             console.print(styled("  Stale: the pipeline has changed since this result was made.", "yellow"))
-        for reason in _why_degraded(run):
+        for reason in _why_degraded(shown):
             console.print(styled(f"  {reason}", "yellow"))
     elif run.status is not Status.RUNNING:
         border = "red" if run.exit_reason is ExitReason.ERROR else "yellow"
         title = styled(f"Run {run.run_id}: ") + status_text(run)
         console.print(Panel(_ending_table(run), title=title, title_align="left", border_style=border))
-        for command in commands.next_for(run):  # outside the frame and unwrapped, to be copied
+        for command in commands.next_for(run, shown.resume_choices):  # unframed and unwrapped, to be copied
             console.print(styled(f"  {command}", "bold"), soft_wrap=True)
 
 
-def _why_degraded(run: EnsembleOutput) -> list[str]:
-    return [
+def _why_degraded(shown: RedactedRun) -> list[str]:
+    run, steps = shown.run, shown.steps_with(TaskStatus.CAUGHT, TaskStatus.WAIVED)
+    reasons = [
         *(
             f"{o.task_name}: {', '.join(dict.fromkeys(o.recovery_path))}"
             for o in run.completed_outputs
@@ -94,6 +100,10 @@ def _why_degraded(run: EnsembleOutput) -> list[str]:
         ),
         *(f"{name}: {preview(why)}" for name, why in run.missing.items()),
     ]
+    rest = len(reasons) + len(steps) - _MOST_REASONS
+    for name, status in list(steps.items())[:_MOST_REASONS]:
+        reasons.append(": ".join(filter(None, [name, status, preview(shown.reason(name))])))
+    return [*reasons[:_MOST_REASONS], f"… and {rest:,} more"] if rest > 0 else reasons
 
 
 def _ending_table(run: EnsembleOutput) -> Table:
@@ -121,7 +131,7 @@ def request_text(request: ReviewRequest, *, with_deadline: bool) -> RenderableTy
         parts.append(styled(f"The last edit was refused: {request.problem}", "red"))
     if request.tool_name:
         parts.append(styled(f"{request.tool_name} {as_text(request.arguments or '')}"))
-    if request.output:
+    if request.output and (request.output.raw or request.output.degraded):
         parts.append(styled("(degraded) " * request.output.degraded, "yellow") + styled(request.output.raw))
     if with_deadline and request.deadline:
         parts.append(styled(time_left(request.deadline), "yellow"))

@@ -70,19 +70,20 @@ def show(
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Add arguments, results and tracebacks.")
     ] = False,
+    all_steps: Annotated[bool, Option("--all", help="Show every step of a long workflow.")] = False,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Draw a run as a tree: tasks, attempts, waits, fallbacks, tokens, cost and the ending."""
+    """Draw a run as a tree: tasks or steps, attempts, waits, fallbacks, tokens, cost and the ending."""
     stored = Runs(store)
     shown = RedactedRun.read(stored, stored.find(run))
     if as_json:
         print_json(shown.to_dict())
         return
     screen = console()
-    screen.print(run_tree(shown, verbose=verbose))
+    screen.print(run_tree(shown, verbose=verbose, all_steps=all_steps))
     if not shown.run.is_complete:
-        print_ending(screen, shown.run, Commands(store))
+        print_ending(screen, shown, Commands(store))
 
 
 def stats(

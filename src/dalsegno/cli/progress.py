@@ -6,33 +6,57 @@ from contextlib import contextmanager
 
 from rich.text import Text
 
-from dalsegno.cli.lines import line
+from dalsegno.cli.lines import item_line
 from dalsegno.cli.terminal import console, styled
+from dalsegno.journal import events
+from dalsegno.journal.entries import Entry
 from dalsegno.outputs import Event
-from dalsegno.timeline import step_of
+from dalsegno.timeline.items import ItemReader
 
-_MILESTONES = {
-    "task_started": ("started", "dim"),
-    "task_finished": ("done", "green"),
-    "task_skipped": ("skipped", "dim"),
-    "task_declined": ("declined", "yellow"),
+_MILESTONES: dict[type[events.JournalEvent], tuple[str, str]] = {
+    events.TaskStarted: ("started", "dim"),
+    events.TaskFinished: ("done", "green"),
+    events.ChildReturned: ("done", "green"),
+    events.TaskSkipped: ("skipped", "dim"),
+    events.TaskDeclined: ("declined", "yellow"),
 }
+_NARROWEST, _WIDEST = 14, 32  # the column of a workflow's step names, which are not known in advance
 
 
 class ProgressPrinter:
-    """A listener."""
+    """A listener that prints the lines. A workflow has no `task_names`."""
 
     def __init__(self, task_names: list[str]) -> None:
+        self.is_workflow = not task_names
         self._console = console(stderr=True)
-        self._width = max(map(len, task_names), default=12)
+        self._width = max(map(len, task_names), default=_NARROWEST)
+        self._reader = ItemReader(is_workflow=self.is_workflow)
+        self._opened: set[str] = set()  # steps whose first line stands for their task's start
         self._mutex = threading.Lock()
         self._held: list[Text] | None = None
 
-    def __call__(self, event: Event) -> None:
-        if event.type in ("run_started", "run_resumed"):
-            self._print(styled(f"Run {event.run_id} {event.type.removeprefix('run_')}", "bold"))
-        elif text := _news(event):
-            self._print(Text.assemble(styled(f"  {event.task_name:{self._width}}  ", "bold"), text))
+    def __call__(self, public: Event) -> None:
+        entry = Entry.from_public(public)
+        if isinstance(entry.event, events.RunStarted | events.RunResumed):
+            self._print(styled(f"Run {entry.run_id} {entry.type.removeprefix('run_')}", "bold"))
+            return
+        name = entry.event.task if isinstance(entry.event, events.TaskEvent) else ""
+        self._width = max(self._width, min(len(name), _WIDEST))
+        for text in self._lines(entry):
+            self._print(Text.assemble(styled(f"  {name:{self._width}}  " if name else "  ", "bold"), text))
+
+    def _lines(self, entry: Entry) -> Iterator[Text]:
+        event, item = entry.event, self._reader.read(entry)
+        if isinstance(event, events.StepStarted):
+            self._opened.add(event.task)
+            if event.kind != "review":  # which has a line of its own
+                yield styled(f"{event.kind} {event.subject}", "dim")
+        if isinstance(event, events.TaskStarted) and event.task in self._opened:
+            self._opened.remove(event.task)
+        elif type(event) in _MILESTONES:
+            yield styled(*_MILESTONES[type(event)])
+        elif item and not item.is_minor:
+            yield item_line(item)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -55,10 +79,3 @@ class ProgressPrinter:
                 self._console.print(text, no_wrap=True, overflow="ellipsis")
             else:
                 self._console.print(text, soft_wrap=True)
-
-
-def _news(event: Event) -> Text | None:
-    if event.type in _MILESTONES:
-        return styled(*_MILESTONES[event.type])
-    step = step_of(event)
-    return line(step) if step else None

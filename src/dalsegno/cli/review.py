@@ -96,7 +96,7 @@ def _report(what: str, shown: RedactedRun, store: str | None, as_json: bool) -> 
     if as_json:
         print_json(shown.to_dict())
         return
-    commands = Commands(store).next_for(shown.run)
+    commands = Commands(store).next_for(shown.run, shown.resume_choices)
     say(f"{what} If no worker is running, go on with:" if commands else what)
     for command in commands:
         say(f"  {command}")

@@ -42,7 +42,8 @@ class TerminalReviewer:
             if self._reading and self._reading.done():  # typed too late for an earlier question
                 self._reading = None
             with self._progress.paused():
-                title = styled(f"Review of task {request.task_name}")
+                place = "at step" if self._progress.is_workflow else "of task"
+                title = styled(f"Review {place} {request.task_name}")
                 body = request_text(redacted(request), with_deadline=False)
                 self._console.print(Panel(body, title=title, title_align="left", border_style="cyan"))
                 try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -20,11 +20,20 @@ from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import Ensemble
-from dalsegno.errors import RunNotFoundError, StoreError, TaskExecutionError, ValidationError, saved_tasks
+from dalsegno.errors import (
+    RunMismatchError,
+    RunNotFoundError,
+    StoreError,
+    TaskExecutionError,
+    ValidationError,
+    saved_tasks,
+)
 from dalsegno.failures import redact_output
 from dalsegno.formatting import counted
-from dalsegno.outputs import EnsembleOutput
+from dalsegno.journal.entries import Entry, read_entries
+from dalsegno.outputs import EnsembleOutput, TaskOutput
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
+from dalsegno.redacted_runs import RedactedRun
 
 
 def run(
@@ -117,11 +126,12 @@ def rollback(
             result = _with_progress(ensemble).rollback(run_id)
     except TaskExecutionError as error:
         failed = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
-        print_ending(console(stderr=True), failed, replace(commands, next_command="rollback"))
+        shown = _redacted_run(ensemble, failed)
+        print_ending(console(stderr=True), shown, replace(commands, next_command="rollback"))
         if as_json:
-            print_json(failed.to_dict())
+            print_json(shown.to_dict())
         raise Exit(1) from None
-    print_ending(console(stderr=True), ensemble.runs.get(run_id), commands)
+    print_ending(console(stderr=True), RedactedRun.read(ensemble.runs, run_id), commands)
     if as_json:
         print_json(result.to_dict() | {"is_complete": result.is_complete})
     else:
@@ -150,17 +160,13 @@ def check(
             }
         )
         return
-    shape = (
-        f"{counted(len(program.task_names), 'task')}, {ensemble.workflow}"
-        if isinstance(ensemble, Ensemble)
-        else "a workflow"
-    )
-    say(f"{program.name} is valid: {shape}")
-    for label, names in (
-        ("Tasks", list(program.task_names)),
-        ("Inputs", program.input_names),
-        ("Models", models),
-    ):
+    parts = {"Tasks": list(program.task_names), "Inputs": program.input_names, "Models": models}
+    if isinstance(ensemble, Ensemble):
+        say(f"{program.name} is valid: {counted(len(program.task_names), 'task')}, {ensemble.workflow}")
+    else:
+        say(f"{program.name} is valid: a workflow. Each step is checked when the run reaches it.")
+        parts = {label: names for label, names in parts.items() if names or label == "Inputs"}
+    for label, names in parts.items():
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
 
 
@@ -191,6 +197,9 @@ def _run_and_report(
             output = advance(_with_progress(ensemble))
     except TaskExecutionError as error:
         output = error.output
+    except RunMismatchError as error:
+        _report_drift(ensemble, run_id, error, commands, as_json)
+        raise
     except StoreError as error:
         if type(error) is StoreError and error.run_id:
             saved = saved_tasks(error.completed_outputs)
@@ -198,12 +207,39 @@ def _run_and_report(
         raise
     except KeyboardInterrupt as signal:
         output, interruption = _after_interruption(ensemble, run_id, signal), signal
-    print_ending(console(stderr=True), output, commands)
+    needs_events = output.degraded or not output.is_complete or (as_json and ensemble.program.is_workflow)
+    shown = _redacted_run(ensemble, output) if needs_events else RedactedRun(output, [])
+    print_ending(console(stderr=True), shown, commands)
     if as_json:
-        print_json(output.to_dict())
+        print_json(_workflow_json(shown) if shown.is_workflow else output.to_dict())
     elif output.raw:
         say(redact_output(output.raw))
     raise interruption or Exit(exit_code(output, strict=strict))
+
+
+def _redacted_run(ensemble: Pipeline, output: EnsembleOutput) -> RedactedRun:
+    entries: list[Entry] = []
+    with suppress(StoreError):  # the ending is still worth printing
+        entries = read_entries(ensemble.runs.store, output.run_id)
+    return RedactedRun(output, entries)
+
+
+def _workflow_json(shown: RedactedRun) -> dict[str, Any]:
+    """The steps lose every secret of the run. The result loses only what is certainly one."""
+    result = TaskOutput("", shown.exact.raw or "", shown.exact.parsed).to_dict()
+    return shown.to_dict() | {name: result[name] for name in ("raw", "parsed") if shown.exact.is_complete}
+
+
+def _report_drift(
+    ensemble: Pipeline, run_id: str, error: RunMismatchError, commands: Commands, as_json: bool
+) -> None:
+    """Print the ending and exit, if the mismatch has ended the run. Others are refused before it starts."""
+    shown = RedactedRun.read(ensemble.runs, run_id)
+    if shown.exact.cause and str(error).startswith(shown.exact.cause):
+        print_ending(console(stderr=True), shown, commands)
+        if as_json:
+            print_json({"error": type(error).__name__, "message": shown.redacted(str(error))})
+        raise Exit(2) from None
 
 
 def _after_interruption(ensemble: Pipeline, run_id: str, signal: BaseException) -> EnsembleOutput:

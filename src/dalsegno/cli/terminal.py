@@ -25,8 +25,15 @@ def preview(text: str, width: int = 100) -> str:
     return line if len(line) <= width and len(text) <= 4 * width else line[: width - 1] + "…"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Raise as `print` does. Rich would exit, even from a listener in the middle of a run."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
 def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 @contextmanager

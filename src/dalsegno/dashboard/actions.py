@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from dalsegno.errors import RunMismatchError, ValidationError
-from dalsegno.outputs import Action, Event
+from dalsegno.journal.entries import Entry, read_entries
+from dalsegno.journal.events import CallStarted
+from dalsegno.outputs import Action
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
@@ -17,7 +19,7 @@ def apply_action(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
             runs.decide(request_id, RedactedRun.read(runs, run_id).with_secrets(request_id, decision))
         case "done" | "retry":
             # A call keeps its id when it is retried, so a form sent twice could settle the next attempt.
-            if any(event.type == "call_started" for event in _unseen(runs, run_id, form)):
+            if any(isinstance(entry.event, CallStarted) for entry in _unseen(runs, run_id, form)):
                 raise RunMismatchError(
                     "The run has made another call since you looked. Look again, then settle it."
                 )
@@ -37,9 +39,9 @@ def apply_action(runs: Runs, run_id: str, form: Mapping[str, str]) -> None:
             raise ValidationError(f"There is no action {action!r}. Reload the page, and try again.")
 
 
-def _unseen(runs: Runs, run_id: str, form: Mapping[str, str]) -> list[Event]:
-    """What has happened since the form's page was made."""
+def _unseen(runs: Runs, run_id: str, form: Mapping[str, str]) -> list[Entry]:
+    """Read the events that came after the form's page was rendered."""
     seen = form.get("seen", "")
     if not (seen.isascii() and seen.isdigit() and len(seen) < 10):
         raise ValidationError("The form is incomplete. Reload the page, and try again.")
-    return runs.events(run_id, after=int(seen))
+    return read_entries(runs.store, run_id, after=int(seen))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -95,10 +96,10 @@ class Pages:
 
     def _pending(self, limit: int) -> list[ReviewRequest]:
         """A prompt may quote its run's inputs, so each is redacted with its own run's secrets."""
-        reviews = []
+        reviews, read = [], cache(partial(RedactedRun.read, self._runs))
         for review in self._runs.pending(limit=limit):
             with suppress(StoreError):  # deleted just now
-                reviews.append(RedactedRun.read(self._runs, review.run_id).redacted(review))
+                reviews.append(read(review.run_id).redacted(review))
         return reviews
 
     def _held_up(self, need: Need) -> list[RunDetail]:

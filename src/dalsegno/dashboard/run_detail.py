@@ -1,10 +1,16 @@
-"""One run as a person wants it told: what is the matter, and what can be done."""
+"""What a run's page needs to know: what is wrong with the run, and which actions apply."""
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from dalsegno.dashboard import labels
-from dalsegno.outputs import Event, ExitReason, Status
+from dalsegno.journal import events
+from dalsegno.journal.entries import Entry, UnhandledFailure, unhandled_after
+from dalsegno.outputs import ExitReason, Status
 from dalsegno.redacted_runs import RedactedRun
+from dalsegno.timeline.resumes import calls_to_waive
+from dalsegno.timeline.tasks import has_blocked_input
 
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
@@ -20,7 +26,7 @@ _ERRORS = {
 class RunDetail(RedactedRun):
     @property
     def diagnosis(self) -> str:
-        """In a word or two, why the run stands as it does."""
+        """The reason for the run's state, in a word or two."""
         run = self.run
         if run.unsettled_calls:
             return "Outcome unknown"
@@ -28,7 +34,9 @@ class RunDetail(RedactedRun):
             return "Rolled back" if run.exit_reason is ExitReason.USER_EXIT_EARLY else "Rollback unfinished"
         match run.exit_reason or run.status:
             case ExitReason.COMPLETED:
-                return "Went on unreviewed" if self._was_escalated else "Completed"
+                return (
+                    "Went on unreviewed" if self._was_escalated and self._has_unreviewed_task else "Completed"
+                )
             case ExitReason.USER_EXIT_EARLY:
                 return "Deliberate stop"
             case ExitReason.TIMEOUT:
@@ -48,9 +56,9 @@ class RunDetail(RedactedRun):
         return self.run.needs_human_review and not self.run.unsettled_calls
 
     @property
-    def dismissal(self) -> Event | None:
+    def dismissal(self) -> Entry | None:
         """The cancel that came after the run's ending."""
-        cancel, ending = self._latest("cancel_requested"), self._latest("run_finished")
+        cancel, ending = self._latest(events.CancelRequested), self._latest(events.RunFinished)
         has_ended = self.run.status is Status.FINISHED
         return cancel if has_ended and cancel and ending and cancel.seq > ending.seq else None
 
@@ -58,46 +66,66 @@ class RunDetail(RedactedRun):
     def can_resume(self) -> bool:
         run = self.run
         has_stopped = run.status in (Status.FINISHED, Status.INTERRUPTED)
-        return has_stopped and not (run.is_complete or run.rolled_back or run.unsettled_calls)
+        is_futile = all(choice.options for choice in self.resume_choices)  # a request carries no options
+        return has_stopped and not (run.is_complete or run.rolled_back or run.unsettled_calls or is_futile)
 
     @property
     def is_cancelling(self) -> bool:
-        return self.run.status is Status.RUNNING and self._latest("cancel_requested") is not None
+        return self.run.status is Status.RUNNING and self._latest(events.CancelRequested) is not None
 
     @property
     def call_to_settle_again(self) -> str | None:
-        """The call that was settled with a result of the wrong type, and so has to be settled again."""
-        failed = self._latest("task_failed")
-        if not (self.can_resume and failed and failed.data["error"] == "OutputParsingError"):
+        """The call that was settled with a result of the wrong type."""
+        failure = self._failure
+        if not (self.can_resume and failure and failure.error == "OutputParsingError"):
             return None
-        steps = [e for e in self.events if e.task_name == failed.task_name and e.type != "task_failed"]
-        return steps[-1].data["call"] if steps[-1].type == "call_settled" else None
+        for event in (entry.event for entry in reversed(self.entries)):
+            is_own = isinstance(event, events.TaskEvent) and event.task == failure.task
+            if is_own and not isinstance(event, events.TaskFailed | events.StepFailed):
+                return event.call if isinstance(event, events.CallSettled) else None
+        return None
 
     @property
     def inputs(self) -> object:
         """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
-        started = {event.task_name for event in self.events if event.type == "task_started"}
-        blocked = {e.task_name for e in self.events if e.data.get("error", "").startswith("Guardrail")}
-        return None if blocked - started else super().inputs
+        return None if has_blocked_input(self.entries) else super().inputs
+
+    def is_review_step(self, name: str) -> bool:
+        """Whether this task is a `flow.review`."""
+        step = self._state.steps.get(name)
+        return step is not None and step.started.kind == "review"
 
     def _fault(self) -> str:
-        if not (failed := self._latest("task_failed")):  # its gate has expired, and nobody has recorded that
-            return "Absent reviewer" if self._has_asked else "Error"
-        return _ERRORS.get(failed.data["error"]) or labels.fault(failed.data["failure"]["kind"])
+        if calls_to_waive(self.exact):
+            return "Changed code"
+        if failure := self._failure:
+            return _ERRORS.get(failure.error) or labels.fault(failure.kind or "")
+        return "Absent reviewer" if self._fails_on_expiry else "Error"  # an expiry may not be recorded yet
+
+    @cached_property
+    def _failure(self) -> UnhandledFailure | None:
+        failure = None
+        for entry in self.entries:
+            failure = unhandled_after(entry.event, failure)
+        return failure
 
     @property
     def _was_escalated(self) -> bool:
         return self.run.needs_human_review or self.dismissal is not None
 
     @property
-    def _has_asked(self) -> bool:
-        return any(event.data.get("on_timeout") == "fail" for event in self.events)
+    def _has_unreviewed_task(self) -> bool:
+        return any(task.unreviewed for task in self._state.tasks.values())
 
-    def _latest(self, kind: str) -> Event | None:
-        """The last such event since the run was last taken up, other than a failure that it went past."""
-        for event in reversed(self.events):
-            if event.type == kind and event.data.get("then", "stop") == "stop":
-                return event
-            if event.type in ("run_resumed", "rollback_started"):
+    @property
+    def _fails_on_expiry(self) -> bool:
+        return any(gate.request.on_timeout == "fail" for gate in self._state.gates.values())
+
+    def _latest(self, kind: type[events.JournalEvent]) -> Entry | None:
+        """Find the last such event since the run's latest resume or rollback."""
+        for entry in reversed(self.entries):
+            if isinstance(entry.event, kind):
+                return entry
+            if isinstance(entry.event, events.RunResumed | events.RollbackStarted):
                 break
         return None

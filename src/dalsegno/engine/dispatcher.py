@@ -1,12 +1,14 @@
-"""Listeners, the log, and faults on the side that must not disturb the run."""
+"""Sends a run's events to its listeners and to the log. Their errors never disturb the run."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from dalsegno.failures import Failure, classify
+from dalsegno.journal import events
 from dalsegno.journal.codec import EventRow, to_public
-from dalsegno.journal.events import JournalEvent, RunFinished
 from dalsegno.outputs import Event, ExitReason
 from dalsegno.runtime.threads import Overdue, call_within
 
@@ -15,13 +17,23 @@ Listener = Callable[[Event], object]
 LISTENER_TIMEOUT = 10.0
 MAX_SIDE_ERRORS = 100
 
-_LEVELS = {
-    **dict.fromkeys(("attempt_failed", "task_failed", "review_expired", "run_interrupted"), logging.WARNING),
-    **dict.fromkeys(("task_started", "task_finished", "task_skipped", "task_declined"), logging.INFO),
-    **dict.fromkeys(("run_started", "run_resumed", "run_parked", "run_finished"), logging.INFO),
-    **dict.fromkeys(("review_requested", "review_decided", "rollback_started"), logging.INFO),
-}
-_LOGGED = ("task", "model", "tool", "exit_reason", "degraded", "move", "wait", "then", "verdict", "action")
+_WARNINGS = (
+    *(events.AttemptFailed, events.TaskFailed, events.ReviewExpired, events.RunInterrupted),
+    *(events.StepFailed, events.RunRaised, events.EffectWaived),
+)
+_MILESTONES = (
+    *(events.RunStarted, events.RunResumed, events.RunParked, events.RunFinished, events.RollbackStarted),
+    *(events.TaskStarted, events.TaskFinished, events.TaskSkipped, events.TaskDeclined),
+    *(events.StepStarted, events.StepAbandoned, events.ChildReturned),
+    *(events.ReviewRequested, events.ReviewDecided),
+)
+_LEVELS = dict.fromkeys(_WARNINGS, logging.WARNING) | dict.fromkeys(_MILESTONES, logging.INFO)
+_LOGGED = (
+    *("task", "kind", "subject", "replaces", "model", "tool"),
+    *("exit_reason", "degraded", "move", "wait", "then", "verdict", "action"),
+)
+# A workflow's drift error shows the arguments of both calls, which are not for listeners.
+_DRIFTED_CALL = re.compile(r"\n  (?:recorded|new): .*")
 
 log = logging.getLogger("dalsegno")
 log.addHandler(logging.NullHandler())
@@ -33,10 +45,10 @@ class EventDispatcher:
         self._run_id = run_id
         self._listeners = list(listeners)
 
-    async def emit(self, row: EventRow, event: JournalEvent) -> None:
+    async def emit(self, row: EventRow, event: events.JournalEvent) -> None:
         self._log(row, event)
         for listener in tuple(self._listeners):
-            public = to_public(self._run_id, row, event, with_content=False)
+            public = self._public(row, event)
             try:
                 await call_within(partial(listener, public), LISTENER_TIMEOUT)
             except Exception as error:
@@ -44,11 +56,16 @@ class EventDispatcher:
                 if isinstance(error, Overdue):
                     self._listeners.remove(listener)  # or the run would wait again at each event
 
-    def _log(self, row: EventRow, event: JournalEvent) -> None:
-        has_failed = isinstance(event, RunFinished) and event.exit_reason is ExitReason.ERROR
-        level = logging.ERROR if has_failed else _LEVELS.get(row.type, logging.DEBUG)
+    def _public(self, row: EventRow, event: events.JournalEvent) -> Event:
+        if isinstance(event, events.RunFinished) and event.cause:
+            event = replace(event, cause=_DRIFTED_CALL.sub("", event.cause))
+        return to_public(self._run_id, row, event, with_content=False)
+
+    def _log(self, row: EventRow, event: events.JournalEvent) -> None:
+        has_failed = isinstance(event, events.RunFinished) and event.exit_reason is ExitReason.ERROR
+        level = logging.ERROR if has_failed else _LEVELS.get(type(event), logging.DEBUG)
         if log.isEnabledFor(level):
-            public = to_public(self._run_id, row, event, with_content=False)
+            public = self._public(row, event)
             words = [
                 public.type,
                 *(f"{name}={public.data[name]}" for name in _LOGGED if public.data.get(name)),

@@ -11,7 +11,10 @@ from importlib.metadata import version
 from typing import Any
 
 from dalsegno.extras import require
-from dalsegno.outputs import Event
+from dalsegno.journal import events
+from dalsegno.journal.entries import Entry, UnhandledFailure, is_workflow, unhandled_after
+from dalsegno.outputs import Event, ExitReason
+from dalsegno.recovery.ladder import Move
 
 require("opentelemetry.trace", extra="otel")
 
@@ -23,12 +26,23 @@ __all__ = ["Tracing"]
 MAX_OPEN_RUNS = 10_000  # a run that loses its store never reports an ending
 
 _OPERATION = "gen_ai.operation.name"
-_OPENINGS = {"run_started", "run_resumed", "rollback_started"}
-_ENDINGS = {"run_finished": "finished", "run_parked": "waiting", "run_interrupted": "interrupted"}
-_TASK_ENDINGS = {"task_finished", "task_skipped", "task_declined", "task_failed"}
-_NOTED = {"review_requested", "review_decided", "review_expired", "model_told", "call_answered"}
-_NOTED |= {"call_verified", "key_expired"}
-_NOTED_FIELDS = ("action", "purpose", "verdict", "done")
+_STATUSES = {
+    events.RunFinished: "finished",
+    events.RunParked: "waiting",
+    events.RunInterrupted: "interrupted",
+}
+_OUTCOMES = {
+    events.TaskFinished: "finished",
+    events.ChildReturned: "finished",
+    events.TaskSkipped: "skipped",
+    events.TaskDeclined: "declined",
+    events.TaskFailed: "failed",
+    events.StepFailed: "failed",
+    events.StepAbandoned: "abandoned",
+}
+_UNKNOWN_ERROR = "_OTHER"
+_ATTEMPTS = events.ModelReplied | events.AttemptFailed | events.CallStarted | events.CallFinished
+_Opening = events.RunStarted | events.RunResumed | events.RollbackStarted
 # Where LangChain's name for a provider is not the conventions'.
 _PROVIDERS = {
     "amazon_bedrock": "aws.bedrock",
@@ -41,9 +55,9 @@ _PROVIDERS = {
 
 
 class Tracing:
-    """A listener that makes a span of each run, task, model call and tool call.
+    """A listener that makes a span of each run, task or step, model call and tool call.
 
-    One instance serves any number of ensembles and runs. By default it uses the global tracer provider.
+    One instance serves any number of pipelines and runs. By default it uses the global tracer provider.
     """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:
@@ -51,183 +65,260 @@ class Tracing:
         self._runs: dict[str, _RunSpans] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, public: Event) -> None:
+        entry = Entry.from_public(public)
         with self._lock:
-            if event.type in _OPENINGS and event.data["owner"] is not None:  # else it only joined a queue
-                self._open(event)
-            elif event.type in _ENDINGS and event.run_id in self._runs:
-                self._runs.pop(event.run_id).finish(event)
-            elif event.task_name and event.run_id in self._runs:
-                self._runs[event.run_id].follow(event, event.task_name)
+            if isinstance(entry.event, _Opening):
+                if entry.event.owner is not None:  # or it was only submitted
+                    self._open(entry, entry.event)
+            elif type(entry.event) in _STATUSES and entry.run_id in self._runs:
+                self._runs.pop(entry.run_id).finish(entry)
+            elif entry.run_id in self._runs:
+                self._runs[entry.run_id].record(entry)
 
-    def _open(self, event: Event) -> None:
-        if event.run_id in self._runs:
-            self._runs.pop(event.run_id).abandon(event)
+    def _open(self, entry: Entry, event: _Opening) -> None:
+        if entry.run_id in self._runs:
+            self._runs.pop(entry.run_id).close(entry, "interrupted")
         elif len(self._runs) >= MAX_OPEN_RUNS:
-            self._runs.pop(next(iter(self._runs))).abandon(event)
-        self._runs[event.run_id] = _RunSpans(self._tracer, event)
+            self._runs.pop(next(iter(self._runs))).close(entry, "interrupted")
+        self._runs[entry.run_id] = _RunSpans(self._tracer, entry, event)
 
 
 class _RunSpans:
     """The open spans of one run, from its start or resume to its next ending."""
 
-    def __init__(self, tracer: trace.Tracer, event: Event) -> None:
+    def __init__(self, tracer: trace.Tracer, entry: Entry, event: _Opening) -> None:
         self._tracer = tracer
-        name = event.data.get("pipeline")
         attributes = {
             _OPERATION: "invoke_workflow",
-            "gen_ai.workflow.name": name or None,
-            "dalsegno.run.id": event.run_id,
-            "dalsegno.run.began_as": event.type,
+            "gen_ai.workflow.name": event.pipeline or None,
+            "dalsegno.run.id": entry.run_id,
+            "dalsegno.run.began_as": entry.type,
         }
-        self._run = self._start(f"invoke_workflow {name or ''}".strip(), None, _time(event), attributes)
-        self._tasks: dict[str, Span] = {}
-        self._delegates: dict[tuple[str, str], Span] = {}  # by task and call
-        self._calls: dict[tuple[str, str], Span] = {}
-        self._error = "_OTHER"
+        self._run = _start(tracer, f"invoke_workflow {event.pipeline}".strip(), None, entry, attributes)
+        self._is_resumed_workflow = isinstance(event, events.RunResumed) and is_workflow(event)
+        self._tasks: dict[str, _TaskSpans] = {}
+        self._parents: dict[str, str] = {}
+        self._failed: set[str] = set()
+        self._failure: UnhandledFailure | None = None
 
-    def follow(self, event: Event, task: str) -> None:
-        data = event.data
-        if event.type in _TASK_ENDINGS:
-            self._end_task(event, task)
-        elif event.type == "task_started":
-            self._task(event, task)
-        elif event.type == "attempt_failed" and data["check"]:
-            _end_attempt(self._check_span(event, task), event)
-        elif event.type == "model_replied" or (event.type == "attempt_failed" and data["call"] is None):
-            self._model_call(event, task)
-        elif event.type == "call_started":
-            self._calls[task, data["call"]] = self._tool_span(event, task)
-        elif event.type in ("call_finished", "attempt_failed"):
-            begun = self._calls.pop((task, data["call"]), None)
-            _end_attempt(begun or self._tool_span(event, task), event)
-        elif event.type == "call_answered" and (task, data["call"]) in self._delegates:
-            span = self._delegates.pop((task, data["call"]))
-            span.update_name(f"invoke_agent {data['tool']}")
-            span.end(_time(event))
-        elif event.type in _NOTED and data.get("verdict") != "result":
-            details = {f"dalsegno.{name}": data[name] for name in _NOTED_FIELDS if name in data}
-            self._task(event, task).add_event(f"dalsegno.{event.type}", details, _time(event))
+    def record(self, entry: Entry) -> None:
+        self._failure = unhandled_after(entry.event, self._failure)
+        match event := entry.event:
+            case events.StepStarted():
+                self._start_step(entry, event)
+            case events.StepFailed() if event.task in self._failed:  # its task's failure has ended its span
+                self._failed.remove(event.task)
+            case events.TaskEvent() if type(event) in _OUTCOMES:
+                self._end_task(entry, event)
+            case events.TaskStarted():
+                self._task(entry, event.task, event.agent_role)
+            case events.EffectWaived():
+                details = {"dalsegno.task.name": event.task, "gen_ai.tool.call.id": event.call}
+                self._run.add_event("dalsegno.effect_waived", details, _time(entry))
+            case events.RunReturned():
+                self._run.set_attribute("dalsegno.steps.unreached", len(event.unreached))
+            case events.RunRaised():
+                self._run.add_event(
+                    "dalsegno.run_raised", {"error.type": event.failure.kind.value}, _time(entry)
+                )
+            case events.TaskEvent() if isinstance(event, _ATTEMPTS) or _span_event(event) is not None:
+                self._task(entry, event.task).record(entry)
 
-    def finish(self, event: Event) -> None:
-        ending = {
-            f"dalsegno.{k}": event.data.get(k) for k in ("exit_reason", "degraded", "needs_human_review")
-        }
-        self._run.set_attributes(_given({"dalsegno.status": _ENDINGS[event.type], **ending}))
-        reason = event.data.get("exit_reason")
-        self._close(event, {"error": self._error, "timeout": "timeout"}.get(reason or ""))
+    def finish(self, entry: Entry) -> None:
+        event, error = entry.event, None
+        self._run.set_attribute("dalsegno.status", _STATUSES[type(event)])
+        if isinstance(event, events.RunFinished):
+            self._run.set_attribute("dalsegno.exit_reason", event.exit_reason.value)
+            self._run.set_attribute("dalsegno.degraded", event.degraded)
+            self._run.set_attribute("dalsegno.needs_human_review", event.needs_human_review)
+            error = {ExitReason.ERROR: self._error, ExitReason.TIMEOUT: "timeout"}.get(event.exit_reason)
+        self.close(entry, error)
 
-    def abandon(self, event: Event) -> None:
-        self._close(event, "interrupted")
+    def close(self, entry: Entry, error: str | None) -> None:
+        for task in self._tasks.values():
+            task.close(entry, error)
+        _end(self._run, entry, error)
 
-    def _close(self, event: Event, error: str | None) -> None:
-        for task in list(self._tasks):
-            self._close_task(event, task, error)
-        _end(self._run, event, error)
+    @property
+    def _error(self) -> str:
+        return self._failure.kind.value if self._failure and self._failure.kind else _UNKNOWN_ERROR
 
-    def _task(self, event: Event, task: str) -> Span:
-        """A task that a resume takes up again has no start of its own, so any of its events opens it."""
-        if task not in self._tasks:
-            role = event.data.get("agent_role")
-            attributes = {"dalsegno.task.name": task, "gen_ai.agent.name": role}
+    def _start_step(self, entry: Entry, step: events.StepStarted) -> None:
+        self._parents |= {step.task: step.parent, **dict.fromkeys(step.tasks, step.task)}
+        span = self._task(entry, step.task, step.subject if step.kind == "ask" else None).span
+        span.set_attributes(
+            _given({"dalsegno.step.kind": step.kind, "dalsegno.step.replaces": step.replaces})
+        )
+        if step.kind == "run":
+            span.update_name(f"invoke_workflow {step.subject}")
+            span.set_attributes({_OPERATION: "invoke_workflow", "gen_ai.workflow.name": step.subject})
+        elif step.kind != "ask":
+            span.update_name(
+                f"task {step.subject}"
+            )  # without the step's number, so that spans can be grouped
+
+    def _task(self, entry: Entry, name: str, role: str | None = None) -> _TaskSpans:
+        """Get a task's spans. Any event opens them, since a task that is resumed does not start again."""
+        if name not in self._tasks:
+            parent = self._task(entry, above).span if (above := self._parent(name)) else self._run
+            attributes = {"dalsegno.task.name": name, "gen_ai.agent.name": role}
             attributes |= {_OPERATION: "invoke_agent"} if role else {}
-            name = f"invoke_agent {role}" if role else f"task {task}"
-            self._tasks[task] = self._start(name, self._run, _began(event), attributes)
-        return self._tasks[task]
+            title = f"invoke_agent {role}" if role else f"task {name}"
+            self._tasks[name] = _TaskSpans(
+                self._tracer, _start(self._tracer, title, parent, entry, attributes)
+            )
+        return self._tasks[name]
 
-    def _end_task(self, event: Event, task: str) -> None:
-        self._task(event, task).set_attribute("dalsegno.task.outcome", event.type.removeprefix("task_"))
-        if event.type == "task_declined":
-            self._tasks[task].set_attribute("dalsegno.task.stops_dependants", event.data["stops"])
-        error = event.data["failure"]["kind"] if event.type == "task_failed" else None
-        if error:
-            self._tasks[task].set_attribute("dalsegno.error.class", event.data["error"])
-            self._error = error if event.data["then"] == "stop" else self._error
-        self._close_task(event, task, error)
+    def _parent(self, name: str) -> str:
+        """A step that started before this resume shows its parent only in its name, as "child/task"."""
+        return self._parents.get(name, name.rpartition("/")[0] if self._is_resumed_workflow else "")
 
-    def _close_task(self, event: Event, task: str, error: str | None) -> None:
-        for spans, kind in ((self._calls, "outcome_unknown"), (self._delegates, error)):
-            for key in [key for key in spans if key[0] == task]:
-                _end(spans.pop(key), event, kind)
-        _end(self._tasks.pop(task), event, error)
+    def _end_task(self, entry: Entry, event: events.TaskEvent) -> None:
+        span, error = self._task(entry, event.task).span, None
+        span.set_attribute("dalsegno.task.outcome", _OUTCOMES[type(event)])
+        match event:
+            case events.TaskDeclined():
+                span.set_attribute("dalsegno.task.stops_dependants", event.stops)
+            case events.TaskFailed():
+                span.set_attribute("dalsegno.error.class", event.error)
+                self._failed.add(event.task)
+                error = event.failure.kind.value
+            case events.StepFailed():
+                error = self._error
+            case events.ChildReturned():
+                span.set_attribute("dalsegno.steps.unreached", len(event.unreached))
+        if isinstance(event, events.StepFailed | events.StepAbandoned):
+            for name in [name for name in self._tasks if name.startswith(f"{event.task}/")]:
+                self._tasks.pop(name).close(entry, None)
+        self._tasks.pop(event.task).close(entry, error)
 
-    def _model_call(self, event: Event, task: str) -> None:
-        data, parent = event.data, self._task(event, task)
-        if scope := data["scope"]:
-            if (task, scope) not in self._delegates:
-                attributes = {_OPERATION: "invoke_agent"}
-                self._delegates[task, scope] = self._start("invoke_agent", parent, _began(event), attributes)
-            parent = self._delegates[task, scope]
-        name = data.get("model") or data["failure"]["source"]
+
+class _TaskSpans:
+    """A task's span, and the open spans of its calls and delegates."""
+
+    def __init__(self, tracer: trace.Tracer, span: Span) -> None:
+        self._tracer, self.span = tracer, span
+        self._calls: dict[str, Span] = {}  # by the call's id
+        self._delegates: dict[str, Span] = {}
+
+    def record(self, entry: Entry) -> None:
+        match event := entry.event:
+            case events.AttemptFailed() if event.check:  # no fault of the model or the tool
+                attributes = {"dalsegno.check": event.check, "gen_ai.tool.call.id": event.call}
+                name = f"check {event.failure.source}"
+                _end_attempt(_start(self._tracer, name, self.span, entry, attributes), entry)
+            case events.AttemptFailed(call=str(call)):
+                span = self._calls.pop(call, None) or self._tool_span(entry, event.failure.source, call)
+                _end_attempt(span, entry)
+            case events.ModelReplied() | events.AttemptFailed():
+                self._model_call(entry, event)
+            case events.CallStarted():
+                self._calls[event.call] = self._tool_span(entry, event.fallback or event.tool, event.call)
+            case events.CallFinished():
+                begun = self._calls.pop(event.call, None)
+                _end_attempt(begun or self._tool_span(entry, event.fallback or event.tool, event.call), entry)
+            case events.CallAnswered() if event.call in self._delegates:
+                span = self._delegates.pop(event.call)
+                span.update_name(f"invoke_agent {event.tool}")
+                span.end(_time(entry))
+            case _ if (details := _span_event(event)) is not None:
+                self.span.add_event(f"dalsegno.{entry.type}", details, _time(entry))
+
+    def close(self, entry: Entry, error: str | None) -> None:
+        for span in self._calls.values():
+            _end(span, entry, "outcome_unknown")
+        for span in (*self._delegates.values(), self.span):
+            _end(span, entry, error)
+
+    def _model_call(self, entry: Entry, event: events.ModelReplied | events.AttemptFailed) -> None:
+        if event.scope and event.scope not in self._delegates:
+            attributes = {_OPERATION: "invoke_agent"}
+            self._delegates[event.scope] = _start(self._tracer, "invoke_agent", self.span, entry, attributes)
+        parent = self._delegates.get(event.scope, self.span)
+        name = event.model if isinstance(event, events.ModelReplied) else event.failure.source or ""
         provider, model = name.split(":", 1) if ":" in name else ("custom", name)
-        about = {"gen_ai.provider.name": _PROVIDERS.get(provider, provider), "gen_ai.request.model": model}
-        if data.get("move") == "skip":  # the breaker was open, and no request was made
-            parent.add_event("dalsegno.model_skipped", about, _time(event))
-            return
-        usage = data["usage"] if "model" in data or data["usage"]["input_tokens"] else {}
-        about |= {f"gen_ai.usage.{count}": usage.get(count) for count in ("input_tokens", "output_tokens")}
-        about |= {
-            _OPERATION: "chat",
-            "dalsegno.cost": usage.get("cost"),
-            "dalsegno.fallback": data.get("fallback"),
+        about: dict[str, Any] = {
+            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+            "gen_ai.request.model": model,
         }
-        _end_attempt(self._start(f"chat {model}", parent, _began(event), about, SpanKind.CLIENT), event)
+        if isinstance(event, events.ModelReplied):
+            about["dalsegno.fallback"] = event.fallback
+        elif event.move is Move.SKIP:  # the breaker was open, and no request was made
+            parent.add_event("dalsegno.model_skipped", about, _time(entry))
+            return
+        if isinstance(event, events.ModelReplied) or event.usage.input_tokens:
+            about["gen_ai.usage.input_tokens"] = event.usage.input_tokens
+            about["gen_ai.usage.output_tokens"] = event.usage.output_tokens
+            about["dalsegno.cost"] = event.usage.cost
+        about[_OPERATION] = "chat"
+        _end_attempt(_start(self._tracer, f"chat {model}", parent, entry, about, SpanKind.CLIENT), entry)
 
-    def _tool_span(self, event: Event, task: str) -> Span:
-        data = event.data
-        name = data.get("fallback") or data.get("tool") or data["failure"]["source"]
+    def _tool_span(self, entry: Entry, name: str | None, call_id: str) -> Span:
         attributes = {
             _OPERATION: "execute_tool",
             "gen_ai.tool.name": name,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": data["call"],
+            "gen_ai.tool.call.id": call_id,
         }
-        return self._start(f"execute_tool {name}", self._task(event, task), _began(event), attributes)
-
-    def _check_span(self, event: Event, task: str) -> Span:
-        """A guardrail or a verify function failed, which is no fault of the model or the tool."""
-        attributes = {"dalsegno.check": event.data["check"], "gen_ai.tool.call.id": event.data["call"]}
-        name = f"check {event.data['failure']['source']}"
-        return self._start(name, self._task(event, task), _began(event), attributes)
-
-    def _start(
-        self,
-        name: str,
-        parent: Span | None,
-        at: int,
-        attributes: Mapping[str, Any],
-        kind: SpanKind = SpanKind.INTERNAL,
-    ) -> Span:
-        context = trace.set_span_in_context(parent) if parent else None  # else the caller's current span
-        return self._tracer.start_span(name, context, kind, _given(attributes), start_time=at)
+        return _start(self._tracer, f"execute_tool {name}", self.span, entry, attributes)
 
 
-def _end_attempt(span: Span, event: Event) -> None:
-    failure = event.data.get("failure")
-    if event.data.get("read_only"):
+def _span_event(event: events.JournalEvent) -> dict[str, Any] | None:
+    """The attributes of an event that is noted on its task's span, or `None` for any other."""
+    match event:
+        case events.ReviewRequested() | events.ReviewExpired() | events.KeyExpired():
+            return {}
+        case events.ReviewDecided():
+            return {"dalsegno.action": event.action.value}
+        case events.ModelTold():
+            return {"dalsegno.purpose": event.purpose.value}
+        case events.CallAnswered() if event.verdict is not events.CallVerdict.RESULT:
+            return {"dalsegno.verdict": event.verdict.value}
+        case events.CallVerified():
+            return {"dalsegno.done": event.done}
+    return None
+
+
+def _start(
+    tracer: trace.Tracer,
+    name: str,
+    parent: Span | None,
+    entry: Entry,
+    attributes: Mapping[str, Any],
+    kind: SpanKind = SpanKind.INTERNAL,
+) -> Span:
+    """Start a span at the time when the event's work began."""
+    context = trace.set_span_in_context(parent) if parent else None  # else the caller's current span
+    return tracer.start_span(name, context, kind, _given(attributes), start_time=_began(entry))
+
+
+def _end_attempt(span: Span, entry: Entry) -> None:
+    event, error = entry.event, None
+    if isinstance(event, events.CallFinished) and event.read_only:
         span.set_attribute("dalsegno.tool.read_only", True)
-    if failure:
-        recovery = {
-            "dalsegno.recovery.move": event.data["move"],
-            "dalsegno.recovery.wait": event.data["wait"],
-        }
-        span.set_attributes(_given({**recovery, "http.response.status_code": failure["status_code"]}))
-    _end(span, event, failure and failure["kind"])
+    if isinstance(event, events.AttemptFailed):
+        recovery = {"dalsegno.recovery.move": event.move.value, "dalsegno.recovery.wait": event.wait}
+        span.set_attributes(_given({**recovery, "http.response.status_code": event.failure.status_code}))
+        error = event.failure.kind.value
+    _end(span, entry, error)
 
 
-def _end(span: Span, event: Event, error: str | None) -> None:
+def _end(span: Span, entry: Entry, error: str | None) -> None:
     if error:
         span.set_attribute("error.type", error)
         span.set_status(StatusCode.ERROR)
-    span.end(_time(event))
+    span.end(_time(entry))
 
 
-def _time(event: Event) -> int:
-    return round(event.at.timestamp() * 1e6) * 1000
+def _time(entry: Entry) -> int:
+    return round(entry.at.timestamp() * 1e6) * 1000
 
 
-def _began(event: Event) -> int:
-    return _time(event) - int(event.data.get("seconds", 0) * 1e9)
+def _began(entry: Entry) -> int:
+    if isinstance(entry.event, events.ModelReplied | events.AttemptFailed | events.CallFinished):
+        return _time(entry) - int(entry.event.seconds * 1e9)
+    return _time(entry)
 
 
 def _given(attributes: Mapping[str, Any]) -> dict[str, Any]:

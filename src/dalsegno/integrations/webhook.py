@@ -11,6 +11,7 @@ import shlex
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,9 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, classify, register_secret
+from dalsegno.journal import events
 from dalsegno.journal.codec import moment
+from dalsegno.journal.entries import Entry, UnhandledFailure, is_within, is_workflow, unhandled_after
 from dalsegno.outputs import Event
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, seconds
@@ -37,7 +40,7 @@ log = logging.getLogger("dalsegno.webhook")
 class _Alert:
     text: str
     facts: dict[str, Any]
-    is_ripe: threading.Event = field(default_factory=threading.Event)
+    is_due: threading.Event = field(default_factory=threading.Event)
     made_at: float = field(default_factory=time.monotonic)
 
 
@@ -62,36 +65,50 @@ class Webhook:
             problems.duration("timeout", timeout)
         self._endpoint = _Endpoint(url, seconds(timeout))
         self._name, self._recovery = name, recovery or Recovery()
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._queue: deque[_Alert] = deque()  # an alert stays at its head until it is dealt with
-        self._decided: set[str] = set()
-        self._failures: dict[str, dict[str, str]] = {}  # what is about to end each run
+        self._withdrawn: set[str] = set()
+        self._failures: dict[str, UnhandledFailure] = {}  # by run
+        self._workflows: set[str] = set()  # the runs under way that are a workflow's
 
     def __repr__(self) -> str:
         return f"Webhook(name={self._name!r})"
 
-    def __call__(self, event: Event) -> None:
-        if self._pid != os.getpid():  # a fork has the queue, and not the thread
-            self._start_afresh()
+    def __call__(self, public: Event) -> None:
+        if self._pid != os.getpid():  # a forked process has the queue, but not the thread
+            self._reset()
+        entry = Entry.from_public(public)
         with self._changed:
-            match event.type:
-                case "review_requested":
-                    self._enqueue(_review_alert(event))
-                case "review_decided":
-                    self._ripen("request_id", event.data["id"], is_moot=True)
-                case "run_parked":
-                    self._ripen("run_id", event.run_id)
-                case "task_failed" if event.data["then"] == "stop":
-                    failure = {"task": event.data["task"], "kind": event.data["failure"]["kind"]}
-                    self._failures[event.run_id] = failure
-                case "run_finished" | "run_interrupted" | "run_resumed":
-                    failure = self._failures.pop(event.run_id, {})
-                    if event.data.get("needs_human_review"):
-                        self._enqueue(_escalation_alert(event, failure))
+            self._handle(entry.run_id, entry.event)
+
+    def _handle(self, run_id: str, event: events.JournalEvent) -> None:
+        failure = unhandled_after(event, self._failures.pop(run_id, None))
+        noun = "step" if run_id in self._workflows else "task"
+        match event:
+            case events.RunStarted() | events.RunResumed() if event.owner and is_workflow(event):
+                self._workflows.add(run_id)
+            case events.ReviewRequested():
+                self._enqueue(_review_alert(run_id, event, noun))
+            case events.ReviewDecided():
+                self._withdraw(lambda facts: facts.get("request_id") == event.id)
+            case events.StepAbandoned():
+                self._withdraw(
+                    lambda facts: facts["run_id"] == run_id and is_within(facts.get("task"), event.task)
+                )
+            case events.RunParked():
+                for alert in self._queue:
+                    if alert.facts["run_id"] == run_id:
+                        alert.is_due.set()
+            case events.RunFinished(needs_human_review=True):
+                self._enqueue(_escalation_alert(run_id, event, failure, noun))
+        if isinstance(event, events.RunParked | events.RunFinished | events.RunInterrupted):
+            self._workflows.discard(run_id)
+        elif failure:
+            self._failures[run_id] = failure
 
     def flush(self, timeout: Duration = EXIT_WAIT) -> bool:
         """Wait until each alert so far is delivered or given up, and return whether that was in time.
@@ -101,12 +118,12 @@ class Webhook:
         with self._changed:
             return self._changed.wait_for(lambda: not self._queue, seconds(timeout))
 
-    def _ripen(self, key: str, value: str, *, is_moot: bool = False) -> None:
+    def _withdraw(self, is_closed: Callable[[dict[str, Any]], bool]) -> None:
+        """Drop the alerts of reviews that have closed before their alerts were due."""
         for alert in self._queue:
-            if alert.facts.get(key) == value:
-                if is_moot and not alert.is_ripe.is_set():
-                    self._decided.add(value)
-                alert.is_ripe.set()
+            if not alert.is_due.is_set() and is_closed(alert.facts):
+                self._withdrawn.add(alert.facts["request_id"])
+                alert.is_due.set()
 
     def _enqueue(self, alert: _Alert) -> None:
         if len(self._queue) >= MAX_QUEUED:
@@ -127,7 +144,7 @@ class Webhook:
                     break
             with self._changed:
                 if sending.done():
-                    self._decided.discard(self._queue.popleft().facts.get("request_id"))
+                    self._withdrawn.discard(self._queue.popleft().facts.get("request_id"))
                 else:
                     log.warning("The process is exiting with alerts unsent (%d).", len(self._queue))
                     self._queue.clear()
@@ -138,8 +155,8 @@ class Webhook:
     def _send_next(self) -> None:
         with self._changed:
             alert = self._queue[0]
-        alert.is_ripe.wait(alert.made_at + REVIEWER_WAIT - time.monotonic())
-        if alert.facts.get("request_id") in self._decided:
+        alert.is_due.wait(alert.made_at + REVIEWER_WAIT - time.monotonic())
+        if alert.facts.get("request_id") in self._withdrawn:
             return
         text = f"[{self._name}] {alert.text}" if self._name else alert.text
         body = json.dumps({"text": html.escape(text, quote=False), "dalsegno": alert.facts}).encode()
@@ -149,29 +166,48 @@ class Webhook:
             log.warning("The alert for run %s was not delivered: %s", alert.facts["run_id"], failure)
 
 
-def _review_alert(event: Event) -> _Alert:
-    task, tool = event.data["task"], event.data["tool"]
-    deadline = event.data["deadline"] and moment(event.data["deadline"])
-    subject = f"{tool!r} in task {task!r}" if tool else f"task {task!r}"
-    until = f", until {deadline:%Y-%m-%d %H:%M} UTC" if deadline else ""
-    facts = {"event": "review_requested", "run_id": event.run_id, "request_id": event.data["id"]}
-    facts |= {"task": task, "tool": tool, "deadline": deadline and deadline.isoformat()}
-    return _Alert(f"Run {event.run_id} waits for a review of {subject}{until}. {_how_to_see(event)}", facts)
-
-
-def _escalation_alert(event: Event, failure: dict[str, str]) -> _Alert:
-    reason = event.data["exit_reason"]
-    why = f" Task {failure['task']!r} failed: {failure['kind']}." if failure else ""
-    alert = _Alert(
-        f"Run {event.run_id} needs a person: it ended as {reason}.{why} {_how_to_see(event)}",
-        {"event": "needs_human_review", "run_id": event.run_id, "exit_reason": reason, **failure},
+def _review_alert(run_id: str, review: events.ReviewRequested, noun: str) -> _Alert:
+    deadline = moment(review.deadline) if review.deadline else None
+    place = f"{noun} {review.task!r}"
+    subject = (
+        f"of {review.tool!r} in {place}" if review.tool else f"{'at' if noun == 'step' else 'of'} {place}"
     )
-    alert.is_ripe.set()
+    until = f", until {deadline:%Y-%m-%d %H:%M} UTC" if deadline else ""
+    facts = {
+        "event": "review_requested",
+        "run_id": run_id,
+        "request_id": review.id,
+        "task": review.task,
+        "tool": review.tool,
+        "deadline": deadline and deadline.isoformat(),
+    }
+    return _Alert(f"Run {run_id} waits for a review {subject}{until}. {_how_to_see(run_id)}", facts)
+
+
+def _escalation_alert(
+    run_id: str, ending: events.RunFinished, failure: UnhandledFailure | None, noun: str
+) -> _Alert:
+    facts: dict[str, Any] = {
+        "event": "needs_human_review",
+        "run_id": run_id,
+        "exit_reason": ending.exit_reason,
+    }
+    why = ""
+    if failure:
+        facts |= {"task": failure.task, "kind": failure.kind}
+        what = (
+            f"{noun.title()} {failure.task!r} failed" if failure.task else "The workflow raised an exception"
+        )
+        why = f" {what}: {failure.kind}." if failure.kind else f" {what}."
+    alert = _Alert(
+        f"Run {run_id} needs a person: it ended as {ending.exit_reason}.{why} {_how_to_see(run_id)}", facts
+    )
+    alert.is_due.set()
     return alert
 
 
-def _how_to_see(event: Event) -> str:
-    return f"See `dalsegno show {shlex.quote(event.run_id)}`."
+def _how_to_see(run_id: str) -> str:
+    return f"See `dalsegno show {shlex.quote(run_id)}`."
 
 
 class _NoRedirects(HTTPRedirectHandler):

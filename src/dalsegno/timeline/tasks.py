@@ -1,0 +1,192 @@
+"""A run's items, grouped by task. A workflow's steps are tasks, and a child's are nested in its step."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+from dalsegno.formatting import counted
+from dalsegno.journal import events
+from dalsegno.journal.entries import Entry
+from dalsegno.journal.state import RunState
+from dalsegno.outputs import EnsembleOutput, Status, TaskOutput, Usage, call_text
+from dalsegno.spec.templates import render
+from dalsegno.timeline.items import ItemReader, TimelineItem
+from dalsegno.timeline.selection import Detail, select_steps
+from dalsegno.timeline.states import StatusReader, TaskStatus
+
+_FUNCTION = ""  # the name under which a workflow's own events are grouped
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """What a workflow asked for. `prompt` is that of a model or a reviewer."""
+
+    kind: events.StepKind
+    subject: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    prompt: str = ""
+
+    def label(self, width: int) -> str:
+        """Cut the arguments to `width` characters. Redact first, since a secret that is cut is not found."""
+        if self.kind in ("call", "run"):
+            return f"{self.kind} {call_text(self.subject, self.arguments, width)}"
+        return f"ask {self.subject}" if self.kind == "ask" else "review"
+
+
+@dataclass(frozen=True)
+class TaskTimeline:
+    """One task's part of the timeline. That of a workflow's own function comes last, and has no name.
+
+    Attributes:
+        reason: Why it has no output.
+        usage: That of a task with an output, with its children's.
+    """
+
+    name: str
+    status: TaskStatus
+    reason: str = ""
+    step: StepSummary | None = None
+    items: list[TimelineItem] = field(default_factory=list)
+    output: TaskOutput | None = None
+    usage: Usage = field(default_factory=Usage)
+    children: list[TaskTimeline | OmittedSteps] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OmittedSteps:
+    """Consecutive steps of a long workflow that are only counted, by status."""
+
+    counts: dict[TaskStatus, int]
+
+    def __str__(self) -> str:
+        by_status = " · ".join(f"{count:,} {status}" for status, count in self.counts.items())
+        return f"{counted(sum(self.counts.values()), 'step')} not shown ({by_status})"
+
+
+class Timeline:
+    """`state` is the fold of `entries`. While a run goes on, `run` may be newer than both."""
+
+    def __init__(self, run: EnsembleOutput, state: RunState, entries: Sequence[Entry]) -> None:
+        self._run, self._state = run, state
+        self._outputs = {each.task_name: each for each in (*run.completed_outputs, *run.pending_outputs)}
+        self._resumes = [entry for entry in entries if isinstance(entry.event, events.RunResumed)]
+        self._entries: defaultdict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            if isinstance(entry.event, events.TaskEvent):
+                self._entries[entry.event.task].append(entry)
+            elif isinstance(entry.event, events.RunReturned | events.RunRaised | events.TimeRead):
+                self._entries[_FUNCTION].append(entry)
+        is_workflow = state.start.is_workflow
+        self._top = state.children[""] if is_workflow else list(dict.fromkeys([*state.order, *self._entries]))
+        self._parents: dict[str, str] = {}
+        self.statuses: dict[str, TaskStatus] = {}
+        self._add_statuses(StatusReader(run, state), self._top, "")
+
+    def tasks(self, *, all_steps: bool = False) -> list[TaskTimeline | OmittedSteps]:
+        """An ensemble's tasks are all shown. So are a long workflow's steps, with `all_steps`."""
+        if all_steps or not self._state.start.is_workflow:
+            chosen = dict.fromkeys(self.statuses, Detail.FULL)
+        else:
+            drifted = {name for name in self._state.steps if self._has_drifted(name)}
+            chosen = select_steps(self.statuses, self._parents, drifted)
+        return [*self._siblings(self._top, chosen), *self._function()]
+
+    def reason(self, name: str) -> str:
+        step = self._state.steps.get(name)
+        if step and step.error and self.statuses[name] in (TaskStatus.FAILED, TaskStatus.CAUGHT):
+            return str(step.error["problem"])
+        return self._run.missing.get(name, "")
+
+    def _add_statuses(self, reader: StatusReader, names: Iterable[str], parent: str) -> None:
+        for name in names:
+            last = self._entries[name][-1].event if self._entries[name] else None
+            self._parents[name] = parent
+            self.statuses[name] = reader.status(name, last, self.statuses.get(parent))
+            self._add_statuses(reader, self._state.children.get(name, ()), name)
+
+    def _siblings(
+        self, names: Iterable[str], chosen: dict[str, Detail]
+    ) -> Iterator[TaskTimeline | OmittedSteps]:
+        for is_shown, group in groupby(names, chosen.__contains__):
+            if is_shown:
+                yield from (self._task(name, chosen) for name in group)
+            else:
+                omitted = (each for name in group for each in (name, *self._state.descendants(name)))
+                yield OmittedSteps(Counter(self.statuses[name] for name in omitted))
+
+    def _task(self, name: str, chosen: dict[str, Detail]) -> TaskTimeline:
+        children = list(self._siblings(self._state.children.get(name, ()), chosen))
+        heading = TaskTimeline(
+            name, self.statuses[name], self.reason(name), self._step(name), children=children
+        )
+        if chosen[name] is Detail.HEADING:
+            return heading
+        output = self._outputs.get(name)
+        nested = (self._state.tasks[each].usage for each in self._state.descendants(name))
+        usage = sum(nested, output.usage) if output else Usage()
+        return replace(heading, items=list(self._items(name)), output=output, usage=usage)
+
+    def _function(self) -> Iterator[TaskTimeline]:
+        if not self._entries.get(_FUNCTION):
+            return
+        last, resumed = self._entries[_FUNCTION][-1], self._resumes[-1].seq if self._resumes else 0
+        if isinstance(last.event, events.RunReturned) and last.seq > resumed:
+            status = TaskStatus.RETURNED
+        elif isinstance(last.event, events.RunRaised) and last.seq > resumed:
+            status = TaskStatus.FAILED
+        else:
+            status = TaskStatus.RUNNING if self._run.status is Status.RUNNING else TaskStatus.UNFINISHED
+        output = None if self._run.raw is None else TaskOutput(_FUNCTION, self._run.raw)
+        yield TaskTimeline(_FUNCTION, status, items=list(self._items(_FUNCTION)), output=output)
+
+    def _items(self, name: str) -> Iterator[TimelineItem]:
+        reader, entries = ItemReader(is_workflow=self._state.start.is_workflow), self._entries[name]
+        previous = entries[0].seq if entries else 0
+        for entry in entries:
+            for resume in [each for each in self._resumes if previous < each.seq < entry.seq][-1:]:
+                yield TimelineItem(resume.seq, resume.at, "plain", "The run resumed")
+            previous = entry.seq
+            if isinstance(entry.event, events.StepStarted) and not self._has_drifted(name):
+                continue
+            if isinstance(entry.event, events.TaskStarted) and self._state.children.get(name):
+                continue  # a child's items are drawn after its steps
+            if item := reader.read(entry):
+                yield item
+
+    def _has_drifted(self, name: str) -> bool:
+        """A step that was merely inserted has not: the function went on to reach the recorded one too."""
+        start = self._state.steps[name].started
+        has_returned = self._state.tasks[start.parent].is_over if start.parent else self._state.returned
+        return start.replaces is not None and (
+            self._state.tasks[start.replaces].is_dropped or not has_returned
+        )
+
+    def _step(self, name: str) -> StepSummary | None:
+        if name not in self._state.steps:
+            return None
+        start, task = self._state.steps[name].started, self._state.tasks[name]
+        if start.kind == "ask":
+            prompt = render(task.started.description, {}) if task.started else ""
+            return StepSummary("ask", start.subject, prompt=prompt)
+        if start.kind == "review":
+            prompts = [gate.request.prompt for gate in task.gates.values()]
+            return StepSummary("review", start.subject, prompt=prompts[-1] if prompts else "")
+        nested = (entry for each in self._state.descendants(name) for entry in self._entries[each])
+        return StepSummary(
+            start.kind, start.subject, {} if has_blocked_input(nested) else start.arguments or {}
+        )
+
+
+def has_blocked_input(entries: Iterable[Entry]) -> bool:
+    """Whether a guardrail has kept a task from starting. Its inputs must then not be shown."""
+    started, blocked = set(), set()
+    for entry in entries:
+        if isinstance(entry.event, events.TaskStarted):
+            started.add(entry.event.task)
+        elif isinstance(entry.event, events.TaskFailed) and entry.event.error.startswith("Guardrail"):
+            blocked.add(entry.event.task)
+    return bool(blocked - started)
