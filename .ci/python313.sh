@@ -10,5 +10,5 @@ if [[ ! -x $python313/bin/pyright ]]; then
 fi
 "$python313/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
     --constraint constraints.txt --editable . hypothesis pytest pytest-timeout pytest-xdist
-"$python313/bin/python" -m pytest --numprocesses auto --quiet tests/workflows
+"$python313/bin/python" -m pytest --numprocesses auto --quiet tests/workflows tests/testing/test_drill_workflows.py
 export DALSEGNO_LIVE_PYRIGHT_BIN=$python313/bin

@@ -220,7 +220,7 @@ def log_records(caplog, **_):
 
 
 def errors(**_):
-    return repr([(str(error), vars(error)) for error in play(ENSEMBLES) if isinstance(error, Exception)])
+    return repr([(str(error), vars(error)) for error in play() if isinstance(error, Exception)])
 
 
 def dicts(**_):

@@ -7,10 +7,10 @@ from support.pipelines import fails
 from support.workflows import crash_once, crashed, payments
 
 from dalsegno import RunMismatchError, workflow
-from dalsegno.workflows import branches, sequencer
+from dalsegno.workflows import sequencer, task_waits
 
 
-def test_asyncio_still_has_the_private_attributes_that_branches_reads():
+def test_asyncio_still_has_the_private_attributes_that_a_replay_reads():
     async def fail():
         raise ValueError
 
@@ -19,10 +19,14 @@ def test_asyncio_still_has_the_private_attributes_that_branches_reads():
         gathering = asyncio.gather(sleeper)
         waiter = asyncio.create_task(asyncio.wait_for(gathering, None))
         await asyncio.sleep(0)
-        assert (branches.awaited_by(waiter), branches.gathered_by(gathering)) == (gathering, [sleeper])
-        assert not branches.has_been_awaited(failed)
+        assert (task_waits.future_awaited(waiter), task_waits.gathered_by(gathering)) == (
+            gathering,
+            [sleeper],
+        )
+        assert not task_waits.has_been_awaited(failed)
         failed.exception()
-        assert branches.has_been_awaited(failed)
+        assert task_waits.has_been_awaited(failed)
+        assert len(task_waits.timer_contexts(asyncio.get_running_loop())) == 1
         await waiter
 
     asyncio.run(main())

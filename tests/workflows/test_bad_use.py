@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.pipelines import agent, fails, names, solo
@@ -10,7 +11,7 @@ from support.workflows import asked, echo, payments
 
 from dalsegno import Flow, Review, SyncFlow, ValidationError, WorkflowError, tool, workflow
 from dalsegno.testing import call
-from dalsegno.workflows import step_run
+from dalsegno.workflows import step_lookup
 
 
 def refusal(body):
@@ -141,6 +142,7 @@ def test_a_function_that_cannot_be_a_workflow_is_refused():
 
     async def mixed(flow: SyncFlow): ...
 
+    assert "workflow(shop.refund)" in str(fails(ValidationError, workflow, lambda self, order: None))
     assert "generator" in str(fails(ValidationError, workflow, stream))
     assert "Annotate the parameter as Flow" in str(fails(ValidationError, workflow, mixed))
     assert "version" in str(fails(ValidationError, workflow, print, version=1.5))
@@ -160,12 +162,66 @@ def test_a_result_that_cannot_be_stored_loses_no_step(result):
     assert (job.resume("r").raw, paid) == ("fine", ["rent"])
 
 
+async def swallows_a_refusal(flow, pay):
+    with suppress(Exception):
+        await flow.call(pay, object())
+
+
+async def swallows_a_second_key(flow, pay):
+    await flow.call(str.upper, "a", key="k")
+    await asyncio.gather(flow.call(pay, "rent", key="k"), return_exceptions=True)
+
+
+async def swallows_it_inside_a_step(flow, pay):
+    @tool(idempotent=True)
+    async def look_up():
+        with suppress(Exception):
+            await pay("rent")
+
+    await look_up()
+
+
+async def forgets_to_await(flow, pay):
+    pay("rent").close()
+
+
+async def leaves_a_task_at_work(flow, pay):
+    async def later():
+        await flow.ask(echo(delays={"slow": 30}), "slow")
+        await pay("rent")
+
+    return asyncio.create_task(later()).done()
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (swallows_a_refusal, "A step was refused: pay is given"),
+        (swallows_a_second_key, "was used twice"),
+        (swallows_it_inside_a_step, "A call was refused: pay has a side effect"),
+        (forgets_to_await, "'pay' was never awaited"),
+        (leaves_a_task_at_work, "was in the step 'Echo'"),
+    ],
+)
+def test_work_that_is_left_undone_degrades_the_run(body, said):
+    pay, paid = payments()
+
+    @workflow
+    async def job(flow: Flow):
+        await body(flow, pay)
+
+    output = job.run(run_id="r")
+
+    assert (output.degraded, job.runs.get("r").degraded, paid) == (True, True, [])
+    assert [said in failure.message for failure in output.failures] == [True]
+
+
 def test_a_step_that_was_not_awaited_is_named():
     @workflow
     async def job(flow: Flow):
         return flow.ask(echo(), "forgot")
 
-    assert "Flow.ask(...) and did not await it" in str(fails(WorkflowError, job.run))
+    assert "and did not await it" in str(fails(WorkflowError, job.run))
 
 
 @pytest.mark.parametrize("is_async", [True, False])
@@ -203,8 +259,8 @@ def test_a_sync_flow_works_from_the_functions_own_threads():
 
 
 def test_a_function_that_passes_the_limit_of_steps_is_refused(monkeypatch):
-    assert step_run.MAX_STEPS >= 100_000
-    monkeypatch.setattr(step_run, "MAX_STEPS", 20)
+    assert step_lookup.MAX_STEPS >= 100_000
+    monkeypatch.setattr(step_lookup, "MAX_STEPS", 20)
 
     @tool(idempotent=True)
     async def tick(): ...

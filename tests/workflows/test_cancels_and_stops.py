@@ -137,6 +137,89 @@ def test_an_abandoned_step_that_is_not_cancelled_again_runs_after_its_timeout():
     assert impatient.resume("r").raw == "slow #2"
 
 
+@pytest.mark.timeout(30)
+def test_a_worker_that_is_cancelled_inside_a_side_effect_ends_at_its_next_wait():
+    pay, paid = payments(0.1)
+
+    @workflow
+    async def job():
+        queue = asyncio.Queue()
+
+        async def work():
+            while True:
+                await pay(await queue.get())
+
+        worker = asyncio.create_task(work())
+        queue.put_nowait("rent")
+        await asyncio.sleep(0.01)
+        worker.cancel()
+        await asyncio.wait([worker])
+        return worker.cancelled()
+
+    assert (job.run().parsed, paid) == (True, ["rent"])
+
+
+@pytest.mark.parametrize("is_shielded", [True, False])
+def test_a_cleanup_that_the_cancel_falls_on_degrades_the_run(is_shielded):
+    pay, paid = payments(0.1)
+
+    @workflow
+    async def job():
+        async def guarded():
+            try:
+                await pay("job")
+            finally:
+                await (asyncio.shield(pay("cleanup")) if is_shielded else pay("cleanup"))
+
+        with suppress(TimeoutError):
+            await with_timeout(guarded())
+
+    assert (job.run().degraded, "cleanup" in paid) == (not is_shielded, is_shielded)
+
+
+@pytest.mark.timeout(30)
+def test_a_replay_does_not_wait_for_a_cancel_that_cannot_come():
+    delays, failing = {"slow": 30, "bad": 0.02, "other": 0.1}, ["bad"]
+    worker = echo(delays=delays, failing=failing)
+
+    @workflow
+    async def job(flow: Flow):
+        async def group():
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(flow.ask(worker, "bad"))
+                tasks.create_task(flow.ask(worker, "slow"))
+
+        async def other():
+            await flow.ask(worker, "other")
+            await flow.ask(worker, "later")
+
+        if error := (await asyncio.gather(group(), other(), return_exceptions=True))[0]:
+            raise error
+
+    fails(AgentExecutionError, job.run, run_id="r")
+    delays.clear()
+    failing.clear()
+
+    assert (job.resume("r").is_complete, asked(worker)[4:]) == (True, ["bad", "slow"])
+
+
+def test_a_replay_that_runs_ahead_of_a_deadline_waits_for_it():
+    pay, paid = payments(0.1)
+
+    @workflow
+    async def job(flow: Flow):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.25):
+                while True:
+                    await pay("reminder")
+                    await asyncio.sleep(0.2)
+        return await flow.review("Fine?", await pay("escalation"))
+
+    job.run(run_id="r")
+
+    assert (answer(job).is_complete, paid) == (True, ["reminder", "escalation"])
+
+
 def test_a_race_has_the_same_winner_in_a_replay():
     delays = {"hare": 30}
     worker = echo(delays=delays)

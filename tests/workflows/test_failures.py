@@ -2,8 +2,10 @@
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import SecretStr
 from support.pipelines import fails, names, raising
 from support.workflows import answer, asked, crash_once, crashed, echo, payments
 
@@ -12,11 +14,14 @@ from dalsegno import (
     Failure,
     Flow,
     ParallelExecutionError,
+    RunMismatchError,
     TaskExecutionError,
     ToolExecutionError,
     WorkflowError,
+    tool,
     workflow,
 )
+from dalsegno.workflows import sequencer
 
 NO = Failure("bad_request", "No.")
 
@@ -164,6 +169,84 @@ def test_a_later_step_of_the_branch_that_awaited_it_does():
     assert (output.raw, output.degraded, asked(worker)) == ("good #2", True, ["bad", "good"])
 
 
+def test_retry_failed_does_not_add_plan_a_to_plan_b_and_can_be_taken_back():
+    job, calls, paid, _ = fallback_then_review()
+
+    assert "A plain resume keeps that failure" in str(
+        fails(RunMismatchError, job.resume, "r", retry_failed=True)
+    )
+    job.resume("r")
+    assert (answer(job).raw, len(calls), paid) == ("receipt for plan B", 1, ["plan B"])
+
+
+def booking(limit):
+    """Bookings under a semaphore, of which the first two are refused until `refused` is cleared."""
+    refused, booked, cancelled = {"a", "b"}, [], []
+
+    @tool(undo=lambda result: cancelled.append(result))
+    async def book(room: str) -> str:
+        if room in refused:
+            raise NO
+        booked.append(room)
+        return room
+
+    @workflow
+    async def job():
+        slots = asyncio.Semaphore(limit)
+
+        async def one(room):
+            async with slots:
+                return await book(room)
+
+        rooms = await asyncio.gather(*map(one, "abcde"), return_exceptions=True)
+        for error in (each for each in rooms if isinstance(each, Exception)):
+            raise error
+        return rooms
+
+    fails(ToolExecutionError, job.run, run_id="r")
+    return job, refused, booked, cancelled
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_failed_step_is_tried_afresh_though_it_holds_up_the_recorded_ones(limit, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 3600)
+    job, refused, booked, _ = booking(limit)
+    refused.clear()
+
+    assert (job.resume("r").parsed, sorted(booked)) == (list("abcde"), list("abcde"))
+
+
+def test_a_rollback_gets_past_a_failed_step_that_holds_a_semaphore(monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 3600)
+    job, _, booked, cancelled = booking(1)
+
+    assert (job.rollback("r").failures, cancelled, booked) == ([], list("edc"), list("cde"))
+
+
+def test_a_failure_that_another_branch_made_up_for_is_raised_again():
+    (flaky, calls), (pay, paid) = raising(NO), payments()
+
+    @workflow
+    async def job(flow: Flow):
+        failures = asyncio.Queue()
+
+        async def work():
+            try:
+                await flow.call(flaky)
+            except ToolExecutionError:
+                failures.put_nowait("card")
+            await asyncio.Queue().get()
+
+        worker = asyncio.create_task(work())
+        receipt = await pay(f"invoice for the {await failures.get()}")
+        worker.cancel()
+        return await flow.review("Fine?", receipt)
+
+    job.run(run_id="r")
+
+    assert (answer(job).degraded, len(calls), paid) == (True, 1, ["invoice for the card"])
+
+
 def test_a_retry_loop_replays_its_failures_and_then_its_result():
     (flaky, calls), crash = raising(NO, NO), crash_once()
 
@@ -241,6 +324,36 @@ def test_the_functions_own_exception_ends_the_run_and_a_resume_goes_on(fault, is
     assert "test_failures.py, line" in job.runs.get("r").cause
     assert (job.resume("r").raw, paid) == ("receipt for rent", ["rent"])
     assert job.runs.stats().runs == 1
+
+
+@pytest.mark.parametrize("source", ["argument", "secret type", "result", "child", "thread"])
+def test_a_secret_that_a_step_has_seen_is_hidden_in_later_errors(source):
+    secret = f"correct-horse-{source.replace(' ', '-')}"
+
+    def log_in(password=None, credentials=None):
+        return {"access_token": secret} if source == "result" else None
+
+    def leak():
+        raise ValueError(f"{secret} is wrong")
+
+    @workflow
+    def child(password: str): ...
+
+    @workflow
+    def job(flow):
+        if source == "child":
+            flow.run(child, {"password": secret})
+        given = {"argument": {"password": secret}, "secret type": {"credentials": [SecretStr(secret)]}}
+        flow.call(log_in, **given.get(source, {}), key="log in")
+        with ThreadPoolExecutor() as pool:
+            pool.submit(flow.call, leak).result() if source == "thread" else leak()
+
+    error = fails(
+        TaskExecutionError, job.run, run_id="r", deps={"token": secret} if source == "thread" else None
+    )
+
+    assert "[redacted] is wrong" in str(error)
+    assert secret not in f"{error} {job.runs.get('r').cause} {job.runs.get('r').failures}"
 
 
 def test_a_secret_in_the_functions_exception_is_redacted():

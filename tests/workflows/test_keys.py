@@ -3,13 +3,23 @@
 import asyncio
 import random
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from pydantic import SecretStr
 from support.pipelines import fails
 from support.workflows import answer, asked, crash_once, crashed, echo, payments, step_names
 
-from dalsegno import Flow, RunMismatchError, ValidationError, tool, workflow
+from dalsegno import (
+    Context,
+    Flow,
+    Recovery,
+    RunMismatchError,
+    TaskExecutionError,
+    ValidationError,
+    tool,
+    workflow,
+)
 
 
 def counter(**options):
@@ -153,6 +163,145 @@ def test_workers_that_share_a_queue_get_their_own_items_again():
     pool.resume("r")
 
     assert (sorted(paid), seen[1]) == (list(range(12)), seen[0])
+
+
+@pytest.mark.parametrize("idempotent", [True, False])
+def test_workers_that_take_other_items_in_a_replay_get_those_items_results(idempotent):
+    (count, calls), crash, pauses, seen = counter(idempotent=idempotent), crash_once(), random.Random(2), []
+
+    @workflow
+    async def pool():
+        queue, results = asyncio.Queue(), {}
+
+        async def work():
+            while True:
+                await asyncio.sleep(pauses.random() / 100)
+                item = await queue.get()
+                results[item] = await count(item)
+                queue.task_done()
+
+        workers = [asyncio.create_task(work()) for _ in range(3)]
+        for item in range(12):
+            queue.put_nowait(item)
+        await queue.join()
+        for each in workers:
+            each.cancel()
+        seen.append(results)
+        crash()
+
+    crashed(pool)
+
+    assert (pool.resume("r").degraded, sorted(calls), seen[1]) == (False, list(range(12)), seen[0])
+
+
+class Customer:
+    def __init__(self, name, charges):
+        self.name, self.charges = name, charges
+
+    def charge(self, amount: int) -> str:
+        self.charges.append(self.name)
+        return f"receipt for {self.name}"
+
+
+def charging(names, charges, crash_after):
+    crash = crash_once()
+
+    @workflow
+    async def billing(flow: Flow):
+        receipts = {}
+        for name in names:
+            receipts[name] = await flow.call(Customer(name, charges).charge, 500)
+            if len(receipts) == crash_after:
+                crash()
+        return receipts
+
+    crashed(billing)
+    return billing
+
+
+def test_equal_calls_on_other_objects_keep_their_own_results():
+    names, charges = ["ann", "bob", "cy"], []
+    billing = charging(names, charges, crash_after=2)
+    names[:2] = "bob", "ann"
+
+    assert billing.resume("r").parsed == {name: f"receipt for {name}" for name in names}
+    assert charges == ["ann", "bob", "cy"]
+
+
+@pytest.mark.parametrize("crash_after", [1, 2])
+def test_another_order_of_objects_charges_nobody_twice(crash_after):
+    names, charges = ["ann", "bob", "cy"], []
+    billing = charging(names, charges, crash_after)
+    names[:] = "cy", "ann", "bob"
+
+    fails(RunMismatchError, billing.resume, "r")
+    assert charges == ["ann", "bob"][:crash_after]
+
+
+def test_a_client_may_change_between_resumes():
+    client = Customer("session 1", [])
+
+    @workflow
+    async def billing(flow: Flow):
+        for _ in range(3):
+            await flow.call(client.charge, 500)
+            await flow.review("Go on?")
+
+    billing.run(run_id="r")
+    for number in (2, 3, 4):
+        client.name = f"session {number}"
+        output = answer(billing)
+
+    assert (output.is_complete, client.charges) == (True, ["session 1", "session 2", "session 3"])
+
+
+def test_agents_of_one_role_keep_their_own_answers():
+    agents, crash = [echo(goal="French"), echo(goal="German")], crash_once()
+    agents[1].model.requests.append(None)  # so that its answer differs
+
+    @workflow
+    async def translating(flow: Flow):
+        answers = {each.goal: await flow.ask(each, "Translate") for each in agents}
+        crash()
+        return answers
+
+    crashed(translating)
+    agents.reverse()
+
+    assert translating.resume("r").parsed == {"French": "Translate #1", "German": "Translate #2"}
+
+
+def test_a_step_that_repeats_a_failed_one_takes_its_idempotency_key(clock):
+    keys = []
+
+    @tool(idempotent=True, recovery=Recovery(attempts=1))
+    async def charge(amount: int, ctx: Context) -> None:
+        keys.append(ctx.idempotency_key)
+        if len(keys) < 3:
+            raise TimeoutError
+
+    @workflow
+    async def persistent():
+        for _ in range(4):
+            with suppress(TaskExecutionError):
+                await charge(5)
+
+    persistent.run()
+
+    assert keys[0] == keys[1] == keys[2] != keys[3]
+
+
+def test_a_functions_own_key_parameter_is_not_taken_for_the_steps():
+    def put(value: str, key: str = "default") -> str:
+        return key
+
+    def storing(step):
+        return workflow(step, name="storing").run()
+
+    assert "partial(put, key=...)" in str(
+        fails(ValidationError, storing, lambda flow: flow.call(put, "v", key="a"))
+    )
+    assert storing(lambda flow: flow.call(partial(put, key="a"), "v", key="b")).raw == "a"
 
 
 def test_a_semaphore_does_not_hold_up_a_replay():

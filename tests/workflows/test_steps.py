@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
+import time
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 from pydantic import BaseModel
@@ -195,6 +196,39 @@ def test_changing_a_result_changes_nothing_on_record():
 
     assert careless.resume("r").completed_outputs[0].parsed == {"rows": [1]}
     assert seen == [{"rows": [1, 2]}] * 2
+
+
+def test_a_step_changes_no_argument_of_the_functions_but_may_change_the_deps():
+    def discount(quote: Quote, sold: list) -> None:
+        quote.price -= 30
+        sold.append(quote.price)
+
+    @workflow
+    async def careless(flow: Flow, quote: Quote):
+        await flow.call(discount, quote, flow.deps["sold"], key="discount")
+        return quote.price
+
+    deps = {"sold": []}
+
+    assert careless.run({"quote": Quote(100, date(2027, 1, 1))}, deps=deps).parsed == 100
+    assert deps == {"sold": [70]}
+
+
+def test_a_builtin_and_a_decorated_tool_can_be_steps():
+    pay, paid = payments()
+
+    @wraps(pay)
+    async def logged(*args, **kwargs):
+        return await pay(*args, **kwargs)
+
+    @workflow
+    async def job(flow: Flow):
+        return await flow.review("Fine?", await flow.call(logged, f"{await flow.call(time.time)}"))
+
+    job.run(run_id="r")
+
+    assert answer(job).raw == f"receipt for {paid[0]}"
+    assert step_names(job) == ["time", "pay", "review"]
 
 
 def test_a_called_function_gets_the_context_and_a_key_that_outlasts_a_retry(clock):

@@ -19,7 +19,7 @@ MAX_SIDE_ERRORS = 100
 
 _WARNINGS = (
     *(events.AttemptFailed, events.TaskFailed, events.ReviewExpired, events.RunInterrupted),
-    *(events.StepFailed, events.RunRaised, events.EffectWaived),
+    *(events.StepFailed, events.RunRaised, events.WorkLeftUndone, events.EffectWaived),
 )
 _MILESTONES = (
     *(events.RunStarted, events.RunResumed, events.RunParked, events.RunFinished, events.RollbackStarted),

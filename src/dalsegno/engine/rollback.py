@@ -25,11 +25,15 @@ def may_need_undo(call: Call, tool: AnyTool | None) -> bool:
     return call.is_unsettled or tool is None or any(each.undo for each in tool.chain)
 
 
-def unsettled_error(doubtful: Sequence[Call], output: EnsembleOutput) -> OutcomeUnknownError:
+def unsettled_error(
+    doubtful: Sequence[Call], output: EnsembleOutput, *, is_workflow: bool = False
+) -> OutcomeUnknownError:
     error = outcome_unknown(doubtful[0])
     error.task_name, error.run_id, error.effects = doubtful[0].task, output.run_id, output.effects
     error.output = replace(output, unsettled_calls=[*map(unsettled_call, doubtful)])
-    error.then = f"roll back again: ensemble.rollback({output.run_id!r})"
+    error.then = (
+        f"roll back again: {output.pipeline if is_workflow else 'ensemble'}.rollback({output.run_id!r})"
+    )
     return error
 
 

@@ -17,7 +17,7 @@ from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
 from dalsegno.failures import classify, hiding, hiding_fields
-from dalsegno.failures.secrets import keep_hiding
+from dalsegno.failures.secrets import collecting_secrets, keep_hiding
 from dalsegno.journal import view
 from dalsegno.journal.events import CallSettled, JournalEvent, RollbackStarted, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
@@ -194,7 +194,7 @@ class Runner:
         dispatcher = EventDispatcher(run.run_id, self.listeners)
         journal.observer = dispatcher.emit
         deps = await build_deps(self.make_deps) if self.deps is None and self.make_deps else self.deps
-        with hiding(deps):
+        with hiding(deps), collecting_secrets():
             try:
                 async with owning(journal, claim, take_over=take_over) as owner:
                     with hiding_fields(run.start.inputs):

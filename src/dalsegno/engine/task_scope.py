@@ -91,7 +91,7 @@ class TaskScope:
         await self.execution.owner.write(lambda _: events)
 
     def key(self, *call: object) -> str:
-        return digest(self.run.start.nonce, self.name, self.state.key_epoch, *call)
+        return digest(self.run.start.nonce, self.state.key_name or self.name, self.state.key_epoch, *call)
 
     def context(self, key: str | None = None, attempt: int = 1) -> WatchedContext:
         outputs = FinishedOutputs(self.run, self.siblings)

@@ -33,6 +33,7 @@ _URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
 _registered: set[str] = set()
 _leaked: set[str] = set()  # of some run's `deps`, and found in what that run handed back
 _scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=frozenset())
+_collected: ContextVar[dict[str, None] | None] = ContextVar("dalsegno_collected_secrets", default=None)
 
 
 def register_secret(value: str | None) -> None:
@@ -58,9 +59,27 @@ def hiding_fields(data: object) -> AbstractContextManager[None]:
     return _scope(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
 
 
+@contextmanager
+def collecting_secrets() -> Iterator[None]:
+    """Within this block, `collect_secrets` has an effect, also across tasks."""
+    token = _collected.set({})
+    try:
+        yield
+    finally:
+        _collected.reset(token)
+
+
+def collect_secrets(data: object, objects: object = None) -> None:
+    """Hide what `hiding_fields(data)` and `hiding(objects)` would, until the collecting block ends."""
+    if (collected := _collected.get()) is not None:
+        collected |= dict.fromkeys([*islice(_secret_fields(data), _MAX_FIELD_SECRETS), *_secrets_in(objects)])
+        for oldest in list(collected)[:-_MAX_FIELD_SECRETS] if len(collected) > _MAX_FIELD_SECRETS else ():
+            del collected[oldest]
+
+
 def keep_hiding(texts: Iterable[str]) -> None:
     """Go on hiding, after the block has ended, those of its secrets that are in `texts`."""
-    if secrets := _scoped.get():
+    if secrets := _scoped.get().union(_collected.get() or ()):
         _leaked.update(secret for text in texts for secret in secrets if secret in text)
 
 
@@ -75,7 +94,8 @@ def _scope(secrets: Iterable[str]) -> Iterator[None]:
 
 def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
-    return _scoped.get().union(_registered, _leaked, _in_environment(tuple(os.environ.copy().items())))
+    environment = _in_environment(tuple(os.environ.copy().items()))
+    return _scoped.get().union(_registered, _leaked, _collected.get() or (), environment)
 
 
 def is_registered(secret: str) -> bool:

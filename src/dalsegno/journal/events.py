@@ -191,6 +191,8 @@ class StepStarted(TaskEvent):
     kind: StepKind
     subject: str  # the agent's role, the tool's name or the child's name
     signature: str  # equal for steps that are the same
+    receiver: str = ""  # a digest of the agent or the object that it goes to
+    has_other_receivers: bool = False  # the function has used several for this subject
     parent: str = ""  # the `run` step whose child took it
     key: str | None = None
     branch: str = ""
@@ -199,6 +201,7 @@ class StepStarted(TaskEvent):
     tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
     follows: tuple[str, ...] = ()  # the failed steps whose errors the function has now gone on past
     follows_cancelled: tuple[str, ...] = ()  # the steps that it had cancelled, whether or not they ended
+    retries: str | None = None  # the failed step whose idempotency key it takes
     replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
 
 
@@ -212,6 +215,8 @@ class StepFailed(TaskEvent):
 @_event("step_abandoned")
 class StepAbandoned(TaskEvent):
     """The function cancelled the step."""
+
+    has_effect: bool = False  # so the run is degraded
 
 
 @_event("child_returned")
@@ -230,6 +235,14 @@ class RunReturned(JournalEvent):
 class RunRaised(JournalEvent):
     """The workflow's function raised an exception of its own."""
 
+    failure: StoredFailure
+
+
+@_event("work_left_undone")
+class WorkLeftUndone(JournalEvent):
+    """The function, a child or a step has ended with a call that was refused, forgotten or cut off."""
+
+    step: str = ""
     failure: StoredFailure
 
 

@@ -19,7 +19,7 @@ from dalsegno.journal.state import (
     TaskState,
     clipped,
 )
-from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, retry_failed
+from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, note_retry
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
@@ -66,6 +66,8 @@ def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
             _run_event(run, event, at)
     if isinstance(event, _TASK_ENDINGS):
         note_ending(run, event.task)
+    elif isinstance(event, events.CallStarted | events.ReviewRequested) and not run.rolled_back:
+        note_retry(run, event.task)
 
 
 def undo_id(call_id: str) -> str:
@@ -97,6 +99,14 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
                 event.failure,
                 FailureSite("", event.failure.kind, "task", run.start.pipeline),
             )
+        case events.WorkLeftUndone():
+            run.tasks[event.step].marked_degraded = True
+            _failed(
+                run,
+                event.step,
+                event.failure,
+                FailureSite(event.step, event.failure.kind, "task", run.start.pipeline),
+            )
         case events.RunParked():
             run.status, run.owner = Status.WAITING, None
         case events.RunInterrupted():
@@ -118,8 +128,8 @@ def _run_resumed(run: RunState, event: events.RunResumed) -> None:
     run.definition, run.returned = event.definition or run.definition, None
     if not run.start.is_workflow:
         run.order = list(event.tasks)
-    if event.retry_failed:
-        retry_failed(run)
+    run.retries_failed = event.retry_failed
+    run.tasks.pop("", None)  # the labels of a workflow's function, which it earns anew
     for name in event.kept:
         run.tasks[name].is_kept = True
 
@@ -143,7 +153,7 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
         case events.TaskReset():
             for gate in task.gates.values():
                 gate.withdrawn = True
-            run.tasks[event.task] = TaskState(key_epoch=task.key_epoch + event.new_keys)
+            run.tasks[event.task] = TaskState(key_epoch=task.key_epoch + event.new_keys, parent=task.parent)
             if step := run.steps.get(event.task):
                 run.steps[event.task] = StepState(step.started, step.started_seq)
         case events.TaskDrafted():

@@ -19,7 +19,7 @@ DUE = "due"  # a worker should take it
 SPENT = "spent"  # it is complete or rolled back, so it can't go on
 
 _BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
-_ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised
+_ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised | events.WorkLeftUndone
 _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
 
 
@@ -39,7 +39,11 @@ def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
         return deepcopy(run)
     after = copy(run)
     after.tasks, after.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
-    after.finished_calls, after.gates = dict(run.finished_calls), dict(run.gates)
+    after.finished_calls, after.gates, after.steps = (
+        dict(run.finished_calls),
+        dict(run.gates),
+        dict(run.steps),
+    )
     if not all(isinstance(event, _BY_PEOPLE) for event in new):  # an ending withdraws the open reviews
         after.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
     for name in {event.task for event in new if isinstance(event, _BY_PEOPLE)}:
@@ -51,7 +55,7 @@ def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
 
 def _changes_one_task_at_most(event: events.JournalEvent) -> bool:
     if isinstance(event, events.RunResumed):
-        return not (event.kept or event.retry_failed)
+        return not event.kept
     if isinstance(event, events.CallSettled):  # an undo's call belongs to no task
         return not event.call.startswith(undo_id(""))
     return isinstance(event, _BY_PEOPLE) or not isinstance(event, _ORDINARY)

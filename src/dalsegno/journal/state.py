@@ -168,6 +168,8 @@ class TaskState:
     why_missing: str = ""
     stops_dependants: bool = False  # a reviewer rejected it
     definition: dict[str, Any] | None = None  # the run's, when its output was made
+    parent: str = ""  # the step whose child it belongs to
+    key_name: str = ""  # the step whose idempotency key it has, if not its own
     is_dropped: bool = False  # its workflow returned without reaching it
     went_on_without: bool = False  # it failed, and its workflow caught the error
     is_kept: bool = False  # it keeps the prompt that it began with, which the code no longer has
@@ -260,6 +262,7 @@ class RunState:
     children: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by parent step
     times: dict[str, float] = field(default_factory=dict)
     returned: Result | None = None
+    retries_failed: bool = False  # as its latest resume asked
 
     @property
     def start(self) -> RunStarted:

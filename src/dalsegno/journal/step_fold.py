@@ -1,5 +1,7 @@
 """Apply the events of a workflow's steps to a run's state. `fold.apply` calls this module."""
 
+from dataclasses import replace
+
 from dalsegno.journal import events
 from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
 
@@ -19,14 +21,10 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             _step_started(run, event)
         case events.StepFailed():
             step = run.steps[event.task]
-            step.error, step.ended_seq, step.is_followed, step.is_abandoned = (
-                event.error,
-                run.seq,
-                False,
-                False,
-            )
+            run.steps[event.task] = replace(step, error=event.error, ended_seq=run.seq, is_abandoned=False)
         case events.StepAbandoned():
             run.steps[event.task].is_abandoned = True
+            run.tasks[event.task].went_on_without |= event.has_effect
             _withdraw_reviews(run, event.task)
         case events.ChildReturned():
             task, result = run.tasks[event.task], Result(event.result)
@@ -45,10 +43,12 @@ def note_ending(run: RunState, name: str) -> None:
         step.ended_seq, step.error = run.seq, None
 
 
-def retry_failed(run: RunState) -> None:
-    for name, step in run.steps.items():
-        run.steps[name] = StepState(step.started, step.started_seq, step.ended_seq)
-        run.tasks[name].went_on_without = False
+def note_retry(run: RunState, name: str) -> None:
+    """A failed step that has begun a side effect or a review again must go on from there."""
+    while name:
+        if (step := run.steps.get(name)) and step.error:
+            run.steps[name] = replace(step, error=None)
+        name = run.tasks[name].parent
 
 
 def _step_started(run: RunState, event: events.StepStarted) -> None:
@@ -59,6 +59,12 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
     new_tasks = [name for name in event.tasks if name not in run.children[event.task]]
     run.order += new_tasks
     run.children[event.task] += new_tasks
+    run.tasks[event.task].parent = event.parent
+    for name in new_tasks:
+        run.tasks[name].parent = event.task
+    if event.retries:
+        failed, task = run.tasks[event.retries], run.tasks[event.task]
+        task.key_name, task.key_epoch = failed.key_name or event.retries, failed.key_epoch
     for name in event.follows:
         run.steps[name].is_followed = run.tasks[name].went_on_without = True
     for name in event.follows_cancelled:

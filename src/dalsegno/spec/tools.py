@@ -75,6 +75,9 @@ class Tool(Generic[P, R]):
         with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
+        if inspect.isroutine(self.function):  # so that a decorator's `functools.wraps` finds the function
+            vars(self).update(__name__=self.name, __wrapped__=self.function)
+            vars(self)["__annotations__"] = getattr(self.function, "__annotations__", {})
 
     def _check_options(self, problems: Validator) -> None:
         problems.function("the tool", self.function)

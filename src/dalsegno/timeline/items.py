@@ -220,6 +220,8 @@ def _workflow_item(entry: Entry) -> TimelineItem | None:
         case events.RunRaised(failure=failure):
             details = _traceback(failure, is_users_code=True)
             return item("bad", "The workflow raised an exception", message=failure.message, details=details)
+        case events.WorkLeftUndone():
+            return item("warn", "Work was left undone", message=event.failure.message)
         case events.TimeRead():
             note = f"{moment(event.time):%Y-%m-%d %H:%M:%S} UTC"
             return item("plain", "Read the time", note, is_minor=True)

@@ -78,6 +78,8 @@ class Timeline:
         for entry in entries:
             if isinstance(entry.event, events.TaskEvent):
                 self._entries[entry.event.task].append(entry)
+            elif isinstance(entry.event, events.WorkLeftUndone):
+                self._entries[entry.event.step or _FUNCTION].append(entry)
             elif isinstance(entry.event, events.RunReturned | events.RunRaised | events.TimeRead):
                 self._entries[_FUNCTION].append(entry)
         is_workflow = state.start.is_workflow

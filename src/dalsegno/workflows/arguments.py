@@ -5,13 +5,13 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import BoundArguments, Parameter
 from typing import Any
 
 from dalsegno.errors import ValidationError
-from dalsegno.failures import REDACTED, redact_output
+from dalsegno.failures import REDACTED, hiding_fields, redact_output
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import exceeded_limit
@@ -20,6 +20,11 @@ from dalsegno.spec.signatures import Arguments, Signature
 
 class CallSignature(Signature):
     """A function that is called as Python would call it. Only its `Context` is filled in for the caller."""
+
+    def __init__(self, function: Callable[..., Any], deps: object) -> None:
+        super().__init__(_with_signature(function), context_first=False)
+        members = deps if isinstance(deps, Mapping) else getattr(deps, "__dict__", {})
+        self._shared = [deps, *members.values(), *(p.default for p in self._open)]
 
     def _is_data(self, parameter: Parameter) -> bool:
         return True
@@ -44,13 +49,12 @@ class CallSignature(Signature):
         return Arguments(values, {name: data[name] for name in values if name in data}, given.data), given
 
     def copied(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Data is copied. A client, a dataclass such as `deps`, and a default are passed as they are."""
-        defaults = {p.name: p.default for p in self._open}
+        """Copy data, since a replay would not repeat a change to it. Share clients, `deps` and defaults."""
 
-        def is_shared(name: str, value: object) -> bool:
-            return value is defaults.get(name) or is_dataclass(value) or not _is_all_data(value)
+        def is_shared(value: object) -> bool:
+            return any(value is each for each in self._shared) or not _is_all_data(value)
 
-        return {name: value if is_shared(name, value) else deepcopy(value) for name, value in values.items()}
+        return {name: value if is_shared(value) else deepcopy(value) for name, value in values.items()}
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
         filled = {**values, **{name: context() for name in self._contexts}}
@@ -84,8 +88,18 @@ def json_form(value: object) -> JsonForm:
         return REDACTED if is_secret else f"<{type(item).__name__}>"
 
     exact = canonical(value, stand_in)
-    data = redact_output(exact)
+    with hiding_fields(exact):
+        data = redact_output(exact)
     return JsonForm(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
+
+
+def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Some builtins, such as `time.time`, don't say what they take."""
+    try:
+        inspect.signature(function)
+    except ValueError:
+        return lambda *args, **kwargs: function(*args, **kwargs)
+    return function
 
 
 def _is_all_data(value: object) -> bool:

@@ -8,49 +8,74 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
-from itertools import count
+from enum import Enum, auto
+from itertools import accumulate, count
 from typing import Any
 
 from dalsegno.spec.data import digest
+from dalsegno.workflows.steps import StepRequest
+from dalsegno.workflows.task_waits import (
+    Awaited,
+    future_awaited,
+    gathered_by,
+    has_been_awaited,
+    kind_awaited,
+    timer_contexts,
+)
 
 current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", default=None)
 
-_WAITS_FOR_TASKS = {
-    ("asyncio.tasks", "_wait"),
-    ("asyncio.tasks", "wait_for"),
-    ("asyncio.tasks", "_wait_for_one"),
-    ("asyncio.taskgroups", "__aexit__"),
-}
+_STEP = "<step>"
+
+
+class Activity(Enum):
+    """Whether the branches can go on without the replay's help."""
+
+    ACTIVE = auto()  # one of them works or sleeps
+    WAITING = auto()  # only a timer, or a lock or a queue that others share, could move them
+    BLOCKED = auto()
 
 
 class Branch:
     """One asyncio task of a function, or the thread of a sync one.
 
     Attributes:
+        scope: The step whose child it belongs to, or "". A path is unique within its scope.
         born: Its place in the order of all that `Branches.tick` has counted.
         counts: How often it has taken each step, and started each kind of task.
         waits: How many of the replay's own waits it is in.
-        owes_cancel: The step that returned its result in spite of a cancel, which the next step then gets.
+        cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
+        step: The step that it is in.
     """
 
-    def __init__(self, branches: Branches, parent: Branch | None, path: str) -> None:
-        self.branches, self.parent, self.path = branches, parent, path
-        self.born = branches.tick()
+    def __init__(self, branches: Branches, parent: Branch | None, path: str, scope: str) -> None:
+        self.branches, self.parent, self.path, self.scope = branches, parent, path, scope
+        self.born: float = branches.tick()
         self.task: asyncio.Task[Any] | None = None
         self.counts: Counter[object] = Counter()
-        self.waits = self.live_children = 0
-        self.owes_cancel = ""
-        self.has_taken_steps = False
-        self.root: Branch = parent.root if parent and path else self  # of its own function
+        self.waits = self.live_children = self.cancels_put_off = 0
+        self.has_taken_steps = self.is_one_step = self.is_abandoning = False
+        self.step: StepRequest | None = None
 
     def fork(self, coroutine: object) -> Branch:
         label = _label(coroutine)
         self.counts[label] += 1
-        return Branch(self.branches, self, f"{self.path}/{digest(label, self.counts[label])[:8]}")
+        branch = Branch(
+            self.branches, self, f"{self.path}/{digest(label, self.counts[label])[:8]}", self.scope
+        )
+        branch.is_one_step = label[0] == _STEP
+        return branch
+
+    def for_threads(self) -> Branch:
+        """The branch of all the threads that this one starts by hand. Nothing shows when they are blocked."""
+        threads = Branch(self.branches, self, f"{self.path}/threads", self.scope)
+        threads.born = math.inf
+        return threads
 
     def has_seen(self, other: Branch, moment: int) -> bool:
         """Whether this branch comes after what happened in `other` at that moment."""
@@ -58,7 +83,7 @@ class Branch:
         while seer.born > moment and seer.parent:
             seer = seer.parent
         while other is not seer:
-            if not (other.parent and other.task and has_been_awaited(other.task)):
+            if other.parent is None or (other.task and not has_been_awaited(other.task)):
                 return False
             other = other.parent
         return True
@@ -69,7 +94,8 @@ class Branches:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.live: dict[asyncio.Task[Any], Branch] = {}
-        self.cancelled: set[str] = set()  # the paths of those that were cut short
+        self._by_path: dict[tuple[str, str], Branch] = {}
+        self._cancelled: set[tuple[str, str]] = set()
         self.tick = count().__next__
         self._on_change = on_change
 
@@ -80,7 +106,7 @@ class Branches:
         return self.track(asyncio.Task(coroutine, context=context), branch)
 
     def track(self, task: asyncio.Task[Any], branch: Branch) -> asyncio.Task[Any]:
-        branch.task, self.live[task] = task, branch
+        branch.task, self.live[task], self._by_path[branch.scope, branch.path] = task, branch, branch
         if branch.parent:
             branch.parent.live_children += 1
         task.add_done_callback(self._ended)
@@ -90,22 +116,51 @@ class Branches:
         branch = self.live.pop(task)
         if branch.parent:
             branch.parent.live_children -= 1
-        if branch.path and (task.cancelled() or branch.owes_cancel or task.cancelling()):
-            self.cancelled.add(branch.path)
+        self._by_path.pop((branch.scope, branch.path), None)
+        if branch.path and (task.cancelled() or task.cancelling()):
+            self._cancelled.add((branch.scope, branch.path))
         self._on_change()
 
-    def are_all_blocked(self) -> bool:
-        """Whether nothing can go on until the replay lets it. A branch that sleeps or works can."""
-        return all(branch.waits or self._awaits_only_branches(task) for task, branch in self.live.items())
+    def activity(self) -> Activity:
+        found = Activity.BLOCKED
+        for task in self.live:
+            awaited = self._awaited(task)
+            if awaited is Awaited.OTHER:
+                return Activity.ACTIVE
+            found = found if awaited is Awaited.TASKS else Activity.WAITING
+        timers = timer_contexts(asyncio.get_running_loop())
+        owners = (context.get(current_branch) for context in timers or ())
+        has_timers = timers is None or any(owner and owner.branches is self for owner in owners)
+        return Activity.WAITING if has_timers else found
 
-    def _awaits_only_branches(self, task: asyncio.Task[Any]) -> bool:
-        awaited = awaited_by(task)
-        if awaited is None or awaited.done():
-            return False
-        if members := [awaited] if isinstance(awaited, asyncio.Task) else gathered_by(awaited):
+    def has_one_at_a_lock(self) -> bool:
+        return any(self._awaited(task) is Awaited.LOCK for task in self.live)
+
+    def may_come_for(self, path: str, asker: Branch, *, is_stuck: bool) -> bool:
+        """Whether the branch with that path may yet ask for its steps, or would have but for a cancel.
+
+        Once the replay is stuck, a live branch counts only if it is waiting for a lock.
+        """
+        for part in accumulate(path.split("/"), "{}/{}".format):
+            other = None if asker.path.startswith(part) else self._by_path.get((asker.scope, part))
+            if (asker.scope, part) in self._cancelled:
+                return True
+            if other and other.task and (not is_stuck or self._awaited(other.task) is Awaited.LOCK):
+                return True
+        return False
+
+    def _awaited(self, task: asyncio.Task[Any]) -> Awaited:
+        """`TASKS` stands for the replay itself and for other branches."""
+        branch, future = self.live[task], future_awaited(task)
+        if future is None or future.done() or branch.is_abandoning:
+            return Awaited.OTHER
+        if branch.waits:
+            return Awaited.TASKS
+        if members := [future] if isinstance(future, asyncio.Task) else gathered_by(future):
             pending = [each for each in members if not each.done()]
-            return bool(pending) and all(each in self.live for each in pending)
-        return self.live[task].live_children > 0 and _is_joining_tasks(task)
+            return Awaited.TASKS if pending and all(each in self.live for each in pending) else Awaited.OTHER
+        kind = kind_awaited(task)
+        return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind
 
 
 def outside_the_function() -> Context:
@@ -156,37 +211,13 @@ def _label(coroutine: object) -> tuple[object, ...]:
     if not inspect.iscoroutine(coroutine) or coroutine.cr_frame is None:
         return (type(coroutine).__name__,)
     code, values = coroutine.cr_code, coroutine.cr_frame.f_locals
+    if code.co_qualname == "StepEntry.take":  # the task is one step
+        return _STEP, values["step"].key or values["step"].signature
     return (code.co_name, *(_plain(values[name]) for name in code.co_varnames if name in values))
 
 
 def _plain(value: object) -> object:
-    """Only what can't change tells branches apart."""
+    """Only what can't change tells branches apart. A float is too often a time."""
     if type(value) is tuple:
         return tuple(map(_plain, value))
-    return repr(value) if type(value) in (str, int, float, bool) and value.__sizeof__() < 1_000 else None
-
-
-def _is_joining_tasks(task: asyncio.Task[Any]) -> bool:
-    """Whether it is inside `wait`, `as_completed` or the end of a `TaskGroup`, with no timeout."""
-    awaited: object = task.get_coro()
-    while inspect.iscoroutine(awaited) and (frame := awaited.cr_frame):
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WAITS_FOR_TASKS:
-            return frame.f_locals.get("timeout") is None
-        awaited = awaited.cr_await
-    return False
-
-
-# asyncio has no public way to ask these three things. tests/workflows/test_asyncio.py fails if one moves.
-
-
-def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
-    return getattr(task, "_fut_waiter", None)
-
-
-def gathered_by(future: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:
-    return getattr(future, "_children", [])
-
-
-def has_been_awaited(task: asyncio.Task[Any]) -> bool:
-    """Whether it has ended, with no exception that nobody has looked at yet."""
-    return task.done() and not getattr(task, "_log_traceback", False)
+    return repr(value) if type(value) in (str, int, bool) and value.__sizeof__() < 1_000 else None

@@ -50,15 +50,14 @@ class ChildRun(StepRun):
         execution = await self._execution()
         with hiding(execution.deps):
             if self._plan:
-                returned = await self._run_ensemble(execution, self._plan)
-            else:
-                with self.replay.awaiting_function():
-                    result = await self.function.child(
-                        self._function, execution, self.name, self.branch
-                    ).run()
-                unreached = tuple(self.replay.history.unreached(self.name))
-                returned = ChildReturned(task=self.name, result=result, unreached=unreached)
-        await self.replay.record(returned)
+                await self.replay.record(await self._run_ensemble(execution, self._plan))
+                return
+            function = self.function.child(self._function, execution, self.name, self.branch)
+            with self.replay.awaiting_function():
+                result = await function.run()
+        unreached = tuple(self.replay.history.unreached(self.name))
+        returned = ChildReturned(task=self.name, result=result, unreached=unreached)
+        await self.replay.record(*function.left_undone, returned)
 
     async def look_inside(self) -> None:
         execution = await self._execution()
@@ -118,7 +117,7 @@ class ChildRun(StepRun):
             pipeline=self._child.name,
             status=Status.FINISHED,
             exit_reason=ExitReason.COMPLETED,
-            degraded=run.is_degraded(names),
+            degraded=run.is_degraded([self.name, *names]),
             needs_human_review=any(run.tasks[name].needs_a_person for name in names),
             raw=final.raw if final else None,
             parsed=final.parsed if final else None,

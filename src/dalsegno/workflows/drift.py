@@ -12,6 +12,19 @@ from dalsegno.workflows.steps import StepRequest
 
 _SHOWN = 5
 _WIDTH = 400
+_SAME_CALL = (
+    "If the two are meant to be the same call, give it the same arguments on every replay: make ids in a "
+    "step, and read the time with flow.now()."
+)
+_AFTER_RETRY = (
+    "The recorded call came after a failure that is being retried. A plain resume keeps that failure."
+)
+
+
+def cause_and_advice(error: RunMismatchError) -> tuple[str, str]:
+    """The last line of each of these errors is its advice."""
+    cause, _, advice = error.args[0].rpartition("\n")
+    return cause or advice, advice
 
 
 def unreached_effects_error(
@@ -25,9 +38,8 @@ def unreached_effects_error(
         f"{'starts no new one' if held else 'does not complete'}.",
         *map(_recorded, recorded[:_SHOWN]),
         *new,
-        "If the two are meant to be the same call, give it the same arguments on every replay: make ids in a "
-        "step, and read the time with flow.now(). To go on without the recorded call, resume with "
-        f"waive={[call.id for call in recorded]!r} (--waive).",
+        f"{_AFTER_RETRY if run.retries_failed else _SAME_CALL} To go on without the recorded call, "
+        f"resume with waive={[call.id for call in recorded]!r} (--waive).",
     ]
     return RunMismatchError("\n".join(lines))
 
@@ -43,10 +55,17 @@ def changed_effect_error(run: RunState, name: str, step: StepRequest) -> RunMism
     return RunMismatchError("\n".join(lines))
 
 
+def other_receiver_error(run: RunState, step: StepRequest) -> RunMismatchError:
+    return RunMismatchError(
+        f"Run {run.run_id!r} has taken equal steps of {step.subject} on several objects, in another order "
+        "than before.\nTake them in the recorded order, such as a sorted one. In new runs, give each a key."
+    )
+
+
 def changed_type_error(run: RunState, name: str, problem: object) -> RunMismatchError:
     return RunMismatchError(
         f"The recorded result of step {name!r} of run {run.run_id!r} does not fit its type as it is now "
-        f"({problem}). Restore the type, or give the step a new key so that it is taken again."
+        f"({problem}).\nRestore the type, or give the step a new key so that it is taken again."
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
 
 T = TypeVar("T")
+_Awaited = Coroutine[Any, Any, T]
 
 
 class AskOptions(TypedDict, total=False):
@@ -52,7 +53,7 @@ class RecordedTime(datetime):
 
 class _Flow(BaseFlow):
     def __init__(self, function: FunctionRun) -> None:
-        self._function, self._steps = function, function.steps
+        self._function, self._steps, self._entry = function, function.steps, function.entry
 
     @property
     def deps(self) -> Any:
@@ -65,65 +66,64 @@ class _Flow(BaseFlow):
 
     def now(self) -> RecordedTime:
         """The time in UTC at which the run first came here."""
-        return RecordedTime.fromtimestamp(self._function.now(), UTC)
+        return RecordedTime.fromtimestamp(self._entry.now(), UTC)
 
 
 class Flow(_Flow):
-    """Each method is a step: it is journaled, and a resume gets its recorded result.
+    """Each method is a step to await: it is journaled, and a resume gets its recorded result.
 
     A step that fails for good raises its `TaskExecutionError`. `key` names a step in place of its arguments.
     """
 
     @overload
-    async def ask(self, agent: Agent | str, prompt: str, **options: Unpack[AskOptions]) -> str: ...
+    def ask(self, agent: Agent | str, prompt: str, **options: Unpack[AskOptions]) -> _Awaited[str]: ...
     @overload
-    async def ask(
+    def ask(
         self, agent: Agent | str, prompt: str, *, output_type: type[T], **options: Unpack[AskOptions]
-    ) -> T: ...
+    ) -> _Awaited[T]: ...
     @overload
-    async def ask(
+    def ask(
         self, agent: Agent | str, prompt: str, *, output_type: Any, **options: Unpack[AskOptions]
-    ) -> Any: ...
-    async def ask(self, agent: Agent | str, prompt: str, **options: Any) -> Any:
+    ) -> _Awaited[Any]: ...
+    def ask(self, agent: Agent | str, prompt: str, **options: Any) -> _Awaited[Any]:
         """Give an agent a task, and return its text or its typed value. The prompt is no template."""
-        return await self._function.take(self._steps.ask(agent, prompt, options.pop("key", None), options))
+        return self._entry.request(partial(self._steps.ask, agent, prompt, options.pop("key", None), options))
 
     @overload
-    async def call(
+    def call(
         self, function: Callable[..., Awaitable[T]], /, *args: Any, key: StepKey = None, **kwargs: Any
-    ) -> T: ...
+    ) -> _Awaited[T]: ...
     @overload
-    async def call(
+    def call(
         self, function: Callable[..., T], /, *args: Any, key: StepKey = None, **kwargs: Any
-    ) -> T: ...
-    async def call(
+    ) -> _Awaited[T]: ...
+    def call(
         self, function: Callable[..., Any], /, *args: Any, key: StepKey = None, **kwargs: Any
-    ) -> Any:
+    ) -> _Awaited[Any]:
         """Call a tool or a plain function. A plain one is taken to have a side effect."""
-        if isinstance(interceptor.get(), InsideStep):
-            return await call_within(partial(function, *args, **kwargs), None)
-        return await self._function.take(self._steps.call(function, args, kwargs, key))
+        if isinstance(inside := interceptor.get(), InsideStep):
+            return call_within(partial(inside.substitute(function), *args, **kwargs), None)
+        return self._entry.request(partial(self._steps.call, function, args, kwargs, key))
 
     @overload
-    async def review(
+    def review(
         self, prompt: str, text: str, *, timeout: Duration | None = None, key: StepKey = None
-    ) -> str: ...
+    ) -> _Awaited[str]: ...
     @overload
-    async def review(
+    def review(
         self, prompt: str, text: None = None, *, timeout: Duration | None = None, key: StepKey = None
-    ) -> str | None: ...
-    async def review(
+    ) -> _Awaited[str | None]: ...
+    def review(
         self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: StepKey = None
-    ) -> Any:
+    ) -> _Awaited[Any]:
         """Ask a person, and return the text as they approved or edited it. A rejection ends the run."""
-        return await self._function.take(self._steps.review(prompt, text, timeout, key))
+        return self._entry.request(partial(self._steps.review, prompt, text, timeout, key))
 
-    async def run(
+    def run(
         self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: StepKey = None
-    ) -> EnsembleOutput:
+    ) -> _Awaited[EnsembleOutput]:
         """Run an ensemble or a workflow as part of this run."""
-        output: EnsembleOutput = await self._function.take(self._steps.run(child, inputs, key))
-        return output
+        return self._entry.request(partial(self._steps.run, child, inputs, key))
 
 
 class SyncFlow(_Flow):
@@ -140,7 +140,9 @@ class SyncFlow(_Flow):
         self, agent: Agent | str, prompt: str, *, output_type: Any, **options: Unpack[AskOptions]
     ) -> Any: ...
     def ask(self, agent: Agent | str, prompt: str, **options: Any) -> Any:
-        return self._function.take_blocking(self._steps.ask(agent, prompt, options.pop("key", None), options))
+        return self._entry.take_blocking(
+            partial(self._steps.ask, agent, prompt, options.pop("key", None), options)
+        )
 
     @overload
     def call(
@@ -149,9 +151,9 @@ class SyncFlow(_Flow):
     @overload
     def call(self, function: Callable[..., T], /, *args: Any, key: StepKey = None, **kwargs: Any) -> T: ...
     def call(self, function: Callable[..., Any], /, *args: Any, key: StepKey = None, **kwargs: Any) -> Any:
-        if isinstance(interceptor.get(), InsideStep):
-            return run_sync(call_within(partial(function, *args, **kwargs), None))
-        return self._function.take_blocking(self._steps.call(function, args, kwargs, key))
+        if isinstance(inside := interceptor.get(), InsideStep):
+            return run_sync(call_within(partial(inside.substitute(function), *args, **kwargs), None))
+        return self._entry.take_blocking(partial(self._steps.call, function, args, kwargs, key))
 
     @overload
     def review(
@@ -164,10 +166,10 @@ class SyncFlow(_Flow):
     def review(
         self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> Any:
-        return self._function.take_blocking(self._steps.review(prompt, text, timeout, key))
+        return self._entry.take_blocking(partial(self._steps.review, prompt, text, timeout, key))
 
     def run(
         self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: StepKey = None
     ) -> EnsembleOutput:
-        output: EnsembleOutput = self._function.take_blocking(self._steps.run(child, inputs, key))
+        output: EnsembleOutput = self._entry.take_blocking(partial(self._steps.run, child, inputs, key))
         return output

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 from dalsegno.errors import PromptTemplateError, ValidationError
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent
+from dalsegno.spec.canonical import canonical
+from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.signatures import Signature, underlying_function
-from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
 class BaseFlow:
@@ -41,6 +44,19 @@ class Function(Signature):
 
     def _is_data(self, parameter: Parameter) -> bool:
         return True
+
+    def as_data(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """An input may be a date, a set or a model if its parameter's type will turn it back into one."""
+        return {name: self._dumped(name, value) for name, value in inputs.items()}
+
+    def _dumped(self, name: str, value: object) -> object:
+        if self.hints.get(name, Any) is Any or exceeded_limit(value):
+            return value
+        data = canonical(value, lambda other: other)
+        with suppress(SchemaError, TypeError, ValueError):
+            if data != value and TypeCodec(self.hints[name]).load(data) == value:
+                return data
+        return value
 
     def values(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs as the function takes them. Raises a `ValidationError` if they don't fit."""

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import time
 import traceback
-from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +18,19 @@ from dalsegno.errors import (
     WorkflowUsageError,
 )
 from dalsegno.failures import Failure, Kind, classify
+from dalsegno.journal.events import WorkLeftUndone
 from dalsegno.runtime.threads import result_of, spawn
 from dalsegno.spec.interception import interceptor
-from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.branches import Branch, current_branch, outside_the_function
-from dalsegno.workflows.children import ChildRun
+from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
 from dalsegno.workflows.function import Function
-from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
-from dalsegno.workflows.step_run import StepRun
-from dalsegno.workflows.steps import StepBuilder, StepRequest
+from dalsegno.workflows.step_entry import StepEntry
+from dalsegno.workflows.step_run import left_undone
+from dalsegno.workflows.steps import StepBuilder
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks
 
@@ -40,7 +38,7 @@ _NOT_THE_USERS = (str(Path(__file__).parents[1]), str(Path(inspect.__file__).par
 
 
 class FunctionRun:
-    """It is the `Interceptor` for the function's own code.
+    """Runs a workflow's function, or a child's.
 
     Args:
         parent: The step whose child this is, or "" for the run's own function.
@@ -55,13 +53,14 @@ class FunctionRun:
         parent: str = "",
         caller: Branch | None = None,
     ) -> None:
-        self.replay, self.execution, self.parent = replay, execution, parent
-        self.steps = StepBuilder(function.agents, execution.inputs, function.substitute)
+        self.replay, self.execution, self.parent, self.name = replay, execution, parent, function.name
+        self.root = Branch(replay.branches, caller, "", parent)
+        self.steps = StepBuilder(function, execution, Receivers(replay.run, parent))
+        self.entry = StepEntry(self)
         self.effects_under_way: set[asyncio.Task[Any]] = set()
+        self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
+        self.is_closed = False
         self._function, self._caller = function, caller
-        self._root = Branch(replay.branches, caller, "")
-        self._from_threads: set[asyncio.Task[Any]] = set()
-        self._is_closed = False
 
     def child(self, function: Function, execution: Execution, parent: str, caller: Branch) -> FunctionRun:
         return FunctionRun(function, self.replay, execution, parent, caller)
@@ -78,7 +77,9 @@ class FunctionRun:
                 await self.replay.halt()
             if error:
                 raise self._as_error(error)
-            return self._stored(value)
+            result = self._stored(value)
+            self.left_undone = list(self._left_undone())
+            return result
         finally:
             await self._close()
 
@@ -90,7 +91,7 @@ class FunctionRun:
             await self._close()
 
     async def _call(self) -> tuple[Any, BaseException | None]:
-        body = self.replay.branches.start_root(self._body(), self._root)
+        body = self.replay.branches.start_root(self._body(), self.root)
         self._count_as_waiting(1)
         await asyncio.wait([body])
         outcome: tuple[Any, BaseException | None] = body.result()
@@ -101,7 +102,7 @@ class FunctionRun:
             self._caller.waits += change
 
     async def _body(self) -> tuple[Any, BaseException | None]:
-        interceptor.set(self)
+        interceptor.set(self.entry)
         try:
             flow = Flow(self) if self._function.is_async else SyncFlow(self)
             function = self._function.with_arguments(self.execution.inputs, flow)
@@ -112,28 +113,40 @@ class FunctionRun:
     async def _finish_effects(self) -> None:
         """Tasks that the function left running may still reach a recorded side effect, or start one."""
         await self.replay.reach_effects(self.parent)
-        while any(branch.root is self._root for branch in self.replay.branches.live.values()):
+        while self._branches():
             for _ in range(SETTLE):
                 await asyncio.sleep(0)
             if not self.effects_under_way:
                 return
             await asyncio.wait(self.effects_under_way)
 
+    def _left_undone(self) -> Iterator[WorkLeftUndone]:
+        """A lone step that is still running, such as a race's loser, is work only if it is a review."""
+        for reason in self.entry.left_undone():
+            yield left_undone(self.parent, reason)
+        for branch in self._branches():
+            is_work = branch.step and not (branch.is_one_step and branch.step.kind in ("ask", "call"))
+            if branch.step and is_work and branch.task and not branch.task.cancelling():
+                reason = f"The function returned while one of its tasks was in the step {branch.step.name!r}."
+                yield left_undone(self.parent, f"{reason} Await that task, or cancel it.")
+
+    def _branches(self) -> list[Branch]:
+        return [branch for branch in self.replay.branches.live.values() if branch.scope == self.parent]
+
     async def _close(self) -> None:
         """Cancel what is left of the function. A task that took no step may be a library's, and stays."""
-        self._is_closed = True
-        self._count_as_waiting(-1 if self._root.task else 0)
-        live = self.replay.branches.live.items()
-        left = [task for task, b in live if b is self._root or (b.root is self._root and b.has_taken_steps)]
-        for task in (*left, *self._from_threads):
+        self.is_closed = True
+        self._count_as_waiting(-1 if self.root.task else 0)
+        left = [b.task for b in self._branches() if b.task and (b is self.root or b.has_taken_steps)]
+        for task in (left := [*left, *self.entry.from_threads]):
             task.cancel()
-        if left or self._from_threads:
-            await asyncio.wait([*left, *self._from_threads], timeout=UNWIND)
+        if left:
+            await asyncio.wait(left, timeout=UNWIND)
 
     def _stored(self, value: object) -> Any:
         if inspect.iscoroutine(value):
             value.close()
-            raise self.misuse(f"It returned {value.__qualname__}(...) and did not await it. Add `await`.")
+            raise self.misuse("It returned a step or another coroutine, and did not await it. Add `await`.")
         try:
             return self._function.returns.dump(value)
         except SchemaError as error:
@@ -171,95 +184,3 @@ class FunctionRun:
         said = failure.message.removeprefix(type(error).__name__).removeprefix(": ")
         problem = f"it raised {type(error).__name__}{place}{': ' * bool(said)}{said}"
         return self._named(WorkflowError(failure, problem))
-
-    # Steps
-
-    def branch(self) -> Branch:
-        """Raises a `ValidationError` where no step may be taken."""
-        if (
-            isinstance(inside := interceptor.get(), InsideStep)
-            and inside.branch.branches is self.replay.branches
-        ):
-            inside.refuse(
-                f"The step {inside.name!r} used the flow, and a step can't take steps of its own. Call that "
-                "code straight from the workflow's function, or make it a workflow and use flow.run."
-            )
-        branch = current_branch.get()
-        return branch if branch and branch.branches is self.replay.branches else self._root
-
-    def now(self) -> float:
-        if self._is_closed:
-            raise self._too_late()
-        return self.replay.now(self.parent, self.branch())
-
-    async def take(self, step: StepRequest) -> Any:
-        """Take a step from any event loop."""
-        if asyncio.get_running_loop() is not self.replay.loop and not self._is_closed:
-            return await asyncio.wrap_future(self._submit(step))
-        return await self._take(step, self.branch())
-
-    def take_blocking(self, step: StepRequest) -> Any:
-        if self._is_closed:
-            time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
-            raise self._too_late()
-        try:
-            return self._submit(step).result()
-        except CancelledError:
-            raise asyncio.CancelledError from None  # which `except Exception` does not catch
-
-    def _submit(self, step: StepRequest) -> Future[Any]:
-        submit: Callable[..., Future[Any]] = asyncio.run_coroutine_threadsafe
-        return outside_the_function().run(
-            submit, self._take_for_thread(step, self.branch()), self.replay.loop
-        )
-
-    async def _take_for_thread(self, step: StepRequest, branch: Branch) -> Any:
-        task = asyncio.current_task()
-        assert task
-        self._from_threads.add(task)
-        try:
-            return await self._take(step, branch)
-        finally:
-            self._from_threads.discard(task)
-
-    async def _take(self, step: StepRequest, branch: Branch) -> Any:
-        if self._is_closed:
-            await asyncio.sleep(0.05)
-            raise self._too_late()
-        branch.has_taken_steps = True
-        if self.replay.is_stopping:
-            await self.replay.halt()
-        return await (ChildRun if step.child else StepRun)(self, step, branch).take()
-
-    def _too_late(self) -> BaseException:
-        if self._root.task and not self._root.task.done():
-            return asyncio.CancelledError()
-        return ValidationError(
-            f"The workflow {self._function.name!r} has ended, so its flow can take no more steps. Await each "
-            "step and each task before the function returns, and do not keep the flow."
-        )
-
-    def call_tool(
-        self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Coroutine[Any, Any, Any] | Any:
-        is_async = inspect.iscoroutinefunction(tool.function)
-        if not is_async and _running_loop() is self.replay.loop:
-            raise ValidationError(
-                f"{tool.name} is a sync tool, and its step would block the event loop. Write "
-                f"`await flow.call({tool.name}, ...)`, or make the tool async."
-            )
-        step = self.steps.call(tool, args, kwargs, None)
-        return self.take(step) if is_async else self.take_blocking(step)
-
-    def check_nested_run(self, name: str) -> None:
-        raise ValidationError(
-            f"A replay of {self._function.name!r} would start {name!r} again, outside its budget. Use "
-            f"flow.run({name}, inputs), with asyncio.gather for many."
-        )
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

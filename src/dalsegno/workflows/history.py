@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from itertools import accumulate
 
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
 from dalsegno.journal.state import Call, RunState
 from dalsegno.workflows.branches import Branch, Branches
+from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.sequencer import Moment
 
 
 def is_replayed(run: RunState, name: str) -> bool:
     """Whether the step's outcome is on record: a result, or an error that the function went on past."""
     step = run.steps.get(name)
-    return step is not None and (run.tasks[name].is_over or (step.error is not None and step.is_followed))
+    is_followed_error = step is not None and step.error is not None and step.is_followed
+    return step is not None and (run.tasks[name].is_over or (is_followed_error and not run.retries_failed))
 
 
 def effects_of(run: RunState, name: str) -> list[Call]:
@@ -66,11 +67,11 @@ class History:
         ends = [(step.ended_seq, (name, "ended")) for name, step in steps if is_replayed(self._run, name)]
         return [moment for _, moment in sorted(starts + ends)]
 
-    def find(self, step: StepStarted) -> str | None:
+    def find(self, step: StepStarted, receivers: Receivers) -> str | None:
         """The step that was recorded under this key, or in this very place."""
         if step.key is None:
             name = self._placed.get((step.parent, step.signature, step.branch, step.count))
-            return name if name in self._unreached else None
+            return name if name in self._unreached and receivers.fits(step, self._unreached[name]) else None
         if (step.parent, step.key) in self._used_keys:
             raise ValidationError(
                 f"The key {step.key!r} was used twice in one run. Give each step its own, such as one with "
@@ -79,21 +80,20 @@ class History:
         self._used_keys.add((step.parent, step.key))
         return self._keyed.get((step.parent, step.key))
 
-    def find_moved(self, step: StepStarted, branch: Branch) -> str | None:
-        """An equal step of another branch, if that branch is gone from the code or has passed it over.
+    def has_equal(self, step: StepStarted) -> bool:
+        return step.key is None and bool(self._alike.get((step.parent, step.signature)))
 
-        A branch that is alive may yet come for its step, and one that was cancelled would have.
-        """
-        candidates = self._alike.get((step.parent, step.signature)) if step.key is None else None
-        if not candidates:
-            return None
-        live = {each.path for each in self._branches.live.values() if not branch.path.startswith(each.path)}
+    def find_moved(
+        self, step: StepStarted, branch: Branch, receivers: Receivers, *, is_stuck: bool
+    ) -> str | None:
+        """An equal step that was recorded in another place, and that no other branch has a claim on."""
 
-        def is_free(name: str) -> bool:
-            paths = set(accumulate(self._unreached[name].branch.split("/"), "{}/{}".format))
-            return live.isdisjoint(paths) and self._branches.cancelled.isdisjoint(paths)
+        def is_free(recorded: StepStarted) -> bool:
+            is_claimed = self._branches.may_come_for(recorded.branch, branch, is_stuck=is_stuck)
+            return not is_claimed and receivers.fits(step, recorded)
 
-        return next(filter(is_free, candidates), None)
+        candidates = self._alike[step.parent, step.signature]
+        return next((name for name in candidates if is_free(self._unreached[name])), None)
 
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""
@@ -128,7 +128,7 @@ class History:
 
     def new_name(self, parent: str, wanted: str) -> str:
         """A name that no other step of the run has, such as "search#2"."""
-        base = name = f"{parent}/{wanted}" if parent else wanted
+        base = name = f"{parent}/" * bool(parent) + wanted.replace("/", "-")  # a slash marks a child
         while name in self._names:
             self._numbers[base] += 1
             name = f"{base}#{self._numbers[base] + 1}"

@@ -29,6 +29,7 @@ from dalsegno.runtime.threads import AT_ONCE
 from dalsegno.spec.definition import Definition
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
+from dalsegno.workflows import drift
 from dalsegno.workflows.branches import watching_tasks
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.function_run import FunctionRun
@@ -57,6 +58,9 @@ class WorkflowProgram(Program):
     @property
     def definition(self) -> Definition:
         return {"version": self._version}
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return super().accept(self.function.as_data(inputs) if isinstance(inputs, Mapping) else inputs)
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
         self.function.values(inputs)
@@ -113,7 +117,7 @@ class WorkflowProgram(Program):
                     ending.task_name = gate.request.task
                 replay.stop(ending)
         result = None if replay.stops else await _supervise(replay, execution, function.run)
-        return await _end(replay, result)
+        return await _end(replay, function, result)
 
     def run_output(self, run: RunState) -> EnsembleOutput:
         is_stale = run.is_complete and bool(self.changed_parts(run))
@@ -134,7 +138,7 @@ class WorkflowProgram(Program):
 
     def check_rollback(self, run: RunState) -> None:
         if run.unsettled and not run.rolled_back:
-            raise rollback.unsettled_error(run.unsettled, self.run_output(run))
+            raise rollback.unsettled_error(run.unsettled, self.run_output(run), is_workflow=True)
 
     async def find_tasks(self, execution: Execution) -> Mapping[str, TaskScope]:
         replay = Replay(execution, is_dry=True)
@@ -201,7 +205,7 @@ async def _next_change(replay: Replay, timeout: float) -> None:
             scope.wake_if_due()
 
 
-async def _end(replay: Replay, result: Any) -> TaskExecutionError | None:
+async def _end(replay: Replay, function: FunctionRun, result: Any) -> TaskExecutionError | None:
     """Record the ending. What is raised here is no task's failure: changed code, a lost store or Ctrl-C."""
     owner, reasons = replay.owner, replay.stops
     owner.check()
@@ -212,15 +216,11 @@ async def _end(replay: Replay, result: Any) -> TaskExecutionError | None:
     reasons = [each for each in reasons if not isinstance(each, RunMismatchError)]
     error = stops.error_among(reasons)
     raised = [RunRaised(failure=each.failure) for each in reasons if isinstance(each, WorkflowError)]
-    returned = (
-        [] if replay.stops else [RunReturned(result=result, unreached=tuple(replay.history.unreached("")))]
-    )
-    await replay.record(*raised, *returned)
+    returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
+    await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
     if mismatch and not isinstance(error, OutcomeUnknownError):
-        cause, _, step = mismatch.args[0].rpartition("\n")
-        await owner.write(
-            lambda run: [endings.finished(run, ExitReason.ERROR, cause or step, step, escalate=True)]
-        )
+        cause, advice = drift.cause_and_advice(mismatch)
+        await owner.write(lambda run: [endings.finished(run, ExitReason.ERROR, cause, advice, escalate=True)])
         raise mismatch
     ending = stops.ending_for(replay.run, reasons, error)
     if error and isinstance(ending, RunFinished):

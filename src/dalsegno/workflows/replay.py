@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
-from dalsegno.errors import BudgetExceededError
-from dalsegno.journal.events import JournalEvent, StepStarted, TimeRead
+from dalsegno.errors import BudgetExceededError, WorkflowUsageError
+from dalsegno.journal.events import JournalEvent, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
 from dalsegno.runtime.clock import current_clock
@@ -22,7 +21,15 @@ from dalsegno.workflows.branches import Branch, Branches, outside_the_function
 from dalsegno.workflows.drift import unreached_effects_error
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
-from dalsegno.workflows.sequencer import Sequencer
+from dalsegno.workflows.sequencer import Concession, Sequencer
+from dalsegno.workflows.setbacks import Setbacks
+
+
+class RetryWithheld(BaseException):
+    """A failed step is not tried again, since the recorded side effects lie on the path of its error.
+
+    If they are behind a lock instead, such as a semaphore that the step holds, it is admitted.
+    """
 
 
 class Replay(EffectGuard):
@@ -33,7 +40,6 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
-        cancelled: The steps that the function has cancelled since it last began one.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -47,14 +53,13 @@ class Replay(EffectGuard):
         self.running: dict[asyncio.Task[Any], TaskScope] = {}
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
-        self.cancelled: dict[str, None] = {}
+        self.setbacks = Setbacks(self.run)
         self.has_ended = False
         self._busy = 0
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
-        self._held: list[Invocation] = []
+        self._held: dict[str, Invocation] = {}  # by task
         self._unsettled = self.run.unsettled
-        self._failed: dict[str, tuple[Branch, int]] = {}
         self._new_times: list[JournalEvent] = []
 
     @property
@@ -65,6 +70,12 @@ class Replay(EffectGuard):
         is_known = isinstance(reason, BudgetExceededError) and BudgetExceededError in map(type, self.stops)
         self.stops += [] if is_known else [reason]
         self.changed.set()
+
+    async def stop_here(self, reason: BaseException) -> NoReturn:
+        """End the run from one of the function's branches. Only the first misuse is reported."""
+        if not (self.is_stopping and isinstance(reason, WorkflowUsageError)):
+            self.stop(reason)
+        await self.halt()
 
     async def halt(self) -> NoReturn:
         """Keep the function from going on. It is cancelled once the steps in flight have come to rest."""
@@ -100,13 +111,13 @@ class Replay(EffectGuard):
             self.in_flight.add(task)
 
     @contextmanager
-    def busy(self, steps: int = 1) -> Iterator[None]:
+    def busy(self) -> Iterator[None]:
         """While a step is at work, its branch may yet reach anything."""
-        self._busy += steps
+        self._busy += 1
         try:
             yield
         finally:
-            self._busy -= steps
+            self._busy -= 1
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
         """Check each model once, when it is first used. Steps go on in the order in which they came."""
@@ -122,16 +133,25 @@ class Replay(EffectGuard):
     async def admit(self, invocation: Invocation) -> None:
         inside = interceptor.get()
         assert isinstance(inside, InsideStep)
-        self._held.append(invocation)
+        self._held[invocation.call.task] = invocation
+        self._busy -= 1
         try:
-            with self.busy(-1):
-                await self.sequencer.hold(
-                    inside.branch, lambda: self._may_start(invocation.call), is_optional=False
-                )
+            stall = await self.sequencer.hold(
+                inside.branch,
+                lambda: inside.is_admitted or self._may_start(invocation.call),
+                concession=lambda _: Concession.RETRY if inside.is_retry else None,
+            )
         finally:
-            self._held.remove(invocation)
+            self._busy += 1
+            del self._held[invocation.call.task]
         if self.is_stopping:
             raise asyncio.CancelledError
+        if stall and not self.branches.has_one_at_a_lock():
+            raise RetryWithheld
+        inside.is_admitted = stall is not None or inside.is_admitted
+
+    def is_held(self, step: str) -> bool:
+        return step in self._held
 
     def _may_start(self, call: Call) -> bool:
         self._unsettled = [each for each in self._unsettled if each.is_unsettled]
@@ -140,29 +160,15 @@ class Replay(EffectGuard):
     async def reach_effects(self, parent: str) -> None:
         """Wait until the side effects that were recorded for this function have all been reached."""
         own, unreached = set(self.run.descendants(parent)), self.history.unreached_effects
-        await self.sequencer.hold(
-            None, lambda: self.is_stopping or unreached.isdisjoint(own), is_optional=False
-        )
+        await self.sequencer.hold(None, lambda: self.is_stopping or unreached.isdisjoint(own))
 
     def _stuck(self) -> None:
         if not self.is_stopping:
             unreached = [name for name in self.run.order if name in self.history.unreached_effects]
             calls = [call for name in unreached for call in effects_of(self.run, name)]
-            self.stop(unreached_effects_error(self.run, calls or self._unsettled, self._held))
+            self.stop(unreached_effects_error(self.run, calls or self._unsettled, [*self._held.values()]))
 
-    # What the next step's commit carries along
-
-    def note_failure(self, name: str, branch: Branch) -> None:
-        """A step's error is raised in `branch`. A replay repeats that if a later step follows from there."""
-        self._failed[name] = branch, self.branches.tick()
-
-    def with_setbacks(self, start: StepStarted, branch: Branch) -> StepStarted:
-        """A new step's start, with the failed and cancelled steps that it is the first to follow."""
-        failed = tuple(name for name, (other, at) in self._failed.items() if branch.has_seen(other, at))
-        for name in failed:
-            del self._failed[name]
-        cancelled, self.cancelled = tuple(self.cancelled), {}
-        return replace(start, follows=failed, follows_cancelled=cancelled)
+    # The time
 
     def now(self, parent: str, branch: Branch) -> float:
         """The recorded time, or the present. That is recorded before anything can depend on it."""

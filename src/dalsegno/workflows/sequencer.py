@@ -8,35 +8,47 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from itertools import count
 
-from dalsegno.workflows.branches import Branch, Branches, outside_the_function
+from dalsegno.workflows.branches import Activity, Branch, Branches, outside_the_function
 
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
+GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
 POLL_EVERY = 0.005
 SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
 Moment = tuple[str, str]  # a step's name, and "started" or "ended"
 
 
-class Release(Enum):
-    """Why a wait has ended."""
+class Stall(Enum):
+    """How sure it is that the replay can't go on by itself."""
 
-    MET = auto()
-    BLOCKED = auto()  # nothing else could go on
+    BLOCKED = auto()
+    WAITING = auto()  # see `Activity.WAITING`
     TIMED_OUT = auto()
+
+
+class Concession(IntEnum):
+    """The ways in which a wait is given up, the most harmless first."""
+
+    MOVED_STEP = auto()  # take an equal step that was recorded in another branch
+    NEW_STEP = auto()  # leave that one, and take a new step
+    NO_CANCEL = auto()  # stop waiting for a recorded cancel
+    RETRY = auto()  # settle a failed step that is being tried again, before the history has been reached
 
 
 @dataclass(eq=False)
 class _Wait:
     branch: Branch | None
-    future: asyncio.Future[Release]
+    future: asyncio.Future[Stall | None]
     condition: Callable[[], bool] = bool
-    is_optional: bool = True
+    concession: Callable[[Stall], Concession | None] | None = None
+    deadline: float = math.inf
 
 
 class Sequencer:
@@ -62,7 +74,7 @@ class Sequencer:
         self._turns: list[tuple[int, int, _Wait]] = []  # a heap, by position and then by arrival
         self._holds: dict[_Wait, None] = {}
         self._arrivals = count()
-        self._is_settling = False
+        self._is_settling = self._has_given_up = False
         self._moved_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._context = outside_the_function()
@@ -94,16 +106,21 @@ class Sequencer:
             self.mark_passed([moment] if moment else [])
 
     async def hold(
-        self, branch: Branch | None, condition: Callable[[], bool], *, is_optional: bool
-    ) -> Release:
-        """Wait for the condition. Only an optional wait is ever given up."""
+        self,
+        branch: Branch | None,
+        condition: Callable[[], bool],
+        *,
+        concession: Callable[[Stall], Concession | None] | None = None,
+        timeout: float = math.inf,
+    ) -> Stall | None:
+        """Wait for the condition. Return why, if the wait was given up, as its `concession` may allow."""
         if condition():
-            return Release.MET
-        wait = _Wait(branch, self._loop.create_future(), condition, is_optional)
+            return None
+        wait = _Wait(branch, self._loop.create_future(), condition, concession, time.monotonic() + timeout)
         self._holds[wait] = None
         return await self._await(wait)
 
-    async def _await(self, wait: _Wait) -> Release:
+    async def _await(self, wait: _Wait) -> Stall | None:
         if wait.branch:
             wait.branch.waits += 1
         self._release_next()
@@ -113,15 +130,15 @@ class Sequencer:
             return await wait.future
         finally:
             if wait.future.cancelled():
-                self._end(wait, Release.MET)
+                self._end(wait)
 
-    def _end(self, wait: _Wait, release: Release) -> None:
+    def _end(self, wait: _Wait, stall: Stall | None = None) -> None:
         self._holds.pop(wait, None)
         if wait.branch:
             wait.branch.waits -= 1
             wait.branch = None
         if not wait.future.done():
-            wait.future.set_result(release)
+            wait.future.set_result(stall)
 
     def _release_next(self) -> None:
         while self._next < len(self._moments) and self._moments[self._next] in self._passed:
@@ -132,7 +149,7 @@ class Sequencer:
             self._release_first()
 
     def _release_first(self) -> None:
-        self._end(heapq.heappop(self._turns)[2], Release.MET)
+        self._end(heapq.heappop(self._turns)[2])
         self._settle(SETTLE)
 
     def _settle(self, turns_left: int) -> None:
@@ -143,31 +160,45 @@ class Sequencer:
             self._release_next()
 
     def _check(self) -> None:
-        self._poll = None
+        self._poll, now = None, time.monotonic()
         self._release_next()
-        met = [wait for wait in self._holds if wait.condition()]
-        for wait in met:
-            self._end(wait, Release.MET)
-        if not (met or self._is_settling) and (self._turns or self._holds):
-            if self._branches.are_all_blocked():
-                self._give_up(Release.BLOCKED)
-            elif self._is_busy():
-                self._moved_at = time.monotonic()
-            elif time.monotonic() - self._moved_at >= PATIENCE:
-                self._give_up(Release.TIMED_OUT)
+        ended = {wait: None for wait in self._holds if wait.condition()}
+        overdue = {wait: Stall.TIMED_OUT for wait in self._holds if wait.deadline <= now}
+        for wait, stall in (overdue | ended).items():
+            self._end(wait, stall)
+        is_idle = not (ended or overdue or self._is_settling)
+        if is_idle and (self._turns or self._holds) and (stall := self._stall(now)):
+            self._give_up(stall)
         if self._turns or self._holds:
             self._poll = self._loop.call_later(POLL_EVERY, self._check, context=self._context)
 
-    def _give_up(self, why: Release) -> None:
+    def _stall(self, now: float) -> Stall | None:
+        activity = self._branches.activity()
+        if activity is Activity.BLOCKED:
+            return Stall.BLOCKED
+        if self._is_busy():
+            self._moved_at = now
+        elif now - self._moved_at >= PATIENCE:
+            return Stall.TIMED_OUT
+        elif activity is Activity.WAITING and (self._has_given_up or now - self._moved_at >= GRACE):
+            return Stall.WAITING
+        return None
+
+    def _give_up(self, stall: Stall) -> None:
         if self._turns:
-            position = self._turns[0][0]
-            if why is Release.TIMED_OUT:  # or each further gap would cost another wait
+            position, self._has_given_up = self._turns[0][0], True
+            if stall is Stall.TIMED_OUT:  # or each further gap would cost another wait
                 self._next = len(self._moments)
             elif position < len(self._moments):  # a new result jumps the queue, and leaves it as it is
                 self._next = position
             self._release_first()
-        elif optional := [wait for wait in self._holds if wait.is_optional]:
-            for wait in optional:
-                self._end(wait, why)
-        else:
+            return
+        offers = {
+            wait: offer for wait in self._holds if wait.concession and (offer := wait.concession(stall))
+        }
+        least = min(offers.values(), default=None)
+        for wait in (wait for wait, offer in offers.items() if offer is least):
+            self._has_given_up = True
+            self._end(wait, stall)
+        if not offers and stall is not Stall.WAITING:
             self._on_stuck()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ValidationError
+from dalsegno.failures import redact_output
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.events import StepKind
 from dalsegno.models import Model
@@ -23,13 +26,14 @@ from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.task import Task
 from dalsegno.spec.templates import escaped
-from dalsegno.spec.tools import as_tool
+from dalsegno.spec.tools import Tool, as_tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
 from dalsegno.workflows.arguments import CallSignature, JsonForm, json_form
+from dalsegno.workflows.function import Function
+from dalsegno.workflows.receivers import Receivers
 
 StepKey = str | int | None
-Substitute = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,35 +43,49 @@ class StepRequest:
     Attributes:
         subject: The agent's role, the tool's name or the child's name.
         signature: Equal for steps that are the same.
+        receiver: A digest of the agent or the object that it goes to. See `Receivers`.
         planned: Its task, under the name that it would like to have.
         text: What a review is about.
+        secrets: The arguments, if there is a secret among them.
     """
 
     kind: StepKind
     subject: str
     signature: str
     planned: PlannedTask
+    receiver: str = ""
     key: str | None = None
     arguments: dict[str, Any] | None = None
     models: Sequence[Model] = ()
     text: str | None = None
     child: Pipeline | None = None
+    secrets: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.planned.name
+
+    @property
+    def declares_effect(self) -> bool:
+        return self.planned.handler is not None and self.planned.handler.has_effect
 
     @property
     def has_effect(self) -> bool:
+        """Whether it may have one. An idempotent tool has, if it reads its idempotency key."""
         return self.planned.handler is not None and self.planned.handler.needs_intent
 
 
 class StepBuilder:
     """Checks each step before anything of it runs. It looks at each agent and function only once.
 
-    Args:
+    Attributes:
         substitute: Gives what to use in place of an agent, a `Task`, a function or a child, and then in place
-            of the whole `Step`. A step's signature is always that of the original.
+            of the whole request. A step's signature is always that of the original.
     """
 
-    def __init__(self, agents: Sequence[Agent], inputs: Mapping[str, Any], substitute: Substitute) -> None:
-        self._agents, self._inputs, self._substitute = [*map(substitute, agents)], inputs, substitute
+    def __init__(self, function: Function, execution: Execution, receivers: Receivers) -> None:
+        self.substitute, self.receivers = function.substitute, receivers
+        self._agents, self._execution = [*map(self.substitute, function.agents)], execution
         self._resolved: dict[object, list[ResolvedAgent]] = {}
         self._calls: dict[object, tuple[PlannedTask, PlannedTask]] = {}
 
@@ -79,10 +97,10 @@ class StepBuilder:
                 problems.add(f"it has no option {name!r}. Choose from: key, {', '.join(_ASK_OPTIONS)}.")
         expected = options.get("expected_output")
         literal = {"expected_output": escaped(expected)} if isinstance(expected, str) else {}
-        task = self._substitute(Task(escaped(prompt), agent=agent, **{**options, **literal}))
+        task = self.substitute(Task(escaped(prompt), agent=agent, **{**options, **literal}))
         with Validator() as problems:
             plan = Planner([task], self._agents, False, problems, self._resolved.get(agent, ())).plan("step")
-        plan.check_inputs(self._inputs)
+        plan.check_inputs(self._execution.inputs)
         self._resolved[agent] = plan.resolved_agents
         (planned,) = plan.tasks.values()
         role, key = planned.role or "", _checked(key)
@@ -90,6 +108,7 @@ class StepBuilder:
             kind="ask",
             subject=role,
             signature=digest("ask", role, prompt, expected, planned.output and planned.output.schema),
+            receiver=self.receivers.see(role, agent),
             planned=replace(planned, name=task.name or key or role),
             key=key,
             models=plan.models,
@@ -102,6 +121,7 @@ class StepBuilder:
             function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
         (original, planned), key = self._planned_calls(function), _checked(key)
         name = original.name
+        _check_own_key(original, args, kwargs, key)
         arguments, given = _bound(original, args, kwargs)
         passed = arguments if planned is original else _bound(planned, args, kwargs)[0]
         flaw = "is a lambda" if name == "<lambda>" else given.flaw and f"is given {given.flaw}"
@@ -110,10 +130,14 @@ class StepBuilder:
                 f"{name} {flaw}, so a resume could not tell which call this is. Name the step with "
                 'flow.call(..., key="..."), or take clients and credentials from the Context\'s deps.'
             )
+        bare = function.function if isinstance(function, Tool) else function
+        owner = bare.__self__ if inspect.ismethod(bare) else bare
         return self._step(
             kind="call",
             subject=name,
-            signature=digest("call", name, given.data),
+            signature=digest("call", name, given.data, *([] if owner is bare else [type(owner).__name__])),
+            receiver=self.receivers.see(name, owner),
+            secrets=arguments.values if given.flaw else None,
             planned=replace(planned, name=key or name, arguments=passed),
             key=key,
             arguments=arguments.data,
@@ -123,7 +147,7 @@ class StepBuilder:
         with Validator("flow.review") as problems:
             problems.text("prompt", prompt)
             problems.instance("text", text, str, "some text")
-        review, key = Review(escaped(prompt), timeout=timeout), _checked(key)
+        review, key = Review(escaped(redact_output(prompt)), timeout=timeout), _checked(key)
         planned = PlannedTask(name=key or "review", task=Task("A person decides."), review_after=review)
         signature = digest("review", prompt, text)
         return self._step(
@@ -133,7 +157,7 @@ class StepBuilder:
     def run(self, child: Pipeline, inputs: Mapping[str, Any] | None, key: StepKey) -> StepRequest:
         with Validator("flow.run") as problems:
             problems.instance("the child", child, Pipeline, "an Ensemble or a workflow", optional=False)
-        child, key = self._substitute(child), _checked(key)
+        child, key = self.substitute(child), _checked(key)
         accepted = child.program.accept({} if inputs is None else inputs)
         return self._step(
             kind="run",
@@ -147,7 +171,7 @@ class StepBuilder:
         )
 
     def _step(self, **fields: Any) -> StepRequest:
-        step: StepRequest = self._substitute(StepRequest(**fields))
+        step: StepRequest = self.substitute(StepRequest(**fields))
         return step
 
     def _planned_calls(self, function: Any) -> tuple[PlannedTask, PlannedTask]:
@@ -156,10 +180,13 @@ class StepBuilder:
             raise ValidationError(
                 f"{function.name!r} is a pipeline. Run it with flow.run({function.name}, inputs)."
             )
-        known = function if isinstance(function, Hashable) else id(function)
+        deps, known = self._execution.deps, function if isinstance(function, Hashable) else id(function)
         if known not in self._calls or not isinstance(function, Hashable):
-            original, substitute = _planned_call(function), self._substitute(function)
-            self._calls[known] = original, original if substitute is function else _planned_call(substitute)
+            original, substitute = _planned_call(function, deps), self.substitute(function)
+            self._calls[known] = (
+                original,
+                original if substitute is function else _planned_call(substitute, deps),
+            )
         return self._calls[known]
 
 
@@ -178,15 +205,26 @@ _ASK_OPTIONS = (
 )
 
 
-def _planned_call(function: Any) -> PlannedTask:
+def _planned_call(function: Any, deps: object) -> PlannedTask:
     handler = replace(as_tool(function))
     with Validator() as problems:
         planner = Planner([], [], False, problems)
         with planner.reading(f"The tool {handler.name!r}"):
             if not isinstance(handler.function, ForeignFunction):
-                signature = CallSignature(handler.function, context_first=False)
+                signature = CallSignature(handler.function, deps)
                 vars(handler)["signature"] = signature
         return planner.plan_call(handler)
+
+
+def _check_own_key(
+    call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: str | None
+) -> None:
+    names = call.handler.signature.names if call.handler else []
+    if key is not None and "key" in names[len(args) :] and "key" not in kwargs:
+        raise ValidationError(
+            f"{call.name} has a parameter named key, and flow.call takes key= as the step's name. Pass the "
+            f"function's own by position, or with partial({call.name}, key=...)."
+        )
 
 
 def _bound(call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, JsonForm]:

@@ -50,6 +50,8 @@ class Workflow(Pipeline):
         with problems, Planner([], agents, False, problems).reading("it"):
             function = Function(self.function, self.name, agents, self.substitute)
             _ = function.returns, function.lenient_schema
+            if function.required[:1] == ["self"]:
+                problems.add("it is a method. Make a workflow of the bound one, as in workflow(shop.refund).")
             if function.is_async and SyncFlow in function.flow_types:
                 problems.add("it is async, and takes a SyncFlow. Annotate the parameter as Flow.")
         self._set_up(WorkflowProgram(function, self.version))

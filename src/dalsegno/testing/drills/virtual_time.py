@@ -14,7 +14,6 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
-from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import in_thread
 from dalsegno.testing.clock import FakeClock
 from dalsegno.workflows.branches import current_branch
@@ -91,13 +90,7 @@ class _Selector(selectors.DefaultSelector):
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self, clock: VirtualClock) -> None:
         super().__init__(_Selector(clock))
-        self._clock, self._context = clock, copy_context()
-
-    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        """A step that comes from a function's own thread gets the trial's context, which it lacks."""
-        if context is None and current_clock() is not self._clock:
-            context = self._context.copy()
-        return super().call_soon_threadsafe(callback, *args, context=context)
+        self._clock = clock
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         context = copy_context() if context is None else context

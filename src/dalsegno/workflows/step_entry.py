@@ -1,0 +1,161 @@
+"""How a function's code gets to its steps: from its own tasks, from threads, and by calling a tool."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from dalsegno.errors import TaskExecutionError, ValidationError
+from dalsegno.spec.interception import interceptor
+from dalsegno.spec.tools import AnyTool
+from dalsegno.workflows.branches import Branch, current_branch, outside_the_function
+from dalsegno.workflows.children import ChildRun
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.step_run import StepRun
+from dalsegno.workflows.steps import StepRequest
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+Build = Callable[[], StepRequest]
+
+
+class StepEntry:
+    """The `Interceptor` for a function's own code.
+
+    Attributes:
+        from_threads: The tasks that take steps for other threads.
+    """
+
+    def __init__(self, function: FunctionRun) -> None:
+        self._function, self._replay = function, function.replay
+        self._context = outside_the_function()
+        self._own_threads = function.root.for_threads()
+        self._refusals: dict[str, None] = {}
+        self._unawaited: dict[int, StepRequest] = {}
+        self.from_threads: set[asyncio.Task[Any]] = set()
+
+    def left_undone(self) -> list[str]:
+        """The refusals that the function has caught, and the steps that it never awaited."""
+        unawaited = (f"The step {step.name!r} was never awaited." for step in self._unawaited.values())
+        return list(dict.fromkeys([*self._refusals, *unawaited]))
+
+    def now(self) -> float:
+        if self._function.is_closed:
+            raise self._too_late()
+        return self._replay.now(self._function.parent, self._branch())
+
+    def request(self, build: Build) -> Coroutine[Any, Any, Any]:
+        """Check a step at once, and take it when it is awaited, on any event loop."""
+        with self._noting_refusal():
+            step = build()
+        if step.kind in ("review", "run") or step.declares_effect:
+            self._unawaited[id(step)] = step
+        return self.take(step)
+
+    async def take(self, step: StepRequest) -> Any:
+        self._unawaited.pop(id(step), None)
+        if asyncio.get_running_loop() is not self._replay.loop and not self._function.is_closed:
+            return await asyncio.wrap_future(self._submit(step))
+        return await self._take(step, self._branch())
+
+    def take_blocking(self, build: Build) -> Any:
+        if self._function.is_closed:
+            time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
+            raise self._too_late()
+        with self._noting_refusal():
+            step = build()
+        try:
+            return self._submit(step).result()
+        except CancelledError:
+            raise asyncio.CancelledError from None  # which `except Exception` does not catch
+
+    def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        build = partial(self._function.steps.call, tool, args, kwargs, None)
+        if inspect.iscoroutinefunction(tool.function):
+            return self.request(build)
+        if _running_loop() is self._replay.loop:
+            self._refuse(
+                f"{tool.name} is a sync tool, and its step would block the event loop. Write "
+                f"`await flow.call({tool.name}, ...)`, or make the tool async."
+            )
+        return self.take_blocking(build)
+
+    def check_nested_run(self, name: str) -> None:
+        self._refuse(
+            f"A replay of {self._function.name!r} would start {name!r} again, outside its budget. Use "
+            f"flow.run({name}, inputs), with asyncio.gather for many."
+        )
+
+    def _branch(self) -> Branch:
+        """Raises a `ValidationError` where no step may be taken."""
+        inside, branch = interceptor.get(), current_branch.get()
+        if isinstance(inside, InsideStep) and inside.branch.branches is self._replay.branches:
+            inside.refuse(
+                f"The step {inside.name!r} used the flow, and a step can't take steps of its own. Call that "
+                "code straight from the workflow's function, or make it a workflow and use flow.run."
+            )
+        return branch if branch and branch.branches is self._replay.branches else self._own_threads
+
+    def _submit(self, step: StepRequest) -> Future[Any]:
+        """A thread of the user's has none of the run's context variables, such as its secrets to hide."""
+        branch = self._branch()
+        context = self._context.copy() if branch is self._own_threads else outside_the_function()
+        submit: Callable[..., Future[Any]] = asyncio.run_coroutine_threadsafe
+        return context.run(submit, self._take_for_thread(step, branch), self._replay.loop)
+
+    async def _take_for_thread(self, step: StepRequest, branch: Branch) -> Any:
+        task = asyncio.current_task()
+        assert task
+        self.from_threads.add(task)
+        try:
+            return await self._take(step, branch)
+        finally:
+            self.from_threads.discard(task)
+
+    async def _take(self, step: StepRequest, branch: Branch) -> Any:
+        if self._function.is_closed:
+            await asyncio.sleep(0.05)
+            raise self._too_late()
+        if self._replay.is_stopping:
+            await self._replay.halt()
+        branch.has_taken_steps, branch.step = True, step
+        try:
+            with self._noting_refusal():
+                return await (ChildRun if step.child else StepRun)(self._function, step, branch).take()
+        finally:
+            branch.step = None
+
+    def _refuse(self, problem: str) -> None:
+        with self._noting_refusal():
+            raise ValidationError(problem)
+
+    @contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            if not isinstance(error, TaskExecutionError):
+                self._refusals[f"A step was refused: {' '.join(error.problems)}"] = None
+            raise
+
+    def _too_late(self) -> BaseException:
+        if self._function.root.task and not self._function.root.task.done():
+            return asyncio.CancelledError()
+        return ValidationError(
+            f"The workflow {self._function.name!r} has ended, so its flow can take no more steps. Await each "
+            "step and each task before the function returns, and do not keep the flow."
+        )
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

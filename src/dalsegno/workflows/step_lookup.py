@@ -1,0 +1,92 @@
+"""Decides which step of the journal a requested step is, or gives it a new name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from dalsegno.journal.events import StepStarted
+from dalsegno.workflows import drift, sequencer
+from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.history import effects_of
+from dalsegno.workflows.sequencer import Concession, Stall
+from dalsegno.workflows.steps import StepRequest
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Found:
+    """A step's name, and its start if that has yet to be recorded."""
+
+    name: str
+    start: StepStarted | None = None
+
+
+async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> Found:
+    replay, history, receivers = function.replay, function.replay.history, function.steps.receivers
+    start = _start_of(function, step, branch)
+    if name := history.find(start, receivers) or await _find_moved(function, start, branch):
+        recorded = replay.run.steps[name].started
+        receivers.note_match(start, recorded)
+        history.reach(name)
+        replay.sequencer.mark_passed([(name, "started")])
+        is_changed = recorded.signature != step.signature and not replay.is_dry
+        if is_changed and await _starts_over(function, step, name):
+            return Found(name, replace(start, task=name))
+        return Found(name)
+    if replay.is_dry:
+        await replay.sequencer.hold(branch, lambda: False)
+    if receivers.has_lost_its_record(start):
+        await replay.stop_here(drift.other_receiver_error(replay.run, step))
+    if history.size >= MAX_STEPS:
+        problem = f"It has taken {MAX_STEPS:,} steps, which is the limit. For many items, use map."
+        await replay.stop_here(function.misuse(problem))
+    name = history.new_name(function.parent, step.planned.name)
+    return Found(name, replace(start, task=name, replaces=history.find_replaced(start)))
+
+
+def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepStarted:
+    if step.key is None:
+        branch.counts[function.parent, step.signature] += 1
+    start = StepStarted(
+        task="",
+        kind=step.kind,
+        subject=step.subject,
+        signature=step.signature,
+        receiver=step.receiver,
+        parent=function.parent,
+        key=step.key,
+        branch=branch.path,
+        count=branch.counts[function.parent, step.signature],
+        arguments=step.arguments,
+    )
+    return function.steps.receivers.marked(start)
+
+
+async def _find_moved(function: FunctionRun, start: StepStarted, branch: Branch) -> str | None:
+    """An equal step that was recorded elsewhere is this one only if its own branch can't come for it."""
+    history, receivers = function.replay.history, function.steps.receivers
+
+    def concession(stall: Stall) -> Concession:
+        is_moved = history.find_moved(start, branch, receivers, is_stuck=stall is not Stall.TIMED_OUT)
+        return Concession.MOVED_STEP if is_moved else Concession.NEW_STEP
+
+    stall = await function.replay.sequencer.hold(
+        branch, lambda: not history.has_equal(start), concession=concession, timeout=sequencer.PATIENCE
+    )
+    return stall and history.find_moved(start, branch, receivers, is_stuck=stall is not Stall.TIMED_OUT)
+
+
+async def _starts_over(function: FunctionRun, step: StepRequest, name: str) -> bool:
+    """Whether a keyed step whose arguments have changed is taken again."""
+    run = function.replay.run
+    was, is_over, has_acted = run.steps[name].started, run.tasks[name].is_over, bool(effects_of(run, name))
+    if (has_acted and (was.kind == "call" or was.kind != step.kind)) or (step.declares_effect and is_over):
+        await function.replay.stop_here(drift.changed_effect_error(run, name, step))
+    if was.kind != step.kind or step.kind == "review":
+        return True
+    return not (is_over or has_acted or step.kind == "run")
