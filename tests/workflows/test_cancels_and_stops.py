@@ -218,6 +218,7 @@ def test_a_replay_that_runs_ahead_of_a_deadline_waits_for_it():
     job.run(run_id="r")
 
     assert (answer(job).is_complete, paid) == (True, ["reminder", "escalation"])
+    assert not job.runs.get("r").degraded
 
 
 def test_a_race_has_the_same_winner_in_a_replay():

@@ -79,7 +79,7 @@ def collect_secrets(data: object, objects: object = None) -> None:
 
 def keep_hiding(texts: Iterable[str]) -> None:
     """Go on hiding, after the block has ended, those of its secrets that are in `texts`."""
-    if secrets := _scoped.get().union(_collected.get() or ()):
+    if secrets := _scoped.get():
         _leaked.update(secret for text in texts for secret in secrets if secret in text)
 
 

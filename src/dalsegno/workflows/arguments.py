@@ -11,7 +11,8 @@ from inspect import BoundArguments, Parameter
 from typing import Any
 
 from dalsegno.errors import ValidationError
-from dalsegno.failures import REDACTED, hiding_fields, redact_output
+from dalsegno.failures import REDACTED, redact_output
+from dalsegno.failures.secrets import collecting_secrets
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import exceeded_limit
@@ -84,11 +85,13 @@ def json_form(value: object) -> JsonForm:
         if isinstance(item, float) and not math.isfinite(item):
             return str(item)
         is_secret = secret_in(item) is not None
-        flaws.append("a secret" if is_secret else f"a {type(item).__name__}, which is not JSON data")
+        flaws.append(
+            "a secret" if is_secret else f"a value of type {type(item).__name__}, which is not JSON data"
+        )
         return REDACTED if is_secret else f"<{type(item).__name__}>"
 
     exact = canonical(value, stand_in)
-    with hiding_fields(exact):
+    with collecting_secrets():  # only what is certainly a secret counts, whatever its name
         data = redact_output(exact)
     return JsonForm(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
 

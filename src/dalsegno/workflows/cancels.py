@@ -48,6 +48,7 @@ class Cancellable:
     async def abandon(self, work: asyncio.Task[None]) -> None:
         """Stop the step's work, after any side effect. No further cancel cuts this short."""
         self._replay.setbacks.note_cancel(self._name)
+        self._has_effect &= not self._replay.is_held(self._name)  # only a replay that ran ahead asks for it
         leaving = self._replay.start(self._leave(work), self._scope, InsideStep(self._name, self._branch))
         self._branch.is_abandoning = True
         while not (leaving.done() or self._replay.has_ended):

@@ -65,7 +65,7 @@ class StepRun:
 
     async def take(self) -> Any:
         """Return the step's result, or raise its error."""
-        collect_secrets(self.step.arguments if self.step.child else None, self.step.secrets)
+        collect_secrets(self.step.arguments, self.step.secrets)
         found = await look_up(self.function, self.step, self.branch)
         self.name, self._start = found.name, found.start
         self.scope = TaskScope(self.function.execution, replace(self.step.planned, name=self.name))
