@@ -117,6 +117,14 @@ class TaskOutput(Record):
 
 
 @dataclass(frozen=True, repr=False)
+class CallOutput(TaskOutput):
+    """The output of a workflow's `call` step. It is a tool's result, and is redacted as one."""
+
+    raw: str = field(metadata=_DATA)
+    parsed: Any = field(default=None, metadata=_DATA)
+
+
+@dataclass(frozen=True, repr=False)
 class ReviewRequest(Record):
     """A question for a person: about an `output`, or about a call of `tool_name` with `arguments`.
 

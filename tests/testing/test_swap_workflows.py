@@ -210,3 +210,26 @@ def test_the_sandbox_refuses_a_model_that_is_first_named_mid_run(dalsegno_sandbo
 
     assert dalsegno_sandbox.runs.get("r1").usage.model_calls == 1
     assert swap(stubborn, model=ScriptedModel("Go."), tools=BOOKED).resume("r1").is_complete
+
+
+def test_a_tool_inside_another_step_is_swapped_and_its_substitute_may_call_it():
+    sent = []
+
+    @tool
+    async def send(text: str) -> None:
+        sent.append(text)
+
+    @tool
+    async def notify() -> None:
+        await send("hello")
+
+    async def spy(text):
+        await send(f"seen {text}")
+
+    @workflow
+    async def job():
+        await notify()
+        await send("bye")
+
+    assert swap(job, tools={send: spy}).run().is_complete
+    assert sent == ["seen hello", "seen bye"]

@@ -25,7 +25,7 @@ from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.threads import Overdue, call_within, run_sync
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.interception import running_tool
+from dalsegno.spec.interception import as_running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 
@@ -58,13 +58,10 @@ class ToolRung(MeasuredRung[CallFinished]):
         self.begin()
 
     async def attempt(self) -> CallFinished:
-        token = running_tool.set(self._tool)
-        try:
+        with as_running_tool(self._tool):
             value = await call_within(
                 self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon
             )
-        finally:
-            running_tool.reset(token)
         return self._finished(value)
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:

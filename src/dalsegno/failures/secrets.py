@@ -33,6 +33,7 @@ _URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
 _registered: set[str] = set()
 _leaked: set[str] = set()  # of some run's `deps`, and found in what that run handed back
 _scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=frozenset())
+_only_given = ContextVar("dalsegno_only_given_secrets", default=False)
 _collected: ContextVar[dict[str, None] | None] = ContextVar("dalsegno_collected_secrets", default=None)
 
 
@@ -95,7 +96,18 @@ def _scope(secrets: Iterable[str]) -> Iterator[None]:
 def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
     environment = _in_environment(tuple(os.environ.copy().items()))
-    return _scoped.get().union(_registered, _leaked, _collected.get() or (), environment)
+    found_on_the_way = () if _only_given.get() else (*_leaked, *(_collected.get() or ()))
+    return _scoped.get().union(_registered, environment, found_on_the_way)
+
+
+@contextmanager
+def only_given_secrets() -> Iterator[None]:
+    """Within this block, what is redacted does not depend on what runs have come across so far."""
+    token = _only_given.set(True)
+    try:
+        yield
+    finally:
+        _only_given.reset(token)
 
 
 def is_registered(secret: str) -> bool:

@@ -12,6 +12,7 @@ from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
+    CallOutput,
     Effect,
     EnsembleOutput,
     ReviewRequest,
@@ -116,7 +117,8 @@ def task_output(run: RunState, name: str, raw: str | None = None, parsed: object
     task = run.tasks[name]
     if raw is None and task.draft:
         raw, parsed = task.draft.raw, deepcopy(task.draft.parsed)
-    return TaskOutput(
+    is_call = name in run.steps and run.steps[name].started.kind == "call"
+    return (CallOutput if is_call else TaskOutput)(
         task_name=name,
         raw=raw or "",
         parsed=parsed,

@@ -1,5 +1,7 @@
 """Let a workflow intercept the tools that its code calls, and the runs that it starts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -14,3 +16,12 @@ class Interceptor(Protocol):
 
 interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
 running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it
+
+
+@contextmanager
+def as_running_tool(tool: Any) -> Iterator[None]:
+    token = running_tool.set(tool)
+    try:
+        yield
+    finally:
+        running_tool.reset(token)

@@ -12,7 +12,7 @@ from typing import Any
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import REDACTED, redact_output
-from dalsegno.failures.secrets import collecting_secrets
+from dalsegno.failures.secrets import only_given_secrets
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import exceeded_limit
@@ -91,7 +91,7 @@ def json_form(value: object) -> JsonForm:
         return REDACTED if is_secret else f"<{type(item).__name__}>"
 
     exact = canonical(value, stand_in)
-    with collecting_secrets():  # only what is certainly a secret counts, whatever its name
+    with only_given_secrets():  # so that a replay sees the same
         data = redact_output(exact)
     return JsonForm(data, next(iter(flaws), None) or (None if data == exact else "a secret"))
 

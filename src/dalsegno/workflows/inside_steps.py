@@ -1,10 +1,11 @@
 """What code may call from inside a step. Only the step as a whole is journaled."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from dalsegno.errors import ValidationError
-from dalsegno.spec.interception import running_tool
+from dalsegno.spec.interception import as_running_tool, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
 
@@ -37,7 +38,11 @@ class InsideStep:
                 f"{tool.name} has a side effect, and a retry of the idempotent {outer.name} would repeat it. "
                 f"Call it from the workflow's function, or take idempotent=True off {outer.name}."
             )
-        return self.substitute(tool).function(*args, **kwargs)
+        is_spied_on = outer is not None and outer.name == tool.name  # its substitute is calling it
+        replacement = tool if is_spied_on else self.substitute(tool)
+        return (
+            _call_as(replacement, args, kwargs) if replacement is not tool else tool.function(*args, **kwargs)
+        )
 
     def check_nested_run(self, name: str) -> None:
         """A step may do as it likes, since it is recorded as a whole."""
@@ -45,3 +50,15 @@ class InsideStep:
     def refuse(self, problem: str) -> NoReturn:
         self.misuse = self.misuse or ValidationError(problem)
         raise ValidationError(problem)
+
+
+def _call_as(tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a substitute, which counts as the running tool until it has its result."""
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        with as_running_tool(tool):
+            return await result
+
+    with as_running_tool(tool):
+        result = tool.function(*args, **kwargs)
+    return awaited(result) if inspect.isawaitable(result) else result

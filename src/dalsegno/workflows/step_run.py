@@ -20,8 +20,8 @@ from dalsegno.errors import (
     ValidationError,
     WorkflowUsageError,
 )
-from dalsegno.failures import Failure, Kind
-from dalsegno.failures.secrets import collect_secrets
+from dalsegno.failures import Failure, Kind, hiding, hiding_fields
+from dalsegno.failures.secrets import collect_secrets, keep_hiding
 from dalsegno.journal import endings
 from dalsegno.journal.events import (
     JournalEvent,
@@ -208,7 +208,10 @@ class StepRun:
         if recorded.error and not state.is_over:
             self.replay.setbacks.note_failure(self.name, self.branch)
             raise recorded_errors.from_data(recorded.error)
-        collect_secrets(state.draft and state.draft.parsed)
+        if state.draft:
+            collect_secrets(state.draft.parsed)
+            with hiding_fields(self.step.arguments), hiding(self.step.secrets):
+                keep_hiding([state.draft.raw])  # a result may quote its call's secret
         try:
             return self.result()
         except SchemaError as error:
