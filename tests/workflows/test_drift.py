@@ -4,10 +4,10 @@ import asyncio
 import uuid
 
 import pytest
-from support.pipelines import agent, fails, names
+from support.pipelines import agent, fails, names, raising
 from support.workflows import asked, crash_once, crashed, echo, payments
 
-from dalsegno import Flow, RunMismatchError, tool, workflow
+from dalsegno import Failure, Flow, RunMismatchError, ToolExecutionError, tool, workflow
 from dalsegno.testing import call
 from dalsegno.workflows import sequencer
 
@@ -92,6 +92,21 @@ def test_an_effect_that_comes_before_a_recorded_one_is_held_back():
     fails(RunMismatchError, version(new).resume, "r")
 
     assert paid == ["rent"]
+
+
+def test_a_failed_effect_is_not_retried_past_one_that_is_no_longer_reached():
+    (pay, _), (flaky, calls) = payments(), raising(Failure("bad_request", "No."))
+
+    async def old(flow):
+        await pay("rent")
+        await flow.call(flaky)
+
+    fails(ToolExecutionError, version(old).run, run_id="r")
+
+    assert "new:      flaky(" in str(
+        fails(RunMismatchError, version(lambda flow: flow.call(flaky)).resume, "r")
+    )
+    assert len(calls) == 1
 
 
 def test_a_new_effect_waits_for_a_slower_branch_to_reach_the_recorded_one():

@@ -10,7 +10,7 @@ import random
 import signal
 import uuid
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 
 import pytest
@@ -23,7 +23,7 @@ from dalsegno.testing import ScriptedModel
 SEEDS = range(*map(int, os.environ.get("WORKFLOW_SEEDS", "30").split(":")))
 ROUGH = 4  # executions with faults and kills. Those after them have none.
 STEPS = ("pay", "pay", "look", "ask")
-BLOCKS = ("all", "loop", "gather", "gather", "group", "wait_for", "try", "child")
+BLOCKS = ("all", "loop", "gather", "gather", "semaphore", "group", "wait_for", "try", "child")
 
 site = ContextVar("site")
 
@@ -116,6 +116,9 @@ class Execution:
                     await self.walk(flow, *part)
             case "gather":
                 await asyncio.gather(*(self.anonymous(flow, [part]) for part in parts))
+            case "semaphore":
+                slots = asyncio.Semaphore(len(parts) - 1)
+                await asyncio.gather(*(self.anonymous(flow, [part], slots) for part in parts))
             case "group":
                 async with asyncio.TaskGroup() as group:
                     for part in parts:
@@ -133,9 +136,10 @@ class Execution:
             case _:
                 await self.step(flow, kind, detail, at)
 
-    async def anonymous(self, flow, hidden):
+    async def anonymous(self, flow, hidden, slots=None):
         """A branch whose arguments do not tell it from its siblings."""
-        await self.walk(flow, *hidden[0])
+        async with slots or nullcontext():
+            await self.walk(flow, *hidden[0])
 
 
 def execute(folder, seed, number):
@@ -155,7 +159,7 @@ def settle(world):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_effect_is_repeated_no_branch_gets_anothers_result_and_nothing_hangs(seed, fork, tmp_path):
     world, plan = World(tmp_path), Execution(tmp_path, seed, 0)
-    (tmp_path / f"seed{seed}").touch()
+    (tmp_path / f"seed{seed}").touch()  # to find a failed seed's journal by
     for number in range(ROUGH + 2):
         child = fork(execute, tmp_path, seed, number)
         assert child.exit_code() in (0, -signal.SIGKILL), "It hangs."

@@ -209,6 +209,7 @@ async def _end(replay: Replay, function: FunctionRun, result: Any) -> TaskExecut
     """Record the ending. What is raised here is no task's failure: changed code, a lost store or Ctrl-C."""
     owner, reasons = replay.owner, replay.stops
     owner.check()
+    replay.check_withheld()
     for reason in reasons:
         if not isinstance(reason, TaskExecutionError | RunMismatchError | Parked | Ended):
             raise reason

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
-from dalsegno.errors import BudgetExceededError, WorkflowUsageError
+from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError, WorkflowUsageError
 from dalsegno.journal.events import JournalEvent, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
@@ -59,6 +59,7 @@ class Replay(EffectGuard):
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
         self._held: dict[str, Invocation] = {}  # by task
+        self._withheld: list[Invocation] = []
         self._unsettled = self.run.unsettled
         self._new_times: list[JournalEvent] = []
 
@@ -147,6 +148,7 @@ class Replay(EffectGuard):
         if self.is_stopping:
             raise asyncio.CancelledError
         if stall and not self.branches.has_one_at_a_lock():
+            self._withheld.append(invocation)
             raise RetryWithheld
         inside.is_admitted = stall is not None or inside.is_admitted
 
@@ -162,11 +164,20 @@ class Replay(EffectGuard):
         own, unreached = set(self.run.descendants(parent)), self.history.unreached_effects
         await self.sequencer.hold(None, lambda: self.is_stopping or unreached.isdisjoint(own))
 
+    def check_withheld(self) -> None:
+        """If a withheld retry's error has ended the run short of the history, the cause is changed code."""
+        has_failed = any(isinstance(each, TaskExecutionError) for each in self.stops)
+        if self._withheld and has_failed and self.history.unreached_effects:
+            self.stop(self._mismatch(self._withheld))
+
     def _stuck(self) -> None:
         if not self.is_stopping:
-            unreached = [name for name in self.run.order if name in self.history.unreached_effects]
-            calls = [call for name in unreached for call in effects_of(self.run, name)]
-            self.stop(unreached_effects_error(self.run, calls or self._unsettled, [*self._held.values()]))
+            self.stop(self._mismatch([*self._held.values()]))
+
+    def _mismatch(self, held: Sequence[Invocation]) -> RunMismatchError:
+        unreached = [name for name in self.run.order if name in self.history.unreached_effects]
+        calls = [call for name in unreached for call in effects_of(self.run, name)]
+        return unreached_effects_error(self.run, calls or self._unsettled, held)
 
     # The time
 
