@@ -23,7 +23,7 @@ MAX_PROBLEMS = 20
 
 
 def run_batch_file(
-    ensemble: Pipeline,
+    pipeline: Pipeline,
     path: Path,
     shared: dict[str, str],
     mapping: Callable[..., Generator[EnsembleOutput, None, None]],
@@ -32,11 +32,11 @@ def run_batch_file(
     batch: str | None,
     strict: bool,
 ) -> int:
-    """Return the worst exit code of all the runs. `mapping` is `ensemble.map` with its other options."""
+    """Return the worst exit code of all the runs. `mapping` is `pipeline.map` with its other options."""
     screen, totals = console(stderr=True), _Totals(strict)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     with TemporaryFile("w+", encoding="utf-8") as checked:  # a pipe can be read only once
-        total = _copy_checked(ensemble, path, shared, RunIds(ensemble.name, key, batch), checked)
+        total = _copy_checked(pipeline, path, shared, RunIds(pipeline.name, key, batch), checked)
         checked.seek(0)
         outputs = mapping(map(json.loads, checked), key=key, batch=batch)
         bar = Progress(*columns, console=screen, redirect_stdout=False, disable=not screen.is_terminal)
@@ -88,14 +88,14 @@ class _Totals:
         return "\n".join(lines)
 
 
-def _copy_checked(ensemble: Pipeline, path: Path, shared: dict[str, str], ids: RunIds, copy: IO[str]) -> int:
+def _copy_checked(pipeline: Pipeline, path: Path, shared: dict[str, str], ids: RunIds, copy: IO[str]) -> int:
     """Check every line before anything is spent, and return how many items there are."""
     total = 0
     problems: list[str] = []
     with closing(ids):
         for number, line in _lines(path):
             try:
-                item = ensemble.program.accept(shared | _parsed(line))
+                item = pipeline.program.accept(shared | _parsed(line))
                 ids.of(item)
             except ValidationError as error:
                 problems += [f"{path}, line {number}: {problem}" for problem in error.problems]

@@ -62,14 +62,14 @@ def run(
         )
     if not each and (batch is not None or on_change):
         raise ValidationError("--batch and --on-change go with --each. For one run, use resume --on-change.")
-    ensemble = load(target, store)
+    pipeline = load(target, store)
     if each:
-        mapping = partial(ensemble.map, concurrency=concurrency, labels=tags, on_change=on_change)
-        raise Exit(run_batch_file(ensemble, each, given, mapping, key=key, batch=batch, strict=strict))
+        mapping = partial(pipeline.map, concurrency=concurrency, labels=tags, on_change=on_change)
+        raise Exit(run_batch_file(pipeline, each, given, mapping, key=key, batch=batch, strict=strict))
     name = secrets.token_hex(6) if run_id is None else run_id
-    commands = Commands(_store_of(ensemble, store), target)
+    commands = Commands(_store_of(pipeline, store), target)
     _run_and_report(
-        ensemble, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
+        pipeline, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
     )
 
 
@@ -94,8 +94,8 @@ def resume(
     as_json: options.JsonOption = False,
 ) -> None:
     """Go on from where a run stopped. Nothing that is recorded is done again."""
-    ensemble = load(target, store)
-    run_id = ensemble.runs.find(run)
+    pipeline = load(target, store)
+    run_id = pipeline.runs.find(run)
 
     def advance(e: Pipeline) -> EnsembleOutput:
         return e.resume(
@@ -108,7 +108,7 @@ def resume(
             on_change=on_change,
         )
 
-    _run_and_report(ensemble, run_id, advance, Commands(_store_of(ensemble, store), target), strict, as_json)
+    _run_and_report(pipeline, run_id, advance, Commands(_store_of(pipeline, store), target), strict, as_json)
 
 
 def rollback(
@@ -118,20 +118,20 @@ def rollback(
     as_json: options.JsonOption = False,
 ) -> None:
     """Call the undo of each of a run's finished calls, newest first."""
-    ensemble = load(target, store)
-    run_id = ensemble.runs.find(run)
-    commands = Commands(_store_of(ensemble, store), target)
+    pipeline = load(target, store)
+    run_id = pipeline.runs.find(run)
+    commands = Commands(_store_of(pipeline, store), target)
     try:
         with stdout_reserved():
-            result = _with_progress(ensemble).rollback(run_id)
+            result = _with_progress(pipeline).rollback(run_id)
     except TaskExecutionError as error:
         failed = replace(error.output, cause=error.cause, next_step=f"{error.advice}, then roll back again.")
-        shown = _redacted_run(ensemble, failed)
+        shown = _redacted_run(pipeline, failed)
         print_ending(console(stderr=True), shown, replace(commands, next_command="rollback"))
         if as_json:
             print_json(shown.to_dict())
         raise Exit(1) from None
-    print_ending(console(stderr=True), RedactedRun.read(ensemble.runs, run_id), commands)
+    print_ending(console(stderr=True), RedactedRun.read(pipeline.runs, run_id), commands)
     if as_json:
         print_json(result.to_dict() | {"is_complete": result.is_complete})
     else:
@@ -146,9 +146,9 @@ def check(
     as_json: options.JsonOption = False,
 ) -> None:
     """Validate a pipeline, its keys and any inputs given, without making a call."""
-    ensemble = load(target, store)
-    ensemble.check(options.pairs(inputs, "-i") if inputs else None)
-    program = ensemble.program
+    pipeline = load(target, store)
+    pipeline.check(options.pairs(inputs, "-i") if inputs else None)
+    program = pipeline.program
     models = list(dict.fromkeys(model.name for model in program.models))
     if as_json:
         print_json(
@@ -161,8 +161,8 @@ def check(
         )
         return
     parts = {"Tasks": list(program.task_names), "Inputs": program.input_names, "Models": models}
-    if isinstance(ensemble, Ensemble):
-        say(f"{program.name} is valid: {counted(len(program.task_names), 'task')}, {ensemble.workflow}")
+    if isinstance(pipeline, Ensemble):
+        say(f"{program.name} is valid: {counted(len(program.task_names), 'task')}, {pipeline.workflow}")
     else:
         say(f"{program.name} is valid: a workflow. Each step is checked when the run reaches it.")
         parts = {label: names for label, names in parts.items() if names or label == "Inputs"}
@@ -170,21 +170,21 @@ def check(
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
 
 
-def _store_of(ensemble: Pipeline, option: str | None) -> str | None:
+def _store_of(pipeline: Pipeline, option: str | None) -> str | None:
     """The `--store` value that a command needs if it does not load the pipeline."""
-    return option or (None if ensemble.store is None else ensemble.runs.store.location)
+    return option or (None if pipeline.store is None else pipeline.runs.store.location)
 
 
-def _with_progress(ensemble: Pipeline) -> Pipeline:
-    progress = ProgressPrinter(list(ensemble.program.task_names))
-    reviewer = ensemble.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
+def _with_progress(pipeline: Pipeline) -> Pipeline:
+    progress = ProgressPrinter(list(pipeline.program.task_names))
+    reviewer = pipeline.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
     return replace(
-        ensemble, listeners=[*ensemble.listeners, progress], reviewer=reviewer, store=ensemble.runs.store
+        pipeline, listeners=[*pipeline.listeners, progress], reviewer=reviewer, store=pipeline.runs.store
     )
 
 
 def _run_and_report(
-    ensemble: Pipeline,
+    pipeline: Pipeline,
     run_id: str,
     advance: Callable[[Pipeline], EnsembleOutput],
     commands: Commands,
@@ -194,11 +194,11 @@ def _run_and_report(
     interruption: BaseException | None = None
     try:
         with stdout_reserved():
-            output = advance(_with_progress(ensemble))
+            output = advance(_with_progress(pipeline))
     except TaskExecutionError as error:
         output = error.output
     except RunMismatchError as error:
-        _report_drift(ensemble, run_id, error, commands, as_json)
+        _report_drift(pipeline, run_id, error, commands, as_json)
         raise
     except StoreError as error:
         if type(error) is StoreError and error.run_id:
@@ -206,9 +206,9 @@ def _run_and_report(
             error.add_note(f"Saved: {saved}.\nGo on with: {commands.line('resume', commands.target, run_id)}")
         raise
     except KeyboardInterrupt as signal:
-        output, interruption = _after_interruption(ensemble, run_id, signal), signal
-    needs_events = output.degraded or not output.is_complete or (as_json and ensemble.program.is_workflow)
-    shown = _redacted_run(ensemble, output) if needs_events else RedactedRun(output, [])
+        output, interruption = _after_interruption(pipeline, run_id, signal), signal
+    needs_events = output.degraded or not output.is_complete or (as_json and pipeline.program.is_workflow)
+    shown = _redacted_run(pipeline, output) if needs_events else RedactedRun(output, [])
     print_ending(console(stderr=True), shown, commands)
     if as_json:
         print_json(_workflow_json(shown) if shown.is_workflow else output.to_dict())
@@ -217,10 +217,10 @@ def _run_and_report(
     raise interruption or Exit(exit_code(output, strict=strict))
 
 
-def _redacted_run(ensemble: Pipeline, output: EnsembleOutput) -> RedactedRun:
+def _redacted_run(pipeline: Pipeline, output: EnsembleOutput) -> RedactedRun:
     entries: list[Entry] = []
     with suppress(StoreError):  # the ending is still worth printing
-        entries = read_entries(ensemble.runs.store, output.run_id)
+        entries = read_entries(pipeline.runs.store, output.run_id)
     return RedactedRun(output, entries)
 
 
@@ -231,10 +231,10 @@ def _workflow_json(shown: RedactedRun) -> dict[str, Any]:
 
 
 def _report_drift(
-    ensemble: Pipeline, run_id: str, error: RunMismatchError, commands: Commands, as_json: bool
+    pipeline: Pipeline, run_id: str, error: RunMismatchError, commands: Commands, as_json: bool
 ) -> None:
     """Print the ending and exit, if the mismatch has ended the run. Others are refused before it starts."""
-    shown = RedactedRun.read(ensemble.runs, run_id)
+    shown = RedactedRun.read(pipeline.runs, run_id)
     if shown.exact.cause and str(error).startswith(shown.exact.cause):
         print_ending(console(stderr=True), shown, commands)
         if as_json:
@@ -242,10 +242,10 @@ def _report_drift(
         raise Exit(2) from None
 
 
-def _after_interruption(ensemble: Pipeline, run_id: str, signal: BaseException) -> EnsembleOutput:
+def _after_interruption(pipeline: Pipeline, run_id: str, signal: BaseException) -> EnsembleOutput:
     """Wait briefly for a side effect in flight, so that it is recorded and nobody has to settle it."""
     try:
-        output = ensemble.runs.get(run_id)
+        output = pipeline.runs.get(run_id)
     except RunNotFoundError:
         raise signal from None
     if output.unsettled_calls:
@@ -255,5 +255,5 @@ def _after_interruption(ensemble: Pipeline, run_id: str, signal: BaseException) 
     with suppress(KeyboardInterrupt):
         while output.unsettled_calls and time.monotonic() < give_up:
             time.sleep(0.1)
-            output = ensemble.runs.get(run_id)
+            output = pipeline.runs.get(run_id)
     return output

@@ -38,20 +38,20 @@ def submit(
 ) -> None:
     """Record a run for a worker to take, and print its id."""
     given, tags = options.pairs(inputs, "-i"), options.pairs(labels, "--label")
-    ensemble = load(target, store)
+    pipeline = load(target, store)
     if temporal is None:
-        run_id = ensemble.submit(given, run_id=run_id, labels=tags)
+        run_id = pipeline.submit(given, run_id=run_id, labels=tags)
     else:
         from dalsegno.workers.temporal import Temporal
 
         with worker_log():
-            run_id = Temporal(temporal).submit(ensemble, given, run_id=run_id, labels=tags)
-    run = ensemble.runs.get(run_id)
+            run_id = Temporal(temporal).submit(pipeline, given, run_id=run_id, labels=tags)
+    run = pipeline.runs.get(run_id)
     if as_json:
         print_json(run.to_dict())
         return
     say(run_id)
-    commands = Commands(None if ensemble.store is None else ensemble.runs.store.location)
+    commands = Commands(None if pipeline.store is None else pipeline.runs.store.location)
     if run.status is Status.FINISHED:
         _hint(f"It has already ended: {run.exit_reason}. To see it:", commands.line("show", run_id))
     else:
@@ -69,16 +69,16 @@ def worker(
     store: options.StoreOption = None,
 ) -> None:
     """Take the pipeline's submitted, interrupted and answered runs, until stopped."""
-    ensemble = load(target, store)
+    pipeline = load(target, store)
     with worker_log() as log, redirect_stdout(sys.stderr):
         if store and printable_location(store) != store:
             log.warning("`ps` shows the password in --store. Give it in $PGPASSWORD or $DALSEGNO_STORE.")
         if temporal is None:
-            Worker(ensemble, concurrency=concurrency, drain=drain).run()
+            Worker(pipeline, concurrency=concurrency, drain=drain).run()
         else:
             from dalsegno.workers.temporal import TemporalWorker
 
-            TemporalWorker(ensemble, temporal, concurrency=concurrency, drain=drain).run()
+            TemporalWorker(pipeline, temporal, concurrency=concurrency, drain=drain).run()
         log.info("Stopped.")
 
 
