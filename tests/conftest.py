@@ -2,6 +2,8 @@ import pytest
 from hypothesis import settings
 from support.processes import Child
 
+from dalsegno.failures import secrets
+from dalsegno.journal.working_folder import working_folder
 from dalsegno.testing import FakeClock
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -17,6 +19,14 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "MODEL"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _new_process(monkeypatch):
+    """Forget what earlier tests have left for the life of the process, such as a tool that still hangs."""
+    monkeypatch.setattr(secrets, "_leaked", set())
+    monkeypatch.setattr(working_folder, "_owners", set())
+    monkeypatch.setattr(working_folder, "_after_runs", None)
 
 
 @pytest.fixture
