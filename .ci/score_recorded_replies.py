@@ -17,7 +17,7 @@ from typing import Any
 
 from dalsegno import Failure
 from dalsegno.models import Message, Reply, Request, ToolCall, ToolSchema
-from dalsegno.models.checks import check_reply
+from dalsegno.models.checks import check_model_reply
 from dalsegno.models.settings import TOKEN_LIMITS
 from dalsegno.testing import ScriptedServer, http
 
@@ -56,7 +56,7 @@ def request_of(row: Row) -> Request:
 
 
 def mistake(row: Row, reply: Reply, request: Request) -> str | None:
-    checked = check_reply(reply, request)
+    checked = check_model_reply(reply, request)
     if checked.failure:
         return f"flagged as {checked.failure}"
     if checked.reply.text.strip() != row["text"]:
