@@ -171,11 +171,13 @@ class RunPool:
             output = await runner.run(run_id, None, ResumeOptions(only_if_due=True, take_over=take_over))
         except TaskExecutionError as error:
             output = error.output
-        except (StoreError, ValidationError):
+        except RunMismatchError:
             await journal.refresh()
             if not (active.has_claimed and journal.state.ending):  # a workflow's drift ends its run
                 raise
             output = runner.program.run_output(journal.state)
+        except (StoreError, ValidationError):
+            raise
         except BaseException as error:  # such as KeyboardInterrupt from a tool, which would only happen again
             if active.task.cancelling():
                 log.info("Run %s: interrupted. The next worker goes on with it.", run_id)
