@@ -185,6 +185,25 @@ def test_a_prompt_that_drifted_is_asked_again_and_marked():
     assert [each.get("replaces") for each in started] == [None, "Echo"]
 
 
+def test_a_step_is_not_marked_for_a_drift_that_was_taken_back():
+    worker, prompts = echo(), iter(["at noon", "at one", "at noon"])
+
+    @workflow
+    async def drifting(flow: Flow):
+        await flow.ask(worker, next(prompts))
+        if next(stops):
+            crash()
+        await flow.ask(worker, "and then")
+
+    stops = iter([True, True, False])
+    crashed(drifting)
+    crashed(drifting)
+    drifting.resume("r")
+
+    started = [event.data for event in drifting.runs.events("r") if event.type == "step_started"]
+    assert [each.get("replaces") for each in started] == [None, "Echo", None]
+
+
 def test_a_result_that_no_longer_fits_its_type_is_a_mismatch():
     def make(returns):
         def look():

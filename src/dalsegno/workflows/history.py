@@ -46,7 +46,7 @@ class History:
             else:
                 self._placed[step.parent, step.signature, step.branch, step.count] = name
                 self._alike[step.parent, step.signature][name] = None
-                self._by_branch[step.parent, step.branch].append(name)
+                self._by_branch[step.parent, step.branch] += [] if step.replaces else [name]
         self._replaced_by = {step.replaces: name for name, step in self._unreached.items() if step.replaces}
         self._used_keys: set[tuple[str, str]] = set()
         self._names, self._numbers = set(run.order), Counter[str]()
@@ -98,7 +98,7 @@ class History:
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""
         names = self._by_branch[step.parent, step.branch]
-        while names and self._latest(names[0]) not in self._unreached:
+        while names and not {names[0], self._latest(names[0])} <= self._unreached.keys():
             names.popleft()
         if not names or step.key is not None:
             return None
