@@ -134,8 +134,8 @@ class StepRun:
             if self.replay.is_stopping:
                 raise
             await self._cancels.abandon(work)
-            if not (self._has_ended or self.scope.state.is_over):
-                raise
+            if not (self.scope.state.is_over or (self._has_ended and self.step.declares_effect)):
+                raise  # also if it failed at that very moment, or a replay would race the two again
             self._cancels.put_off()
         else:
             if not self._has_ended:
