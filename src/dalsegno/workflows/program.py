@@ -1,40 +1,31 @@
-"""A workflow's program: call its function, watch over it, and record how the run ends."""
+"""A workflow as the runner sees it: its definition, what a resume may change, and its output."""
 
-import asyncio
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dalsegno.engine import changes, results, rollback, stops
+from dalsegno.engine import changes, results, rollback
 from dalsegno.engine.gates import ending_at
-from dalsegno.engine.meters import running
 from dalsegno.engine.program import Program, Reconciliation, ResumeOptions
-from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.errors import (
-    OutcomeUnknownError,
     RunMismatchError,
-    StoreError,
     TaskExecutionError,
-    WorkflowError,
 )
-from dalsegno.journal import decisions, endings
-from dalsegno.journal.events import EffectWaived, JournalEvent, RunFinished, RunRaised, RunReturned, TaskReset
+from dalsegno.journal import decisions
+from dalsegno.journal.events import EffectWaived, JournalEvent, TaskReset
 from dalsegno.journal.state import RunState
 from dalsegno.models import Model
-from dalsegno.outputs import EnsembleOutput, ExitReason
+from dalsegno.outputs import EnsembleOutput
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.threads import AT_ONCE
 from dalsegno.spec.definition import Definition
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
-from dalsegno.workflows import drift
-from dalsegno.workflows.branches import watching_tasks
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.function_run import FunctionRun
 from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.replay import Replay
+from dalsegno.workflows.supervision import record_ending, supervise
 
 
 class WorkflowProgram(Program):
@@ -116,8 +107,8 @@ class WorkflowProgram(Program):
                 if isinstance(ending, TaskExecutionError):
                     ending.task_name = gate.request.task
                 replay.stop(ending)
-        result = None if replay.stops else await _supervise(replay, execution, function.run)
-        return await _end(replay, function, result)
+        result = None if replay.stops else await supervise(replay, execution, function.run)
+        return await record_ending(replay, function, result)
 
     def run_output(self, run: RunState) -> EnsembleOutput:
         is_stale = run.is_complete and bool(self.changed_parts(run))
@@ -143,99 +134,5 @@ class WorkflowProgram(Program):
     async def find_tasks(self, execution: Execution) -> Mapping[str, TaskScope]:
         replay = Replay(execution, is_dry=True)
         if not replay.history.is_exhausted:
-            await _supervise(replay, execution, FunctionRun(self.function, replay, execution).look)
+            await supervise(replay, execution, FunctionRun(self.function, replay, execution).look)
         return replay.found
-
-
-async def _supervise(
-    replay: Replay, execution: Execution, call: Callable[[], Coroutine[Any, Any, Any]]
-) -> Any:
-    """Run the function until it ends or the run has to stop. Then let the steps in flight come to rest."""
-    returned: list[Any] = []
-
-    async def run() -> None:
-        returned.append(await call())
-
-    message: tuple[Any, ...] = ()
-    with watching_tasks(), running([meter.stopwatch for meter in execution.meters], "function"):
-        function = asyncio.create_task(stops.raised_by(run()))
-        function.add_done_callback(lambda _: replay.changed.set())
-        try:
-            await _watch(
-                replay, execution, lambda: (function.done() or replay.is_stopping) and not replay.in_flight
-            )
-            if function.done() and (reason := function.result()):
-                replay.stop(reason)
-        except asyncio.CancelledError as cancellation:
-            replay.stop(cancellation)
-            if (message := cancellation.args) != (AT_ONCE,):
-                await stops.let_effects_finish(dict(replay.running))
-            raise
-        finally:
-            replay.has_ended = True
-            left = [function, *replay.running]
-            for task in left:
-                task.cancel(*message)
-            await asyncio.gather(*left, return_exceptions=True)
-            replay.sequencer.close()
-    return returned[0] if returned else None
-
-
-async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], bool]) -> None:
-    """Wait, and meanwhile look for a cancel, the deadline, and decisions that were made elsewhere."""
-    while not is_over():
-        time_left = min((meter.stopwatch.left for meter in execution.meters), default=float("inf"))
-        if not replay.is_stopping and replay.run.cancelled_by:
-            replay.stop(Ended(lambda run: endings.cancelled(run, run.cancelled_by or "")))
-        elif not replay.is_stopping and time_left <= 0:
-            replay.stop(Ended(endings.out_of_time))
-        else:
-            await _next_change(replay, min(stops.until_next_poll(), time_left if time_left > 0 else 1))
-
-
-async def _next_change(replay: Replay, timeout: float) -> None:
-    replay.changed.clear()
-    try:
-        async with asyncio.timeout(timeout):
-            await replay.changed.wait()
-    except TimeoutError:
-        with suppress(StoreError):  # the next write will say so, if it lasts
-            await replay.owner.journal.refresh()
-        for scope in replay.running.values():
-            scope.wake_if_due()
-
-
-async def _end(replay: Replay, function: FunctionRun, result: Any) -> TaskExecutionError | None:
-    """Record the ending. What is raised here is no task's failure: changed code, a lost store or Ctrl-C."""
-    owner, reasons = replay.owner, replay.stops
-    owner.check()
-    replay.check_withheld()
-    for reason in reasons:
-        if not isinstance(reason, TaskExecutionError | RunMismatchError | Parked | Ended):
-            raise reason
-    mismatch = next((each for each in reasons if isinstance(each, RunMismatchError)), None)
-    reasons = [each for each in reasons if not isinstance(each, RunMismatchError)]
-    error = stops.error_among(reasons)
-    raised = [RunRaised(failure=each.failure) for each in reasons if isinstance(each, WorkflowError)]
-    returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
-    await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
-    if mismatch and not isinstance(error, OutcomeUnknownError):
-        cause, advice = drift.cause_and_advice(mismatch)
-        await owner.write(lambda run: [endings.finished(run, ExitReason.ERROR, cause, advice, escalate=True)])
-        raise mismatch
-    ending = stops.ending_for(replay.run, reasons, error)
-    if error and isinstance(ending, RunFinished):
-        option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
-        error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
-        if option:
-            ending = replace(ending, next_step=f"{error.advice}, then resume the run with --retry-failed.")
-    await owner.write(lambda run: [ending if error else stops.ending_for(run, reasons, None)])
-    return error
-
-
-def _would_be_raised_again(run: RunState, error: TaskExecutionError) -> bool:
-    """Whether the function took a step after this error, as a `finally` block may."""
-    names = {each.task_name for each in (error, *getattr(error, "errors", ()))}
-    return any(
-        step.error and step.is_followed and step.error["task_name"] in names for step in run.steps.values()
-    )

@@ -1,0 +1,122 @@
+"""Watches over a workflow's function while it runs, and records how the run ends."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dalsegno.engine import stops
+from dalsegno.engine.meters import running
+from dalsegno.engine.signals import Ended, Parked
+from dalsegno.engine.task_scope import Execution
+from dalsegno.errors import (
+    OutcomeUnknownError,
+    RunMismatchError,
+    StoreError,
+    TaskExecutionError,
+    WorkflowError,
+)
+from dalsegno.journal import endings
+from dalsegno.journal.events import RunFinished, RunRaised, RunReturned
+from dalsegno.journal.state import RunState
+from dalsegno.outputs import ExitReason
+from dalsegno.runtime.threads import AT_ONCE
+from dalsegno.workflows import drift
+from dalsegno.workflows.branches import watching_tasks
+from dalsegno.workflows.function_run import FunctionRun
+from dalsegno.workflows.replay import Replay
+
+
+async def supervise(
+    replay: Replay, execution: Execution, call: Callable[[], Coroutine[Any, Any, Any]]
+) -> Any:
+    """Run the function until it ends or the run has to stop. Then let the steps in flight come to rest."""
+    returned: list[Any] = []
+
+    async def run() -> None:
+        returned.append(await call())
+
+    message: tuple[Any, ...] = ()
+    with watching_tasks(), running([meter.stopwatch for meter in execution.meters], "function"):
+        function = asyncio.create_task(stops.raised_by(run()))
+        function.add_done_callback(lambda _: replay.changed.set())
+        try:
+            await _watch(
+                replay, execution, lambda: (function.done() or replay.is_stopping) and not replay.in_flight
+            )
+            if function.done() and (reason := function.result()):
+                replay.stop(reason)
+        except asyncio.CancelledError as cancellation:
+            replay.stop(cancellation)
+            if (message := cancellation.args) != (AT_ONCE,):
+                await stops.let_effects_finish(dict(replay.running))
+            raise
+        finally:
+            replay.has_ended = True
+            left = [function, *replay.running]
+            for task in left:
+                task.cancel(*message)
+            await asyncio.gather(*left, return_exceptions=True)
+            replay.sequencer.close()
+    return returned[0] if returned else None
+
+
+async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], bool]) -> None:
+    """Wait, and meanwhile look for a cancel, the deadline, and decisions that were made elsewhere."""
+    while not is_over():
+        time_left = min((meter.stopwatch.left for meter in execution.meters), default=float("inf"))
+        if not replay.is_stopping and replay.run.cancelled_by:
+            replay.stop(Ended(lambda run: endings.cancelled(run, run.cancelled_by or "")))
+        elif not replay.is_stopping and time_left <= 0:
+            replay.stop(Ended(endings.out_of_time))
+        else:
+            await _next_change(replay, min(stops.until_next_poll(), time_left if time_left > 0 else 1))
+
+
+async def _next_change(replay: Replay, timeout: float) -> None:
+    replay.changed.clear()
+    try:
+        async with asyncio.timeout(timeout):
+            await replay.changed.wait()
+    except TimeoutError:
+        with suppress(StoreError):  # the next write will say so, if it lasts
+            await replay.owner.journal.refresh()
+        for scope in replay.running.values():
+            scope.wake_if_due()
+
+
+async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> TaskExecutionError | None:
+    """Record the ending. What is raised here is no task's failure: changed code, a lost store or Ctrl-C."""
+    owner, reasons = replay.owner, replay.stops
+    owner.check()
+    replay.check_withheld()
+    for reason in reasons:
+        if not isinstance(reason, TaskExecutionError | RunMismatchError | Parked | Ended):
+            raise reason
+    mismatch = next((each for each in reasons if isinstance(each, RunMismatchError)), None)
+    reasons = [each for each in reasons if not isinstance(each, RunMismatchError)]
+    error = stops.error_among(reasons)
+    raised = [RunRaised(failure=each.failure) for each in reasons if isinstance(each, WorkflowError)]
+    returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
+    await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
+    if mismatch and not isinstance(error, OutcomeUnknownError):
+        cause, advice = drift.cause_and_advice(mismatch)
+        await owner.write(lambda run: [endings.finished(run, ExitReason.ERROR, cause, advice, escalate=True)])
+        raise mismatch
+    ending = stops.ending_for(replay.run, reasons, error)
+    if error and isinstance(ending, RunFinished):
+        option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
+        error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
+        if option:
+            ending = replace(ending, next_step=f"{error.advice}, then resume the run with --retry-failed.")
+    await owner.write(lambda run: [ending if error else stops.ending_for(run, reasons, None)])
+    return error
+
+
+def _would_be_raised_again(run: RunState, error: TaskExecutionError) -> bool:
+    """Whether the function took a step after this error, as a `finally` block may."""
+    names = {each.task_name for each in (error, *getattr(error, "errors", ()))}
+    return any(
+        step.error and step.is_followed and step.error["task_name"] in names for step in run.steps.values()
+    )
