@@ -67,9 +67,9 @@ class ToolRung(MeasuredRung[CallFinished]):
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         tool = self._tool
         if isinstance(error, SchemaError):
-            wanted = tool.signature.returns.name
-            fault = "can't be stored" if wanted == "Any" else f"is not valid as {wanted}"
-            failure = Failure(Kind.MALFORMED_OUTPUT, f"Its result {fault} ({error}).", source=self.name)
+            failure = Failure(
+                Kind.MALFORMED_OUTPUT, f"Its result {tool.signature.returns.fault(error)}.", source=self.name
+            )
         refusals = () if isinstance(error, SchemaError) else tool.refusal_types
         return diagnose_tool(error, failure, idempotent=tool.idempotent, refusals=refusals)
 

@@ -62,6 +62,11 @@ class TypeCodec:
             self._adapter = pydantic.TypeAdapter(annotation)
         self._adapter.rebuild()  # raises if the type names something undefined
 
+    def fault(self, error: SchemaError) -> str:
+        """Say what is wrong with a value that `dump` has refused, as the end of a sentence about it."""
+        verdict = "can't be stored" if self.name == "Any" else f"is not valid as {self.name}"
+        return f"{verdict} ({error})"
+
     def check_storable(self) -> None:
         """Raise if a value would come back from the journal as something else."""
         schema = self._adapter.json_schema(schema_generator=lenient()) if self._annotation is not Any else {}

@@ -150,11 +150,8 @@ class FunctionRun:
         try:
             return self._function.returns.dump(value)
         except SchemaError as error:
-            wanted = self._function.returns.name
-            fault = "can't be stored" if wanted == "Any" else f"is not valid as {wanted}"
-            problem = (
-                f"what it returned {fault} ({error}). Return JSON data or a type that pydantic validates"
-            )
+            fault = self._function.returns.fault(error)
+        problem = f"what it returned {fault}. Return JSON data or a type that pydantic validates"
         raise self._named(WorkflowError(Failure(Kind.MALFORMED_OUTPUT, problem), problem))
 
     def misuse(self, *problems: str) -> WorkflowError:
