@@ -10,6 +10,7 @@ from urllib.error import HTTPError
 
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from support.pipelines import throw, while_handling
 from support.processes import Child, die
 from support.trip import WatchedStore, World
 
@@ -32,17 +33,6 @@ from dalsegno.testing import FakeClock, ScriptedModel, call
 
 class Declined(Exception):
     pass
-
-
-def throw(error):
-    raise error
-
-
-def while_handling(first, then):
-    try:
-        raise first
-    except Exception:
-        raise then from None
 
 
 def built_in(name):

@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 
 import pytest
 from langchain_core.tools import ToolException
-from support.pipelines import agent, fails, last_said, raising, solo
+from support.pipelines import agent, fails, last_said, raising, solo, throw, while_handling
 
 from dalsegno import (
     Failure,
@@ -27,17 +27,6 @@ class CardDeclined(Exception):
 
 def http_error(status):
     return HTTPError("http://127.0.0.1/pay", status, "No", {}, None)
-
-
-def throw(error):
-    raise error
-
-
-def while_handling(first, then):
-    try:
-        raise first
-    except Exception:
-        raise then from None
 
 
 def from_a_nested_run(rethrow):

@@ -41,6 +41,17 @@ def raising(*errors, then="ok", **options):
     return tool(flaky, **options), calls
 
 
+def throw(error):
+    raise error
+
+
+def while_handling(first, then):
+    try:
+        raise first
+    except Exception:
+        raise then from None
+
+
 def names(outputs):
     return [output.task_name for output in outputs]
 
