@@ -25,6 +25,7 @@ from dalsegno.errors import (
     WorkflowUsageError,
 )
 from dalsegno.failures import Category, EnsembleError, Failure, Kind, classify, classify_response, redact
+from dalsegno.files import File
 from dalsegno.outputs import (
     Effect,
     EnsembleOutput,
@@ -67,6 +68,7 @@ __all__ = [
     "Event",
     "ExitReason",
     "Failure",
+    "File",
     "Flow",
     "GuardrailExecutionError",
     "GuardrailViolationError",

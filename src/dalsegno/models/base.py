@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.files import File
 from dalsegno.outputs import Usage
+
+OnText = Callable[[str], None]
 
 UNREPORTED = Usage(model_calls=1, input_tokens=None, output_tokens=None, cost=None)
 
@@ -31,6 +34,7 @@ class Message:
         tool_call_id: For a `tool` message, the call that it answers.
         is_error: For a `tool` message, whether it tells of a failure.
         provider_data: For an `assistant` message, its reply's `provider_data`.
+        files: For a `user` or a `tool` message, the images and PDFs that go with its text.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -39,6 +43,7 @@ class Message:
     tool_call_id: str | None = None
     is_error: bool = False
     provider_data: dict[str, Any] | None = None
+    files: tuple[File, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -123,15 +128,24 @@ class Model(ABC):
         name: What failures and the journal call it.
         timeout: Seconds after which one request is given up.
         requests_per_minute: A pace that all runs in this process keep together.
+        takes_files: Whether it sends each message's `files`. If not, a request with one is a `bad_request`.
     """
 
     name: str = "model"
     timeout: float = 600
     requests_per_minute: float | None = None
+    takes_files: bool = False
 
     @abstractmethod
     async def complete(self, request: Request) -> Reply:
         """Make exactly one request. Raise whatever goes wrong: the ladder classifies and retries."""
+
+    async def stream(self, request: Request, on_text: OnText) -> Reply:
+        """Like `complete`, and call `on_text` on the event loop with each piece of the text as it arrives.
+
+        A model that does not override this has its text delivered in one piece.
+        """
+        return await self.complete(request)
 
     def prepare(self) -> None:  # noqa: B027
         """Get ready before a run, off the event loop. Raise `ValidationError` if no call could work."""
