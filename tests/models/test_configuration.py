@@ -161,3 +161,16 @@ def test_a_used_model_can_be_copied(provider):
         model = getattr(server, provider)()
         ask(model)
         assert ask(copy.deepcopy(model)).text == ask(pickle.loads(pickle.dumps(model))).text == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("url", "server"),
+    [
+        (None, ("openai", "api.openai.com", 443)),
+        ("https://mine.openai.azure.com/openai/v1", ("azure.ai.openai", "mine.openai.azure.com", 443)),
+        ("https://api.minimax.ai/v1", (None, "api.minimax.ai", 443)),
+        ("http://me:secret@localhost:11434/v1", (None, "localhost", 11434)),
+    ],
+)
+def test_a_model_names_its_server(url, server):
+    assert OpenAIModel("m", base_url=url).server == server

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import ipaddress
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -12,6 +13,24 @@ from urllib.parse import SplitResult, urlsplit
 
 from dalsegno.errors import ValidationError
 from dalsegno.validation import is_url
+
+# OpenTelemetry's `gen_ai.provider.name` for each host that has one. The first match counts.
+_PROVIDER_NAMES = {
+    r"api\.openai\.com": "openai",
+    r"api\.anthropic\.com": "anthropic",
+    r"(openai|cognitiveservices)\.azure\.com": "azure.ai.openai",
+    r"ai\.azure\.com": "azure.ai.inference",
+    r"generativelanguage\.googleapis\.com": "gcp.gemini",
+    r"([\w-]+-)?aiplatform\.googleapis\.com": "gcp.vertex_ai",
+    r"bedrock[\w-]*\.[\w-]+\.(amazonaws\.com|api\.aws)": "aws.bedrock",
+    r"cohere\.(ai|com)": "cohere",
+    r"deepseek\.com": "deepseek",
+    r"groq\.com": "groq",
+    r"mistral\.ai": "mistral_ai",
+    r"moonshot\.(ai|cn)": "moonshot_ai",
+    r"perplexity\.ai": "perplexity",
+    r"x\.ai": "x_ai",
+}
 
 
 @dataclass(frozen=True)
@@ -91,6 +110,15 @@ class ProviderConfig:
     @property
     def host(self) -> str:
         return self.parts.hostname or ""
+
+    @property
+    def port(self) -> int:
+        return self.parts.port or (443 if self.parts.scheme == "https" else 80)
+
+    @cached_property
+    def provider_name(self) -> str | None:
+        names = (name for host, name in _PROVIDER_NAMES.items() if re.search(rf"(^|\.){host}$", self.host))
+        return next(names, None)
 
     @property
     def address(self) -> str:
