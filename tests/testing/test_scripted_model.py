@@ -1,14 +1,27 @@
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
-from support.model_calls import SEARCH, ask, failure_of
+from support.model_calls import SEARCH, ask, failure_of, request
 
 from dalsegno.failures import Failure
 from dalsegno.models import Reply
 from dalsegno.outputs import Usage
-from dalsegno.testing import ScriptedModel, call, http, truncated
+from dalsegno.testing import (
+    FakeClock,
+    ScriptedModel,
+    call,
+    dropped,
+    http,
+    overloaded,
+    paced,
+    sse,
+    stalled,
+    truncated,
+    unfinished,
+)
 
 
 def test_steps_are_played_in_order_and_requests_are_kept():
@@ -70,3 +83,48 @@ def test_threads_get_each_step_once():
     model = ScriptedModel(*map(str, range(200)))
     with ThreadPoolExecutor(8) as pool:
         assert sorted(pool.map(lambda _: int(ask(model).text), range(200))) == list(range(200))
+
+
+def test_a_stream_comes_word_by_word_at_its_pace():
+    seen = []
+    with FakeClock(start=0) as clock:
+        model = ScriptedModel(paced(lambda request: "High tide  is ", 2))
+        reply = asyncio.run(model.stream(request(), lambda piece: seen.append((clock.now(), piece))))
+    assert seen == [(0, "High"), (2, " tide"), (4, "  is"), (6, " ")]
+    assert reply.text == "High tide  is "
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (dropped, "connection_lost"),
+        (stalled, "timeout"),
+        (unfinished, "connection_lost"),
+        (overloaded, "overloaded"),
+    ],
+)
+def test_a_reply_breaks_after_its_text(fault, kind):
+    model, seen = ScriptedModel(paced(fault("High tide"), 1), fault(call("search"))), []
+    with FakeClock() as clock:
+        with pytest.raises(Failure) as streamed:
+            asyncio.run(model.stream(request(), seen.append))
+        assert clock.sleeps == ([1, model.timeout] if fault is stalled else [1])
+        assert (seen, streamed.value.kind, failure_of(model).kind) == (["High", " tide"], kind, kind)
+
+
+def test_a_subclass_that_answers_in_its_own_way_does_so_in_a_stream_too():
+    class Loud(ScriptedModel):
+        async def complete(self, request):
+            return Reply((await super().complete(request)).text.upper())
+
+    seen = []
+    assert (asyncio.run(Loud("a b").stream(request(), seen.append)).text, seen) == ("A B", [])
+
+
+def test_a_step_that_makes_no_sense_says_why():
+    with pytest.raises(TypeError, match="needs a ScriptedServer"):
+        ask(ScriptedModel(sse("data: [DONE]\n\n")))
+    with pytest.raises(TypeError, match="can't be given a break"):
+        ask(ScriptedModel(dropped(http(200))))
+    with pytest.raises(ValueError, match="zero or more"):
+        paced("Hi", -1)

@@ -10,10 +10,22 @@ if TYPE_CHECKING:
     from dalsegno.testing.clock import FakeClock
     from dalsegno.testing.drills.drilling import adrill, drill
     from dalsegno.testing.drills.report import DrillReport, Verdict
+    from dalsegno.testing.listener import ReceivedRequest
     from dalsegno.testing.model import ScriptedModel
     from dalsegno.testing.sandbox import RealModelError, Sandbox
-    from dalsegno.testing.script import Step, call, http, truncated
-    from dalsegno.testing.server import ReceivedRequest, ScriptedServer
+    from dalsegno.testing.script import (
+        Step,
+        call,
+        dropped,
+        http,
+        overloaded,
+        paced,
+        sse,
+        stalled,
+        truncated,
+        unfinished,
+    )
+    from dalsegno.testing.server import ScriptedServer
     from dalsegno.testing.swapping import swap
 
 __all__ = [
@@ -29,19 +41,37 @@ __all__ = [
     "adrill",
     "call",
     "drill",
+    "dropped",
     "http",
+    "overloaded",
+    "paced",
+    "sse",
+    "stalled",
     "swap",
     "truncated",
+    "unfinished",
 ]
 
 _MODULES = {
     "clock": ("FakeClock",),
     "drills.report": ("DrillReport", "Verdict"),
     "drills.drilling": ("adrill", "drill"),
+    "listener": ("ReceivedRequest",),
     "model": ("ScriptedModel",),
     "sandbox": ("RealModelError", "Sandbox"),
-    "script": ("Step", "call", "http", "truncated"),
-    "server": ("ReceivedRequest", "ScriptedServer"),
+    "script": (
+        "Step",
+        "call",
+        "dropped",
+        "http",
+        "overloaded",
+        "paced",
+        "sse",
+        "stalled",
+        "truncated",
+        "unfinished",
+    ),
+    "server": ("ScriptedServer",),
     "swapping": ("swap",),
 }
 

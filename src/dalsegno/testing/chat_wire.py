@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 from dalsegno.failures import Kind
+from dalsegno.files import File
 from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
-from dalsegno.testing.script import HttpReply
-from dalsegno.testing.wire import JsonBody, WireFormat, check_rule, sign
+from dalsegno.testing.script import pieces
+from dalsegno.testing.wire import (
+    IMAGE_TYPES,
+    PDF_TYPES,
+    Content,
+    Event,
+    JsonBody,
+    WireFormat,
+    check_rule,
+    file_at_url,
+    fragments,
+    sign,
+)
 
 _ERRORS = {
     Kind.RATE_LIMIT: (429, "rate_limit_exceeded", "Rate limit reached for requests."),
@@ -34,12 +47,20 @@ _FINISHES = {
     Finish.MALFORMED: "malformed_function_call",
     Finish.OVERLOADED: "insufficient_system_resource",
 }
-_NON_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format")
+_NON_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format", "stream", "stream_options")
 
 
-class ChatFormat(WireFormat):
+class OpenAIFormat(WireFormat):
+    """The errors that OpenAI's two formats share."""
+
     errors = _ERRORS
 
+    def error_body(self, code: str, message: str) -> JsonBody:
+        kind = _TYPES.get(code, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class ChatFormat(OpenAIFormat):
     def read(self, body: JsonBody) -> Request:
         system = [turn for turn in body["messages"] if turn["role"] in ("system", "developer")]
         turns = [turn for turn in body["messages"] if turn["role"] not in ("system", "developer")]
@@ -59,7 +80,7 @@ class ChatFormat(WireFormat):
             settings=settings,
         )
 
-    def reply(self, reply: Reply, body: JsonBody) -> HttpReply:
+    def reply(self, reply: Reply, body: JsonBody) -> JsonBody:
         message: JsonBody = {"role": "assistant", "content": reply.text or None, "refusal": None}
         if reply.tool_calls:
             message["tool_calls"] = [
@@ -72,7 +93,7 @@ class ChatFormat(WireFormat):
         if body["model"].startswith("deepseek"):
             message["reasoning_content"] = "Let me think."
         reason = _FINISHES.get(reply.finish, "tool_calls" if reply.tool_calls else "stop")
-        answer = {"id": "chatcmpl-scripted", "object": "chat.completion", "created": 0}
+        answer: JsonBody = {"id": "chatcmpl-scripted", "object": "chat.completion", "created": 0}
         answer |= {
             "model": body["model"],
             "choices": [{"index": 0, "message": message, "finish_reason": reason}],
@@ -83,15 +104,54 @@ class ChatFormat(WireFormat):
                 "completion_tokens": reply.usage.output_tokens,
                 "total_tokens": reply.usage.total_tokens,
             }
-        return HttpReply(200, answer)
+        return answer
 
-    def error_body(self, code: str, message: str) -> JsonBody:
-        kind = _TYPES.get(code, "invalid_request_error")
-        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+        answer = self.reply(reply, body)
+        (choice,), usage = answer.pop("choices"), answer.pop("usage", None)
+        wants_usage = (body.get("stream_options") or {}).get("include_usage")
+        head = answer | {"object": "chat.completion.chunk"} | ({"usage": None} if wants_usage else {})
+
+        def chunk(delta: JsonBody, carries: Content | None = None, finish: str | None = None) -> Event:
+            return Event.of(
+                head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}, carries
+            )
+
+        yield chunk({"role": "assistant", "content": "" if reply.text else None, "refusal": None})
+        yield Event(b": keep-alive\n\n")
+        for piece in pieces(choice["message"].get("reasoning_content", "")):
+            yield chunk({"reasoning_content": piece})
+        for piece in pieces(reply.text):
+            yield chunk({"content": piece}, "text")
+        for index, call in enumerate(choice["message"].get("tool_calls", ())):
+            opening = call | {"index": index, "function": call["function"] | {"arguments": ""}}
+            yield chunk({"tool_calls": [opening]}, "arguments")
+            for fragment in fragments(call["function"]["arguments"]):
+                yield chunk(
+                    {"tool_calls": [{"index": index, "function": {"arguments": fragment}}]}, "arguments"
+                )
+        yield chunk({}, finish=choice["finish_reason"])
+        if usage and wants_usage:
+            yield Event.of(head | {"choices": [], "usage": usage})
+        yield Event(b"data: [DONE]\n\n")
+
+
+def _parts(content: Any) -> list[JsonBody]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def _text(content: Any) -> str:
-    return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+    return "".join(part["text"] for part in _parts(content) if part["type"] == "text")
+
+
+def _files(content: Any) -> Iterator[File]:
+    for part in _parts(content):
+        if part["type"] == "image_url":
+            check_rule(isinstance(part["image_url"], dict), "Invalid 'image_url': expected an object.")
+            yield from file_at_url(part["image_url"]["url"], IMAGE_TYPES)
+        elif part["type"] == "file" and not part["file"].get("file_id"):
+            check_rule(part["file"].get("filename"), "Missing required parameter: 'file.filename'.")
+            yield from file_at_url(part["file"]["file_data"], PDF_TYPES, part["file"]["filename"])
 
 
 def _message(turn: JsonBody) -> Message:
@@ -99,7 +159,10 @@ def _message(turn: JsonBody) -> Message:
         ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in turn.get("tool_calls") or ()
     )
-    return Message(turn["role"], _text(turn.get("content")), calls, turn.get("tool_call_id"))
+    content = turn.get("content")
+    return Message(
+        turn["role"], _text(content), calls, turn.get("tool_call_id"), files=tuple(_files(content))
+    )
 
 
 def _check(body: JsonBody, turns: list[JsonBody]) -> None:
@@ -108,12 +171,17 @@ def _check(body: JsonBody, turns: list[JsonBody]) -> None:
         check_rule(
             "tools" in body or name not in body, f"'{name}' is only allowed when 'tools' are specified."
         )
+    for turn in body["messages"]:
+        kinds = ("text", "image_url", "file") if turn["role"] == "user" else ("text",)
+        for part in _parts(turn.get("content")):
+            check_rule(part["type"] in kinds, f"A {turn['role']} message can't have a {part['type']!r} part.")
     for turn in turns:
         check_rule(turn["role"] in ("user", "assistant", "tool"), f"Invalid role {turn['role']!r}.")
         check_rule(turn.get("tool_calls") != [], "Invalid 'tool_calls': empty array.")
         check_rule(turn.get("content") is not None or turn.get("tool_calls"), "Invalid 'content': got null.")
         for call in turn.get("tool_calls") or ():
-            check_rule(0 < len(call["id"]) <= 40, "A tool call id must have 1 to 40 characters.")
+            is_long = len(call["id"]) > 40 and "kimi" not in body["model"].lower()  # Kimi's own ids are long
+            check_rule(call["id"] and not is_long, "A tool call id must have 1 to 40 characters.")
             check_rule(isinstance(json.loads(call["function"]["arguments"]), dict), "Invalid 'arguments'.")
     callers = [turn for turn in turns if turn.get("tool_calls")]
     if body["model"].startswith("gemini"):

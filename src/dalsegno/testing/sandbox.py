@@ -14,6 +14,7 @@ from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Store
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.adapter import Adapter
+from dalsegno.models.base import OnText
 from dalsegno.runs import Runs
 from dalsegno.runtime import clock
 from dalsegno.testing.clock import FakeClock
@@ -72,7 +73,11 @@ class Sandbox:
 
     def _guard_models(self) -> None:
         """Refuse a real model when a run first names it, or when an adapter is called outside a run."""
-        original_check, original_complete = Runner.check_models, Adapter.complete
+        original_check, original_complete, original_stream = (
+            Runner.check_models,
+            Adapter.complete,
+            Adapter.stream,
+        )
 
         def check_models(runner: Runner, models: Sequence[Model], meters: Sequence[Meter]) -> None:
             self._refuse_real(*models)
@@ -82,6 +87,11 @@ class Sandbox:
             self._refuse_real(model)
             return await original_complete(model, request)
 
+        async def stream(model: Adapter, request: Request, on_text: OnText) -> Reply:
+            self._refuse_real(model)
+            return await original_stream(model, request, on_text)
+
+        self._changes.enter_context(patch.object(Adapter, "stream", stream))
         self._changes.enter_context(patch.object(Runner, "check_models", check_models))
         self._changes.enter_context(patch.object(Adapter, "complete", complete))
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
+import re
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from pydantic_core import to_jsonable_python
@@ -15,6 +18,7 @@ from pydantic_core import to_jsonable_python
 from dalsegno.models import Finish, Reply, Request, ToolCall
 from dalsegno.models.settings import token_limit
 from dalsegno.outputs import Usage
+from dalsegno.runtime.clock import Duration, seconds
 
 USAGE = Usage(model_calls=1, input_tokens=100, output_tokens=20, cost=0.001)
 
@@ -26,9 +30,45 @@ class HttpReply:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class EventStream:
+    """The body of an `sse(...)` step."""
+
+    chunks: tuple[bytes, ...]
+
+
+class Break(Enum):
+    """How a reply fails once its content has been sent."""
+
+    DROPPED = auto()
+    STALLED = auto()
+    UNFINISHED = auto()
+    OVERLOADED = auto()
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A step that says how another step's reply is sent."""
+
+    step: Step
+    delay: float = 0
+    fault: Break | None = None
+
+
+@dataclass(frozen=True)
+class Playback:
+    """A reply, the seconds between the pieces of its text, and the fault that replaces its finish."""
+
+    reply: Reply
+    delay: float = 0
+    fault: Break | None = None
+
+
 Responder: TypeAlias = Callable[[Request], "Step | Awaitable[Step]"]
-Step: TypeAlias = str | ToolCall | Sequence[ToolCall] | Reply | HttpReply | BaseException | Responder
-ScriptedResponse: TypeAlias = Reply | HttpReply | BaseException
+Step: TypeAlias = (
+    str | ToolCall | Sequence[ToolCall] | Reply | HttpReply | Delivery | BaseException | Responder
+)
+ScriptedResponse: TypeAlias = Playback | HttpReply | BaseException
 
 
 def call(tool: str, raw: str | None = None, /, **arguments: Any) -> ToolCall:
@@ -49,6 +89,51 @@ def http(status: int, body: object = "", headers: Mapping[str, str] | None = Non
     return HttpReply(status, body, headers or {})
 
 
+def sse(*events: str | bytes | Mapping[str, Any]) -> HttpReply:
+    """A step that is a raw event stream. Each `str` or `bytes` is one chunk, and each dict a JSON event."""
+    chunks = (json_event(event) if isinstance(event, Mapping) else event for event in events)
+    return HttpReply(200, EventStream(tuple(c.encode() if isinstance(c, str) else bytes(c) for c in chunks)))
+
+
+def dropped(step: Step = "") -> Delivery:
+    """A step whose connection drops after the text and calls of `step`, before the finish."""
+    return Delivery(_checked(step), fault=Break.DROPPED)
+
+
+def stalled(step: Step = "") -> Delivery:
+    """A step that sends the text and calls of `step`, and then nothing until the model's `timeout`."""
+    return Delivery(_checked(step), fault=Break.STALLED)
+
+
+def unfinished(step: Step = "") -> Delivery:
+    """A step whose stream ends cleanly after the text and calls of `step`, with no finish."""
+    return Delivery(_checked(step), fault=Break.UNFINISHED)
+
+
+def overloaded(step: Step = "") -> Delivery:
+    """A step whose stream ends with the provider's "overloaded" error, after the text and calls of `step`."""
+    return Delivery(_checked(step), fault=Break.OVERLOADED)
+
+
+def paced(step: Step, delay: Duration) -> Delivery:
+    """A step that waits for `delay` (seconds or a `timedelta`) between the words of the text of `step`."""
+    if not 0 <= seconds(delay) < math.inf:
+        raise ValueError(f"The delay must be zero or more seconds, not {delay!r}.")
+    return Delivery(_checked(step), delay=seconds(delay))
+
+
+def pieces(text: str) -> list[str]:
+    """Split text as it is streamed: into words, each with the space before it."""
+    return re.findall(r"\s*\S+|\s+", text)
+
+
+def json_event(data: Mapping[str, Any]) -> bytes:
+    """Encode a server-sent event. It is named after its `type`, if it has one."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    # A lone surrogate becomes its JSON escape.
+    return f"{name}data: {json.dumps(dict(data), ensure_ascii=False)}\n\n".encode(errors="backslashreplace")
+
+
 class Script:
     """Hands out each step once, to any thread. When the steps run out, `respond` answers."""
 
@@ -66,18 +151,25 @@ class Script:
 
     async def next_response(self, request: Request) -> ScriptedResponse:
         step = self._next_step(request)
-        while callable(step):
-            result = step(request)
-            step = _checked(await result if inspect.isawaitable(result) else result)
+        delay, fault = 0.0, None
+        while callable(step) or isinstance(step, Delivery):
+            if isinstance(step, Delivery):
+                delay, fault = delay or step.delay, fault or step.fault
+                step = step.step
+            else:
+                result = step(request)
+                step = _checked(await result if inspect.isawaitable(result) else result)
+        if isinstance(step, HttpReply) and fault:
+            raise TypeError("A raw reply can't be given a break. Write the break into it with sse(...).")
         if isinstance(step, HttpReply | BaseException):
             return step
         if isinstance(step, str):
-            return Reply(step, usage=_usage(request))
-        if not isinstance(step, Reply):
+            step = Reply(step, usage=_usage(request))
+        elif not isinstance(step, Reply):
             step = Reply(
                 tool_calls=(step,) if isinstance(step, ToolCall) else tuple(step), usage=_usage(request)
             )
-        return replace(step, tool_calls=tuple(map(self._with_id, step.tool_calls)))
+        return Playback(replace(step, tool_calls=tuple(map(self._with_id, step.tool_calls))), delay, fault)
 
     def _next_step(self, request: Request) -> Step:
         with self._lock:
@@ -102,7 +194,8 @@ def _usage(request: Request) -> Usage:
 
 def _checked(step: Any) -> Step:
     is_calls = isinstance(step, list | tuple) and step and all(isinstance(item, ToolCall) for item in step)
-    if is_calls or callable(step) or isinstance(step, str | ToolCall | Reply | HttpReply | BaseException):
+    is_single = isinstance(step, str | ToolCall | Reply | HttpReply | Delivery | BaseException)
+    if is_calls or is_single or callable(step):
         return step  # type: ignore[no-any-return]
     raise TypeError(
         f"{step!r} is not a step. Use a str, call(...), a list of calls, truncated(...), http(...), "

@@ -5,19 +5,27 @@ This shares no code with the adapters, so that a mistake in one is not hidden by
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
+from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
-from dalsegno.models import Finish, Message, Reply, Request
-from dalsegno.testing.script import USAGE, HttpReply, truncated
+from dalsegno.files import File
+from dalsegno.models import Message, Reply, Request
+from dalsegno.testing.script import HttpReply, json_event
 
 JsonBody = dict[str, Any]
+Content = Literal["text", "arguments"]
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF_TYPES = ("application/pdf",)
 
 
 class InvalidRequestError(Exception):
@@ -33,6 +41,42 @@ def sign(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+@dataclass(frozen=True)
+class Event:
+    """A server-sent event. `carries` says what it has a piece of, if anything."""
+
+    encoded: bytes
+    carries: Content | None = None
+
+    @classmethod
+    def of(cls, data: JsonBody, carries: Content | None = None) -> Event:
+        return cls(json_event(data), carries)
+
+
+def fragments(arguments: str) -> list[str]:
+    """Split a call's arguments with no regard for JSON's tokens, as a model does."""
+    return [arguments[start : start + 7] for start in range(0, len(arguments), 7)]
+
+
+def decoded_file(media_type: str, data: str, allowed: Collection[str], name: str | None = None) -> File:
+    check_rule(media_type in allowed, f"The media type {media_type[:80]!r} is not one of {list(allowed)}.")
+    try:
+        file = File(data=base64.b64decode(data, validate=True), media_type=media_type, name=name)
+    except (ValueError, ValidationError) as error:
+        raise InvalidRequestError(f"Invalid Base64 file: {error}") from None
+    check_rule(file.media_type == media_type, f"The file is {file.media_type}, but is labelled {media_type}.")
+    return file
+
+
+def file_at_url(url: str, allowed: Collection[str], name: str | None = None) -> list[File]:
+    """Read a data URL. An image on the web is accepted, and is not fetched."""
+    if allowed == IMAGE_TYPES and url.startswith(("https://", "http://")):
+        return []
+    head, separator, data = url.partition(";base64,")
+    check_rule(head.startswith("data:") and separator, "Expected a Base64 data URL with a media type.")
+    return [decoded_file(head.removeprefix("data:"), data, allowed, name)]
+
+
 class WireFormat(ABC):
     # The HTTP status, the provider's error code and its message for each kind of failure.
     errors: ClassVar[Mapping[Kind, tuple[int, str, str]]]
@@ -42,15 +86,31 @@ class WireFormat(ABC):
         """Parse the request. Raises `InvalidRequestError` if it breaks a rule of this format."""
 
     @abstractmethod
-    def reply(self, reply: Reply, body: JsonBody) -> HttpReply:
-        """Encode `reply` as the response to the request `body`."""
+    def reply(self, reply: Reply, body: JsonBody) -> JsonBody:
+        """Encode `reply` as the whole response to the request `body`."""
+
+    @abstractmethod
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+        """Encode `reply` as the streamed response to the request `body`."""
 
     @abstractmethod
     def error_body(self, code: str, message: str) -> JsonBody: ...
 
+    def overloaded_event(self, number: int) -> Event:
+        """The error that ends a stream after `number` events."""
+        return Event.of(self.error_body(*self.errors[Kind.OVERLOADED][1:]))
+
+    def broken_event(self, data: str) -> str:
+        """A stream's first event, with `data` in place of its JSON."""
+        return f"data: {data}\n\n"
+
     def accept(self, body: Any) -> Request:
         check_rule(isinstance(body, dict), "The request body is not a JSON object.")
-        check_rule(not body.get("stream"), "ScriptedServer does not stream.")
+        check_rule(isinstance(body.get("stream"), bool | None), "'stream' must be a boolean.")
+        check_rule(
+            body.get("stream") or not body.get("stream_options"),
+            "'stream_options' is only allowed when 'stream' is true.",
+        )
         try:
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
             request = self.read(body)
@@ -64,14 +124,8 @@ class WireFormat(ABC):
     def bad_request(self, message: str) -> HttpReply:
         return HttpReply(400, self.error_body("invalid_request_error", message))
 
-    def failure(self, failure: Failure, body: JsonBody) -> HttpReply:
-        """Build the response that the provider sends for this failure."""
-        if failure.kind is Kind.TRUNCATED:
-            return self.reply(truncated(failure.partial_text or ""), body)
-        if failure.kind is Kind.CONTENT_FILTER:
-            return self.reply(Reply(usage=USAGE, finish=Finish.FILTERED), body)
-        if failure.kind is Kind.MALFORMED_OUTPUT:
-            return HttpReply(200, '{"id": "', {"content-type": "application/json"})
+    def error(self, failure: Failure) -> HttpReply:
+        """Build the error response that the provider sends for this failure."""
         if failure.kind not in self.errors:
             raise TypeError(f"No provider's reply means {failure!r}. Script it with http(...).")
         status, code, text = self.errors[failure.kind]
