@@ -15,6 +15,7 @@ from dalsegno.models import ToolSchema
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration
+from dalsegno.spec.docstrings import with_parameter_descriptions
 from dalsegno.spec.foreign import ForeignFunction, signature_of
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
@@ -112,7 +113,11 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def schema(self) -> ToolSchema:
-        return ToolSchema(self.name, self.description, self.signature.schema)
+        """What a model is sent. Runs and approvals record the two parts as written, and not this."""
+        as_written = ToolSchema(self.name, self.description, self.signature.schema)
+        if isinstance(self.function, ForeignFunction):
+            return as_written
+        return with_parameter_descriptions(as_written, self.signature.hints)
 
     @cached_property
     def chain(self) -> tuple[AnyTool, ...]:
