@@ -7,11 +7,10 @@ import botocore.session
 import pydantic
 import pytest
 from langchain.tools import ToolRuntime
-from langchain_anthropic import ChatAnthropic
 from langchain_core import tools as lc
 from langchain_core.language_models import BaseChatModel, FakeListChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage
-from langchain_openai import ChatOpenAI
+from support.chat_models import KEY, anthropic, openai
 
 from dalsegno import (
     Agent,
@@ -26,16 +25,6 @@ from dalsegno import (
 from dalsegno.testing import ScriptedModel, ScriptedServer, call, http, truncated
 
 pytestmark = pytest.mark.usefixtures("clock")
-
-KEY = "harbour-master-4410"
-
-
-def openai(server, **options):
-    return ChatOpenAI(**{"model": "gpt-4o-mini", "base_url": f"{server.url}/v1", "api_key": KEY, **options})
-
-
-def anthropic(server, **options):
-    return ChatAnthropic(model="scripted", base_url=server.url, api_key=KEY, max_tokens=2000, **options)
 
 
 @lc.tool

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import json
+from base64 import b64encode
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
-from dalsegno.models.base import Message, Model, Reply, Request
+from dalsegno.models.base import Message, Model, OnText, Reply, Request
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
 from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message, with_text
-from dalsegno.models.openai import function_tool
+from dalsegno.models.langchain_streams import read_in_thread, read_on_loop, with_stream_usage
+from dalsegno.models.openai import OpenAIModel, function_tool
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
 from dalsegno.models.settings import token_limit
 from dalsegno.models.surrogates import clean_data, clean_text
 from dalsegno.outputs import Usage
 from dalsegno.runtime.threads import in_thread
+from dalsegno.validation import is_url
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata
@@ -29,6 +34,7 @@ class LangChainModel(Model):
     """The adapter that an `Agent` wraps around a LangChain chat model."""
 
     timeout = clients.TIMEOUT
+    takes_files = True
 
     def __init__(self, chat_model: Any) -> None:
         self.chat_model = chat_model
@@ -39,24 +45,32 @@ class LangChainModel(Model):
         self._tariff()
 
     async def complete(self, request: Request) -> Reply:
-        valid_id = MISTRAL_ID if "mistral" in self.name.lower() else PLAIN_ID
-        history = HistoryNormalizer(valid_id, self._origin).normalize(request.messages)
-        model, messages = self._bound(request), _messages(request.system, history)
+        if clients.option_of(self.chat_model, "streaming") is True and not self._has_choices(request):
+            return await self.stream(request, lambda _: None)  # `invoke` would mend broken arguments
+        model, messages = self._bound(request), self._conversation(request)
         with classifying_broken_replies():
             if _is_async_only(self.chat_model):
                 message = await model.ainvoke(messages)
             else:  # an async client is tied to the first loop that used it, and each run may have its own
                 message = await in_thread(model.invoke, messages)
-        return replace(
-            reply_from_message(message),
-            usage=self._usage(message),
-            provider_data=self._provider_data(message),
-            max_tokens=token_limit(clients.settings_of(self.chat_model, request.settings)),
-        )
+        return self._reply(message, request)
+
+    async def stream(self, request: Request, on_text: OnText) -> Reply:
+        if self._has_choices(request):  # LangChain would mix their chunks
+            return await self.complete(request)
+        model, messages = with_stream_usage(self._bound(request)), self._conversation(request)
+        read = read_on_loop if _is_async_only(self.chat_model) else read_in_thread
+        with classifying_broken_replies():
+            return self._reply(await read(model, messages, on_text), request)
 
     @property
     def endpoint(self) -> Hashable | None:
         return clients.endpoint_of(self.chat_model)
+
+    @property
+    def server(self) -> tuple[str | None, str, int] | None:
+        address = clients.address_of(self.chat_model) or clients.aws_address_of(self.chat_model)
+        return OpenAIModel(self.name, base_url=address).server if is_url(address) else None
 
     @property
     def has_price(self) -> bool:
@@ -68,6 +82,27 @@ class LangChainModel(Model):
     @property
     def _origin(self) -> str:
         return f"langchain:{self.name}"
+
+    def _has_choices(self, request: Request) -> bool:
+        return request.settings.get("n", clients.option_of(self.chat_model, "n")) not in (None, 1)
+
+    def _conversation(self, request: Request) -> list[BaseMessage]:
+        profile = clients.option_of(self.chat_model, "profile") or {}
+        for file in (file for message in request.messages for file in message.files):
+            if profile.get("image_inputs" if file.is_image else "pdf_inputs") is False:
+                problem = f"This model's LangChain profile says that it takes no {file.media_type}"
+                raise Failure(Kind.BAD_REQUEST, f"{problem}, so it can't read {file.name!r}.")
+        valid_id = MISTRAL_ID if "mistral" in self.name.lower() else PLAIN_ID
+        history = HistoryNormalizer(valid_id, self._origin).normalize(request.messages)
+        return _messages(request.system, history)
+
+    def _reply(self, message: AIMessage, request: Request) -> Reply:
+        return replace(
+            reply_from_message(message),
+            usage=self._usage(message),
+            provider_data=self._provider_data(message),
+            max_tokens=token_limit(clients.settings_of(self.chat_model, request.settings)),
+        )
 
     def _bound(self, request: Request) -> Any:
         model = clients.without_retries(self.chat_model)
@@ -128,13 +163,22 @@ def _messages(system: str, history: list[Message]) -> list[BaseMessage]:
 
     messages: list[BaseMessage] = [SystemMessage(clean_text(system))] if system.strip() else []
     names: dict[str | None, str] = {}
-    for turn in history:
+    attached: list[Any] = []
+    for turn, following in zip_longest(history, history[1:]):
         text = clean_text(turn.text)
         if turn.role == "user":
-            messages.append(HumanMessage(text))
+            blocks: list[Any] = [*map(_file_block, turn.files), _text_block(text)]
+            messages.append(HumanMessage(blocks if turn.files else text))
         elif turn.role == "tool":
             name, status = names.get(turn.tool_call_id), "error" if turn.is_error else "success"
             messages.append(ToolMessage(text, tool_call_id=turn.tool_call_id, name=name, status=status))
+            # Many providers take only text in a tool's message, so the files follow the last of the results.
+            for file in turn.files:
+                label = f"{file.name}, from the result of {name} (call {turn.tool_call_id}):"
+                attached += [_text_block(clean_text(label)), _file_block(file)]
+            if attached and not (following and following.role == "tool"):
+                messages.append(HumanMessage(attached))
+                attached = []
         else:
             names = {call.id: call.name for call in turn.tool_calls}
             calls = [{"id": c.id, "name": c.name, "args": json.loads(c.arguments)} for c in turn.tool_calls]
@@ -146,3 +190,14 @@ def _messages(system: str, history: list[Message]) -> list[BaseMessage]:
                 message.content = with_text(message.content, text)
             messages.append(message)
     return messages
+
+
+def _text_block(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _file_block(file: File) -> dict[str, Any]:
+    data = {"base64": b64encode(file.data).decode(), "mime_type": file.media_type}
+    if file.is_image:
+        return {"type": "image", **data}
+    return {"type": "file", **data, "extras": {"filename": clean_text(file.name)}}

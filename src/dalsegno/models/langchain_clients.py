@@ -48,6 +48,12 @@ def address_of(model: object) -> str:
     return next((str(client.base_url).rstrip("/") for client in _sdk_clients(model)), "")
 
 
+def aws_address_of(model: object) -> str:
+    """Return the address of a Bedrock model, whose `client` is botocore's."""
+    client: Any = _parts(_core(model)).get("client")
+    return str(client.meta.endpoint_url) if _is_a(client, "BaseClient") and hasattr(client, "meta") else ""
+
+
 def endpoint_of(model: object) -> Hashable | None:
     """Return the endpoint that dalsegno's own adapter has for the same address, model and key."""
     for client in _sdk_clients(model):
@@ -63,6 +69,12 @@ def settings_of(model: object, given: Mapping[str, Any]) -> dict[str, Any]:
     bound = getattr(model, "kwargs", {}) if model is not core else {}
     layers = (own, getattr(core, "model_kwargs", None) or {}, bound, given)
     return {name: value for layer in layers for name, value in layer.items() if value is not None}
+
+
+def option_of(model: object, name: str) -> Any:
+    """Return a bound argument, else the model's field of that name, else `None`."""
+    bound = getattr(model, "kwargs", {}) if _is_a(model, "RunnableBinding") else {}
+    return bound.get(name, getattr(_core(model), name, None))
 
 
 def hide_keys(model: object) -> None:
