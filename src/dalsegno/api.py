@@ -1,5 +1,6 @@
 """The names that `dalsegno` itself offers."""
 
+from dalsegno.chat import Chat, ChatMessage
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import (
     AgentExecutionError,
@@ -47,6 +48,7 @@ from dalsegno.spec.review import Decision, Review
 from dalsegno.spec.task import Constraints, Task
 from dalsegno.spec.tools import Tool, ask_human, tool
 from dalsegno.spec.verification import Done, NotDone
+from dalsegno.streams import StreamEvent
 from dalsegno.workflows.flow import Flow, SyncFlow
 from dalsegno.workflows.workflow import Workflow, workflow
 
@@ -56,6 +58,8 @@ __all__ = [
     "Budget",
     "BudgetExceededError",
     "Category",
+    "Chat",
+    "ChatMessage",
     "ConstraintViolationError",
     "Constraints",
     "Context",
@@ -93,6 +97,7 @@ __all__ = [
     "Runs",
     "Status",
     "StoreError",
+    "StreamEvent",
     "SyncFlow",
     "Task",
     "TaskExecutionError",

@@ -27,6 +27,8 @@ from dalsegno.spec.budget import Budget
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.plan import UNNAMED
 from dalsegno.spec.review import Reviewer
+from dalsegno.streams import StreamEvent
+from dalsegno.streams.live import LiveStream, read_async, read_sync
 from dalsegno.validation import Validator
 
 DEFAULT_CONCURRENCY = 8
@@ -93,7 +95,7 @@ class Pipeline:
     def check(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Raise the `ValidationError` that `run` would, without making any call."""
         if inputs is not None:
-            self.program.accept(inputs)
+            self._start(inputs, None)
         self.runner().check()
 
     def run(
@@ -107,7 +109,7 @@ class Pipeline:
         """Run the pipeline until it completes, is stopped, times out or parks at a review.
 
         Args:
-            inputs: JSON data, which is stored. Credentials belong in `deps`, which is not.
+            inputs: JSON data and `File`s, which are stored. Credentials belong in `deps`, which is not.
             run_id: If the store knows it, that run is resumed.
             labels: To find the run by.
 
@@ -127,6 +129,38 @@ class Pipeline:
         """The async version of `run`. A cancel interrupts the run, after any side effect under way."""
         runner = await in_thread(self.runner, deps)
         return await runner.run(_run_id(run_id), self._start(inputs, labels), ResumeOptions())
+
+    def stream(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Generator[StreamEvent, None, None]:
+        """Like `run`, but yield what the run does, and its text as it arrives. The last event has the output.
+
+        The run begins with the first read, and goes on if the reader leaves. A known `run_id` is told from
+        its beginning, and then resumed.
+        """
+        return read_sync(partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels), deps))
+
+    def astream(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        deps: Any = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> AsyncGenerator[StreamEvent, None]:
+        """The async version of `stream`. Cancelling the reader does not end the run either."""
+        return read_async(partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels), deps))
+
+    async def _run_streamed(
+        self, run_id: str, start: NewRun, deps: Any, stream: LiveStream
+    ) -> EnsembleOutput:
+        runner = replace(await in_thread(self.runner, deps), stream=stream)
+        return await runner.run(run_id, start, ResumeOptions())
 
     def submit(
         self,
@@ -257,7 +291,7 @@ class Pipeline:
                     yield output
 
     def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
-        return NewRun(inputs=self.program.accept({} if inputs is None else inputs), labels=_labels(labels))
+        return NewRun.accepted(self.program, {} if inputs is None else inputs, labels=checked_labels(labels))
 
     def runner(self, deps: Any = None) -> Runner:
         """Build the runner for this pipeline, as dalsegno's own workers do. This touches the disk."""
@@ -292,7 +326,7 @@ def _batch_labels(
     labels: Mapping[str, str] | None, batch: str | None, deps: object, on_change: object
 ) -> dict[str, str]:
     """Check the options that identify a batch, and return the labels of its runs."""
-    labels = _labels(labels)
+    labels = checked_labels(labels)
     with Validator() as problems:
         _check_on_change(problems, on_change)
         if batch != "":
@@ -317,7 +351,7 @@ def _run_id(run_id: str | None) -> str:
     return run_id or secrets.token_hex(6)
 
 
-def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+def checked_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     labels = {} if labels is None else labels
     if not isinstance(labels, Mapping) or not all(
         isinstance(x, str) for pair in labels.items() for x in pair

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import builtins
 import getpass
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
 from typing import Any, TypeVar
@@ -19,12 +18,15 @@ from dalsegno.errors import (
     StoreError,
     ValidationError,
 )
+from dalsegno.files import File
+from dalsegno.files.references import reference_to, using_files
 from dalsegno.journal import decisions, endings, index, view
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.codec import decode_event, to_public
 from dalsegno.journal.events import CancelRequested, JournalEvent, ResumeRequested
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
+from dalsegno.journal.pruning import prune
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
 from dalsegno.outputs import (
@@ -38,9 +40,11 @@ from dalsegno.outputs import (
     Status,
 )
 from dalsegno.runtime.clock import Duration, current_clock, seconds
-from dalsegno.runtime.threads import run_sync
+from dalsegno.runtime.threads import iterate_sync, run_sync
 from dalsegno.spec.data import json_data
 from dalsegno.spec.review import Decision
+from dalsegno.streams import StreamEvent
+from dalsegno.streams.following import follow
 from dalsegno.validation import Validator
 
 _E = TypeVar("_E", bound=StrEnum)
@@ -105,6 +109,28 @@ class Runs:
         if not last:
             raise not_found(self.store, run_id)
         return [to_public(run_id, row, decode_event(run_id, row), with_content=True) for row in rows]
+
+    def follow(
+        self, run_id: str, *, after: int = 0, wait: Duration = 10
+    ) -> Generator[StreamEvent, None, None]:
+        """Yield the events of `stream` for a run of any process, until it ends, parks or loses its process.
+
+        Each reply's text comes whole, when it is recorded. The last event has the output, also of an error.
+
+        Args:
+            after: The `seq` of the last event that the reader has had.
+            wait: How long a run that is ready to go on may wait for a worker.
+        """
+        return iterate_sync(self.afollow(run_id, after=after, wait=wait))
+
+    def afollow(
+        self, run_id: str, *, after: int = 0, wait: Duration = 10
+    ) -> AsyncGenerator[StreamEvent, None]:
+        """The async version of `follow`."""
+        with Validator() as problems:
+            problems.count("after", after, least=0)
+            problems.duration("wait", wait, zero=True)
+        return follow(Journal(self.store, _checked(run_id)), after, seconds(wait))
 
     def pending(self, *, limit: int | None = None) -> builtins.list[ReviewRequest]:
         """Return the open review requests: the soonest to expire first, then those of the oldest runs."""
@@ -184,10 +210,9 @@ class Runs:
             raise ValidationError(
                 "Settle a call either as done, with a result if you have one, or to be retried."
             )
-        data = json_data(
-            to_jsonable_python(result, by_alias=False, fallback=lambda _: _no_json(result)), "result"
-        )
         journal, who = self._load(run_id), _who(by)
+        with using_files(journal.files):
+            data = json_data(to_jsonable_python(result, by_alias=False, fallback=_as_file), "result")
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
             settled = decisions.settled(run, call_id, done, data, who)
@@ -201,9 +226,9 @@ class Runs:
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
             now = current_clock().now()
-            if run.rolled_back or run.is_complete:
-                state = "was rolled back" if run.rolled_back else "is complete"
-                raise RunMismatchError(f"Run {run_id!r} {state}, so it can't go on. Start a new run.")
+            decisions.check_can_go_on(run)
+            if run.is_complete:
+                raise RunMismatchError(f"Run {run_id!r} is complete, so it can't go on. Start a new run.")
             ending = None if run.ending else endings.implied_ending(run, now)
             return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
 
@@ -256,6 +281,8 @@ class Runs:
     ) -> builtins.list[str]:
         """Delete the completed and the rolled-back runs whose last event is that old, and return their ids.
 
+        A chat's thread is deleted whole, when its last turn would be. Files go with their last run.
+
         Args:
             resumable: Delete the runs that could still go on as well. A running one is always kept.
             dry_run: Only return the ids.
@@ -263,13 +290,7 @@ class Runs:
         with Validator() as problems:
             problems.duration("older_than", older_than, zero=True)
         cutoff = current_clock().now() - seconds(older_than)
-        catalog, pruned = Catalog(self.store), []
-        for entry in self.store.scan() if resumable else catalog.spent():
-            if entry.updated_at > cutoff or catalog.is_owned(entry):
-                continue
-            if dry_run or self.store.delete(entry.run_id, entry.last):
-                pruned.append(entry.run_id)
-        return pruned
+        return [*prune(self.store, cutoff, resumable=resumable, dry_run=dry_run)]
 
     def reindex(self) -> None:
         """Rebuild the index behind `list` and `stats` from the events. Runs may go on meanwhile."""
@@ -280,9 +301,7 @@ class Runs:
         return Journal.load(self.store, _checked(run_id))
 
     def _output(self, journal: Journal) -> EnsembleOutput:
-        is_owned = journal.is_owned()
-        output = view.run_output(journal.state, is_owned=is_owned, now=current_clock().now())
-        return replace(output, effects=view.effects(journal.state))
+        return view.whole_output(journal.state, is_owned=journal.is_owned())
 
 
 def _checked(run_id: str) -> str:
@@ -305,7 +324,9 @@ def _who(by: str | None) -> str:
     return "unknown"
 
 
-def _no_json(result: object) -> Any:
+def _as_file(result: object) -> Any:
+    if isinstance(result, File):
+        return reference_to(result)
     raise ValidationError(
         f"result is a {type(result).__name__}, which can't be stored. Give JSON data or a model."
     )

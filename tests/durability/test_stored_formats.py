@@ -7,12 +7,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from durability.fixtures.shop import BATCHES, CUSTOMERS, reading, shop
+from durability.fixtures.shop import BATCHES, CUSTOMERS, desk, reading, shop
 from stores.servers import new_database, sql
+from support.files import image
 from support.processes import wait_until
 from support.trip import RECEIPTS, UNBROKEN, approve, results, trip
 
-from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs
+from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs, StoreError
 from dalsegno.journal.events import FORMAT, TYPES
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -137,6 +138,16 @@ def test_each_other_run_does_only_what_was_left_and_no_stored_event_changes(froz
 def test_a_workflow_finds_each_of_its_steps_again(run_id, frozen, world):
     assert frozen.resume(run_id, reviewer=approve).parsed == ["posted", "posted", "Yes."]
     assert world.calls == []
+
+
+def test_a_thread_goes_on_with_its_files_and_an_older_store_can_take_files(frozen, world):
+    frozen.runs.delete("redone")
+    output = desk(world, frozen.location).send("t", "three", files=[image("photo")])
+
+    assert output.raw == ("three photo" if frozen.format == 1 else "one two three scan photo")
+    assert output.run_id in frozen.runs.prune(0)
+    with pytest.raises(StoreError, match="no longer in"):
+        frozen.runs.store.read_file(image("photo").sha256)
 
 
 def test_an_approval_holds_whether_it_was_given_then_or_now(frozen, world):

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 
 
 def load(target: str, store: str | None) -> "Pipeline":
-    from dalsegno.pipeline import Pipeline  # the read-only commands don't need the engine
+    from dalsegno.chat import Chat  # the read-only commands don't need the engine
+    from dalsegno.pipeline import Pipeline
 
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
         source, name = target, ""
-    found = {key: value for key, value in vars(_import(source)).items() if isinstance(value, Pipeline)}
+    defined = {
+        key: each.pipeline if isinstance(each, Chat) else each for key, each in vars(_import(source)).items()
+    }
+    found = {key: each for key, each in defined.items() if isinstance(each, Pipeline)}
     if not found:
         raise ValidationError(
             f"{source} defines no Ensemble or workflow. Assign one to a name at its top level."

@@ -6,7 +6,8 @@ from functools import cached_property, partial
 
 from dalsegno.engine import prompts
 from dalsegno.engine.model_calls import call_model
-from dalsegno.engine.requested_calls import answer_call
+from dalsegno.engine.overlap import answer_all
+from dalsegno.engine.requested_calls import answer_call, is_lookup
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError
@@ -36,14 +37,14 @@ class AgentLoop:
         self,
         scope: TaskScope,
         resolved_agent: ResolvedAgent,
-        opening: str,
+        opening: Message,
         conversation_id: str = ROOT,
         depth: int = 0,
     ) -> None:
         self._scope, self._resolved_agent = scope, resolved_agent
         self._conversation_id, self._depth = conversation_id, depth
         self._system = prompts.system(scope, resolved_agent.agent)
-        self._opening = Message("user", opening)  # an adapter caches the conversation by this object
+        self._opening = opening
         self._agent = resolved_agent.agent
         self._recovery = resolved_agent.agent.recovery or scope.execution.recovery
         self._delegates = resolved_agent.delegates if depth < MAX_DELEGATION_DEPTH else {}
@@ -64,10 +65,7 @@ class AgentLoop:
         while self.conversation.answer is None:
             if not self.conversation.unanswered:
                 await self._ask_model()
-            for call in self.conversation.unanswered:
-                answer = await self._answer(call)
-                if call.answer is None:  # a plain result is answered in the commit that records it
-                    await self._scope.record(answer)
+            await answer_all(self._scope, self.conversation.unanswered, self._may_overlap, self._answer)
             if self.conversation.calls:
                 await self._check_progress()
         self._loops = LoopDetector()
@@ -112,7 +110,16 @@ class AgentLoop:
         ]
         return (*(tool.schema for tool in self._resolved_agent.tools.values()), *delegates)
 
-    async def _answer(self, call: Call) -> CallAnswered:
+    def _may_overlap(self, call: Call) -> bool:
+        tool = self._resolved_agent.tools.get(call.request.name) if call.request else None
+        return tool is None or is_lookup(tool)
+
+    async def _answer(self, call: Call) -> None:
+        answer = await self._find_answer(call)
+        if call.answer is None:  # a plain result is answered in the commit that records it
+            await self._scope.record(answer)
+
+    async def _find_answer(self, call: Call) -> CallAnswered:
         assert call.request
         name, tool = call.request.name, self._resolved_agent.tools.get(call.request.name)
         if self.conversation.repairing:
@@ -151,13 +158,20 @@ class AgentLoop:
             return answered(verdict=CallVerdict.REUSED)
         constraints = scope.planned.task.constraints if self._conversation_id == ROOT else None
         cap = constraints.max_calls.get(delegate.agent.role) if constraints else None
-        if cap is not None and self.conversation.delegated[name] >= cap:
+        if cap is not None and self._times_delegated(name, but=call) >= cap:
             return answered(verdict=CallVerdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
         if not arguments.values["task"].strip():
             return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
-        loop = AgentLoop(scope, delegate, arguments.values["task"], call.id, self._depth + 1)
+        loop = AgentLoop(scope, delegate, Message("user", arguments.values["task"]), call.id, self._depth + 1)
+        scope.start_call(call)
         await self._delegated.setdefault(call.id, loop).answer()
         return answered(verdict=CallVerdict.DELEGATED)
+
+    def _times_delegated(self, name: str, *, but: Call) -> int:
+        """Count the answered calls of a delegate, and the others that are under way."""
+        started = (each for each in self.conversation.unanswered if each.id in self._delegated)
+        under_way = sum(each is not but and each.request.name == name for each in started if each.request)
+        return self.conversation.delegated[name] + under_way
 
     async def _check_progress(self) -> None:
         """After a turn's calls, stop a model that keeps making one mistake or is in a loop."""

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
-from dalsegno.journal.events import AttemptFailed, Check
+from dalsegno.journal.events import AttemptFailed, Check, Server
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Ladder, Move, Rung
@@ -18,6 +18,7 @@ class MeasuredRung(Rung[T]):
 
     usage = Usage()
     refused = used_key = False
+    server: Server | None = None
     _began = 0.0
 
     def begin(self) -> None:
@@ -58,5 +59,6 @@ class JournaledLadder(Ladder[T]):
                 wait=round(wait, 3),
                 usage=made.usage if made else Usage(),
                 seconds=made.seconds if made else 0,
+                server=made.server if made else None,
             )
         )

@@ -24,6 +24,7 @@ from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.signals import GRACE
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
 from dalsegno.failures import Failure, Kind
+from dalsegno.files.file import FileChangedError
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
 from dalsegno.runtime.threads import AT_ONCE, iterate_sync
@@ -80,15 +81,16 @@ async def run_batch(
     slots = asyncio.Semaphore(concurrency)
     window: deque[asyncio.Future[EnsembleOutput]] = deque()
 
-    async def run(run_id: str, inputs: dict[str, Any]) -> EnsembleOutput:
-        start = _NewItemRun(inputs=inputs, labels=labels, batch=batch, on_change=on_change)
+    async def run(run_id: str, start: _NewItemRun) -> EnsembleOutput:
         async with slots:
             return await _run_item(runner, run_id, start)
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
-            inputs = runner.program.accept(item)
-            return asyncio.create_task(run(ids.of(inputs), inputs))
+            start = _NewItemRun.accepted(
+                runner.program, item, labels=labels, batch=batch, on_change=on_change
+            )
+            return asyncio.create_task(run(ids.of(start.inputs), start))
         except ValidationError as error:
             return asyncio.create_task(asyncio.sleep(0, _refused(runner.program, "", error)))
 
@@ -120,7 +122,7 @@ async def _run_item(runner: Runner, run_id: str, start: _NewItemRun) -> Ensemble
         return error.output
     except RunBusyError as error:
         return EnsembleOutput(run_id=run_id, pipeline=program.name, status=Status.RUNNING, cause=str(error))
-    except RunMismatchError as error:
+    except (RunMismatchError, FileChangedError) as error:
         return _refused(program, run_id, error)
     except _OutdatedError as error:
         raise RunMismatchError(str(error)) from None

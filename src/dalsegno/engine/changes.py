@@ -101,7 +101,8 @@ def _change(was: TaskStarted, planned: PlannedTask | None) -> str | None:
         return "is gone from the pipeline, or has another name"
     if set(was.after) != set(planned.after):
         return "has other dependencies now"
-    if (was.description, was.expected_output) != (planned.task.description, planned.task.expected_output):
+    now = planned.start()
+    if (was.description, was.expected_output, was.files) != (now.description, now.expected_output, now.files):
         return _PROMPT
     return None
 

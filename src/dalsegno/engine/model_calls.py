@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
+from dalsegno.engine.context_window import ContextWindow, EarlierTurns
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import AgentExecutionError
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.journal.events import ModelReplied
-from dalsegno.journal.state import clipped
+from dalsegno.journal.events import ROOT, ModelReplied
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_model_reply, without_thinking
-from dalsegno.models.corrections import corrected, remember_correction, restore_corrections
+from dalsegno.models.corrections import corrected, remember_correction
+from dalsegno.models.thinking import ThinkingFilter
 from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
@@ -20,7 +21,9 @@ from dalsegno.runtime.threads import call_within
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import exceeded_limit
 
-SHORTEST_CLIP = 400  # characters
+_TAKES_NO_FILES = (
+    "The request has an image or a PDF, and this model does not declare that it sends them (`takes_files`)."
+)
 
 
 class _ModelRung(MeasuredRung[ModelReplied]):
@@ -32,9 +35,15 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self._model, self._request = model, request
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry = False
+        self._is_held = bool(scope.planned.task.output_guardrails or scope.planned.review_after)
+        self._can_take = model.takes_files or not any(message.files for message in request.messages)
+        self.server = model.server
 
     async def prepare(self) -> None:
         self._scope.checkpoint()
+        if not self._can_take:  # no request is made
+            self.begin()
+            return
         for meter in self._scope.execution.meters:
             meter.check_room()
         for meter in self._scope.execution.meters:
@@ -43,10 +52,12 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self.begin()
 
     async def attempt(self) -> ModelReplied:
+        if not self._can_take:
+            raise Failure(Kind.BAD_REQUEST, _TAKES_NO_FILES)
         request = self._request
         if self._correction:
             request = replace(request, messages=corrected(request.messages, self._correction))
-        reply = await call_within(partial(self._model.complete, request), self._model.timeout)
+        reply = await self._send(request)
         if not isinstance(reply, Reply):
             raise TypeError(f"complete() returned a {type(reply).__name__}, not a dalsegno.models.Reply")
         self.usage = replace(reply.usage, model_calls=1)
@@ -68,7 +79,25 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             provider_data=remember_correction(reply.provider_data, self._correction),
             usage=self.usage,
             seconds=self.seconds,
+            is_held=self._is_held,
+            server=self.server,
         )
+
+    async def _send(self, request: Request) -> object:
+        """Stream the reply if someone is reading and may see it."""
+        stream, model = self._scope.execution.stream, self._model
+        if not stream or self._is_held or self._conversation_id != ROOT:
+            return await call_within(partial(model.complete, request), model.timeout)
+        thinking, is_current = ThinkingFilter(), True
+
+        def on_text(piece: str) -> None:
+            if is_current and (text := thinking.add(piece)):
+                stream.add_text(self._scope.name, text)
+
+        try:
+            return await call_within(partial(model.stream, request, on_text), model.timeout)
+        finally:
+            is_current = False  # a model may go on after its timeout
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         if self._scope.planned.task.output_guardrails:  # no guardrail has checked the partial text
@@ -79,10 +108,11 @@ class _ModelRung(MeasuredRung[ModelReplied]):
 async def call_model(
     scope: TaskScope, conversation_id: str, agent: Agent, recovery: Recovery, request: Request
 ) -> None:
-    """Record the next reply. If no model can fit the context, clip the largest tool results and ask again."""
-    request = replace(request, messages=restore_corrections(request.messages))
-    limit: int | None = None
+    """Record the next reply. If no model can fit the context, shrink it and ask again."""
+    earlier = scope.execution.earlier if conversation_id == ROOT else EarlierTurns()
+    window = ContextWindow(earlier, request.messages, scope.state.conversations[conversation_id])
     while True:
+        request = replace(request, messages=await scope.with_bytes(window.messages))
         ladder: JournaledLadder[ModelReplied] = JournaledLadder(scope, recovery, conversation_id)
         try:
             outcome = await ladder.climb(
@@ -91,15 +121,19 @@ async def call_model(
             break
         except Failure as failure:
             overflowed = any(each.kind is Kind.CONTEXT_OVERFLOW for each in ladder.failures)
-            longest = max((len(m.text) for m in request.messages if m.role == "tool"), default=0)
-            can_clip = recovery.clip and longest > SHORTEST_CLIP and failure.category is not Category.SEVERE
-            if not (overflowed and can_clip):
+            may_shrink = overflowed and recovery.clip and failure.category is not Category.SEVERE
+            if not (may_shrink and window.shrink()):
                 error = AgentExecutionError(failure, ladder.account())
                 error.agent_role = agent.role
                 raise error from None
-        limit = max(longest // 4, SHORTEST_CLIP)
-        request = replace(request, messages=tuple(clipped(list(request.messages), limit)))
 
-    await scope.record(replace(outcome.value, fallback=outcome.degraded, clipped_to=limit))
+    await scope.record(
+        replace(
+            outcome.value,
+            fallback=outcome.degraded,
+            clipped_to=window.clipped_to,
+            dropped_turns=window.dropped_turns,
+        )
+    )
     for meter in scope.execution.meters:
         meter.check_enforceable()

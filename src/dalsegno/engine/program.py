@@ -109,7 +109,10 @@ class Program(ABC):
         """Return a scope for each recorded task that the code still has. Nothing is called or recorded."""
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Check that a new run's inputs are JSON data and complete, and return them as they are stored."""
+        """Check that a new run's inputs are JSON data and complete, and return them as they are stored.
+
+        Their files go into the current table.
+        """
         with Validator() as problems:
             problems.instance("inputs", inputs, Mapping, "a dict of names and values", optional=False)
         data: dict[str, Any] = json_data(dict(inputs), "inputs")

@@ -1,13 +1,13 @@
 """The prompts and messages that dalsegno itself sends to a model."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
-from dalsegno.models import ToolSchema
+from dalsegno.models import Message, ToolSchema
 from dalsegno.spec.agent import Agent
-from dalsegno.spec.templates import render
+from dalsegno.spec.templates import render, variables
 
 LOOP_WARNING = (
     "[You have made the same calls and got the same results three times. "
@@ -27,26 +27,34 @@ def system(scope: TaskScope, agent: Agent) -> str:
     )
 
 
-def opening(scope: TaskScope) -> str:
-    """Build the first message from the prompt that the task started with, which a resume may have kept."""
-    task, output, inputs = scope.state.started, scope.planned.output, scope.execution.inputs
+def opening(scope: TaskScope) -> Message:
+    """Build the first message from the prompt that the task started with, which a resume may have kept.
+
+    It has the task's files, those that the prompt names, and those that the tasks in its context gave.
+    """
+    task, output, table = scope.state.started, scope.planned.output, scope.files
     assert task
-    return _paragraphs(
-        render(task.description, inputs),
-        task.expected_output and f"Expected output: {render(task.expected_output, inputs)}",
-        *_context(scope),
+    inputs, sources = scope.execution.inputs, _sources(scope)
+    labelled = table.with_labels(inputs)
+    text = _paragraphs(
+        render(task.description, labelled),
+        task.expected_output and f"Expected output: {render(task.expected_output, labelled)}",
+        *(_context(scope, name) for name in sources),
         f"Answer with only JSON that fits this schema:\n{json.dumps(output.schema)}" if output else None,
     )
+    given = [*task.files, *variables(f"{task.description} {task.expected_output}")]
+    data = [inputs.get(each) if isinstance(each, str) else each for each in given]
+    data += [draft.parsed for name in sources if (draft := scope.run.tasks[name].draft)]
+    return Message("user", text, files=tuple(dict.fromkeys(table.files_in(data))))
 
 
-def _context(scope: TaskScope) -> Iterator[str]:
-    for name in _sources(scope):
-        earlier, name = scope.run.tasks[name], scope.siblings[name].local_name
-        if earlier.draft:
-            label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
-            yield f"Output of the task {name!r}{label}:\n{earlier.draft.raw}"
-        else:
-            yield f"The output of the task {name!r} is missing: {earlier.why_missing}."
+def _context(scope: TaskScope, source: str) -> str:
+    earlier, name = scope.run.tasks[source], scope.siblings[source].local_name
+    if not (draft := earlier.draft):
+        return f"The output of the task {name!r} is missing: {earlier.why_missing}."
+    label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
+    text = scope.files.text_for_model(draft.parsed) if scope.files.files_in(draft.parsed) else draft.raw
+    return f"Output of the task {name!r}{label}:\n{text}"
 
 
 def _sources(scope: TaskScope) -> list[str]:

@@ -1,7 +1,7 @@
 """Answer a model's tool call: check for a repeat, review it, make it, and review its result."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from dalsegno.engine.gates import ReviewQuestion, ReviewResult, ask
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.repeats import Repeat, find_repeat, review_of_repeat
 from dalsegno.engine.task_scope import TaskScope
-from dalsegno.engine.tool_calls import perform
+from dalsegno.engine.tool_calls import may_have_effect, perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.events import CallAnswered, CallReused, CallVerdict
@@ -30,6 +30,18 @@ async def answer_call(
 ) -> CallAnswered:
     if tool.asks_human:
         return await _ask_human(scope, call, tool, arguments)
+    async with scope.effect_lock if may_have_effect(tool) else nullcontext():
+        return await _answer(scope, call, tool, arguments, recovery)
+
+
+def is_lookup(tool: AnyTool) -> bool:
+    """Whether a call of the tool may run beside others: it only reads, and it waits for no person."""
+    return not (may_have_effect(tool) or tool.review or tool.asks_human)
+
+
+async def _answer(
+    scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments, recovery: Recovery
+) -> CallAnswered:
     asked = arguments.signature(tool.name)
     answered = partial(CallAnswered, task=scope.name, call=call.id, tool=tool.name, signature=asked)
     is_after = (tool.review and tool.review.when == "after") or f"after-{call.id}" in scope.state.gates

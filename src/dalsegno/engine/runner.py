@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from dalsegno.engine import rollback
 from dalsegno.engine.dispatcher import EventDispatcher, Listener
@@ -18,7 +18,9 @@ from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ParallelExecutionError, RunMismatchError, StoreError, ValidationError
 from dalsegno.failures import classify, hiding, hiding_fields
 from dalsegno.failures.secrets import collecting_secrets, keep_hiding
-from dalsegno.journal import view
+from dalsegno.files import File
+from dalsegno.files.references import FileTable, using_files
+from dalsegno.journal import decisions, view
 from dalsegno.journal.events import CallSettled, JournalEvent, RollbackStarted, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
@@ -32,6 +34,7 @@ from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
 from dalsegno.spec.review import Reviewer
+from dalsegno.streams.live import LiveStream
 from dalsegno.validation import Validator
 
 
@@ -41,6 +44,13 @@ class NewRun:
 
     inputs: dict[str, Any]
     labels: dict[str, str]
+    files: Collection[File] = ()  # those that the inputs refer to
+
+    @classmethod
+    def accepted(cls, program: Program, inputs: Mapping[str, Any], **fields: Any) -> Self:
+        """Raises a `ValidationError` if the program can't run with these inputs."""
+        with using_files(FileTable()) as table:
+            return cls(inputs=program.accept(inputs), files=[*table.new.values()], **fields)
 
     def event(self, program: Program, owner: str | None) -> RunStarted:
         return RunStarted(
@@ -76,6 +86,7 @@ class Runner:
     deps: Any
     make_deps: Callable[[], Any] | None
     shared_meter: Meter | None = None
+    stream: LiveStream | None = None
 
     def check(self) -> None:
         """Raise a `ValidationError` for what would fail every call of a known model. This blocks."""
@@ -106,14 +117,21 @@ class Runner:
     async def _run_to_ending(
         self, run_id: str, start: NewRun | None, options: ResumeOptions
     ) -> EnsembleOutput:
-        journal = await self._open(run_id, must_exist=start is None)
+        async with self._opened(run_id, start) as journal:
+            return await self._claim_and_run(journal, start, options)
+
+    async def _claim_and_run(
+        self, journal: Journal, start: NewRun | None, options: ResumeOptions
+    ) -> EnsembleOutput:
         claim = partial(self._claim, start, options)
         if not claim(journal.state, None):  # a dry run: with nothing to do, no key or deps are needed
+            self._open_stream()
             return self.program.run_output(journal.state)
         if self.program.models:
             await in_thread(self.check)
         error = None
         async with self._executing(journal, claim, options.take_over) as execution:
+            self._open_stream()
             if execution.owner.is_current:  # or another process has just completed it
                 error = await self.program.execute(execution)
             output = replace(
@@ -122,7 +140,7 @@ class Runner:
         if error is None:
             return output
         for each in (error, *(error.errors if isinstance(error, ParallelExecutionError) else ())):
-            each.run_id, each.output, each.effects = run_id, output, output.effects
+            each.run_id, each.output, each.effects = output.run_id, output, output.effects
             each.__context__ = None  # the original exception is in `failure`, redacted
         raise error.with_traceback(None)
 
@@ -133,20 +151,34 @@ class Runner:
             events = self._claim(start, ResumeOptions(), run, owner=None)  # raises if it is another run
             return [] if run.started else events
 
-        await (await self._open(run_id, must_exist=False)).write(decide)
+        async with self._opened(run_id, start) as journal:
+            await journal.write(decide)
 
     async def roll_back(self, run_id: str) -> RollbackOutput:
-        journal = await self._open(run_id, must_exist=True)
-        async with self._executing(journal, self._claim_for_rollback) as execution:
+        async with (
+            self._opened(run_id, None) as journal,
+            self._executing(journal, self._claim_for_rollback) as execution,
+        ):
             scopes = await self.program.find_tasks(replace(execution, meters=()))
             return await rollback.roll_back(execution.owner, scopes)
 
-    async def _open(self, run_id: str, *, must_exist: bool) -> Journal:
+    @asynccontextmanager
+    async def _opened(self, run_id: str, start: NewRun | None) -> AsyncIterator[Journal]:
+        """Read the run, which must exist unless there is a `start`, and make its files the current ones."""
         journal = Journal(self.store, run_id)
+        if self.stream:
+            self.stream.attach(journal)
         await journal.refresh()
-        if must_exist:
+        if start is None:
             journal.must_exist()
-        return journal
+        for file in start.files if start else ():
+            journal.files.add(file)
+        with using_files(journal.files):
+            yield journal
+
+    def _open_stream(self) -> None:
+        if self.stream:
+            self.stream.open()
 
     def _claim(
         self, start: NewRun | None, options: ResumeOptions, run: RunState, owner: str | None
@@ -160,8 +192,7 @@ class Runner:
             start.check(run, program)
         if options.only_if_due and not run.is_due(current_clock().now()):
             return []
-        if run.rolled_back:
-            raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
+        decisions.check_can_go_on(run)
         is_kept = run.is_complete and options.on_change == "keep" and not options.from_task
         if is_kept or (changes := program.reconcile(run, options)) is None:
             return []
@@ -207,6 +238,7 @@ class Runner:
                             reviewer=self.reviewer,
                             meters=self._meters(run.usage),
                             check_models=self.check_models,
+                            stream=self.stream.translator if self.stream else None,
                         )
             except StoreError as error:
                 if run.started:

@@ -15,6 +15,10 @@ class Parked(BaseException):
         self.gate = gate
 
 
+class SiblingStopped(BaseException):
+    """A call that runs beside this one has stopped the task, and has the reason."""
+
+
 class Ended(BaseException):
     """The run must stop. `ending` builds its last event once every branch has stopped."""
 

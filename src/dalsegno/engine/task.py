@@ -52,6 +52,12 @@ class TaskRun:
 
     async def run(self) -> None:
         """Work until the task is over. Raises a `TaskExecutionError`, `Parked` or `Ended` if it can't be."""
+        try:
+            await self._run_until_over()
+        finally:
+            self.scope.forget_files()
+
+    async def _run_until_over(self) -> None:
         scope = self.scope
         while not scope.state.is_over:
             try:

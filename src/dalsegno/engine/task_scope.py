@@ -8,28 +8,32 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.dispatcher import EventDispatcher
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.meters import Meter, Stopwatch, running
 from dalsegno.engine.ownership import Owner
 from dalsegno.engine.results import FinishedOutputs
-from dalsegno.engine.signals import Ended
+from dalsegno.engine.signals import Ended, SiblingStopped
 from dalsegno.errors import AgentExecutionError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
+from dalsegno.files import File
+from dalsegno.files.references import FileTable
 from dalsegno.journal import endings
 from dalsegno.journal.events import JournalEvent
-from dalsegno.journal.state import RunState, TaskState
-from dalsegno.models import Model
+from dalsegno.journal.state import Call, RunState, TaskState
+from dalsegno.models import Message, Model
 from dalsegno.recovery import Recovery
-from dalsegno.runtime.threads import STILL_RUNNING
+from dalsegno.runtime.threads import STILL_RUNNING, in_thread
 from dalsegno.spec.context import WatchedContext
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.review import Reviewer
+from dalsegno.streams.translator import Translator
 
 
 class EffectGuard:
@@ -55,6 +59,8 @@ class Execution:
     reviewer: Reviewer | None = None
     meters: Sequence[Meter] = ()
     guard: EffectGuard = field(default_factory=EffectGuard)
+    earlier: EarlierTurns = field(default_factory=EarlierTurns)
+    stream: Translator | None = None
     check_models: Callable[[Sequence[Model], Sequence[Meter]], None]
 
 
@@ -75,6 +81,10 @@ class TaskScope:
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
         self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
+        self.effect_lock = asyncio.Lock()  # delegates overlap, and their side effects must not
+        self.has_stopped_call = False  # one of the calls that overlap has stopped the task
+        self._overlaps = 0
+        self._loaded: dict[File, File] = {}
         self._timer: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
     @property
@@ -90,13 +100,36 @@ class TaskScope:
     async def record(self, *events: JournalEvent) -> None:
         await self.execution.owner.write(lambda _: events)
 
+    @property
+    def files(self) -> FileTable:
+        return self.execution.owner.journal.files
+
+    async def with_bytes(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Return the messages with their files in memory. The task reads each from the store once."""
+        if not (files := [file for message in messages for file in message.files]):
+            return messages
+        for file in files:
+            if file not in self._loaded:
+                self._loaded[file] = await in_thread(self.files.from_store(file.reference).loaded)
+        return tuple(
+            replace(each, files=tuple(map(self._loaded.__getitem__, each.files))) if each.files else each
+            for each in messages
+        )
+
+    def forget_files(self) -> None:
+        self._loaded.clear()
+
+    def start_call(self, call: Call) -> None:
+        if self.execution.stream:
+            self.execution.stream.start_call(call)
+
     def key(self, *call: object) -> str:
         return digest(self.run.start.nonce, self.state.key_name or self.name, self.state.key_epoch, *call)
 
     def context(self, key: str | None = None, attempt: int = 1) -> WatchedContext:
         outputs = FinishedOutputs(self.run, self.siblings)
         return WatchedContext(
-            inputs=deepcopy(self.execution.inputs),
+            inputs=self.files.with_files(deepcopy(self.execution.inputs)),
             outputs=outputs,
             missing=outputs.missing,
             deps=self.execution.deps,
@@ -121,6 +154,18 @@ class TaskScope:
             raise asyncio.CancelledError
         if self.run.cancelled_by or self.time_left() <= 0:
             raise self._why_stop()
+        if self.has_stopped_call:
+            raise SiblingStopped
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Mark a block in which calls overlap. A stop of one holds until the outermost such block ends."""
+        self._overlaps += 1
+        try:
+            yield
+        finally:
+            self._overlaps -= 1
+            self.has_stopped_call &= self._overlaps > 0
 
     def _why_stop(self) -> BaseException:
         if self.run.cancelled_by:

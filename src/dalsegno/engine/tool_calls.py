@@ -15,6 +15,10 @@ from dalsegno.recovery import Recovery
 from dalsegno.spec.tools import AnyTool
 
 
+def may_have_effect(tool: AnyTool) -> bool:
+    return any(each.needs_intent for each in tool.chain)
+
+
 async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *extra: JournalEvent) -> None:
     """Make the call, unless it has a result. If it is made, `extra` is committed with its result.
 
@@ -24,7 +28,8 @@ async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, 
     """
     call, recovery = invocation.call, invocation.tool.recovery or recovery
     tools: Sequence[AnyTool] = invocation.tool.chain
-    scope.verify_latest = partial(_verify_if_unsettled, scope, invocation, recovery)
+    if may_have_effect(invocation.tool) or call.intent:
+        scope.verify_latest = partial(_verify_if_unsettled, scope, invocation, recovery)
     while not call.result:
         if call.is_unsettled:
             verified = await verify(scope, invocation, recovery)

@@ -15,6 +15,7 @@ from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
+from dalsegno.files.references import using_files
 from dalsegno.journal.decisions import follow_up
 from dalsegno.journal.events import CallFinished, CallSettled, CallStarted, JournalEvent, KeyExpired
 from dalsegno.journal.log import Journal
@@ -58,6 +59,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         self.begin()
 
     async def attempt(self) -> CallFinished:
+        self._scope.start_call(self._call)
         with as_running_tool(self._tool):
             value = await call_within(
                 self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon
@@ -182,7 +184,8 @@ class EffectRung(ToolRung):
         try:
             with suppress(StoreError, SchemaError):  # then the call stays unsettled
                 if outcome.exception() is None and not isawaitable(outcome.result()):
-                    store = self._scope.execution.owner.journal.store
-                    run_sync(Journal.load(store, self._scope.run.run_id).write(settle))
+                    journal = Journal.load(self._scope.execution.owner.journal.store, self._scope.run.run_id)
+                    with using_files(journal.files):
+                        run_sync(journal.write(settle))
         finally:
             ended.set_result(None)

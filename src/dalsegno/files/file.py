@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import partial
@@ -28,6 +29,10 @@ _SIGNATURES = {
 
 # True inside a tool, which may well remove its temporary file before it returns.
 keeps_bytes: ContextVar[bool] = ContextVar("dalsegno_keeps_bytes", default=False)
+
+
+class FileChangedError(ValidationError):
+    """A file at a path is no longer what `File` read."""
 
 
 class File:
@@ -101,6 +106,19 @@ class File:
         file._read = lambda: content
         return file
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
+        from pydantic_core import core_schema
+
+        from dalsegno.files.references import file_from, reference_to
+
+        serialization = core_schema.plain_serializer_function_ser_schema(reference_to, when_used="json")
+        return core_schema.no_info_plain_validator_function(file_from, serialization=serialization)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: object, handler: object) -> dict[str, Any]:
+        return {"type": "object", "required": [*REFERENCE_KEYS]}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and self.reference == other.reference
 
@@ -133,12 +151,13 @@ def _read_path(path: Path) -> bytes:
 
 
 def _read_again(path: Path, sha256: str) -> bytes:
-    content = _read_path(path)
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise ValidationError(
-            f"The file {str(path)!r} has changed since File() read it. Make the File again, or give it data=."
-        )
-    return content
+    with suppress(ValidationError):
+        if hashlib.sha256(content := _read_path(path)).hexdigest() == sha256:
+            return content
+    raise FileChangedError(
+        f"The file {str(path)!r} was changed or removed after File() read it. Keep it until the run has "
+        "started, or give File its bytes with data=."
+    )
 
 
 def _checked_type(content: bytes, declared: str | None, subject: str) -> str:

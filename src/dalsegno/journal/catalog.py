@@ -50,9 +50,6 @@ class Catalog:
         self.catch_up()
         return self._store.scan(index.DUE, *index.tags(pipeline=pipeline), oldest_first=True)
 
-    def spent(self) -> Iterator[IndexEntry]:
-        return self._store.scan(index.SPENT)
-
     def stats(self, last: float | None) -> Stats:
         self.catch_up()
         if last is None:

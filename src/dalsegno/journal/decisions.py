@@ -62,3 +62,12 @@ def _can_be_corrected(run: RunState, call: Call) -> bool:
     if not (call.result and call.result.by_hand):
         return False
     return run.rolled_back or (call.answer is None and run.tasks[call.task].draft is None)
+
+
+def check_can_go_on(run: RunState) -> None:
+    if run.rolled_back:
+        raise RunMismatchError(f"Run {run.run_id!r} was rolled back, so it can't go on. Start a new run.")
+    if run.is_closed:
+        raise RunMismatchError(
+            f"Run {run.run_id!r} can't go on, since its thread has had a later message. Send a new one."
+        )

@@ -31,6 +31,7 @@ class _FromDict:
 
 StoredFailure = Annotated[Failure, _FromDict()]
 OnTimeout = Literal["exit", "fail", "continue"]
+Server = tuple[str | None, str, int]  # the provider, if it is a known one; the host; the port
 Check = Literal["guardrail", "verify"]
 
 _T = TypeVar("_T")
@@ -72,6 +73,7 @@ class RunStarted(JournalEvent):
     owner: str | None = None  # none for a run that was submitted to workers
     definition: dict[str, Any] | None = content(default=None)  # unknown for a run of format 1
     is_workflow: bool = False  # its tasks are the steps that its function takes
+    is_turn: bool = False  # of a chat. Its id names its thread
 
 
 @_event("run_resumed")
@@ -123,6 +125,19 @@ class RunFinished(JournalEvent):
     usage: Usage = _NOTHING
 
 
+@_event("turn_closed")
+class TurnClosed(JournalEvent):
+    """A chat's next message has come, so this unfinished turn can't be resumed."""
+
+
+@_event("file_stored")
+class FileStored(JournalEvent):
+    """The event before this one refers to a file, whose bytes were stored in the same commit."""
+
+    sha256: str
+    size: int
+
+
 # Tasks
 
 
@@ -137,6 +152,7 @@ class TaskStarted(TaskEvent):
     expected_output: str | None = content(default=None)
     after: tuple[str, ...] = ()
     agent_role: str | None = None
+    files: tuple[str | dict[str, Any], ...] = content(default=())  # names of inputs, and references
 
 
 @_event("task_skipped")
@@ -267,6 +283,9 @@ class ModelReplied(TaskEvent):
     seconds: float
     fallback: bool = False
     clipped_to: int | None = None  # characters; the earlier tool results stay that short from here on
+    dropped_turns: int = 0  # how many of a chat's earlier turns the model did not see
+    is_held: bool = False  # a guardrail or a review has yet to pass the task's text, so no stream shows it
+    server: Server | None = None
 
 
 class Purpose(StrEnum):
@@ -296,6 +315,7 @@ class AttemptFailed(TaskEvent):
     wait: float = 0
     usage: Usage = _NOTHING
     seconds: float = 0
+    server: Server | None = None
 
 
 @_event()

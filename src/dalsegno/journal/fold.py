@@ -1,11 +1,12 @@
 """Apply each event to a run's state. Live runs, resumes and readers all go through `apply`."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import Literal
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.files.references import FileTable
 from dalsegno.journal import events
-from dalsegno.journal.codec import as_text
 from dalsegno.journal.events import ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     Call,
@@ -26,6 +27,7 @@ from dalsegno.recovery.ladder import Move
 from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
+_CLOSED = "Nothing is due: its thread has gone on with a later message."
 _PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | events.TaskFinished
 _TASK_ENDINGS = (
     events.TaskFinished | events.TaskDeclined | events.TaskSkipped | events.TaskFailed | events.ChildReturned
@@ -107,6 +109,10 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
                 event.failure,
                 FailureSite(event.step, event.failure.kind, "task", run.start.pipeline),
             )
+        case events.TurnClosed() if run.ending:
+            run.is_closed, run.ending = True, replace(run.ending, next_step=_CLOSED)
+        case events.FileStored():
+            run.files.add(event.sha256)
         case events.RunParked():
             run.status, run.owner = Status.WAITING, None
         case events.RunInterrupted():
@@ -225,7 +231,11 @@ def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -
     task.marked_degraded |= event.fallback
     if event.clipped_to:
         conversation.messages, task.marked_degraded = clipped(conversation.messages, event.clipped_to), True
+        conversation.clipped_to = event.clipped_to
         task.recovery_path.append("clipped")
+    if event.dropped_turns > conversation.dropped_turns:
+        conversation.dropped_turns, task.marked_degraded = event.dropped_turns, True
+        task.recovery_path.append(f"dropped_turns:{event.dropped_turns}")
     conversation.messages.append(
         Message("assistant", event.text, event.tool_calls, provider_data=event.provider_data)
     )
@@ -336,13 +346,20 @@ def _make_good(task: TaskState, success: Call, tool: str, signature: str) -> Non
 def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -> None:
     call = run.calls[event.call]
     conversation = task.conversations[call.conversation_id]
-    call.answer = _answer(task, call, event)
-    is_error = event.verdict not in _SUCCESSES
-    conversation.messages.append(
-        Message(
-            "tool", call.answer, tool_call_id=call.request.id if call.request else None, is_error=is_error
-        )
+    files, is_error = FileTable(run.files), event.verdict not in _SUCCESSES
+    call.answer = _answer(task, call, event, files)
+    result = call.result.value if call.result and event.verdict is CallVerdict.RESULT else None
+    message = Message(
+        "tool",
+        call.answer,
+        tool_call_id=call.request.id if call.request else None,
+        is_error=is_error,
+        # A reviewer withholds a file by editing its reference out of the result.
+        files=tuple(f for f in files.files_in(result) if event.text is None or f.sha256 in event.text),
     )
+    later = takewhile(lambda each: each is not call, reversed(conversation.calls))
+    overtaken_by = sum(each.answer is not None for each in later)
+    conversation.messages.insert(len(conversation.messages) - overtaken_by, message)
     if call.result or event.verdict is CallVerdict.DELEGATED:
         task.finished[event.signature] = call
     if call.took_effect:  # also under the arguments that the model gave, which a reviewer may have edited
@@ -359,13 +376,13 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
     task.marked_degraded |= event.verdict in (CallVerdict.DECLINED, CallVerdict.REPEATED)
 
 
-def _answer(task: TaskState, call: Call, event: events.CallAnswered) -> str:
+def _answer(task: TaskState, call: Call, event: events.CallAnswered, files: FileTable) -> str:
     if event.text is not None:
         return event.text
     if event.verdict is CallVerdict.REUSED:
         return task.reusable[event.signature].answer or ""
     if call.result:
-        return as_text(call.result.value)
+        return files.text_for_model(call.result.value)
     return task.conversations[call.id].messages[-1].text
 
 

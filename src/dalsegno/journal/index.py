@@ -17,6 +17,7 @@ from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Statu
 ASKING = "asking"  # it has an open review
 DUE = "due"  # a worker should take it
 SPENT = "spent"  # it is complete or rolled back, so it can't go on
+TURN = "turn"  # of a chat
 
 _BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
 _ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised | events.WorkLeftUndone
@@ -66,6 +67,7 @@ def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
     need = need_of(output)
     flags = {
         ASKING: output.pending_reviews,
+        TURN: run.start.is_turn,
         DUE: not is_owned and run.is_due(now),
         SPENT: run.ending
         and output.exit_reason is (ExitReason.USER_EXIT_EARLY if run.rolled_back else ExitReason.COMPLETED),

@@ -11,8 +11,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from dalsegno.errors import RunBusyError, RunNotFoundError
+from dalsegno.files import File
+from dalsegno.files.references import FileTable
 from dalsegno.journal.codec import EventRow, damaged, decode_event, encode_event
-from dalsegno.journal.events import JournalEvent
+from dalsegno.journal.events import FileStored, JournalEvent
 from dalsegno.journal.fold import apply
 from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
@@ -22,6 +24,7 @@ from dalsegno.runtime.threads import detached, in_thread, result_of
 
 Decide = Callable[[RunState], Sequence[JournalEvent]]
 Observer = Callable[[EventRow, JournalEvent], Awaitable[None]]
+_Entry = tuple[EventRow, JournalEvent]
 
 
 class Journal:
@@ -30,6 +33,8 @@ class Journal:
     Attributes:
         observer: Is called with each event written here, and with those that others write while this process
             owns the run. Another owner reports its own events.
+        on_applied: Is called with every event, read or written, when the state has just taken it in.
+        files: The run's files. Those that a new event refers to are stored in its commit.
         token: The value of the run's `owner` while this process owns it.
     """
 
@@ -37,6 +42,8 @@ class Journal:
         self.store = store
         self.state = RunState(run_id)
         self.observer: Observer | None = None
+        self.on_applied: Callable[[JournalEvent], None] | None = None
+        self.files = FileTable(self.state.files, store.read_file)
         self.token: str | None = None
         self._lock = asyncio.Lock()
         self._clock = current_clock()
@@ -105,23 +112,47 @@ class Journal:
         events = decide(run)
         if not events:
             return True
-        rows = [encode_event(event, run.seq + n, now) for n, event in enumerate(events, 1)]
-        append = Append(run.run_id, run.seq, rows, record_after(run, events, now))
+        after, record = run.seq, record_after(run, events, now)
+        entries, files = self._encode(events, now)
+        contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}
+        append = Append(run.run_id, after, [row for row, _ in entries], record, contents)
         if not await result_of(self.store.append(append)):
             return False
-        for event in events:
-            apply(run, event, now)
-        await self._notify(list(zip(rows, events, strict=True)))
+        for _, event in entries:
+            self._apply(event, now)
+        self.files.release_stored()
+        await self._notify(entries)
         return True
 
-    def _fold(self, rows: list[EventRow], last: int) -> list[tuple[EventRow, JournalEvent]]:
+    def _encode(self, events: Sequence[JournalEvent], now: float) -> tuple[list[_Entry], list[File]]:
+        """Number the events. Each that refers to a new file is followed by a `FileStored`."""
+        entries: list[_Entry] = []
+        files: dict[str, File] = {}
+
+        def add(event: JournalEvent) -> EventRow:
+            entries.append((encode_event(event, self.state.seq + len(entries) + 1, now), event))
+            return entries[-1][0]
+
+        for event in events:
+            for file in self.files.new_in(add(event).data):
+                if file.sha256 not in files and file.sha256 not in self.state.files:
+                    files[file.sha256] = file
+                    add(FileStored(sha256=file.sha256, size=file.size))
+        return entries, [*files.values()]
+
+    def _apply(self, event: JournalEvent, at: float) -> None:
+        apply(self.state, event, at)
+        if self.on_applied:
+            self.on_applied(event)
+
+    def _fold(self, rows: list[EventRow], last: int) -> list[_Entry]:
         run = self.state
         if run.seq and not last:
             raise not_found(self.store, run.run_id)
         entries = [(row, decode_event(run.run_id, row)) for row in rows]
         for row, event in entries:
             try:
-                apply(run, event, row.at)
+                self._apply(event, row.at)
             except LookupError:
                 raise damaged(run.run_id, row.seq) from None
             if row.seq != run.seq or not run.started:
@@ -130,7 +161,7 @@ class Journal:
             raise damaged(run.run_id, min(run.seq, last) + 1)
         return entries
 
-    async def _notify(self, entries: list[tuple[EventRow, JournalEvent]]) -> None:
+    async def _notify(self, entries: list[_Entry]) -> None:
         if self.observer:
             for row, event in entries:
                 await self.observer(row, event)

@@ -12,11 +12,14 @@ from dalsegno.journal.events import FORMAT
 from dalsegno.journal.postgres_client import SCHEMA, PostgresClient, PostgresSession
 from dalsegno.journal.postgres_owners import AdvisoryLockOwners
 from dalsegno.journal.sql import Cursor, SQLConnection, SQLStore, schema
+from dalsegno.journal.sql_files import file_schema
 from dalsegno.journal.store import Append
 
 _SET_UP_LOCK = int.from_bytes(b"dsgn"), 0
+_FILES = file_schema(blob="BYTEA")
 _SCHEMA = (
     *schema(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", key='TEXT COLLATE "C"'),
+    *_FILES,
     "CREATE TABLE store (format INTEGER NOT NULL, id TEXT NOT NULL)",
 )
 
@@ -114,7 +117,9 @@ class PostgresStore(SQLStore):
         return int(db.execute("SELECT format FROM store", []).fetchall()[0][0])
 
     def _raise_format(self, db: SQLConnection) -> None:
-        db.execute("UPDATE store SET format = greatest(format, ?)", [FORMAT])
+        db.execute("UPDATE store SET format = greatest(format, ?)", [FORMAT])  # other upgraders now wait
+        for statement in _FILES:
+            db.execute(statement, [])
 
     def _lock_tables(self, db: SQLConnection) -> None:
         assert isinstance(db, _SessionAdapter)

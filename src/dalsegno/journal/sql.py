@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from dalsegno.errors import StoreError
+from dalsegno.journal import sql_files
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
@@ -80,7 +81,7 @@ class SQLStore(Store):
 
     @abstractmethod
     def _raise_format(self, db: SQLConnection) -> None:
-        """Stamp the store with `FORMAT`, as a part of this transaction."""
+        """Stamp the store with `FORMAT` and add the tables that it lacks, as a part of this transaction."""
 
     def _refuse_newer(self, stamp: int) -> None:
         if stamp > FORMAT:
@@ -110,6 +111,15 @@ class SQLStore(Store):
         )
         return [EventRow(*row[1:]) for row in found if row[1] is not None], found[0][0] if found else 0
 
+    def read_file(self, sha256: str) -> bytes:
+        found = self._select("SELECT data FROM files WHERE sha256 = ?", [sha256])
+        if not found:
+            raise StoreError(
+                f"The file {sha256[:12]} is no longer in {self.location}. A file is removed with the last "
+                "run that uses it."
+            )
+        return bytes(found[0][0])
+
     def delete(self, run_id: str, last: int) -> bool:
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
@@ -118,6 +128,8 @@ class SQLStore(Store):
                 return False
             db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
             db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
+            if self._read_format(db) >= sql_files.SINCE_FORMAT:
+                sql_files.release_files(db, run_id)
             _add(db, changes)
             return True
 
@@ -169,7 +181,7 @@ class SQLStore(Store):
     def _commit(self, appends: Sequence[Append]) -> list[bool]:
         """Write a batch in one transaction, and return which appends succeeded.
 
-        Every writer locks runs in order of id and then totals in order of key, so none can deadlock.
+        Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
         changes: _Changes = Counter()
         with self._transaction(write=True) as db:
@@ -177,9 +189,11 @@ class SQLStore(Store):
             self._refuse_newer(stamp)
             in_order = sorted(enumerate(appends), key=lambda pair: pair[1].run_id)
             results = {n: _append(db, append, changes) for n, append in in_order}
-            _add(db, changes)
-            if stamp < FORMAT and any(append.rows and results[n] for n, append in in_order):
+            added = [append for n, append in in_order if append.rows and results[n]]
+            if stamp < FORMAT and added:
                 self._raise_format(db)
+            sql_files.add_files(db, added)
+            _add(db, changes)
         return [results[n] for n in range(len(appends))]
 
     def _lasts(self, run_ids: Sequence[str]) -> list[int]:

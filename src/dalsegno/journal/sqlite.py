@@ -14,6 +14,7 @@ from dalsegno.errors import StoreError
 from dalsegno.journal.events import FORMAT
 from dalsegno.journal.owners import FileLockOwners
 from dalsegno.journal.sql import SQLConnection, SQLStore, schema
+from dalsegno.journal.sql_files import file_schema
 from dalsegno.journal.sqlite_guard import LockGuard
 from dalsegno.journal.working_folder import working_folder
 
@@ -21,11 +22,11 @@ MEMORY = ":memory:"
 
 _APPLICATION_ID = int.from_bytes(b"dsgn")
 
-_STAMP = f"PRAGMA user_version = {FORMAT}"
+_UPGRADE = (*file_schema(blob="BLOB"), f"PRAGMA user_version = {FORMAT}")
 _SCHEMA = (
     *schema(serial="INTEGER PRIMARY KEY", compact="WITHOUT ROWID"),
     f"PRAGMA application_id = {_APPLICATION_ID}",
-    _STAMP,
+    *_UPGRADE,
 )
 _SETTINGS = (
     "PRAGMA synchronous = FULL",
@@ -133,7 +134,8 @@ class SQLiteStore(SQLStore):
         return int(db.execute("PRAGMA user_version", []).fetchall()[0][0])
 
     def _raise_format(self, db: SQLConnection) -> None:
-        db.execute(_STAMP, [])
+        for statement in _UPGRADE:
+            db.execute(statement, [])
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:

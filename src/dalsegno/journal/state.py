@@ -97,6 +97,8 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # of the model's last turn
     repairing: bool = False
+    clipped_to: int | None = None  # as its latest clip left them, for a chat's earlier turns
+    dropped_turns: int = 0
     delegated: Counter[str] = field(default_factory=Counter)  # by tool name
 
     @property
@@ -242,6 +244,7 @@ class RunState:
     ending: RunFinished | None = None
     cancelled_by: str | None = None
     rolled_back: bool = False
+    is_closed: bool = False  # a later turn of its chat has begun
     has_new_input: bool = False  # it was submitted, answered or asked to resume since its last claim
     crashes: int = 0  # owners in a row that died without making progress
 
@@ -256,6 +259,7 @@ class RunState:
     failures: list[Failure] = field(default_factory=list)
     failure_sites: list[FailureSite] = field(default_factory=list)  # one for each of the failures
     usage: Usage = field(default_factory=Usage)
+    files: set[str] = field(default_factory=set)  # the hashes of those that the store keeps for it
 
     # Of a workflow:
     steps: dict[str, StepState] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from dalsegno.journal.codec import EventRow
@@ -55,13 +55,15 @@ class IndexEntry:
 class Append:
     """Rows to add if the run's last event is still number `after`. A `record` replaces the run's.
 
-    With no rows, it only brings the index up to date.
+    With no rows, it only brings the index up to date. `files` has the bytes, by hash, of the files that the
+    run now refers to for the first time.
     """
 
     run_id: str
     after: int
     rows: Sequence[EventRow]
     record: IndexRecord | None
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
 
 class Store(ABC):
@@ -82,8 +84,11 @@ class Store(ABC):
         """Return the rows past number `after`, and the number of the run's last event at that moment."""
 
     @abstractmethod
+    def read_file(self, sha256: str) -> bytes: ...
+
+    @abstractmethod
     def delete(self, run_id: str, last: int) -> bool:
-        """Remove a run, if its last event is still number `last`."""
+        """Remove a run and the files that only it uses, if its last event is still number `last`."""
 
     @abstractmethod
     def scan(

@@ -13,7 +13,9 @@ _Data = dict[str, Any]
 
 
 def _from_format_1(type_name: str, data: _Data) -> tuple[str, _Data]:
-    """Add what format 2 records: what makes a failed call good, and whether a guardrail blocked a result."""
+    """Add what format 2 records: what makes a failed call good, and what a guardrail has not passed."""
+    if type_name == "model_replied":
+        return type_name, {**data, "is_held": True}
     if type_name == "task_failed":
         return type_name, {**data, "blocked": data["error"] == "GuardrailViolationError"}
     if type_name == "call_answered" and data["verdict"] == "failed":

@@ -21,6 +21,7 @@ from dalsegno.outputs import (
     TaskOutput,
     UnsettledCall,
 )
+from dalsegno.runtime.clock import current_clock
 
 
 def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
@@ -37,6 +38,11 @@ def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     if completed and completed[-1].task_name == run.order[-1]:
         return replace(output, raw=completed[-1].raw, parsed=completed[-1].parsed)
     return output
+
+
+def whole_output(run: RunState, *, is_owned: bool) -> EnsembleOutput:
+    """Build the run's output as it is now, with its `effects`."""
+    return replace(run_output(run, is_owned=is_owned, now=current_clock().now()), effects=effects(run))
 
 
 def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:

@@ -156,6 +156,11 @@ class Model(ABC):
         return None
 
     @property
+    def server(self) -> tuple[str | None, str, int] | None:
+        """For spans: OpenTelemetry's name of the provider, if it is a known one, the host and the port."""
+        return None
+
+    @property
     def has_price(self) -> bool:
         """Whether replies report their cost, which `Budget(max_cost=...)` needs."""
         return False

@@ -9,6 +9,7 @@ from dalsegno.models.markdown import CodeSpans, is_json
 
 _HARMONY = r"(?:<\|start\|>assistant)?<\|channel\|>"
 _AFTER_ANALYSIS = rf"{_HARMONY}(?:final|commentary)|<\|start\|>assistant to="
+_GRANITE = "Here is my thought process:"
 _TAGS = "think thinking thought thoughts reasoning scratchpad seed:think mm:think"
 
 # How a block of thinking opens and closes, where a chat template may have written the opening.
@@ -26,7 +27,7 @@ _MARKERS = {
 _PHRASES = {
     # Harmony, from a server that drops special tokens
     r"(?-i:(?:assistant)?analysis(?=[A-Z][a-z]*+[ ']))": r"assistantfinal|(?=assistantcommentary)",
-    "Here is my thought process:(?=(?s:.*)Here is my response:)": "Here is my response:",  # Granite
+    f"{_GRANITE}(?=(?s:.*)Here is my response:)": "Here is my response:",
 }
 _BLOCKS = [(re.compile(a, re.I), re.compile(b, re.I)) for a, b in (_MARKERS | _PHRASES).items()]
 _ANY_OPENING = re.compile("|".join(_MARKERS), re.I)
@@ -40,6 +41,8 @@ _ANSWER_MARKERS = re.compile(
     r"(.*?)(?:<\|(?:return|end|END_RESPONSE|end_of_solution)\|>\s*+)?\Z",
     re.DOTALL,
 )
+_HARMONY_SO_FAR = re.compile(r"a[a-z]{0,16}+(?:[A-Z][a-z]*+)?")
+_LONGEST_MARKER = 100  # characters
 _MAX_BLOCKS = 10  # after this many, all the rest counts as thinking
 
 
@@ -51,6 +54,35 @@ def split_thinking(text: str) -> tuple[str, str]:
         thoughts.append(thought.strip())
         text = text.lstrip()
     return "\n\n".join(filter(None, thoughts)), _ANSWER_MARKERS.sub(lambda match: match[1].strip(), text)
+
+
+class ThinkingFilter:
+    """Passes on the pieces of a streamed text, without the thinking that leads it."""
+
+    def __init__(self) -> None:
+        self._held: str | None = ""  # until the answer has begun
+        self._next_look = 0
+
+    def add(self, piece: str) -> str:
+        if self._held is None:
+            return piece
+        self._held += piece
+        if len(self._held) < self._next_look:
+            return ""
+        self._next_look = len(self._held) * 101 // 100  # or long thinking would take quadratic time
+        answer = split_thinking(self._held)[1]
+        if _may_begin_thinking(answer.lstrip().lstrip("\ufeff")):
+            return ""
+        self._held = None
+        return answer
+
+
+def _may_begin_thinking(text: str) -> bool:
+    if text.startswith(("<", "[", "◁")):
+        return len(text) < _LONGEST_MARKER
+    if text.startswith(_GRANITE):  # it is thinking only if "Here is my response:" follows
+        return True
+    return _GRANITE.startswith(text) or bool(_HARMONY_SO_FAR.fullmatch(text[:_LONGEST_MARKER]))
 
 
 def _opened_block(text: str) -> tuple[str, str] | None:

@@ -1,6 +1,6 @@
 """Call between sync and async code in ways that the caller can always abandon.
 
-Every thread here is a daemon, so code that hangs in one never keeps the process alive.
+Users' code runs only in daemon threads, so code that hangs in one never keeps the process alive.
 """
 
 import asyncio
@@ -8,9 +8,9 @@ import contextvars
 import inspect
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -218,6 +218,9 @@ class _DaemonExecutor(ThreadPoolExecutor):
 class _Portal:
     """An event loop in a thread of its own, so it makes no difference whether the caller has one."""
 
+    _latest: Future[Any]
+    _task: asyncio.Task[None]
+
     def __enter__(self) -> Self:
         ready: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
@@ -235,18 +238,44 @@ class _Portal:
         self._loop.call_soon_threadsafe(self._closing.set)
         wait([self._served], timeout=0.25)  # long enough to close connections, not to wait for a stuck task
 
-    def call(self, function: Callable[[], Awaitable[T]]) -> T:
-        """Await `function()` on the loop. Ctrl-C cancels it, and lets it clean up before going on."""
+    def start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         future: Future[T] = _pending()
-        tasks: list[asyncio.Task[None]] = []
-        self._loop.call_soon_threadsafe(lambda: tasks.append(_start(function, future)))
+        self._latest = future
+        self._loop.call_soon_threadsafe(lambda: setattr(self, "_task", _start(function, future)))
+        return future
+
+    @contextmanager
+    def cancelled_on_interrupt(self) -> Iterator[None]:
+        """Ctrl-C in the block cancels the latest call, and lets it clean up before going on."""
         try:
-            wait_for(future)
+            yield
         except BaseException:
-            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel(AT_ONCE))
-            wait([future], timeout=10)
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(lambda: self._task.cancel(AT_ONCE))
+            wait([self._latest], timeout=10)
             raise
+
+    def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await `function()` on the loop."""
+        future = self.start(function)
+        with self.cancelled_on_interrupt():
+            wait_for(future)
         return future.result()
+
+
+class BackgroundCall(_Portal):
+    """Awaits `function()` on a loop of its own. The process does not exit until that has ended."""
+
+    def __init__(self, function: Callable[[], Awaitable[object]]) -> None:
+        self.__enter__().start(function)
+        threading.Thread(target=self._close_at_end, name="dalsegno-run", daemon=False).start()
+
+    def result(self) -> object:
+        return self._latest.result()
+
+    def _close_at_end(self) -> None:
+        wait([self._latest])
+        self.__exit__()
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:

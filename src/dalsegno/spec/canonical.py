@@ -11,6 +11,8 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+from dalsegno.files import File
+from dalsegno.files.references import reference_to
 from dalsegno.spec.data import digest
 
 
@@ -25,6 +27,8 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
         return int(value)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
+    if isinstance(value, File):
+        return reference_to(value)
     if isinstance(value, Mapping):
         return {_key(key, other): canonical(each, other) for key, each in value.items()}
     if isinstance(value, list | tuple):

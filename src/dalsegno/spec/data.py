@@ -9,6 +9,8 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 
 from dalsegno.errors import ValidationError
+from dalsegno.files import File
+from dalsegno.files.references import reference_to
 
 MAX_DEPTH = 100
 MAX_TEXT = 16_000_000  # characters
@@ -90,6 +92,8 @@ def json_data(value: object, name: str) -> Any:
             return {key: copy(each, f"{where}[{key!r}]") for key, each in item.items()}
         if isinstance(item, list | tuple):
             return [copy(each, f"{where}[{n}]") for n, each in enumerate(item)]
+        if isinstance(item, File):
+            return reference_to(item)
         if isinstance(item, str):
             return str.__str__(item)  # the text of a str subclass, such as an enum member
         if item is None or isinstance(item, bool):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from dalsegno.files.file import keeps_bytes
+
 
 class Interceptor(Protocol):
     def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -20,8 +22,9 @@ running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None
 
 @contextmanager
 def as_running_tool(tool: Any) -> Iterator[None]:
-    token = running_tool.set(tool)
+    token, bytes_token = running_tool.set(tool), keeps_bytes.set(True)
     try:
         yield
     finally:
         running_tool.reset(token)
+        keeps_bytes.reset(bytes_token)

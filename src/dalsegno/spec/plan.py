@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from dalsegno.errors import PromptTemplateError
+from dalsegno.files import File
+from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.events import TaskStarted
 from dalsegno.models import Model
@@ -55,6 +57,11 @@ class PlannedTask:
     def role(self) -> str | None:
         return self.resolved_agent.agent.role if self.resolved_agent else None
 
+    @property
+    def files(self) -> tuple[str | dict[str, Any], ...]:
+        """The task's `files` as JSON data."""
+        return tuple(each if isinstance(each, str) else reference_to(each) for each in self.task.files)
+
     def start(self) -> TaskStarted:
         return TaskStarted(
             task=self.name,
@@ -62,6 +69,7 @@ class PlannedTask:
             expected_output=self.task.expected_output,
             after=self.after,
             agent_role=self.role,
+            files=self.files,
         )
 
     def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:
@@ -73,7 +81,15 @@ class PlannedTask:
         return signature.bind(dumps({name: inputs[name] for name in signature.names if name in inputs}))
 
     def input_problems(self, inputs: Mapping[str, Any]) -> Iterator[str]:
-        """Yield the reasons why the handler, if there is one, can't take these inputs."""
+        """Yield the reasons why the task can't take these inputs."""
+        for name in (each for each in self.task.files if isinstance(each, str)):
+            given = current_files().with_files(inputs.get(name))
+            if not all(isinstance(each, File) for each in (given if isinstance(given, list) else [given])):
+                fault = "is not a File or a list of them" if name in inputs else "is missing"
+                yield (
+                    f"Task {self.name!r} takes its files from the input {name!r}, which {fault}. "
+                    "Give a path as File(path)."
+                )
         if not self.handler:
             return
         for name in self.handler.signature.presumed_contexts.intersection(inputs):
@@ -116,7 +132,9 @@ class Plan:
 
     @property
     def inputs(self) -> list[str]:
-        return list(dict.fromkeys(name for _, name in self._wanted()))
+        files = (each for planned in self.tasks.values() for each in planned.task.files)
+        names = [*(name for _, name in self._wanted()), *(each for each in files if isinstance(each, str))]
+        return list(dict.fromkeys(names))
 
     def downstream(self, name: str) -> set[str]:
         """Return a task and all that may have used its output. In a sequence that is every later task."""

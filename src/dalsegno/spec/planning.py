@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from dalsegno.errors import ValidationError
+from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent, delegate_tool_name
 from dalsegno.spec.plan import Plan, PlannedTask, ResolvedAgent
 from dalsegno.spec.review import Review
@@ -132,7 +133,12 @@ class Planner:
             if each.review and each.review.on_timeout == "continue":
                 self._cannot_continue(f"{who}: the tool {each.name!r}")
             with self.reading(f"{who}: the tool {each.name!r}"):
-                _ = self._checked(each, f"{who}: the tool {each.name!r}").schema
+                schema = self._checked(each, f"{who}: the tool {each.name!r}").schema
+                if '"$file"' in dumps(schema.parameters):
+                    self._problems.add(
+                        f"{who}: the tool {each.name!r} takes a File, which a model can't write. Let it take "
+                        "the Context, and read the file from ctx.inputs."
+                    )
         delegates = [
             found for each in resolved_agent.agent.delegates if (found := self._resolved_agent(each, who))
         ]

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
+from dalsegno.files.references import current_files
 from dalsegno.models.surrogates import clean_json
 from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.canonical import canonical, secret_in
@@ -144,7 +145,7 @@ class Signature:
             model = self._validate(clean_json(text).strip() or "{}")
             dump = partial(model.model_dump, mode="json", by_alias=True, warnings=False)
             values = {  # pydantic hands out copies of defaults, and the function should get its own
-                p.name: value
+                p.name: current_files().with_files(value)
                 if name in model.model_fields_set or isinstance(p.default, FieldInfo)
                 else p.default
                 for p, (name, value) in zip(self._open, model, strict=True)

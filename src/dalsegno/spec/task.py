@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from dalsegno.files import File
 from dalsegno.outputs import TaskOutput
 from dalsegno.runtime.clock import Duration
 from dalsegno.spec.agent import Agent
@@ -39,6 +40,7 @@ class Task:
     Attributes:
         description: The prompt, with `{name}` for an input.
         name: By default `task_1`, `task_2` and so on. A resume finds its tasks by name.
+        files: Images and PDFs for the agent: each a `File`, or the name of an input that holds some.
         context: The tasks whose output it needs. In a sequence the default is the previous task.
         only_if: Skips the task when it returns something false.
         output_type: Anything that pydantic validates. The value is the output's `parsed`.
@@ -55,6 +57,7 @@ class Task:
     expected_output: str | None = None
     agent: Agent | str | None = None
     handler: Callable[..., Any] | None = None
+    files: Sequence[str | File] = ()
     context: Sequence[Task | str] | None = None
     only_if: Callable[[Context], object] | None = None
     output_type: Any = None
@@ -74,6 +77,12 @@ class Task:
             problems.expect(
                 isinstance(self.agent, Agent | str | None), "agent", self.agent, "an Agent or a role"
             )
+            for file in problems.items("files", self.files):
+                problems.expect(
+                    isinstance(file, str | File), "one of files", file, "a File or an input's name"
+                )
+            if self.files and self.handler:
+                problems.add("files is for an agent. A handler takes an input file as a parameter.")
             for needed in problems.items("context", () if self.context is None else self.context):
                 problems.expect(
                     isinstance(needed, Task | str), "one of context", needed, "a Task or its name"

@@ -11,6 +11,7 @@ from copy import deepcopy
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
+from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.data import exceeded_limit
@@ -98,8 +99,8 @@ class TypeCodec:
 
     def load(self, data: Any) -> Any:
         if self._annotation is Any or (self._annotation is str and isinstance(data, str)):
-            return deepcopy(data)
-        return self._from_json(dumps(data))
+            return current_files().with_files(deepcopy(data))
+        return current_files().with_files(self._from_json(dumps(data)))
 
     def fit(self, data: Any) -> Any:
         """Convert JSON data to this type's. Text that is not such a value is parsed like a model's reply."""
@@ -161,7 +162,7 @@ class TypeCodec:
     def _data(self, value: object) -> Any:
         try:
             return self._adapter.dump_python(
-                value, mode="json", by_alias=False, round_trip=True, warnings=False
+                value, mode="json", by_alias=False, round_trip=True, warnings=False, fallback=reference_to
             )
         except Exception as error:
             raise SchemaError.of(error) from None

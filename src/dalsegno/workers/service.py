@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
+from dalsegno.chat import Chat
 from dalsegno.engine.signals import GRACE
 from dalsegno.failures import EnsembleError, classify
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
@@ -31,10 +32,17 @@ class Service(ABC):
     """The base of the local and the Temporal worker. An instance runs only once."""
 
     def __init__(
-        self, pipeline: Pipeline, *, concurrency: int = DEFAULT_CONCURRENCY, drain: Duration = DEFAULT_DRAIN
+        self,
+        pipeline: Pipeline | Chat,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        drain: Duration = DEFAULT_DRAIN,
     ) -> None:
+        pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
         with Validator(type(self).__name__) as problems:
-            problems.instance("pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
+            problems.instance(
+                "pipeline", pipeline, Pipeline, "an Ensemble, a workflow or a Chat", optional=False
+            )
             problems.count("concurrency", concurrency)
             problems.duration("drain", drain, zero=True)
         self.pipeline, self.concurrency, self.drain = pipeline, concurrency, seconds(drain)

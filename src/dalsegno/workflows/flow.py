@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
+from dalsegno.files import File
 from dalsegno.outputs import EnsembleOutput, TaskOutput
 from dalsegno.pipeline import Pipeline
 from dalsegno.runtime.clock import Duration
@@ -33,6 +34,7 @@ class AskOptions(TypedDict, total=False):
     key: StepKey
     name: str
     expected_output: str
+    files: Sequence[File]
     only_if: Callable[[Context], object]
     input_guardrails: Sequence[Callable[[Context], object]]
     output_guardrails: Sequence[Callable[[TaskOutput], object]]

@@ -9,6 +9,7 @@ from inspect import Parameter
 from typing import Any
 
 from dalsegno.errors import PromptTemplateError, ValidationError
+from dalsegno.files.references import current_files
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.canonical import canonical
@@ -75,7 +76,7 @@ class Function(Signature):
             raise ValidationError(
                 f"The inputs don't fit the workflow {self.name!r}: {error}. Correct them."
             ) from None
-        return {**named.values, **json.loads(dumps(others))}
+        return {**named.values, **current_files().with_files(json.loads(dumps(others)))}
 
     def with_arguments(self, inputs: Mapping[str, Any], flow: BaseFlow) -> Callable[[], Any]:
         return partial(self._function, **self.values(inputs), **dict.fromkeys(self._contexts, flow))

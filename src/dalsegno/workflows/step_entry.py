@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import TaskExecutionError, ValidationError
+from dalsegno.files.references import using_files
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch, current_branch, outside_the_function
@@ -53,8 +54,7 @@ class StepEntry:
 
     def request(self, build: Build) -> Coroutine[Any, Any, Any]:
         """Check a step at once, and take it when it is awaited, on any event loop."""
-        with self._noting_refusal():
-            step = build()
+        step = self._build(build)
         if step.kind in ("review", "run") or step.declares_effect:
             self._unawaited[id(step)] = step
         return self.take(step)
@@ -69,8 +69,7 @@ class StepEntry:
         if self._function.is_closed:
             time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
             raise self._too_late()
-        with self._noting_refusal():
-            step = build()
+        step = self._build(build)
         try:
             return self._submit(step).result()
         except CancelledError:
@@ -92,6 +91,10 @@ class StepEntry:
             f"A replay of {self._function.name!r} would start {name!r} again, outside its budget. Use "
             f"flow.run({name}, inputs), with asyncio.gather for many."
         )
+
+    def _build(self, build: Build) -> StepRequest:
+        with self._noting_refusal(), using_files(self._function.execution.owner.journal.files):
+            return build()
 
     def _branch(self) -> Branch:
         """Raises a `ValidationError` where no step may be taken."""

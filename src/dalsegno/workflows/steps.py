@@ -103,11 +103,11 @@ class StepBuilder:
         plan.check_inputs(self._execution.inputs)
         self._resolved[agent] = plan.resolved_agents
         (planned,) = plan.tasks.values()
-        role, key = planned.role or "", _checked(key)
+        role, key, schema = planned.role or "", _checked(key), planned.output and planned.output.schema
         return self._step(
             kind="ask",
             subject=role,
-            signature=digest("ask", role, prompt, expected, planned.output and planned.output.schema),
+            signature=digest("ask", role, prompt, expected, schema, *planned.files),
             receiver=self.receivers.see(role, agent),
             planned=replace(planned, name=task.name or key or role),
             key=key,
@@ -194,6 +194,7 @@ _ASK_OPTIONS = (
     "name",
     "expected_output",
     "output_type",
+    "files",
     "only_if",
     "input_guardrails",
     "output_guardrails",

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dalsegno.engine.model_calls import SHORTEST_CLIP
+from dalsegno.engine.context_window import SHORTEST_CLIP
 from dalsegno.journal.codec import as_text
 from dalsegno.testing.drills.recording import RecordedCall, Recording, script_id
 

@@ -9,6 +9,7 @@ from datetime import timedelta
 from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from dalsegno.chat import Chat
 from dalsegno.engine.signals import GRACE
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
 from dalsegno.runtime.clock import Duration
@@ -37,18 +38,18 @@ class TemporalWorker(Service):
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Pipeline | Chat,
         address: str,
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
         drain: Duration = DEFAULT_DRAIN,
     ) -> None:
         super().__init__(pipeline, concurrency=concurrency, drain=drain)
-        self._store = require_postgres(pipeline.runs.store)
+        self._store = require_postgres(self.pipeline.runs.store)
         self._temporal = Temporal(address)
         # Temporal hands a run on when its heartbeats stop, which they also do when Temporal itself restarts.
         # An owner that PostgreSQL still hears from is left to finish.
-        self._pool = RunPool(pipeline, concurrency, is_lost=self._store.is_silent)
+        self._pool = RunPool(self.pipeline, concurrency, is_lost=self._store.is_silent)
         self._relay: Relay | None = None
         self._polling: Future[None] | None = None
 

@@ -1,0 +1,86 @@
+"""What the runner needs for a turn: how it starts, and what its agent sees first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dalsegno.chat.turns import Turn, TurnReader
+from dalsegno.engine.context_window import EarlierTurns
+from dalsegno.engine.program import Program, ResumeOptions
+from dalsegno.engine.runner import NewRun
+from dalsegno.engine.task_list import TaskList
+from dalsegno.engine.task_scope import Execution
+from dalsegno.errors import RunBusyError, TaskExecutionError
+from dalsegno.journal import decisions, endings, threads
+from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
+from dalsegno.journal.log import Journal
+from dalsegno.journal.state import RunState
+from dalsegno.outputs import ExitReason, Status
+from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.threads import in_thread
+from dalsegno.spec.plan import Plan
+from dalsegno.validation import Validator
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewTurn(NewRun):
+    def event(self, program: Program, owner: str | None) -> RunStarted:
+        return replace(super().event(program, owner), is_turn=True)
+
+    def check(self, run: RunState, program: Program) -> None:
+        if run.start.labels.get("message_id") != self.labels["message_id"]:
+            raise RunBusyError(
+                f"Another message has just taken the turn {run.run_id!r}. Send this one after its reply."
+            )
+        super().check(run, program)
+
+
+class ChatProgram(TaskList):
+    """One task, whose agent sees the earlier turns of the thread."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.turns = TurnReader()
+
+    def check_options(self, options: ResumeOptions, problems: Validator) -> None:
+        super().check_options(options, problems)
+        if options.from_task or options.on_change == "redo":
+            problems.add("A chat's turn can't be redone, since later turns build on it. Send a new message.")
+
+    async def execute(self, execution: Execution) -> TaskExecutionError | None:
+        journal = execution.owner.journal
+        if journal.state.start.is_turn:
+            run_id = journal.state.run_id
+            turns = await in_thread(self.turns.read, journal.store, threads.thread_of(run_id))
+            execution = replace(execution, earlier=self._earlier(turns, threads.turn_number(run_id)))
+        return await super().execute(execution)
+
+    def _earlier(self, turns: Sequence[Turn], number: int) -> EarlierTurns:
+        """A thread only grows, so what did not fit this model at the last turn is not tried again."""
+        before = [turn for turn in turns if threads.turn_number(turn.run_id) < number]
+        deleted = number - 1 - len(before)
+        is_same_model = bool(before) and before[-1].model == self.definition["agents"][0]["model"]
+        left_out = max(deleted, before[-1].dropped_turns if is_same_model else 0)
+        return EarlierTurns([turn.messages for turn in before[left_out - deleted :]], left_out)
+
+
+async def close_turn(journal: Journal) -> None:
+    """Make sure that a turn can never go on, so that the next may begin. Raises `RunBusyError`."""
+
+    def decide(run: RunState) -> Sequence[JournalEvent]:
+        if run.is_complete or run.is_closed:
+            return []
+        if run.unsettled:
+            raise _busy(run, "has a call with an unknown outcome. Settle it or resume the turn")
+        now = current_clock().now()
+        ending = None if run.ending else endings.implied_ending(run, now)
+        if not (run.ending or ending):
+            if run.status is Status.WAITING:
+                raise _busy(run, "waits for a review or a resume. Decide and resume it, or cancel it")
+            ending = endings.finished(run, ExitReason.USER_EXIT_EARLY, "Its process ended before it did.")
+        return [*decisions.expiries(run, now), *filter(None, [ending]), TurnClosed()]
+
+    await journal.write_unowned(decide)
+
+
+def _busy(run: RunState, reason: str) -> RunBusyError:
+    return RunBusyError(f"The thread's last turn, run {run.run_id!r}, {reason}, and then send the message.")

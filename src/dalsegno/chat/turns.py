@@ -1,0 +1,131 @@
+"""A chat's turn as a model sees it later. It is rebuilt from the turn's own journal, and never copied."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dalsegno.engine import prompts
+from dalsegno.errors import RunNotFoundError
+from dalsegno.files import File
+from dalsegno.journal import threads, view
+from dalsegno.journal.events import ROOT
+from dalsegno.journal.log import Journal
+from dalsegno.journal.state import Call, Conversation, Phase, RunState, TaskState
+from dalsegno.journal.store import IndexEntry, Store
+from dalsegno.models import Message
+
+TASK = "reply"
+CACHED_CHARACTERS = 16_000_000
+
+_NOT_RUN = "Not run: the turn ended first."
+_IN_DOUBT = "The turn ended before this call had a result. It may have taken effect."
+_UNREVIEWED = "The call ran, but the turn ended before a reviewer had passed its result."
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`model` and `dropped_turns` say how many earlier turns did not fit which model."""
+
+    run_id: str
+    message_id: str | None
+    messages: tuple[Message, ...]
+    model: str | None
+    dropped_turns: int
+
+    @property
+    def size(self) -> int:
+        """About how many characters it holds."""
+        return 500 + sum(len(repr(message)) for message in self.messages)
+
+
+class TurnReader:
+    """Reads threads. It remembers the latest turns that it has read, for as long as they have not changed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[object, tuple[Turn, int]] = OrderedDict()
+        self._size = 0
+
+    def read(self, store: Store, thread_id: str) -> list[Turn]:
+        """Return the thread's turns, oldest first. This blocks."""
+        turns = []
+        for entry in threads.turns_of(store, thread_id):
+            with suppress(RunNotFoundError):
+                turns.append(self._turn(store, entry))
+        return turns
+
+    def _turn(self, store: Store, entry: IndexEntry) -> Turn:
+        key = store, entry.run_id, entry.number, entry.last, entry.updated_at
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key][0]
+        turn = _turn_of(Journal.load(store, entry.run_id))
+        with self._lock:
+            if key not in self._cache:
+                self._cache[key] = turn, (size := turn.size)
+                self._size += size
+            while self._size > CACHED_CHARACTERS:
+                self._size -= self._cache.popitem(last=False)[1][1]
+        return turn
+
+
+def _turn_of(journal: Journal) -> Turn:
+    run = journal.state
+    if not run.start.is_turn:
+        raise RunNotFoundError(f"Run {run.run_id!r} is no turn of a chat.")
+    task = run.tasks[TASK]
+    model = run.definition["agents"][0]["model"] if run.definition else None
+    is_admitted = task.started is not None  # or an input guardrail may have blocked its text
+    messages = tuple(_messages(journal, task)) if is_admitted else ()
+    dropped = task.conversations[ROOT].dropped_turns
+    return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped)
+
+
+def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:
+    inputs = journal.state.start.inputs
+    return inputs["text"], tuple(journal.files.files_in(inputs["files"]))
+
+
+def _messages(journal: Journal, task: TaskState) -> Iterator[Message]:
+    """Yield the user's message, the tool calls and the reply. Rejected answers are left out."""
+    text, files = sent_by_user(journal)
+    yield Message("user", text, files=files)
+    conversation = task.conversations[ROOT]
+    yield from (message for message in conversation.messages if message.tool_calls or message.role == "tool")
+    yield from (_last_word(journal, call) for call in conversation.unanswered)
+    yield _reply(journal.state, task, conversation)
+
+
+def _last_word(journal: Journal, call: Call) -> Message:
+    """Answer a call that its turn left open, since providers refuse a call without a result."""
+    assert call.request
+    if call.result and f"after-{call.id}" in journal.state.tasks[call.task].gates:
+        text = _UNREVIEWED
+    elif call.result:
+        value = call.result.value
+        text = prompts.DONE_WITHOUT_RESULT if value is None else journal.files.text_for_model(value)
+    elif call.last_failure and not call.intent:
+        text = prompts.call_failed(call.last_failure)
+    else:
+        is_begun = call.intent or call.id in journal.state.tasks[call.task].conversations
+        text = _IN_DOUBT if is_begun else _NOT_RUN
+    return Message("tool", text, tool_call_id=call.request.id, is_error=call.result is None)
+
+
+def _reply(run: RunState, task: TaskState, conversation: Conversation) -> Message:
+    reply = task.draft.raw if task.draft and task.phase is Phase.FINISHED else None
+    if reply is not None and not (run.rolled_back or task.fallback_call):
+        return conversation.messages[-1] if conversation.answer == reply else Message("assistant", reply)
+    effects = [
+        f"{each.tool_name}({json.dumps(each.arguments, ensure_ascii=False)}){', since undone' * each.undone}"
+        for each in view.effects(run)
+    ]
+    notes = [
+        "[This turn ended without a reply.]" if reply is None else reply,
+        *([f"[Side effects of this turn: {'; '.join(effects)}.]"] if effects else []),
+    ]
+    return Message("assistant", "\n".join(notes))

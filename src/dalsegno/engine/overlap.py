@@ -1,0 +1,83 @@
+"""Run the calls of one reply at the same time, where their order can't matter."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import groupby
+
+from dalsegno.engine.signals import Parked, SiblingStopped
+from dalsegno.engine.task_scope import TaskScope
+from dalsegno.errors import OutcomeUnknownError, StoreError, TaskExecutionError
+from dalsegno.journal.state import Call
+
+MAX_AT_ONCE = 16  # calls of one reply
+
+
+async def answer_all(
+    scope: TaskScope,
+    calls: Sequence[Call],
+    may_overlap: Callable[[Call], bool],
+    answer: Callable[[Call], Awaitable[None]],
+) -> None:
+    """Answer the calls in order. Neighbours that may overlap run at once, and any other call runs alone."""
+    for group in _groups(scope, calls, may_overlap):
+        await (_together(scope, group, answer) if len(group) > 1 else answer(group[0]))
+
+
+def _groups(
+    scope: TaskScope, calls: Sequence[Call], may_overlap: Callable[[Call], bool]
+) -> Iterator[list[Call]]:
+    """A delegate that was stopped inside a side effect goes first, so that no other repeats that effect."""
+    in_doubt = set(_calls_in_doubt(scope))
+    yield from ([call] for call in calls if call in in_doubt)
+    others = (call for call in calls if call not in in_doubt)
+    yield from ([*group] for _, group in groupby(others, lambda call: may_overlap(call) or call))
+
+
+def _calls_in_doubt(scope: TaskScope) -> Iterator[Call]:
+    """Yield each open call that has an intent and no result, and the delegations that led to it."""
+    for conversation in scope.state.conversations.values():
+        for open_call in conversation.unanswered:
+            call = open_call if open_call.intent and not open_call.result else None
+            while call:
+                yield call
+                call = scope.run.calls.get(call.conversation_id)
+
+
+async def _together(scope: TaskScope, calls: list[Call], answer: Callable[[Call], Awaitable[None]]) -> None:
+    """When one call stops the task, the others record what they have under way and start nothing more."""
+    slots = asyncio.Semaphore(MAX_AT_ONCE)
+
+    async def reason_from(call: Call) -> BaseException | None:
+        try:
+            async with slots:
+                await answer(call)
+        except BaseException as reason:
+            scope.has_stopped_call |= not isinstance(reason, Parked)
+            return reason
+        return None
+
+    with scope.overlapping():
+        tasks = [asyncio.create_task(reason_from(call)) for call in calls]
+        try:
+            await asyncio.wait(tasks)
+        except asyncio.CancelledError:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            raise
+    if reasons := [reason for task in tasks if (reason := task.result())]:
+        raise min(reasons, key=_precedence)
+
+
+def _precedence(reason: BaseException) -> int:
+    """A reason that ends the run comes before one that a fallback may cover, and that before a review."""
+    ranks = (
+        isinstance(reason, StoreError),
+        isinstance(reason, OutcomeUnknownError),
+        not isinstance(reason, TaskExecutionError | Parked | SiblingStopped),
+        isinstance(reason, TaskExecutionError) and not reason.can_degrade,
+        isinstance(reason, TaskExecutionError),
+        isinstance(reason, SiblingStopped),
+        True,
+    )
+    return ranks.index(True)

@@ -1,0 +1,96 @@
+"""Stream a run that this process executes."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from concurrent.futures import Future
+from functools import partial
+
+from dalsegno.journal.log import Journal
+from dalsegno.outputs import EnsembleOutput
+from dalsegno.runtime.threads import BackgroundCall, result_of, wait_for
+from dalsegno.streams.buffer import StreamBuffer
+from dalsegno.streams.events import StreamEvent
+from dalsegno.streams.translator import Translator, is_outdated
+
+
+class LiveStream:
+    """Carries one run's events to its reader, beginning with those that the journal already has."""
+
+    translator: Translator
+
+    def __init__(self) -> None:
+        self.buffer = StreamBuffer()
+        self._replayed: list[StreamEvent] | None = None
+
+    def attach(self, journal: Journal) -> None:
+        """Translate each event that the journal reads or writes. The reader gets none until `open`."""
+        self._run, self._replayed = journal.state, []
+        self.translator = Translator(journal.state, self._emit)
+        journal.on_applied = self.translator.add_event
+
+    def open(self) -> None:
+        """Release the events, now that the run is known to be the caller's."""
+        replayed, self._replayed = self._replayed or [], None
+        for event in replayed:
+            if not is_outdated(event, self._run):
+                self.buffer.put(event)
+
+    async def serve(self, run: Callable[["LiveStream"], Awaitable[EnsembleOutput]]) -> None:
+        try:
+            output = await run(self)
+        except BaseException:
+            if hasattr(self, "translator"):
+                self.translator.take_back_unrecorded()
+            raise
+        else:
+            self.buffer.put(StreamEvent("output", output.run_id, self._run.seq, output=output))
+        finally:
+            self.buffer.close()
+
+    def _emit(self, event: StreamEvent) -> None:
+        (self.buffer.put if self._replayed is None else self._replayed.append)(event)
+
+
+RunWith = Callable[[LiveStream], Awaitable[EnsembleOutput]]
+
+_unfinished: set[asyncio.Task[None]] = set()  # an event loop keeps no task alive
+
+
+async def read_async(run: RunWith) -> AsyncGenerator[StreamEvent, None]:
+    """Start the run in a task of its own, which goes on if the reader leaves or is cancelled."""
+    stream = LiveStream()
+    task = asyncio.create_task(stream.serve(run))
+    _unfinished.add(task)
+    task.add_done_callback(partial(_forget, stream))
+    try:
+        while (taken := stream.buffer.take()) is not None:
+            if isinstance(taken, Future):
+                await result_of(taken)
+            else:
+                yield taken
+        await asyncio.shield(task)
+    finally:
+        stream.buffer.close()
+
+
+def _forget(stream: LiveStream, task: asyncio.Task[None]) -> None:
+    _unfinished.discard(task)
+    stream.buffer.close()
+    if not task.cancelled():
+        task.exception()  # if the reader has left, the journal and the log have the ending
+
+
+def read_sync(run: RunWith) -> Generator[StreamEvent, None, None]:
+    """Start the run in another thread, which goes on if the reader leaves. Ctrl-C interrupts it."""
+    stream = LiveStream()
+    call = BackgroundCall(partial(stream.serve, run))
+    try:
+        while (taken := stream.buffer.take()) is not None:
+            if isinstance(taken, Future):
+                with call.cancelled_on_interrupt():
+                    wait_for(taken)
+            else:
+                yield taken
+        call.result()
+    finally:
+        stream.buffer.close()

@@ -1,0 +1,289 @@
+import os
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from support.files import image
+from support.pipelines import agent, fails
+from support.processes import die
+from support.streams import shown, types
+
+from dalsegno import (
+    Agent,
+    AgentExecutionError,
+    Chat,
+    Decision,
+    GuardrailViolationError,
+    OutcomeUnknownError,
+    Review,
+    RunBusyError,
+    RunMismatchError,
+    RunNotFoundError,
+    Runs,
+    ValidationError,
+    tool,
+)
+from dalsegno.testing import ScriptedModel, call, http
+from dalsegno.workers import Worker
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+TOO_LONG = http(400, {"error": {"code": "context_length_exceeded", "message": "Too long."}})
+
+look = tool(lambda: "order 7: shipped", name="look", idempotent=True)
+
+
+def refunding(made, **options):
+    def refund(amount: int) -> str:
+        made.append(amount)
+        return "refunded"
+
+    return tool(refund, **options)
+
+
+def sent(worker, request=-1):
+    return [(m.role, m.text or m.tool_calls[0].name) for m in worker.model.requests[request].messages]
+
+
+def echo(respond=None):
+    return Agent("Clerk", model=ScriptedModel(respond=respond or (lambda r: f"re: {r.messages[-1].text}")))
+
+
+def test_a_turn_sees_its_threads_messages_and_calls_in_any_process_and_no_other_threads():
+    clerk = agent(call("look"), "It has shipped.", "Hello, B.", "On Monday.", tools=[look])
+    Chat(clerk).send("a", "Where is {order}?")
+    Chat(clerk).send("a:1", "I am B.")
+    assert sent(clerk) == [("user", "I am B.")]
+    assert Chat(clerk).send("a", "When?").raw == "On Monday."
+    assert sent(clerk) == [
+        *(("user", "Where is {order}?"), ("assistant", "look"), ("tool", "order 7: shipped")),
+        *(("assistant", "It has shipped."), ("user", "When?")),
+    ]
+    assert [m.text for m in Chat(clerk).history("a")] == [
+        "Where is {order}?",
+        "It has shipped.",
+        "When?",
+        "On Monday.",
+    ]
+    assert Chat(clerk, name="other").history("a") == []
+
+
+def test_files_stay_in_the_thread():
+    chat = Chat(clerk := agent("A receipt.", "12 euros."))
+    chat.send("t", "", files=[image()])
+    chat.send("t", "How much?")
+    assert [file.data for m in clerk.model.requests[-1].messages for file in m.files] == [image().data]
+    assert chat.history("t")[0].files[0].data == image().data
+
+
+def test_the_same_message_id_is_a_resume():
+    made = []
+    chat = Chat(agent(call("refund", amount=5), http(401), "Done.", "Bye.", tools=[refunding(made)]))
+    fails(AgentExecutionError, chat.send, "t", "Refund", message_id="m1")
+    assert chat.send("t", "Refund", message_id="m1").raw == "Done."
+    chat.send("t", "Thanks")
+    assert shown(chat.stream("t", "Refund", message_id="m1")) == {"reply": ["Done."]}
+    assert (made, len(chat.history("t"))) == ([5], 4)
+    fails(RunMismatchError, chat.send, "t", "Another text", message_id="m1")
+
+
+def test_a_parked_turn_keeps_the_thread_busy_until_it_has_gone_on():
+    made = []
+    chat = Chat(agent(call("refund", amount=5), "Done.", "Bye.", tools=[refunding(made, review=Review())]))
+    events = list(chat.stream("t", "Refund"))
+    assert types(events) == ["task_started", "review", "output"]
+    assert "waits for a review" in str(fails(RunBusyError, chat.send, "t", "Hello?"))
+    Runs().decide(events[1].review.id, Decision.approve())
+    fails(RunBusyError, chat.send, "t", "Hello?")
+    assert chat.resume("t").raw == chat.resume(events[0].run_id).raw == "Done."
+    assert (chat.send("t", "Thanks").raw, made) == ("Bye.", [5])
+
+
+def test_a_worker_goes_on_with_an_approved_turn_and_its_history():
+    clerk = agent("Hi.", call("refund", amount=5), "Done.", tools=[refunding([], review=Review())])
+    chat = Chat(clerk)
+    chat.send("t", "Hello")
+    parked = chat.send("t", "Refund")
+    Runs().decide(parked.pending_reviews[0].id, Decision.approve())
+    worker = Worker(chat)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(worker.run)
+        try:
+            assert list(Runs().follow(parked.run_id, wait=30))[-1].output.raw == "Done."
+        finally:
+            worker.stop()
+    assert sent(clerk)[:2] == [("user", "Hello"), ("assistant", "Hi.")]
+
+
+def test_an_unsettled_turn_keeps_the_thread_busy():
+    def refund() -> str:
+        raise TimeoutError
+
+    chat = Chat(clerk := agent(call("refund"), "It went through.", tools=[refund]))
+    error = fails(OutcomeUnknownError, chat.send, "t", "Refund")
+    assert "unknown outcome" in str(fails(RunBusyError, chat.send, "t", "Well?"))
+    Runs().settle(error.run_id, done=True, result="receipt 9")
+    Runs().cancel(error.run_id)
+    chat.send("t", "Well?")
+    assert ("tool", "receipt 9") in sent(clerk)
+
+
+def test_of_messages_that_race_one_gets_the_turn():
+    together, release = threading.Barrier(4, timeout=10), threading.Semaphore(0)
+    hold = tool(
+        lambda: release.acquire(timeout=10) and release.acquire(timeout=10) and release.acquire(timeout=10),
+        name="hold",
+    )
+    clerk = agent(call("hold"), "ok", tools=[hold])
+
+    def send(n):
+        together.wait()
+        try:
+            return Chat(clerk).send("t", "Hello", message_id=f"m{n}").raw
+        except RunBusyError:
+            release.release()
+            return "busy"
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(send, range(4))) == ["busy", "busy", "busy", "ok"]
+
+
+def test_a_failed_turn_is_in_the_history_with_its_effects_and_can_no_longer_be_resumed():
+    made = []
+    chat = Chat(
+        clerk := agent(call("refund", amount=5), http(401), "It was refunded.", tools=[refunding(made)])
+    )
+    error = fails(AgentExecutionError, chat.send, "t", "Refund", message_id="m1")
+    chat.send("t", "Well?")
+    assert sent(clerk)[1:4] == [
+        ("assistant", "refund"),
+        ("tool", "refunded"),
+        (
+            "assistant",
+            '[This turn ended without a reply.]\n[Side effects of this turn: refund({"amount": 5}).]',
+        ),
+    ]
+    failed = chat.history("t")[1]
+    assert (failed.text, failed.exit_reason, [e.tool_name for e in failed.effects]) == (
+        "",
+        "error",
+        ["refund"],
+    )
+    for go_on in chat.resume, Runs().request_resume:
+        assert "later message" in str(fails(RunMismatchError, go_on, error.run_id))
+    assert "later message" in Runs().get(error.run_id).next_step
+
+
+def die_in_a_turn(store):
+    calls = [call("refund", amount=5), call("die"), call("refund", amount=6)]
+    Chat(agent(calls, tools=[refunding([]), tool(die, idempotent=True)]), store=store).send("t", "Refund")
+
+
+def test_a_killed_turn_gives_way_to_the_next_message(fork):
+    fork(die_in_a_turn, os.environ["DALSEGNO_STORE"]).exit_code()
+    Chat(clerk := agent("Sorry.")).send("t", "Hello?")
+    assert [text for role, text in sent(clerk) if role == "tool"] == [
+        "refunded",
+        *["Not run: the turn ended first."] * 2,
+    ]
+    assert Runs().list(status="interrupted") == []
+
+
+def test_a_rolled_back_turn_says_so():
+    chat = Chat(
+        clerk := agent(
+            call("refund", amount=5), "Done.", "No.", tools=[refunding([], undo=lambda result: None)]
+        )
+    )
+    chat.pipeline.rollback(chat.send("t", "Refund").run_id)
+    chat.send("t", "Is it refunded?")
+    assert "since undone" in sent(clerk)[-2][1]
+
+
+def test_what_a_guardrail_or_a_reviewer_kept_out_is_not_sent_later():
+    options = {
+        "input_guardrails": [lambda ctx: "No" if "attack" in ctx.inputs["text"] else None],
+        "output_guardrails": [lambda out: "No" if "secret" in out.raw else None],
+        "review": Review(),
+        "reviewer": lambda _: Decision.edit("Edited."),
+    }
+    chat = Chat(clerk := agent("The secret.", "A draft.", "Bye."), **options)
+    fails(GuardrailViolationError, chat.send, "t", "An attack")
+    chat.send("t", "Hello")
+    chat.send("t", "Thanks")
+    assert sent(clerk) == [("user", "Hello"), ("assistant", "Edited."), ("user", "Thanks")]
+
+
+def test_old_turns_are_dropped_and_labelled_when_they_do_not_fit():
+    clerk = echo(lambda r: TOO_LONG if len(r.messages) > 9 else "ok")
+    chat = Chat(clerk)
+    assert not any(chat.send("t", f"m{n}").degraded for n in range(5))
+    output = chat.send("t", "m5")
+    assert (output.degraded, output.completed_outputs[0].recovery_path[-1]) == (True, "dropped_turns:3")
+    assert [text for role, text in sent(clerk) if role == "user"] == ["m3", "m4", "m5"]
+    output = chat.send("t", "m6")
+    assert (output.degraded, output.usage.model_calls) == (True, 1)
+    assert len(chat.history("t")) == 14
+
+
+def test_an_old_large_result_is_clipped_before_any_turn_is_dropped():
+    def respond(request):
+        if sum(len(message.text) for message in request.messages) > 5_000:
+            return TOO_LONG
+        return call("dump") if request.messages[-1].text == "Dump" else "ok"
+
+    dump = tool(lambda: "x" * 4_000, name="dump", idempotent=True)
+    chat = Chat(clerk := Agent("Clerk", model=ScriptedModel(respond=respond), tools=[dump]))
+    chat.send("t", "Dump")
+    assert chat.send("t", "y" * 2_000).degraded
+    assert sent(clerk)[0] == ("user", "Dump")
+
+
+def test_a_deleted_turn_is_not_sent_and_the_gap_is_labelled():
+    chat = Chat(clerk := echo())
+    turns = [chat.send("t", text) for text in ("one", "two", "three")]
+    Runs().delete(turns[1].run_id)
+    assert chat.send("t", "four").degraded
+    assert [text for role, text in sent(clerk) if role == "user"] == ["one", "three", "four"]
+
+
+def test_prune_takes_a_thread_whole_or_not_at_all(clock):
+    chat = Chat(echo(lambda r: http(401) if r.messages[-1].text == "fail" else "ok"))
+    for thread in "old", "active", "stuck":
+        fails(AgentExecutionError, chat.send, thread, "fail")
+        chat.send(thread, "Hello")
+    fails(AgentExecutionError, chat.send, "stuck", "fail")
+    clock.advance(100)
+    chat.send("active", "Again")
+    assert Runs().prune(50, dry_run=True) == Runs().prune(50) == ["chat:old:1", "chat:old:2"]
+    assert Runs().prune(50, resumable=True) == [f"chat:stuck:{n}" for n in (1, 2, 3)]
+    assert len(chat.history("active")) == 6
+
+
+def test_a_thread_takes_the_same_space_for_each_turn():
+    chat = Chat(echo())
+    for _ in range(30):
+        chat.send("t", "word " * 20 + "!")
+    with closing(sqlite3.connect(os.environ["DALSEGNO_STORE"])) as db:
+        sizes = [size for (size,) in db.execute("SELECT sum(length(data)) FROM events GROUP BY run_id")]
+    assert max(sizes) < min(sizes) + 30
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "problem"),
+    [
+        (("t", " "), {}, "text"),
+        ((7, "Hi"), {}, "thread"),
+        (("t", "Hi"), {"files": ["scan.png"]}, "File(path)"),
+        (("t", "Hi"), {"message_id": ""}, "message_id"),
+    ],
+)
+def test_a_bad_message_is_refused_and_takes_no_turn(arguments, options, problem):
+    assert problem in str(fails(ValidationError, Chat(echo()).send, *arguments, **options))
+    assert Runs().list() == []
+
+
+def test_an_unknown_thread_can_not_be_resumed():
+    assert "has no thread" in str(fails(RunNotFoundError, Chat(echo()).resume, "t"))
