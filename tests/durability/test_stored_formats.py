@@ -11,7 +11,7 @@ from durability.fixtures.shop import BATCHES, CUSTOMERS, desk, reading, shop
 from stores.servers import new_database, sql
 from support.files import image
 from support.processes import wait_until
-from support.trip import RECEIPTS, UNBROKEN, approve, results, trip
+from support.trip import RECEIPTS, REVIEW_TIMEOUT, UNBROKEN, approve, results, trip
 
 from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs, StoreError
 from dalsegno.journal.events import FORMAT, TYPES
@@ -140,7 +140,8 @@ def test_a_workflow_finds_each_of_its_steps_again(run_id, frozen, world):
     assert world.calls == []
 
 
-def test_a_thread_goes_on_with_its_files_and_an_older_store_can_take_files(frozen, world):
+def test_a_thread_goes_on_with_its_files_and_an_older_store_can_take_files(frozen, world, clock):
+    clock.advance(10 * REVIEW_TIMEOUT)
     frozen.runs.delete("redone")
     output = desk(world, frozen.location).send("t", "three", files=[image("photo")])
 

@@ -16,7 +16,7 @@ from temporalio.client import WorkflowExecutionStatus
 from workers import chores, chores_workflow, tls
 from workers.crew import EACH_ONCE, Crew, in_background, until
 
-from dalsegno import Decision, Ensemble, Failure, Task
+from dalsegno import Decision, Ensemble, Failure, File, Task
 from dalsegno.journal.postgres import PostgresStore
 from dalsegno.workers.temporal import Temporal, TemporalWorker
 
@@ -103,6 +103,18 @@ def test_a_killed_workflow_and_a_parked_one_are_finished_by_another_worker(tmp_p
         assert crew.ending("r").raw == "ship"
         assert crew.calls("r") == ["plan", "charge", "look", "look", "ship"]
         assert [int(pid) == killed.pid for *_, pid in crew.ledger()] == [True] * 3 + [False] * 2
+
+
+def test_the_largest_file_passes_through_temporal_by_reference(url, address):
+    scan = File(data=b"%PDF-1.7\n".ljust(32 * 2**20, b"x"))
+
+    def size(scan: File) -> int:
+        return len(scan.data)
+
+    ensemble = greeter(url, handler=size)
+    with serving(ensemble, address):
+        run_id = Temporal(address).submit(ensemble, {"scan": scan})
+        assert list(ensemble.runs.follow(run_id, wait=PATIENCE))[-1].output.parsed == scan.size
 
 
 def test_a_frozen_worker_that_was_replaced_writes_nothing_more_and_starts_no_call(crew):

@@ -257,3 +257,24 @@ def test_the_index_is_rebuilt_from_the_events(location):
     runs.reindex()
 
     assert (runs.list(), runs.stats(), runs.pending()) == before
+
+
+def test_a_file_lives_for_as_long_as_a_run_uses_it_while_others_come_and_go(store):
+    content = bytes(range(256)) * 100
+
+    def use_and_delete(worker):
+        for n in range(10):
+            assert store.append(Append(f"{worker}-{n}", 0, [row(1)], None, {"a" * 64: content})).result()
+            assert store.read_file("a" * 64) == content
+            assert store.delete(f"{worker}-{n}", 1)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(use_and_delete, range(4)))
+    with pytest.raises(StoreError, match="no longer in"):
+        store.read_file("a" * 64)
+
+
+def test_a_refused_append_stores_no_file(store):
+    assert not store.append(Append("a", 5, [row(6)], None, {"a" * 64: b"x"})).result()
+    with pytest.raises(StoreError, match="no longer in"):
+        store.read_file("a" * 64)

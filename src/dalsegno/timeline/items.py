@@ -139,6 +139,8 @@ class ItemReader:
                 return item("warn", "The tasks that depend on this one do not run")
             case events.TaskReset():
                 return item("warn", "Starting over")
+            case events.TurnClosed():
+                return item("plain", "Closed by the thread's next message")
         return None
 
     def _review_item(self, entry: Entry) -> TimelineItem | None:
@@ -166,6 +168,9 @@ def _model_item(entry: Entry) -> TimelineItem | None:
             calls = ", ".join(dict.fromkeys(call.name for call in event.tool_calls))
             verb = f"asked for {calls}" if calls else "answered" if entry.has_content else "replied"
             caveats = ["fallback"] * event.fallback + ["context clipped"] * bool(event.clipped_to)
+            caveats += [f"{counted(event.dropped_turns, 'earlier turn')} not sent"] * bool(
+                event.dropped_turns
+            )
             note = " · ".join([*caveats, duration(event.seconds)])
             return item("warn" if caveats else "good", f"{event.model} {verb}", note, usage=event.usage)
         case events.ModelTold():
