@@ -1,13 +1,27 @@
+import gc
+
 import pytest
 from hypothesis import settings
 from support.processes import Child
 
 from dalsegno.failures import secrets
+from dalsegno.journal import sqlite
 from dalsegno.journal.working_folder import working_folder
 from dalsegno.testing import FakeClock
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports every SDK. Keep the garbage collector from searching them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +41,12 @@ def _new_process(monkeypatch):
     monkeypatch.setattr(secrets, "_leaked", set())
     monkeypatch.setattr(working_folder, "_owners", set())
     monkeypatch.setattr(working_folder, "_after_runs", None)
+
+
+@pytest.fixture(autouse=True)
+def _no_fsync(monkeypatch):
+    """Commits of this process do not wait for the disk. tests/durability overrides this."""
+    monkeypatch.setattr(sqlite, "_SETTINGS", (*sqlite._SETTINGS, "PRAGMA synchronous = OFF"))
 
 
 @pytest.fixture

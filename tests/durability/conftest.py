@@ -7,6 +7,11 @@ from support.trip import World
 
 
 @pytest.fixture
+def _no_fsync():
+    """These tests keep the store's own settings."""
+
+
+@pytest.fixture
 def world(tmp_path):
     return World(tmp_path)
 
