@@ -10,7 +10,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo locate test test-live lint bench
+.PHONY: demo locate test test-thorough test-live lint bench
 
 demo: .venv/core
 	@$(BIN)/python examples/incident/demo.py $(MODEL)
@@ -23,6 +23,9 @@ unexport Q
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal --quiet
+
+test-thorough: .venv/dev
+	$(BIN)/pytest -m 'thorough and not live' --numprocesses $(WORKERS) --dist worksteal --quiet
 
 test-live: .venv/dev
 	$(BIN)/pytest -m live --numprocesses 2 --dist loadfile --quiet -rs

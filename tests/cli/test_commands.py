@@ -13,11 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from support.command import COMMAND, forked, fresh
+from support.sizes import thorough
 
 from dalsegno import Runs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-COMMAND = [sys.executable, "-m", "dalsegno"]
 
 PIPELINE = """
     import os
@@ -54,10 +55,13 @@ def _project(tmp_path, monkeypatch):
     Path("flow.py").write_text(textwrap.dedent(PIPELINE))
 
 
+@pytest.fixture(autouse=True, params=[forked, thorough(fresh)])
+def _each_way_to_start(request, monkeypatch):
+    monkeypatch.setattr(dalsegno, "start", request.param, raising=False)
+
+
 def dalsegno(line, expect=0):
-    done = subprocess.run(
-        [*COMMAND, *shlex.split(line)], capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
+    done = dalsegno.start(shlex.split(line))
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr
     return done

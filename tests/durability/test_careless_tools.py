@@ -8,10 +8,12 @@ from collections import Counter
 from itertools import count
 from urllib.error import HTTPError
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support.pipelines import throw, while_handling
 from support.processes import Child, die
+from support.sizes import sizes
 from support.trip import WatchedStore, World
 
 from dalsegno import (
@@ -146,9 +148,7 @@ def go_on(folder, plot, dies_at):
             assert ("Side effects" in str(error)) == bool(error.output.effects)  # noqa: PT017
 
 
-@given(plots, st.lists(st.integers(1, 30), max_size=3))
-@settings(max_examples=60, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-def test_no_effect_happens_twice_and_no_clean_run_leaves_work_undone(plot, kills):
+def see_plot_through(plot, kills):
     with tempfile.TemporaryDirectory() as folder:
         world = World(folder)
         runs = Runs(world.store_path)
@@ -170,3 +170,13 @@ def test_no_effect_happens_twice_and_no_clean_run_leaves_work_undone(plot, kills
             assert named == world.effects
         if not output.degraded:
             assert sorted(named) == sorted(world.effects) == sorted({"fee"}.union(*plot["replies"]))
+
+
+@pytest.mark.parametrize("examples", sizes(15, 60))
+def test_no_effect_happens_twice_and_no_clean_run_leaves_work_undone(examples):
+    @given(plots, st.lists(st.integers(1, 30), max_size=3))
+    @settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    def check(plot, kills):
+        see_plot_through(plot, kills)
+
+    check()

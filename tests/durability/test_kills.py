@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from support.processes import die
+from support.sizes import shares
 from support.trip import (
     RECEIPTS,
     UNBROKEN,
@@ -43,14 +44,15 @@ def world_for(point, tmp_path):
     return World(folder)
 
 
+@pytest.mark.parametrize("share", shares(3))
 @pytest.mark.parametrize("kind", ["before", "after", "enter", "leave"])
-def test_a_run_killed_at_any_point_resumes_to_the_unbroken_result(kind, world, fork, tmp_path):
+def test_a_run_killed_at_any_point_resumes_to_the_unbroken_result(kind, share, world, fork, tmp_path):
     unbroken, _ = see_through(trip(world, WatchedStore(world)), world)
     assert results(unbroken) == UNBROKEN
     assert len(world.lines("after")) > 30
     assert len(set(points_of(world))) == len(points_of(world))
 
-    for point in world.lines(kind):
+    for point in world.lines(kind)[share]:
         broken = world_for(point, tmp_path)
         assert fork(run_and_die, broken.store_path.parent, point).exit_code() == -signal.SIGKILL, point
         check_resume(broken, point, unbroken, world.calls)

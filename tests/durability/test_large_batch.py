@@ -1,12 +1,15 @@
-"""5,000 items through `dalsegno run --each`."""
+"""Thousands of items through `dalsegno run --each`."""
 
 import json
 import signal
 from collections import Counter
 
+import pytest
+from support.sizes import sizes
+
 from dalsegno import Runs
 
-ITEMS, CONCURRENCY = 5_000, 16
+CONCURRENCY = 16
 
 PIPELINE = """
 import gc, os, sys
@@ -35,8 +38,9 @@ ensemble = Ensemble(name="batch", tasks=[Task("Repeat {item}", name="repeat", ag
 """
 
 
+@pytest.mark.parametrize("size", sizes(1_500, 5_000))
 def test_a_killed_batch_goes_on_with_only_its_unfinished_items_in_flat_memory(
-    world, python, tmp_path, monkeypatch
+    size, world, python, tmp_path, monkeypatch
 ):
     def run(items):
         (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps({'item': item})}\n" for item in items))
@@ -48,9 +52,9 @@ def test_a_killed_batch_goes_on_with_only_its_unfinished_items_in_flat_memory(
         return program.returncode, told, [json.loads(line)["raw"] for line in lines]
 
     (tmp_path / "batch.py").write_text(PIPELINE)
-    items = [str(number) for number in range(1, ITEMS + 1)]
+    items = [str(number) for number in range(1, size + 1)]
     with monkeypatch.context() as patch:
-        patch.setenv("DIE_AT", str(ITEMS // 2))
+        patch.setenv("DIE_AT", str(size // 2))
         code, told, printed = run(items)
     assert code == -signal.SIGKILL, told
     assert printed == [f"done {item}" for item in items[: len(printed)]]
@@ -62,7 +66,7 @@ def test_a_killed_batch_goes_on_with_only_its_unfinished_items_in_flat_memory(
         for event in runs.events(each.run_id)
         if event.type == "model_replied"
     }
-    assert len(answered) >= len(printed) >= ITEMS // 2 - 2 * CONCURRENCY
+    assert len(answered) >= len(printed) >= size // 2 - 2 * CONCURRENCY
     made, sampled = len(world.calls), len(world.names("blocks"))
 
     items.insert(7, "inserted")
@@ -71,10 +75,10 @@ def test_a_killed_batch_goes_on_with_only_its_unfinished_items_in_flat_memory(
     assert code == 0, told
     assert printed == [f"done {item}" for item in items]
     assert Counter(world.calls[made:]) == Counter(set(items) - answered)
-    assert runs.stats().by_exit_reason == {"completed": ITEMS + 1}
+    assert runs.stats().by_exit_reason == {"completed": size + 1}
 
     # The items in flight make the count waver, so take the lowest of several samples.
     blocks = [int(count) for count in world.names("blocks")]
     early = min(blocks[1:4])
     for late in blocks[sampled - 3 : sampled], blocks[-3:]:
-        assert min(late) - early < 2 * ITEMS, blocks  # keeping the outputs would take dozens for each
+        assert min(late) - early < 10_000, blocks  # keeping the outputs would take dozens for each

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from support.sizes import sizes
 from support.trip import (
     INPUTS,
     RECEIPTS,
@@ -334,11 +335,13 @@ class Trip(RuleBasedStateMachine):
         self._no_effect_is_repeated()
 
 
-TestThePromises = Trip.TestCase
-TestThePromises.settings = settings(
-    max_examples=40,
-    stateful_step_count=20,
-    phases=[Phase.generate],  # shrinking would take minutes, and twenty steps are readable as they are
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize("examples", sizes(10, 40))
+def test_the_promises_hold(examples):
+    search = settings(
+        max_examples=examples,
+        stateful_step_count=20,
+        phases=[Phase.generate],  # shrinking would take minutes, and twenty steps are readable as they are
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Trip, settings=search)

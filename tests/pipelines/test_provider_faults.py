@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.pipelines import fails, names, raising
+from support.sizes import sizes
 
 from dalsegno import (
     Agent,
@@ -167,7 +168,8 @@ def test_no_secret_is_in_a_message_traceback_log_request_or_byte_of_the_store(pr
     assert [secret for secret in (key, password, token) if secret in everything] == []
 
 
-def test_of_200_concurrent_runs_with_30_percent_faults_99_percent_end_right(provider):
+@pytest.mark.parametrize("count", sizes(30, 200))
+def test_of_concurrent_runs_with_30_percent_faults_99_percent_end_right(provider, count):
     faults = [steps[0] for steps in RECOVERABLE.values()]
     asked = Counter()
 
@@ -189,11 +191,11 @@ def test_of_200_concurrent_runs_with_30_percent_faults_99_percent_end_right(prov
         return "right" if is_right else "wrong"
 
     async def load(ensemble):
-        return Counter(await asyncio.gather(*(ending(ensemble, n) for n in range(200))))
+        return Counter(await asyncio.gather(*(ending(ensemble, n) for n in range(count))))
 
     with ScriptedServer(respond=respond) as server:
         endings = asyncio.run(load(three_tasks(getattr(server, provider)())))
     print(endings, len(server.requests), "requests")
-    assert endings["right"] >= 198
+    assert endings["right"] >= 0.99 * count
     assert endings["wrong"] == 0
-    assert len(server.requests) > 1600  # 1,200 without the faults
+    assert len(server.requests) > 8 * count  # 6 for each run without the faults

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.pipelines import agent, fails, last_said, solo, step
+from support.sizes import sizes, thorough
 
 from dalsegno import (
     AgentExecutionError,
@@ -53,7 +54,9 @@ def test_inputs_and_results_past_a_limit_are_refused(limit):
     assert limit in str(fails(ToolExecutionError, solo(tool(TOO_MUCH[limit], idempotent=True)).run))
 
 
-@pytest.mark.parametrize("value", ["x" * 15_000_000, nested(99)], ids=["long", "deep"])
+@pytest.mark.parametrize(
+    "value", ["x" * 1_000_000, thorough("x" * 15_000_000), nested(99)], ids=["long", "longest", "deep"]
+)
 def test_what_is_within_the_limits_is_stored_and_read_back(value):
     ensemble = solo(lambda ctx: ctx.inputs["a"])
     assert ensemble.resume(ensemble.run({"a": value}).run_id).parsed == value
@@ -133,9 +136,10 @@ def test_any_reply_is_a_value_of_the_type_or_a_parsing_error(text):
     assert "[" in text
 
 
+@pytest.mark.parametrize("length", sizes(100_000, 1_000_000))
 @pytest.mark.parametrize("unit", ["{", "{{a", "[]", '["', '[\\"', "```\n", "```a\n ", "\n ", " "], ids=repr)
-def test_a_megabyte_of_hostile_text_is_no_trouble(unit):
-    """A pattern that backtracks would need hours for this, and so run into the test's timeout."""
-    text = "x" + unit * (1_000_000 // len(unit)) + "x"
+def test_long_hostile_text_is_no_trouble(unit, length):
+    """A pattern that backtracks would need hours for a megabyte, and so run into the test's timeout."""
+    text = "x" + unit * (length // len(unit)) + "x"
     ensemble = Ensemble([Task(text, agent=agent(text), output_type=dict[str, int])], **ONCE)
     assert fails(OutputParsingError, ensemble.run).raw_output == text

@@ -1,7 +1,7 @@
 """Generated functions, with random timing, faults, real kills and drift.
 
 A step's site is its place in the function. It travels in a context variable, so that steps with equal
-arguments can be told apart here, and not by the library. Set WORKFLOW_SEEDS for a longer search.
+arguments can be told apart here, and not by the library. WORKFLOW_SEEDS lengthens `make test-thorough`.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from contextvars import ContextVar
 
 import pytest
 from support.processes import die
+from support.sizes import thorough
 from support.trip import WatchedStore, World
 
 from dalsegno import Agent, Context, Failure, Flow, RunMismatchError, Runs, TaskExecutionError, tool, workflow
@@ -156,7 +157,7 @@ def settle(world):
         runs.settle("r", call_id=call.id, **{"done": True, "result": result} if result else {"retry": True})
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS[:10], *map(thorough, SEEDS[10:])])
 def test_no_effect_is_repeated_no_branch_gets_anothers_result_and_nothing_hangs(seed, fork, tmp_path):
     world, plan = World(tmp_path), Execution(tmp_path, seed, 0)
     (tmp_path / f"seed{seed}").touch()  # to find a failed seed's journal by

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 from support.processes import die
+from support.sizes import shares
 from support.trip import World
 
 from dalsegno import Decision, Runs
@@ -75,15 +76,18 @@ def results(output):
     return output.raw, sorted(each.raw for each in output.completed_outputs), output.usage, output.degraded
 
 
+@pytest.mark.parametrize("share", shares(5))
 @pytest.mark.parametrize("kinds", [["before"], ["after"], ["enter", "leave"]], ids=" ".join)
 @pytest.mark.parametrize("file", ["pipeline.py", "blocking.py"])
-def test_each_resume_gives_the_uninterrupted_result_and_repeats_no_recorded_call(file, kinds, fork, tmp_path):
+def test_each_resume_gives_the_uninterrupted_result_and_repeats_no_recorded_call(
+    file, kinds, share, fork, tmp_path
+):
     whole = World(tmp_path)
     unbroken, (article,) = see_through(file, whole)
     assert (unbroken.raw, "# Report" in article, len(whole.calls)) == ("article 1", True, 9)
     assert len(whole.lines("after")) > 25
 
-    for number, point in enumerate(whole.lines(*kinds)):
+    for number, point in enumerate(whole.lines(*kinds)[share]):
         (folder := tmp_path / str(number)).mkdir()
         assert fork(run_and_die, file, folder, point).exit_code() == -signal.SIGKILL, point
         world, runs = World(folder), Runs(folder / "runs.db")
