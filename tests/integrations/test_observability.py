@@ -1,17 +1,33 @@
 """Spans, through the real OpenTelemetry SDK, and the log."""
 
+import asyncio
 import logging
 import subprocess
 import sys
 
 import pytest
+from langchain_openai import ChatOpenAI
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
+from support.chat_models import anthropic, openai
 
-from dalsegno import Agent, Decision, Done, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
+from dalsegno import (
+    Agent,
+    Decision,
+    Done,
+    Ensemble,
+    Failure,
+    File,
+    Review,
+    Runs,
+    Task,
+    TaskExecutionError,
+    tool,
+)
 from dalsegno.integrations.otel import Tracing
+from dalsegno.models.langchain import LangChainModel
 from dalsegno.testing import ScriptedModel, ScriptedServer, call, truncated
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -81,7 +97,7 @@ def test_a_run_is_a_tree_under_the_callers_span(traced):
     assert chat.kind is SpanKind.CLIENT
     assert {name: value for name, value in chat.attributes.items() if name.startswith("gen_ai")} == {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "openai",
+        "gen_ai.provider.name": "custom",
         "gen_ai.request.model": "small",
         "gen_ai.usage.input_tokens": 100,
         "gen_ai.usage.output_tokens": 20,
@@ -157,6 +173,72 @@ def test_a_delegate_has_a_span_of_its_own(traced):
     model = ScriptedModel(call("delegate_to_navigator", task="Which way?"), "West.")
     traced.ensemble(plan(model, delegates=[navigator])).run()
     assert traced.tree()[3:5] == ["    invoke_agent delegate_to_navigator", "      chat scripted"]
+
+
+def test_overlapping_delegates_keep_their_own_calls(traced):
+    both = asyncio.Barrier(2)
+
+    def delegate(role):
+        async def look() -> str:
+            await asyncio.wait_for(both.wait(), 20)
+            return "Seen."
+
+        tools = [tool(look, name=f"look_{role}", idempotent=True)]
+        return Agent(role, model=ScriptedModel(call(f"look_{role}"), "Clear."), tools=tools)
+
+    mate = Agent(
+        "mate",
+        model=ScriptedModel(call("delegate_to_aft", task="Look."), "Clear."),
+        delegates=[delegate("aft")],
+    )
+    asked = [call("delegate_to_fore", task="Look."), call("delegate_to_mate", task="Look.")]
+    traced.ensemble(plan(ScriptedModel(asked, "Go."), delegates=[delegate("fore"), mate])).run()
+
+    by_id = {span.context.span_id: span for span in traced.spans}
+    parents = {span.name: by_id[span.parent.span_id].name for span in traced.spans if span.parent}
+    assert (
+        parents.items()
+        >= {
+            "execute_tool look_fore": "invoke_agent delegate_to_fore",
+            "execute_tool look_aft": "invoke_agent delegate_to_aft",
+            "invoke_agent delegate_to_aft": "invoke_agent delegate_to_mate",
+            "invoke_agent delegate_to_mate": "invoke_agent Pilot",
+            "invoke_agent delegate_to_fore": "invoke_agent Pilot",
+        }.items()
+    )
+
+
+def test_a_stored_file_adds_no_span_and_no_text(traced):
+    @tool(idempotent=True)
+    def chart() -> File:
+        return File(data=b"%PDF-1.7", name="PRIVATE.pdf")
+
+    agent = Agent("Pilot", model=ScriptedModel(call("chart"), "West."), tools=[chart])
+    output = traced.ensemble(Task("Sail", agent=agent)).run({"permit": File(data=b"%PDF-1.6")})
+    assert output.side_errors == []
+    assert [line.split()[0] for line in traced.tree()[2:]] == ["chat", "execute_tool", "chat"]
+    assert not any("PRIVATE" in span.to_json() for span in traced.spans)
+
+
+@pytest.mark.parametrize("make", [ScriptedServer.openai, ScriptedServer.anthropic, openai, anthropic])
+def test_each_request_names_its_server_and_a_local_one_is_no_known_provider(traced, make):
+    with ScriptedServer(Failure("overloaded", "Busy."), "Now.") as server:
+        traced.ensemble(plan(make(server))).run()
+        port = int(server.url.rpartition(":")[2])
+    names = "gen_ai.provider.name", "server.address", "server.port"
+    seen = [[span.attributes[name] for name in names] for span in traced.spans[:2]]
+    assert seen == [["custom", "127.0.0.1", port]] * 2
+
+
+def test_a_known_host_gives_the_providers_name(traced):
+    never_called = ChatOpenAI(model="m", base_url="https://api.groq.com/openai/v1", api_key="never-sent")
+
+    class Hosted(ScriptedModel):
+        server = LangChainModel(never_called).server
+
+    traced.ensemble(plan(Hosted("Now."))).run()
+    about = traced.spans[0].attributes
+    assert (about["gen_ai.provider.name"], about["server.port"]) == ("groq", 443)
 
 
 def test_an_unknown_outcome_is_marked_on_the_call(traced):

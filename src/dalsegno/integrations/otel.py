@@ -200,14 +200,17 @@ class _TaskSpans:
     def __init__(self, tracer: trace.Tracer, span: Span) -> None:
         self._tracer, self.span = tracer, span
         self._calls: dict[str, Span] = {}  # by the call's id
-        self._delegates: dict[str, Span] = {}
+        self._delegates: dict[str, Span] = {}  # by the id of the call that started each
+        self._scopes: dict[str, str] = {}  # the conversation of each reply, by the reply's event number
 
     def record(self, entry: Entry) -> None:
         match event := entry.event:
             case events.AttemptFailed() if event.check:  # no fault of the model or the tool
                 attributes = {"dalsegno.check": event.check, "gen_ai.tool.call.id": event.call}
                 name = f"check {event.failure.source}"
-                _end_attempt(_start(self._tracer, name, self.span, entry, attributes), entry)
+                _end_attempt(
+                    _start(self._tracer, name, self._caller(entry, event.call), entry, attributes), entry
+                )
             case events.AttemptFailed(call=str(call)):
                 span = self._calls.pop(call, None) or self._tool_span(entry, event.failure.source, call)
                 _end_attempt(span, entry)
@@ -232,17 +235,9 @@ class _TaskSpans:
             _end(span, entry, error)
 
     def _model_call(self, entry: Entry, event: events.ModelReplied | events.AttemptFailed) -> None:
-        if event.scope and event.scope not in self._delegates:
-            attributes = {_OPERATION: "invoke_agent"}
-            self._delegates[event.scope] = _start(self._tracer, "invoke_agent", self.span, entry, attributes)
-        parent = self._delegates.get(event.scope, self.span)
-        name = event.model if isinstance(event, events.ModelReplied) else event.failure.source or ""
-        provider, model = name.split(":", 1) if ":" in name else ("custom", name)
-        about: dict[str, Any] = {
-            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
-            "gen_ai.request.model": model,
-        }
+        parent, about = self._agent(entry, event.scope), _model_attributes(event)
         if isinstance(event, events.ModelReplied):
+            self._scopes[str(entry.seq)] = event.scope
             about["dalsegno.fallback"] = event.fallback
         elif event.move is Move.SKIP:  # the breaker was open, and no request was made
             parent.add_event("dalsegno.model_skipped", about, _time(entry))
@@ -252,7 +247,19 @@ class _TaskSpans:
             about["gen_ai.usage.output_tokens"] = event.usage.output_tokens
             about["dalsegno.cost"] = event.usage.cost
         about[_OPERATION] = "chat"
-        _end_attempt(_start(self._tracer, f"chat {model}", parent, entry, about, SpanKind.CLIENT), entry)
+        name = f"chat {about['gen_ai.request.model']}"
+        _end_attempt(_start(self._tracer, name, parent, entry, about, SpanKind.CLIENT), entry)
+
+    def _agent(self, entry: Entry, scope: str) -> Span:
+        """Get the span of a conversation: the task's own, or a delegate's."""
+        if scope and scope not in self._delegates:
+            parent, attributes = self._caller(entry, scope), {_OPERATION: "invoke_agent"}
+            self._delegates[scope] = _start(self._tracer, "invoke_agent", parent, entry, attributes)
+        return self._delegates.get(scope, self.span)
+
+    def _caller(self, entry: Entry, call_id: str | None) -> Span:
+        """Get the span of the agent that asked for a call. A call's id begins with its reply's number."""
+        return self._agent(entry, self._scopes.get((call_id or "").partition(".")[0], events.ROOT))
 
     def _tool_span(self, entry: Entry, name: str | None, call_id: str) -> Span:
         attributes = {
@@ -261,7 +268,16 @@ class _TaskSpans:
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": call_id,
         }
-        return _start(self._tracer, f"execute_tool {name}", self.span, entry, attributes)
+        return _start(self._tracer, f"execute_tool {name}", self._caller(entry, call_id), entry, attributes)
+
+
+def _model_attributes(event: events.ModelReplied | events.AttemptFailed) -> dict[str, Any]:
+    """The server says who the provider is. A model's name shows only the wire format, where it has both."""
+    name = event.model if isinstance(event, events.ModelReplied) else event.failure.source or ""
+    prefix, model = name.split(":", 1) if ":" in name else (None, name)
+    provider, host, port = event.server or (_PROVIDERS.get(prefix or "", prefix), None, None)
+    about = {"gen_ai.provider.name": provider or "custom", "gen_ai.request.model": model}
+    return _given({**about, "server.address": host, "server.port": port})
 
 
 def _span_event(event: events.JournalEvent) -> dict[str, Any] | None:
