@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from support.chat_models import KEY, anthropic, openai
 
-from dalsegno import Failure
+from dalsegno import Agent, Ensemble, Failure, File, Task
 from dalsegno.failures import classify
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.models.langchain import LangChainModel
@@ -83,6 +83,20 @@ def test_a_stream_gives_what_the_whole_reply_does(make, step):
     assert streamed.usage.input_tokens == 100
     assert "".join(pieces) == whole.text
     assert len(pieces) > 1 or not whole.text
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("make", [openai, anthropic, partial(openai, use_responses_api=True)])
+def test_a_streamed_run_sends_its_calls_and_their_files_back(make):
+    def chart(days: int) -> File:
+        return File(data=b"%PDF-1.7")
+
+    with ScriptedServer(call("chart", days=2), Failure("overloaded", "Busy."), "At 06:40.") as server:
+        pilot = Agent("Pilot", model=make(server), tools=[chart])
+        *events, last = Ensemble([Task("When?", agent=pilot)]).stream()
+    assert "".join(each.text for each in events if each.type == "text") == last.output.raw == "At 06:40."
+    assert (server.rejections, server.requests[-1].body["stream"]) == ([], True)
+    assert "JVBERi0xLjc=" in str(server.requests[-1].body)
 
 
 @FORMATS

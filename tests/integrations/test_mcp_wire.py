@@ -2,14 +2,16 @@
 
 import json
 import threading
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.processes import wait_until
 
-from dalsegno import Ensemble, OutcomeUnknownError, Task, ToolExecutionError
+from dalsegno import Agent, Ensemble, File, OutcomeUnknownError, Task, ToolExecutionError
 from dalsegno.integrations.mcp import MCPServer
+from dalsegno.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -162,3 +164,96 @@ def test_a_request_timeout_from_a_gateway_is_an_unknown_outcome(office, server):
     office.script["tools/call"] = lambda exchange: exchange.send(408)
     with pytest.raises(OutcomeUnknownError):
         book(server, refusals=True)
+
+
+# Files and structured content
+
+PNG, PDF = b"\x89PNG\r\n\x1a\n a chart of the harbour", b"%PDF-1.7 a permit for the berth"
+
+
+def text(said):
+    return {"type": "text", "text": said}
+
+
+def image(data=PNG, media_type="image/png", kind="image"):
+    return {"type": kind, "data": b64encode(data).decode(), "mimeType": media_type}
+
+
+def blob(data, name, media_type):
+    resource = {"uri": f"file:///office/{name}", "blob": b64encode(data).decode(), "mimeType": media_type}
+    return {"type": "resource", "resource": resource}
+
+
+@pytest.fixture
+def told(office, server):
+    """Has an agent make one booking with this result, and returns what its model is told."""
+
+    def run(*content, structured=None):
+        result = {"content": content, "structuredContent": structured or {}}
+        office.script["tools/call"] = lambda exchange: exchange.answer(result)
+        model = ScriptedModel(call("book"), "Done.")
+        output = Ensemble([Task("Book", agent=Agent("Pilot", model=model, tools=server.tools()))]).run()
+        assert (output.raw, len(output.effects), office.heard.count("tools/call")) == ("Done.", 1, 1)
+        return model.requests[-1].messages[-1]
+
+    return run
+
+
+def test_images_and_pdfs_reach_the_model_in_order_with_the_text(told):
+    message = told(
+        text("The chart:"), image(), text("The permit:"), blob(PDF, "permit.pdf", "application/pdf")
+    )
+    assert message.files == (File(data=PNG), File(data=PDF, name="permit.pdf"))
+    places = [message.text.index(each) for each in ("The chart:", "file.png", "The permit:", "permit.pdf")]
+    assert places == sorted(places)
+    assert image()["data"] not in message.text
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        (lambda: image(b"RIFF....WAVEfmt ", "audio/wav", "audio"), "audio/wav. A model takes only"),
+        (lambda: blob(b"PK\x03\x04" + PDF, "all.zip", "application/zip"), "all.zip, application/zip"),
+        (lambda: image(b"<svg></svg>", "image/svg+xml"), "unknown type"),
+        (lambda: image(b"an error page"), "unknown type"),
+        (lambda: image(b""), "empty"),
+        (lambda: {**image(), "data": "é"}, "Base64 is invalid"),
+        (lambda: image(PNG + bytes(32 * 2**20)), "over the limit of 32 MiB"),
+    ],
+)
+def test_what_no_model_can_take_is_named_and_the_side_effect_stands(told, block, reason):
+    message = told(text("Booked"), block())
+    assert message.text.startswith("Booked\n[The tool ran, but part of its result is left out")
+    assert reason in message.text
+    assert (message.files, len(message.text) < 200) == ((), True)
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured", "is_added"),
+    [
+        (["Booked"], {"berth": 4}, True),
+        (["Booked"], {"result": "Berth 4"}, True),
+        (['{"berth": 4}'], {"berth": 4, "fee": 9}, True),
+        (["Booked", '{\n  "fee": 9,\n  "berth": 4\n}'], {"berth": 4, "fee": 9}, False),
+        (["Booked"], {"result": "Booked"}, False),
+        (["4"], {"result": 4}, False),
+        (["Cork", '{"berth": 4}'], {"result": ["Cork", {"berth": 4}]}, False),
+    ],
+)
+def test_structured_content_is_sent_once(told, texts, structured, is_added):
+    message = told(*map(text, texts), structured=structured)
+    assert message.text == "\n".join(texts + [json.dumps(structured)] * is_added)
+
+
+def test_base64_in_structured_content_is_not_pasted(told):
+    message = told(image(), structured={"berth": 4, "chart": image()["data"]})
+    assert message.files == (File(data=PNG),)
+    assert "berth" in message.text
+    assert image()["data"] not in message.text
+
+
+def test_an_error_with_an_image_keeps_its_text(office, server):
+    result = {"content": [text("No berth"), image()], "isError": True}
+    office.script["tools/call"] = lambda exchange: exchange.answer(result)
+    with pytest.raises(OutcomeUnknownError, match=r"No berth\s+.The error came with file.png"):
+        book(server)

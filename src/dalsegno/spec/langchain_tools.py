@@ -15,6 +15,7 @@ from dalsegno.failures.exceptions import fault_behind
 from dalsegno.failures.lineage import names
 from dalsegno.runtime.threads import Aborted
 from dalsegno.spec.foreign import ForeignFunction
+from dalsegno.spec.langchain_results import read_result
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.type_codecs import SchemaError
 
@@ -66,7 +67,7 @@ def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
 
 
 @contextmanager
-def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
+def unconverted(tool: BaseTool, on_return: Callable[[Any], None] = lambda _: None) -> Iterator[BaseTool]:
     """Yield a copy of the tool to call. The block raises what its function raised, even if that was caught.
 
     LangChain and LangGraph turn some exceptions into text, and only an exception shows whether the tool
@@ -86,13 +87,20 @@ def unconverted(tool: BaseTool) -> Iterator[BaseTool]:
             raised.append(error)
             raise
 
+    @wraps(tool._run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with recording():
+            on_return(returned := tool._run(*args, **kwargs))
+            return returned
+
     @wraps(tool._arun)
     async def arun(*args: Any, **kwargs: Any) -> Any:
         with recording():
-            return await tool._arun(*args, **kwargs)
+            on_return(returned := await tool._arun(*args, **kwargs))
+            return returned
 
     copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
-    vars(copy).update(_run=recording()(tool._run), _arun=arun)
+    vars(copy).update(_run=run, _arun=arun)
     with _translating_refusals(tool):
         try:
             yield copy
@@ -157,21 +165,24 @@ class LangChainFunction(ForeignFunction):
         return partial(self._acall if _is_async(self._tool) else self._call, call)
 
     def _call(self, call: dict[str, Any]) -> object:
-        with unconverted(self._tool) as tool:
-            return self._result(tool.invoke(call))
+        returned: list[Any] = [None]
+        with unconverted(self._tool, returned.append) as tool:
+            return self._result(tool.invoke(call), returned[-1])
 
     async def _acall(self, call: dict[str, Any]) -> object:
-        with unconverted(self._tool) as tool:
-            return self._result(await tool.ainvoke(call))
+        returned: list[Any] = [None]
+        with unconverted(self._tool, returned.append) as tool:
+            return self._result(await tool.ainvoke(call), returned[-1])
 
-    def _result(self, message: object) -> object:
+    def _result(self, message: object, returned: Any) -> object:
         from langchain_core.messages import ToolMessage
 
         if not isinstance(message, ToolMessage):
             raise TypeError(f"{self.name} returned a {type(message).__name__}, which only a graph can use.")
         if message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
-        return str(message.text) or message.content
+        has_artifact = self._tool.response_format == "content_and_artifact" and isinstance(returned, tuple)
+        return read_result(message, returned[0] if has_artifact else returned)
 
 
 def _is_async(tool: BaseTool) -> bool:

@@ -20,6 +20,7 @@ from referencing import Registry
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind, classify, hiding
 from dalsegno.integrations.mcp import faults
+from dalsegno.integrations.mcp.results import read_error, read_result
 from dalsegno.integrations.mcp.session import ServerConnection
 from dalsegno.integrations.mcp.transports import Http, Stdio
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
@@ -158,10 +159,8 @@ class MCPServer:
                     session.end()
             else:
                 if not result.is_error:
-                    return _text(result) or (
-                        "" if result.structured_content is None else result.structured_content
-                    )
-                raise faults.from_report(_text(result))
+                    return read_result(result)
+                raise faults.from_report(read_error(result))
             is_lost = classify(fault).kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
             if is_lost and isinstance(self._transport, Stdio):
                 session.end()
@@ -213,19 +212,3 @@ async def _list_tools(client: Client) -> dict[str, types.Tool]:
         if not (cursor := page.next_cursor):
             return listed
     raise Failure(Kind.MALFORMED_OUTPUT, f"Its list of tools goes on for more than {MAX_PAGES} pages.")
-
-
-def _text(result: types.CallToolResult) -> str:
-    return "\n".join(map(_block_text, result.content))
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case (
-            types.TextContent(text=text)
-            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
-        ):
-            return text
-        case types.ResourceLink():
-            return f"[A link to {block.name}: {block.uri}]"
-    return f"[The tool also gave {block.type} content, which can't be shown.]"

@@ -20,10 +20,11 @@ from mcp.client.streamable_http import streamable_http_client
 
 from dalsegno.engine.dispatcher import log
 from dalsegno.failures import redact
+from dalsegno.files.file import MAX_FILE_SIZE
 from dalsegno.integrations.mcp.faults import keep_http_errors
-from dalsegno.models.transport import MAX_BODY
 from dalsegno.runtime.threads import in_thread, spawn
 
+_LARGEST_EVENT = 8 * MAX_FILE_SIZE  # room for several files in Base64, and for one that is over the limit
 _LONGEST_LINE = 10_000
 
 # The SDK's check of a result can make a request, whose failure would pass for that of the call.
@@ -93,7 +94,7 @@ class Http:
                 self.url,
                 http_client=http,
                 keep_open_on_network_error=True,
-                max_sse_event_size=MAX_BODY,  # the default would lose a result over 1 MiB
+                max_sse_event_size=_LARGEST_EVENT,  # the default would lose a result over 1 MiB
             )
             async with _client(transport) as client:
                 yield client
