@@ -6,7 +6,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from docs.pages import PAGES, block, blocks, filled_in, gist
-from support.sizes import sizes
 
 from dalsegno import Failure
 from dalsegno.testing import ScriptedServer, call
@@ -31,12 +30,11 @@ uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
 """
 
 
-@pytest.mark.parametrize("tries", sizes(1, 2))
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
-def test_a_page_runs_as_one_program_and_prints_what_it_shows(page, tries, reader):
+def test_a_page_runs_as_one_program_and_prints_what_it_shows(page, reader):
     program, shown = "\n".join(blocks(page, "python")), "\n".join(blocks(page, "text"))
     assert gist(reader.run_python(program)) == gist(shown)
-    if tries > 1 and "run_id=" in program:  # a run of that name, left in the store, must not spoil the next
+    if "run_id=" in program:  # a run of that name, left in the store, must not spoil a second try
         assert gist(reader.run_python(program)) == gist(shown)
 
 
