@@ -1,30 +1,38 @@
-"""Checks that no good reply in a file of real ones is flagged or misread.
+"""Checks that the adapters read every reply in a file of real ones, and take no cut stream for a success.
 
 Usage: python .ci/score_recorded_replies.py REPLIES.jsonl.gz
 
 Each line holds an `id`, the `api`, whether the reply was `streamed`, the `request` (or null), the `reply`,
-and the `text` and `calls` that it should be read as. Whole Chat Completions and Messages replies go through
-the adapters and the checks. Of the others, only the text goes through the checks. Exits with 1 on any miss.
+and the `text` and `calls` that it should be read as. Each reply goes from a local server through an adapter
+and the checks. A stream is also sent in random pieces, and cut at each event before its finish.
+Exits with 1 on any miss.
 """
 
 import argparse
 import asyncio
 import gzip
 import json
+import random
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.raw_server import RawServer
+
 from dalsegno import Failure
-from dalsegno.models import Message, Reply, Request, ToolCall, ToolSchema
+from dalsegno.models import Message, Model, Reply, Request, ToolSchema
 from dalsegno.models.checks import check_model_reply
 from dalsegno.models.settings import TOKEN_LIMITS
-from dalsegno.testing import ScriptedServer, http
 
 Row = dict[str, Any]
 
-ADAPTERS = {"chat": ScriptedServer.openai, "messages": ScriptedServer.anthropic}
 TEXT_KEYS = ("system", "instructions", "input", "content", "text", "arguments", "output")
+FINISH = re.compile(rb'"finish_reason": ?"\w|"type": ?"(message_stop|response\.completed)"')
+LARGEST_PIECES = (40, 2_000)  # bytes
 
 
 def prompt_text(part: object, key: str = "") -> str:
@@ -65,35 +73,68 @@ def mistake(row: Row, reply: Reply, request: Request) -> str | None:
     return None if calls == row["calls"] else f"its calls are read as {calls}"
 
 
-async def play_whole(rows: list[Row]) -> dict[str, str | None]:
-    found: dict[str, str | None] = {}
-    with ScriptedServer(*(http(200, row["reply"]) for row in rows)) as server:
+async def streamed(model: Model, request: Request) -> Reply:
+    pieces: list[str] = []
+    reply = await model.stream(request, pieces.append)
+    if "".join(pieces) != reply.text:
+        raise AssertionError(f"The pieces {pieces} do not add up to {reply.text!r}.")
+    return reply
+
+
+def split(stream: bytes, largest: int, seed: str) -> list[bytes]:
+    rng, pieces, start = random.Random(seed), [], 0
+    while start < len(stream):
+        pieces.append(stream[start : (start := start + rng.randint(1, largest))])
+    return pieces
+
+
+async def play(row: Row, server: RawServer, counts: Counter[str]) -> str | None:
+    model, request = server.model(row["api"]), request_of(row)
+    if not row["streamed"]:
+        server.answer(row["reply"])
+        return mistake(row, await model.complete(request), request)
+    stream = row["reply"].encode()
+    server.stream(stream)
+    reply = await streamed(model, request)
+    counts["streams"] += 1
+    for largest in LARGEST_PIECES:
+        server.stream(*split(stream, largest, row["id"]))
+        if await streamed(model, request) != reply:
+            return f"it is read differently in pieces of up to {largest} bytes"
+    events = re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", stream)
+    for cut in range(next(n for n, event in enumerate(events) if FINISH.search(event)) + 1):
+        server.stream(b"".join(events[:cut]))
+        counts["cuts"] += 1
+        try:
+            if not check_model_reply(await streamed(model, request), request).failure:
+                return f"it passes when cut after {cut} events"
+        except Failure:
+            continue
+    return mistake(row, reply, request)
+
+
+async def play_all(rows: list[Row], counts: Counter[str]) -> list[str]:
+    wrong = []
+    async with RawServer() as server:
         for row in rows:
-            model, request = ADAPTERS[row["api"]](server), request_of(row)
             try:
-                found[row["id"]] = mistake(row, await model.complete(request), request)
+                problem = await play(row, server, counts)
             except Failure as failure:
-                found[row["id"]] = f"raised {failure}"
-    return found
-
-
-def play_text(row: Row) -> str | None:
-    calls = tuple(ToolCall("id", name, json.dumps(arguments)) for name, arguments in row["calls"])
-    return mistake(row, Reply(row["text"], calls), request_of(row))
+                problem = f"raised {failure}"
+            wrong += [f"{row['id']}: {problem}"] if problem else []
+    return wrong
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Run the reply checks on recorded replies.")
+    parser = argparse.ArgumentParser(description="Play recorded replies through the adapters.")
     parser.add_argument("replies", type=Path, help="a gzipped JSON Lines file")
     with gzip.open(parser.parse_args().replies) as lines:
         rows = [json.loads(line) for line in lines]
-    found = asyncio.run(play_whole([row for row in rows if row["api"] in ADAPTERS and not row["streamed"]]))
-    whole = len(found)
-    found |= {row["id"]: play_text(row) for row in rows if row["id"] not in found}
-    wrong = [f"{id}: {problem}" for id, problem in found.items() if problem]
-    summary = f"{len(found) - len(wrong)} of {len(found)} replies pass, {whole} of them through an adapter"
-    print(*wrong, summary, sep="\n")
-    return 1 if wrong or not whole else 0
+    counts: Counter[str] = Counter()
+    wrong = asyncio.run(play_all(rows, counts))
+    passed = f"{len(rows) - len(wrong)} of {len(rows)} replies pass"
+    print(*wrong, f"{passed}, with {counts['streams']} streams cut in {counts['cuts']} places", sep="\n")
+    return 1 if wrong or not counts["cuts"] else 0
 
 
 if __name__ == "__main__":

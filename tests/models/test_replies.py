@@ -11,7 +11,7 @@ ENDINGS = {
     Finish.COMPLETE: ["stop", "STOP", "eos", "end_turn", "stop_sequence"],
     Finish.TRUNCATED: [
         *("length", "model_length", "max_tokens", "model_context_window_exceeded", "pause_turn"),
-        *(None, "", "OTHER", "a_new_reason", 7),
+        *(None, "OTHER", "a_new_reason", 7),
     ],
     Finish.FILTERED: ["content_filter", "refusal", "SAFETY", "content_filter: RECITATION"],
     Finish.MALFORMED: [
@@ -45,6 +45,13 @@ def test_a_refusal_gives_its_reason(provider, step):
     flaw = read(provider, step).flaw()
     assert flaw.kind == "content_filter"
     assert "I can't." in flaw.message
+
+
+@pytest.mark.parametrize(("tokens", "finish"), [(57, "complete"), (4096, "truncated"), (None, "truncated")])
+def test_an_empty_finish_reason_is_complete_if_the_count_shows_no_cut(tokens, finish):
+    usage = {"prompt_tokens": 5, "completion_tokens": tokens}
+    assert read("openai", completion("", usage=usage)).finish == finish
+    assert read("anthropic", anthropic_message("")).finish == "truncated"
 
 
 def test_a_gateway_cannot_hide_a_cut():

@@ -54,6 +54,8 @@ def test_anthropics_settings_are_kept_from_servers_that_refuse_them(url, is_stri
     headers = {"user_profile_id", "workspace_id"}
     theirs = MESSAGES_FIELDS - OPENAI_FIELDS - headers - {"system", "stop_sequences"} | {"top_k"}
     dialect = dialect_of(OpenAIModel.provider.connect(url, "key"), "m")
+    if "googleapis" in url:
+        theirs |= {"seed", "store", "frequency_penalty", "presence_penalty"}
     assert dialect.refused_settings == (theirs if is_strict else set())
 
 

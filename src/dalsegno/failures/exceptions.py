@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from dalsegno.failures.encoded_files import without_base64
 from dalsegno.failures.failure import Category, Failure, Kind
 from dalsegno.failures.http_errors import http_reply
 from dalsegno.failures.libraries import meaning
@@ -128,7 +129,7 @@ def _printed(exception: BaseException) -> str | None:
         # The frames above a user's function are dalsegno's, and say nothing about its fault.
         ours = [n for n, frame in enumerate(printed.stack[:-1]) if frame.filename.endswith(_THREADS_FILE)]
         del printed.stack[: ours[-1] + 1 if ours else 0]
-        text = redact("".join(printed.format()))
+        text = redact(without_base64("".join(printed.format())))
     except Exception:
         return None
     half = _MAX_TRACEBACK_LENGTH // 2

@@ -8,6 +8,7 @@ from datetime import timedelta
 from enum import StrEnum
 from typing import Any, Self, TypeVar
 
+from dalsegno.failures.encoded_files import without_base64
 from dalsegno.failures.redaction import redact
 
 MAX_MESSAGE_LENGTH = 2_000
@@ -102,12 +103,12 @@ class Failure(EnsembleError):
             # Not a ValueError, which a tool may list among its refusals.
             raise TypeError(f"{kind!r} is not a kind of failure. Use one of: {', '.join(_KINDS)}.")
         self.kind = _KINDS[kind]
-        self.message = _shorten(_clean(str(message)))
+        self.message = _shorten(_clean(without_base64(str(message))))
         self.retry_after = _wait(retry_after)
         self.status_code = status_code
         self.partial_text = partial_text and _clean(partial_text)
         self.source = source
-        self.traceback = traceback and _clean(traceback)
+        self.traceback = traceback and _clean(without_base64(traceback))
         super().__init__(self.message)
 
     @property

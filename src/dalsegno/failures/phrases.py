@@ -139,6 +139,14 @@ CALLERS_FAULT = (
     r"(invalid|unsupported) (value|type)( for |: )|extra inputs are not permitted|参数(非法|有误|错误)",
 )
 
+# The model or the server takes no images, or no PDFs.
+_MEDIA = r"\b(images?|image_url|vision|multi-?modal|pdfs?|documents?|input_file)\b"
+NO_FILES = (
+    rf"{_MEDIA}.{{0,30}}\b(not|only) (supported|enabled)|(n't|not) (support|accept)\w* .{{0,20}}{_MEDIA}",
+    r"not a multi-?modal model|missing data required for image|at most 0 image|\bmmproj\b",
+    r"(unsupported|unknown) (chat )?(content\[\]\.|(content )?part )type|that support (image|file) input",
+)
+
 # The message blames a part of the request, so any mention of a transient fault is about that part.
 COMPLAINT = (
     r"\b(invalid|unsupported|unrecognized|malformed|unknown) (?!request|error|response|upstream)\w",

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from dalsegno.failures.encoded_files import without_base64
 from dalsegno.failures.redaction import redact
 
 # Field names, in lower case and without underscores.
@@ -163,7 +164,7 @@ def _fields_in_text(text: str, depth: int) -> Iterator[tuple[str, str]]:
     if text.lstrip().startswith(("{", "[")) and not isinstance(parsed := parse_body(text), str):
         yield from _fields("error", parsed, depth + 1)
         return
-    text = redact(text)[:_MAX_TEXT]  # in this order: half a secret would not be recognised
+    text = redact(without_base64(text))[:_MAX_TEXT]  # in this order: half a secret would not be recognised
     if _MARKUP.match(text):
         yield from _fields_in_markup(text)
     elif text.strip():

@@ -166,6 +166,7 @@ _LIMITS = (
 
 # A permanent cause that the message names counts for more than a status or a type that suggests a retry.
 _PERMANENT = (
+    Rule(Kind.BAD_REQUEST, {*_RELAYED, 404, 501}, phrases=says.NO_FILES),
     Rule(Kind.CONTEXT_OVERFLOW, {*_REJECTED, 401}, phrases=says.TOO_LONG, unless=says.SHORT_WINDOW),
     Rule(Kind.CONTEXT_OVERFLOW, {429}, phrases=says.TOO_LONG, unless=says.ANY_RATE),
     Rule(

@@ -4,42 +4,37 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from types import EllipsisType
+from typing import TYPE_CHECKING, ClassVar
 
-from dalsegno.failures import classify_response, register_secret
-from dalsegno.failures.non_answers import error_inside
+from dalsegno.failures import Failure, Kind, classify, register_secret
 from dalsegno.models import transport
-from dalsegno.models.base import Model, Reply, Request
+from dalsegno.models.base import Finish, Model, OnText, Reply, Request
 from dalsegno.models.connection import Provider, ProviderConfig, key_digest
-from dalsegno.models.pricing import Price, Tariff, Tokens, is_rate, listed_tariff
+from dalsegno.models.extras import Extra, Extras
+from dalsegno.models.formats.attachments import files_of, refuse_pdfs
+from dalsegno.models.formats.base import Sent, Target, WireFormat, usage_of
+from dalsegno.models.pricing import Price, Tariff, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
-from dalsegno.outputs import Usage
+from dalsegno.models.streams import StreamReader, estimated
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.validation import Validator, is_url
 
-JsonObject = dict[str, Any]
+if TYPE_CHECKING:
+    import httpx2
 
+DEFAULT_TIMEOUT = 600
 
-class Written(NamedTuple):
-    body: bytes
-    digest: str = ""  # of everything that the signature of the reply's thinking will cover
-    max_tokens: int | None = None
-    has_alternatives: bool = False  # the request asks for several choices
-
-
-class NotAReplyError(Exception):
-    """A 200 response holds no reply. `body` is the part that says why."""
-
-    def __init__(self, body: object) -> None:
-        self.body = body
+_OLLAMA_PORT = 11434
 
 
 class Adapter(Model):
     """A model behind an official SDK. A subclass supplies the wire format."""
 
     provider: ClassVar[Provider]
+    takes_files = True
 
     def __init__(
         self,
@@ -47,7 +42,7 @@ class Adapter(Model):
         *,
         base_url: str | None = None,
         api_key: str | None = None,
-        timeout: Duration = 600,
+        timeout: Duration | EllipsisType = ...,
         requests_per_minute: float | None = None,
         price: Price | tuple[float, float] | None = None,
     ) -> None:
@@ -56,18 +51,23 @@ class Adapter(Model):
             if base_url is not None and not is_url(base_url):  # not quoted, since it may hold a password
                 problems.add("base_url is no address. Give one that begins with http:// or https://.")
             problems.instance("api_key", api_key, str, "some text")
-            problems.duration("timeout", timeout)
+            if timeout is not ...:
+                problems.duration("timeout", timeout)
             problems.amount("requests_per_minute", requests_per_minute, optional=True)
             is_price = isinstance(price, Price | None) or _is_pair_of_rates(price)
             problems.expect(is_price, "price", price, "(input, output) in US dollars per million tokens")
         self.model_id = name
         self.name = f"{self.provider.id}:{name}"
-        self.timeout = seconds(timeout)
+        self.timeout = self._default_timeout() if timeout is ... else seconds(timeout)
+        self._patience = (
+            DEFAULT_TIMEOUT if timeout is ... else self.timeout
+        )  # with a server that sends nothing
         self.requests_per_minute = requests_per_minute
         self.price = price if price is None or isinstance(price, Price) else Price(*price)
         self._base_url = base_url
         self._api_key = api_key
         self._prepared: ProviderConfig | None = None
+        self._refused: dict[str, frozenset[Extra]] = {}  # by output schema
 
     def prepare(self) -> None:
         connection = self.provider.connect(self._base_url, self._api_key)
@@ -79,21 +79,10 @@ class Adapter(Model):
         self._prepared = connection
 
     async def complete(self, request: Request) -> Reply:
-        if self._prepared is None:
-            await asyncio.to_thread(self.prepare)
-        connection = self._connection
-        sent, headers = self._write(request, connection), extra_headers(request.settings)
-        response = await transport.post(connection, sent.body, headers=headers, timeout=self.timeout)
-        body = transport.decode_body(response.content)
-        try:
-            if not isinstance(body, dict) or error_inside(body):
-                raise NotAReplyError(body)
-            reply = self._read(body, sent, connection)
-        except NotAReplyError as error:
-            raise classify_response(response.status_code, response.headers, error.body) from None
-        tokens, tariff = self._count(as_object(body.get("usage"))), self._tariff(connection)
-        usage = Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
-        return replace(reply, usage=usage, max_tokens=sent.max_tokens)
+        return await self._call(request, None)
+
+    async def stream(self, request: Request, on_text: OnText) -> Reply:
+        return await self._call(request, on_text)
 
     @property
     def endpoint(self) -> Hashable:
@@ -115,24 +104,78 @@ class Adapter(Model):
         return f"<{type(self).__name__} {self.model_id}{at}>"
 
     @abstractmethod
-    def _write(self, request: Request, connection: ProviderConfig) -> Written:
-        """Encode the request in this provider's format."""
+    def _format(self, request: Request) -> WireFormat:
+        """Choose the API for this request."""
 
-    @abstractmethod
-    def _read(self, body: JsonObject, sent: Written, connection: ProviderConfig) -> Reply:
-        """Read the reply in `body`, without its usage."""
+    def _default_timeout(self) -> float:
+        return DEFAULT_TIMEOUT
 
-    @abstractmethod
-    def _count(self, usage: JsonObject) -> Tokens:
-        """Read the token counts in a reply's usage block."""
+    def _check_server(self, request: Request, headers: Mapping[str, str]) -> None:
+        """Refuse a request of which this server would drop a part. Before it answers, `headers` are empty."""
+        if self._connection.port == _OLLAMA_PORT or self._connection.is_at("ollama.com"):
+            refuse_pdfs(request, "Ollama")
+
+    async def _call(self, request: Request, on_text: OnText | None) -> Reply:
+        """Send the request. If the server refuses a part that only we added, send it again without."""
+        # A stream is given up just before the caller's own timer, so that what it used can be counted.
+        deadline = asyncio.get_running_loop().time() + self.timeout - min(1, self.timeout / 20)
+        if self._prepared is None:
+            await asyncio.to_thread(self.prepare)
+        self._check_server(request, {})
+        wire, target = self._format(request), Target(self.model_id, self._connection)
+        refused = self._refused.get(repr(request.output_schema)) if self._refused else None
+        extras, headers = Extras(on_text is not None, refused or frozenset()), extra_headers(request.settings)
+        body, sent = wire.write(request, target, extras)
+        while True:
+            try:
+                async with transport.post(
+                    target.connection, wire.path, body, headers, self._patience
+                ) as response:
+                    if lasting := extras.refused - {Extra.EARLIER_REASONING}:
+                        self._refused[repr(request.output_schema)] = lasting
+                    self._check_server(request, response.headers)
+                    size = len(body) - sum(file.size for file in files_of(request)) * 4 // 3
+                    return await self._receive(response, wire, sent, on_text, deadline, size)
+            except transport.load_sdk(self.provider).APIStatusError as error:
+                extras, before = extras.without(classify(error), sent.max_tokens), body
+                body, sent = wire.write(request, target, extras)
+                if body == before:
+                    raise
+
+    async def _receive(
+        self,
+        response: httpx2.Response,
+        wire: WireFormat,
+        sent: Sent,
+        on_text: OnText | None,
+        deadline: float,
+        prompt_size: int,
+    ) -> Reply:
+        """Read a reply by its content type, whichever was asked for."""
+        tariff, pieces = self._tariff(self._connection), list[str]()
+
+        def show(text: str) -> None:
+            if on_text:
+                pieces.append(text)
+                on_text(text)
+
+        if transport.is_stream(response):
+            accumulator = wire.accumulator(sent)
+            failure = await StreamReader(accumulator, show, deadline, self._patience).read(response)
+            body: object = (whole := accumulator.body())
+            if failure and not (accumulator.size or wire.count(whole).input):
+                raise failure
+            if failure:
+                usage = usage_of(estimated(wire.count(whole), prompt_size, accumulator.size), tariff)
+                return Reply("".join(pieces), usage=usage, finish=Finish.OVERLOADED, failure=failure)
+        else:
+            body = transport.decode_body(await response.aread())
+        reply = wire.reply(body, sent, tariff, response.headers)
+        return _as_shown(reply, "".join(pieces), on_text) if on_text else reply
 
     @property
     def _connection(self) -> ProviderConfig:
         return self._prepared or self.provider.connect(self._base_url, self._api_key)
-
-    def _origin(self, connection: ProviderConfig) -> str:
-        """The tag on this model's `provider_data`, which is sent to no other model."""
-        return f"{self.name}@{connection.address}"
 
     def _tariff(self, connection: ProviderConfig) -> Tariff | None:
         if self.price:
@@ -144,15 +187,14 @@ def _is_pair_of_rates(price: object) -> bool:
     return isinstance(price, tuple | list) and len(price) == 2 and all(map(is_rate, price))
 
 
-def as_object(value: object) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def as_string(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def as_count(value: object) -> int | None:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if type(value) is int and 0 <= value < 2**53 else None
+def _as_shown(reply: Reply, shown: str, on_text: OnText) -> Reply:
+    """Pass on the text that did not come in pieces, so that the pieces add up to the reply's text."""
+    if reply.text.startswith(shown):
+        if rest := reply.text[len(shown) :]:
+            on_text(rest)
+        return reply
+    reply, text = replace(reply, text=shown), reply.text
+    if reply.finish is not Finish.COMPLETE or text.split() == shown.split():
+        return reply
+    failure = Failure(Kind.MALFORMED_OUTPUT, "The streamed text differs from the finished reply.")
+    return replace(reply, finish=Finish.OVERLOADED, failure=failure)

@@ -99,6 +99,7 @@ class Reply:
         provider_data: JSON data that this provider needs back with the turn, such as thinking blocks.
         reasoning: Thinking to record beside the reply. It reaches no output.
         max_tokens: The limit that was sent, if the request's settings may not show it.
+        failure: Why a stream broke off. The `finish` is then not `COMPLETE`.
     """
 
     text: str = ""
@@ -109,9 +110,12 @@ class Reply:
     provider_data: dict[str, Any] | None = None
     reasoning: str = ""
     max_tokens: int | None = None
+    failure: Failure | None = None
 
     def flaw(self) -> Failure | None:
         """Return the failure that the finish or an empty reply shows. `check_model_reply` looks further."""
+        if self.failure:
+            return self.failure
         if self.finish in FLAWS:
             kind, what = FLAWS[self.finish]
             message = f"{what} ({self.detail})." if self.detail else f"{what}."

@@ -45,7 +45,6 @@ class Provider:
     id: Literal["openai", "anthropic"]
     client_class: str
     default_url: str
-    path: str
     key_variables: tuple[str, ...]
     account_headers: tuple[str, ...] = ()
 
@@ -103,9 +102,13 @@ class ProviderConfig:
     def parts(self) -> SplitResult:
         return urlsplit(self.url)
 
+    def url_of(self, path: str) -> str:
+        return self.parts._replace(path=self.parts.path.rstrip("/") + path).geturl()
+
     @property
-    def request_url(self) -> str:
-        return self.parts._replace(path=self.parts.path.rstrip("/") + self.provider.path).geturl()
+    def wants_key_header(self) -> bool:
+        """Azure's classic endpoints want a key in `api-key`, and an Entra token in `Authorization`."""
+        return "/openai/deployments/" in self.parts.path and bool(self.key) and not self.key.startswith("eyJ")
 
     @property
     def host(self) -> str:

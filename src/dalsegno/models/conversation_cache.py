@@ -59,6 +59,11 @@ def cached_conversation(
     Args:
         basis: Everything else that the turns depend on, such as the system prompt.
     """
+    if any(message.files for message in request.messages):  # their Base64 is too large to keep
+        conversation = begin()
+        conversation.extend_to(request.messages)
+        yield conversation
+        return
     first = request.messages[0] if request.messages else request
     if id(first) not in _cache:
         _cache[id(first)] = {}

@@ -1,4 +1,4 @@
-"""How the servers that speak Chat Completions differ.
+"""How the servers that speak OpenAI's APIs differ.
 
 The address says whose API it is. The model's name says the rest, since gateways and local servers pass
 on the rules of the model behind them.
@@ -25,7 +25,9 @@ _MISTRAL_MODEL = re.compile(r"(mi|magi|code|dev|mini)stral|[mp]ixtral")
 _NO_SCHEMA_MODEL = re.compile(r"deepseek|^gpt-3|^gpt-4(-|$)|^gpt-4o-2024-05|^o1-(mini|preview)|^chatgpt")
 
 _PRINTABLE_ID = re.compile(r"[!-~]{1,40}")
-_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "extra_content")
+_KIMI_ID = re.compile(r"[!-~]+")  # it holds the tool's name, and the model reads it
+_RETURNED_FIELDS = ("reasoning_content", "reasoning_details", "thinking_blocks", "extra_content")
+_NOT_AT_GEMINI = frozenset(("frequency_penalty", "presence_penalty", "seed", "store"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Dialect:
     """One server's rules.
 
     Attributes:
-        refused_settings: Anthropic's settings, if the server refuses any field that it does not know.
+        refused_settings: Other providers' settings, if the server refuses any field that it does not know.
+        takes_own_ids: A call id that breaks `call_id` is taken back if the server itself made it.
+        takes_stream_options: It can be asked for a stream's usage. Mistral sends that unasked.
+        has_document_urls: A PDF is a `document_url` part.
         returned_fields: The fields of a reply that go back with its turn.
         tools_need_no_reasoning: The model reasons by default, and refuses tools unless it is told not to.
         lists_withheld_tools: Withheld tools are sent with `tool_choice="none"`. Elsewhere they are left
@@ -53,6 +58,9 @@ class Dialect:
     answers_tool_results: bool
     signs_calls: bool
     needs_reasoning: bool
+    takes_own_ids: bool
+    takes_stream_options: bool
+    has_document_urls: bool
 
 
 @lru_cache(maxsize=256)
@@ -61,13 +69,19 @@ def dialect_of(connection: ProviderConfig, model: str) -> Dialect:
     is_mistral = connection.is_at("mistral.ai") or bool(_MISTRAL_MODEL.search(model))
     is_openai = connection.is_at(*_OPENAI_HOSTS) and not is_mistral and "deepseek" not in model
     counts_reasoning = is_openai or _OPENAI_REASONER.match(model)
+    is_kimi = "kimi" in model or connection.is_at("moonshot.ai", "moonshot.cn")
+    call_id = PLAIN_ID if "claude" in model else _KIMI_ID if is_kimi else _PRINTABLE_ID
+    refused = ANTHROPIC_ONLY if is_openai or connection.is_at(*_STRICT_HOSTS) else frozenset()
     return Dialect(
-        refused_settings=ANTHROPIC_ONLY if is_openai or connection.is_at(*_STRICT_HOSTS) else frozenset(),
+        refused_settings=refused | _NOT_AT_GEMINI if connection.provider_name == "gcp.gemini" else refused,
         # vLLM and Ollama say `reasoning`. Some hosted servers send that field and won't take it back.
         returned_fields=(*_RETURNED_FIELDS, "reasoning") if connection.is_self_hosted else _RETURNED_FIELDS,
         tools_need_no_reasoning=bool(_TOOLS_OR_REASONING.match(model)),
         max_tokens_field="max_completion_tokens" if counts_reasoning else "max_tokens",
-        call_id=MISTRAL_ID if is_mistral else PLAIN_ID if "claude" in model else _PRINTABLE_ID,
+        call_id=MISTRAL_ID if is_mistral else call_id,
+        takes_own_ids=not (is_mistral or is_openai or _OPENAI_MODEL.match(model)),
+        takes_stream_options=not connection.is_at("mistral.ai"),
+        has_document_urls=connection.is_at("mistral.ai"),
         schema_mode=_schema_mode(connection, model, is_openai),
         lists_withheld_tools=is_openai or "claude" in model,
         answers_tool_results=is_mistral,

@@ -18,6 +18,7 @@ from dalsegno.models.base import Message, ToolCall
 from dalsegno.models.surrogates import clean_json
 
 BLANK = "(empty)"
+OWN_IDS = "own_ids"  # in `provider_data`: the calls go back with the ids that the model gave them
 PLAIN_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
@@ -48,19 +49,22 @@ class HistoryNormalizer:
                 if ids := self._renamed.get(message.tool_call_id or ""):
                     message = replace(message, tool_call_id=ids.popleft())
             elif history and history[-1].role == "user":
-                message = Message("user", f"{history.pop().text}\n\n{message.text}")
+                earlier = history.pop()
+                text, files = f"{earlier.text}\n\n{message.text}", (*earlier.files, *message.files)
+                message = Message("user", text, files=files)
             history.append(message)
         return history
 
     def _assistant(self, message: Message) -> Message:
-        given = message.tool_calls
-        calls = tuple(_well_formed(call, _claim(call.id, self._valid_id, self._used)) for call in given)
+        given, data = message.tool_calls, message.provider_data
+        is_foreign = data is not None and data.get("origin") != self._origin
+        valid = _ANY_ID if data and data.get(OWN_IDS) and not is_foreign else self._valid_id
+        calls = tuple(_well_formed(call, _claim(call.id, valid, self._used)) for call in given)
         self._renamed = {}
         if calls != given:
             for old, new in zip(given, calls, strict=True):
                 self._renamed.setdefault(old.id, deque()).append(new.id)
             message = replace(message, tool_calls=calls)
-        is_foreign = message.provider_data is not None and message.provider_data.get("origin") != self._origin
         return replace(message, provider_data=None) if is_foreign else message
 
 

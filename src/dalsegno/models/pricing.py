@@ -13,13 +13,18 @@ from dalsegno.errors import ValidationError
 
 @dataclass(frozen=True)
 class Tokens:
-    """One reply's tokens. The cache counts are parts of `input`, and reasoning is a part of `output`."""
+    """One reply's tokens. The cache counts are parts of `input`, and reasoning is a part of `output`.
+
+    `service_tier` and `speed` are what the reply says of how it was served, which may change its price.
+    """
 
     input: int | None
     output: int | None
     cache_read: int = 0
     cache_write: int = 0
     cache_write_1h: int = 0  # a part of `cache_write`
+    service_tier: str = ""
+    speed: str = ""
 
 
 Tariff = Callable[[Tokens], float | None]
@@ -53,9 +58,22 @@ def is_rate(value: object) -> bool:
 @lru_cache(maxsize=256)
 def listed_tariff(model: str, url: str, provider: str) -> Tariff | None:
     """The model's prices in genai-prices: those of the provider at `url`, else those of `provider`."""
+    if (standard := _tier_tariff(model, url, provider, "", "")) is None:
+        return None
+    return lambda tokens: (_tier_tariff(model, url, provider, tokens.service_tier, tokens.speed) or standard)(
+        tokens
+    )
+
+
+@lru_cache(maxsize=256)
+def _tier_tariff(model: str, url: str, provider: str, service_tier: str, speed: str) -> Tariff | None:
     import genai_prices
 
-    places: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": provider}]
+    context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
+    places: list[dict[str, Any]] = [
+        {"provider_api_url": url, "price_context": context},
+        {"provider_id": provider, "price_context": context},
+    ]
     for place in places:
         try:
             found = genai_prices.calc_price(
@@ -67,7 +85,9 @@ def listed_tariff(model: str, url: str, provider: str) -> Tariff | None:
         is_tiered = any(
             isinstance(rate, genai_prices.types.TieredPrices) for rate in vars(found.model_price).values()
         )
-        return cost if is_tiered or found.model.prices is not found.model_price else _linear(cost)
+        variants = found.model.price_variants or ()
+        is_dated = isinstance(found.model.prices, list) or any(each.constraint for each in variants)
+        return cost if is_tiered or is_dated else _linear(cost)
     return None
 
 

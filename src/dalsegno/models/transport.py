@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import json
+import socket
 import ssl
-from collections.abc import AsyncGenerator, Hashable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -26,7 +28,11 @@ CONNECT_TIMEOUT = 10
 MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
 PER_CLIENT = 10
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
+MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
+
+# Seconds of silence before a probe (macOS has its own name for it), seconds between probes, and their number.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
 _LENIENT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -40,10 +46,11 @@ def load_sdk(provider: Provider) -> ModuleType:
     return sdk
 
 
+@asynccontextmanager
 async def post(
-    connection: ProviderConfig, body: bytes, *, headers: Mapping[str, str], timeout: float
-) -> httpx2.Response:
-    """Send `body` once. The SDK raises on any status but 2xx."""
+    connection: ProviderConfig, path: str, body: bytes, headers: Mapping[str, str], timeout: float
+) -> AsyncIterator[httpx2.Response]:
+    """Send `body` once, and yield the response unread. The SDK raises on any status but 2xx."""
     import httpx2
 
     pool = await _pool_for(connection)
@@ -51,6 +58,7 @@ async def post(
         "headers": {
             "Content-Type": "application/json",
             "Authorization": f"Bearer {connection.key}" if connection.key else pool.omit,
+            **({"api-key": connection.key} if connection.wants_key_header else {}),
             **headers,
         },
         "timeout": httpx2.Timeout(
@@ -59,38 +67,68 @@ async def post(
     }
     client = await pool.take()
     try:
-        response: httpx2.Response = await client.post(
-            pool.url, cast_to=httpx2.Response, content=body, options=options
-        )
+        url = connection.url_of(path)  # whole, or the SDK joins it each time
+        response = await client.post(url, cast_to=httpx2.Response, content=body, options=options, stream=True)
+        try:
+            yield response
+        finally:
+            await response.aclose()
     finally:
         pool.free.put_nowait(client)
-    if len(response.content) > MAX_BODY:
-        raise Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
-    return response
+
+
+def is_stream(response: httpx2.Response) -> bool:
+    return response.headers.get("content-type", "").partition(";")[0].strip().lower() == "text/event-stream"
+
+
+def too_large() -> Failure:
+    return Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
 
 
 async def _limit_body(response: httpx2.Response) -> None:
     """Limit a response's size. The SDKs would read a body to its end, however long."""
-    read = response.aiter_bytes
+    read, has_events = response.aiter_bytes, response.is_success and is_stream(response)
 
     async def read_some(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
-        room = MAX_BODY if response.is_success else MAX_ERROR_BODY
+        room = MAX_STREAM if has_events else MAX_BODY if response.is_success else MAX_ERROR_BODY
         async for chunk in read(chunk_size):
             yield chunk
             if (room := room - len(chunk)) < 0:
                 await response.aclose()
+                if response.is_success:
+                    raise too_large()
                 return
+        if has_events:
+            yield b"\n\n"  # some servers do not end their last event
 
     response.aiter_bytes = read_some  # type: ignore[method-assign]
+    if has_events:
+        response.encoding = "utf-8-sig"
 
 
-def request_body(fields: Mapping[str, Any], turns: Iterable[bytes]) -> bytes:
-    """Encode `fields`, with the already encoded turns as `messages`."""
+async def _watch_connections(request: httpx2.Request) -> None:
+    """A trace sets the socket options, since our own transport would lose the environment's proxies."""
+    request.extensions["trace"] = _keep_alive
+
+
+async def _keep_alive(step: str, info: dict[str, Any]) -> None:
+    """Probe a silent connection, or a NAT drops it while the model is still at work."""
+    if step.endswith("connect_tcp.complete"):
+        sock = info["return_value"].get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                with suppress(OSError):  # a sandbox's network stack may lack it
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "messages") -> bytes:
+    """Encode `fields`, with the already encoded turns under `key`."""
     try:
         head = _encoded(_STRICT.encode(fields))
     except (TypeError, ValueError) as error:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
-    return b'%b,"messages":[%b]}' % (head.removesuffix(b"}"), b",".join(turns))
+    return b'%b,"%b":[%b]}' % (head.removesuffix(b"}"), key.encode(), b",".join(turns))
 
 
 def encode_turn(turn: object) -> bytes:
@@ -121,7 +159,6 @@ class _Pool:
         self.clients: list[Any] = []
         self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
         self.omit = load_sdk(connection.provider).omit
-        self.url = connection.request_url  # whole, or the SDK joins it each time
         self._connection = connection
 
     async def take(self) -> Any:
@@ -175,7 +212,7 @@ def _new_client(connection: ProviderConfig) -> Any:
     http_client = sdk.DefaultAsyncHttpxClient(
         verify=_ssl_context(),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # one key's session is not another's
-        event_hooks={"response": [_limit_body]},
+        event_hooks={"request": [_watch_connections], "response": [_limit_body]},
         follow_redirects=False,  # a redirect would take the prompt, and maybe the key, somewhere else
         trust_env=not connection.is_loopback,  # no proxy can reach this machine's loopback
     )

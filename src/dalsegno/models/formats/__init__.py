@@ -1,0 +1,1 @@
+"""The wire formats. Each writes a request, reads a reply and joins a stream, and opens no connection."""
