@@ -1,4 +1,4 @@
-"""All three wire formats against a real server. The prompts are easy enough for a model of 135M parameters."""
+"""All three wire formats on a real server. The prompts are easy enough for a model of 135M parameters."""
 
 import asyncio
 import os

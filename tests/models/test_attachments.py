@@ -66,7 +66,9 @@ def test_joined_turns_keep_their_files(api):
 def test_on_chat_a_results_file_follows_the_last_result():
     turns, _ = exchange("chat", *RESULTS, "And then?")
     assert [turn["role"] for turn in turns[-3:]] == ["tool", "tool", "user"]
-    assert turns[-1]["content"][1:] == [PARTS["chat"][0], {"type": "text", "text": "And then?"}]
+    words, file = turns[-1]["content"]
+    assert words["text"].endswith("[scan.png, from the tool call a]\n\nAnd then?")
+    assert file == PARTS["chat"][0]
     turns, _ = exchange("chat", *RESULTS, name="mistral-small")
     assert [turn["role"] for turn in turns[-3:]] == ["tool", "assistant", "user"]
 
@@ -74,7 +76,7 @@ def test_on_chat_a_results_file_follows_the_last_result():
 def test_elsewhere_a_result_holds_its_file():
     assert exchange("responses", *RESULTS)[0][-2]["output"][1] == PARTS["responses"][0]
     claude, other = (exchange("messages", *RESULTS, name=name)[0][-1] for name in ("claude-opus-5", "m"))
-    assert claude["content"][0]["content"][1] == other["content"][-1] == PARTS["messages"][0]
+    assert claude["content"][0]["content"][1] == other["content"][2] == PARTS["messages"][0]
 
 
 def test_an_answer_from_a_server_that_drops_pdfs_is_no_answer():

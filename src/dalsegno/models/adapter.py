@@ -137,9 +137,11 @@ class Adapter(Model):
                     size = len(body) - sum(file.size for file in files_of(request)) * 4 // 3
                     return await self._receive(response, wire, sent, on_text, deadline, size)
             except transport.load_sdk(self.provider).APIStatusError as error:
-                extras, before = extras.without(classify(error), sent.max_tokens), body
+                if (fewer := extras.without(classify(error), sent.max_tokens)) == extras:
+                    raise
+                extras, before = fewer, body
                 body, sent = wire.write(request, target, extras)
-                if body == before:
+                if body == before:  # the part was the user's own
                     raise
 
     async def _receive(

@@ -15,10 +15,11 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import Message, Model, OnText, Reply, Request
+from dalsegno.models.formats.chat import function_tool
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
 from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message, with_text
 from dalsegno.models.langchain_streams import read_in_thread, read_on_loop, with_stream_usage
-from dalsegno.models.openai import OpenAIModel, function_tool
+from dalsegno.models.openai import OpenAIModel
 from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
 from dalsegno.models.settings import token_limit
 from dalsegno.models.surrogates import clean_data, clean_text

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 
 from dalsegno.files import File
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
@@ -12,7 +11,7 @@ from dalsegno.models.conversation_cache import EncodedConversation, cached_conve
 from dalsegno.models.dialects import Dialect, dialect_of
 from dalsegno.models.extras import Extra, Extras
 from dalsegno.models.finishes import known_finish, read_finish
-from dalsegno.models.formats.attachments import data_url, pdf_fields
+from dalsegno.models.formats.attachments import data_url, pdf_fields, with_files_after_results
 from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat
 from dalsegno.models.formats.chat_stream import ChatAccumulator
 from dalsegno.models.formats.values import (
@@ -89,32 +88,18 @@ def function_tool(tool: ToolSchema) -> JsonObject:
 
 
 def _turns(dialect: Dialect, history: list[Message]) -> Iterator[JsonObject]:
-    for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
-        if is_assistant:
-            yield from (_assistant(message, dialect) for message in messages)
+    previous = None
+    for message in with_files_after_results(history):
+        if message.role == "assistant":
+            yield _assistant(message, dialect)
+        elif message.role == "tool":
+            yield {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
         else:
-            yield from _results_and_user(list(messages), dialect)
-
-
-def _results_and_user(messages: list[Message], dialect: Dialect) -> Iterator[JsonObject]:
-    """A tool's message can't hold a file, so the results' files follow the last result, in a user's turn."""
-    results = [message for message in messages if message.role == "tool"]
-    parts: list[JsonObject] = []
-    for result in results:
-        yield {"role": "tool", "tool_call_id": result.tool_call_id, "content": result.text}
-        for file in result.files:
-            label = f"The tool call {result.tool_call_id} returned this file, {file.name}:"
-            parts += [{"type": "text", "text": label}, _file_part(file, dialect)]
-    for message in messages:
-        if message.role == "user":
-            parts += [
-                {"type": "text", "text": message.text},
-                *(_file_part(f, dialect) for f in message.files),
-            ]
-    if parts and results and dialect.answers_tool_results:
-        yield {"role": "assistant", "content": "Noted."}
-    if parts:
-        yield {"role": "user", "content": parts[0]["text"] if len(parts) == 1 else parts}
+            if previous == "tool" and dialect.answers_tool_results:
+                yield {"role": "assistant", "content": "Noted."}
+            parts = [{"type": "text", "text": message.text}, *(_file_part(f, dialect) for f in message.files)]
+            yield {"role": "user", "content": parts if message.files else message.text}
+        previous = message.role
 
 
 def _file_part(file: File, dialect: Dialect) -> JsonObject:

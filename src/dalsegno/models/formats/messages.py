@@ -14,7 +14,7 @@ from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, Tool
 from dalsegno.models.conversation_cache import EncodedConversation, cached_conversation
 from dalsegno.models.extras import MODEST_MAX_TOKENS, Extra, Extras
 from dalsegno.models.finishes import read_finish
-from dalsegno.models.formats.attachments import base64_of
+from dalsegno.models.formats.attachments import base64_of, with_files_after_results
 from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat
 from dalsegno.models.formats.messages_stream import MessagesAccumulator
 from dalsegno.models.formats.values import (
@@ -167,30 +167,24 @@ def _tool(tool: ToolSchema) -> JsonObject:
 
 def _turns(prefix: _Prefix, is_claude: bool, history: list[Message]) -> Iterator[JsonObject]:
     """Build alternating turns. Tool results, and any user text after them, make one user turn."""
+    if not is_claude:  # a server for another model may read only a result's text
+        history = with_files_after_results(history)
     for is_assistant, messages in groupby(history, lambda message: message.role == "assistant"):
         if is_assistant:
             turn = {"role": "assistant", "content": [b for m in messages for b in _assistant(m, prefix)]}
         else:
-            turn = {"role": "user", "content": _user_blocks(list(messages), is_claude)}
+            turn = {"role": "user", "content": [b for m in messages for b in _user_blocks(m)]}
         prefix.add(turn)
         yield turn
 
 
-def _user_blocks(messages: list[Message], is_claude: bool) -> list[JsonObject]:
-    """Servers for other models may read only a result's text, so there its files follow the last result."""
-    results: list[JsonObject] = []
-    rest: list[JsonObject] = []
-    for message in messages:
-        files, text = [_file_block(file) for file in message.files], {"type": "text", "text": message.text}
-        if message.role == "user":
-            rest += [*files, text]
-            continue
-        content = [text, *files] if files and is_claude else message.text
-        result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
-        results.append({**result, "is_error": True} if message.is_error else result)
-        if files and not is_claude:
-            rest += [{"type": "text", "text": f"The tool call {message.tool_call_id} returned:"}, *files]
-    return results + rest
+def _user_blocks(message: Message) -> list[JsonObject]:
+    files, text = [_file_block(file) for file in message.files], {"type": "text", "text": message.text}
+    if message.role == "user":
+        return [*files, text]
+    content = [text, *files] if files else message.text
+    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
+    return [{**result, "is_error": True} if message.is_error else result]
 
 
 def _file_block(file: File) -> JsonObject:
