@@ -151,6 +151,12 @@ def test_a_thread_goes_on_with_its_files_and_an_older_store_can_take_files(froze
         frozen.runs.store.read_file(image("photo").sha256)
 
 
+@pytest.mark.parametrize("number", FORMATS[1:])
+def test_another_frameworks_agent_finds_its_steps_again(frozen, world):
+    output = frozen.resume("visitor")
+    assert (output.raw, output.degraded, world.calls) == ("Shipped.", False, ["visitor-4"])
+
+
 def test_an_approval_holds_whether_it_was_given_then_or_now(frozen, world):
     (request,) = frozen.runs.get("tool-parked").pending_reviews
     assert request in frozen.runs.pending()

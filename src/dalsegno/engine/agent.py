@@ -100,7 +100,8 @@ class AgentLoop:
             output_schema=output.schema if output else None,
             settings=self._agent.settings,
         )
-        await call_model(self._scope, self._conversation_id, self._agent, self._recovery, request)
+        role, models = self._agent.role, self._agent.models
+        await call_model(self._scope, self._conversation_id, role, models, self._recovery, request)
         self._turns += 1
 
     @cached_property

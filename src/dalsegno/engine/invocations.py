@@ -9,6 +9,13 @@ from dalsegno.spec.context import Context
 from dalsegno.spec.tools import AnyTool
 
 
+@dataclass(frozen=True)
+class NoEffect:
+    """The result of a call that a framework has put off or handed on, so that it had no side effect."""
+
+    result: Any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
     """A tool, its arguments and their place in the journal.

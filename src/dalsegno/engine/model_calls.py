@@ -1,5 +1,6 @@
 """Make one model call on the ladder, within the budget, and record the reply."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,7 @@ from dalsegno.engine.context_window import ContextWindow, EarlierTurns
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import AgentExecutionError
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.journal.events import ROOT, ModelReplied
+from dalsegno.journal.events import ROOT, JournalEvent, ModelReplied
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_model_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction
@@ -18,7 +19,6 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.runtime.threads import call_within
-from dalsegno.spec.agent import Agent
 from dalsegno.spec.data import exceeded_limit
 
 _TAKES_NO_FILES = (
@@ -35,7 +35,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self._model, self._request = model, request
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry = False
-        self._is_held = bool(scope.planned.task.output_guardrails or scope.planned.review_after)
+        planned = scope.planned
+        self._is_held = bool(planned.task.output_guardrails or planned.review_after or planned.is_held)
         self._can_take = model.takes_files or not any(message.files for message in request.messages)
         self.server = model.server
 
@@ -106,9 +107,16 @@ class _ModelRung(MeasuredRung[ModelReplied]):
 
 
 async def call_model(
-    scope: TaskScope, conversation_id: str, agent: Agent, recovery: Recovery, request: Request
+    scope: TaskScope,
+    conversation_id: str,
+    role: str,
+    models: Sequence[Model],
+    recovery: Recovery,
+    request: Request,
+    *extra: JournalEvent,
+    may_shrink: bool = True,
 ) -> None:
-    """Record the next reply. If no model can fit the context, shrink it and ask again."""
+    """Record the next reply together with `extra`. If no model fits the context, shrink it and ask again."""
     earlier = scope.execution.earlier if conversation_id == ROOT else EarlierTurns()
     window = ContextWindow(earlier, request.messages, scope.state.conversations[conversation_id])
     while True:
@@ -116,24 +124,18 @@ async def call_model(
         ladder: JournaledLadder[ModelReplied] = JournaledLadder(scope, recovery, conversation_id)
         try:
             outcome = await ladder.climb(
-                [_ModelRung(scope, conversation_id, model, request) for model in agent.models]
+                [_ModelRung(scope, conversation_id, model, request) for model in models]
             )
             break
         except Failure as failure:
             overflowed = any(each.kind is Kind.CONTEXT_OVERFLOW for each in ladder.failures)
-            may_shrink = overflowed and recovery.clip and failure.category is not Category.SEVERE
-            if not (may_shrink and window.shrink()):
+            may_help = overflowed and recovery.clip and failure.category is not Category.SEVERE
+            if not (may_help and may_shrink and window.shrink()):
                 error = AgentExecutionError(failure, ladder.account())
-                error.agent_role = agent.role
+                error.agent_role = role
                 raise error from None
 
-    await scope.record(
-        replace(
-            outcome.value,
-            fallback=outcome.degraded,
-            clipped_to=window.clipped_to,
-            dropped_turns=window.dropped_turns,
-        )
-    )
+    replied = replace(outcome.value, clipped_to=window.clipped_to, dropped_turns=window.dropped_turns)
+    await scope.record(replace(replied, fallback=outcome.degraded), *extra)
     for meter in scope.execution.meters:
         meter.check_enforceable()

@@ -137,9 +137,8 @@ class TaskRun:
         return await work()
 
     def _declined(self, review: Review | None, reason: str) -> TaskDeclined:
-        return TaskDeclined(
-            task=self.scope.name, reason=reason, stops=(review or Review()).on_reject == "stop"
-        )
+        stops = (review or Review()).on_reject == "stop" and not self._planned.goes_on_if_rejected
+        return TaskDeclined(task=self.scope.name, reason=reason, stops=stops)
 
     async def _call(self, call: Call, tool: AnyTool, arguments: Arguments) -> TaskDrafted | None:
         scope, planned = self.scope, self._planned

@@ -11,7 +11,7 @@ from inspect import isawaitable
 from typing import Any
 
 from dalsegno.engine.attempts import MeasuredRung
-from dalsegno.engine.invocations import Invocation
+from dalsegno.engine.invocations import Invocation, NoEffect
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
@@ -80,7 +80,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         return self._contexts[-1]
 
     def _finished(self, value: object) -> CallFinished:
-        result = self._invocation.stored(self._tool, value)
+        result = self._invocation.stored(self._tool, value.result if isinstance(value, NoEffect) else value)
         return CallFinished(**self._about, result=result, seconds=self.seconds)
 
     def _on_abandon(self, outcome: Future[Any]) -> None:
@@ -126,7 +126,8 @@ class EffectRung(ToolRung):
 
     def _finished(self, value: object) -> CallFinished:
         finished = super()._finished(value)
-        return replace(finished, read_only=True) if self._has_only_read() else finished
+        is_read_only = isinstance(value, NoEffect) or self._has_only_read()
+        return replace(finished, read_only=True) if is_read_only else finished
 
     def _intend(self, _: RunState) -> Sequence[JournalEvent]:
         if self._call.result:

@@ -197,7 +197,9 @@ class TaskFailed(TaskEvent):
 
 # A workflow's steps. Each is a task, and has a task's events too.
 
-StepKind = Literal["ask", "call", "review", "run"]
+StepKind = Literal[
+    "ask", "call", "review", "run", "model"
+]  # "model" is one call of another framework's agent
 
 
 @_event("step_started")
@@ -233,6 +235,11 @@ class StepAbandoned(TaskEvent):
     """The function cancelled the step."""
 
     has_effect: bool = False  # so the run is degraded
+
+
+@_event("step_made_good")
+class StepMadeGood(TaskEvent):
+    """A model was told that this step failed, and a later call of its own has made that good."""
 
 
 @_event("child_returned")

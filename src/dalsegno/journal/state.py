@@ -174,6 +174,7 @@ class TaskState:
     key_name: str = ""  # the step whose idempotency key it has, if not its own
     is_dropped: bool = False  # its workflow returned without reaching it
     went_on_without: bool = False  # it failed, and its workflow caught the error
+    is_made_good: bool = False  # it failed, and a model's later call did what it should have
     is_kept: bool = False  # it keeps the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
@@ -205,7 +206,8 @@ class TaskState:
 
     @property
     def degraded(self) -> bool:
-        return self.marked_degraded or bool(self.unmet) or (self.went_on_without and not self.is_over)
+        is_lost = self.went_on_without and not (self.is_over or self.is_made_good)
+        return self.marked_degraded or bool(self.unmet) or is_lost
 
     @property
     def needs_a_person(self) -> bool:
@@ -216,7 +218,7 @@ class TaskState:
         ):  # `optional`, a `fallback` or an `except` may have covered a tool that stopped the task
             unanswered = (call for call in self.calls if not call.result and call.answer is None)
             kinds |= {kind for call in unanswered for kind in call.final_failures}
-        return self.unreviewed or needs_operator(kinds)
+        return self.unreviewed or (needs_operator(kinds) and not self.is_made_good)
 
 
 @dataclass

@@ -9,6 +9,7 @@ STEP_EVENTS = (
     events.StepStarted
     | events.StepFailed
     | events.StepAbandoned
+    | events.StepMadeGood
     | events.ChildReturned
     | events.RunReturned
     | events.TimeRead
@@ -26,6 +27,8 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             run.steps[event.task].is_abandoned = True
             run.tasks[event.task].went_on_without |= event.has_effect
             _withdraw_reviews(run, event.task)
+        case events.StepMadeGood():
+            run.tasks[event.task].is_made_good = True
         case events.ChildReturned():
             task, result = run.tasks[event.task], Result(event.result)
             task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)

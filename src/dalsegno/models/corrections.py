@@ -26,6 +26,11 @@ def remember_correction(
     return {**provider_data, _KEY: correction} if provider_data and correction else provider_data
 
 
+def without_correction(message: Message) -> Message:
+    data = message.provider_data
+    return replace(message, provider_data={k: v for k, v in data.items() if k != _KEY}) if data else message
+
+
 def restore_corrections(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """Put each remembered correction back before the reply that it led to."""
     marked = [

@@ -1,6 +1,7 @@
 """Let a workflow intercept the tools that its code calls, and the runs that it starts."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -28,3 +29,22 @@ def as_running_tool(tool: Any) -> Iterator[None]:
     finally:
         running_tool.reset(token)
         keeps_bytes.reset(bytes_token)
+
+
+# The `@tool` that a framework is about to call as the running step, and the maker of its `Context`.
+expected_tool: ContextVar[tuple[Any, Callable[[], Any]] | None] = ContextVar(
+    "dalsegno_expected", default=None
+)
+
+
+def stand_in(tool: Any, context: Callable[[], Any], call: Callable[[], Any]) -> Callable[[], Any]:
+    """Return `call`, a framework's call of `tool`, such that the tool knows that the step is its own."""
+
+    def call_sync() -> Any:
+        expected_tool.set((tool, context))  # the engine calls it in a context of its own
+        return call()
+
+    async def call_async() -> Any:
+        return await call_sync()
+
+    return call_async if inspect.iscoroutinefunction(call) else call_sync

@@ -49,13 +49,18 @@ class PlannedTask:
     arguments: Arguments | None = None  # a workflow gives its handler these, in place of the run's inputs
     prefix: str = ""  # of its name, in an ensemble that a workflow runs
 
+    # Of a step of another framework's agent:
+    external_role: str | None = None
+    is_held: bool = False  # the framework has yet to check the text
+    goes_on_if_rejected: bool = False  # the model is told
+
     @property
     def local_name(self) -> str:
         return self.name.removeprefix(self.prefix)
 
     @property
     def role(self) -> str | None:
-        return self.resolved_agent.agent.role if self.resolved_agent else None
+        return self.resolved_agent.agent.role if self.resolved_agent else self.external_role
 
     @property
     def files(self) -> tuple[str | dict[str, Any], ...]:

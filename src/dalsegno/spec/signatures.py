@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import Parameter
+from types import MethodType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from dalsegno.files.references import current_files
@@ -70,6 +71,34 @@ def underlying_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return found
 
 
+def own_contexts(function: Callable[..., Any]) -> list[str]:
+    """Return the parameters that are annotated as dalsegno's `Context`, and not as another framework's."""
+    names = getattr(underlying_function(function), "__globals__", {})
+
+    def is_context(hint: object) -> bool:
+        if isinstance(hint, str):
+            return hint == "dalsegno.Context" or names.get(hint) is Context
+        return hint is Context
+
+    return [p.name for p in inspect.signature(function).parameters.values() if is_context(p.annotation)]
+
+
+def _whole_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A tool hides its `Context` from other frameworks, also from inside a decorator's wrapper."""
+    if isinstance(function, partial):
+        return inspect.signature(partial(_past_tools(function.func), *function.args, **function.keywords))
+    return inspect.signature(_past_tools(function))
+
+
+def _past_tools(function: Callable[..., Any]) -> Callable[..., Any]:
+    if inspect.ismethod(function):
+        return MethodType(_past_tools(function.__func__), function.__self__)
+    found = inspect.unwrap(
+        function, stop=lambda each: hasattr(each, "__signature__") or inspect.ismethod(each)
+    )
+    return _past_tools(found.function) if hasattr(found, "takes_own_context") else function
+
+
 class Signature:
     """Sort a function's parameters into the `Context`, data, and defaults to leave alone (`lambda log=log:`).
 
@@ -83,7 +112,7 @@ class Signature:
         self.hints = typing.get_type_hints(
             underlying_function(function), localns={"Context": Context}, include_extras=True
         )
-        self._signature = inspect.signature(function)
+        self._signature = _whole_signature(function)
         bound = function.keywords if isinstance(function, partial) else {}
         parameters = [p for p in self._signature.parameters.values() if p.name not in bound]
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}

@@ -15,12 +15,13 @@ from dalsegno.models import ToolSchema
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration
+from dalsegno.spec.context import Context
 from dalsegno.spec.docstrings import with_parameter_descriptions
 from dalsegno.spec.foreign import ForeignFunction, signature_of
-from dalsegno.spec.interception import interceptor
+from dalsegno.spec.interception import expected_tool, interceptor
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
-from dalsegno.spec.signatures import Signature
+from dalsegno.spec.signatures import Signature, own_contexts
 from dalsegno.validation import Validator
 
 P = ParamSpec("P")
@@ -28,6 +29,8 @@ R = TypeVar("R")
 Refusals = Sequence[type[BaseException]]
 
 DEFAULT_VERIFY_AFTER = 30.0
+
+_COPIED = ("__qualname__", "__module__", "__code__", "__defaults__", "__kwdefaults__")
 
 
 class Invocable(Protocol):
@@ -76,8 +79,11 @@ class Tool(Generic[P, R]):
         with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
-        if inspect.isroutine(self.function):  # so that a decorator's `functools.wraps` finds the function
-            vars(self).update(__name__=self.name, __wrapped__=self.function)
+        if inspect.isroutine(self.function):  # so that decorators and other frameworks take it for one
+            vars(self).update(
+                {name: getattr(self.function, name) for name in _COPIED if hasattr(self.function, name)}
+            )
+            vars(self).update(__name__=self.name, __doc__=self.description, __wrapped__=self.function)
             vars(self)["__annotations__"] = getattr(self.function, "__annotations__", {})
 
     def _check_options(self, problems: Validator) -> None:
@@ -98,9 +104,28 @@ class Tool(Generic[P, R]):
             problems.expect(is_type, "one of refusals", each, "an exception type")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if (expected := expected_tool.get()) and expected[0] is self:
+            return self._call_for_framework(expected[1], args, kwargs)  # type: ignore[no-any-return]
         if workflow := interceptor.get():
             return workflow.call_tool(self, args, kwargs)  # type: ignore[no-any-return]
         return self.function(*args, **kwargs)
+
+    def _call_for_framework(self, context: Callable[[], Context], args: Any, kwargs: Any) -> Any:
+        given = inspect.signature(self).bind(*args, **kwargs).arguments
+        contexts = {name: context() for name in own_contexts(self.function)}
+        call = inspect.BoundArguments(inspect.signature(self.function), {**given, **contexts})
+        call.apply_defaults()
+        return self.function(*call.args, **call.kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Another framework builds its schema from this, so it leaves out the `Context`."""
+        whole, hidden = inspect.signature(self.function), own_contexts(self.function)
+        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in hidden])
+
+    @property
+    def takes_own_context(self) -> bool:
+        return not isinstance(self.function, ForeignFunction) and bool(own_contexts(self.function))
 
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
         """Bind a tool that is a method to its instance."""

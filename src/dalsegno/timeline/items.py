@@ -54,6 +54,7 @@ _DECISIONS = {
 }
 _DRIFTS = {
     "ask": "Asked again, since its prompt has changed",
+    "model": "Asked again, since its request has changed",
     "call": "Its arguments have changed",
     "review": "Asked again, since its prompt or text has changed",
     "run": "Run again, since its inputs have changed",
@@ -216,6 +217,8 @@ def _workflow_item(entry: Entry) -> TimelineItem | None:
     match event := entry.event:
         case events.StepStarted() if event.replaces:
             return item("warn", _DRIFTS[event.kind], f"in place of {event.replaces}")
+        case events.StepMadeGood():
+            return item("good", "Made good by a later call")
         case events.StepAbandoned():
             return item("warn", "Abandoned: the workflow cancelled it")
         case events.ChildReturned() | events.RunReturned() if event.unreached:

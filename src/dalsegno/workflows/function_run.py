@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,8 @@ class FunctionRun:
         self.entry = StepEntry(self)
         self.effects_under_way: set[asyncio.Task[Any]] = set()
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
+        self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [self.entry.left_undone]
+        self.kept_for_adapters: dict[object, Any] = {}
         self.is_closed = False
         self._function, self._caller = function, caller
 
@@ -122,10 +124,10 @@ class FunctionRun:
 
     def _left_undone(self) -> Iterator[WorkLeftUndone]:
         """A lone step that is still running, such as a race's loser, is work only if it is a review."""
-        for reason in self.entry.left_undone():
-            yield left_undone(self.parent, reason)
+        for report in self.reports_of_undone_work:
+            yield from (left_undone(self.parent, reason) for reason in report())
         for branch in self._branches():
-            is_work = branch.step and not (branch.is_one_step and branch.step.kind in ("ask", "call"))
+            is_work = branch.step and not (branch.is_one_step and branch.step.kind not in ("review", "run"))
             if branch.step and is_work and branch.task and not branch.task.cancelling():
                 reason = f"The function returned while one of its tasks was in the step {branch.step.name!r}."
                 yield left_undone(self.parent, f"{reason} Await that task, or cancel it.")

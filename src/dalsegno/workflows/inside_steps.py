@@ -1,13 +1,19 @@
 """What code may call from inside a step. Only the step as a whole is journaled."""
 
+from __future__ import annotations
+
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import ValidationError
 from dalsegno.spec.interception import as_running_tool, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
+
+if TYPE_CHECKING:
+    from dalsegno.engine.task_scope import TaskScope
+    from dalsegno.workflows.function_run import FunctionRun
 
 
 class InsideStep:
@@ -20,13 +26,25 @@ class InsideStep:
     """
 
     def __init__(
-        self, name: str, branch: Branch, substitute: Callable[[Any], Any] = lambda each: each
+        self, name: str, branch: Branch, function: FunctionRun | None = None, scope: TaskScope | None = None
     ) -> None:
-        self.name, self.branch, self.substitute = name, branch, substitute
+        self.name, self.branch, self.function, self.scope = name, branch, function, scope
         self.is_retry = self.is_admitted = False
         self.misuse: ValidationError | None = None
 
+    def substitute(self, original: Any) -> Any:
+        return self.function.steps.substitute(original) if self.function else original
+
     def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.check_call(tool)
+        outer: AnyTool | None = running_tool.get()
+        is_spied_on = outer is not None and outer.name == tool.name  # its substitute is calling it
+        replacement = tool if is_spied_on else self.substitute(tool)
+        return (
+            _call_as(replacement, args, kwargs) if replacement is not tool else tool.function(*args, **kwargs)
+        )
+
+    def check_call(self, tool: AnyTool) -> None:
         outer: AnyTool | None = running_tool.get()
         if tool.review:
             self.refuse(
@@ -38,11 +56,6 @@ class InsideStep:
                 f"{tool.name} has a side effect, and a retry of the idempotent {outer.name} would repeat it. "
                 f"Call it from the workflow's function, or take idempotent=True off {outer.name}."
             )
-        is_spied_on = outer is not None and outer.name == tool.name  # its substitute is calling it
-        replacement = tool if is_spied_on else self.substitute(tool)
-        return (
-            _call_as(replacement, args, kwargs) if replacement is not tool else tool.function(*args, **kwargs)
-        )
 
     def check_nested_run(self, name: str) -> None:
         """A step may do as it likes, since it is recorded as a whole."""

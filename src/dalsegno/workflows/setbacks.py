@@ -9,7 +9,7 @@ from dalsegno.journal.events import StepStarted
 from dalsegno.journal.state import RunState
 from dalsegno.workflows.branches import Branch
 
-_Seen = tuple[Branch, int]  # where an error was raised, and at which of the branches' ticks
+_Seen = tuple[Branch, int] | None  # where and at which tick an error was raised. `None` is everywhere
 
 
 class Setbacks:
@@ -26,6 +26,14 @@ class Setbacks:
         if call and call.intent and call.used_key:
             self._in_doubt[step.started.parent, step.started.signature] = name, (branch, seen)
 
+    def note_told(self, name: str) -> None:
+        """A model is being told of the failure, so it is followed in whichever task its framework goes on."""
+        if name in self._failed:
+            self._failed[name] = None
+        for place, (failed, _) in self._in_doubt.items():
+            if failed == name:
+                self._in_doubt[place] = name, None
+
     def note_cancel(self, name: str) -> None:
         self._cancelled[name] = None
 
@@ -37,12 +45,13 @@ class Setbacks:
 
         A step that repeats a failed one, which may have reached its provider, takes its idempotency key.
         """
-        failed = tuple(name for name, seen in self._failed.items() if branch.has_seen(*seen))
+        failed = tuple(name for name, seen in self._failed.items() if not seen or branch.has_seen(*seen))
         for name in failed:
             del self._failed[name]
         cancelled, self._cancelled = tuple(self._cancelled), {}
         earlier = self._in_doubt.get((start.parent, start.signature))
-        if earlier and branch.has_seen(*earlier[1]) and self._is_same_receiver(earlier[0], start):
+        is_after = earlier and (not earlier[1] or branch.has_seen(*earlier[1]))
+        if earlier and is_after and self._is_same_receiver(earlier[0], start):
             start = replace(start, retries=self._in_doubt.pop((start.parent, start.signature))[0])
         return replace(start, follows=failed, follows_cancelled=cancelled)
 

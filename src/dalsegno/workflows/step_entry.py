@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import TaskExecutionError, ValidationError
 from dalsegno.files.references import using_files
@@ -35,7 +35,7 @@ class StepEntry:
     """
 
     def __init__(self, function: FunctionRun) -> None:
-        self._function, self._replay = function, function.replay
+        self.function, self._replay = function, function.replay
         self._context = outside_the_function()
         self._own_threads = function.root.for_threads()
         self._refusals: dict[str, None] = {}
@@ -48,9 +48,9 @@ class StepEntry:
         return list(dict.fromkeys([*self._refusals, *unawaited]))
 
     def now(self) -> float:
-        if self._function.is_closed:
+        if self.function.is_closed:
             raise self._too_late()
-        return self._replay.now(self._function.parent, self._branch())
+        return self._replay.now(self.function.parent, self._branch())
 
     def request(self, build: Build) -> Coroutine[Any, Any, Any]:
         """Check a step at once, and take it when it is awaited, on any event loop."""
@@ -61,12 +61,12 @@ class StepEntry:
 
     async def take(self, step: StepRequest) -> Any:
         self._unawaited.pop(id(step), None)
-        if asyncio.get_running_loop() is not self._replay.loop and not self._function.is_closed:
+        if asyncio.get_running_loop() is not self._replay.loop and not self.function.is_closed:
             return await asyncio.wrap_future(self._submit(step))
         return await self._take(step, self._branch())
 
     def take_blocking(self, build: Build) -> Any:
-        if self._function.is_closed:
+        if self.function.is_closed:
             time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
             raise self._too_late()
         step = self._build(build)
@@ -76,24 +76,24 @@ class StepEntry:
             raise asyncio.CancelledError from None  # which `except Exception` does not catch
 
     def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        build = partial(self._function.steps.call, tool, args, kwargs, None)
+        build = partial(self.function.steps.call, tool, args, kwargs, None)
         if inspect.iscoroutinefunction(tool.function):
             return self.request(build)
-        if _running_loop() is self._replay.loop:
-            self._refuse(
+        if running_loop() is self._replay.loop:
+            self.refuse(
                 f"{tool.name} is a sync tool, and its step would block the event loop. Write "
                 f"`await flow.call({tool.name}, ...)`, or make the tool async."
             )
         return self.take_blocking(build)
 
     def check_nested_run(self, name: str) -> None:
-        self._refuse(
-            f"A replay of {self._function.name!r} would start {name!r} again, outside its budget. Use "
+        self.refuse(
+            f"A replay of {self.function.name!r} would start {name!r} again, outside its budget. Use "
             f"flow.run({name}, inputs), with asyncio.gather for many."
         )
 
     def _build(self, build: Build) -> StepRequest:
-        with self._noting_refusal(), using_files(self._function.execution.owner.journal.files):
+        with self._noting_refusal(), using_files(self.function.execution.owner.journal.files):
             return build()
 
     def _branch(self) -> Branch:
@@ -123,7 +123,7 @@ class StepEntry:
             self.from_threads.discard(task)
 
     async def _take(self, step: StepRequest, branch: Branch) -> Any:
-        if self._function.is_closed:
+        if self.function.is_closed:
             await asyncio.sleep(0.05)
             raise self._too_late()
         if self._replay.is_stopping:
@@ -131,11 +131,12 @@ class StepEntry:
         branch.has_taken_steps, branch.step = True, step
         try:
             with self._noting_refusal():
-                return await (ChildRun if step.child else StepRun)(self._function, step, branch).take()
+                run_with = step.run_with or (ChildRun if step.child else StepRun)
+                return await run_with(self.function, step, branch).take()
         finally:
             branch.step = None
 
-    def _refuse(self, problem: str) -> None:
+    def refuse(self, problem: str) -> NoReturn:
         with self._noting_refusal():
             raise ValidationError(problem)
 
@@ -149,15 +150,15 @@ class StepEntry:
             raise
 
     def _too_late(self) -> BaseException:
-        if self._function.root.task and not self._function.root.task.done():
+        if self.function.root.task and not self.function.root.task.done():
             return asyncio.CancelledError()
         return ValidationError(
-            f"The workflow {self._function.name!r} has ended, so its flow can take no more steps. Await each "
+            f"The workflow {self.function.name!r} has ended, so its flow can take no more steps. Await each "
             "step and each task before the function returns, and do not keep the flow."
         )
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:

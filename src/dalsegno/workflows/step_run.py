@@ -70,6 +70,7 @@ class StepRun:
         self.name, self._start = found.name, found.start
         self.scope = TaskScope(self.function.execution, replace(self.step.planned, name=self.name))
         self._cancels = Cancellable(self.replay, self.scope, self.branch)
+        self.on_found()
         if self.replay.is_dry:
             await self._look()
         if not self._start and self.run.steps[self.name].awaits_cancel and not self.run.retries_failed:
@@ -82,6 +83,9 @@ class StepRun:
         except asyncio.CancelledError:
             self._cancels.put_off()
         return await self._outcome()
+
+    def on_found(self) -> None:
+        """The step has its name and its scope, and has not been waited for."""
 
     # Replaying it
 
@@ -123,7 +127,7 @@ class StepRun:
 
     async def _make(self) -> None:
         self.scope.is_interrupted = self._cancels.is_late
-        inside = InsideStep(self.name, self.branch, self.function.steps.substitute)
+        inside = InsideStep(self.name, self.branch, self.function, self.scope)
         work = self.replay.start(self._work(inside), self.scope, inside)
         if self.step.has_effect:
             self.function.effects_under_way.add(work)

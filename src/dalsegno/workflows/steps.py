@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ValidationError
@@ -33,6 +33,11 @@ from dalsegno.workflows.arguments import CallSignature, JsonForm, json_form
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.receivers import Receivers
 
+if TYPE_CHECKING:
+    from dalsegno.workflows.branches import Branch
+    from dalsegno.workflows.function_run import FunctionRun
+    from dalsegno.workflows.step_run import StepRun
+
 StepKey = str | int | None
 
 
@@ -47,6 +52,7 @@ class StepRequest:
         planned: Its task, under the name that it would like to have.
         text: What a review is about.
         secrets: The arguments, if there is a secret among them.
+        run_with: Takes the step, if it is one of another framework's agent.
     """
 
     kind: StepKind
@@ -60,6 +66,7 @@ class StepRequest:
     text: str | None = None
     child: Pipeline | None = None
     secrets: Mapping[str, Any] | None = field(default=None, repr=False)
+    run_with: Callable[[FunctionRun, StepRequest, Branch], StepRun] | None = None
 
     @property
     def name(self) -> str:

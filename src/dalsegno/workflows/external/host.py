@@ -1,0 +1,94 @@
+"""Find the workflow that an agent is running in, and take its steps there."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from dalsegno.errors import ValidationError
+from dalsegno.spec.interception import interceptor
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.step_entry import StepEntry, running_loop
+from dalsegno.workflows.steps import StepRequest
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Host:
+    """The function whose code is running, and the step that the code is inside, if any.
+
+    Inside a step, only that step is replayed. Its model calls still climb the ladder and count in the budget.
+    """
+
+    function: FunctionRun
+    inside: InsideStep | None = None
+
+    def shared(self, key: object, make: Callable[[], T]) -> T:
+        """Return the object that adapters keep under this key for as long as this function runs."""
+        kept = self.function.kept_for_adapters
+        found: T = kept[key] if key in kept else kept.setdefault(key, make())
+        return found
+
+
+def find_host() -> Host | None:
+    match found := interceptor.get():
+        case StepEntry():
+            return Host(found.function)
+        case InsideStep(function=function) if function and not function.is_closed:
+            return Host(function, found)
+    return None
+
+
+def current_host(subject: str) -> Host:
+    """Return the host, or say that `subject`, such as "A wrapped client", needs one."""
+    if host := find_host():
+        return host
+    raise ValidationError(
+        f"{subject} works only inside a workflow, whose journal records its calls. Call it from a function "
+        "with @workflow. To reach it from a thread, use asyncio.to_thread."
+    )
+
+
+class PendingStep(Generic[T]):
+    """A step that is taken when it is awaited, on any event loop, or when `wait` is called.
+
+    Args:
+        inline: Does the same work from inside another step. It runs on the run's event loop.
+    """
+
+    def __init__(
+        self, host: Host, step: StepRequest, inline: Callable[[InsideStep], Coroutine[Any, Any, T]]
+    ) -> None:
+        self._host, self._inline = host, inline
+        self._build = partial(host.function.steps.substitute, step)
+        self._loop = host.function.replay.loop
+
+    def __await__(self) -> Generator[Any, None, T]:
+        inside = self._host.inside
+        if inside is None:
+            result: T = yield from self._host.function.entry.request(self._build).__await__()
+            return result
+        if running_loop() is self._loop:
+            return (yield from self._inline(inside).__await__())
+        submitted = asyncio.run_coroutine_threadsafe(self._inline(inside), self._loop)
+        return (yield from asyncio.wrap_future(submitted).__await__())
+
+    def wait(self) -> T:
+        """Block until the step has ended. That is refused on the run's event loop."""
+        entry, inside = self._host.function.entry, self._host.inside
+        if running_loop() is self._loop:
+            (inside or entry).refuse(
+                "A sync call would block the workflow's event loop. Use the async client or method, make "
+                "the workflow a plain def, or wrap the call in asyncio.to_thread."
+            )
+        if inside:
+            return asyncio.run_coroutine_threadsafe(self._inline(inside), self._loop).result()
+        result: T = entry.take_blocking(self._build)
+        return result

@@ -1,0 +1,123 @@
+"""One run of another framework's agent."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dalsegno.engine.invocations import NoEffect
+from dalsegno.engine.prompts import call_failed
+from dalsegno.failures import classify
+from dalsegno.models import Message, ToolCall
+from dalsegno.recovery.ladder import diagnose_tool
+from dalsegno.runtime.clock import seconds
+from dalsegno.runtime.threads import call_within
+from dalsegno.spec.canonical import canonical
+from dalsegno.spec.data import digest
+from dalsegno.spec.interception import as_running_tool
+from dalsegno.spec.plan import PlannedTask
+from dalsegno.spec.planning import Planner
+from dalsegno.spec.task import Task
+from dalsegno.validation import Validator
+from dalsegno.workflows.external.conduct import Conduct
+from dalsegno.workflows.external.host import Host, PendingStep
+from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun, recorded_reply
+from dalsegno.workflows.external.tool_step import SideEffects, ToolOutcome, ToolStepRun
+from dalsegno.workflows.external.tools import ExternalTool
+from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.steps import StepRequest
+
+_ASK = Task("Ask the model.")
+
+
+class Session:
+    """Takes the steps of one run of an agent, from a user's message to the answer.
+
+    It is what a task is for the engine's own agents: the scope of the rules on repeats, loops and degrading.
+    A failure for good is raised as a `TaskExecutionError`, which the adapter must let out of the framework.
+    A stop of the run, such as an unknown outcome or a review, never returns: the caller is cancelled.
+
+    Args:
+        caller: The session of the agent that has this one as a tool. They share their side effects.
+    """
+
+    def __init__(self, host: Host, caller: Session | None = None) -> None:
+        self.host, self.conduct = host, Conduct()
+        self.effects: SideEffects = caller.effects if caller else SideEffects()
+        host.function.reports_of_undone_work.append(self.conduct.left_undone)
+
+    def ask(self, call: ModelCall) -> PendingStep[Message]:
+        """The result has the checked text, the calls, and the `provider_data` that `send` gave."""
+        step = StepRequest(
+            kind="model",
+            subject=call.agent,
+            signature=digest("model", call.agent, call.key),
+            planned=PlannedTask(name=call.agent, task=_ASK, external_role=call.agent, is_held=call.is_held),
+            run_with=partial(ModelStepRun, call, self.conduct),
+        )
+        return PendingStep(self.host, step, partial(_ask_inside, call))
+
+    def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
+        """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
+        run_with = partial(ToolStepRun, call, self.conduct, self.effects)
+        step = replace(_tool_step(tool, call.arguments), run_with=run_with)
+        return PendingStep(self.host, step, partial(_call_inside, step))
+
+    def run(
+        self, name: str, key: object, function: Callable[[], Any], *, idempotent: bool
+    ) -> PendingStep[Any]:
+        """Take any other step of the framework's. `key` is JSON data that is equal for equal steps."""
+        invoke = partial(_ignoring_arguments, function)
+        step = _tool_step(ExternalTool(name=name, invoke=invoke, idempotent=idempotent), "{}")
+        step = replace(step, signature=digest("call", name, key))
+        return PendingStep(self.host, step, lambda _: call_within(function, None))
+
+
+async def _ignoring_arguments(function: Callable[[], Any], arguments: object) -> Any:
+    return await call_within(function, None)
+
+
+def _tool_step(external: ExternalTool, text: str) -> StepRequest:
+    tool = external.as_tool()
+    arguments = tool.signature.bind(text)
+    with Validator() as problems:
+        planned = Planner([], [], False, problems).plan_call(tool)
+    return StepRequest(
+        kind="call",
+        subject=tool.name,
+        signature=digest("call", tool.name, canonical(arguments.chosen, str)),
+        planned=replace(planned, arguments=arguments, goes_on_if_rejected=True),
+        arguments=arguments.data,
+    )
+
+
+async def _ask_inside(call: ModelCall, inside: InsideStep) -> Message:
+    assert inside.scope
+    conversation_id = f"inside-{secrets.token_hex(4)}"
+    await call.make(inside.scope, conversation_id)
+    return recorded_reply(inside.scope, conversation_id)
+
+
+async def _call_inside(step: StepRequest, inside: InsideStep) -> ToolOutcome:
+    """Make a plain call. Only a refusal is told to the model: any other error is the outer step's."""
+    tool, arguments, scope = step.planned.handler, step.planned.arguments, inside.scope
+    assert tool
+    assert arguments
+    assert scope
+    inside.check_call(tool)
+    try:
+        with as_running_tool(tool):
+            value = await call_within(
+                tool.signature.applied(arguments.values, scope.context), seconds(tool.timeout)
+            )
+    except Exception as error:
+        diagnosis = diagnose_tool(
+            error, classify(error), idempotent=tool.idempotent, refusals=tool.refusal_types
+        )
+        if not diagnosis.is_refusal:
+            raise
+        return ToolOutcome(text=call_failed(diagnosis.failure), is_error=True, failure=diagnosis.failure)
+    return ToolOutcome(tool.signature.returns.dump(value.result if isinstance(value, NoEffect) else value))

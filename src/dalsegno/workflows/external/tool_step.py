@@ -1,0 +1,219 @@
+"""One tool call that another framework's model has asked for, as a step."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dalsegno.engine import prompts
+from dalsegno.engine.invocations import Invocation
+from dalsegno.engine.repeats import review_of_repeat
+from dalsegno.engine.tool_calls import may_have_effect
+from dalsegno.errors import ToolExecutionError
+from dalsegno.failures import Failure
+from dalsegno.journal.codec import as_text
+from dalsegno.journal.events import (
+    CallAnswered,
+    CallReused,
+    CallVerdict,
+    StepMadeGood,
+    TaskDrafted,
+    TaskFinished,
+)
+from dalsegno.journal.state import Call, Phase, RunState
+from dalsegno.models import ToolCall
+from dalsegno.outputs import Action
+from dalsegno.recovery.repeats import RepeatKind, classify_repeat
+from dalsegno.recovery.tool_failures import UnmetCall, is_out_of_service, remedy_for
+from dalsegno.spec.arguments import load_arguments
+from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.external.conduct import Conduct
+from dalsegno.workflows.step_run import StepRun
+from dalsegno.workflows.steps import StepRequest
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+
+@dataclass(frozen=True)
+class ToolOutcome:
+    """What the framework is to give its model.
+
+    Attributes:
+        data: The tool's result as JSON data, if there is one.
+        text: If it is set, the model gets this in place of the result.
+        is_error: The text says why the call has no result.
+    """
+
+    data: Any = None
+    text: str | None = None
+    is_error: bool = False
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class _Asked:
+    step: str
+    call_id: str
+    reply: tuple[Conduct, int]
+
+
+class SideEffects:
+    """The side-effect steps of one agent's run and its delegates. They are made one at a time."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self._by_identity: defaultdict[str, list[_Asked]] = defaultdict(list)
+
+    def add(self, identity: str, asked: _Asked) -> None:
+        self._by_identity[identity].append(asked)
+
+    def find_repeat(self, run: RunState, identity: str, asked: _Asked) -> tuple[Call, RepeatKind] | None:
+        def effect_of(each: _Asked) -> Call | None:
+            call = run.tasks[each.step].handler_call if each.step in run.steps else None
+            return call if call and call.took_effect else None
+
+        def ended_at(each: _Asked) -> int:
+            return run.steps[each.step].ended_seq or run.seq
+
+        earlier = max(filter(effect_of, self._by_identity[identity]), key=ended_at, default=None)
+        if earlier is None or (call := effect_of(earlier)) is None:
+            return None
+        others = (each for group in self._by_identity.values() for each in group if effect_of(each))
+        is_resent = bool(asked.call_id) and (earlier.call_id, earlier.reply) == (asked.call_id, asked.reply)
+        is_latest = max(others, key=ended_at) is earlier
+        return call, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)
+
+
+class RequestedStepRun(StepRun):
+    """A `call` step that a model asked for, so the model gets the same side effect once."""
+
+    def __init__(
+        self,
+        call: ToolCall,
+        conduct: Conduct,
+        effects: SideEffects,
+        function: FunctionRun,
+        step: StepRequest,
+        branch: Branch,
+    ) -> None:
+        super().__init__(function, step, branch)
+        assert step.planned.handler
+        assert step.planned.arguments
+        self._request, self._conduct, self._effects = call, conduct, effects
+        self._tool, self._arguments = step.planned.handler, step.planned.arguments
+        conduct.claim(call)
+
+    @property
+    def _call(self) -> Call:
+        assert self.scope.state.handler_call
+        return self.scope.state.handler_call
+
+    async def take(self) -> Any:
+        result = await super().take()
+        if self._call.result:
+            made_good = self._conduct.note_success(self._tool.name, self.step.signature)
+            if new := [name for name in made_good if not self.run.tasks[name].is_made_good]:
+                await self.replay.record(*(StepMadeGood(task=name) for name in new if not self.replay.is_dry))
+        return result
+
+    def on_found(self) -> None:
+        self._asked = _Asked(self.name, self._request.id, (self._conduct, self._conduct.turns))
+        if may_have_effect(self._tool):
+            self._identity = self._arguments.identity(self._tool.name)
+            self._effects.add(self._identity, self._asked)
+
+    async def run_task(self) -> None:
+        if not may_have_effect(self._tool):
+            return await super().run_task()
+        call = self._call
+        is_new = not (call.intent or call.result)
+        with self.replay.busy():
+            if is_new:  # the call that this one repeats may be one that the replay has yet to reach
+                await self.replay.admit(self._invocation(call))
+            await self._effects.lock.acquire()
+        try:
+            if self.replay.is_stopping:
+                raise asyncio.CancelledError
+            if not (is_new and await self._answer_repeat(call)):
+                await super().run_task()
+        finally:
+            self._effects.lock.release()
+        return None
+
+    def _invocation(self, call: Call) -> Invocation:
+        return Invocation(
+            call=call, tool=self._tool, values={}, shown=self._arguments.data, signature="", key=""
+        )
+
+    async def _answer_repeat(self, call: Call) -> bool:
+        """Give a repeat the earlier result. If another side effect came between, a person is to decide."""
+        repeat = (
+            None
+            if self._tool.allow_repeats
+            else self._effects.find_repeat(self.run, self._identity, self._asked)
+        )
+        if repeat is None:
+            return False
+        earlier, kind = repeat
+        if kind is RepeatKind.HELD:
+            self.scope.planned = replace(self.scope.planned, review_before=review_of_repeat(self._tool))
+            return False
+        told, draft = self._told(earlier.task), self.run.tasks[earlier.task].draft
+        await self.replay.record(
+            CallReused(task=self.name, call=call.id, of=earlier.id),
+            CallAnswered(
+                task=self.name,
+                call=call.id,
+                tool=self._tool.name,
+                verdict=CallVerdict(kind.value),
+                text=prompts.repeated(told.text or as_text(told.data)),
+            ),
+            TaskDrafted(task=self.name, call=call.id, no_result=draft is None or draft.no_result),
+            TaskFinished(task=self.name),
+        )
+        return True
+
+    def _told(self, step: str) -> ToolOutcome:
+        """What the model is told of a step that is over, after any review."""
+        task = self.run.tasks[step]
+        call = task.handler_call
+        assert call
+        if task.phase is Phase.DECLINED or not (task.draft and call.result):
+            reasons = [gate.decision.text for gate in task.gates.values() if gate.decision]
+            return ToolOutcome(
+                text=prompts.declined("".join(reasons[-1:]), has_run=bool(call.result)), is_error=True
+            )
+        data, text = task.draft.parsed, call.answer
+        if text is None and call.result.by_hand and data is None:
+            text = prompts.DONE_WITHOUT_RESULT
+        decision = (gate := task.gates.get(f"before-{call.id}")) and gate.decision
+        if decision and decision.action is Action.EDIT:
+            text = prompts.edited_call(load_arguments(decision.text), text or as_text(data))
+        return ToolOutcome(data, text)
+
+
+class ToolStepRun(RequestedStepRun):
+    """Turns what the engine's own agents would be told into a `ToolOutcome`, and raises all else."""
+
+    async def take(self) -> ToolOutcome:
+        try:
+            outcome: ToolOutcome = await super().take()
+        except ToolExecutionError as error:
+            failure, call, tool = error.failure, self._call, self._tool
+            is_down = not tool.idempotent and is_out_of_service([failure.kind])
+            if not error.can_degrade or failure.source is None or is_down:
+                raise
+            is_read_only = not (tool.has_effect or call.used_key or call.intent)
+            remedy = remedy_for([failure.kind], is_read_only=is_read_only)
+            self._conduct.note_failure(self.name, UnmetCall(tool.name, self.step.signature, remedy, ()))
+            self.replay.setbacks.note_told(self.name)
+            return ToolOutcome(text=prompts.call_failed(failure), is_error=True, failure=failure)
+        return outcome
+
+    def result(self) -> ToolOutcome:
+        told = self._told(self.name)
+        return replace(told, data=self.scope.files.with_files(deepcopy(told.data)))

@@ -1,0 +1,242 @@
+"""The steps that adapters take for another framework's agent."""
+
+import asyncio
+import inspect
+from functools import partial, wraps
+
+import pytest
+from pydantic import BaseModel
+from support.external_agent import run_agent
+from support.pipelines import agent, fails, kinds, solo
+
+from dalsegno import (
+    AgentExecutionError,
+    Budget,
+    BudgetExceededError,
+    Context,
+    Decision,
+    Done,
+    Failure,
+    MaxIterationsExceededError,
+    OutcomeUnknownError,
+    Review,
+    RunMismatchError,
+    Runs,
+    ToolExecutionError,
+    ValidationError,
+    tool,
+    workflow,
+)
+from dalsegno.models import ToolCall
+from dalsegno.testing import ScriptedModel, call, http, truncated
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def hosting(model, *tools, prompt=lambda: "Go", **options):
+    async def host():
+        return await run_agent(model, *tools, prompt=prompt())
+
+    return workflow(host, **options)
+
+
+def told(model):
+    return [message.text for message in model.requests[-1].messages if message.role == "tool"]
+
+
+def paying(*errors, **options):
+    paid, errors = [], list(errors)
+
+    def pay(amount: int) -> str:
+        if errors and isinstance(errors[0], Failure):
+            raise errors.pop(0)
+        paid.append(amount)
+        if errors:
+            raise errors.pop(0)
+        return f"paid {amount}"
+
+    return tool(pay, **options), paid
+
+
+def test_calls_are_steps_on_the_ladder_and_a_resume_repeats_none():
+    pay, paid = paying()
+    model = ScriptedModel(http(503), call("pay", amount=5), truncated("Pa"), "<think>Hm.</think>Paid.")
+    host = hosting(model, pay)
+    assert fails(AgentExecutionError, host.run, run_id="r").failure.kind == "truncated"
+    output = host.resume("r")
+    assert (output.raw, output.degraded, paid, output.usage.model_calls) == ("Paid.", False, [5], 4)
+    assert [(e.tool_name, e.arguments, e.result) for e in output.effects] == [
+        ("pay", {"amount": 5}, "paid 5")
+    ]
+
+
+def test_a_call_written_as_text_is_corrected():
+    model = ScriptedModel('<tool_call>{"name": "pay", "arguments": {"amount": 5}}</tool_call>', "No.")
+    assert hosting(model, paying()[0]).run().raw == "No."
+    assert "written as text" in model.requests[1].messages[-1].text
+
+
+def test_an_unknown_outcome_stops_the_run_before_the_replys_next_effect():
+    pay, paid = paying(TimeoutError())
+    model = ScriptedModel([call("pay", amount=1), call("pay", amount=2)], "Done.")
+    fails(OutcomeUnknownError, hosting(model, pay).run, run_id="r")
+    assert paid == [1]
+    Runs().settle("r", done=True)
+    assert (hosting(model, pay).resume("r").raw, paid) == ("Done.", [1, 2])
+    assert "took effect" in told(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("replies", "is_degraded"),
+    [
+        ([call("pay", amount=5), call("pay", amount=5)], True),
+        ([[call("pay", amount=5), call("pay", amount=5)]], True),
+        ([[ToolCall("a", "pay", '{"amount": 5}')] * 2], False),
+    ],
+)
+def test_a_model_gets_the_same_effect_once(replies, is_degraded):
+    pay, paid = paying()
+    host = hosting(model := ScriptedModel(*replies, http(401), "Done."), pay)
+    fails(AgentExecutionError, host.run, run_id="r")
+    assert (host.resume("r").degraded, paid) == (is_degraded, [5])
+    assert "Not run again" in told(model)[1]
+    assert model.requests[-1].messages == model.requests[-2].messages
+
+
+def test_a_person_decides_on_a_repeat_after_another_effect_and_two_runs_of_an_agent_are_apart():
+    pay, paid = paying()
+    model = ScriptedModel(
+        *(call("pay", amount=n) for n in (1, 2, 1)), "Done.", call("pay", amount=1), "Done."
+    )
+
+    @workflow
+    async def twice():
+        return [await run_agent(model, pay), await run_agent(model, pay)]
+
+    (review,) = twice.run(run_id="r").pending_reviews
+    Runs().decide(review.id, Decision.reject("Once is enough."))
+    assert (twice.resume("r").degraded, paid) == (True, [1, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("decision", "amounts", "text"),
+    [
+        (Decision.approve(), [5], '"paid 5"'),
+        (Decision.edit('{"amount": 3}'), [3], 'changed the arguments to {"amount": 3}'),
+        (Decision.reject("Too much."), [], "Too much."),
+    ],
+)
+def test_a_review_parks_and_the_model_is_told_the_decision(decision, amounts, text):
+    pay, paid = paying(review=Review("Pay {amount}?"))
+    host = hosting(model := ScriptedModel(call("pay", amount=5), "Done."), pay)
+    (review,) = host.run(run_id="r").pending_reviews
+    assert review.prompt == "Pay 5?"
+    Runs().decide(review.id, decision)
+    assert (host.resume("r").raw, paid) == ("Done.", amounts)
+    assert text in told(model)[0]
+
+
+def test_a_changed_prompt_is_paid_again_and_never_repeats_or_loses_an_effect():
+    pay, paid = paying()
+    times = iter(range(9))
+    model = ScriptedModel(
+        call("pay", amount=5), http(401), call("pay", amount=6), call("pay", amount=5), "Done."
+    )
+    host = hosting(model, pay, prompt=lambda: f"It is {next(times)}")
+    fails(AgentExecutionError, host.run, run_id="r")
+    fails(RunMismatchError, host.resume, "r")
+    assert (host.resume("r").raw, paid) == ("Done.", [5])
+
+
+@pytest.mark.parametrize(
+    ("replies", "is_degraded"),
+    [
+        ([call("look", order="bad")], True),
+        ([call("look", order="bad"), call("look", order="good")], False),
+        ([call("nothing")], True),
+        ([call("nothing"), call("look", order="good")], False),
+    ],
+)
+def test_a_failure_is_told_and_degrades_until_it_is_made_good(replies, is_degraded):
+    looked = []
+
+    @tool(idempotent=True)
+    def look(order: str) -> str:
+        looked.append(order)
+        if order == "bad":
+            raise Failure("not_found", "No such order.")
+        return "found"
+
+    host = hosting(ScriptedModel(*replies, http(401), "Done."), look)
+    fails(AgentExecutionError, host.run, run_id="r")
+    assert host.resume("r").degraded == is_degraded
+    assert looked.count("bad") <= 1
+
+
+def test_a_side_effect_that_is_out_of_service_stops_the_agent():
+    pay, paid = paying(Failure("auth", "Bad key."))
+    host = hosting(ScriptedModel(call("pay", amount=5), "Done."), pay)
+    assert fails(ToolExecutionError, host.run, run_id="r").output.needs_human_review
+    assert (host.resume("r").degraded, paid) == (False, [5])
+
+
+class Order(BaseModel):
+    id: int
+
+
+def test_a_declared_tool_gets_its_context_and_its_verify_and_undo_get_typed_values():
+    seen = []
+
+    def verify(order, ctx: Context):
+        seen.append((order, ctx.idempotency_key))
+        return Done(Order(id=2))
+
+    @tool(verify=verify, undo=seen.append)
+    def ship(ctx: Context, order: Order) -> Order:
+        seen.append(ctx.idempotency_key)
+        raise TimeoutError
+
+    host = hosting(ScriptedModel(call("ship", order={"id": 1}), "Done."), ship)
+    assert host.rollback(host.run().run_id).undone == ["ship"]
+    assert seen[1:] == [(Order(id=1), seen[0]), Order(id=2)]
+
+
+def test_a_decorated_tool_still_gets_its_context_from_the_engines_own_agents():
+    @tool
+    def whoami(ctx: Context, greeting: str) -> str:
+        return f"{greeting} {ctx.run_id}"
+
+    wrapper = wraps(whoami)(lambda *args, **kwargs: whoami(*args, **kwargs))
+    for each in wrapper, partial(wrapper):
+        worker = agent(call("whoami", greeting="Hi"), lambda r: r.messages[-1].text, tools=[each])
+        assert solo(worker).run().raw.startswith("Hi ")
+    assert list(inspect.signature(whoami).parameters) == ["greeting"]
+
+
+def test_a_loop_and_a_budget_stop_the_agent():
+    look = tool(lambda: "same", name="look", idempotent=True)
+    looping = ScriptedModel(respond=lambda _: call("look"))
+    fails(MaxIterationsExceededError, hosting(looping, look).run)
+    assert len(looping.requests) == 5
+    fails(BudgetExceededError, hosting(looping, look, budget=Budget(max_model_calls=2)).run)
+    assert "price" in str(fails(ValidationError, hosting(looping, look, budget=Budget(max_cost=1)).run))
+    assert len(looping.requests) == 7
+
+
+def test_an_agent_inside_a_tool_is_retried_and_counted():
+    pay, paid = paying()
+
+    async def delegate() -> str:
+        return await run_agent(ScriptedModel(http(503), call("pay", amount=5), "Inner."), pay)
+
+    output = hosting(model := ScriptedModel(call("delegate"), "Outer."), delegate).run()
+    assert (told(model), paid, output.usage.model_calls, kinds(output)) == (
+        ['"Inner."'],
+        [5],
+        5,
+        ["overloaded"],
+    )
+
+
+def test_outside_a_workflow_it_is_refused():
+    assert "only inside a workflow" in str(fails(ValidationError, asyncio.run, run_agent(ScriptedModel())))
