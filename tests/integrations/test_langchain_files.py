@@ -28,8 +28,9 @@ def told(result, **options):
         return result
 
     model = ScriptedModel(call("book"), "Done.")
-    assert len(Ensemble([Task("Book", agent=Agent("Pilot", model=model, tools=[book]))]).run().effects) == 1
+    output = Ensemble([Task("Book", agent=Agent("Pilot", model=model, tools=[book]))]).run()
     message = model.requests[-1].messages[-1]
+    assert (len(output.effects), output.degraded) == (1, "left out" in message.text)
     assert PNG not in message.text
     assert PDF not in message.text
     return message

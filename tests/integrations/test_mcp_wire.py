@@ -194,7 +194,9 @@ def told(office, server):
         model = ScriptedModel(call("book"), "Done.")
         output = Ensemble([Task("Book", agent=Agent("Pilot", model=model, tools=server.tools()))]).run()
         assert (output.raw, len(output.effects), office.heard.count("tools/call")) == ("Done.", 1, 1)
-        return model.requests[-1].messages[-1]
+        message = model.requests[-1].messages[-1]
+        assert output.degraded == ("left out" in message.text)
+        return message
 
     return run
 

@@ -173,4 +173,4 @@ def test_a_used_model_can_be_copied(provider):
     ],
 )
 def test_a_model_names_its_server(url, server):
-    assert OpenAIModel("m", base_url=url).server == server
+    assert OpenAIModel("m", base_url=url).served_by == server

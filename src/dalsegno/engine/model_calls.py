@@ -38,7 +38,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         planned = scope.planned
         self._is_held = bool(planned.task.output_guardrails or planned.review_after or planned.is_held)
         self._can_take = model.takes_files or not any(message.files for message in request.messages)
-        self.server = model.server
+        self.server = model.served_by
 
     async def prepare(self) -> None:
         self._scope.checkpoint()

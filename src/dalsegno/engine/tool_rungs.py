@@ -25,6 +25,7 @@ from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.threads import Overdue, call_within, run_sync
+from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
 from dalsegno.spec.interception import as_running_tool
 from dalsegno.spec.tools import AnyTool
@@ -81,7 +82,7 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     def _finished(self, value: object) -> CallFinished:
         result = self._invocation.stored(self._tool, value.result if isinstance(value, NoEffect) else value)
-        return CallFinished(**self._about, result=result, seconds=self.seconds)
+        return CallFinished(**self._about, result=result, seconds=self.seconds, partial=is_partial(value))
 
     def _on_abandon(self, outcome: Future[Any]) -> None:
         self._scope.abandoned = outcome

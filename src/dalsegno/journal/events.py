@@ -353,6 +353,7 @@ class CallFinished(CallEvent):
     seconds: float = 0
     late: bool = False
     read_only: bool = False  # it had an intent, and finished without reading its idempotency key
+    partial: bool = False  # a part of its result that no model can take is left out, so the run is degraded
 
 
 @_event("call_reused")

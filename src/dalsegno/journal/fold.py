@@ -292,6 +292,9 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent, at: flo
         case events.CallFinished():
             if event.read_only:
                 call.intent, call.withdrawn_intent, call.is_read_only = None, None, True
+            if event.partial:
+                task.marked_degraded = True
+                task.recovery_path.append(f"partial_result:{event.tool}")
             _call_succeeded(run, task, call, event, Result(event.result))
         case events.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)

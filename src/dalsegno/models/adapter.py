@@ -90,7 +90,7 @@ class Adapter(Model):
         return connection.url, self.model_id, key_digest(connection.key)
 
     @property
-    def server(self) -> tuple[str | None, str, int]:
+    def served_by(self) -> tuple[str | None, str, int]:
         """OpenTelemetry's name for the provider (`None` for an unknown host), the host and the port."""
         connection = self._connection
         return connection.provider_name, connection.host, connection.port

@@ -160,7 +160,7 @@ class Model(ABC):
         return None
 
     @property
-    def server(self) -> tuple[str | None, str, int] | None:
+    def served_by(self) -> tuple[str | None, str, int] | None:
         """For spans: OpenTelemetry's name of the provider, if it is a known one, the host and the port."""
         return None
 

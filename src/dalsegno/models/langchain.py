@@ -16,6 +16,7 @@ from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import Message, Model, OnText, Reply, Request
 from dalsegno.models.formats.chat import function_tool
+from dalsegno.models.formats.values import as_object, as_string
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
 from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message, with_text
 from dalsegno.models.langchain_streams import read_in_thread, read_on_loop, with_stream_usage
@@ -69,9 +70,9 @@ class LangChainModel(Model):
         return clients.endpoint_of(self.chat_model)
 
     @property
-    def server(self) -> tuple[str | None, str, int] | None:
+    def served_by(self) -> tuple[str | None, str, int] | None:
         address = clients.address_of(self.chat_model) or clients.aws_address_of(self.chat_model)
-        return OpenAIModel(self.name, base_url=address).server if is_url(address) else None
+        return OpenAIModel(self.name, base_url=address).served_by if is_url(address) else None
 
     @property
     def has_price(self) -> bool:
@@ -134,7 +135,7 @@ class LangChainModel(Model):
         counts = message.usage_metadata
         if not counts or not counts["input_tokens"]:
             return Usage(1, None, None, None)
-        tokens, tariff = _count(counts), self._tariff()
+        tokens, tariff = _count(counts, message.response_metadata), self._tariff()
         return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
 
     def _tariff(self) -> Tariff | None:
@@ -142,7 +143,7 @@ class LangChainModel(Model):
         return listed_tariff(model, clients.address_of(self.chat_model), provider) if model else None
 
 
-def _count(counts: UsageMetadata) -> Tokens:
+def _count(counts: UsageMetadata, metadata: Mapping[str, Any]) -> Tokens:
     details: Mapping[str, Any] = counts.get("input_token_details", {})
 
     def total(*endings: str) -> int:
@@ -151,7 +152,9 @@ def _count(counts: UsageMetadata) -> Tokens:
     # ChatOpenAI puts the service tier before these names, and ChatAnthropic splits writes by lifetime.
     written = total("_5m_input_tokens", "_1h_input_tokens") or total("cache_creation")
     cached = total("cache_read"), written, total("_1h_input_tokens")
-    return Tokens(counts["input_tokens"], counts["output_tokens"], *cached)
+    tier = as_string(metadata.get("service_tier"))
+    speed = as_string(as_object(metadata.get("usage")).get("speed"))
+    return Tokens(counts["input_tokens"], counts["output_tokens"], *cached, tier, speed)
 
 
 def _is_async_only(model: object) -> bool:

@@ -15,6 +15,14 @@ Part = str | File
 _MAY_BE_A_FILE = ("image/", "application/pdf", "application/octet-stream")
 
 
+class _Gap(str):
+    """Text that holds a note in place of a part that is left out."""
+
+
+def is_partial(result: object) -> bool:
+    return any(isinstance(part, _Gap) for part in (result if isinstance(result, list) else [result]))
+
+
 def decoded(data: str, media_type: str | None, name: str | None = None) -> Part:
     """Return the file that the Base64 holds, or a note in its place if no model could take it."""
     if media_type and not media_type.lower().startswith(_MAY_BE_A_FILE):
@@ -29,7 +37,7 @@ def decoded(data: str, media_type: str | None, name: str | None = None) -> Part:
 
 def left_out(name: str | None, media_type: str | None, reason: str) -> str:
     what = ", ".join(each[:200] for each in (name, media_type) if each) or "a file"
-    return f"[The tool ran, but part of its result is left out: {what}. {reason}]"
+    return _Gap(f"[The tool ran, but part of its result is left out: {what}. {reason}]")
 
 
 def joined(parts: Iterable[Part]) -> Part | list[Part]:
@@ -37,5 +45,5 @@ def joined(parts: Iterable[Part]) -> Part | list[Part]:
     result: list[Part] = []
     for is_file, group in groupby(parts, lambda part: isinstance(part, File)):
         run = list(group)
-        result += run if is_file else ["\n".join(map(str, run))]
+        result += run if is_file else [(_Gap if is_partial(run) else str)("\n".join(map(str, run)))]
     return result if len(result) > 1 else next(iter(result), "")

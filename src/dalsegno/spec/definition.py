@@ -38,6 +38,7 @@ def definition_of_plan(plan: Plan) -> Definition:
 def _task(planned: PlannedTask, numbers: dict[ResolvedAgent, int]) -> dict[str, Any]:
     parts = {
         "prompt": [planned.task.description, planned.task.expected_output],
+        "files": [each if isinstance(each, str) else each.sha256 for each in planned.task.files],
         "dependencies": sorted(planned.after),
         "output type": planned.output and _schema(planned.output),
         "handler": planned.handler and [planned.handler.name, _parameters(planned.handler)],
@@ -99,7 +100,7 @@ def prompts(definition: Definition) -> list[object]:
 
 def _parts(definition: Definition, name: str) -> Iterator[tuple[str, object]]:
     task, agents = definition["tasks"][name], definition["agents"]
-    for part in ("prompt", "dependencies", "output type", "handler"):
+    for part in ("prompt", "files", "dependencies", "output type", "handler"):
         yield f"the {part} of task {name!r}", task.get(part)
     reached = [task["agent"]] if "agent" in task else []
     yield f"the agent of task {name!r}", [agents[number]["role"] for number in reached]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class ExternalModel(Model):
     """Makes one particular request through a framework or an SDK, with their own retries turned off.
 
-    A subclass sets `name`, and gives `endpoint`, `server` and `has_price` where it knows them.
+    A subclass sets `name`, and gives `endpoint`, `served_by` and `has_price` where it knows them.
     """
 
     takes_files = True
