@@ -11,7 +11,19 @@ from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.harness import TrialError, open_harness
-from benchmarks.sections import concurrency, disk, faults, kill, load, scripts, startup, steps, store, turns
+from benchmarks.sections import (
+    concurrency,
+    conversations,
+    disk,
+    faults,
+    kill,
+    load,
+    scripts,
+    startup,
+    steps,
+    store,
+    turns,
+)
 from benchmarks.tables import Target, print_heading, print_targets
 
 SECTIONS = {
@@ -20,6 +32,7 @@ SECTIONS = {
     "store": store.report,
     "steps": steps.report,
     "concurrency": concurrency.report,
+    "conversations": conversations.report,
     "disk": disk.report,
     "faults": faults.report,
     "load": load.report,

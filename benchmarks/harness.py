@@ -77,7 +77,7 @@ class Harness:
         name: str,
         *,
         folder: Path | None = None,
-        model: dict[str, float] | None = None,
+        model: dict[str, object] | None = None,
         status: int = 0,
         **options: object,
     ) -> Trial:

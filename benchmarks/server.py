@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks import replies
 from benchmarks.faults import CUT_OFF, FAULTS, PASSWORD
 from benchmarks.replies import Reply
+from benchmarks.scenes import SCENES
 from benchmarks.workload import PROMPT, checksum, note_text, page_text
 
 _ASKED = re.compile(PROMPT.format(pages=r"(\d+)", book=r"(\S+)"))
@@ -26,10 +27,10 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
 class Model:
-    """The model of one trial."""
+    """The model of one trial. Given a `scene`, it plays that in place of the workload."""
 
-    def __init__(self, latency: float = 0, fault_rate: float = 0) -> None:
-        self.latency, self.fault_rate = latency, fault_rate
+    def __init__(self, latency: float = 0, fault_rate: float = 0, scene: str | None = None) -> None:
+        self.latency, self.fault_rate, self.scene = latency, fault_rate, scene
         self.requests: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
         self.first_asked: dict[str, float] = {}
@@ -42,6 +43,8 @@ class Model:
 
     async def complete(self, body: bytes) -> Reply:
         messages = json.loads(body)["messages"]
+        if self.scene:
+            return SCENES[self.scene](messages)
         prompt = next(_text(message) for message in messages if message["role"] == "user")
         pages, book = _ASKED.match(prompt).groups()
         self.requests[book] += 1
