@@ -4,13 +4,16 @@ import ast
 import json
 import runpy
 import signal
+import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 from docs.pages import ROOT, commands
+from fastapi.testclient import TestClient
+from support.processes import wait_until
 
-from dalsegno import Decision, Done
+from dalsegno import Decision, Done, Failure, Runs
 from dalsegno.testing import ScriptedModel, ScriptedServer, call, swap
 
 
@@ -27,8 +30,9 @@ def amounts(ledger):
 
 def test_there_is_no_other_program():
     programs = {path.relative_to(ROOT / "examples").as_posix() for path in ROOT.glob("examples/**/*.py")}
-    pipelines = {f"{example}/pipeline.py" for example in ("extract", "incident", "refund", "research")}
-    assert programs == {*pipelines, "refund/manager.py", "incident/demo.py", "research/blocking.py"}
+    pipelines = {f"{name}/pipeline.py" for name in ("extract", "incident", "refund", "research", "support")}
+    others = {"refund/manager.py", "incident/demo.py", "research/blocking.py", "support/app.py"}
+    assert programs == pipelines | others
 
 
 def test_the_refund_parks_is_approved_and_is_taken_back(reader):
@@ -116,3 +120,66 @@ def test_the_incident_report_names_the_service_from_the_logs(reader):
 
     report = (reader.home / "report.md").read_text()
     assert report == "# Incident in payments\n\nThe summary.\n\n## Announcement\n\nThe announcement.\n"
+
+
+@pytest.fixture
+def customer(tmp_path, monkeypatch):
+    """A browser that has opened the support page. The app's worker is running."""
+    monkeypatch.setenv("BANK_LEDGER", str(tmp_path / "ledger.jsonl"))
+    monkeypatch.syspath_prepend(ROOT / "examples/support")
+    app = runpy.run_path(str(ROOT / "examples/support/app.py"))["app"]
+    pipeline = sys.modules.pop("pipeline")
+    pipeline.PACE = 0
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        client.pipeline = pipeline
+        client.get("/")
+        yield client
+
+
+def say(customer, id, text):
+    lines = customer.post("/messages", json={"id": id, "text": text}).text.splitlines()
+    return [json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data:")]
+
+
+def decide(customer, decision):
+    """Answer the one waiting refund, and return the reply that follows."""
+    (request,) = Runs().pending()
+    Runs().decide(request.id, decision)
+    wait_until(lambda: customer.get("/messages").json()[-1]["status"] == "finished")
+    return customer.get("/messages").json()[-1]
+
+
+def test_support_refunds_an_order_once_and_only_after_an_approval(customer, tmp_path):
+    for _ in range(2):
+        assert "review" in [event["type"] for event in say(customer, "1", "Refund A-1002.")]
+    assert say(customer, "2", "I approve it.") == [{"type": "busy"}]
+    assert amounts(tmp_path / "ledger.jsonl") == []
+    assert decide(customer, Decision.approve())["refunds"] == [{"order": "A-1002", "amount": 480}]
+
+    say(customer, "3", "Refund A-1001.")
+    assert decide(customer, Decision.edit('{"order": "A-1002", "amount": 1}'))["refunds"] == []
+    assert amounts(tmp_path / "ledger.jsonl") == [480]
+
+
+@pytest.mark.parametrize("amount", [-5, 0, 45.01, float("nan")])
+def test_support_refunds_only_within_what_was_paid(customer, tmp_path, amount):
+    with pytest.raises(Failure, match=r"at most 45\.00"):
+        customer.pipeline.refund("A-1001", amount, Mock(idempotency_key="key"))
+    assert amounts(tmp_path / "ledger.jsonl") == []
+
+
+def test_support_shows_a_customer_no_reason_no_error_and_no_other_thread(customer, monkeypatch):
+    say(customer, "1", "Refund A-1001.")
+    assert "could not" in decide(customer, Decision.reject("Internal: a likely fraud."))["text"]
+    monkeypatch.setattr(customer.pipeline, "stand_in", Mock(side_effect=Failure("auth", "Internal: no key.")))
+    events = say(customer, "2", "Hello?")
+
+    pages = [customer.get(f"/messages{path}") for path in ("", "/1/events", "/2/events")]
+    assert pages[0].json()[-1]["exit_reason"] == "error"
+    assert all(page.is_success and "Internal" not in page.text for page in pages)
+    assert "Internal" not in str(events)
+
+    customer.cookies.clear()
+    assert customer.get("/messages").status_code == 422
+    customer.get("/")
+    assert (customer.get("/messages").json(), customer.get("/messages/1/events").status_code) == ([], 404)
