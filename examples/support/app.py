@@ -27,7 +27,14 @@ from fastapi.responses import FileResponse
 from fastapi.sse import EventSourceResponse
 from pipeline import chat
 
-from dalsegno import ChatMessage, RunBusyError, StreamEvent, TaskExecutionError, ValidationError
+from dalsegno import (
+    ChatMessage,
+    RunBusyError,
+    RunMismatchError,
+    StreamEvent,
+    TaskExecutionError,
+    ValidationError,
+)
 from dalsegno.workers import Worker
 
 log = logging.getLogger("support")
@@ -80,7 +87,7 @@ async def send(
             yield public_event(event)
     except RunBusyError:
         yield {"type": "busy"}
-    except ValidationError as error:  # no turn has started
+    except (ValidationError, RunMismatchError) as error:  # empty text, or a used id with new text
         log.warning("%s", error)
         yield {"type": "refused"}
     except TaskExecutionError as error:  # the page learns from the history that the turn has failed

@@ -153,6 +153,7 @@ def test_support_refunds_an_order_once_and_only_after_an_approval(customer, tmp_
     for _ in range(2):
         assert "review" in [event["type"] for event in say(customer, "1", "Refund A-1002.")]
     assert say(customer, "2", "I approve it.") == [{"type": "busy"}]
+    assert say(customer, "1", "Refund A-1001.") == [{"type": "refused"}]
     assert amounts(tmp_path / "ledger.jsonl") == []
     assert decide(customer, Decision.approve())["refunds"] == [{"order": "A-1002", "amount": 480}]
 
