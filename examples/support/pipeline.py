@@ -35,6 +35,7 @@ def find_refund(order: str, amount: float, ctx: Context) -> Done | NotDone:
     return next((Done(each) for each in receipts() if each["reference"] == ctx.idempotency_key), NotDone())
 
 
+# The page never gets a manager's reason, but the model does, and its goal is all that keeps it quiet.
 by_a_manager = Review("Refund {amount} for order {order}?", timeout=timedelta(days=1))
 
 
