@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 import os
@@ -25,7 +26,7 @@ from dalsegno import (
     ValidationError,
     tool,
 )
-from dalsegno.testing import ScriptedModel, call, drill, swap
+from dalsegno.testing import FakeClock, ScriptedModel, call, drill, swap
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -301,3 +302,35 @@ def test_the_command_takes_a_store_and_prints_names_as_text(tmp_path):
     assert "\\x1b[2JBob" in printed
     assert "\x1b" not in printed
     assert dalsegno("drill", str(target)).returncode == 2
+
+
+def test_calls_that_finished_out_of_order_are_replayed_at_once():
+    """The first lookup ends last. One after the other, the two would pass the deadline."""
+    clock, second_is_done = FakeClock(), asyncio.Event()
+
+    @tool(idempotent=True)
+    async def look(first: bool) -> str:
+        if first:
+            await second_is_done.wait()
+        else:
+            await asyncio.sleep(0)
+            clock.advance(60)
+            second_is_done.set()
+        return "Seen."
+
+    model = ScriptedModel([call("look", first=True), call("look", first=False)], "Done.")
+    ensemble = Ensemble(
+        [Task("Look", agent=Agent("Scout", model=model, tools=[look]))], budget=Budget(deadline=100)
+    )
+    with clock:
+        ensemble.run()
+
+    trials = drill(ensemble, faults=["rate_limit"]).trials
+
+    assert [(each.name, each.number) for each in trials] == [
+        ("Scout", 1),
+        ("look", 1),
+        ("look", 2),
+        ("Scout", 2),
+    ]
+    assert {each.verdict for each in trials} == {"recovered"}

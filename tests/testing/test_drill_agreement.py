@@ -317,3 +317,34 @@ def test_a_real_hang_ends_at_the_first_limit(timeout, deadline, verdict):
     (trial,) = drill(ensemble, faults=["timeout"]).trials
 
     assert trial.verdict == verdict == ("degraded" if ensemble.run().is_complete else "stops_resumably")
+
+
+def test_lookups_and_delegates_that_run_at_once(tmp_path):
+    @tool(idempotent=True)
+    def weather() -> str:
+        return "Fair."
+
+    injector = FaultInjector()
+    digging = in_turn(call("search", query="tides"), "They rise.")
+    reporter = Agent("Reporter", model=injector.model("Reporter", digging), tools=[search])
+    poet = Agent("Poet", model=injector.model("Poet", in_turn("Ebb and flow.")))
+    calls = [
+        call("delegate_to_reporter", task="Dig"),
+        call("delegate_to_poet", task="Rhyme"),
+        call("weather"),
+    ]
+    editor = Agent(
+        "Editor",
+        model=injector.model("Editor", in_turn([*calls, call("reserve", slot=1)], "Done.")),
+        tools=[weather, reserve],
+        delegates=[reporter, poet],
+    )
+    tools = {each.name: injector.tool(each) for each in (search, weather, reserve)}
+
+    ensemble = swap(Ensemble([Task("Edit", agent=editor)]), tools=tools)
+
+    verdicts = compare(ensemble, {}, injector, tmp_path)
+
+    assert {name for name, _, _ in verdicts} == {"Editor", "Reporter", "Poet", "search", "weather", "reserve"}
+    assert "A delegate runs beside other calls" in drill(ensemble, faults=["crash"]).notes[-1]
+    assert len(set(verdicts.values())) == 4

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy as shallow_copy
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeVar, cast
 
+from dalsegno.chat import Chat
 from dalsegno.ensemble import Ensemble
 from dalsegno.models import Model
 from dalsegno.pipeline import Pipeline
@@ -22,7 +24,7 @@ from dalsegno.validation import Validator
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.workflow import Workflow
 
-P = TypeVar("P", bound=Pipeline)
+P = TypeVar("P", bound=Pipeline | Chat)
 
 
 def swap(
@@ -32,7 +34,7 @@ def swap(
     models: Mapping[Any, Model | str | Sequence[Model | str]] | None = None,
     tools: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> P:
-    """Copy an ensemble or a workflow with these replacements, also in delegates, fallbacks and children.
+    """Copy an ensemble, a workflow or a chat with these replacements, also in delegates and children.
 
     Args:
         model: Replaces every model and fallback model that `models` does not name.
@@ -44,6 +46,10 @@ def swap(
         ValidationError: A name matches nothing, or a function can't take the original's arguments. If only
             a run of the workflow can show that a name matches nothing, that run raises it.
     """
+    if isinstance(pipeline, Chat):
+        chat = shallow_copy(pipeline)
+        chat.pipeline = swap(pipeline.pipeline, model=model, models=models, tools=tools)
+        return cast(P, chat)
     with Validator("swap") as problems:
         problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
         problems.instance("models", models, Mapping, "a dict by role or model name, or use model=")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypedDict, Unpack
 
+from dalsegno.chat import Chat
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunMismatchError, ValidationError, WorkflowError
 from dalsegno.journal.state import RunState
@@ -30,7 +31,7 @@ class _Options(TypedDict, total=False):
     on_progress: Callable[[int, int], None] | None
 
 
-def drill(pipeline: Pipeline, run: str | None = None, **options: Unpack[_Options]) -> DrillReport:
+def drill(pipeline: Pipeline | Chat, run: str | None = None, **options: Unpack[_Options]) -> DrillReport:
     """Replay a completed run with one fault at a time. No model or tool runs, and the store is only read.
 
     A workflow's own function is called for each trial, as it is for a resume.
@@ -48,7 +49,7 @@ def drill(pipeline: Pipeline, run: str | None = None, **options: Unpack[_Options
 
 
 async def adrill(
-    pipeline: Pipeline,
+    pipeline: Pipeline | Chat,
     run: str | None = None,
     *,
     faults: Sequence[str] | None = None,
@@ -58,10 +59,11 @@ async def adrill(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> DrillReport:
     """The async twin of `drill`."""
+    pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
     with Validator("drill") as problems:
         problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
     chosen = _chosen(faults)
-    recording = Recording(*await in_thread(read_run, pipeline.runs.store, pipeline.name, run))
+    recording = Recording(await in_thread(read_run, pipeline.runs.store, pipeline.name, run))
     pipeline.program.check_owns(recording.run)
     runner = TrialRunner(pipeline, recording, deps, real_deps=real_deps)
     _check_baseline(await runner.run_baseline(), recording)
@@ -131,9 +133,18 @@ def _caveats(pipeline: Pipeline, recording: Recording, results: Sequence[TrialRe
         yield "Reviews were not asked for. They are taken to be approved in time."
     if any(tool.idempotent_for is not None for tool in tools):
         yield "A run that stops is taken to be resumed before idempotent_for has passed."
-    crashes = (each for each in results if each.trial.fault == "crash" and each.unsettled_tools)
-    if _is_parallel(pipeline, run) and any(crashes):
+    crashes = [each for each in results if each.trial.fault == "crash" and each.unsettled_tools]
+    if _is_parallel(pipeline, run) and crashes:
         yield "Tasks run in parallel, so a crash at any step may also catch another task in a side effect."
+    elif crashes and _has_overlapping_delegate(recording):
+        yield "A delegate runs beside other calls, so a crash in one may also catch it in a side effect."
+    if run.start.is_turn:
+        yield "The turn was replayed without the thread's earlier turns, and without their files."
+
+
+def _has_overlapping_delegate(recording: Recording) -> bool:
+    together = (script for turn in recording.calls if turn.tool_calls[1:] for _, script in turn.tool_calls)
+    return any(recording.scripts[script][0].callee.kind == "model" for script in together)
 
 
 def _is_parallel(pipeline: Pipeline, run: RunState) -> bool:

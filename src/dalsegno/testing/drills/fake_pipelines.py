@@ -9,6 +9,7 @@ from typing import Any
 from dalsegno.engine.program import Program
 from dalsegno.engine.task_list import TaskList
 from dalsegno.ensemble import Ensemble
+from dalsegno.files.references import FileTable
 from dalsegno.journal.events import TaskStarted
 from dalsegno.outputs import Action, ReviewRequest
 from dalsegno.pipeline import Pipeline
@@ -35,12 +36,29 @@ def fake_program(pipeline: Pipeline, recording: Recording, *, real_deps: bool) -
         return _FakeSteps(pipeline, real_deps).workflow.program
     assert isinstance(pipeline, Ensemble)
     fakes = Fakes(keeps_types=False)
-    kept = {name: each for name, each in pipeline.plan.tasks.items() if recording.add_task(name, each)}
+    kept = {
+        name: _with_recorded_files(each, recording)
+        for name, each in pipeline.plan.tasks.items()
+        if recording.add_task(name, each)
+    }
     tasks = {
         name: replace(fakes.task(each, partial(str, name)), after=tuple(n for n in each.after if n in kept))
         for name, each in kept.items()
     }
     return TaskList(replace(pipeline.plan, tasks=tasks, resolved_agents=[]))
+
+
+def _with_recorded_files(planned: PlannedTask, recording: Recording) -> PlannedTask:
+    """Leave out the inputs that the task takes files from now, but that had none in the run."""
+    inputs, table = recording.run.start.inputs, FileTable(recording.files)
+    names = [each for each in planned.task.files if isinstance(each, str)]
+    new = [name for name in names if inputs.get(name) != [] and not table.files_in(inputs.get(name))]
+    for name in new:
+        recording.notes[f"Task {planned.name!r} was drilled without {name!r}: the run had no such file."] = (
+            None
+        )
+    files = [each for each in planned.task.files if each not in new]
+    return replace(planned, task=replace(planned.task, files=files)) if new else planned
 
 
 async def recorded_decision(request: ReviewRequest) -> Decision:

@@ -54,6 +54,7 @@ class Fakes:
             task=Task(
                 task.description if self._keeps_types else "A drill.",  # an ensemble may have new inputs
                 expected_output=task.expected_output if self._keeps_types else None,
+                files=task.files,
                 optional=task.optional,
                 timeout=task.timeout,
             ),
@@ -202,6 +203,7 @@ class _FakeModel(ScriptedModel):
     def __init__(self, agent: Agent, position: int, find: FindTask | None) -> None:
         super().__init__(name=agent.models[position].name)
         self._agent, self._position, self._find = agent, position, find
+        self.takes_files = agent.models[position].takes_files
 
     @property
     def endpoint(self) -> str:

@@ -7,18 +7,19 @@ out, so that a trial's own fault is the only one in it.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dalsegno.journal import events
-from dalsegno.journal.codec import EventRow, decode_event
+from dalsegno.journal.codec import decode_event
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import Usage
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask, ResolvedAgent
+from dalsegno.testing.drills.stores import StoredRun
 
 PLACEHOLDER = "(no recording)"
 
@@ -71,8 +72,8 @@ class Recording:
         notes: Where the recording and the pipeline differ.
     """
 
-    def __init__(self, run_id: str, rows: Sequence[EventRow]) -> None:
-        self.run, self.rows = RunState(run_id), rows
+    def __init__(self, stored: StoredRun) -> None:
+        self.run, self.rows, self.files = RunState(stored.run_id), stored.rows, stored.files
         self.tasks: dict[str, PlannedTask] = {}
         self.calls: list[RecordedCall] = []
         self.scripts: dict[str, list[RecordedCall]] = {}
@@ -82,8 +83,8 @@ class Recording:
         self._seconds: dict[str, float] = {}
         self._signatures: dict[str, str] = {}  # by call, also of one that failed
         self._counts = Counter[Callee]()
-        for row in rows:
-            self._read(decode_event(run_id, row), row.at)
+        for row in stored.rows:
+            self._read(decode_event(stored.run_id, row), row.at)
         self._repeats = set(_repeated_effects(self.run))
 
     def _read(self, event: events.JournalEvent, at: float) -> None:

@@ -1,7 +1,7 @@
 """Keep the drill of a long run quick: choose some of its calls, and drop the turns that can't matter."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dalsegno.engine.context_window import SHORTEST_CLIP
@@ -66,16 +66,25 @@ def _last_identical(calls: Sequence[RecordedCall], chosen: Sequence[RecordedCall
 def _shorten(scripts: dict[str, list[RecordedCall]], script: str, chosen: set[RecordedCall]) -> bool:
     """Shorten one script and those below it, and return whether any of them has a chosen call.
 
-    The answer stays, and so does the first result that is long enough to clip, since it decides whether
-    a later overflow can be overcome.
+    The answer stays. So does the first result that is long enough to clip, since it decides whether a later
+    overflow can be overcome, and the first with a file, since a fallback model may not take one.
     """
-    kept, has_chosen, can_clip = [], False, False
+    kept, has_chosen, seen = [], False, set[str]()
     for turn in scripts[script]:
         below = [_shorten(scripts, each, chosen) for _, each in turn.tool_calls]
-        is_long = any(len(as_text(scripts[each][-1].result)) > SHORTEST_CLIP for _, each in turn.tool_calls)
+        traits = {trait for _, each in turn.tool_calls for trait in _traits(scripts[each][-1].result)}
         is_needed = turn in chosen or any(below)
-        if is_needed or not turn.tool_calls or (is_long and not can_clip):
+        if is_needed or not turn.tool_calls or traits - seen:
             kept.append(turn)
-        has_chosen, can_clip = has_chosen or is_needed, can_clip or is_long
+        has_chosen = has_chosen or is_needed
+        seen |= traits
     scripts[script] = kept
     return has_chosen
+
+
+def _traits(result: object) -> Iterator[str]:
+    text = as_text(result)
+    if len(text) > SHORTEST_CLIP:
+        yield "long"
+    if not isinstance(result, str) and '"$file"' in text:
+        yield "file"

@@ -1,15 +1,17 @@
 """Reading the real store without touching it, and the scratch journal that trials write to."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
-from dalsegno.journal.codec import EventRow
+from dalsegno.journal.codec import EventRow, decode_event
+from dalsegno.journal.events import FileStored
 from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Append, Store
 from dalsegno.outputs import ExitReason
@@ -18,8 +20,17 @@ from dalsegno.runs import Runs
 T = TypeVar("T")
 
 
-def read_run(store: Store, pipeline: str, run: str | None) -> tuple[str, list[EventRow]]:
-    """The id and the journal of a completed run: `run`, else the pipeline's latest. This blocks.
+@dataclass(frozen=True)
+class StoredRun:
+    """A run's journal, and the bytes of its files by hash."""
+
+    run_id: str
+    rows: list[EventRow]
+    files: dict[str, bytes]
+
+
+def read_run(store: Store, pipeline: str, run: str | None) -> StoredRun:
+    """Read a completed run: `run`, else the pipeline's latest. This blocks.
 
     Merely opening and closing a SQLite file may write to it, so a copy is opened in its place.
     """
@@ -52,7 +63,7 @@ def _copy(source: Path, target: Path) -> None:
         ) from None
 
 
-def _read(store: Store, location: str, pipeline: str, run: str | None) -> tuple[str, list[EventRow]]:
+def _read(store: Store, location: str, pipeline: str, run: str | None) -> StoredRun:
     runs = Runs(store)
     if run is None:
         latest = runs.list(pipeline=pipeline, exit_reason=ExitReason.COMPLETED, limit=1)
@@ -68,7 +79,10 @@ def _read(store: Store, location: str, pipeline: str, run: str | None) -> tuple[
         raise ValidationError(
             f"A drill replays a completed run, and {output.run_id!r} is not one ({state}). Name another."
         )
-    return output.run_id, store.read(output.run_id)[0]
+    rows = store.read(output.run_id)[0]
+    events = (decode_event(output.run_id, row) for row in rows if row.type == "file_stored")
+    files = {event.sha256: store.read_file(event.sha256) for event in events if isinstance(event, FileStored)}
+    return StoredRun(output.run_id, rows, files)
 
 
 class ScratchStore:
@@ -76,13 +90,15 @@ class ScratchStore:
 
     location = MEMORY
 
-    def __init__(self, rows: Iterable[EventRow] = ()) -> None:
+    def __init__(self, rows: Iterable[EventRow] = (), files: Mapping[str, bytes] | None = None) -> None:
         self.rows = list(rows)
+        self._files = dict(files or {})
 
     def append(self, append: Append) -> Future[bool]:
         is_next = append.after == len(self.rows)
         if is_next:
             self.rows += append.rows
+            self._files |= append.files
         return _done(is_next)
 
     def last(self, run_id: str) -> Future[int]:
@@ -90,6 +106,9 @@ class ScratchStore:
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         return self.rows[after:], len(self.rows)
+
+    def read_file(self, sha256: str) -> bytes:
+        return self._files[sha256]
 
     def hold(self) -> str:
         return f"drill:{len(self.rows)}"

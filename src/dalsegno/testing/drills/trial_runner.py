@@ -15,7 +15,7 @@ from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.task_list import TaskList
 from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError
 from dalsegno.journal.codec import EventRow, decode_event, encode_event
-from dalsegno.journal.events import TimeRead
+from dalsegno.journal.events import FileStored, TimeRead
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
@@ -200,13 +200,14 @@ class TrialRunner:
         target: RecordedCall | None = None,
         fault: Fault | None = None,
     ) -> TrialState:
-        """Its journal begins with the run's inputs, and with the times that `flow.now()` gave."""
+        """Its journal begins with the run's inputs and files, and with the times that `flow.now()` gave."""
         start = NewRun(inputs=self._run.start.inputs, labels={}).event(self._program, owner=None)
         times = (TimeRead(key=key, time=time) for key, time in self._run.times.items())
-        rows = [
-            encode_event(event, seq, self._run.started_at) for seq, event in enumerate([start, *times], 1)
-        ]
-        return TrialState(self._recording, scripts, ScratchStore(rows), self._budget.deadline, target, fault)
+        files = (FileStored(sha256=sha256, size=len(data)) for sha256, data in self._recording.files.items())
+        events = enumerate([start, *files, *times], 1)
+        rows = [encode_event(event, seq, self._run.started_at) for seq, event in events]
+        store = ScratchStore(rows, self._recording.files)
+        return TrialState(self._recording, scripts, store, self._budget.deadline, target, fault)
 
     async def _execute(self, program: Program, trial: TrialState) -> Ending:
         runner = replace(self._runner, program=program, store=cast(Store, trial.store))
