@@ -221,12 +221,11 @@ def test_a_whole_reply_breaks_halfway(sdk):
 
 
 def test_a_failure_comes_before_a_stream_begins(sdk):
-    steps = Failure("rate_limit", "Slow down."), Failure("malformed_output", "")
-    with serving(sdk, *steps) as client:
-        with pytest.raises((openai.RateLimitError, anthropic.RateLimitError)):
-            sdk.streamed(client, [])
-        with pytest.raises(json.JSONDecodeError):
-            sdk.streamed(client, [])
+    with (
+        serving(sdk, Failure("rate_limit", "Slow down.")) as client,
+        pytest.raises((openai.RateLimitError, anthropic.RateLimitError)),
+    ):
+        sdk.streamed(client, [])
 
 
 def test_a_paced_stream_sends_each_word_before_it_waits(sdk):

@@ -46,7 +46,7 @@ class Reader:
 
 
 @pytest.mark.parametrize("wire", FORMATS)
-@pytest.mark.parametrize("runs", [10, pytest.param(200, marks=pytest.mark.live)])
+@pytest.mark.parametrize("runs", [10, pytest.param(200, marks=pytest.mark.thorough)])
 def test_with_30_percent_faults_99_percent_of_streamed_runs_end_right(wire, runs, clock):
     asked, faults, looked_up, readers = Counter(), [], [], []
 
@@ -74,7 +74,7 @@ def test_with_30_percent_faults_99_percent_of_streamed_runs_end_right(wire, runs
             return "error"
         answers = {task: f"It is {task.upper()}-{n}." for task in TASKS}
         is_right = (
-            {each.name: each.raw for each in event.output.completed_outputs} == answers
+            {each.task_name: each.raw for each in event.output.completed_outputs} == answers
             and reader.kept == {task: f"Let me look. {answer}" for task, answer in answers.items()}
             and not reader.draft
         )

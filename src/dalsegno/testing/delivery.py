@@ -16,14 +16,12 @@ from dalsegno.testing.script import (
     Playback,
     ScriptedResponse,
     pieces,
-    sse,
     truncated,
 )
 from dalsegno.testing.wire import JsonBody, WireFormat
 
 _CUTS = {Break.DROPPED: Cut.CLOSE, Break.STALLED: Cut.HANG}
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-_BROKEN_JSON = '{"id": "'
 
 
 def deliver(response: ScriptedResponse, wire: WireFormat, body: JsonBody) -> Transmission | Cut:
@@ -57,10 +55,8 @@ def _failure(failure: Failure, wire: WireFormat, body: JsonBody) -> Transmission
             return deliver(Playback(truncated(failure.partial_text or "")), wire, body)
         case Kind.CONTENT_FILTER:
             return deliver(Playback(Reply(usage=USAGE, finish=Finish.FILTERED)), wire, body)
-        case Kind.MALFORMED_OUTPUT if body.get("stream"):
-            return raw(sse(wire.broken_event(_BROKEN_JSON)))
         case Kind.MALFORMED_OUTPUT:
-            return raw(HttpReply(200, _BROKEN_JSON, {"content-type": "application/json"}))
+            return raw(HttpReply(200, '{"id": "', {"content-type": "application/json"}))
     return raw(wire.error(failure))
 
 

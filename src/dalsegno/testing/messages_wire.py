@@ -125,9 +125,6 @@ class MessagesFormat(WireFormat):
         yield Event.of({"type": "message_delta", **ended})
         yield Event.of({"type": "message_stop"})
 
-    def broken_event(self, data: str) -> str:
-        return f"event: message_start\ndata: {data}\n\n"
-
     def error_body(self, code: str, message: str) -> JsonBody:
         return {"type": "error", "error": {"type": code, "message": message}}
 

@@ -117,9 +117,6 @@ class ResponsesFormat(OpenAIFormat):
             {"type": "error", "code": code, "message": message, "param": None, "sequence_number": number}
         )
 
-    def broken_event(self, data: str) -> str:
-        return f"event: response.created\ndata: {data}\n\n"
-
 
 # Replies
 

@@ -100,10 +100,6 @@ class WireFormat(ABC):
         """The error that ends a stream after `number` events."""
         return Event.of(self.error_body(*self.errors[Kind.OVERLOADED][1:]))
 
-    def broken_event(self, data: str) -> str:
-        """A stream's first event, with `data` in place of its JSON."""
-        return f"data: {data}\n\n"
-
     def accept(self, body: Any) -> Request:
         check_rule(isinstance(body, dict), "The request body is not a JSON object.")
         check_rule(isinstance(body.get("stream"), bool | None), "'stream' must be a boolean.")
