@@ -9,6 +9,7 @@ These uses are tested elsewhere:
 | botocore's `_endpoint._needs_retry` | `test_botocores_retries_are_off_too` |
 | `BaseTool._run` and `_arun` | `test_a_tool_that_handles_its_errors_cannot_hide_an_unknown_outcome` |
 | `ChatAnthropic._make_message_chunk_from_anthropic_event` | `test_a_stream_gives_what_the_whole_reply_does` |
+| `os.environ._data` | every test of a secret in the environment |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
 """
 

@@ -81,12 +81,20 @@ def test_files_stay_in_the_thread():
 def test_the_same_message_id_is_a_resume():
     made = []
     chat = Chat(agent(call("refund", amount=5), http(401), "Done.", "Bye.", tools=[refunding(made)]))
-    fails(AgentExecutionError, chat.send, "t", "Refund", message_id="m1")
+    assert "chat.resume('t')" in str(fails(AgentExecutionError, chat.send, "t", "Refund", message_id="m1"))
     assert chat.send("t", "Refund", message_id="m1").raw == "Done."
     chat.send("t", "Thanks")
     assert shown(chat.stream("t", "Refund", message_id="m1")) == {"reply": ["Done."]}
     assert (made, len(chat.history("t"))) == ([5], 4)
-    fails(RunMismatchError, chat.send, "t", "Another text", message_id="m1")
+    assert "an id of its own" in str(fails(RunMismatchError, chat.send, "t", "Other", message_id="m1"))
+
+
+def test_a_tool_knows_its_thread():
+    whose = tool(lambda ctx: ctx.labels["thread"], name="whose", idempotent=True)
+    assert (
+        Chat(agent(call("whose"), lambda r: r.messages[-1].text, tools=[whose])).send("ann", "Hi").raw
+        == "ann"
+    )
 
 
 def test_a_parked_turn_keeps_the_thread_busy_until_it_has_gone_on():

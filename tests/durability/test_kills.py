@@ -49,7 +49,7 @@ def world_for(point, tmp_path):
 def test_a_run_killed_at_any_point_resumes_to_the_unbroken_result(kind, share, world, fork, tmp_path):
     unbroken, _ = see_through(trip(world, WatchedStore(world)), world)
     assert results(unbroken) == UNBROKEN
-    assert len(world.lines("after")) > 30
+    assert len(world.lines("after")) >= 30  # the commits of the trip
     assert len(set(points_of(world))) == len(points_of(world))
 
     for point in world.lines(kind)[share]:

@@ -9,7 +9,7 @@ from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.task_list import TaskList
 from dalsegno.engine.task_scope import Execution
-from dalsegno.errors import RunBusyError, TaskExecutionError
+from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
 from dalsegno.journal import decisions, endings, threads
 from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
 from dalsegno.journal.log import Journal
@@ -17,6 +17,7 @@ from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason, Status
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import in_thread
+from dalsegno.spec.data import digest
 from dalsegno.spec.plan import Plan
 from dalsegno.validation import Validator
 
@@ -31,7 +32,11 @@ class NewTurn(NewRun):
             raise RunBusyError(
                 f"Another message has just taken the turn {run.run_id!r}. Send this one after its reply."
             )
-        super().check(run, program)
+        if digest(self.inputs) != digest(run.start.inputs):
+            raise RunMismatchError(
+                f"The message_id {self.labels['message_id']!r} was used for another text or other files in "
+                "this thread. Give each message an id of its own."
+            )
 
 
 class ChatProgram(TaskList):
@@ -52,7 +57,11 @@ class ChatProgram(TaskList):
             run_id = journal.state.run_id
             turns = await in_thread(self.turns.read, journal.store, threads.thread_of(run_id))
             execution = replace(execution, earlier=self._earlier(turns, threads.turn_number(run_id)))
-        return await super().execute(execution)
+        error = await super().execute(execution)
+        if error and journal.state.start.is_turn:
+            thread = journal.state.start.labels["thread"]
+            error.then = f"go on with chat.resume({thread!r}), or send the next message"
+        return error
 
     def _earlier(self, turns: Sequence[Turn], number: int) -> EarlierTurns:
         """A thread only grows, so what did not fit this model at the last turn is not tried again."""

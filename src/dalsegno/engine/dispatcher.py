@@ -45,6 +45,10 @@ class EventDispatcher:
         self._run_id = run_id
         self._listeners = list(listeners)
 
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners) or log.isEnabledFor(logging.INFO)
+
     async def emit(self, row: EventRow, event: events.JournalEvent) -> None:
         self._log(row, event)
         for listener in tuple(self._listeners):

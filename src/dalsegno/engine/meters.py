@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Literal
 
 from dalsegno.errors import BudgetExceededError
@@ -13,6 +12,8 @@ from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.spec.budget import Budget
 
 Use = Literal["task", "function", "person"]
+
+ONE_CALL = Usage(model_calls=1)
 
 
 class Stopwatch:
@@ -82,7 +83,7 @@ class Meter:
                 )
 
     def count_call(self) -> None:
-        self._spent += Usage(model_calls=1)
+        self._spent += ONE_CALL
 
     def charge(self, usage: Usage) -> None:
-        self._spent += replace(usage, model_calls=0)
+        self._spent += Usage(0, usage.input_tokens, usage.output_tokens, usage.cost)

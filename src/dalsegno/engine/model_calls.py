@@ -6,6 +6,7 @@ from functools import partial
 
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.context_window import ContextWindow, EarlierTurns
+from dalsegno.engine.meters import ONE_CALL
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import AgentExecutionError
 from dalsegno.failures import Category, Failure, Kind
@@ -14,7 +15,6 @@ from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_model_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction
 from dalsegno.models.thinking import ThinkingFilter
-from dalsegno.outputs import Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis
@@ -49,7 +49,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
             meter.check_room()
         for meter in self._scope.execution.meters:
             meter.count_call()
-        self.usage = Usage(model_calls=1)  # replaced by the usage of the reply
+        self.usage = ONE_CALL  # replaced by the usage of the reply
         self.begin()
 
     async def attempt(self) -> ModelReplied:
@@ -61,7 +61,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         reply = await self._send(request)
         if not isinstance(reply, Reply):
             raise TypeError(f"complete() returned a {type(reply).__name__}, not a dalsegno.models.Reply")
-        self.usage = replace(reply.usage, model_calls=1)
+        self.usage = reply.usage if reply.usage.model_calls == 1 else replace(reply.usage, model_calls=1)
         for meter in self._scope.execution.meters:
             meter.charge(self.usage)
         if too_much := exceeded_limit([reply.text, [call.arguments for call in reply.tool_calls]]):
@@ -135,7 +135,9 @@ async def call_model(
                 error.agent_role = role
                 raise error from None
 
-    replied = replace(outcome.value, clipped_to=window.clipped_to, dropped_turns=window.dropped_turns)
-    await scope.record(replace(replied, fallback=outcome.degraded), *extra)
+    replied, clipped_to, dropped = outcome.value, window.clipped_to, window.dropped_turns
+    if outcome.degraded or clipped_to or dropped:
+        replied = replace(replied, fallback=outcome.degraded, clipped_to=clipped_to, dropped_turns=dropped)
+    await scope.record(replied, *extra)
     for meter in scope.execution.meters:
         meter.check_enforceable()

@@ -27,6 +27,9 @@ def _groups(
     scope: TaskScope, calls: Sequence[Call], may_overlap: Callable[[Call], bool]
 ) -> Iterator[list[Call]]:
     """A delegate that was stopped inside a side effect goes first, so that no other repeats that effect."""
+    if len(calls) == 1:
+        yield [*calls]
+        return
     in_doubt = set(_calls_in_doubt(scope))
     yield from ([call] for call in calls if call in in_doubt)
     others = (call for call in calls if call not in in_doubt)

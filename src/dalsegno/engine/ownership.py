@@ -47,6 +47,13 @@ class Owner:
                 self._store_error = error
             raise
 
+    async def stage(self, events: Sequence[JournalEvent]) -> None:
+        def as_owner(_: RunState) -> Sequence[JournalEvent]:
+            self.check()
+            return events
+
+        await self.journal.stage(as_owner)
+
     def keep_alive_until(self, call_id: str, ended: Future[None]) -> None:
         """Keep the token until an abandoned attempt has ended, so that nobody takes this owner for dead."""
         self._abandoned.append((call_id, ended))

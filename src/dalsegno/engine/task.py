@@ -107,7 +107,7 @@ class TaskRun:
         scope = self.scope
         if await checks.should_run(scope):
             await checks.guard_input(scope)
-            await scope.record(self._planned.start())
+            await scope.execution.record_start(self._planned.start())
         else:
             await scope.record(self._planned.start(), TaskSkipped(task=scope.name))
 

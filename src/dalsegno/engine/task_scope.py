@@ -63,6 +63,13 @@ class Execution:
     stream: Translator | None = None
     check_models: Callable[[Sequence[Model], Sequence[Meter]], None]
 
+    async def record_start(self, *events: JournalEvent) -> None:
+        """Record the start of a task. It shares the next commit, unless someone is to be told at once."""
+        if self.stream or self.dispatcher.has_listeners or self.owner.journal.files.new:
+            await self.owner.write(lambda _: events)
+        else:
+            await self.owner.stage(events)
+
 
 class TaskScope:
     """Holds what one task needs to run. `siblings` are the tasks whose outputs it may see, by name."""
@@ -134,6 +141,7 @@ class TaskScope:
             missing=outputs.missing,
             deps=self.execution.deps,
             run_id=self.run.run_id,
+            labels=dict(self.run.start.labels),
             task_name=self.planned.local_name,
             idempotency_key=key or self.key(),
             attempt=attempt,

@@ -1,6 +1,7 @@
 """Make one attempt at a tool: record its intent, call it, and diagnose its failure."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -31,6 +32,7 @@ from dalsegno.spec.interception import as_running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 
+_STALL = 0.02  # seconds. An owner is replaced only after it has been silent for far longer
 _MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
 
 
@@ -100,8 +102,10 @@ class EffectRung(ToolRung):
         await super().prepare()
         owner, self._scope.has_only_read = self._scope.execution.owner, self._has_only_read
         try:
+            began = time.time()  # which, unlike the monotonic clock, also counts a machine's sleep
             await owner.write(self._intend)
-            await owner.journal.refresh()  # a process that stalled in that write may have been replaced
+            if not 0 <= time.time() - began < _STALL:  # this process may have been replaced meanwhile
+                await owner.journal.refresh()
         except asyncio.CancelledError:  # the write goes through, but we know that the tool never ran
             await owner.write(self._withdraw)
             raise

@@ -72,7 +72,7 @@ def collecting_secrets() -> Iterator[None]:
 
 def collect_secrets(data: object, objects: object = None) -> None:
     """Hide what `hiding_fields(data)` and `hiding(objects)` would, until the collecting block ends."""
-    if (collected := _collected.get()) is not None:
+    if (data or objects is not None) and (collected := _collected.get()) is not None:
         collected |= dict.fromkeys([*islice(_secret_fields(data), _MAX_FIELD_SECRETS), *_secrets_in(objects)])
         for oldest in list(collected)[:-_MAX_FIELD_SECRETS] if len(collected) > _MAX_FIELD_SECRETS else ():
             del collected[oldest]
@@ -95,7 +95,8 @@ def _scope(secrets: Iterable[str]) -> Iterator[None]:
 
 def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
-    environment = _in_environment(tuple(os.environ.copy().items()))
+    stored = os.environ._data  # type: ignore[attr-defined]  # decoding every variable would cost far more
+    environment = _in_environment(tuple(stored.copy().items()))
     found_on_the_way = () if _only_given.get() else (*_leaked, *(_collected.get() or ()))
     return _scoped.get().union(_registered, environment, found_on_the_way)
 
@@ -116,9 +117,9 @@ def is_registered(secret: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
+def _in_environment(variables: tuple[tuple[str | bytes, str | bytes], ...]) -> set[str]:
     secrets: set[str] = set()
-    for name, value in variables:
+    for name, value in (map(os.fsdecode, variable) for variable in variables):
         if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
             secrets.update(_secrets_of(value, is_secret_name(name)))
     return secrets
@@ -153,6 +154,8 @@ def _secret_fields(data: object) -> Iterator[str]:
 
 def _secrets_in(deps: object) -> Iterator[str]:
     """Breadth first, so that the bounds cut off what is deepest."""
+    if deps is None:
+        return
     pending = deque([(deps, False, 0)])
     seen: dict[tuple[int, bool], object] = {}  # holds the objects, so that no id is used twice
     while pending and len(seen) < _MAX_OBJECTS:

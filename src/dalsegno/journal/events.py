@@ -153,6 +153,7 @@ class TaskStarted(TaskEvent):
     after: tuple[str, ...] = ()
     agent_role: str | None = None
     files: tuple[str | dict[str, Any], ...] = content(default=())  # names of inputs, and references
+    call: str | None = None  # the id of its handler's call, if that is not from this event's number
 
 
 @_event("task_skipped")

@@ -150,7 +150,7 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
     match event:
         case events.TaskStarted():
             task.phase, task.started = Phase.STARTED, event
-            task.handler_call = _new_call(run, event.task)
+            task.handler_call = _add_call(run, Call(event.call or f"{run.seq}.0", event.task))
             task.handler_call.given = (
                 run.steps[event.task].started.arguments if event.task in run.steps else None
             )
@@ -209,9 +209,12 @@ def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> No
 def _new_call(
     run: RunState, task: str, conversation_id: str = ROOT, request: ToolCall | None = None, n: int = 0
 ) -> Call:
-    call = Call(f"{run.seq}.{n}", task, conversation_id, request)
+    return _add_call(run, Call(f"{run.seq}.{n}", task, conversation_id, request))
+
+
+def _add_call(run: RunState, call: Call) -> Call:
     run.calls[call.id] = call
-    run.tasks[task].calls.append(call)
+    run.tasks[call.task].calls.append(call)
     return call
 
 

@@ -2,19 +2,23 @@
 
 Every write is a compare-and-set on the number of the last event. A writer that loses the race reads
 what it missed and decides again, so owners, reviewers and late results never act on a stale state.
+
+An owner may also stage a task's start, which a crash can lose without harm, to share the next commit.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
-from dalsegno.errors import RunBusyError, RunNotFoundError
+from dalsegno.errors import RunBusyError, RunNotFoundError, StoreError
 from dalsegno.files import File
 from dalsegno.files.references import FileTable
 from dalsegno.journal.codec import EventRow, damaged, decode_event, encode_event
-from dalsegno.journal.events import FileStored, JournalEvent
+from dalsegno.journal.events import FileStored, JournalEvent, TaskStarted
 from dalsegno.journal.fold import apply
 from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
@@ -25,6 +29,22 @@ from dalsegno.runtime.threads import detached, in_thread, result_of
 Decide = Callable[[RunState], Sequence[JournalEvent]]
 Observer = Callable[[EventRow, JournalEvent], Awaitable[None]]
 _Entry = tuple[EventRow, JournalEvent]
+
+STAGED_FOR = 0.25  # seconds, at most
+
+
+@dataclass(frozen=True)
+class _Staged:
+    event: JournalEvent
+    at: float
+    seq: int  # the number that the state gave it
+
+    def as_entry(self, seq: int) -> _Entry:
+        """If another process has written first, the task keeps the call id that its number gave it."""
+        event = self.event
+        if seq != self.seq and isinstance(event, TaskStarted):
+            event = replace(event, call=f"{self.seq}.0")
+        return encode_event(event, seq, self.at), event
 
 
 class Journal:
@@ -46,6 +66,8 @@ class Journal:
         self.files = FileTable(self.state.files, store.read_file)
         self.token: str | None = None
         self._lock = asyncio.Lock()
+        self._staged: list[_Staged] = []  # in the state, and not yet in the store
+        self._flush: asyncio.TimerHandle | None = None
         self._clock = current_clock()
 
     @classmethod
@@ -70,7 +92,7 @@ class Journal:
 
     async def refresh(self) -> None:
         """Read the events that others have written. Usually there are none, and runs share that query."""
-        if await result_of(self.store.last(self.state.run_id)) != self.state.seq:
+        if await result_of(self.store.last(self.state.run_id)) != self._stored:
             await detached(self._catch_up)
 
     async def write(self, decide: Decide) -> None:
@@ -79,6 +101,16 @@ class Journal:
         Cancelling the caller does not cancel the write, so a result that was paid for is recorded.
         """
         await detached(partial(self._write, decide))
+
+    async def stage(self, decide: Decide) -> None:
+        """Apply events that only start a task, and store them with the next write or after `STAGED_FOR`."""
+        async with self._lock:
+            events, now = decide(self.state), self._clock.now()
+            for event in events:
+                self._apply(event, now)
+                self._staged.append(_Staged(event, now, self.state.seq))
+        if not self._flush:
+            self._flush = asyncio.get_running_loop().call_later(STAGED_FOR, self._flush_staged)
 
     async def write_unowned(self, decide: Decide) -> None:
         """Write, provided that no live process has the run. Raises `RunBusyError` if one does."""
@@ -93,35 +125,58 @@ class Journal:
 
         await self.write(checked)
 
+    @property
+    def _stored(self) -> int:
+        """The number of the last event that is known to be in the store."""
+        return self.state.seq - len(self._staged)
+
+    def _flush_staged(self) -> None:
+        async def flush() -> None:
+            with suppress(StoreError):  # the next write reports it
+                await self._write(lambda _: (), flush=True)
+
+        self._flush = None
+        if self._staged:
+            self._flushing = asyncio.create_task(flush())
+
     async def _catch_up(self) -> None:
         async with self._lock:
             await self._read_new()
 
-    async def _write(self, decide: Decide) -> None:
+    async def _write(self, decide: Decide, *, flush: bool = False) -> None:
         async with self._lock:
-            while not await self._try(decide):
+            while not await self._try(decide, flush=flush):
                 await self._read_new()
 
     async def _read_new(self) -> None:
-        entries = self._fold(*await in_thread(self.store.read, self.state.run_id, self.state.seq))
+        found = await in_thread(self.store.read, self.state.run_id, self._stored)
+        self.state.seq = self._stored  # what others wrote comes before the staged events
+        try:
+            entries = self._fold(*found)
+        finally:
+            self._staged = self._staged if self.state.owner == self.token else []
+            self.state.seq += len(self._staged)
         if self.token and self.token == self.state.owner:
             await self._notify(entries)
 
-    async def _try(self, decide: Decide) -> bool:
+    async def _try(self, decide: Decide, *, flush: bool = False) -> bool:
         run, now = self.state, self._clock.now()
         events = decide(run)
-        if not events:
+        if not (events or (flush and self._staged)):
             return True
-        after, record = run.seq, record_after(run, events, now)
+        after, record = self._stored, record_after(run, events, now)
+        staged = [each.as_entry(seq) for seq, each in enumerate(self._staged, after + 1)]
         entries, files = self._encode(events, now)
         contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}
-        append = Append(run.run_id, after, [row for row, _ in entries], record, contents)
+        append = Append(run.run_id, after, [row for row, _ in (*staged, *entries)], record, contents)
         if not await result_of(self.store.append(append)):
             return False
+        self._staged = []
         for _, event in entries:
             self._apply(event, now)
-        self.files.release_stored()
-        await self._notify(entries)
+        if files:
+            self.files.release_stored()
+        await self._notify([*staged, *entries])
         return True
 
     def _encode(self, events: Sequence[JournalEvent], now: float) -> tuple[list[_Entry], list[File]]:

@@ -28,7 +28,9 @@ def remember_correction(
 
 def without_correction(message: Message) -> Message:
     data = message.provider_data
-    return replace(message, provider_data={k: v for k, v in data.items() if k != _KEY}) if data else message
+    if not (data and _KEY in data):
+        return message
+    return replace(message, provider_data={name: each for name, each in data.items() if name != _KEY})
 
 
 def restore_corrections(messages: tuple[Message, ...]) -> tuple[Message, ...]:

@@ -12,6 +12,7 @@ class Context:
     """Describes the current run to a function. It fills a parameter of this type, hidden from the model.
 
     Attributes:
+        labels: Those of the run. A chat's turn has `thread` and `message_id`.
         outputs: The finished tasks, by name.
         missing: Why each skipped, declined or failed optional task has no output.
         deps: What was given to `run`: clients and credentials. Never stored.
@@ -24,6 +25,7 @@ class Context:
     missing: Mapping[str, str] = field(default_factory=dict)
     deps: Any = field(default=None, repr=False)
     run_id: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
     task_name: str = ""
     idempotency_key: str = field(default="", repr=False)  # or logging the context would count as using it
     attempt: int = 1

@@ -96,7 +96,7 @@ def _past_tools(function: Callable[..., Any]) -> Callable[..., Any]:
     found = inspect.unwrap(
         function, stop=lambda each: hasattr(each, "__signature__") or inspect.ismethod(each)
     )
-    return _past_tools(found.function) if hasattr(found, "takes_own_context") else function
+    return _past_tools(found.function) if hasattr(type(found), "takes_own_context") else function
 
 
 class Signature:

@@ -111,8 +111,10 @@ class Tool(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def _call_for_framework(self, context: Callable[[], Context], args: Any, kwargs: Any) -> Any:
+        if not self._own_contexts:
+            return self.function(*args, **kwargs)
         given = inspect.signature(self).bind(*args, **kwargs).arguments
-        contexts = {name: context() for name in own_contexts(self.function)}
+        contexts = {name: context() for name in self._own_contexts}
         call = inspect.BoundArguments(inspect.signature(self.function), {**given, **contexts})
         call.apply_defaults()
         return self.function(*call.args, **call.kwargs)
@@ -120,12 +122,16 @@ class Tool(Generic[P, R]):
     @property
     def __signature__(self) -> inspect.Signature:
         """Another framework builds its schema from this, so it leaves out the `Context`."""
-        whole, hidden = inspect.signature(self.function), own_contexts(self.function)
+        whole, hidden = inspect.signature(self.function), self._own_contexts
         return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in hidden])
 
     @property
     def takes_own_context(self) -> bool:
-        return not isinstance(self.function, ForeignFunction) and bool(own_contexts(self.function))
+        return bool(self._own_contexts)
+
+    @cached_property
+    def _own_contexts(self) -> list[str]:
+        return [] if isinstance(self.function, ForeignFunction) else own_contexts(self.function)
 
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
         """Bind a tool that is a method to its instance."""

@@ -8,7 +8,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from dalsegno.failures.secret_names import is_secret_field
@@ -34,8 +33,8 @@ class Receivers:
         self._seen[subject].add(found := self._digests[id(receiver)][1])
         return found
 
-    def marked(self, step: StepStarted) -> StepStarted:
-        return replace(step, has_other_receivers=len(self._seen[step.subject]) > 1)
+    def has_several(self, subject: str) -> bool:
+        return len(self._seen[subject]) > 1
 
     def fits(self, step: StepStarted, recorded: StepStarted) -> bool:
         """Whether the two have the same receiver, or the run's only one has changed."""

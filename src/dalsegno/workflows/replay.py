@@ -191,6 +191,10 @@ class Replay(EffectGuard):
         self._new_times.append(read)
         return read.time
 
+    @property
+    def has_new_times(self) -> bool:
+        return bool(self._new_times)
+
     async def record(self, *events: JournalEvent) -> None:
         times = [self._new_times.pop() for _ in range(len(self._new_times))]  # a thread may add one meanwhile
         if times or events:

@@ -45,6 +45,8 @@ class Setbacks:
 
         A step that repeats a failed one, which may have reached its provider, takes its idempotency key.
         """
+        if not (self._failed or self._cancelled or self._in_doubt):
+            return start
         failed = tuple(name for name, seen in self._failed.items() if not seen or branch.has_seen(*seen))
         for name in failed:
             del self._failed[name]

@@ -52,19 +52,19 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
 def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepStarted:
     if step.key is None:
         branch.counts[function.parent, step.signature] += 1
-    start = StepStarted(
+    return StepStarted(
         task="",
         kind=step.kind,
         subject=step.subject,
         signature=step.signature,
         receiver=step.receiver,
+        has_other_receivers=function.steps.receivers.has_several(step.subject),
         parent=function.parent,
         key=step.key,
         branch=branch.path,
         count=branch.counts[function.parent, step.signature],
         arguments=step.arguments,
     )
-    return function.steps.receivers.marked(start)
 
 
 async def _find_moved(function: FunctionRun, start: StepStarted, branch: Branch) -> str | None:

@@ -175,8 +175,20 @@ class StepRun:
         self._start = self._start and self.replay.setbacks.followed_by(self._start, self.branch)
         with self.replay.busy():
             await self.replay.check_models(self.step.models, self.function.execution)
-            await self.replay.record(*self._opening())
+            opening = [*self._opening()]
+            if self._is_plain_start():
+                await self.function.execution.record_start(*opening)
+            else:
+                await self.replay.record(*opening)
         await self.run_task()
+
+    def _is_plain_start(self) -> bool:
+        """Whether a replay would take the same path if a crash lost this step's start."""
+        start = self._start
+        if not start or self.name in self.run.steps or self.replay.has_new_times:
+            return False
+        tells_more = start.follows or start.follows_cancelled or start.retries or start.replaces
+        return start.kind in ("ask", "call", "model") and not tells_more
 
     def _opening(self) -> Iterator[JournalEvent]:
         """The step's first commit. It starts the task too, unless that has a condition to check first."""
@@ -184,7 +196,7 @@ class StepRun:
         if self._start:
             if self.name in self.run.steps:
                 yield TaskReset(task=self.name, new_keys=True)
-            yield replace(self._start, tasks=self.task_names)
+            yield replace(self._start, tasks=self.task_names) if self.task_names else self._start
         elif self.scope.state.phase is not Phase.UNSTARTED:
             return
         if not (planned.task.only_if or planned.task.input_guardrails):
