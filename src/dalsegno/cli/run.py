@@ -1,4 +1,4 @@
-"""The commands that need the pipeline's code: run, resume, rollback and check."""
+"""The commands that need the pipeline's code: run, rollback and check."""
 
 import secrets
 import time
@@ -67,48 +67,10 @@ def run(
         mapping = partial(pipeline.map, concurrency=concurrency, labels=tags, on_change=on_change)
         raise Exit(run_batch_file(pipeline, each, given, mapping, key=key, batch=batch, strict=strict))
     name = secrets.token_hex(6) if run_id is None else run_id
-    commands = Commands(_store_of(pipeline, store), target)
-    _run_and_report(
+    commands = Commands(store_of(pipeline, store), target)
+    run_and_report(
         pipeline, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
     )
-
-
-def resume(
-    target: options.Target,
-    run: options.RunId,
-    from_task: Annotated[
-        str | None, Option("--from", metavar="TASK", help="Redo it and its dependants.")
-    ] = None,
-    repeat_effects: Annotated[bool, Option("--repeat-effects", help="Let --from redo side effects.")] = False,
-    retry_unknown: Annotated[bool, Option("--retry-unknown", help="Make the unsettled calls again.")] = False,
-    retry_failed: Annotated[
-        bool, Option("--retry-failed", help="Try a workflow's failed and rejected steps again.")
-    ] = False,
-    waive: Annotated[
-        list[str] | None,
-        Option(metavar="CALL", help="Pass over a side effect that a workflow no longer has."),
-    ] = None,
-    on_change: options.OnChangeOption = None,
-    strict: options.Strict = False,
-    store: options.StoreOption = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Go on from where a run stopped. Nothing that is recorded is done again."""
-    pipeline = load(target, store)
-    run_id = pipeline.runs.find(run)
-
-    def advance(e: Pipeline) -> EnsembleOutput:
-        return e.resume(
-            run_id,
-            from_task=from_task,
-            repeat_effects=repeat_effects,
-            retry_unknown=retry_unknown,
-            retry_failed=retry_failed,
-            waive=waive or (),
-            on_change=on_change,
-        )
-
-    _run_and_report(pipeline, run_id, advance, Commands(_store_of(pipeline, store), target), strict, as_json)
 
 
 def rollback(
@@ -120,7 +82,7 @@ def rollback(
     """Call the undo of each of a run's finished calls, newest first."""
     pipeline = load(target, store)
     run_id = pipeline.runs.find(run)
-    commands = Commands(_store_of(pipeline, store), target)
+    commands = Commands(store_of(pipeline, store), target)
     try:
         with stdout_reserved():
             result = _with_progress(pipeline).rollback(run_id)
@@ -170,7 +132,7 @@ def check(
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
 
 
-def _store_of(pipeline: Pipeline, option: str | None) -> str | None:
+def store_of(pipeline: Pipeline, option: str | None) -> str | None:
     """The `--store` value that a command needs if it does not load the pipeline."""
     return option or (None if pipeline.store is None else pipeline.runs.store.location)
 
@@ -183,7 +145,7 @@ def _with_progress(pipeline: Pipeline) -> Pipeline:
     )
 
 
-def _run_and_report(
+def run_and_report(
     pipeline: Pipeline,
     run_id: str,
     advance: Callable[[Pipeline], EnsembleOutput],
