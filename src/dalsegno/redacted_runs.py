@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar, cast
 
-from dalsegno.errors import ValidationError
+from dalsegno.errors import StoreError, ValidationError
 from dalsegno.failures import REDACTED, Failure, hiding_fields, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
 from dalsegno.failures.restoration import UnrestorableError, restored
@@ -135,6 +135,15 @@ class RedactedRun:
                     is_result = self.is_workflow and event.result == self.exact.parsed
                     if event.call not in outputs and not is_result:
                         yield json_in(event.result) or event.result
+
+
+def pending_reviews(runs: Runs, limit: int) -> list[ReviewRequest]:
+    """The open reviews. A prompt may quote its run's inputs, so each is redacted with its run's secrets."""
+    reviews, read = [], cache(partial(RedactedRun.read, runs))
+    for review in runs.pending(limit=limit):
+        with suppress(StoreError):  # deleted just now
+            reviews.append(read(review.run_id).redacted(review))
+    return reviews
 
 
 def redacted(value: _T) -> _T:

@@ -10,6 +10,7 @@ from starlette.staticfiles import StaticFiles
 
 from dalsegno.dashboard.auth import AccessTokens, AuthMiddleware
 from dalsegno.dashboard.pages import Pages
+from dalsegno.dashboard.run_pages import RunPages
 from dalsegno.failures import EnsembleError
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
@@ -24,14 +25,14 @@ def create_app(
         metrics_token: For a scraper. It reads /metrics and nothing else.
         worker: It is woken after each action. Running it is up to the caller.
     """
-    pages = Pages(runs, worker)
+    pages, run_pages = Pages(runs, worker), RunPages(runs, worker)
     return Starlette(
         routes=[
             Route("/", pages.overview),
-            Route("/reviews", pages.reviews),
+            Route("/reviews", run_pages.reviews),
             Route("/runs", pages.runs),
-            Route("/run", pages.run),  # the id is in the query, since it may be any text, such as ".."
-            Route("/run", pages.act, methods=["POST"]),
+            Route("/run", run_pages.run),  # the id is in the query, since it may be any text, as ".." is
+            Route("/run", run_pages.act, methods=["POST"]),
             Route("/metrics", pages.metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ],
