@@ -15,6 +15,7 @@ from dalsegno import (
     AgentExecutionError,
     Chat,
     Decision,
+    Failure,
     GuardrailViolationError,
     OutcomeUnknownError,
     Review,
@@ -295,3 +296,37 @@ def test_a_bad_message_is_refused_and_takes_no_turn(arguments, options, problem)
 
 def test_an_unknown_thread_can_not_be_resumed():
     assert "has no thread" in str(fails(RunNotFoundError, Chat(echo()).resume, "t"))
+
+
+@pytest.mark.parametrize(
+    ("text", "files", "refusal"),
+    [
+        ("Look", [image()], http(400, "Could not process the image.")),
+        ("poison", [], Failure("content_filter", "Blocked.")),
+        ("long " * 5_000, [], TOO_LONG),
+    ],
+    ids=["file", "filtered", "long"],
+)
+def test_a_message_that_the_model_refused_spoils_no_later_turn(text, files, refusal):
+    def respond(request):
+        is_bad = any(m.files or "poison" in m.text or len(m.text) > 5_000 for m in request.messages)
+        return refusal if is_bad else "ok"
+
+    chat = Chat(clerk := echo(respond))
+    chat.send("t", "I am Ann.")
+    error = fails(AgentExecutionError, chat.send, "t", text, files=files)
+    assert not chat.send("t", "Who am I?").degraded
+    assert (sent(clerk)[0], "left out" in sent(clerk)[2][1]) == (("user", "I am Ann."), True)
+    assert not Runs().get(error.run_id).needs_human_review
+
+
+def test_a_result_that_no_reviewer_has_passed_is_not_sent_later():
+    def salary() -> str:
+        raise TimeoutError
+
+    chat = Chat(clerk := agent(call("salary"), "Sorry.", tools=[tool(salary, review=Review(when="after"))]))
+    error = fails(OutcomeUnknownError, chat.send, "t", "How much?")
+    Runs().settle(error.run_id, done=True, result="90000")
+    Runs().cancel(error.run_id)
+    chat.send("t", "Well?")
+    assert "90000" not in str(sent(clerk))

@@ -23,6 +23,7 @@ from dalsegno import (
     Review,
     Runs,
     Task,
+    ToolExecutionError,
     ValidationError,
     tool,
     workflow,
@@ -262,3 +263,27 @@ def test_a_child_gets_its_parents_file():
 
     assert parent.run().raw == "42"
     assert seen(reader) == [("user", image().data)]
+
+
+def test_a_file_that_a_persona_names_reaches_that_agent():
+    checker = agent("Fine.", role="Checker", goal="Compare with {scan}")
+    solo(agent(call("delegate_to_checker", task="Go"), "ok", delegates=[checker])).run({"scan": image()})
+    assert seen(checker) == [("user", image().data)]
+    assert "[attached: scan.png]" in checker.model.requests[0].system
+
+
+def test_a_file_that_is_only_written_into_a_prompt_is_refused():
+    @workflow
+    def read(flow, scan: File, attach: bool):
+        return flow.ask(agent("42"), f"Read {scan}", files=[scan] if attach else [])
+
+    assert "files=" in str(fails(ValidationError, read.run, {"scan": image(), "attach": False}))
+    assert read.run({"scan": image(), "attach": True}).raw == "42"
+
+
+def test_a_result_whose_file_is_gone_is_the_tools_failure(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    file = File(path)
+    path.unlink()
+    error = fails(ToolExecutionError, solo(tool(lambda: file, idempotent=True)).run)
+    assert (error.output.exit_reason, "changed or removed" in str(error)) == ("error", True)

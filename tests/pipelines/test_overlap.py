@@ -194,3 +194,18 @@ def test_a_timeout_stops_every_call():
     worker = agent([call("hang", n=1), call("hang", n=2)], tools=[tool(hang, idempotent=True)])
     assert fails(AgentExecutionError, solo(worker, timeout=0.5).run).failure.kind == "timeout"
     assert sorted(cancelled) == [1, 2]
+
+
+def test_a_repeat_in_another_delegate_gets_the_result_as_it_was_reviewed():
+    pay = logged([], "pay", review=Review(when="after", only_if=lambda _: False))
+    delegates = [agent(call("pay"), lambda r: r.messages[-1].text, role=role, tools=[pay]) for role in "AB"]
+    solo(manager := manager_of(*delegates)).run()
+    assert all(text.endswith("ok") for text in results(manager))
+
+
+def test_a_reviewer_is_asked_about_each_delegates_call():
+    log = []
+    pay = logged(log, "pay", review=Review())
+    manager = manager_of(*(agent(call("pay", item=r), "ok", role=r, tools=[pay]) for r in "AB"))
+    options = {"reviewer": lambda asked: Decision.approve() if asked.arguments["item"] == "B" else None}
+    assert (len(solo(manager, ensemble=options).run().pending_reviews), log) == (1, ["payB(", ")payB"])

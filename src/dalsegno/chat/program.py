@@ -1,7 +1,8 @@
 """What the runner needs for a turn: how it starts, and what its agent sees first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dalsegno.chat.turns import Turn, TurnReader
 from dalsegno.engine.context_window import EarlierTurns
@@ -44,7 +45,13 @@ class ChatProgram(TaskList):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.turns = TurnReader()
+        tools = plan.resolved_agents[0].tools
+        self.turns = TurnReader(
+            {name for name, each in tools.items() if each.review and each.review.when == "after"}
+        )
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return super().accept({"files": [], **inputs})
 
     def check_options(self, options: ResumeOptions, problems: Validator) -> None:
         super().check_options(options, problems)
@@ -68,8 +75,8 @@ class ChatProgram(TaskList):
         before = [turn for turn in turns if threads.turn_number(turn.run_id) < number]
         deleted = number - 1 - len(before)
         is_same_model = bool(before) and before[-1].model == self.definition["agents"][0]["model"]
-        left_out = max(deleted, before[-1].dropped_turns if is_same_model else 0)
-        return EarlierTurns([turn.messages for turn in before[left_out - deleted :]], left_out)
+        too_old = max(before[-1].dropped_turns - deleted, 0) if is_same_model else 0
+        return EarlierTurns([turn.messages for turn in before[too_old:]], left_out=deleted + too_old)
 
 
 async def close_turn(journal: Journal) -> None:
@@ -85,8 +92,13 @@ async def close_turn(journal: Journal) -> None:
         if not (run.ending or ending):
             if run.status is Status.WAITING:
                 raise _busy(run, "waits for a review or a resume. Decide and resume it, or cancel it")
-            ending = endings.finished(run, ExitReason.USER_EXIT_EARLY, "Its process ended before it did.")
-        return [*decisions.expiries(run, now), *filter(None, [ending]), TurnClosed()]
+            ending = endings.finished(
+                run, ExitReason.ERROR, "Its process ended before it did.", escalate=True
+            )
+        last = ending or run.ending
+        is_harmless = not any(call.intent for call in run.calls.values())  # or a person should see to it
+        dismissal = endings.dismissal(run, last, "the thread's next message") if last and is_harmless else []
+        return [*decisions.expiries(run, now), *filter(None, [ending]), *dismissal, TurnClosed()]
 
     await journal.write_unowned(decide)
 

@@ -3,12 +3,13 @@
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dalsegno.engine import prompts
 from dalsegno.errors import RunNotFoundError
+from dalsegno.failures import Kind
 from dalsegno.files import File
 from dalsegno.journal import threads, view
 from dalsegno.journal.events import ROOT
@@ -20,6 +21,10 @@ from dalsegno.models import Message
 TASK = "reply"
 CACHED_CHARACTERS = 16_000_000
 
+_REFUSALS = (Kind.BAD_REQUEST, Kind.CONTENT_FILTER, Kind.CONTEXT_OVERFLOW)
+_KEPT_OF_REFUSED = 2_000  # characters
+
+_LEFT_OUT = "[The model refused this message, so all or a part of it is left out.]"
 _NOT_RUN = "Not run: the turn ended first."
 _IN_DOUBT = "The turn ended before this call had a result. It may have taken effect."
 _UNREVIEWED = "The call ran, but the turn ended before a reviewer had passed its result."
@@ -44,7 +49,8 @@ class Turn:
 class TurnReader:
     """Reads threads. It remembers the latest turns that it has read, for as long as they have not changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, reviewed_tools: Collection[str]) -> None:
+        self._reviewed_tools = reviewed_tools  # those whose results a person has to pass
         self._lock = threading.Lock()
         self._cache: OrderedDict[object, tuple[Turn, int]] = OrderedDict()
         self._size = 0
@@ -63,7 +69,7 @@ class TurnReader:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key][0]
-        turn = _turn_of(Journal.load(store, entry.run_id))
+        turn = _turn_of(Journal.load(store, entry.run_id), self._reviewed_tools)
         with self._lock:
             if key not in self._cache:
                 self._cache[key] = turn, (size := turn.size)
@@ -73,14 +79,14 @@ class TurnReader:
         return turn
 
 
-def _turn_of(journal: Journal) -> Turn:
+def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
     run = journal.state
     if not run.start.is_turn:
         raise RunNotFoundError(f"Run {run.run_id!r} is no turn of a chat.")
     task = run.tasks[TASK]
     model = run.definition["agents"][0]["model"] if run.definition else None
     is_admitted = task.started is not None  # or an input guardrail may have blocked its text
-    messages = tuple(_messages(journal, task)) if is_admitted else ()
+    messages = _acceptable([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
     return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped)
 
@@ -90,25 +96,40 @@ def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:
     return inputs["text"], tuple(journal.files.files_in(inputs["files"]))
 
 
-def _messages(journal: Journal, task: TaskState) -> Iterator[Message]:
+def _messages(journal: Journal, task: TaskState, reviewed_tools: Collection[str]) -> Iterator[Message]:
     """Yield the user's message, the tool calls and the reply. Rejected answers are left out."""
     text, files = sent_by_user(journal)
     yield Message("user", text, files=files)
     conversation = task.conversations[ROOT]
     yield from (message for message in conversation.messages if message.tool_calls or message.role == "tool")
-    yield from (_last_word(journal, call) for call in conversation.unanswered)
+    yield from (_last_word(journal, call, reviewed_tools) for call in conversation.unanswered)
     yield _reply(journal.state, task, conversation)
 
 
-def _last_word(journal: Journal, call: Call) -> Message:
+def _acceptable(messages: list[Message], task: TaskState) -> tuple[Message, ...]:
+    """Take out what a model has refused, or it would refuse every later turn of the thread too."""
+    failure, conversation = task.last_failure, task.conversations[ROOT]
+    is_models = failure and not task.is_over and not conversation.unanswered
+    if not (failure and is_models and failure.kind in _REFUSALS):
+        return tuple(messages)
+    accepted = max((n + 1 for n, message in enumerate(messages) if message.tool_calls), default=0)
+    for n, message in enumerate(messages[accepted:-1], accepted):
+        text = "" if failure.kind is Kind.CONTENT_FILTER else message.text[:_KEPT_OF_REFUSED]
+        is_whole = text == message.text and not message.files
+        messages[n] = replace(message, text=text if is_whole else f"{text}\n{_LEFT_OUT}".lstrip(), files=())
+    return tuple(messages)
+
+
+def _last_word(journal: Journal, call: Call, reviewed_tools: Collection[str]) -> Message:
     """Answer a call that its turn left open, since providers refuse a call without a result."""
     assert call.request
-    if call.result and f"after-{call.id}" in journal.state.tasks[call.task].gates:
+    has_review = f"after-{call.id}" in journal.state.tasks[call.task].gates
+    if call.result and (has_review or call.request.name in reviewed_tools):
         text = _UNREVIEWED
     elif call.result:
         value = call.result.value
         text = prompts.DONE_WITHOUT_RESULT if value is None else journal.files.text_for_model(value)
-    elif call.last_failure and not call.intent:
+    elif call.last_failure and not (call.intent or call.withdrawn_intent):
         text = prompts.call_failed(call.last_failure)
     else:
         is_begun = call.intent or call.id in journal.state.tasks[call.task].conversations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 from dalsegno.engine import prompts
@@ -44,7 +45,8 @@ class AgentLoop:
         self._scope, self._resolved_agent = scope, resolved_agent
         self._conversation_id, self._depth = conversation_id, depth
         self._system = prompts.system(scope, resolved_agent.agent)
-        self._opening = opening
+        files = dict.fromkeys([*opening.files, *prompts.files_in_persona(scope, resolved_agent.agent)])
+        self._opening = replace(opening, files=tuple(files))
         self._agent = resolved_agent.agent
         self._recovery = resolved_agent.agent.recovery or scope.execution.recovery
         self._delegates = resolved_agent.delegates if depth < MAX_DELEGATION_DEPTH else {}

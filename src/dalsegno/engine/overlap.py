@@ -33,7 +33,9 @@ def _groups(
     in_doubt = set(_calls_in_doubt(scope))
     yield from ([call] for call in calls if call in in_doubt)
     others = (call for call in calls if call not in in_doubt)
-    yield from ([*group] for _, group in groupby(others, lambda call: may_overlap(call) or call))
+    for overlaps, neighbours in groupby(others, may_overlap):
+        group = [*neighbours]
+        yield from [group] if overlaps else ([call] for call in group)
 
 
 def _calls_in_doubt(scope: TaskScope) -> Iterator[Call]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
+from dalsegno.files import File
 from dalsegno.models import Message, ToolSchema
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.templates import render, variables
@@ -19,12 +20,18 @@ DONE_WITHOUT_RESULT = "The call took effect, as was confirmed afterwards. Its re
 
 
 def system(scope: TaskScope, agent: Agent) -> str:
-    inputs = scope.execution.inputs
+    inputs = scope.files.with_labels(scope.execution.inputs)
     return _paragraphs(
         f"Your role: {agent.role}",
         agent.goal and f"Your goal: {render(agent.goal, inputs)}",
         agent.background and render(agent.background, inputs),
     )
+
+
+def files_in_persona(scope: TaskScope, agent: Agent) -> list[File]:
+    """Return the input files that the agent's goal or background names. No system prompt can hold them."""
+    names = variables(f"{agent.goal} {agent.background}")
+    return scope.files.files_in([scope.execution.inputs.get(name) for name in names])
 
 
 def opening(scope: TaskScope) -> Message:
@@ -69,7 +76,8 @@ def _sources(scope: TaskScope) -> list[str]:
 
 
 def delegate_schema(name: str, agent: Agent, scope: TaskScope) -> ToolSchema:
-    goal = f" Their goal: {render(agent.goal, scope.execution.inputs)}" if agent.goal else ""
+    inputs = scope.files.with_labels(scope.execution.inputs)
+    goal = f" Their goal: {render(agent.goal, inputs)}" if agent.goal else ""
     task = {
         "type": "string",
         "description": "What to do, with all that they need to know. They see nothing else.",
@@ -99,7 +107,9 @@ def call_failed(failure: Failure) -> str:
     return f"The call failed ({failure.kind}): {failure.message}"
 
 
-def repeated(earlier_answer: str) -> str:
+def repeated(earlier_answer: str | None) -> str:
+    if earlier_answer is None:
+        return "Not run again: this very call has already taken effect. Its result awaits a review."
     return (
         f"Not run again: this very call has already been made, and took effect. Its result: {earlier_answer}"
     )

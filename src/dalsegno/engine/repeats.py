@@ -23,7 +23,7 @@ class Repeat:
     def answer(self, call: Call, tool: AnyTool, signature: str) -> CallAnswered:
         """The model gets what it was told the first time, since a reviewer may have withheld the result."""
         assert self.verdict
-        text = None if self.verdict is CallVerdict.REUSED else prompts.repeated(self.earlier.answer or "")
+        text = None if self.verdict is CallVerdict.REUSED else prompts.repeated(self.earlier.answer)
         return CallAnswered(
             task=call.task, call=call.id, tool=tool.name, signature=signature, verdict=self.verdict, text=text
         )

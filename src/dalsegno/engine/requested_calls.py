@@ -31,7 +31,10 @@ async def answer_call(
     if tool.asks_human:
         return await _ask_human(scope, call, tool, arguments)
     async with scope.effect_lock if may_have_effect(tool) else nullcontext():
-        return await _answer(scope, call, tool, arguments, recovery)
+        answer = await _answer(scope, call, tool, arguments, recovery)
+        if call.answer is None:  # before another delegate can find this call as the one that it repeats
+            await scope.record(answer)
+        return answer
 
 
 def is_lookup(tool: AnyTool) -> bool:

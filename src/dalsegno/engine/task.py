@@ -63,7 +63,11 @@ class TaskRun:
             try:
                 await self._work()
             except Parked as parked:
-                if not await ask_reviewer(scope, parked.gate):
+                gates = scope.state.gates.values()  # delegates that overlap may each have opened one
+                for gate in [parked.gate, *(g for g in gates if g.is_open and g is not parked.gate)]:
+                    if await ask_reviewer(scope, gate):
+                        break
+                else:
                     raise
             except TaskExecutionError as error:
                 if not await self.fail(error):

@@ -16,7 +16,9 @@ from dalsegno.engine.invocations import Invocation, NoEffect
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
+from dalsegno.files.file import FileChangedError
 from dalsegno.files.references import using_files
+from dalsegno.journal.codec import dumps
 from dalsegno.journal.decisions import follow_up
 from dalsegno.journal.events import CallFinished, CallSettled, CallStarted, JournalEvent, KeyExpired
 from dalsegno.journal.log import Journal
@@ -25,7 +27,7 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
-from dalsegno.runtime.threads import Overdue, call_within, run_sync
+from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
 from dalsegno.spec.interception import as_running_tool
@@ -67,7 +69,19 @@ class ToolRung(MeasuredRung[CallFinished]):
             value = await call_within(
                 self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon
             )
-        return self._finished(value)
+        finished = self._finished(value)
+        if self._scope.files.new:
+            await in_thread(self._load_files, finished.result)
+        return finished
+
+    def _load_files(self, result: Any) -> None:
+        """Read a result's files now, so that one which is gone is this tool's failure."""
+        table = self._scope.files
+        try:
+            for file in table.new_in(dumps(result)):
+                table.add(file.loaded())
+        except FileChangedError as error:
+            raise SchemaError(str(error)) from None
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         tool = self._tool

@@ -138,6 +138,7 @@ class File:
         return partial(File, data=self.data, media_type=self.media_type, name=self.name), ()
 
 
+WRITTEN_FILE = re.compile(r"<File .{1,300}? bytes, sha256 ([0-9a-f]{12})>")  # as an f-string shows one
 REFERENCE_KEYS = ("$file", "name", "media_type", "size")
 
 
@@ -155,8 +156,8 @@ def _read_again(path: Path, sha256: str) -> bytes:
         if hashlib.sha256(content := _read_path(path)).hexdigest() == sha256:
             return content
     raise FileChangedError(
-        f"The file {str(path)!r} was changed or removed after File() read it. Keep it until the run has "
-        "started, or give File its bytes with data=."
+        f"The file {str(path)!r} was changed or removed after File() read it. Keep it in place, or give "
+        "File its bytes with data=."
     )
 
 

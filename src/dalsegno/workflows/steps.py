@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import ValidationError
 from dalsegno.failures import redact_output
+from dalsegno.files.file import WRITTEN_FILE, File
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.events import StepKind
 from dalsegno.models import Model
@@ -102,6 +103,15 @@ class StepBuilder:
             problems.text("prompt", prompt)
             for name in options.keys() - _ASK_OPTIONS:
                 problems.add(f"it has no option {name!r}. Choose from: key, {', '.join(_ASK_OPTIONS)}.")
+            attached = {
+                file.sha256[:12]
+                for file in problems.items("files", options.get("files", ()))
+                if isinstance(file, File)
+            }
+            if isinstance(prompt, str) and set(WRITTEN_FILE.findall(prompt)) - attached:
+                problems.add(
+                    "its prompt has a File written into it, which the model would not see. Pass it in files=."
+                )
         expected = options.get("expected_output")
         literal = {"expected_output": escaped(expected)} if isinstance(expected, str) else {}
         task = self.substitute(Task(escaped(prompt), agent=agent, **{**options, **literal}))
