@@ -29,6 +29,7 @@ from dalsegno import (
 )
 from dalsegno.models import ToolCall
 from dalsegno.testing import ScriptedModel, call, http, truncated
+from dalsegno.workflows.external import ExternalTool, Session, current_host
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -240,3 +241,16 @@ def test_an_agent_inside_a_tool_is_retried_and_counted():
 
 def test_outside_a_workflow_it_is_refused():
     assert "only inside a workflow" in str(fails(ValidationError, asyncio.run, run_agent(ScriptedModel())))
+
+
+def test_a_frameworks_timeout_leaves_a_side_effect_unknown():
+    async def slow(_):
+        await asyncio.sleep(10)
+
+    @workflow
+    async def host():
+        external = ExternalTool(name="slow", invoke=slow, timeout=5)
+        await Session(current_host("The agent")).call(ToolCall("1", "slow", "{}"), external)
+
+    with pytest.raises(OutcomeUnknownError, match="timeout"):
+        host.run()

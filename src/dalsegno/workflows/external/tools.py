@@ -46,6 +46,7 @@ class ExternalTool:
         declared: The user's `@tool`, whose options apply.
         idempotent: The adapter's `idempotent=` names it.
         refusals: The framework's own exceptions for "I did nothing".
+        timeout: The framework's own limit for the tool, in seconds. It applies to each attempt.
     """
 
     name: str
@@ -55,6 +56,7 @@ class ExternalTool:
     declared: AnyTool | None = None
     idempotent: bool = False
     refusals: Sequence[type[Exception]] = ()
+    timeout: float | None = None
 
     def as_tool(self) -> AnyTool:
         function, declared = _Function(self), self.declared
@@ -68,6 +70,8 @@ class ExternalTool:
             )
         else:
             tool = Tool(function, idempotent=self.idempotent, refusals=self.refusals)
+        if self.timeout:
+            tool = replace(tool, timeout=self.timeout)
         vars(tool)["signature"] = _CallSignature(function, declared)
         return tool
 
