@@ -10,6 +10,11 @@ These uses are tested elsewhere:
 | `BaseTool._run` and `_arun` | `test_a_tool_that_handles_its_errors_cannot_hide_an_unknown_outcome` |
 | `ChatAnthropic._make_message_chunk_from_anthropic_event` | `test_a_stream_gives_what_the_whole_reply_does` |
 | `os.environ._data` | every test of a secret in the environment |
+| the Agents SDK's `AgentRunner` | `test_a_model_from_anywhere_is_recorded` |
+| its models' `_client` and `_get_request_settings` | `test_a_cut_off_reply_is_no_answer_and_is_paid_for` |
+| its `_agent_instance`, `_is_agent_tool`, `_current_agent`, `prepare_arguments` | `test_needs_approval_*` |
+| its `_agent_ref`, and the closure of `handoff` | `test_handoffs_may_cycle_*` |
+| its `_mcp_tool_binding` | `test_an_mcp_tools_error_is_no_result` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
 """
 

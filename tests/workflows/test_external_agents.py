@@ -249,7 +249,7 @@ def test_a_frameworks_timeout_leaves_a_side_effect_unknown():
 
     @workflow
     async def host():
-        external = ExternalTool(name="slow", invoke=slow, timeout=5)
+        external = ExternalTool(name="slow", invoke=slow, timeout=0.01)
         await Session(current_host("The agent")).call(ToolCall("1", "slow", "{}"), external)
 
     with pytest.raises(OutcomeUnknownError, match="timeout"):

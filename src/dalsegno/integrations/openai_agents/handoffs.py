@@ -1,0 +1,72 @@
+"""Make a `handoff(...)` lead to a durable agent, and make its `on_handoff` a step."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from agents import Agent, Handoff, RunContextWrapper
+from pydantic import ValidationError
+
+from dalsegno.failures import EnsembleError
+from dalsegno.integrations.openai_agents.run import current_run
+from dalsegno.integrations.openai_agents.tools import on_loop
+
+if TYPE_CHECKING:
+    from dalsegno.integrations.openai_agents.agent import Family
+
+
+class DurableHandoff(Handoff[Any, Any]):
+    """`target` is the agent that it leads to, or `None` if a function of the user's picks that."""
+
+    target: Agent[Any] | None
+    _given: Handoff[Any, Any]
+    _family: Family
+
+    @classmethod
+    def of(cls, given: Handoff[Any, Any], family: Family) -> DurableHandoff:
+        if isinstance(given, cls):
+            return given
+        self = object.__new__(cls)
+        vars(self).update(vars(given), on_invoke_handoff=self._hand_off, _given=given, _family=family)
+        self.target = given._agent_ref and given._agent_ref()  # type: ignore[assignment]
+        if self.target:
+            self._agent_ref = weakref.ref(family.view(self.target))
+        if given.failure_error_function:
+            self.failure_error_function = self._word_error
+        return self
+
+    def _word_error(self, context: RunContextWrapper[Any], error: Exception) -> Any:
+        if isinstance(error, EnsembleError):
+            raise error
+        return self._given.failure_error_function(context, error)  # type: ignore[misc]
+
+    async def _hand_off(self, context: RunContextWrapper[Any], text: str) -> Any:
+        invoke = self._given.on_invoke_handoff
+        if not self._calls_back(text):
+            return self._family.view(await invoke(context, text))
+        run, loop, name = current_run(), asyncio.get_running_loop(), self.tool_name
+        watch = run.context_changes.watch(context.context)
+
+        async def call_back() -> None:
+            with watch:
+                await on_loop(loop, invoke(context, text))  # type: ignore[arg-type]
+
+        await run.session.run(name, text, call_back, idempotent=name in self._family.idempotent)
+        await watch.record(run.session, name, text)
+        return self._family.view(self.target)
+
+    def _calls_back(self, text: str) -> bool:
+        """Whether `handoff` was given an `on_handoff`, and will get as far as calling it."""
+        made_by_sdk = getattr(self._given.on_invoke_handoff, "args", ()) if self.target else ()
+        if not made_by_sdk:
+            return False
+        given = inspect.getclosurevars(made_by_sdk[0]).nonlocals
+        try:
+            if given["type_adapter"]:
+                given["type_adapter"].validate_json(text, strict=True)
+        except ValidationError:
+            return False
+        return given["on_handoff"] is not None

@@ -1,0 +1,188 @@
+"""Make one attempt at a request, with the user's model."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Hashable
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
+from openai import AsyncOpenAI, AsyncStream, BaseModel
+
+from dalsegno.failures import Failure, Kind, classify, classify_response
+from dalsegno.failures.secrets import register_secret
+from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
+from dalsegno.integrations.openai_agents.requests import ModelRequest
+from dalsegno.integrations.openai_agents.run import AgentRun
+from dalsegno.integrations.openai_agents.streams import EventRelay
+from dalsegno.integrations.openai_agents.views import copy_with
+from dalsegno.models import Reply
+from dalsegno.models.base import Finish, OnText
+from dalsegno.models.connection import key_digest
+from dalsegno.models.formats.base import Accumulator, NotAReplyError, Sent
+from dalsegno.models.formats.chat import CHAT
+from dalsegno.models.formats.responses import RESPONSES
+from dalsegno.models.openai import OpenAIModel
+from dalsegno.models.pricing import Tariff, listed_tariff
+from dalsegno.models.thinking import split_thinking
+from dalsegno.workflows.external import ExternalModel
+
+
+class Sender(ExternalModel):
+    def __init__(self, model: Model, request: ModelRequest, relay: EventRelay | None, run: AgentRun) -> None:
+        self._model, self._request, self._relay = model, request, relay
+        self.name = name if isinstance(name := getattr(model, "model", None), str) else type(model).__name__
+        self.timeout = run.model_timeout or self.timeout
+        is_openai = isinstance(model, OpenAIChatCompletionsModel | OpenAIResponsesModel)
+        client = getattr(model, "_client", None) if is_openai else None
+        self._client = client if isinstance(client, AsyncOpenAI) else None
+        self._address = str(self._client.base_url).rstrip("/") if self._client else ""
+        if self._client:
+            register_secret(self._client.api_key)
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return (self._address, self.name, key_digest(self._client.api_key or "")) if self._client else None
+
+    @property
+    def served_by(self) -> tuple[str | None, str, int] | None:
+        return OpenAIModel(self.name, base_url=self._address).served_by if self._client else None
+
+    @property
+    def has_price(self) -> bool:
+        return self._tariff is not None
+
+    @property
+    def _tariff(self) -> Tariff | None:
+        return listed_tariff(self.name, self._address, "openai")
+
+    async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
+        request = self._request.corrected(correction) if correction else self._request
+        try:
+            reply = await self._attempt(request.as_sent(), on_text)
+        except Exception as error:
+            failure = _classified(error)
+            if self._relay:
+                self._relay.failure = failure
+            if failure is error:
+                raise
+            raise failure from error
+        if self._relay:
+            self._relay.failure = reply.flaw() or self._relay.failure
+        return reply
+
+    async def _attempt(self, request: ModelRequest, on_text: OnText | None) -> Reply:
+        tap = _Tap(self._model, self._client)
+        try:
+            if self._relay:
+                data = await tap.read_stream(request, self._relay.begin_attempt(on_text))
+            else:
+                data = body_of(await tap.model.get_response(**vars(request)))
+        except Exception as error:
+            # The SDK turns some endings into errors, and trips over a body that holds no reply.
+            if tap.body is not None and (reply := tap.reply(self._tariff)).flaw():
+                return reply
+            if isinstance(error, ModelBehaviorError) and tap.is_unfinished:
+                raise Failure(Kind.CONNECTION_LOST, _UNFINISHED) from None
+            raise
+        if tap.is_unfinished:
+            raise Failure(Kind.CONNECTION_LOST, _UNFINISHED)
+        reply = tap.reply(self._tariff, data)
+        calls = reply.tool_calls or (() if reply.text else hosted_calls(data))
+        return _typed(replace(reply, tool_calls=calls, provider_data=recordable(data)), request)
+
+
+_UNFINISHED = "The stream ended before the reply was finished."
+
+
+def _classified(error: Exception) -> Failure:
+    if isinstance(error, NotAReplyError):
+        return classify_response(200, {}, error.body)
+    if isinstance(error, ModelBehaviorError):
+        return Failure(Kind.MALFORMED_OUTPUT, str(error))
+    if isinstance(error, RuntimeError) and str(error) == "Event loop is closed":
+        return Failure(Kind.CONNECTION_LOST, "The connection belonged to an event loop that has closed.")
+    return classify(error)
+
+
+def _typed(reply: Reply, request: ModelRequest) -> Reply:
+    """An answer that does not fit `output_type` must not be recorded, or each replay would fail on it."""
+    answer = split_thinking(reply.text)[1]
+    if request.typed_output and answer and not (reply.tool_calls or reply.flaw()):
+        try:
+            request.typed_output.validate_json(answer)
+        except ModelBehaviorError:
+            detail = f"it does not fit the output_type {request.typed_output.name()}"
+            return replace(reply, finish=Finish.MALFORMED, detail=detail)
+    return reply
+
+
+class _Tap:
+    """Sees the provider's own reply to one attempt, since the SDK drops its finish reason.
+
+    Attributes:
+        model: The user's model. An OpenAI one is a copy, whose client makes no retries.
+    """
+
+    def __init__(self, model: Model, client: AsyncOpenAI | None) -> None:
+        self.model = model
+        self._format = RESPONSES
+        self._whole: object = None
+        self._stream: Accumulator | None = None
+        if client:
+            self.model = copy_with(model, _client=self._tapped(client))
+
+    def _tapped(self, client: AsyncOpenAI) -> AsyncOpenAI:
+        copy = copy_with(client, max_retries=0)
+        for resource in ("chat", "responses"):  # each is cached, with its client's `post`
+            vars(copy).pop(resource, None)
+        vars(copy).update(post=partial(self._post, copy.post), with_options=lambda **_: copy)
+        return copy
+
+    async def _post(self, post: Any, path: str, **options: Any) -> Any:
+        answer = await post(path, **options)
+        self._format = CHAT if path.endswith(CHAT.path) else RESPONSES
+        if isinstance(answer, AsyncStream) and self._format is CHAT:
+            self._stream = CHAT.accumulator(Sent())
+            return _fed_to(self._stream, answer)
+        if not options.get("stream"):
+            self._whole = _data(answer) if isinstance(answer, BaseModel) else answer or ""
+        return answer
+
+    async def read_stream(self, request: ModelRequest, on_event: Any) -> dict[str, Any]:
+        joined = RESPONSES.accumulator(Sent())
+        events: Any = self.model.stream_response(**vars(request))
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    joined.feed(_data(event))
+                    on_event(event)
+        finally:
+            self._stream = self._stream or joined
+        return joined.body()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self._stream and not self._stream.is_finished)
+
+    @property
+    def body(self) -> object:
+        return self._stream.body() if self._stream and self._stream.is_finished else self._whole
+
+    def reply(self, tariff: Tariff | None, converted: object = None) -> Reply:
+        """A model of the user's own class shows only the reply as it has `converted` it."""
+        body = self.body
+        return self._format.reply(converted if body is None else body, Sent(), tariff)
+
+
+async def _fed_to(accumulator: Accumulator, chunks: AsyncStream[Any]) -> AsyncIterator[Any]:
+    async with chunks:
+        async for chunk in chunks:
+            accumulator.feed(_data(chunk))
+            yield chunk
+
+
+def _data(model: BaseModel) -> dict[str, Any]:
+    return model.to_dict(mode="json", warnings=False)

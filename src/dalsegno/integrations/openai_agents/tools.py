@@ -1,0 +1,148 @@
+"""Make each call of a function tool a step."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from functools import partial
+from typing import Any
+
+from agents import AgentsException, FunctionTool, default_tool_error_function
+from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
+from agents.tool_context import ToolContext
+
+from dalsegno.errors import ValidationError
+from dalsegno.failures import EnsembleError, Failure, Kind
+from dalsegno.integrations.openai_agents.refusals import tool_problem
+from dalsegno.integrations.openai_agents.run import current_run
+from dalsegno.integrations.openai_agents.signatures import as_function_tool, signature_of, storable
+from dalsegno.integrations.openai_agents.views import copy_with
+from dalsegno.models import ToolCall
+from dalsegno.spec.tools import AnyTool, Tool
+from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.workflows.external import ExternalTool, declared_tool
+
+
+def durable_tools(tools: list[Any], idempotent: Collection[str]) -> list[Any]:
+    """Return what the SDK is to offer in this turn."""
+    offered = []
+    for given in tools:
+        if problem := tool_problem(given, idempotent):
+            raise ValidationError(problem)
+        tool = as_function_tool(given) if isinstance(given, Tool) else given
+        if not isinstance(tool, FunctionTool):
+            offered.append(tool)
+        elif tool._is_agent_tool:
+            offered.append(_offered(tool, partial(_delegate, tool)))
+        else:
+            declared = given if isinstance(given, Tool) else declared_tool(tool_function(tool))
+            is_named = tool.name in idempotent or tool.qualified_name in idempotent
+            offered.append(_offered(tool, partial(_call, tool, declared, is_named)))
+    return offered
+
+
+def step_tools(offered: list[Any]) -> set[str]:
+    """Name the tools of which every valid call becomes a step."""
+    functions = (tool for tool in offered if isinstance(tool, FunctionTool) and not tool._is_agent_tool)
+    return {tool.name for tool in functions if not (tool.needs_approval or tool.tool_input_guardrails)}
+
+
+def tool_function(tool: FunctionTool) -> Callable[..., Any] | None:
+    return getattr(tool, "__wrapped__", None)
+
+
+def _offered(tool: FunctionTool, invoke: Callable[..., Awaitable[Any]]) -> FunctionTool:
+    """The SDK must turn neither our errors nor a stop of the run into text for the model."""
+    offered = copy_with(tool, on_invoke_tool=invoke, timeout_seconds=None)
+    if callable(tool.needs_approval) and tool_function(tool):
+        offered.needs_approval = partial(_needs_approval, tool)
+    return set_function_tool_failure_error_function(offered, None)
+
+
+async def _needs_approval(tool: Any, context: Any, arguments: dict[str, Any], call_id: str) -> bool:
+    """The SDK asks for approval if validation would change what the policy has seen, and so do we."""
+    prepared = tool.on_invoke_tool.prepare_arguments(json.dumps(arguments), tool.name)
+    return not prepared.unchanged or bool(await _resolved(tool.needs_approval(context, arguments, call_id)))
+
+
+def _raising(tool: FunctionTool) -> FunctionTool:
+    bare = copy.copy(copy_with(tool, strict_json_schema=False))  # which binds the invoker to the copy
+    return set_function_tool_failure_error_function(bare, None)
+
+
+async def _call(
+    tool: FunctionTool, declared: AnyTool | None, is_named: bool, context: ToolContext[Any], text: str
+) -> Any:
+    run, signature = current_run(), signature_of(tool, tool_function(tool))
+    watch = run.context_changes.watch(context.context if signature.takes_context else None)
+    loop = asyncio.get_running_loop()
+
+    async def invoke(arguments: dict[str, Any]) -> Any:
+        with watch:
+            return storable(await on_loop(loop, _invoke(tool, context, json.dumps(arguments))))
+
+    external = ExternalTool(
+        name=tool.qualified_name,
+        invoke=invoke,
+        parameters=tool.params_json_schema,
+        check=signature.check,
+        declared=declared,
+        idempotent=is_named,
+        timeout=tool.timeout_seconds,
+    )
+    try:
+        step = run.session.call(ToolCall(context.tool_call_id, tool.name, text or "{}"), external)
+    except SchemaError as error:
+        mistake = f"The call was not made, because its arguments are not valid: {error}"
+        return await _told(tool, context, Failure(Kind.BAD_REQUEST, mistake), mistake, may_raise=False)
+    outcome = await step
+    await watch.record(run.session, tool.name, [context.tool_call_id, text])
+    if outcome.failure:
+        return await _told(tool, context, outcome.failure, outcome.text or "")
+    return signature.load(outcome.data) if outcome.text is None else outcome.text
+
+
+async def _invoke(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
+    try:
+        return await _raising(tool).on_invoke_tool(context, text)
+    except AgentsException as error:
+        if type(error) is not AgentsException or not isinstance(cause := error.__cause__, Exception):
+            raise
+    raise cause  # what an MCP server's call raised, which the SDK has wrapped
+
+
+async def _delegate(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
+    """An agent tool is no step itself: the runner makes steps of its agent's calls."""
+    try:
+        return await _raising(tool).on_invoke_tool(context, text)
+    except EnsembleError:
+        raise
+    except Exception as error:
+        problem = f"The agent tool {tool.name!r} failed with {type(error).__name__}."
+        told = await _told(tool, context, error, problem)
+        current_run().session.host.function.reports_of_undone_work.append(lambda: [problem])
+        return told
+
+
+async def _told(
+    tool: FunctionTool, context: ToolContext[Any], error: Exception, text: str, *, may_raise: bool = True
+) -> Any:
+    """Let the tool's own `failure_error_function` word an error that the model may be told."""
+    word = resolve_function_tool_failure_error_function(tool)
+    if word is None and may_raise:
+        raise error
+    return text if word in (None, default_tool_error_function) else await _resolved(word(context, error))
+
+
+async def _resolved(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any]) -> Any:
+    """Run the user's code on the loop of its `Runner`, which is not the workflow's under `run_sync`."""
+    if loop is asyncio.get_running_loop():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

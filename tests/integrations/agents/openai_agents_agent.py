@@ -1,0 +1,29 @@
+"""An ordinary agent of the OpenAI Agents SDK."""
+
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from openai import AsyncOpenAI
+
+from dalsegno.integrations import openai_agents
+
+set_tracing_disabled(True)
+
+
+async def run(
+    url: str,
+    tools: list,
+    prompt: str,
+    *,
+    instructions: str = "Be brief.",
+    stream: bool = False,
+    durable: bool = True,
+) -> str:
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="test-key") as client:
+        model = OpenAIChatCompletionsModel("gpt-4o-mini", client)
+        agent = Agent("Agent", instructions=instructions, model=model, tools=[*map(function_tool, tools)])
+        agent = openai_agents.durable(agent) if durable else agent
+        if not stream:
+            return (await Runner.run(agent, prompt)).final_output
+        result = Runner.run_streamed(agent, prompt)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output

@@ -1,0 +1,270 @@
+"""Agents of the OpenAI Agents SDK in a workflow: their tools, handoffs and agents as tools."""
+
+import asyncio
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import agents
+import pytest
+from agents import Agent, RunContextWrapper, Runner, function_tool, handoff
+from agents.mcp import MCPServerStdio
+from integrations.openai_agents_support import hosting, model, replayed, told
+from pydantic import BaseModel
+from support.workflows import answer, crash_once, crashed, step_names
+
+from dalsegno import (
+    AgentExecutionError,
+    Context,
+    Decision,
+    Failure,
+    Flow,
+    OutcomeUnknownError,
+    Review,
+    tool,
+    workflow,
+)
+from dalsegno.integrations.openai_agents import durable
+from dalsegno.models import ToolCall
+from dalsegno.testing import ScriptedServer, call, http
+
+ways = pytest.mark.parametrize("way", ["run", "run_sync", "run_streamed"])
+
+
+def paying(*errors):
+    paid, errors = [], list(errors)
+
+    def pay(amount: int) -> str:
+        paid.append(amount)
+        if errors:
+            raise errors.pop(0)
+        return f"paid {amount}"
+
+    return pay, paid
+
+
+@ways
+@pytest.mark.parametrize("is_delegated", [False, True])
+def test_an_unknown_outcome_is_not_told_to_the_model(way, is_delegated):
+    pay, paid = paying(TimeoutError())
+    script = [call("pay", amount=5), "Paid."]
+    script = [call("clerk", input="Pay"), *script, "Paid."] if is_delegated else script
+    with ScriptedServer(*script) as server:
+        agent = Agent("Clerk", model=model(server), tools=[function_tool(pay)])
+        boss = Agent("Boss", model=model(server), tools=[agent.as_tool("clerk", "Pays.")])
+        flow = hosting(boss if is_delegated else agent, way)
+        with pytest.raises(OutcomeUnknownError):
+            flow.run(run_id="r")
+        assert len(server.requests) == 1 + is_delegated
+        flow.runs.settle("r", done=True, result="receipt")
+        output = flow.resume("r")
+    assert (output.raw, output.degraded, paid, server.unused) == ("Paid.", False, [5], [])
+    assert [effect.result for effect in output.effects] == ["receipt"]
+
+
+@ways
+def test_a_failure_for_good_comes_out_as_itself(way, clock):
+    with ScriptedServer(call("clerk", input="Pay"), http(401, "No.")) as server:
+        clerk = Agent("Clerk", model=model(server)).as_tool("clerk", "Pays.")
+        with pytest.raises(AgentExecutionError) as caught:
+            hosting(Agent("Boss", model=model(server), tools=[clerk]), way).run()
+    assert caught.value.failure.kind == "auth"
+
+
+@ways
+@pytest.mark.parametrize("decorate", [function_tool, lambda each: each])
+def test_a_reviewers_edit_reaches_a_tool_with_a_context(way, decorate):
+    paid = []
+
+    @tool(review=Review("Pay?"))
+    def pay(amount: int, ctx: Context) -> str:
+        paid.append((amount, bool(ctx.idempotency_key)))
+        return "paid"
+
+    with ScriptedServer(call("pay", amount=5), "Paid.") as server:
+        flow = hosting(Agent("Clerk", model=model(server), tools=[decorate(pay)]), way)
+        assert flow.run(run_id="r").pending_reviews
+        assert answer(flow, decision=Decision.edit('{"amount": 3}')).raw == "Paid."
+    assert paid == [(3, True)]
+
+
+@pytest.mark.parametrize("mistake", [call("pay", amount="five"), call("pay", "{"), call("refund")])
+def test_a_mistake_is_told_to_the_model_and_is_no_step(mistake):
+    pay, paid = paying()
+    with ScriptedServer(mistake, "Paid.") as server:
+        output = replayed(Agent("Clerk", model=model(server), tools=[function_tool(pay)]))
+    assert (output.degraded, paid, output.effects) == (True, [], [])
+
+
+def test_a_server_may_reuse_call_ids():
+    pay, paid = paying()
+    with ScriptedServer(
+        *(ToolCall("call_0", "pay", f'{{"amount": {n}}}') for n in (1, 2)), "Paid."
+    ) as server:
+        replayed(Agent("Clerk", model=model(server), tools=[function_tool(pay)]))
+    assert paid == [1, 2]
+
+
+def test_a_refusal_is_told_in_the_tools_own_words():
+    pay, _ = paying(Failure("bad_request", "Card declined."))
+    worded = function_tool(pay, failure_error_function=lambda _, error: f"Sorry: {error.message}")
+    with ScriptedServer(call("pay", amount=5), "Not paid.") as server:
+        assert replayed(Agent("Clerk", model=model(server), tools=[worded])).degraded
+    assert told(server) == ["Sorry: Card declined."]
+
+
+def test_a_named_tool_is_retried(clock):
+    pay, paid = paying(TimeoutError())
+    with ScriptedServer(call("pay", amount=5), "Paid.") as server:
+        hosting(Agent("Clerk", model=model(server), tools=[function_tool(pay)]), idempotent=[pay]).run()
+    assert (paid, told(server)) == ([5, 5], ["paid 5"])
+
+
+def test_a_tools_timeout_leaves_its_outcome_unknown():
+    @function_tool(timeout=0.01)
+    async def pay() -> None:
+        await asyncio.sleep(10)
+
+    with ScriptedServer(call("pay")) as server, pytest.raises(OutcomeUnknownError):
+        hosting(Agent("Clerk", model=model(server), tools=[pay])).run()
+
+
+class Receipt(BaseModel):
+    number: int
+
+
+class Opaque:
+    def __str__(self):
+        return "opaque"
+
+
+def test_results_reach_the_model_as_they_would_without_us():
+    def typed() -> Receipt:
+        return Receipt(number=1)
+
+    def opaque():
+        return Opaque()
+
+    with ScriptedServer([call("typed"), call("opaque")], "Done.") as server:
+        replayed(Agent("Clerk", model=model(server), tools=[function_tool(typed), function_tool(opaque)]))
+    assert told(server) == ["number=1", "opaque"]
+
+
+def test_a_tools_result_can_be_the_final_output_and_be_undone():
+    undone, seen = [], []
+
+    @tool(undo=undone.append)
+    async def pay() -> Receipt:
+        return Receipt(number=1)
+
+    with ScriptedServer(call("pay")) as server:
+        options = {"tool_use_behavior": "stop_on_first_tool", "output_type": Receipt}
+        agent = Agent("Clerk", model=model(server), tools=[function_tool(pay)], **options)
+        flow = hosting(agent, on_result=lambda result: seen.append(result.final_output))
+        flow.run(run_id="r")
+        flow.rollback("r")
+    assert (seen[0], undone) == (Receipt(number=1), [Receipt(number=1)])
+
+
+def test_an_agent_tool_does_not_repeat_its_callers_side_effect():
+    pay, paid = paying()
+    script = [call("pay", amount=5), call("clerk", input="Pay"), call("pay", amount=5), "Paid.", "Paid."]
+    with ScriptedServer(*script) as server:
+        clerk = Agent("Clerk", model=model(server), tools=[function_tool(pay)])
+        replayed(Agent("Boss", model=model(server), tools=[*clerk.tools, clerk.as_tool("clerk", "Pays.")]))
+    assert (paid, server.unused) == ([5], [])
+
+
+@dataclass
+class Trip:
+    receipts: list[Receipt] = field(default_factory=list)
+    flight: str | None = None
+
+
+@ways
+def test_handoffs_may_cycle_and_a_replay_restores_the_context(way):
+    calls, seen, crash = [], [], crash_once()
+
+    def note_flight(context: RunContextWrapper[Trip]):
+        calls.append("handoff")
+        context.context.flight = "LH1"
+
+    @function_tool
+    def pay(context: RunContextWrapper[Trip]) -> str:
+        calls.append("pay")
+        context.context.receipts.append(Receipt(number=1))
+        return "paid"
+
+    with ScriptedServer(
+        call("transfer_to_billing"), call("pay"), call("transfer_to_triage"), "Done."
+    ) as server:
+        billing = Agent("Billing", model=model(server), tools=[pay], instructions=lambda c, _: str(c.context))
+        triage = Agent("Triage", model=model(server), handoffs=[handoff(billing, on_handoff=note_flight)])
+        billing.handoffs.append(triage)
+
+        def look(result):
+            seen.append((result.context_wrapper.context, result.last_agent))
+            crash()
+
+        crashed(hosting(triage, way, on_result=look, context=Trip()))
+        flow = hosting(triage, way, on_result=look, context=Trip())
+        assert not flow.resume("r").degraded
+    assert seen == [(Trip([Receipt(number=1)], "LH1"), triage)] * 2
+    assert calls == ["handoff", "pay"]
+    assert billing.handoffs[0] is triage
+    assert step_names(flow)[0] == "Triage"
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("is_delegated", [False, True])
+def test_needs_approval_goes_on_after_a_review_of_the_workflows(is_stored, is_delegated):
+    pay, paid = paying()
+
+    async def is_large(context, arguments, call_id):
+        return arguments["amount"] > 3
+
+    script = [call("pay", amount=1), call("pay", amount=5), "Paid."]
+    with ScriptedServer(
+        *([call("clerk", input="Pay"), *script, "Paid."] if is_delegated else script)
+    ) as server:
+        agent = Agent("Clerk", model=model(server), tools=[function_tool(pay, needs_approval=is_large)])
+        agent = durable(
+            agent.clone(name="Boss", tools=[agent.as_tool("clerk", "")]) if is_delegated else agent
+        )
+
+        @workflow
+        async def host(flow: Flow):
+            state = (await Runner.run(agent, "Go")).to_state()
+            state = await agents.RunState.from_json(agent, state.to_json()) if is_stored else state
+            await flow.review("Pay?")
+            state.approve(state.get_interruptions()[0])
+            return (await Runner.run(agent, state)).final_output
+
+        host.run(run_id="r")
+        assert paid == [1]
+        output = answer(host)
+    assert (output.raw, output.degraded, paid, server.unused) == ("Paid.", False, [1, 5], [])
+
+
+def test_an_mcp_tools_error_is_no_result(tmp_path):
+    command = {
+        "command": sys.executable,
+        "args": [str(Path(__file__).with_name("harbour_server.py")), str(tmp_path)],
+    }
+    script = [call("book", berth="x"), call("book", berth=1), call("book", berth=-1)]
+
+    @workflow
+    async def host():
+        async with MCPServerStdio(
+            command,
+            max_retry_attempts=2,
+            tool_filter={"allowed_tool_names": ["book"]},
+            client_session_timeout_seconds=60,
+        ) as harbour:
+            await Runner.run(durable(Agent("Pilot", model=model(server), mcp_servers=[harbour])), "Go")
+
+    with ScriptedServer(*script) as server, pytest.raises(OutcomeUnknownError):
+        host.run()
+    assert "not valid" in told(server)[0]
+    assert "Booked 1" in str(told(server)[1])
+    assert (tmp_path / "calls").read_text() == "book\nbook\n"
