@@ -201,7 +201,7 @@ def spans(**_):
 
 def alerts(monkeypatch, **_):
     posts = []
-    monkeypatch.setattr(webhook._Endpoint, "webhook", lambda _, body: posts.append(body))
+    monkeypatch.setattr(webhook._Endpoint, "webhook", lambda _, body, _id: posts.append(body))
     hook = webhook.Webhook("http://127.0.0.1:9/")
     play(listeners=[hook])
     assert hook.flush()

@@ -11,6 +11,7 @@ from support.processes import PATIENCE, Child
 
 from dalsegno import Decision, Ensemble, Recovery, Review, Task, TaskExecutionError, ValidationError, redact
 from dalsegno.integrations.webhook import Webhook
+from dalsegno.integrations.webhook_signatures import Signer
 
 PATH = "/hooks/k3y-0f-the-channel"
 
@@ -19,7 +20,9 @@ class Channel(BaseHTTPRequestHandler):
     """Answers with each of the server's `statuses` in turn, then with 200. `None` is no answer."""
 
     def do_POST(self):
-        self.server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.posts.append(json.loads(body))
+        self.server.received.append((self.headers, body))
         self.server.headers = self.headers
         status = self.server.statuses.pop(0) if self.server.statuses else 200
         if status is None:
@@ -39,6 +42,7 @@ class Channel(BaseHTTPRequestHandler):
 def channel():
     with ThreadingHTTPServer(("127.0.0.1", 0), Channel) as server:
         server.posts, server.statuses, server.is_closing = [], [], threading.Event()
+        server.received = []
         server.url = f"http://127.0.0.1:{server.server_port}{PATH}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -186,3 +190,50 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(ValidationError) as caught:
         Webhook(url)
     assert "k3y" not in str(caught.value)
+
+
+KEY = "MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"  # of the test vector that Standard Webhooks publishes
+
+
+@pytest.mark.parametrize("secret", [f"whsec_{KEY}", KEY, f"whsec_{KEY}\n"])
+def test_the_signature_is_that_of_the_published_test_vector(secret):
+    assert Signer(secret).headers("msg_p5jXN8AQM9LWM0D4loKWxJek", 1614265330, b'{"test": 2432232314}') == {
+        "webhook-id": "msg_p5jXN8AQM9LWM0D4loKWxJek",
+        "webhook-timestamp": "1614265330",
+        "webhook-signature": "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=",
+    }
+
+
+def test_an_alert_keeps_its_id_through_a_retry_and_a_redelivery_and_each_post_is_signed(channel):
+    channel.statuses, began = [429], int(time.time())
+    first, second = (Webhook(channel.url, secret=f"whsec_{KEY}") for _ in range(2))
+    ensemble = pipeline(first, review=Review())
+    ensemble.run(run_id="r")
+    assert first.flush(PATIENCE)
+    for event in ensemble.runs.events("r"):
+        second(event)
+    park(second, "r")  # another store's run of that name
+    assert second.flush(PATIENCE)
+
+    ids = [headers["webhook-id"] for headers, _ in channel.received]
+    stamps = [int(headers["webhook-timestamp"]) for headers, _ in channel.received]
+    assert ids[0] == ids[1] == ids[2] != ids[3]
+    assert began <= stamps[0] < stamps[1] <= time.time()
+    for (headers, body), message_id, stamp in zip(channel.received, ids, stamps, strict=True):
+        assert Signer(KEY).headers(message_id, stamp, body).items() <= {
+            (name.lower(), value) for name, value in headers.items()
+        }
+    assert KEY not in repr(first) + redact(f"It has {KEY} in it") + str(channel.received[0][0])
+
+
+def test_without_a_secret_nothing_is_signed(channel):
+    webhook = Webhook(channel.url)
+    park(webhook)
+    assert webhook.flush(PATIENCE)
+    assert "webhook-signature" not in channel.headers
+
+
+@pytest.mark.parametrize("secret", ["", "whsec_", "my pass phrase!", "sécret", b"bytes-secret"])
+def test_a_secret_that_no_receiver_could_use_is_refused_unquoted(secret):
+    with pytest.raises(ValidationError, match=r"^Webhook: secret is not a Standard Webhooks secret\. Give"):
+        Webhook("http://127.0.0.1:9/", secret=secret)

@@ -20,6 +20,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, classify, register_secret
+from dalsegno.integrations.webhook_signatures import Signer
 from dalsegno.journal import events
 from dalsegno.journal.codec import moment
 from dalsegno.journal.entries import Entry, UnhandledFailure, is_within, is_workflow, unhandled_after
@@ -27,6 +28,7 @@ from dalsegno.outputs import Event
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import spawn
+from dalsegno.spec.data import digest
 from dalsegno.validation import Validator, is_url
 
 MAX_QUEUED = 1_000
@@ -38,6 +40,7 @@ log = logging.getLogger("dalsegno.webhook")
 
 @dataclass(frozen=True)
 class _Alert:
+    id: str
     text: str
     facts: dict[str, Any]
     is_due: threading.Event = field(default_factory=threading.Event)
@@ -52,18 +55,25 @@ class Webhook:
 
     Args:
         url: Treated as a secret.
+        secret: Signs each post as Standard Webhooks says. It is `whsec_` and then base64.
         name: Begins each message, to tell pipelines or environments apart.
         timeout: For each request.
     """
 
     def __init__(
-        self, url: str, *, name: str = "", recovery: Recovery | None = None, timeout: Duration = 10
+        self,
+        url: str,
+        *,
+        secret: str | None = None,
+        name: str = "",
+        recovery: Recovery | None = None,
+        timeout: Duration = 10,
     ) -> None:
         with Validator("Webhook") as problems:
             problems.instance("name", name, str, "some text", optional=False)
             problems.instance("recovery", recovery, Recovery)
             problems.duration("timeout", timeout)
-        self._endpoint = _Endpoint(url, seconds(timeout))
+        self._endpoint = _Endpoint(url, seconds(timeout), None if secret is None else Signer(secret))
         self._name, self._recovery = name, recovery or Recovery()
         self._reset()
 
@@ -83,16 +93,17 @@ class Webhook:
             self._reset()
         entry = Entry.from_public(public)
         with self._changed:
-            self._handle(entry.run_id, entry.event)
+            self._handle(entry)
 
-    def _handle(self, run_id: str, event: events.JournalEvent) -> None:
+    def _handle(self, entry: Entry) -> None:
+        run_id, event = entry.run_id, entry.event
         failure = unhandled_after(event, self._failures.pop(run_id, None))
         noun = "step" if run_id in self._workflows else "task"
         match event:
             case events.RunStarted() | events.RunResumed() if event.owner and is_workflow(event):
                 self._workflows.add(run_id)
             case events.ReviewRequested():
-                self._enqueue(_review_alert(run_id, event, noun))
+                self._enqueue(_review_alert(_message_id(entry), run_id, event, noun))
             case events.ReviewDecided():
                 self._withdraw(lambda facts: facts.get("request_id") == event.id)
             case events.StepAbandoned():
@@ -104,7 +115,7 @@ class Webhook:
                     if alert.facts["run_id"] == run_id:
                         alert.is_due.set()
             case events.RunFinished(needs_human_review=True):
-                self._enqueue(_escalation_alert(run_id, event, failure, noun))
+                self._enqueue(_escalation_alert(_message_id(entry), run_id, event, failure, noun))
         if isinstance(event, events.RunParked | events.RunFinished | events.RunInterrupted):
             self._workflows.discard(run_id)
         elif failure:
@@ -161,12 +172,17 @@ class Webhook:
         text = f"[{self._name}] {alert.text}" if self._name else alert.text
         body = json.dumps({"text": html.escape(text, quote=False), "dalsegno": alert.facts}).encode()
         try:
-            self._recovery.call(self._endpoint.webhook, body, timeout=self._endpoint.timeout + 1)
+            self._recovery.call(self._endpoint.webhook, body, alert.id, timeout=self._endpoint.timeout + 1)
         except Failure as failure:
             log.warning("The alert for run %s was not delivered: %s", alert.facts["run_id"], failure)
 
 
-def _review_alert(run_id: str, review: events.ReviewRequested, noun: str) -> _Alert:
+def _message_id(entry: Entry) -> str:
+    """Name an alert after its event, so that whichever process posts it gives it the same id."""
+    return f"msg_{digest(entry.run_id, entry.seq, entry.at.isoformat())}"
+
+
+def _review_alert(message_id: str, run_id: str, review: events.ReviewRequested, noun: str) -> _Alert:
     deadline = moment(review.deadline) if review.deadline else None
     place = f"{noun} {review.task!r}"
     subject = (
@@ -181,11 +197,13 @@ def _review_alert(run_id: str, review: events.ReviewRequested, noun: str) -> _Al
         "tool": review.tool,
         "deadline": deadline and deadline.isoformat(),
     }
-    return _Alert(f"Run {run_id} waits for a review {subject}{until}. {_how_to_see(run_id)}", facts)
+    return _Alert(
+        message_id, f"Run {run_id} waits for a review {subject}{until}. {_how_to_see(run_id)}", facts
+    )
 
 
 def _escalation_alert(
-    run_id: str, ending: events.RunFinished, failure: UnhandledFailure | None, noun: str
+    message_id: str, run_id: str, ending: events.RunFinished, failure: UnhandledFailure | None, noun: str
 ) -> _Alert:
     facts: dict[str, Any] = {
         "event": "needs_human_review",
@@ -200,7 +218,9 @@ def _escalation_alert(
         )
         why = f" {what}: {failure.kind}." if failure.kind else f" {what}."
     alert = _Alert(
-        f"Run {run_id} needs a person: it ended as {ending.exit_reason}.{why} {_how_to_see(run_id)}", facts
+        message_id,
+        f"Run {run_id} needs a person: it ended as {ending.exit_reason}.{why} {_how_to_see(run_id)}",
+        facts,
     )
     alert.is_due.set()
     return alert
@@ -220,12 +240,12 @@ class _NoRedirects(HTTPRedirectHandler):
 class _Endpoint:
     """The only holder of the URL. It posts with urllib, since httpx logs the URL of each request."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, signer: Signer | None) -> None:
         if not (is_url(url) and url.isascii() and len(url.split()) == 1):
             raise ValidationError("Webhook: url is not an http:// or https:// address. Give the whole URL.")
         parts = urlsplit(url.strip())
         login, _, host = parts.netloc.rpartition("@")
-        self.timeout = timeout
+        self.timeout, self._signer = timeout, signer
         self._url = parts._replace(netloc=host).geturl()
         self._headers = {"Content-Type": "application/json", "User-Agent": "dalsegno"}
         if login:
@@ -233,9 +253,10 @@ class _Endpoint:
         if parts.path.strip("/") or parts.query:
             register_secret(self._url)
 
-    def webhook(self, body: bytes) -> None:
+    def webhook(self, body: bytes, message_id: str) -> None:
         """Post once. A failure has none of the reply's text, which may well quote the URL."""
-        request = Request(self._url, body, self._headers)
+        signed = self._signer.headers(message_id, int(time.time()), body) if self._signer else {}
+        request = Request(self._url, body, self._headers | signed)
         try:
             build_opener(_NoRedirects).open(request, timeout=self.timeout).close()
         except Exception as error:
