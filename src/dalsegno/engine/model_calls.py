@@ -14,6 +14,7 @@ from dalsegno.journal.events import ROOT, JournalEvent, ModelReplied
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_model_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction
+from dalsegno.models.estimates import estimated_tokens
 from dalsegno.models.thinking import ThinkingFilter
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
@@ -30,7 +31,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
     def __init__(self, scope: TaskScope, conversation_id: str, model: Model, request: Request) -> None:
         self.name = model.name
         self.breaker = CircuitBreaker.of(model, model.endpoint)
-        self.per_minute = model.requests_per_minute
+        self.per_minute, self.tokens_per_minute = model.requests_per_minute, model.tokens_per_minute
         self._scope, self._conversation_id = scope, conversation_id
         self._model, self._request = model, request
         self._correction: str | None = None  # of this model's latest reply that was no answer
@@ -39,6 +40,12 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self._is_held = bool(planned.task.output_guardrails or planned.review_after or planned.is_held)
         self._can_take = model.takes_files or not any(message.files for message in request.messages)
         self.server = model.served_by
+
+    def estimated_tokens(self) -> int:
+        return estimated_tokens(self._request)
+
+    def used_tokens(self) -> int | None:
+        return self.usage.total_tokens
 
     async def prepare(self) -> None:
         self._scope.checkpoint()

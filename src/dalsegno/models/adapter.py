@@ -44,6 +44,7 @@ class Adapter(Model):
         api_key: str | None = None,
         timeout: Duration | EllipsisType = ...,
         requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         price: Price | tuple[float, float] | None = None,
     ) -> None:
         with Validator(type(self).__name__) as problems:
@@ -54,6 +55,7 @@ class Adapter(Model):
             if timeout is not ...:
                 problems.duration("timeout", timeout)
             problems.amount("requests_per_minute", requests_per_minute, optional=True)
+            problems.amount("tokens_per_minute", tokens_per_minute, optional=True)
             is_price = isinstance(price, Price | None) or _is_pair_of_rates(price)
             problems.expect(is_price, "price", price, "(input, output) in US dollars per million tokens")
         self.model_id = name
@@ -63,6 +65,7 @@ class Adapter(Model):
             DEFAULT_TIMEOUT if timeout is ... else self.timeout
         )  # with a server that sends nothing
         self.requests_per_minute = requests_per_minute
+        self.tokens_per_minute = tokens_per_minute
         self.price = price if price is None or isinstance(price, Price) else Price(*price)
         self._base_url = base_url
         self._api_key = api_key

@@ -23,6 +23,7 @@ class AnthropicModel(Adapter):
         timeout: Seconds after which one request is given up. Default: 600, and for Claude up to an hour
             while it keeps writing.
         requests_per_minute: A pace that all runs in this process keep together.
+        tokens_per_minute: The same for input and output tokens, in any 60 seconds.
         price: US dollars per million input and output tokens. Default: the price in genai-prices.
     """
 

@@ -132,12 +132,14 @@ class Model(ABC):
         name: What failures and the journal call it.
         timeout: Seconds after which one request is given up.
         requests_per_minute: A pace that all runs in this process keep together.
+        tokens_per_minute: The same for input and output tokens, in any 60 seconds.
         takes_files: Whether it sends each message's `files`. If not, a request with one is a `bad_request`.
     """
 
     name: str = "model"
     timeout: float = 600
     requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
     takes_files: bool = False
 
     @abstractmethod

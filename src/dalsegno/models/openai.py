@@ -37,6 +37,7 @@ class OpenAIModel(Adapter):
         api_key: Default: `$OPENAI_API_KEY`, unless `base_url` is some other address.
         timeout: Seconds after which one request is given up. Default: 600.
         requests_per_minute: A pace that all runs in this process keep together.
+        tokens_per_minute: The same for input and output tokens, in any 60 seconds.
         price: US dollars per million input and output tokens. Default: the price in genai-prices.
     """
 
@@ -57,6 +58,7 @@ class OpenAIModel(Adapter):
         api_key: str | None = None,
         timeout: Duration | EllipsisType = ...,
         requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         price: Price | tuple[float, float] | None = None,
     ) -> None:
         super().__init__(
@@ -65,6 +67,7 @@ class OpenAIModel(Adapter):
             api_key=api_key,
             timeout=timeout,
             requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
             price=price,
         )
         with Validator(type(self).__name__) as problems:

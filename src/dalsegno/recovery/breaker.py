@@ -1,4 +1,4 @@
-"""The circuit breaker and the rate limit of one endpoint, shared by all runs in this process."""
+"""The circuit breaker and the rate limits of one endpoint, shared by all runs in this process."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary, finalize
 
 from dalsegno.failures import Category, Failure, Kind
+from dalsegno.recovery.pace import TokenPace
 from dalsegno.runtime.clock import Clock, current_clock
 
 OUTAGE_AFTER = 5  # failures in a row
@@ -22,6 +23,7 @@ class CircuitBreaker:
     """One endpoint's condition. Times are on the monotonic clock. Safe to share between threads."""
 
     def __init__(self) -> None:
+        self.tokens = TokenPace()
         self._streak = 0
         self._broken_by: Failure | None = None
         self._next_probe = 0.0

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, Protocol, TypeVar
 
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
 from dalsegno.recovery.breaker import CircuitBreaker
+from dalsegno.recovery.pace import WINDOW, Share
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import Aborted, Overdue
 
@@ -89,6 +91,15 @@ class Rung(ABC, Generic[T]):
     name: str
     breaker: CircuitBreaker | None = None
     per_minute: float | None = None
+    tokens_per_minute: float | None = None
+
+    def estimated_tokens(self) -> int:
+        """What the next attempt is expected to use."""
+        return 0
+
+    def used_tokens(self) -> int | None:
+        """What the latest attempt used: 0 if no reply came, and `None` if the reply did not say."""
+        return None
 
     async def prepare(self) -> None:
         """Runs before each attempt. What it raises ends the climb, unclassified."""
@@ -164,19 +175,18 @@ class Ladder(Generic[T]):
         attempt = overdue = 0
         while True:
             attempt += 1
-            await self._wait_for_turn(rung, breaker)
-            await rung.prepare()
-            try:
-                value = await rung.attempt()
-            except Exception as error:
-                if is_control_signal(error):
-                    raise
-                overdue += isinstance(error, Overdue)
-                diagnosis = rung.diagnose(error, self.recovery.classify(error).replace(source=rung.name))
-            else:
-                if breaker:
-                    breaker.succeeded()
-                return (value,)
+            async with self._turn(rung, breaker):
+                try:
+                    value = await rung.attempt()
+                except Exception as error:
+                    if is_control_signal(error):
+                        raise
+                    overdue += isinstance(error, Overdue)
+                    diagnosis = rung.diagnose(error, self.recovery.classify(error).replace(source=rung.name))
+                else:
+                    if breaker:
+                        breaker.succeeded()
+                    return (value,)
 
             failure = diagnosis.failure
             if breaker:
@@ -198,11 +208,28 @@ class Ladder(Generic[T]):
             failure.kind, "Passed over: it failed this way just now.", source=rung.name
         )
 
-    async def _wait_for_turn(self, rung: Rung[T], breaker: CircuitBreaker | None) -> None:
+    @asynccontextmanager
+    async def _turn(self, rung: Rung[T], breaker: CircuitBreaker | None) -> AsyncIterator[None]:
+        """Wait until the rung may make one attempt. The user's own pace is no part of `max_wait`."""
         if breaker and 0 < (hold := breaker.hold(self._clock.monotonic())) <= self._wait_left():
             await self._sleep(hold)
+        if not (rung.breaker and rung.tokens_per_minute):
+            await self._prepare_at_pace(rung)
+            yield
+            return
+        pace, share = rung.breaker.tokens, Share(rung.estimated_tokens())
+        try:
+            await pace.wait_for_room(share, rung.tokens_per_minute, self._clock)
+            await self._prepare_at_pace(rung)
+            share.lapses_at = self._clock.monotonic() + WINDOW
+            yield
+        finally:
+            pace.settle(share, rung.used_tokens())
+
+    async def _prepare_at_pace(self, rung: Rung[T]) -> None:
         if rung.breaker and (queue := rung.breaker.reserve(self._clock.monotonic(), rung.per_minute)):
-            await self._clock.sleep(queue)  # the user's own pace is no part of `max_wait`
+            await self._clock.sleep(queue)
+        await rung.prepare()
 
     def _wait_left(self) -> float:
         return min(self.recovery.wait_left(self._waited), self.time_left())

@@ -1,0 +1,17 @@
+"""Estimate a request's tokens before it is sent, with no tokenizer."""
+
+from dalsegno.models.base import Request
+from dalsegno.models.settings import token_limit
+from dalsegno.models.streams import CHARACTERS_PER_TOKEN
+
+
+def estimated_tokens(request: Request) -> int:
+    """Count its text and its tools by their size, and its reply at the limit, if it has one."""
+    texts = [
+        request.system,
+        *(message.text for message in request.messages),
+        *(call.arguments for message in request.messages for call in message.tool_calls),
+        *(f"{tool.name} {tool.description} {tool.parameters}" for tool in request.tools),
+    ]
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    return 1 + size // CHARACTERS_PER_TOKEN + (token_limit(request.settings) or 0)
