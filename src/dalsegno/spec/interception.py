@@ -1,10 +1,12 @@
 """Let a workflow intercept the tools that its code calls, and the runs that it starts."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from dalsegno.files.file import keeps_bytes
 
@@ -17,6 +19,31 @@ class Interceptor(Protocol):
         """Raise a `ValidationError` if a run of this pipeline may not be started here."""
 
 
+class Watcher(Protocol):
+    def check_bare_call(self, tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise a `ValidationError` if this call, made outside any workflow, should have been a step."""
+
+
+class _Watchers:
+    """The workflows that expect calls of their tools. Any thread may add one, or call a tool."""
+
+    def __init__(self) -> None:
+        self._all: WeakSet[Watcher] = WeakSet()
+        self._lock = threading.Lock()
+
+    def add(self, watcher: Watcher) -> None:
+        with self._lock:
+            self._all.add(watcher)
+
+    def check_bare_call(self, tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._all and running_tool.get() is None:
+            with self._lock:
+                current = list(self._all)
+            for watcher in current:
+                watcher.check_bare_call(tool, args, kwargs)
+
+
+watchers = _Watchers()
 interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
 running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it
 

@@ -18,7 +18,7 @@ from dalsegno.runtime.clock import Duration
 from dalsegno.spec.context import Context
 from dalsegno.spec.docstrings import with_parameter_descriptions
 from dalsegno.spec.foreign import ForeignFunction, signature_of
-from dalsegno.spec.interception import expected_tool, interceptor
+from dalsegno.spec.interception import expected_tool, interceptor, watchers
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Signature, own_contexts
@@ -108,6 +108,7 @@ class Tool(Generic[P, R]):
             return self._call_for_framework(expected[1], args, kwargs)  # type: ignore[no-any-return]
         if workflow := interceptor.get():
             return workflow.call_tool(self, args, kwargs)  # type: ignore[no-any-return]
+        watchers.check_bare_call(self, args, kwargs)
         return self.function(*args, **kwargs)
 
     def _call_for_framework(self, context: Callable[[], Context], args: Any, kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
 
 if TYPE_CHECKING:
+    from dalsegno.workflows.external.own_loops import OwnLoops
     from dalsegno.workflows.function_run import FunctionRun
 
 Build = Callable[[], StepRequest]
@@ -32,6 +33,7 @@ class StepEntry:
 
     Attributes:
         from_threads: The tasks that take steps for other threads.
+        own_loops: Is set once the function has used a wrapped client.
     """
 
     def __init__(self, function: FunctionRun) -> None:
@@ -41,6 +43,7 @@ class StepEntry:
         self._refusals: dict[str, None] = {}
         self._unawaited: dict[int, StepRequest] = {}
         self.from_threads: set[asyncio.Task[Any]] = set()
+        self.own_loops: OwnLoops | None = None
 
     def left_undone(self) -> list[str]:
         """The refusals that the function has caught, and the steps that it never awaited."""
@@ -93,7 +96,8 @@ class StepEntry:
         )
 
     def _build(self, build: Build) -> StepRequest:
-        with self._noting_refusal(), using_files(self.function.execution.owner.journal.files):
+        called = build.args[0] if isinstance(build, partial) and build.args else None
+        with self._noting_refusal(called), using_files(self.function.execution.owner.journal.files):
             return build()
 
     def _branch(self) -> Branch:
@@ -128,6 +132,8 @@ class StepEntry:
             raise self._too_late()
         if self._replay.is_stopping:
             await self._replay.halt()
+        if self.own_loops and step.kind == "call" and not step.run_with:
+            step = self.own_loops.link(step, branch)
         branch.has_taken_steps, branch.step = True, step
         try:
             with self._noting_refusal():
@@ -141,11 +147,12 @@ class StepEntry:
             raise ValidationError(problem)
 
     @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
+    def _noting_refusal(self, called: object = None) -> Iterator[None]:
         try:
             yield
         except ValidationError as error:
-            if not isinstance(error, TaskExecutionError):
+            is_models_mistake = self.own_loops and self.own_loops.note_refusal(called)
+            if not (isinstance(error, TaskExecutionError) or is_models_mistake):
                 self._refusals[f"A step was refused: {' '.join(error.problems)}"] = None
             raise
 

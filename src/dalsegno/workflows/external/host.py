@@ -80,14 +80,17 @@ class PendingStep(Generic[T]):
         submitted = asyncio.run_coroutine_threadsafe(self._inline(inside), self._loop)
         return (yield from asyncio.wrap_future(submitted).__await__())
 
-    def wait(self) -> T:
-        """Block until the step has ended. That is refused on the run's event loop."""
-        entry, inside = self._host.function.entry, self._host.inside
+    def check_may_block(self) -> None:
         if running_loop() is self._loop:
-            (inside or entry).refuse(
+            (self._host.inside or self._host.function.entry).refuse(
                 "A sync call would block the workflow's event loop. Use the async client or method, make "
                 "the workflow a plain def, or wrap the call in asyncio.to_thread."
             )
+
+    def wait(self) -> T:
+        """Block until the step has ended. That is refused on the run's event loop."""
+        self.check_may_block()
+        entry, inside = self._host.function.entry, self._host.inside
         if inside:
             return asyncio.run_coroutine_threadsafe(self._inline(inside), self._loop).result()
         result: T = entry.take_blocking(self._build)

@@ -1,0 +1,72 @@
+"""The HTTP client of a wrapped SDK client. It makes model requests steps, and passes on all others."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dalsegno.integrations.clients.api import Api
+from dalsegno.integrations.clients.chat import Chat
+from dalsegno.integrations.clients.exchange import Exchange, byte_stream
+from dalsegno.integrations.clients.messages import Messages
+from dalsegno.integrations.clients.offers import DeclaredTools
+from dalsegno.integrations.clients.responses import Responses
+from dalsegno.integrations.clients.sender import Sender
+from dalsegno.integrations.clients.upstream import Upstream
+from dalsegno.models.formats.values import as_object
+
+_APIS: dict[str, tuple[Api, ...]] = {"openai": (Chat(), Responses()), "anthropic": (Messages(),)}
+
+
+class Gateway:
+    """The SDK never sees a failed model request, so its own retries apply only to the other endpoints."""
+
+    def __init__(self, http_client: Any, sdk: str, declared: DeclaredTools) -> None:
+        earlier = getattr(http_client.send, "__self__", None)  # a client may be wrapped twice
+        self._upstream: Upstream = (
+            earlier._upstream if isinstance(earlier, Gateway) else Upstream(http_client)
+        )
+        self._sdk, self._declared, self.is_async = sdk, declared, self._upstream.is_async
+
+    def http_client(self) -> Any:
+        """The SDKs take only the library's own class. This one has no connections: the user's has them."""
+        library, inner = self._upstream.library, self._upstream.client
+        if self.is_async:
+            client = library.AsyncClient(transport=library.AsyncBaseTransport(), trust_env=False)
+            client.send, client.aclose = self._send_async, inner.aclose
+        else:
+            client = library.Client(transport=library.BaseTransport(), trust_env=False)
+            client.send, client.close = self._send, inner.close
+        client.build_request = inner.build_request
+        return client
+
+    def _send(self, request: Any, **options: Any) -> Any:
+        if not (exchange := self._exchange(request, options)):
+            return self._upstream.client.send(request, **options)
+        if exchange.is_streamed:
+            return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
+        return self._whole(request, exchange.content(exchange.turn.step.wait()))
+
+    async def _send_async(self, request: Any, **options: Any) -> Any:
+        if not (exchange := self._exchange(request, options)):
+            return await self._upstream.client.send(request, **options)
+        if exchange.is_streamed:
+            return self._streamed(request, await byte_stream(self._upstream.library, True)(exchange).begin())
+        return self._whole(request, exchange.content(await exchange.turn.step))
+
+    def _exchange(self, request: Any, options: dict[str, Any]) -> Exchange | None:
+        api = next((api for api in _APIS[self._sdk] if request.url.path.endswith(api.wire.path)), None)
+        if api is None or request.method != "POST":
+            return None
+        body = as_object(json.loads(request.content))
+        return Exchange(
+            api, body, Sender(self._sdk, api, self._upstream, request, body, options), self._declared
+        )
+
+    def _whole(self, request: Any, content: bytes) -> Any:
+        headers = {"content-type": "application/json"}
+        return self._upstream.library.Response(200, headers=headers, content=content, request=request)
+
+    def _streamed(self, request: Any, stream: object) -> Any:
+        headers = {"content-type": "text/event-stream"}
+        return self._upstream.library.Response(200, headers=headers, stream=stream, request=request)

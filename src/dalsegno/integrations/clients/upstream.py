@@ -1,0 +1,114 @@
+"""Send a request through the user's own HTTP client, sync or async, from the run's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from dalsegno.runtime.threads import spawn
+
+if TYPE_CHECKING:
+    import httpx2
+
+
+class Upstream:
+    """An HTTP client of `httpx2`, or of the older `httpx`, which OpenAI's SDK takes too."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        names = (kind.__module__.partition(".")[0] for kind in type(client).__mro__)
+        self.library: Any = sys.modules[next(name for name in names if name in ("httpx2", "httpx"))]
+        self.is_async = isinstance(client, self.library.AsyncClient)
+
+    def post(
+        self, original: Any, content: bytes | None, options: dict[str, Any]
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
+        """Send the request once, with other content if that is given, and yield the response unread."""
+        request = original
+        if content is not None:
+            headers = [each for each in original.headers.raw if each[0].lower() != b"content-length"]
+            request = self.library.Request(
+                "POST", original.url, headers=headers, content=content, extensions=original.extensions
+            )
+        send = partial(self.client.send, request, **options | {"stream": True})
+        return _post(send) if self.is_async else _post_in_thread(send)
+
+
+@asynccontextmanager
+async def _post(send: Callable[[], Any]) -> AsyncIterator[httpx2.Response]:
+    response = await send()
+    try:
+        if connection := response.extensions.get("network_stream"):
+            await _close_with_the_loop(connection)
+        yield _decoded(response, response.aiter_bytes())
+    finally:
+        await response.aclose()
+
+
+_by_loop: dict[asyncio.AbstractEventLoop, tuple[WeakSet[Any], AsyncIterator[None]]] = {}
+
+
+async def _close_with_the_loop(connection: Any) -> None:
+    """Each `run()` has a fresh loop, where a pooled connection of the last one would send and then fail."""
+    loop = asyncio.get_running_loop()
+
+    async def lifetime() -> AsyncIterator[None]:  # `asyncio.run` finalises the generators of its loop
+        try:
+            yield
+        finally:
+            await asyncio.gather(*(each.aclose() for each in _by_loop.pop(loop)[0]), return_exceptions=True)
+
+    if loop not in _by_loop:
+        _by_loop[loop] = WeakSet(), lifetime()
+        await anext(_by_loop[loop][1])
+    _by_loop[loop][0].add(connection)
+
+
+@asynccontextmanager
+async def _post_in_thread(send: Callable[[], Any]) -> AsyncIterator[httpx2.Response]:
+    loop, arrivals, is_unwanted = asyncio.get_running_loop(), asyncio.Queue[Any](), threading.Event()
+
+    def put(item: object) -> None:
+        with suppress(RuntimeError):  # the run is over, and its loop is closed
+            loop.call_soon_threadsafe(arrivals.put_nowait, item)
+
+    def read() -> None:
+        with closing(send()) as response:
+            put(response)
+            for chunk in response.iter_bytes():
+                if is_unwanted.is_set():
+                    return
+                put(chunk)
+
+    async def items() -> AsyncIterator[Any]:
+        while (item := await arrivals.get()) is not reading:
+            yield item
+        reading.result()
+
+    reading = spawn(read)
+    reading.add_done_callback(put)
+    try:
+        rest = items()
+        yield _decoded(await anext(rest), rest)
+    finally:
+        is_unwanted.set()
+
+
+def _decoded(response: Any, chunks: AsyncIterator[bytes]) -> httpx2.Response:
+    import httpx2
+
+    async def content() -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            yield chunk
+        if response.headers.get("content-type", "").startswith("text/event-stream"):
+            yield b"\n\n"  # some servers do not end their last event
+
+    headers = [each for each in response.headers.raw if each[0].lower() != b"content-encoding"]
+    request = httpx2.Request("POST", "/")
+    return httpx2.Response(response.status_code, headers=headers, content=content(), request=request)

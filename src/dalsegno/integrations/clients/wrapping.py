@@ -1,0 +1,93 @@
+"""Copy an SDK's client, with an HTTP client that journals its model requests.
+
+Every helper of both SDKs ends in one `send` of a JSON request, and builds its own types from the response.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from dalsegno.errors import EnsembleError, ValidationError
+from dalsegno.integrations.clients.gateway import Gateway
+from dalsegno.integrations.clients.offers import DeclaredTools
+from dalsegno.validation import Validator
+
+Client = TypeVar("Client")
+
+_CLIENTS = {"openai": ("OpenAI", "AsyncOpenAI"), "anthropic": ("Anthropic", "AsyncAnthropic")}
+
+
+def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[object] = ()) -> Client:
+    """Return a copy of an OpenAI or Anthropic client whose model requests are steps of the calling workflow.
+
+    That covers Chat Completions, Responses and Messages. Other endpoints pass through. A request that offers
+    a tool which is in neither list is refused unsent.
+
+    Args:
+        tools: The `@tool`s that the loop calls for the model.
+        idempotent: Other tools, or their names, that are harmless to run again. A provider's own tool is
+            named by its `name`, or by its `type` if it has none.
+    """
+    with Validator("wrap") as problems:
+        sdk = _sdk_of(client)
+        if sdk is None:
+            problems.add(
+                f"the client is a {type(client).__name__}. Pass an OpenAI, AzureOpenAI or Anthropic client, "
+                "or its async twin."
+            )
+        declared = DeclaredTools.read(tools, idempotent, problems)
+    assert sdk
+    wrapped: Client = _wrapped(client, sdk, declared)
+    return wrapped
+
+
+def _sdk_of(client: object) -> str | None:
+    for sdk, names in _CLIENTS.items():
+        if sdk in sys.modules and isinstance(client, tuple(getattr(sys.modules[sdk], n) for n in names)):
+            return sdk
+    return None
+
+
+def _wrapped(client: Any, sdk: str, declared: DeclaredTools) -> Any:
+    gateway, copy = Gateway(client._client, sdk, declared), type(client).copy
+    options = {"http_client": gateway.http_client()}
+    if sdk == "anthropic":
+        ours = _let_out_async if gateway.is_async else _let_out
+        options["middleware"] = [*(each for each in client.middleware if each is not ours), ours]
+    wrapped = copy(client, **options)
+    # A copy is wrapped again, since it may have been given another HTTP client.
+    wrapped.copy = wrapped.with_options = lambda **changes: _wrapped(copy(wrapped, **changes), sdk, declared)
+    if sdk == "openai":
+        wrapped.responses.connect = wrapped.beta.responses.connect = _refuse_websocket
+    return wrapped
+
+
+def _refuse_websocket(*args: object, **options: object) -> NoReturn:
+    raise ValidationError(
+        "responses.connect opens a WebSocket, whose replies the journal would not see. "
+        "Use responses.create(stream=True)."
+    )
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Anthropic's SDK takes whatever `send` raises for a connection error, and would retry it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(ours := error.__cause__, EnsembleError):
+            raise ours from ours.__cause__
+        raise
+
+
+def _let_out(request: Any, call_next: Callable[[Any], Any]) -> Any:
+    with _own_errors():
+        return call_next(request)
+
+
+async def _let_out_async(request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+    with _own_errors():
+        return await call_next(request)

@@ -1,0 +1,244 @@
+"""Follow a loop that the user has written around a model's client.
+
+Such a loop calls its `@tool`s itself, and those calls are steps already. Nothing says which requests and
+steps belong together, so that is read from what each request answers, and from the branch that it comes from.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from dalsegno.errors import ToolExecutionError
+from dalsegno.models import Message, ToolCall
+from dalsegno.recovery.tool_failures import UnmetCall, remedy_for
+from dalsegno.spec.interception import watchers
+from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.external.host import Host
+from dalsegno.workflows.external.model_step import ModelCall
+from dalsegno.workflows.external.session import Session
+from dalsegno.workflows.external.tool_step import RequestedStepRun, SideEffects
+from dalsegno.workflows.steps import StepRequest
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.function_run import FunctionRun
+
+
+def begin_turn(host: Host, call: ModelCall, tools: Mapping[str, AnyTool], previous_id: str = "") -> Turn:
+    """Find the loop that a request belongs to.
+
+    Args:
+        tools: The `@tool`s whose calls are to be steps, by name.
+        previous_id: The id of the reply that the request follows, if the provider keeps the history.
+    """
+    if host.inside:  # its tool calls are plain calls
+        return Turn(None, Session(host), call, tools)
+    loops = host.shared(OwnLoops, partial(OwnLoops, host))
+    host.function.entry.own_loops = loops
+    return loops.begin(call, tools, previous_id)
+
+
+class Turn:
+    """One request and its reply.
+
+    Attributes:
+        step: Gives the reply. Pass that to `receive`, in the branch that asked.
+        pending: The reply's calls of `tools` for which no step has been taken.
+        failed: Those whose step has failed. The loop may try them again.
+    """
+
+    def __init__(
+        self, loops: OwnLoops | None, session: Session, call: ModelCall, tools: Mapping[str, AnyTool]
+    ) -> None:
+        self.session, self.tools, self.step = session, tools, session.ask(call)
+        self.opening = hash((call.request.system, call.request.messages[:1]))
+        self.branch, self.moment = current_branch.get() or session.host.function.root, 0
+        self.calls: tuple[ToolCall, ...] = ()
+        self.pending: list[ToolCall] = []
+        self.failed: list[ToolCall] = []
+        self._loops = loops
+
+    def receive(self, reply: Message, reply_id: str) -> None:
+        if self._loops and reply.tool_calls:
+            self.calls, self.moment = reply.tool_calls, self.branch.branches.tick()
+            self.pending = [call for call in self.calls if call.name in self.tools]
+            self._loops.add(self, reply_id)
+
+    def withdraw(self) -> None:
+        """The loop will not get the reply after all."""
+        self.pending = []
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The branch is waiting for the step, which another task is taking for it."""
+        is_own = self._loops is not None and current_branch.get() is self.branch
+        self.branch.waits += is_own
+        try:
+            yield
+        finally:
+            self.branch.waits -= is_own
+
+    def is_seen_by(self, branch: Branch) -> bool:
+        return branch.has_seen(self.branch, self.moment)
+
+    def is_mistake(self, call: ToolCall) -> bool:
+        try:
+            self.tools[call.name].signature.bind(call.arguments)
+        except SchemaError:
+            return True
+        return False
+
+
+class OwnLoops:
+    """The loops of one function. A replay makes the same requests, and so builds the same state."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._by_mark: defaultdict[object, list[Turn]] = defaultdict(list)
+        self._unanswered: dict[Turn, None] = {}
+        self._unrecorded: dict[str, None] = {}
+        self._mistakes: dict[Turn, str] = {}
+        host.function.reports_of_undone_work.append(self._left_undone)
+        watchers.add(self)
+
+    def add(self, turn: Turn, reply_id: str) -> None:
+        self._unanswered[turn] = None
+        for mark in {reply_id, *(mark for call in turn.calls for mark in _marks(call))}:
+            self._by_mark[mark].append(turn)
+
+    def begin(self, call: ModelCall, tools: Mapping[str, AnyTool], previous_id: str) -> Turn:
+        messages = call.request.messages
+        last = next((n for n in reversed(range(len(messages))) if messages[n].role == "assistant"), -1)
+        earlier = self._answered(call, messages[last].tool_calls if last >= 0 else (), previous_id)
+        if earlier is None:
+            return Turn(self, Session(self._host), call, tools)
+        self._close(earlier)
+        if any(message.role == "user" for message in messages[last + 1 :]):
+            earlier.session.effects = SideEffects()
+        if last < 0:  # the provider has the calls that it answers
+            asked = Message("assistant", "", earlier.calls)
+            call = replace(call, request=replace(call.request, messages=(asked, *messages)))
+        return Turn(self, earlier.session, call, tools)
+
+    def _answered(self, call: ModelCall, calls: tuple[ToolCall, ...], previous_id: str) -> Turn | None:
+        """Find the reply whose calls a request answers. Servers reuse ids, so an id alone does not tell."""
+        marks = {mark for each in calls for mark in _marks(each)}
+        branch = current_branch.get() or self._host.function.root
+        opening = hash((call.request.system, call.request.messages[:1]))
+
+        def likeness(turn: Turn) -> tuple[object, ...]:
+            shared = marks.intersection(mark for each in turn.calls for mark in _marks(each))
+            return len(shared), turn.opening == opening, turn in self._unanswered, turn.moment
+
+        found = {turn for mark in marks or {previous_id} - {""} for turn in self._by_mark.get(mark, ())}
+        return max((turn for turn in found if turn.is_seen_by(branch)), key=likeness, default=None)
+
+    def _close(self, turn: Turn) -> None:
+        """The loop has answered the calls. The session's conduct notes those that were mistakes."""
+        self._unanswered.pop(turn, None)
+        self._mistakes.pop(turn, None)
+        for call in turn.pending:
+            if not turn.is_mistake(call):
+                turn.session.conduct.claim(call)
+                if turn.tools[call.name].has_effect:
+                    self._unrecorded[call.name] = None
+        turn.pending, turn.failed = [], []
+
+    def _left_undone(self) -> Iterator[str]:
+        for name in self._unrecorded:
+            yield (
+                f"The loop answered the model's call of {name!r} and took no step for it, so the call was "
+                "either not made or not recorded. Call the @tool itself, from the workflow's own code."
+            )
+        for name in self._mistakes.values():
+            yield f"The model's call of {name!r} was not made, and no later call made that good."
+
+    def _requests_for(self, name: str, branch: Branch | None) -> Iterator[tuple[Turn, ToolCall]]:
+        for turn in reversed([*self._unanswered]):
+            if branch is None or turn.is_seen_by(branch):
+                calls = (*turn.pending, *turn.failed)
+                yield from ((turn, call) for call in calls if call.name == name)
+
+    def link(self, step: StepRequest, branch: Branch) -> StepRequest:
+        """If a model has asked for this step, have the rules for a model's calls apply to it."""
+        requests = self._requests_for(step.subject, branch)
+        found = min(requests, key=lambda each: _differs(each[1], step.arguments or {}), default=None)
+        if found is None:
+            return step
+        turn, call = found
+        (turn.pending if call in turn.pending else turn.failed).remove(call)
+        return replace(step, run_with=partial(_LoopStepRun, turn, call))
+
+    def note_refusal(self, function: object) -> bool:
+        """Return whether the model's own arguments are why a call was refused, which it may yet put right."""
+        for turn, call in self._requests_for(getattr(function, "name", ""), current_branch.get()):
+            if turn.is_mistake(call):
+                self._mistakes[turn] = call.name
+                return True
+        return False
+
+    def check_bare_call(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Refuse a requested call that comes from a thread without the workflow's context variables."""
+        if self._host.function.is_closed:
+            return
+        for turn, call in self._requests_for(tool.name, None):
+            given = dict(zip(inspect.signature(tool).parameters, args, strict=False)) | kwargs
+            if _bare(turn.tools[call.name]) is _bare(tool) and not _differs(call, given):
+                self._host.function.entry.refuse(
+                    f"{tool.name} was called in a thread that does not know of the workflow, so it would be "
+                    f"no step, and a resume would run it again. Write flow.call({tool.name}, ...) in that "
+                    "thread, or use asyncio.to_thread."
+                )
+
+
+class _LoopStepRun(RequestedStepRun):
+    """The loop gets the tool's own result or error, as from any other step."""
+
+    def __init__(
+        self, turn: Turn, call: ToolCall, function: FunctionRun, step: StepRequest, branch: Branch
+    ) -> None:
+        super().__init__(call, turn.session.conduct, turn.session.effects, function, step, branch)
+        self._turn = turn
+
+    async def take(self) -> Any:
+        try:
+            return await super().take()
+        except ToolExecutionError as error:
+            call, tool = self._call, self._tool
+            is_read_only = not (tool.has_effect or call.used_key or call.intent)
+            remedy = remedy_for([error.failure.kind], is_read_only=is_read_only)
+            self._conduct.note_failure(self.name, UnmetCall(tool.name, self.step.signature, remedy, ()))
+            self._turn.failed.append(self._request)
+            raise
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(call.arguments), dict):
+            return arguments
+    return {}
+
+
+def _marks(call: ToolCall) -> tuple[object, object]:
+    """What a call is known by when it comes back in the history."""
+    return ("id", call.name, call.id), ("arguments", call.name, json.dumps(_arguments(call), sort_keys=True))
+
+
+def _differs(call: ToolCall, given: Mapping[str, Any]) -> bool:
+    """Whether some argument is plainly not the model's. A loop may add arguments, and convert them."""
+    asked = _arguments(call).items()
+    return any(
+        name in given and type(given[name]) is type(value) and given[name] != value for name, value in asked
+    )
+
+
+def _bare(tool: AnyTool) -> object:
+    return getattr(tool.function, "__func__", tool.function)

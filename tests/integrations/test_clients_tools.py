@@ -1,0 +1,170 @@
+"""The steps that a loop takes for its model follow the rules for a model's calls."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx2
+import pytest
+from openai import OpenAI
+from support.pipelines import fails
+from support.sdk_loops import APIS, async_loop, loop, paying, user
+
+from dalsegno import (
+    AgentExecutionError,
+    Decision,
+    Failure,
+    OutcomeUnknownError,
+    Review,
+    Runs,
+    ValidationError,
+    workflow,
+)
+from dalsegno.integrations.clients import wrap
+from dalsegno.models import ToolCall
+from dalsegno.testing import ScriptedServer, call, http
+
+pytestmark = pytest.mark.usefixtures("clock")
+each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
+CHAT, RESPONSES, _ = APIS.values()
+PAY = call("pay", amount=5)
+
+
+def hosting(server, pay, answer=None, api=CHAT):
+    def host():
+        return loop(api, wrap(api.client(server), tools=[pay]), answer or pay)
+
+    return workflow(host)
+
+
+def telling(pay):
+    def answer(**arguments):
+        try:
+            return pay(**arguments)
+        except Exception as error:
+            return f"Error: {error}"
+
+    return answer
+
+
+@each_api
+def test_a_repeated_side_effect_gets_the_recorded_result_and_degrades_the_run(api):
+    pay, paid = paying()
+    with ScriptedServer(PAY, PAY, http(401), "Paid.") as server:
+        fails(AgentExecutionError, hosting(server, pay, api=api).run, run_id="r")
+        output = hosting(server, pay, api=api).resume("r")
+    assert (paid, output.degraded) == ([5], True)
+    assert str(server.requests[-1].body).count("paid 5") == 2
+
+
+def test_a_new_user_message_allows_the_same_side_effect_again():
+    pay, paid = paying()
+
+    def host():
+        client, history = wrap(CHAT.client(server), tools=[pay]), user()
+        history.append({"role": "assistant", "content": loop(CHAT, client, pay, history=history)})
+        return loop(CHAT, client, pay, history=[*history, *user("Again")])
+
+    with ScriptedServer(PAY, "Paid.", PAY, "Paid.") as server:
+        assert not workflow(host).run().degraded
+    assert paid == [5, 5]
+
+
+def test_a_loop_is_followed_through_previous_response_id():
+    pay, paid = paying()
+    asked = {"type": "function_call", "call_id": "c", "name": "pay", "arguments": '{"amount": 5}'}
+    said = {"type": "message", "content": [{"type": "output_text", "text": "Paid."}]}
+    bodies = (
+        {"id": f"r{n}", "status": "completed", "output": [x]} for n, x in enumerate([asked, asked, said])
+    )
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=next(bodies)))
+    plain = OpenAI(api_key="the-test-api-key", http_client=httpx2.Client(transport=transport))
+
+    def host():
+        client, more = wrap(plain, tools=[pay]), {}
+        while calls := RESPONSES.calls(got := client.responses.create(**RESPONSES.options(user(), **more))):
+            told = RESPONSES.turns(got, [(id, pay(**arguments)) for id, arguments in calls])[-1:]
+            more = {"previous_response_id": got.id, "input": told}
+
+    assert workflow(host).run().degraded
+    assert paid == [5]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_two_loops_on_one_client_stay_apart_though_their_calls_are_alike(stream):
+    pay, paid = paying()
+    runs = []
+
+    def respond(request):
+        return "Paid." if request.messages[-1].role == "tool" else ToolCall("call_0", "pay", '{"amount": 5}')
+
+    async def host(flow):
+        async with wrap(CHAT.client(server, True), tools=[pay]) as client:
+            loops = (async_loop(CHAT, client, partial(flow.call, pay), stream=stream) for _ in range(2))
+            runs.append(await asyncio.gather(*loops))
+        await flow.review("Fine?")
+
+    with ScriptedServer(respond=respond) as server:
+        (review,) = workflow(host).run(run_id="r").pending_reviews
+        Runs().decide(review.id, Decision.approve())
+        assert not workflow(host).resume("r").degraded
+    assert (paid, len(server.requests), runs) == ([5, 5], 4, [["Paid."] * 2] * 2)
+
+
+@pytest.mark.parametrize(("later", "is_degraded"), [([PAY], False), ([], True)])
+@pytest.mark.parametrize("first", ["fails", "is mistaken"])
+def test_a_failure_that_the_loop_catches_degrades_the_run_until_it_is_made_good(first, later, is_degraded):
+    pay, paid = paying(*[Failure("bad_request", "Not now.")] * (first == "fails"))
+    with ScriptedServer(PAY if first == "fails" else call("pay", sum=5), *later, "Done.") as server:
+        assert hosting(server, pay, telling(pay)).run().degraded == is_degraded
+    assert paid == [5] * len(later)
+
+
+def test_a_loop_cannot_swallow_an_unknown_outcome():
+    pay, paid = paying(TimeoutError())
+    with ScriptedServer(PAY, "Paid.") as server:
+        host = hosting(server, pay, telling(pay))
+        fails(OutcomeUnknownError, host.run, run_id="r")
+        Runs().settle("r", done=True, result="paid by hand")
+        assert (host.resume("r").raw, paid) == ("Paid.", [5])
+    assert server.requests[-1].body["messages"][-1]["content"] == "paid by hand"
+
+
+def test_a_review_parks_the_loop():
+    pay, paid = paying(review=Review("Pay?"))
+    with ScriptedServer(PAY, "Paid.") as server:
+        (review,) = hosting(server, pay).run(run_id="r").pending_reviews
+        assert paid == []
+        Runs().decide(review.id, Decision.approve())
+        assert (hosting(server, pay).resume("r").raw, paid) == ("Paid.", [5])
+
+
+def test_a_call_that_is_answered_with_no_step_is_labelled_for_good():
+    pay, _ = paying()
+
+    def answer(amount):
+        return pay.function(amount) if amount == 5 else pay(amount)
+
+    with ScriptedServer(PAY, call("pay", amount=6), "Paid.") as server:
+        output = hosting(server, pay, answer).run()
+    assert output.degraded
+    assert "took no step for it" in str(output.failures)
+
+
+def test_a_requested_tool_is_refused_in_a_thread_where_it_would_be_no_step():
+    pay, paid = paying()
+
+    def cured(flow):
+        client = wrap(CHAT.client(server), tools=[pay])
+        return loop(CHAT, client, lambda **arguments: pool.submit(flow.call, pay, **arguments).result())
+
+    def answer(amount):
+        pool.submit(pay, 99).result()  # someone else's call
+        return pool.submit(pay, amount).result()
+
+    with ScriptedServer(PAY, PAY, PAY, "Paid.") as server, ThreadPoolExecutor() as pool:
+        assert "flow.call(pay, ...)" in str(fails(ValidationError, hosting(server, pay, answer).run))
+        assert paid == [99]
+        assert workflow(cured).run().degraded
+        assert paid == [99, 5]
+        assert pay(5) == "paid 5"
