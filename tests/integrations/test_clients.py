@@ -1,5 +1,7 @@
 """A wrapped client's requests are steps, through each way in that its SDK has."""
 
+import asyncio
+import json
 from functools import partial
 
 import anthropic
@@ -14,7 +16,7 @@ from support.sdk_loops import APIS, async_loop, loop, paying, user
 from dalsegno import AgentExecutionError, Budget, BudgetExceededError, ValidationError, tool, workflow
 from dalsegno.errors import WorkflowError
 from dalsegno.integrations.clients import wrap
-from dalsegno.testing import ScriptedServer, call, dropped, http, sse, truncated
+from dalsegno.testing import ScriptedServer, call, dropped, http, sse, stalled, truncated
 
 pytestmark = pytest.mark.usefixtures("clock")
 each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
@@ -213,8 +215,8 @@ def test_no_way_in_slips_past_the_journal(api, ask):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_anthropics_tool_runner_takes_steps(stream):
-    pay, paid = paying()
+def test_anthropics_tool_runner_takes_steps_and_is_followed_through_its_thread(stream):
+    (pay, paid), sent = paying(), []
 
     @anthropic.beta_tool(name="pay")
     def runnable(amount: int) -> str:
@@ -224,11 +226,42 @@ def test_anthropics_tool_runner_takes_steps(stream):
         runner = client.beta.messages.tool_runner(**ASK_CLAUDE, tools=[runnable], stream=stream)
         return runner.until_done().content[0].text
 
-    with ScriptedServer(call("pay", amount=5), http(401), "Paid.") as server:
-        client = wrap(MESSAGES.client(server), tools=[pay])
-        fails(AgentExecutionError, hosting(run).run, run_id="r")
-        output = hosting(run).resume("r")
-    assert (output.raw, output.degraded, paid) == ("Paid.", False, [5])
+    def answer(request):
+        sent.append(json.loads(request.content))
+        block = {"type": "tool_use", "id": f"call_{len(sent)}", "name": "pay", "input": {"amount": 5}}
+        block, reason = (
+            (block, "tool_use") if len(sent) < 3 else ({"type": "text", "text": "Paid."}, "end_turn")
+        )
+        body = {"id": f"m{len(sent)}", "role": "assistant", "content": [block], "stop_reason": reason}
+        body["usage"] = {"input_tokens": 9, "output_tokens": 3}
+        return httpx2.Response(401) if len(sent) == 3 else httpx2.Response(200, json=body)
+
+    http_client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    client = wrap(anthropic.Anthropic(api_key="the-test-api-key", http_client=http_client), tools=[pay])
+    fails(AgentExecutionError, hosting(run).run, run_id="r")
+    output = hosting(run).resume("r")
+    assert (output.raw, output.degraded, paid) == ("Paid.", True, [5])
+    assert [each["thread"].get("previous_message_id") for each in sent] == [None, "m1", "m2", "m2"]
+
+
+def test_a_stream_that_is_given_up_cancels_its_step():
+    async def host():
+        async with wrap(CHAT.client(server, True), idempotent=["pay"]) as client:
+            has_read = asyncio.Event()
+
+            async def read():
+                async for _ in await client.chat.completions.create(**ASK, stream=True):
+                    has_read.set()
+
+            reader = asyncio.create_task(read())
+            await has_read.wait()
+            reader.cancel()
+            await asyncio.wait([reader])
+            return await async_loop(CHAT, client, None)
+
+    with ScriptedServer(stalled("One two"), "Three.") as server:
+        output = workflow(host).run()
+    assert (output.raw, output.degraded) == ("Three.", False)
 
 
 def test_the_clients_settings_hold_and_it_stays_as_it_was():

@@ -6,6 +6,7 @@ from functools import partial
 
 import httpx2
 import pytest
+from integrations.agents import sdk_loop
 from openai import OpenAI
 from support.pipelines import fails
 from support.sdk_loops import APIS, async_loop, loop, paying, user
@@ -168,3 +169,18 @@ def test_a_requested_tool_is_refused_in_a_thread_where_it_would_be_no_step():
         assert workflow(cured).run().degraded
         assert paid == [99, 5]
         assert pay(5) == "paid 5"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_rollback_undoes_the_loops_side_effects_and_asks_nothing(stream):
+    undone = []
+    pay, _ = paying(undo=undone.append)
+
+    @workflow
+    async def host():
+        return await sdk_loop.run(server.url, [pay], "Go", stream=stream)
+
+    with ScriptedServer(PAY, http(401)) as server:
+        fails(AgentExecutionError, host.run, run_id="r")
+        host.rollback("r")
+    assert (undone, len(server.requests)) == (["paid 5"], 2)

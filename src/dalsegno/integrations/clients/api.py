@@ -73,6 +73,10 @@ class Api(ABC):
     def stream_of(self, reply: JsonObject, request: JsonObject) -> Iterator[Part]:
         """Write the events of which the SDK would make this reply."""
 
+    def previous_id(self, request: JsonObject) -> str:
+        """The id of the reply that the request follows, if the provider keeps the history."""
+        return ""
+
     def objections(self, request: JsonObject) -> Iterator[str]:
         for name, cure in self.refused.items():
             if request.get(name) and (name, request[name]) != ("n", 1):

@@ -6,8 +6,9 @@ import json
 from typing import Any
 
 from dalsegno.integrations.clients.api import Api
+from dalsegno.integrations.clients.bodies import byte_stream
 from dalsegno.integrations.clients.chat import Chat
-from dalsegno.integrations.clients.exchange import Exchange, byte_stream
+from dalsegno.integrations.clients.exchange import Exchange
 from dalsegno.integrations.clients.messages import Messages
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.integrations.clients.responses import Responses

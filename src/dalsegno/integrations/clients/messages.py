@@ -13,7 +13,7 @@ from dalsegno.models.formats.messages_stream import MessagesAccumulator
 from dalsegno.models.formats.values import JsonObject, as_count, as_json, as_object, as_objects, as_string
 
 _RUN_BY_THE_LOOP = ("custom", "bash_", "text_editor_", "memory_", "computer_")
-_ENDING = ("stop_reason", "stop_sequence", "stop_details", "container")
+_KNOWN_AT_THE_START = ("id", "type", "role", "model", "content", "usage")
 
 
 class _Joiner(Joiner, MessagesAccumulator):
@@ -24,6 +24,8 @@ class _Joiner(Joiner, MessagesAccumulator):
                 block.start["citations"] = [*as_objects(block.start.get("citations")), delta.get("citation")]
             elif delta.get("type") == "compaction_delta":
                 block.start |= without(delta, "type")
+        if event.get("type") == "message_delta":
+            self._message |= without(event, "type", "delta", "usage")
         return super()._take(event)
 
 
@@ -31,7 +33,6 @@ class Messages(Api):
     wire, joiner = MESSAGES, _Joiner
     refused = MappingProxyType(
         {
-            "thread": "A retry would add to it twice. Send the history.",
             "resumption": "The rest of its reply would come unchecked. Leave it out.",
             "fallbacks": "Another model's reply would pass unlabelled. Catch the error, and ask that model.",
             "compaction": "Its reply is no answer. Ask for it inside a @tool, with the plain client.",
@@ -52,6 +53,9 @@ class Messages(Api):
                     )
                 if not results or len(results) < len(blocks):
                     yield Message("user", plain_text(content))
+
+    def previous_id(self, request: JsonObject) -> str:
+        return as_string(as_object(request.get("thread")).get("previous_message_id"))
 
     def offers(self, request: JsonObject) -> Iterator[Offer]:
         notices = (turn for turn in self.turns(request) if turn.get("role") == "system")
@@ -81,9 +85,8 @@ class Messages(Api):
         for index, block in enumerate(as_objects(reply.get("content"))):
             yield from _block_events(index, block)
         yield Hold()
-        ending = {name: reply[name] for name in _ENDING if name in reply}
-        managed = {name: reply[name] for name in ("context_management",) if name in reply}
-        yield {"type": "message_delta", "delta": ending, "usage": usage, **managed}
+        ending = without(reply, *_KNOWN_AT_THE_START)
+        yield ending | {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
 

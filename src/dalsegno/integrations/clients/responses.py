@@ -63,6 +63,9 @@ class Responses(Api):
             else:
                 yield from (Message("user", plain_text(each.get("content"))) for each in group)
 
+    def previous_id(self, request: JsonObject) -> str:
+        return as_string(request.get("previous_response_id"))
+
     def offers(self, request: JsonObject) -> Iterator[Offer]:
         added = (each for each in self.turns(request) if each.get("type") in _ADDING_TOOLS)
         for holder in (request, *added):

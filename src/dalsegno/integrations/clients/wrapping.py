@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
-from dalsegno.errors import EnsembleError, ValidationError
+from dalsegno.errors import TaskExecutionError, ValidationError
 from dalsegno.integrations.clients.gateway import Gateway
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.validation import Validator
@@ -78,7 +78,7 @@ def _own_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(ours := error.__cause__, EnsembleError):
+        if isinstance(ours := error.__cause__, TaskExecutionError | ValidationError):
             raise ours from ours.__cause__
         raise
 
