@@ -15,6 +15,7 @@ These uses are tested elsewhere:
 | its `_agent_instance`, `_is_agent_tool`, `_current_agent`, `prepare_arguments` | `test_needs_approval_*` |
 | its `_agent_ref`, and the closure of `handoff` | `test_handoffs_may_cycle_*` |
 | its `_mcp_tool_binding` | `test_an_mcp_tools_error_is_no_result` |
+| the SDK clients' `_client` | `test_the_clients_settings_hold_and_it_stays_as_it_was` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
 """
 
