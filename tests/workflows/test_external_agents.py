@@ -254,3 +254,31 @@ def test_a_frameworks_timeout_leaves_a_side_effect_unknown():
 
     with pytest.raises(OutcomeUnknownError, match="timeout"):
         host.run()
+
+
+def test_an_adapter_may_keep_the_options_the_types_and_its_envelope_apart_from_the_function():
+    undone = []
+
+    def invoke(arguments):
+        if arguments["amount"] == "6":
+            raise Failure("quota", "Spent.")
+        return {"result": "paid", "envelope": True}
+
+    external = ExternalTool(
+        name="pay",
+        invoke=invoke,
+        parameters={"properties": {"amount": {}}},
+        options=tool(print, undo=lambda result: undone.append(result), fallback=lambda amount: amount + 1),
+        typed=lambda arguments: {"amount": int(arguments["amount"])},
+        own_result=lambda data: data["result"],
+    )
+
+    @workflow
+    async def host():
+        session = Session(current_host("The agent"))
+        outcomes = [await session.call(call("pay", amount=amount), external) for amount in "56"]
+        return [[each.data, each.used_fallback] for each in outcomes]
+
+    output = host.run()
+    host.rollback(output.run_id)
+    assert (output.parsed, undone) == ([[invoke({"amount": "5"}), False], [7, True]], ["paid"])

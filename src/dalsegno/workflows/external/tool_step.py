@@ -52,6 +52,7 @@ class ToolOutcome:
     text: str | None = None
     is_error: bool = False
     failure: Failure | None = None
+    used_fallback: bool = False
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ class RequestedStepRun(StepRun):
         decision = (gate := task.gates.get(f"before-{call.id}")) and gate.decision
         if decision and decision.action is Action.EDIT:
             text = prompts.edited_call(load_arguments(decision.text), text or as_text(data))
-        return ToolOutcome(data, text)
+        return ToolOutcome(data, text, used_fallback=bool(call.fallback))
 
 
 class ToolStepRun(RequestedStepRun):

@@ -47,6 +47,9 @@ class ExternalTool:
         idempotent: The adapter's `idempotent=` names it.
         refusals: The framework's own exceptions for "I did nothing".
         timeout: The framework's own limit for the tool, in seconds. It applies to each attempt.
+        options: A tool whose options apply in place of `declared`'s. Its function is never called.
+        typed: Converts JSON arguments as the framework would, for `verify`, a fallback and the repeat rule.
+        own_result: Takes the tool's own result out of what `invoke` returned, for `undo`.
     """
 
     name: str
@@ -57,9 +60,12 @@ class ExternalTool:
     idempotent: bool = False
     refusals: Sequence[type[Exception]] = ()
     timeout: float | None = None
+    options: AnyTool | None = None
+    typed: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    own_result: Callable[[Any], Any] | None = None
 
     def as_tool(self) -> AnyTool:
-        function, declared = _Function(self), self.declared
+        function, declared = _Function(self), self.options or self.declared
         if declared:
             tool = replace(
                 declared,
@@ -72,7 +78,7 @@ class ExternalTool:
             tool = Tool(function, idempotent=self.idempotent, refusals=self.refusals)
         if self.timeout:
             tool = replace(tool, timeout=self.timeout)
-        vars(tool)["signature"] = _CallSignature(function, declared)
+        vars(tool)["signature"] = _CallSignature(function, self)
         return tool
 
 
@@ -91,19 +97,21 @@ class _Function(ForeignFunction):
 class _CallSignature(ForeignSignature):
     """Serves one call. The framework gets its arguments as JSON, and `verify` as the `@tool` types them."""
 
-    def __init__(self, function: _Function, declared: AnyTool | None) -> None:
+    def __init__(self, function: _Function, tool: ExternalTool) -> None:
         super().__init__(function)
-        self._declared = declared
+        self._tool, self._declared = tool, tool.declared
         self._data: dict[str, Any] = {}
-        self.takes_context = bool(declared and declared.takes_own_context)
+        self.takes_context = bool(tool.declared and tool.declared.takes_own_context)
 
     @cached_property
     def returns(self) -> TypeCodec:
-        return _Result(self._declared)
+        return _Result(self._declared, self._tool.own_result)
 
     def bind(self, text: str) -> Arguments:
         arguments = super().bind(text)
         self._data = arguments.data
+        if self._tool.typed:
+            return replace(arguments, values=self._tool.typed(arguments.data), converted=None)
         with suppress(Exception):  # the function may also take the framework's own context
             if self._declared:
                 values = self._declared.signature.bind(text).values
@@ -118,9 +126,9 @@ class _CallSignature(ForeignSignature):
 class _Result(TypeCodec):
     """Stores any result, as the framework would accept it, and loads it as its declared type if it fits."""
 
-    def __init__(self, declared: AnyTool | None) -> None:
+    def __init__(self, declared: AnyTool | None, own_result: Callable[[Any], Any] | None) -> None:
         vars(self).update(vars(_any_codec()))
-        self._declared = declared
+        self._declared, self._own_result = declared, own_result
 
     def dump(self, value: object) -> Any:
         return _any_codec().dump(value)
@@ -129,6 +137,7 @@ class _Result(TypeCodec):
         return data
 
     def load(self, data: Any) -> Any:
+        data = self._own_result(data) if self._own_result else data
         with suppress(SchemaError, TypeError, NameError):
             if self._declared:
                 codec = self._declared.signature.returns
