@@ -326,9 +326,11 @@ def test_verify_settles_nothing_with_a_wrong_answer_or_an_identical_earlier_call
         {"verify": lambda ctx: NotDone()},
     ],
 )
-def test_an_option_that_cannot_be_honoured_is_refused_by_name(option):
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(ask, option):
+    model = Script(steps=[])
     with pytest.raises(ValidationError, match=f"{next(iter(option))}="):
-        RecoveryMiddleware(tools=[tool(Bank().pay, **option)])
+        ask(model, Bank().pay, **option)
+    assert not model.seen
 
 
 def test_a_bare_langchain_tool_declares_nothing():

@@ -98,10 +98,13 @@ class LangChainModel(Model):
         history = HistoryNormalizer(valid_id, self._origin).normalize(request.messages)
         return _messages(request.system, history)
 
+    def read(self, message: AIMessage) -> Reply:
+        """Read one of this model's replies, with its cost."""
+        return replace(reply_from_message(message), usage=self._usage(message))
+
     def _reply(self, message: AIMessage, request: Request) -> Reply:
         return replace(
-            reply_from_message(message),
-            usage=self._usage(message),
+            self.read(message),
             provider_data=self._provider_data(message),
             max_tokens=token_limit(clients.settings_of(self.chat_model, request.settings)),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,11 +23,20 @@ from dalsegno.spec.type_codecs import SchemaError
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _NORMALISER = "ToolNode._normalize_tool_response"
 
 
 def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
     return "langchain_core.BaseTool" in names(value)
+
+
+def parameters_of(tool: BaseTool) -> dict[str, Any]:
+    """Return the JSON schema of the arguments that a model gives."""
+    from langchain_core.utils.function_calling import convert_to_openai_function
+
+    parameters: dict[str, Any] = convert_to_openai_function(tool).get("parameters", {})
+    return parameters
 
 
 def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
@@ -54,7 +64,6 @@ def check_arguments(tool: BaseTool, arguments: dict[str, Any]) -> None:
 def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
     """Apply the tool's conversions and defaults to the arguments, so that 5 and "5" make the same call."""
     import pydantic
-    from pydantic_core import to_jsonable_python
 
     schema = tool.tool_call_schema
     if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel) and not _is_single_input(tool):
@@ -62,8 +71,16 @@ def parse_arguments(tool: BaseTool, arguments: dict[str, Any]) -> Arguments:
             model = schema.model_validate(arguments)
             dump = partial(model.model_dump, mode="json", warnings=False)
             return Arguments(dict(model), dump(), dump(exclude_defaults=True, exclude_unset=True))
-    data = to_jsonable_python(arguments, fallback=str)
+    data = arguments_as_data(arguments)
     return Arguments(arguments, data, data)
+
+
+def arguments_as_data(arguments: dict[str, Any]) -> dict[str, Any]:
+    """An object that a middleware has injected becomes its text, less the address that a restart changes."""
+    from pydantic_core import to_jsonable_python
+
+    data: dict[str, Any] = to_jsonable_python(arguments, fallback=lambda each: _ADDRESS.sub("", str(each)))
+    return data
 
 
 @contextmanager
@@ -145,14 +162,12 @@ class LangChainFunction(ForeignFunction):
     @cached_property
     def parameters(self) -> dict[str, Any]:  # type: ignore[override]
         """The arguments' schema. `RecoveryMiddleware` never reads it, so it takes tools that need a graph."""
-        from langchain_core.utils.function_calling import convert_to_openai_function
-
         if needed := [name for name, field in _injected(self._tool).items() if _needs_a_graph(field)]:
             raise ValidationError(
                 f"The LangChain tool {self.name!r} needs {', '.join(needed)} to be injected, which only a "
                 "LangGraph graph does; call it from a function of your own that supplies that."
             )
-        return dict(convert_to_openai_function(self._tool).get("parameters", {}))
+        return dict(parameters_of(self._tool))
 
     def check(self, arguments: dict[str, Any]) -> None:
         check_arguments(self._tool, arguments)

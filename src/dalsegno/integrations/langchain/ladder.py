@@ -9,13 +9,17 @@ from dalsegno.recovery.ladder import Ladder, Move, Outcome, Rung
 
 T = TypeVar("T")
 
+HAS_TWIN = "The conversation has an identical call, which its verify function could take for this one."
+NO_PERSON_NEXT_TIME = (
+    "To need no person next time, list the tool in RecoveryMiddleware(tools=[dalsegno.tool(the_tool, ...)]) "
+    "with idempotent=True if repeating it is harmless, refusals=[...] for the errors that mean it did "
+    "nothing, or a verify= function that looks the effect up"
+)
 _ADVICE = {
     Kind.TRUNCATED: "Raise the model's max_tokens, or ask for a shorter answer",
     Kind.UNEXPECTED: "Fix the bug (error.failure.traceback shows where it is)",
     Kind.OUTCOME_UNKNOWN: "Find out whether the call took effect before you run the agent again. "
-    "To need no person next time, list the tool in RecoveryMiddleware(tools=[dalsegno.tool(the_tool, ...)]) "
-    "with idempotent=True if repeating it is harmless, refusals=[...] for the errors that mean it did "
-    "nothing, or a verify= function that looks the effect up",
+    + NO_PERSON_NEXT_TIME,
 }
 
 

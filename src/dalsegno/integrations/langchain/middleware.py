@@ -2,38 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.tools import BaseTool
 
+from dalsegno.engine import prompts
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
-from dalsegno.integrations.langchain.model_calls import run_turn
+from dalsegno.integrations.langchain.checkpoints import Thread
+from dalsegno.integrations.langchain.model_calls import (
+    ModelRung,
+    Response,
+    ask_unrecorded,
+    reply_in,
+    run_turn,
+    with_reply,
+)
+from dalsegno.integrations.langchain.model_steps import ask_in_workflow, check_provider_tools
+from dalsegno.integrations.langchain.recorded_calls import CallRecorder
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
+from dalsegno.integrations.langchain.sessions import check_loop_is_free, session_of
+from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_calls import answer_tool_call
-from dalsegno.integrations.langchain.tool_options import ToolOptions, check_declarations
-from dalsegno.integrations.langchain.transcript import Transcript, labelled, messages_of
+from dalsegno.integrations.langchain.tool_options import (
+    ToolOptions,
+    check_declarations,
+    check_outside_workflow,
+    declaration_in,
+)
+from dalsegno.integrations.langchain.tool_steps import answer_in_workflow
+from dalsegno.integrations.langchain.transcript import Transcript, labelled, messages_of, mistake_message
+from dalsegno.integrations.langchain.unrecorded_calls import perform_unrecorded
+from dalsegno.journal.locations import Location
 from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
 from dalsegno.models.langchain_replies import broken_reply
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
-from dalsegno.runtime.threads import run_sync
+from dalsegno.runtime.threads import call_within, run_sync
+from dalsegno.spec.langchain_tools import check_arguments
 from dalsegno.spec.tools import AnyTool
+from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
+from dalsegno.workflows.external import Host, Session, find_host, tool_names
+
+T = TypeVar("T")
 
 
 class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     """Puts an agent's model and tool calls on the ladder. List it last, so that it sees the real model.
 
-    It keeps nothing between turns, so one instance serves any number of agents and threads.
+    In a workflow, each call is a step. Outside one, the side effects of an agent with a checkpointer are
+    recorded in `store`, and nothing is written for any other agent. One instance serves any number of agents.
 
     Args:
         fallback_models: LangChain chat models, or names for `init_chat_model`, to try in order.
@@ -43,6 +70,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
             not give the agent a tool.
         max_iterations: Model turns since the last human message.
         model_timeout, tool_timeout: For each attempt.
+        store: Where side effects are recorded if the agent has a checkpointer, as a pipeline's `store`.
     """
 
     def __init__(
@@ -55,6 +83,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         max_iterations: int = 25,
         model_timeout: Duration = TIMEOUT,
         tool_timeout: Duration = DEFAULT_TIMEOUT,
+        store: Location = None,
     ) -> None:
         with Validator("RecoveryMiddleware") as problems:
             problems.instance("recovery", recovery, Recovery)
@@ -63,15 +92,14 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
                 problems.expect(
                     is_model, "one of fallback_models", model, "a LangChain chat model or its name"
                 )
-            for tool in problems.items("idempotent", idempotent):
-                problems.expect(bool(_name(tool)), "one of idempotent", tool, "a tool or its name")
+            self.idempotent = tool_names(idempotent, problems)
             check_declarations(tools, problems)
             problems.count("max_iterations", max_iterations)
             problems.duration("model_timeout", model_timeout)
             problems.duration("tool_timeout", tool_timeout)
-        self.recovery = recovery or Recovery()
+        self.recovery, self._given_recovery = recovery or Recovery(), recovery
+        self._recorder = CallRecorder(store)
         self.fallback_models = [init_chat_model(m) if isinstance(m, str) else m for m in fallback_models]
-        self.idempotent = frozenset(map(_name, idempotent))
         self.max_iterations = max_iterations
         self.model_timeout, self.tool_timeout = seconds(model_timeout), seconds(tool_timeout)
         self._declared = {tool.name: tool for tool in tools}  # LangChain would register `self.tools`
@@ -79,7 +107,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return run_sync(self._turn(request, lambda asking: _marked(handler(asking))))
+        return _run_sync(partial(self._turn, request, lambda asking: _marked(handler(asking))))
 
     async def awrap_model_call(
         self,
@@ -92,7 +120,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         return await self._turn(request, ask)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        return run_sync(self._answer(request, handler))
+        return _run_sync(partial(self._answer, request, handler))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
@@ -101,7 +129,14 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
 
     async def _turn(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> ModelResponse[Any]:
         """Return a reply that the graph can act on, after any that were sent back for correction."""
-        transcript = Transcript(messages_of(request.state), request.tools, self._has_effect)
+        host, transcript = find_host(), self._transcript(request.state, request.tools)
+        self._check_setting(request.tools, host)
+        ask: Callable[[Sequence[ModelRung]], Awaitable[Response]]
+        if host:
+            check_provider_tools(request, self.idempotent)
+            ask = partial(self._ask_in_workflow, *session_of(host, transcript))
+        else:
+            ask = partial(ask_unrecorded, recovery=self.recovery)
         models = [*alternatives(request.model), *self.fallback_models]
         history = with_shared_results(request.messages)
         added: list[Any] = []
@@ -110,7 +145,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
                 transcript.check_progress(self.recovery.corrections, self.max_iterations)
                 asking = request.override(messages=[*history, *added])
                 response, sent_back = await run_turn(
-                    asking, handler, models, self.recovery, self.model_timeout, transcript
+                    asking, handler, models, ask, self.model_timeout, transcript
                 )
                 transcript = transcript.extended([*response.result, *sent_back])
                 added += [*(_with_status(each, transcript) for each in response.result), *sent_back]
@@ -120,17 +155,54 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
             error.effects = transcript.effects
             raise
 
+    async def _ask_in_workflow(self, name: str, session: Session, rungs: Sequence[ModelRung]) -> Response:
+        response = await ask_in_workflow(session, rungs, self._given_recovery)
+        return with_reply(response, labelled(reply_in(response), session=name))
+
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        tools = [*request.runtime.tools, request.tool]
-        transcript = Transcript(messages_of(request.state), tools, self._has_effect)
-        return await answer_tool_call(request, handler, self._options(request.tool_call["name"]), transcript)
+        call, tool, host = request.tool_call, request.tool, find_host()
+        if tool is None:
+            return await _answer_unknown(request, handler)
+        try:
+            check_arguments(tool, call["args"])
+        except SchemaError as error:
+            return mistake_message(call, "arguments", prompts.invalid_arguments(error))
+        thread = self._check_setting([tool], host)
+        transcript = self._transcript(request.state, [*request.runtime.tools, tool])
+        pending = PendingCall(request, tool, handler, self._options(tool, host), transcript)
+        if host:
+            return await answer_in_workflow(pending, session_of(host, transcript)[1])
+        if thread and pending.options.needs_intent:
+            return await answer_tool_call(pending, partial(self._recorder.perform, thread))
+        return await answer_tool_call(pending, perform_unrecorded)
 
-    def _options(self, name: str) -> ToolOptions:
-        options = ToolOptions(self.recovery, self.tool_timeout, idempotent=name in self.idempotent)
-        return options.declared_by(self._declared[name]) if name in self._declared else options
+    def _check_setting(self, tools: Iterable[object], host: Host | None) -> Thread | None:
+        """Refuse what can't be honoured where the agent is running, and return its checkpointer's thread."""
+        thread = Thread.current()
+        if thread and not (host and host.inside):  # a step is recorded whole, whatever it keeps
+            thread.check_for_workflow(host)
+        with Validator("RecoveryMiddleware") as problems:
+            for tool in () if host else tools:
+                if isinstance(tool, BaseTool) and (declared := self._declaration(tool)):
+                    check_outside_workflow(declared, problems, has_checkpointer=bool(thread))
+        return thread
 
-    def _has_effect(self, name: str) -> bool:
-        return not self._options(name).idempotent
+    def _transcript(self, state: object, tools: Iterable[object]) -> Transcript:
+        by_name = {tool.name: tool for tool in tools if isinstance(tool, BaseTool)}
+
+        def has_effect(name: str) -> bool:
+            declared = self._declaration(by_name[name]) if name in by_name else self._declared.get(name)
+            return not (name in self.idempotent or (declared and declared.idempotent))
+
+        return Transcript(messages_of(state), by_name.values(), has_effect)
+
+    def _declaration(self, tool: BaseTool) -> AnyTool | None:
+        return self._declared.get(tool.name) or declaration_in(tool)
+
+    def _options(self, tool: BaseTool, host: Host | None) -> ToolOptions:
+        recovery = self._given_recovery or (host.function.execution.recovery if host else self.recovery)
+        options = ToolOptions(recovery, self.tool_timeout, idempotent=tool.name in self.idempotent)
+        return options.declared_by(declared) if (declared := self._declaration(tool)) else options
 
 
 def retry_on(error: BaseException) -> bool:
@@ -163,5 +235,14 @@ def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:
     )
 
 
-def _name(tool: object) -> str:
-    return tool if isinstance(tool, str) else getattr(tool, "name", None) or getattr(tool, "__name__", "")
+def _run_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    if host := find_host():
+        check_loop_is_free(host)
+    return run_sync(work())
+
+
+async def _answer_unknown(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+    """LangChain tells the model which tools there are."""
+    result = await call_within(partial(handler, request), None)
+    is_error = isinstance(result, ToolMessage) and result.status == "error"
+    return mistake_message(request.tool_call, "unknown_tool", str(result.text)) if is_error else result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -14,7 +14,6 @@ from langchain.agents.structured_output import ProviderStrategyBinding, Structur
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_function
 
 from dalsegno.engine import prompts
 from dalsegno.errors import AgentExecutionError, TaskExecutionError
@@ -39,7 +38,7 @@ from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis, Rung
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.arguments import load_arguments, read_arguments
-from dalsegno.spec.langchain_tools import check_arguments
+from dalsegno.spec.langchain_tools import check_arguments, parameters_of
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 Response = ModelResponse[Any]
@@ -48,34 +47,35 @@ _codec = lru_cache(maxsize=64)(TypeCodec)
 _SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
 
 
-class _ModelRung(Rung[Response]):
+class ModelRung(Rung[Response]):
     def __init__(
         self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float, *, loop_warning: bool
     ) -> None:
         self.name = clients.name_of(request.model)
         self.breaker = CircuitBreaker.of(request.model, clients.endpoint_of(request.model))
+        self.received: AIMessage | None = None  # in the latest attempt, before any check
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
-        self._request, self._handler, self._timeout = request, handler, timeout
+        self.request, self._handler, self.timeout = request, handler, timeout
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry, self._loop_warning = False, loop_warning
 
     async def attempt(self) -> Response:
-        self.unparsed = None
-        clients.hide_keys(self._request.model)
-        request = self._request.override(
-            model=clients.without_retries(self._request.model),
+        self.received = self.unparsed = None
+        clients.hide_keys(self.request.model)
+        request = self.request.override(
+            model=clients.without_retries(self.request.model),
             messages=messages_to_send(
-                self._request.messages, self._correction, loop_warning=self._loop_warning
+                self.request.messages, self._correction, loop_warning=self._loop_warning
             ),
         )
         try:
             with classifying_broken_replies():
-                response: Response = await call_within(partial(self._handler, request), self._timeout)
+                response: Response = await call_within(partial(self._handler, request), self.timeout)
         except StructuredOutputError as error:
             response = self._parse_without_thinking(error, request)
         else:
-            response = _with_reply(response, self._checked(_reply(response), request))
-        reply = _reply(response)
+            response = with_reply(response, self._checked(reply_in(response), request))
+        reply = reply_in(response)
         if request.response_format and not reply.tool_calls and not reply.invalid_tool_calls:
             if response.structured_response is None:
                 raise self._format_failure(
@@ -89,6 +89,7 @@ class _ModelRung(Rung[Response]):
         return Diagnosis(without_thinking(failure))
 
     def _checked(self, message: AIMessage, request: ModelRequest[Any]) -> AIMessage:
+        self.received = message
         message, checked = check_message(message, request, is_retry=self._is_retry)
         if checked.failure:
             self._correction, self._is_retry = checked.correction or self._correction, True
@@ -113,38 +114,41 @@ class _ModelRung(Rung[Response]):
         return failure
 
 
+async def ask_unrecorded(rungs: Sequence[ModelRung], recovery: Recovery) -> Response:
+    ladder: LoggedLadder[Response] = LoggedLadder(recovery)
+    outcome = await ladder.result(rungs)
+    if isinstance(outcome, Failure):
+        raise _gave_up(outcome, ladder.account(), rungs)
+    reply = labelled(reply_in(outcome.value), fallback=outcome.degraded, recovery_path=outcome.recovery_path)
+    return with_reply(outcome.value, reply)
+
+
 async def run_turn(
     request: ModelRequest[Any],
     handler: Callable[..., Any],
     models: Sequence[BaseChatModel],
-    recovery: Recovery,
+    ask: Callable[[Sequence[ModelRung]], Awaitable[Response]],
     timeout: float,
     transcript: Transcript,
 ) -> tuple[Response, list[ToolMessage]]:
     """Get the model's next reply. If the graph can't act on it, also return the answers that send it back."""
     warns = transcript.needs_loop_warning
-    rungs = [
-        _ModelRung(request.override(model=each), handler, timeout, loop_warning=warns) for each in models
-    ]
-    ladder: LoggedLadder[Response] = LoggedLadder(recovery)
-    outcome = await ladder.result(rungs)
-    if isinstance(outcome, Failure):
-        raise _gave_up(outcome, ladder.account(), rungs)
-    response = outcome.value
-    reply = labelled(_reply(response), fallback=outcome.degraded, recovery_path=outcome.recovery_path)
+    rungs = [ModelRung(request.override(model=each), handler, timeout, loop_warning=warns) for each in models]
+    response = await ask(rungs)
+    reply = reply_in(response)
     reply = _distinct(labelled(reply, loop_warning=True) if warns else reply, request.messages)
     reply, mistakes = _mistakes(reply, response, request)
     if not mistakes:
-        return _with_reply(response, reply), []
+        return with_reply(response, reply), []
     return ModelResponse([reply]), [_send_back(call, mistakes, request) for call in reply.tool_calls]
 
 
-def _reply(response: Response) -> AIMessage:
+def reply_in(response: Response) -> AIMessage:
     return next((each for each in reversed(response.result) if isinstance(each, AIMessage)), AIMessage(""))
 
 
-def _with_reply(response: Response, reply: AIMessage) -> Response:
-    original = _reply(response)
+def with_reply(response: Response, reply: AIMessage) -> Response:
+    original = reply_in(response)
     return replace(response, result=[reply if each is original else each for each in response.result])
 
 
@@ -193,7 +197,7 @@ def _mistakes(
 
 
 def _read(text: str, tool: BaseTool | None) -> dict[str, Any]:
-    schema = convert_to_openai_function(tool).get("parameters", {}) if tool else {}
+    schema = parameters_of(tool) if tool else {}
     arguments = read_arguments(load_arguments(clean_json(text)), schema)
     if tool and tool.return_direct:
         check_arguments(tool, arguments)
@@ -251,7 +255,7 @@ def _argument_problem(tool: BaseTool, call: ToolCall) -> str | None:
     return None
 
 
-def _gave_up(failure: Failure, account: str, rungs: Sequence[_ModelRung]) -> TaskExecutionError:
+def _gave_up(failure: Failure, account: str, rungs: Sequence[ModelRung]) -> TaskExecutionError:
     for rung in rungs:
         if (
             rung.name == failure.source

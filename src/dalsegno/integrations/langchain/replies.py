@@ -29,7 +29,7 @@ def check_message(
 ) -> tuple[AIMessage, CheckedReply]:
     """Check a reply, and return it with the thinking in its text moved to its label."""
     reply = reply_from_message(message)
-    checked = check_model_reply(reply, _as_request(request), is_retry=is_retry)
+    checked = check_model_reply(reply, as_request(request), is_retry=is_retry)
     if checked.reply.text != reply.text:
         content = with_text(message.content, checked.reply.text)
         message = labelled(message.model_copy(update={"content": content}), reasoning=checked.reply.reasoning)
@@ -88,7 +88,7 @@ def _without_surrogates(message: AnyMessage) -> AnyMessage:
     return message if cleaned == fields else message.model_copy(update=cleaned)
 
 
-def _as_request(request: ModelRequest[Any]) -> Request:
+def as_request(request: ModelRequest[Any]) -> Request:
     """Describe the request as far as the checks read it: its texts, its tools' names and its limits."""
     specs = format_specs(request)
     is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)

@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 from pydantic_core import to_jsonable_python
 
 from dalsegno.engine.prompts import repeated
+from dalsegno.engine.verification import has_twin
 from dalsegno.errors import OutputParsingError, TaskExecutionError
 from dalsegno.failures import Kind, redact, redact_data
 from dalsegno.journal.state import TaskState
@@ -27,6 +28,7 @@ from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.recovery.tool_failures import UnmetCall, remedy_for_mistake, still_unmet
 from dalsegno.spec.langchain_tools import parse_arguments
 from dalsegno.spec.signatures import Arguments
+from dalsegno.spec.tools import AnyTool
 
 _M = TypeVar("_M", bound=BaseMessage)
 
@@ -67,6 +69,14 @@ def effect_of(call: ToolCall, result: ToolMessage | None) -> Effect:
 
 def messages_of(state: Any) -> Sequence[BaseMessage]:
     return state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", ())
+
+
+def request_id(messages: Sequence[object]) -> str | None:
+    """Return the id of the last human message. A summary of the history is none."""
+    for each in reversed(messages):
+        if isinstance(each, HumanMessage) and each.additional_kwargs.get("lc_source") != "summarization":
+            return each.id
+    return None
 
 
 @dataclass
@@ -128,6 +138,10 @@ class Transcript:
         return self._loops.should_warn
 
     @property
+    def request_id(self) -> str | None:
+        return request_id(self._messages)
+
+    @property
     def latest_reply(self) -> AIMessage:
         return self._turns[-1].reply if self._turns else AIMessage("")
 
@@ -173,12 +187,42 @@ class Transcript:
         sent = zip(reply.tool_calls, label(reply).get("copy_of", ()), strict=False)
         return len({original for call, original in sent if call["id"] in call_ids}) == 1
 
-    def other_calls(self, call: ToolCall) -> list[Arguments]:
-        """The other calls of this tool that may have taken effect, also before the last human message."""
+    def id_as_sent(self, call: ToolCall) -> str:
+        """Return an id that the calls of the latest reply share if the provider sent them under one."""
+        calls = self.latest_reply.tool_calls
+        return next(
+            (each["id"] or "" for each in calls if self.had_one_id(each["id"], call["id"])), call["id"] or ""
+        )
+
+    def is_duplicate(self, call: ToolCall) -> bool:
+        """Whether the provider sent this call twice, and no earlier reply had it."""
+        is_sent_twice = any(
+            self.had_one_id(each["id"], call["id"])
+            for each in self.latest_reply.tool_calls
+            if each["id"] != call["id"]
+        )
+        return is_sent_twice and all(
+            self.keys(call).isdisjoint(self.keys(c)) for c, _ in self.effect_exchanges
+        )
+
+    def edit_of(self, call: ToolCall) -> dict[str, Any]:
+        """Return the call's name and arguments, if a person or another middleware has changed them."""
+        return {} if call in self.latest_reply.tool_calls else {"name": call["name"], "args": call["args"]}
+
+    def times_asked_before(self, call: ToolCall, *, in_its_reply: bool) -> int:
+        """Count the identical calls that the journal has had, and with `in_its_reply` those ahead of it."""
+        made = [each for turn in self._turns for each, result in turn.made if "run_id" in label(result)]
+        ahead = takewhile(lambda each: each["id"] != call["id"], self.pending_effects if in_its_reply else ())
+        same_tool = [each for each in (*made, *ahead) if each["name"] == call["name"]]
+        return [*map(self.signature, same_tool)].count(self.signature(call))
+
+    def has_twin(self, call: ToolCall, verifier: AnyTool) -> bool:
+        """Whether `verifier` could take another call for this one, also one before the last human message."""
         turns = _turns_of(self._messages)
         earlier = [call for each in turns for call, result in each.made if result.status != "error"]
         beside = [each for each in self.pending_effects if each["id"] != call["id"]]
-        return [self.arguments(each) for each in (*earlier, *beside) if each["name"] == call["name"]]
+        others = (self.arguments(each).data for each in (*earlier, *beside) if each["name"] == call["name"])
+        return has_twin(verifier, self.arguments(call).data, others)
 
     @property
     def is_degraded(self) -> bool:
@@ -196,6 +240,7 @@ class Transcript:
             exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
             for call_id, (call, result) in exchanges.items():
                 entries, name = label(result), call["name"]
+                state.marked_degraded |= entries.get("fallback", False)
                 if repeat := entries.get("repeat"):
                     state.marked_degraded |= repeat != RepeatKind.DUPLICATE
                     state.unreviewed |= repeat == RepeatKind.HELD

@@ -1,0 +1,102 @@
+"""What the middleware reads from LangGraph's checkpointer."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
+
+from dalsegno.errors import StoreError, ValidationError
+from dalsegno.integrations.langchain.transcript import messages_of, request_id
+from dalsegno.runtime.threads import in_thread
+from dalsegno.workflows.external import Host
+
+PATIENCE = 5.0  # seconds for a checkpoint to be saved
+_DURABILITY = "__pregel_durability"
+
+# For each thread of an in-memory checkpointer: a workflow's execution that has used it, and where.
+_users: WeakKeyDictionary[InMemorySaver, dict[str, tuple[object, RunnableConfig]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Thread:
+    """The thread of the node that is running, at the checkpoint that the node began from."""
+
+    saver: BaseCheckpointSaver[Any]
+    configurable: Mapping[str, Any]
+
+    @classmethod
+    def current(cls) -> Thread | None:
+        configurable = ensure_config().get("configurable", {})
+        saver = configurable.get(CONFIG_KEY_CHECKPOINTER)
+        return cls(saver, configurable) if isinstance(saver, BaseCheckpointSaver) else None
+
+    @property
+    def id(self) -> str:
+        return str(self.configurable.get("thread_id"))
+
+    def check_for_workflow(self, host: Host | None) -> None:
+        """Refuse a checkpointer from which a replay would get the messages of an earlier execution."""
+        saver = self.saver
+        if isinstance(saver, InMemorySaver) and type(saver.storage) is defaultdict:
+            user, users = host and host.shared(Thread, object), _users.setdefault(saver, {})
+            earlier, checkpoint = users.get(self.id, (user, {}))
+            if host is None or earlier is user or not saver.get_tuple(checkpoint):
+                users[self.id] = user, self._at("")
+                return
+            problem = f"The agent's InMemorySaver holds the thread {self.id!r} from before this execution"
+        elif host:
+            problem = f"The agent has a persistent checkpointer ({type(saver).__name__})"
+        else:
+            return
+        raise ValidationError(
+            f"{problem}, so a replay of the workflow would add its messages a second time. Leave the "
+            "checkpointer out, since the journal records every call, or make an InMemorySaver inside the "
+            "workflow's function."
+        )
+
+    async def origin(self, request: str | None, *, is_async: bool) -> str | None:
+        """Return the id of the checkpoint whose input was the human message `request`, if there is one.
+
+        No other turn has that id, whatever its thread and its messages are called. This first waits until
+        the checkpoints that hold the model's call are saved, so that a kill can't lose them.
+        """
+
+        async def read(config: RunnableConfig) -> CheckpointTuple | None:
+            saver = self.saver
+            return await (saver.aget_tuple(config) if is_async else in_thread(saver.get_tuple, config))
+
+        is_saved_later = self.configurable.get(_DURABILITY) == "exit"
+        give_up = time.monotonic() + (0 if is_saved_later else PATIENCE)
+        for namespace in sorted(self.configurable["checkpoint_map"], reverse=True):  # the root comes last
+            while not (saved := await read(self._at(namespace))) and time.monotonic() < give_up:
+                await asyncio.sleep(0.005)
+        if saved is None:
+            saved = await read({"configurable": {"thread_id": self.configurable["thread_id"]}})
+            if not (is_saved_later or (saved and _request_in(saved) == request)):
+                raise StoreError(
+                    f"The checkpointer has not saved this turn of thread {self.id!r} within {PATIENCE:g} s, "
+                    "so its side effect was not started. Check the checkpointer, then run the agent again."
+                )
+        while saved and saved.metadata.get("source") != "input":
+            saved = await read(saved.parent_config) if saved.parent_config else None
+        return saved.checkpoint["id"] if saved and _request_in(saved) == request else None
+
+    def _at(self, namespace: str) -> RunnableConfig:
+        place = {"checkpoint_ns": namespace, "checkpoint_id": self.configurable["checkpoint_map"][namespace]}
+        return {"configurable": {"thread_id": self.configurable["thread_id"], **place}}
+
+
+def _request_in(saved: CheckpointTuple) -> str | None:
+    values = saved.checkpoint["channel_values"]
+    messages = messages_of(values.get(START, values))
+    return request_id(messages if isinstance(messages, list | tuple) else [messages])

@@ -1,0 +1,162 @@
+"""Make a model call of a LangChain agent a step of a workflow."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain.agents.structured_output import OutputToolBinding, ProviderStrategyBinding
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import ensure_config
+from langchain_core.tools import BaseTool
+from pydantic_core import to_jsonable_python
+
+from dalsegno.errors import AgentExecutionError, ValidationError
+from dalsegno.failures import Failure
+from dalsegno.integrations.langchain.model_calls import ModelRung, Response, reply_in, with_reply
+from dalsegno.integrations.langchain.packing import pack, unpack
+from dalsegno.integrations.langchain.replies import as_request, format_specs
+from dalsegno.integrations.langchain.streamed_text import StreamedText
+from dalsegno.integrations.langchain.transcript import format_error, labelled
+from dalsegno.models import Finish, Reply, ToolSchema
+from dalsegno.models import langchain_clients as clients
+from dalsegno.models.base import OnText
+from dalsegno.models.langchain import LangChainModel
+from dalsegno.models.langchain_streams import with_stream_usage
+from dalsegno.models.surrogates import clean_data
+from dalsegno.recovery import Recovery
+from dalsegno.spec.langchain_tools import parameters_of
+from dalsegno.workflows.external import ExternalModel, ModelCall, Session
+
+_MISSED_FORMAT = "The reply misses response_format."
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "reasoning", "reasoning_effort", "thinking")
+
+
+class _Sender(ExternalModel):
+    """Gives the engine each of a rung's replies, also a rejected one, which has been paid for."""
+
+    def __init__(self, rung: ModelRung, text: StreamedText, *, is_fallback: bool) -> None:
+        self.name, self.timeout = rung.name, rung.timeout
+        self._rung, self._text, self._is_fallback = rung, text, is_fallback
+        self._model = LangChainModel(rung.request.model)
+
+    async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
+        """The rung adds its own correction, which also covers the response format."""
+        rung = self._rung
+        try:
+            with self._text.attempt(on_text):
+                response = await rung.attempt()
+        except Failure as error:
+            failure = error
+            if rung.received is None:
+                raise
+            if rung.unparsed is not None:
+                missed = f"{_MISSED_FORMAT} {failure.message}"
+                failure = failure.replace(message=missed, partial_text=rung.unparsed)
+            return replace(self._model.read(rung.received), finish=Finish.MALFORMED, failure=failure)
+        data = {
+            "messages": pack([_without_parsed(each) for each in response.result]),
+            "is_structured": response.structured_response is not None,
+            "fallback": self._is_fallback,
+        }
+        reply = self._model.read(reply_in(response))
+        is_only_media = not (reply.tool_calls or reply.text.strip())
+        return replace(reply, text="(media)" if is_only_media else reply.text, provider_data=data)
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return self._model.endpoint
+
+    @property
+    def served_by(self) -> tuple[str | None, str, int] | None:
+        return self._model.served_by
+
+    @property
+    def has_price(self) -> bool:
+        return self._model.has_price
+
+
+async def ask_in_workflow(
+    session: Session, rungs: Sequence[ModelRung], recovery: Recovery | None
+) -> Response:
+    """Return the reply as the journal has it."""
+    request, text = rungs[0].request, StreamedText()
+    for rung in rungs:
+        rung.request = rung.request.override(model=with_stream_usage(rung.request.model))
+    checked, formats = as_request(request), [ToolSchema(each.name, "", {}) for each in format_specs(request)]
+    call = ModelCall(
+        agent=ensure_config().get("metadata", {}).get("lc_agent_name") or "agent",
+        request=replace(checked, tools=(*checked.tools, *formats)),
+        models=[_Sender(rung, text, is_fallback=rung is not rungs[0]) for rung in rungs],
+        key=_key(request, checked.settings),
+        step_tools={tool.name for tool in request.tools if isinstance(tool, BaseTool)},
+        is_held=bool(request.response_format),
+        recovery=recovery,
+    )
+    try:
+        data = (await session.ask(call)).provider_data or {}
+    except AgentExecutionError as error:
+        if _MISSED_FORMAT not in error.failure.message:
+            raise
+        missed = format_error(error.problem, error.failure.partial_text or "")
+        missed.task_name = error.task_name
+        raise missed from None
+    response: Response = ModelResponse(unpack(data["messages"]))
+    reply = labelled(reply_in(response), fallback=data["fallback"], recovery_path=[])
+    await text.finish(reply)
+    structured = _structured(reply, request) if data["is_structured"] else None
+    return replace(with_reply(response, reply), structured_response=structured)
+
+
+def check_provider_tools(request: ModelRequest[Any], idempotent: Collection[str]) -> None:
+    for tool in request.tools:
+        if isinstance(tool, dict) and not _is_function(tool):
+            names = [tool[key] for key in ("name", "type") if key in tool] or [*tool]
+            if not any(name in idempotent for name in names):
+                raise ValidationError(
+                    f"The provider runs the tool {names[0]!r}, so no intent can be recorded before it, and a "
+                    f"retry would run it again. If that is harmless, say so: idempotent=[{names[0]!r}]."
+                )
+
+
+def _is_function(tool: dict[str, Any]) -> bool:
+    return tool.get("type") == "function" or "parameters" in tool or "input_schema" in tool
+
+
+def _without_parsed(message: BaseMessage) -> BaseMessage:
+    """The SDK's own parse of a typed answer says no more than the text."""
+    extras = {name: value for name, value in message.additional_kwargs.items() if name != "parsed"}
+    return message.model_copy(update={"additional_kwargs": extras})
+
+
+def _structured(reply: AIMessage, request: ModelRequest[Any]) -> Any:
+    specs = {spec.name: spec for spec in format_specs(request)}
+    for call in reply.tool_calls:
+        if call["name"] in specs:
+            return OutputToolBinding.from_schema_spec(specs[call["name"]]).parse(call["args"])
+    return ProviderStrategyBinding.from_schema_spec(next(iter(specs.values()))).parse(reply)
+
+
+def _key(request: ModelRequest[Any], settings: object) -> Any:
+    """Describe the request without its ids. The results of one reply count in any order."""
+    messages: list[object] = []
+    for kind, group in groupby(request.messages, key=lambda message: message.type):
+        described = [
+            [kind, each.name, each.content, [[c["name"], c["args"]] for c in getattr(each, "tool_calls", ())]]
+            for each in group
+        ]
+        messages += sorted(described, key=repr) if kind == "tool" else described
+    model = request.model
+    key = [
+        [clients.name_of(model), settings, [clients.option_of(model, name) for name in _SAMPLING]],
+        [request.system_message and request.system_message.content, messages],
+        [
+            [tool.name, tool.description, parameters_of(tool)] if isinstance(tool, BaseTool) else tool
+            for tool in request.tools
+        ],
+        [request.tool_choice, [spec.json_schema for spec in format_specs(request)]],
+    ]
+    return to_jsonable_python(clean_data(key), bytes_mode="base64", fallback=lambda each: type(each).__name__)

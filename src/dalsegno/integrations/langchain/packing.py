@@ -1,0 +1,91 @@
+"""Write LangChain's objects as JSON data that a person can read, and build them again."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import reduce
+from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
+
+from langgraph.types import Send
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+_TYPE = "$type"
+_COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
+_SCALARS = {each.__name__: each for each in (bytes, date, datetime, time, timedelta, Decimal, UUID)}
+_packed_classes: WeakValueDictionary[str, type] = WeakValueDictionary()  # a local class has no other address
+
+
+def as_json(value: object) -> Any:
+    """Return any value as JSON data. One that has no such form becomes its text."""
+    try:
+        return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
+    except ValueError:
+        return str(value)
+
+
+def pack(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool):
+        return value
+    if isinstance(value, list):
+        return [*map(pack, value)]
+    if isinstance(value, dict):
+        if _TYPE not in value and all(isinstance(key, str) for key in value):
+            return {key: pack(each) for key, each in value.items()}
+        return {_TYPE: "dict", "value": [[pack(key), pack(each)] for key, each in value.items()]}
+    if kind in _COLLECTIONS.values():
+        return {_TYPE: kind.__name__, "value": [*map(pack, value)]}
+    if kind in _SCALARS.values():
+        return {_TYPE: kind.__name__, "value": as_json(value)}
+    if (parts := _parts(value)) is None:
+        return as_json(value)
+    _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
+    return {_TYPE: name, "value": pack(parts)}
+
+
+def _parts(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, Enum):
+        return {"value": value.value}
+    if isinstance(value, Send):
+        return {"node": value.node, "arg": value.arg}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return None
+
+
+def unpack(data: Any) -> Any:
+    """A stored name imports nothing, and selects only a class of data. Any other stays a dict."""
+    if isinstance(data, list):
+        return [*map(unpack, data)]
+    if not isinstance(data, dict):
+        return data
+    if _TYPE not in data:
+        return {key: unpack(each) for key, each in data.items()}
+    name, value = data[_TYPE], unpack(data["value"])
+    if name == "dict":
+        return dict(value)
+    if name in _COLLECTIONS:
+        return _COLLECTIONS[name](value)
+    if name in _SCALARS:
+        return TypeAdapter(_SCALARS[name], config={"val_json_bytes": "base64"}).validate_json(f'"{value}"')
+    kind = _find_class(name)
+    if issubclass(kind, BaseModel):
+        return kind.model_construct(**value)
+    return kind(**value) if issubclass(kind, Enum | Send) or dataclasses.is_dataclass(kind) else value
+
+
+def _find_class(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found = _packed_classes.get(name) or reduce(
+        lambda outer, part: getattr(outer, part, None), path.split("."), sys.modules.get(module)
+    )
+    return found if isinstance(found, type) else dict

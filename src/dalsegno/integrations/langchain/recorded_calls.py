@@ -1,0 +1,139 @@
+"""Record the side effects of an agent that has a checkpointer. Each is a run of one step.
+
+The run's id comes from the turn and the call, so going on from any checkpoint of the turn finds it again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from langchain_core.messages import ToolCall
+
+from dalsegno.engine.unknown_outcomes import CURES, outcome_unknown
+from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError
+from dalsegno.failures import Failure
+from dalsegno.integrations.langchain.checkpoints import Thread
+from dalsegno.integrations.langchain.ladder import HAS_TWIN, NO_PERSON_NEXT_TIME, advice
+from dalsegno.integrations.langchain.tool_attempts import PendingCall
+from dalsegno.integrations.langchain.tool_results import add_label
+from dalsegno.integrations.langchain.tool_steps import ToolStep
+from dalsegno.journal import view
+from dalsegno.journal.locations import Location
+from dalsegno.journal.log import Journal
+from dalsegno.outputs import EnsembleOutput, Need
+from dalsegno.runtime.threads import in_thread
+from dalsegno.spec.data import digest
+from dalsegno.spec.interception import interceptor
+from dalsegno.spec.tools import AnyTool
+from dalsegno.workflows.external import NoEffect, Session, ToolOutcome, current_host
+from dalsegno.workflows.flow import Flow
+from dalsegno.workflows.workflow import Workflow
+
+PIPELINE = "langchain"
+
+_GO_ON = "go on from the checkpoint with agent.invoke(None, config)"
+_PAUSED = {"$paused": True}  # the result of a call that LangGraph interrupted
+_POLL_EVERY = 0.1  # seconds, while another process makes the call
+
+
+class _RecordedStep(ToolStep):
+    """If the call is made here, the graph gets the very objects that it gave, or its interrupt."""
+
+    made: Any = None
+    signal: Exception | None = None
+
+    @property
+    def has_twin(self) -> bool:
+        pending, verifier = self.pending, self.pending.options.verifier
+        is_blind = verifier is not None and not verifier.signature.takes_context
+        return is_blind and pending.transcript.has_twin(pending.call, verifier)  # type: ignore[arg-type]
+
+    def options(self) -> AnyTool:
+        return replace(super().options(), verify=None) if self.has_twin else super().options()
+
+    def begin(self) -> None:
+        interceptor.set(None)  # the tool's own code is outside any workflow
+
+    def stored(self, result: object, returned: object) -> Any:
+        self.made = result
+        return super().stored(result, returned)
+
+    def paused(self, signal: Exception) -> Any:
+        self.signal = signal
+        return NoEffect(_PAUSED)
+
+
+async def _one_call(flow: Flow) -> dict[str, Any]:
+    outcome: ToolOutcome = await flow.deps(Session(current_host("The call")))
+    return {**vars(outcome), "failure": outcome.failure and outcome.failure.to_dict()}
+
+
+class CallRecorder:
+    def __init__(self, store: Location) -> None:
+        self._workflow = Workflow(_one_call, name=PIPELINE, store=store)
+
+    async def perform(self, thread: Thread, pending: PendingCall) -> Any:
+        transcript, call = pending.transcript, pending.call
+        origin = await thread.origin(transcript.request_id, is_async=pending.is_async)
+        turn = f"lc-{digest(thread.id, origin, transcript.request_id)[:16]}"
+
+        def run_id_of(each: ToolCall) -> str:
+            number = transcript.times_asked_before(each, in_its_reply=pending.options.allow_repeats)
+            return f"{turn}-{digest(transcript.signature(each), number)[:12]}"
+
+        step = _RecordedStep(pending, transcript.arguments(call).chosen)
+        labels = {"thread_id": thread.id, "turn": turn, "tool": call["name"]}
+        try:
+            own = tuple(map(run_id_of, [call, *transcript.pending_effects]))
+            await in_thread(self._check_settled, turn, own)
+            for pauses in count():
+                run_id = run_id_of(call) + f"-{pauses}" * bool(pauses)
+                data = (await self._run(run_id, step.take, labels)).parsed
+                if step.signal:
+                    raise step.signal
+                if data["data"] != _PAUSED:
+                    break
+        except TaskExecutionError as error:
+            raise _reworded(error, has_twin=step.has_twin) from None
+        outcome = ToolOutcome(**{**data, "failure": data["failure"] and Failure.from_dict(data["failure"])})
+        return add_label(step.made or step.for_the_graph(outcome), call, run_id=run_id)
+
+    async def _run(
+        self, run_id: str, take: Callable[[Session], Awaitable[ToolOutcome]], labels: dict[str, str]
+    ) -> EnsembleOutput:
+        """If another process is making the call, wait for its result."""
+        while True:
+            try:
+                return await self._workflow.arun(run_id=run_id, deps=take, labels=labels)
+            except RunBusyError:
+                await asyncio.sleep(_POLL_EVERY)
+
+    def _check_settled(self, turn: str, own: tuple[str, ...]) -> None:
+        """A model that is asked again may word the call differently, so an unknown outcome holds the turn."""
+        runs = self._workflow.runs
+        for run in runs.list(labels={"turn": turn}, need=Need.SETTLING):
+            if not run.run_id.startswith(own):
+                state = Journal.load(runs.store, run.run_id).state
+                for call in state.unsettled:
+                    error = outcome_unknown(call)
+                    error.run_id, error.task_name = run.run_id, call.task
+                    error.output = view.whole_output(state, is_owned=False)
+                    raise error
+
+
+def _reworded(error: TaskExecutionError, *, has_twin: bool) -> TaskExecutionError:
+    """Nobody resumes such a run but the agent."""
+    error.then = _GO_ON
+    if isinstance(error, OutcomeUnknownError):
+        error.problem = error.problem.replace(CURES, HAS_TWIN if has_twin else f"{NO_PERSON_NEXT_TIME}.")
+        error.advice = (
+            f"Find out whether the call took effect, and say so in the dashboard or with "
+            f"`dalsegno settle {error.run_id} --done` or `--retry`"
+        )
+    else:
+        error.advice = advice(error.failure) or error.advice
+    return error

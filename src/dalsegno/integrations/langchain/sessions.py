@@ -1,0 +1,41 @@
+"""Find the workflow's `Session` for an agent's turn, which lasts from a human message to the answer."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+
+from dalsegno.integrations.langchain.transcript import Transcript, label
+from dalsegno.workflows.branches import current_branch
+from dalsegno.workflows.external import Host, Session
+from dalsegno.workflows.step_entry import running_loop
+
+_BLOCKED_AFTER = 3.0  # seconds
+
+
+def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
+    """Return the session and its name, which each reply carries in its label to the calls that follow."""
+    sessions: dict[str, Session] = host.shared(Session, dict)
+    name = label(transcript.latest_reply).get("session")
+    if name in sessions and sessions[name].host == host:
+        return name, sessions[name]
+    name = secrets.token_hex(4)
+    return name, sessions.setdefault(name, Session(host))
+
+
+def check_loop_is_free(host: Host) -> None:
+    """Refuse a sync call of the agent from an async function, whose event loop has to take the steps.
+
+    LangGraph may have moved this node to a thread. The calling task then never comes to an `await`.
+    """
+    loop, branch = host.function.replay.loop, current_branch.get()
+    give_up = time.monotonic() + _BLOCKED_AFTER
+    is_on_loop = running_loop() is loop
+    while is_on_loop or (branch and branch.task and asyncio.current_task(loop) is branch.task):
+        if is_on_loop or time.monotonic() > give_up:
+            (host.inside or host.function.entry).refuse(
+                "The agent's invoke or stream would block the workflow's event loop. Use ainvoke or astream, "
+                "or make the workflow a plain def."
+            )
+        time.sleep(0.001)

@@ -1,0 +1,92 @@
+"""One attempt at a LangChain tool, and what becomes of a call that has failed. Every setting uses these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from inspect import iscoroutinefunction
+from typing import Any
+
+from langchain.agents.middleware import ToolCallRequest
+from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.tools import BaseTool
+
+from dalsegno.engine import prompts
+from dalsegno.errors import ToolExecutionError
+from dalsegno.failures import Category, DoubtfulError, Failure, Kind
+from dalsegno.integrations.langchain.ladder import advice
+from dalsegno.integrations.langchain.tool_options import ToolOptions
+from dalsegno.integrations.langchain.tool_results import answer, message_in
+from dalsegno.integrations.langchain.transcript import Transcript, labelled
+from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
+from dalsegno.spec.langchain_tools import unconverted
+
+
+@dataclass
+class Attempt:
+    """What the graph is to get, and what the tool's function returned."""
+
+    request: ToolCallRequest
+    result: Any = None
+    returned: Any = None
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A call of a known tool with valid arguments. `handler` is LangChain's, which makes it."""
+
+    request: ToolCallRequest
+    tool: BaseTool
+    handler: Callable[..., Any]
+    options: ToolOptions
+    transcript: Transcript
+
+    @property
+    def call(self) -> ToolCall:
+        return self.request.tool_call
+
+    @property
+    def is_async(self) -> bool:
+        return iscoroutinefunction(self.handler)
+
+    def attempt(self, arguments: dict[str, Any]) -> Attempt:
+        with self._judged(arguments) as attempt:
+            attempt.result = self.handler(attempt.request)
+        return attempt
+
+    async def aattempt(self, arguments: dict[str, Any]) -> Attempt:
+        with self._judged(arguments) as attempt:
+            attempt.result = await self.handler(attempt.request)
+        return attempt
+
+    @contextmanager
+    def _judged(self, arguments: dict[str, Any]) -> Iterator[Attempt]:
+        """Raise what the function raised, and doubt an error that it only returned."""
+        attempt = Attempt(self.request)
+        with unconverted(self.tool, lambda value: setattr(attempt, "returned", value)) as tool:
+            call: ToolCall = {**self.call, "args": _copied(arguments)}
+            attempt.request = self.request.override(tool_call=call, tool=tool)
+            yield attempt
+        message = message_in(attempt.result, self.call["id"])
+        if message and message.status == "error":
+            raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
+
+    def failed(self, failure: Failure, account: str | None = None) -> ToolMessage:
+        """Tell the model of a failure that had no effect, or raise it if the agent has to stop."""
+        call, idempotent = self.call, self.options.idempotent
+        is_down = not idempotent and is_out_of_service([failure.kind])
+        if failure.category is Category.SEVERE or self.tool.return_direct or is_down:
+            raise ToolExecutionError(
+                failure, account, advice(failure), tool_name=call["name"], tool_input=call["args"]
+            )
+        told = answer(call, prompts.call_failed(failure), status="error")
+        remedy = remedy_for([failure.kind], is_read_only=idempotent)
+        return labelled(told, failure=failure.kind.value, remedy=remedy)
+
+
+def _copied(value: Any) -> Any:
+    """Copy the JSON data in arguments. An object that another middleware has injected is shared."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return [_copied(each) for each in value] if type(value) is list else value

@@ -1,0 +1,68 @@
+"""Turn what a tool returned into the journal's data, and that into what the graph takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import ToolCall, ToolMessage
+from langgraph.prebuilt.tool_node import msg_content_output
+from langgraph.types import Command
+
+from dalsegno.integrations.langchain.packing import as_json, pack, unpack
+from dalsegno.integrations.langchain.transcript import label
+
+_FOR_THE_GRAPH = "$langchain"
+
+
+def answer(call: ToolCall, content: Any, status: str = "success") -> ToolMessage:
+    return ToolMessage(content, tool_call_id=call["id"], name=call["name"], status=status)
+
+
+def message_in(result: object, call_id: str | None) -> ToolMessage | None:
+    """Find the answer to this call, which a tool may have put in a `Command` or a list."""
+    if isinstance(result, Command):
+        update = result.update
+        return message_in(update.get("messages") if isinstance(update, Mapping) else update, call_id)
+    if isinstance(result, list):
+        return next(filter(None, (message_in(each, call_id) for each in reversed(result))), None)
+    return result if isinstance(result, ToolMessage) and result.tool_call_id == call_id else None
+
+
+def to_data(result: Any, returned: object, call: ToolCall) -> Any:
+    """Return the function's own result, beside the graph's if that can't be built from it."""
+    is_for_the_graph = isinstance(returned, Command | ToolMessage) or not isinstance(result, ToolMessage)
+    message = message_in(result, call["id"])
+    own = as_json(message and message.content if is_for_the_graph else returned)
+    is_plain = not is_for_the_graph and result.artifact is None and result.content == msg_content_output(own)
+    if is_plain and not _is_wrapped(own):
+        return own
+    try:
+        packed = pack(result)
+    except RecursionError:  # it holds itself
+        packed = pack(answer(call, message.content if message else own))
+    return {"result": own, _FOR_THE_GRAPH: {"call": call["id"], "packed": packed}}
+
+
+def own_result(data: Any) -> Any:
+    return data["result"] if _is_wrapped(data) else data
+
+
+def from_data(data: Any, call: ToolCall) -> Any:
+    """Build the answer to `call`, whose id need not be that of the call that was made."""
+    if not _is_wrapped(data):
+        return answer(call, msg_content_output(data))
+    result = unpack(data[_FOR_THE_GRAPH]["packed"])
+    if message := message_in(result, data[_FOR_THE_GRAPH]["call"]):
+        message.tool_call_id = call["id"] or ""
+    return result
+
+
+def add_label(result: Any, call: ToolCall, **entries: object) -> Any:
+    if message := message_in(result, call["id"]):
+        message.response_metadata["dalsegno"] = label(message) | entries
+    return result
+
+
+def _is_wrapped(data: object) -> bool:
+    return isinstance(data, dict) and _FOR_THE_GRAPH in data

@@ -1,0 +1,25 @@
+"""An ordinary LangChain agent."""
+
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+
+from dalsegno.integrations.langchain import RecoveryMiddleware
+
+
+async def run(
+    url: str,
+    tools: list,
+    prompt: str,
+    *,
+    instructions: str = "Be brief.",
+    stream: bool = False,
+    durable: bool = True,
+) -> str:
+    model = ChatOpenAI(model="gpt-4o-mini", base_url=f"{url}/v1", api_key="test-key")
+    middleware = [RecoveryMiddleware()] if durable else []
+    agent = create_agent(model, tools, system_prompt=instructions, middleware=middleware)
+    question = {"messages": [("user", prompt)]}
+    if not stream:
+        return str((await agent.ainvoke(question))["messages"][-1].text)
+    parts = [part async for part in agent.astream(question, stream_mode=["messages", "values"])]
+    return str([state for mode, state in parts if mode == "values"][-1]["messages"][-1].text)

@@ -1,0 +1,217 @@
+"""A `create_agent` with the middleware and a checkpointer, outside a workflow."""
+
+import asyncio
+import os
+import signal
+import sqlite3
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from langchain.agents import create_agent
+from langchain.tools import ToolRuntime
+from langchain_core import tools as lc
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import Command, interrupt
+from support.processes import die
+
+from dalsegno import Done, Failure, NotDone, OutcomeUnknownError, Runs, StoreError, ToolExecutionError, tool
+from dalsegno.integrations.langchain import RecoveryMiddleware
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+QUESTION = {"messages": [("user", "Pay")]}
+THREAD = {"configurable": {"thread_id": "1"}}
+
+
+class Payer(BaseChatModel):
+    """Pays `times` times, always under one call id, and then repeats the last result."""
+
+    amount: int = 5
+    times: int = 1
+    _llm_type = "payer"
+
+    def bind_tools(self, tools, **options):
+        return self
+
+    def _generate(self, messages, *args, **options):
+        is_paid = all(isinstance(each, ToolMessage) for each in messages[::-2][: self.times])
+        asked = [] if is_paid else [{"id": "call_0", "name": "pay", "args": {"amount": self.amount}}]
+        reply = AIMessage(messages[-1].text * is_paid, tool_calls=asked)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+class Shop:
+    """`pay` notes each attempt, and then meets the next fault."""
+
+    def __init__(self, *faults, saver=None, store=None, **options):
+        self.paid, self.model, faults = [], Payer(), list(faults)
+
+        @lc.tool
+        def pay(amount: float, runtime: ToolRuntime):
+            """Pay."""
+            self.paid.append(amount)
+            fault = faults.pop(0) if faults else None
+            if isinstance(fault, Exception):
+                raise fault
+            return (fault and fault(runtime)) or f"receipt-{len(self.paid)}"
+
+        middleware = [RecoveryMiddleware(tools=[tool(pay, **options)], store=store)]
+        self.agent = create_agent(
+            self.model, [pay], middleware=middleware, checkpointer=saver or InMemorySaver()
+        )
+
+
+@pytest.fixture(params=["sync", "async"])
+def ask(request):
+    def ask(shop, given, config=THREAD, **options):
+        method = shop.agent.invoke if request.param == "sync" else shop.agent.ainvoke
+        state = method(given, config, **options)
+        return (state if request.param == "sync" else asyncio.run(state))["messages"][-1].text
+
+    return ask
+
+
+def in_a_command(runtime):
+    return Command(update={"messages": [ToolMessage("receipt-1", tool_call_id=runtime.tool_call_id)]})
+
+
+@pytest.mark.parametrize("first", [None, in_a_command])
+def test_going_on_from_any_checkpoint_repeats_nothing(ask, first):
+    shop = Shop(first)
+    answers = [ask(shop, QUESTION), ask(shop, QUESTION)]
+    for state in [*shop.agent.get_state_history(THREAD)]:
+        answers.append(ask(shop, None, state.config))
+    assert (answers, shop.paid) == (["receipt-1", *["receipt-2"] * 6, *["receipt-1"] * 5], [5, 5])
+
+
+def test_equal_ids_of_threads_messages_and_calls_do_not_make_two_requests_one(ask):
+    question, shops = {"messages": [HumanMessage("Pay", id="1")]}, [Shop(), Shop()]
+    for shop in shops:
+        ask(shop, question)
+    shop.agent.checkpointer.delete_thread("1")
+    ask(shop, question)
+    shop.agent.update_state(THREAD, {"messages": "Again"}, as_node="__start__")
+    ask(shop, None)
+    assert [shop.paid for shop in shops] == [[5], [5, 5, 5]]
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize(
+    ("settlement", "expected"),
+    [({"done": True, "result": "R-1"}, ("R-1", [5])), ({"retry": True}, ("receipt-2", [5, 5]))],
+)
+def test_an_unknown_outcome_waits_for_a_person(ask, durability, settlement, expected):
+    shop = Shop(TimeoutError())
+    with pytest.raises(OutcomeUnknownError, match=r"dalsegno settle lc-.*invoke\(None, config\)") as caught:
+        ask(shop, QUESTION, durability=durability)
+    with pytest.raises(OutcomeUnknownError):
+        ask(shop, None)
+    (run,) = Runs().list(need="settling")
+    assert (run.run_id, run.labels["thread_id"]) == (caught.value.run_id, "1")
+
+    Runs().settle(run.run_id, **settlement)
+    assert (ask(shop, None), shop.paid) == expected
+    assert Runs().get(run.run_id).is_complete
+
+
+def test_an_unknown_outcome_holds_a_call_that_is_worded_differently(ask):
+    shop = Shop(TimeoutError())
+    with pytest.raises(OutcomeUnknownError) as first:
+        ask(shop, QUESTION)
+    shop.model.amount = 6
+    with pytest.raises(OutcomeUnknownError) as second:
+        ask(shop, None, [*shop.agent.get_state_history(THREAD)][1].config)
+    assert (shop.paid, second.value.run_id) == ([5], first.value.run_id)
+
+
+def test_verify_is_not_asked_about_a_call_with_a_twin(ask):
+    shop = Shop(TimeoutError(), TimeoutError(), verify=lambda amount: Done(amount))
+    assert ask(shop, QUESTION) == "5.0"
+    with pytest.raises(OutcomeUnknownError, match="identical call"):
+        ask(shop, QUESTION)
+
+
+def test_a_tool_that_was_out_of_service_is_tried_again(ask):
+    shop = Shop(Failure("auth", "No."))
+    with pytest.raises(ToolExecutionError, match=r"then go on from the checkpoint"):
+        ask(shop, QUESTION)
+    assert ask(shop, None) == "receipt-2"
+
+
+def test_an_interrupt_in_a_tool_is_no_unknown_outcome(ask):
+    shop = Shop(*[lambda _: interrupt("Sure?") + interrupt("Really?")] * 3)
+    for given in (QUESTION, Command(resume="Yes. "), Command(resume="Really.")):
+        answer = ask(shop, given)
+    assert ask(shop, None, [*shop.agent.get_state_history(THREAD)][2].config) == answer == "Yes. Really."
+    assert len(shop.paid) == 3
+
+
+def test_two_callers_that_go_on_at_once_make_one_effect():
+    is_inside, go_on = threading.Event(), threading.Event()
+    shop = Shop(lambda _: is_inside.set() or (go_on.wait(20) and None))
+    shop.agent.invoke(QUESTION, THREAD, interrupt_before=["tools"])
+    config = shop.agent.get_state(THREAD).config
+    with ThreadPoolExecutor() as pool:
+        both = [pool.submit(shop.agent.invoke, None, config) for _ in "ab"]
+        is_inside.wait(20)
+        time.sleep(0.15)
+        go_on.set()
+    assert ([each.result()["messages"][-1].text for each in both], shop.paid) == (["receipt-1"] * 2, [5])
+
+
+class SlowSaver(InMemorySaver):
+    def put(self, *arguments):
+        time.sleep(0.03)
+        return super().put(*arguments)
+
+
+def test_a_side_effect_waits_for_the_checkpoint_that_holds_its_call():
+    shop = Shop(lambda _: shop.agent.get_state(THREAD).next[0], saver=SlowSaver())
+    assert shop.agent.invoke(QUESTION, THREAD)["messages"][-1].text == "tools"
+
+
+def test_a_checkpointer_that_saves_nothing_stops_the_side_effect(monkeypatch):
+    monkeypatch.setattr("dalsegno.integrations.langchain.checkpoints.PATIENCE", 0.01)
+    monkeypatch.setattr(SlowSaver, "put", lambda self, config, *_: config)
+    shop = Shop(saver=SlowSaver())
+    with pytest.raises(StoreError, match="has not saved"):
+        shop.agent.invoke(QUESTION, THREAD)
+    assert not shop.paid
+
+
+def test_a_subagent_records_its_own_side_effects():
+    inner = Shop()
+    clerk = inner.agent.copy({"checkpointer": None})
+    outer = Shop(lambda _: clerk.invoke(QUESTION)["messages"][-1].text)
+    assert outer.agent.invoke(QUESTION, THREAD)["messages"][-1].text == "receipt-1"
+    assert [run.exit_reason for run in Runs().list()] == ["completed"] * 2
+
+
+def test_nothing_is_written_without_a_checkpointer_or_a_side_effect():
+    assert Shop().agent.copy({"checkpointer": None}).invoke(QUESTION)["messages"][-1].text == "receipt-1"
+    Shop(idempotent=True).agent.invoke(QUESTION, THREAD)
+    assert not Path(os.environ["DALSEGNO_STORE"]).parent.exists()
+
+
+def shop_on_disk(folder, *faults, **options):
+    saver = SqliteSaver(sqlite3.connect(folder / "checkpoints.db", check_same_thread=False))
+    return Shop(*faults, saver=saver, store=folder / "runs.db", **options)
+
+
+def killed_inside(folder):
+    shop_on_disk(folder, lambda _: die()).agent.invoke(QUESTION, THREAD)
+
+
+def test_after_a_kill_the_outcome_is_unknown_until_verify_knows(fork, tmp_path):
+    assert fork(killed_inside, tmp_path).exit_code() == -signal.SIGKILL
+    with pytest.raises(OutcomeUnknownError):
+        shop_on_disk(tmp_path).agent.invoke(None, THREAD)
+    shop = shop_on_disk(tmp_path, verify=lambda amount: Done("R-1") if amount == 5 else NotDone())
+    assert (shop.agent.invoke(None, THREAD)["messages"][-1].text, shop.paid) == ("R-1", [])
