@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import chain, count
-from typing import Any
+from typing import Annotated, Any
 
 from agents import ModelResponse, Usage
-from openai.types.responses import Response
+from openai.types.responses import (
+    Response,
+    ResponseFunctionToolCall,
+    ResponseOutputItem,
+    ResponseOutputMessage,
+)
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from dalsegno.models import Message, ToolCall
 
 _RECORDED = ("id", "model", "created_at", "output", "usage", "end_turn")
 _COUNTS = ("input_tokens", "output_tokens", "total_tokens", "input_tokens_details", "output_tokens_details")
+_USUAL_ITEM: TypeAdapter[ResponseOutputItem] = TypeAdapter(
+    Annotated[ResponseOutputMessage | ResponseFunctionToolCall, Field(discriminator="type")]
+)
 _HOSTED = {"mcp_approval_request": "hosted_mcp", "image_generation_call": "image_generation"}
 
 
@@ -53,22 +63,37 @@ def with_new_call_ids(reply: Message, used: set[str]) -> Message:
 
 
 def response_of(reply: Message) -> Response:
-    """The text is the checked one, without any thinking that led it."""
-    body = deepcopy(reply.provider_data or {})
-    messages = [item for item in body["output"] if item.get("type") == "message"]
-    parts = [part for item in messages for part in item["content"] if part.get("type") == "output_text"]
-    if "".join(part["text"] for part in parts) != reply.text:
-        for part in parts:
-            part["text"] = reply.text if part is parts[-1] else ""
-    return Response.construct(**{"id": None, **body}, object="response", status="completed")
+    body = {
+        "id": None,
+        **(reply.provider_data or {}),
+        "output": [],
+        "object": "response",
+        "status": "completed",
+    }
+    return Response.construct(**body).model_copy(update={"output": _items(reply)})
 
 
 def model_response(reply: Message) -> ModelResponse:
-    response = response_of(reply)
-    counts = {name: n for name, n in response.usage or () if n is not None and name in _COUNTS}
+    body = reply.provider_data or {}
+    counts = {name: n for name, n in body.get("usage", {}).items() if n is not None and name in _COUNTS}
     return ModelResponse(
-        response.output,
-        Usage(requests=1, **counts),
-        response.id,
-        end_turn=getattr(response, "end_turn", None),
+        _items(reply), Usage(requests=1, **counts), body.get("id"), end_turn=body.get("end_turn")
     )
+
+
+def _items(reply: Message) -> list[ResponseOutputItem]:
+    """The text is the checked one, without any thinking that led it."""
+    items = [*map(_item, (reply.provider_data or {})["output"])]
+    contents = (part for item in items if item.type == "message" for part in item.content)
+    parts = [part for part in contents if part.type == "output_text"]
+    if "".join(part.text for part in parts) != reply.text:
+        for part in parts:
+            part.text = reply.text if part is parts[-1] else ""
+    return items
+
+
+def _item(data: dict[str, Any]) -> ResponseOutputItem:
+    data = deepcopy(data)
+    with suppress(ValidationError):  # `construct` takes any item, with any field missing, but is far slower
+        return _USUAL_ITEM.validate_python(data)
+    return Response.construct(output=[data]).output[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Hashable
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
@@ -48,7 +48,7 @@ class Sender(ExternalModel):
 
     @property
     def served_by(self) -> tuple[str | None, str, int] | None:
-        return OpenAIModel(self.name, base_url=self._address).served_by if self._client else None
+        return _server(self._address) if self._client else None
 
     @property
     def has_price(self) -> bool:
@@ -95,6 +95,11 @@ class Sender(ExternalModel):
 
 
 _UNFINISHED = "The stream ended before the reply was finished."
+
+
+@lru_cache(maxsize=256)
+def _server(address: str) -> tuple[str | None, str, int]:
+    return OpenAIModel("any", base_url=address).served_by
 
 
 def _classified(error: Exception) -> Failure:
