@@ -14,8 +14,7 @@ APIS = {"chat": agents.OpenAIChatCompletionsModel, "responses": agents.OpenAIRes
 
 
 def model(server, api="chat"):
-    """Its client loads no certificates, and keeps no connection for a later event loop to find closed."""
-    http = DefaultAsyncHttpxClient(verify=False, headers={"connection": "close"})
+    http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
     return APIS[api](
         "gpt-4o-mini", AsyncOpenAI(base_url=f"{server.url}/v1", api_key="test-key", http_client=http)
     )

@@ -147,6 +147,18 @@ def test_one_agent_serves_many_runs_at_once():
         assert ask.run().parsed == ["A", "B", "C"]
 
 
+def test_a_client_serves_runs_on_different_event_loops_and_loses_no_reply():
+    with ScriptedServer(*"abcd") as server:
+        agent = Agent("Pilot", model=model(server))
+
+        async def around_another():
+            first = await hosting(agent).arun()
+            return [first, await asyncio.to_thread(hosting(agent).run)]
+
+        outputs = [hosting(agent).run(), hosting(agent, "run_sync").run(), *asyncio.run(around_another())]
+    assert [output.raw for output in outputs] == [*"abcd"]
+
+
 def deltas(events):
     raw = [event.data for event in events if event.type == "raw_response_event"]
     return [each.delta for each in raw if each.type == "response.output_text.delta"]

@@ -21,6 +21,7 @@ from dalsegno import (
     Flow,
     OutcomeUnknownError,
     Review,
+    ToolExecutionError,
     tool,
     workflow,
 )
@@ -111,6 +112,13 @@ def test_a_refusal_is_told_in_the_tools_own_words():
     with ScriptedServer(call("pay", amount=5), "Not paid.") as server:
         assert replayed(Agent("Clerk", model=model(server), tools=[worded])).degraded
     assert told(server) == ["Sorry: Card declined."]
+
+
+def test_a_tool_with_no_error_function_fails_the_run():
+    pay, _ = paying(Failure("bad_request", "Card declined."))
+    tools = [function_tool(pay, failure_error_function=None)]
+    with ScriptedServer(call("pay", amount=5)) as server, pytest.raises(ToolExecutionError, match="declined"):
+        hosting(Agent("Clerk", model=model(server), tools=tools)).run()
 
 
 def test_a_named_tool_is_retried(clock):

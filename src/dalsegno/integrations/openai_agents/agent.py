@@ -12,7 +12,7 @@ from dalsegno.integrations.openai_agents.mcp_servers import durable_server
 from dalsegno.integrations.openai_agents.model import DurableModel
 from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.tools import durable_tools
-from dalsegno.integrations.openai_agents.views import copy_with, view_of
+from dalsegno.integrations.views import copy_with, view_of
 
 if TYPE_CHECKING:
     _Base = Any

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dalsegno.integrations.openai_agents.views import view_of
+from dalsegno.integrations.views import view_of
 
 
 def durable_server(server: object) -> object:

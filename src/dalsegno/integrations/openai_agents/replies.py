@@ -63,7 +63,7 @@ def with_new_call_ids(reply: Message, used: set[str]) -> Message:
 
 
 def response_of(reply: Message) -> Response:
-    body = {
+    body: dict[str, Any] = {
         "id": None,
         **(reply.provider_data or {}),
         "output": [],

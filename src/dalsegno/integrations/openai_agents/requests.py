@@ -9,7 +9,7 @@ from typing import Any
 from agents import AgentOutputSchemaBase, FunctionTool, Handoff, ModelSettings, ModelTracing
 from pydantic_core import to_jsonable_python
 
-from dalsegno.integrations.openai_agents.views import copy_with
+from dalsegno.integrations.views import copy_with
 from dalsegno.models import Message, Request, ToolCall, ToolSchema
 from dalsegno.models.corrections import NO_ANSWER
 

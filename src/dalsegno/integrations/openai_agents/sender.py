@@ -13,11 +13,12 @@ from openai import AsyncOpenAI, AsyncStream, BaseModel
 
 from dalsegno.failures import Failure, Kind, classify, classify_response
 from dalsegno.failures.secrets import register_secret
+from dalsegno.integrations.connection_pools import for_this_loop
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.run import AgentRun
 from dalsegno.integrations.openai_agents.streams import EventRelay
-from dalsegno.integrations.openai_agents.views import copy_with
+from dalsegno.integrations.views import copy_with
 from dalsegno.models import Reply
 from dalsegno.models.base import Finish, OnText
 from dalsegno.models.connection import key_digest
@@ -140,7 +141,7 @@ class _Tap:
             self.model = copy_with(model, _client=self._tapped(client))
 
     def _tapped(self, client: AsyncOpenAI) -> AsyncOpenAI:
-        copy = copy_with(client, max_retries=0)
+        copy = copy_with(client, max_retries=0, _client=for_this_loop(client._client))
         for resource in ("chat", "responses"):  # each is cached, with its client's `post`
             vars(copy).pop(resource, None)
         vars(copy).update(post=partial(self._post, copy.post), with_options=lambda **_: copy)

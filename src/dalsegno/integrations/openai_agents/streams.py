@@ -101,6 +101,10 @@ class EventRelay:
             elif item.type == "function_call":
                 delta = responses.ResponseFunctionCallArgumentsDeltaEvent
                 yield self._event(delta, "function_call_arguments.delta", delta=item.arguments, **place)
+                done = {"arguments": item.arguments, "name": item.name, **place}
+                yield self._event(
+                    responses.ResponseFunctionCallArgumentsDoneEvent, "function_call_arguments.done", **done
+                )
             yield self._event(
                 responses.ResponseOutputItemDoneEvent, "output_item.done", item=item, output_index=index
             )

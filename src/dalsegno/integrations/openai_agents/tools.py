@@ -14,12 +14,12 @@ from agents import AgentsException, FunctionTool, default_tool_error_function
 from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
 
-from dalsegno.errors import ValidationError
+from dalsegno.errors import ToolExecutionError, ValidationError
 from dalsegno.failures import EnsembleError, Failure, Kind
 from dalsegno.integrations.openai_agents.refusals import tool_problem
 from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.signatures import as_function_tool, signature_of, storable
-from dalsegno.integrations.openai_agents.views import copy_with
+from dalsegno.integrations.views import copy_with
 from dalsegno.models import ToolCall
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError
@@ -133,6 +133,8 @@ async def _told(
     """Let the tool's own `failure_error_function` word an error that the model may be told."""
     word = resolve_function_tool_failure_error_function(tool)
     if word is None and may_raise:
+        if isinstance(error, Failure):
+            raise ToolExecutionError(error, tool_name=tool.name, tool_input=context.tool_arguments)
         raise error
     return text if word in (None, default_tool_error_function) else await _resolved(word(context, error))
 

@@ -1,4 +1,4 @@
-"""Change what one of the SDK's objects does for us, and leave it as it is for its owner."""
+"""Change what another library's object does for us, and leave it as it is for its owner."""
 
 from functools import cache
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ def view_of(original: object, mixin: type[T]) -> T:
 
 
 def copy_with(original: T, **changes: object) -> T:
-    """Make a shallow copy, without the costly checks in the SDK's constructors."""
+    """Make a shallow copy, without the costly checks in its constructor."""
     copy = object.__new__(type(original))
     vars(copy).update(vars(original), **changes)
     return copy
