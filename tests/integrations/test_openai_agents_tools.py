@@ -11,6 +11,7 @@ from agents import Agent, RunContextWrapper, Runner, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from integrations.openai_agents_support import hosting, model, replayed, told
 from pydantic import BaseModel
+from support.files import PNG
 from support.workflows import answer, crash_once, crashed, step_names
 
 from dalsegno import (
@@ -18,6 +19,7 @@ from dalsegno import (
     Context,
     Decision,
     Failure,
+    File,
     Flow,
     OutcomeUnknownError,
     Review,
@@ -156,6 +158,28 @@ def test_results_reach_the_model_as_they_would_without_us():
     with ScriptedServer([call("typed"), call("opaque")], "Done.") as server:
         replayed(Agent("Clerk", model=model(server), tools=[function_tool(typed), function_tool(opaque)]))
     assert told(server) == ["number=1", "opaque"]
+
+
+def test_a_result_too_large_to_store_is_left_out_and_labelled():
+    def export() -> str:
+        return "x" * 16_000_001
+
+    with ScriptedServer(call("export"), "Done.") as server:
+        assert replayed(Agent("Clerk", model=model(server), tools=[function_tool(export)])).degraded
+    assert "left out" in told(server)[0]
+
+
+def test_a_file_reaches_the_model_as_one():
+    @tool
+    def chart() -> list:
+        return ["The chart.", File(data=PNG)]
+
+    with ScriptedServer(call("chart"), "Done.") as server:
+        replayed(Agent("Clerk", model=model(server, "responses"), tools=[chart]))
+    assert [part["type"] for part in server.requests[1].body["input"][-1]["output"]] == [
+        "input_text",
+        "input_image",
+    ]
 
 
 def test_a_tools_result_can_be_the_final_output_and_be_undone():

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from agents import FunctionTool, function_tool
+from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText, function_tool
 from agents.function_schema import function_schema
 from pydantic import BaseModel, ValidationError
 
+from dalsegno.files import File
+from dalsegno.models.formats.attachments import data_url, pdf_fields
 from dalsegno.runtime.threads import call_within
+from dalsegno.spec.content import left_out
+from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
@@ -27,10 +31,23 @@ class ToolSignature:
 
     def load(self, data: Any) -> Any:
         """Give a recorded result its declared type, as `tool_use_behavior` and the model would see it."""
+        parts = data if isinstance(data, list) else [data]
+        if any(isinstance(part, File) for part in parts):
+            return [*map(_content, parts)]
         with suppress(SchemaError):
             if self.returns and not isinstance(data, str | None):
                 return self.returns.load(data)
         return data
+
+
+def _content(part: object) -> object:
+    if not isinstance(part, File):
+        return ToolOutputText(text=str(part))
+    return (
+        ToolOutputImage(image_url=data_url(part))
+        if part.is_image
+        else ToolOutputFileContent.model_validate(pdf_fields(part))
+    )
 
 
 def signature_of(tool: FunctionTool, function: Callable[..., Any] | None) -> ToolSignature:
@@ -71,12 +88,13 @@ def _check_schema(tool: FunctionTool, arguments: dict[str, Any]) -> None:
 
 def storable(result: object) -> object:
     """The SDK sends the model `str(result)`, so that stands in for a result that is not data."""
-    if isinstance(result, str):
-        return result
-    try:
-        return any_data().dump(result)
-    except SchemaError:
-        return str(result)
+    if not isinstance(result, str):
+        with suppress(SchemaError):
+            any_data().dump(result)
+            return result
+        result = str(result)
+    too_much = exceeded_limit(result)
+    return left_out("the text", None, f"It {too_much}.") if too_much else result
 
 
 @cache
