@@ -27,6 +27,7 @@ from dalsegno import (
     tool,
     workflow,
 )
+from dalsegno.journal.envelopes import enveloped
 from dalsegno.models import ToolCall
 from dalsegno.testing import ScriptedModel, call, http, truncated
 from dalsegno.workflows.external import ExternalTool, Session, current_host
@@ -212,6 +213,15 @@ def test_a_decorated_tool_still_gets_its_context_from_the_engines_own_agents():
         worker = agent(call("whoami", greeting="Hi"), lambda r: r.messages[-1].text, tools=[each])
         assert solo(worker).run().raw.startswith("Hi ")
     assert list(inspect.signature(whoami).parameters) == ["greeting"]
+
+
+def test_effects_undo_and_a_repeat_leave_out_the_frameworks_envelope():
+    undone = []
+    pay = tool(lambda amount: enveloped("receipt", {"hidden": 1}), name="pay", undo=undone.append)
+    host = hosting(model := ScriptedModel(call("pay", amount=5), call("pay", amount=5), "Done."), pay)
+    assert [effect.result for effect in host.run(run_id="r").effects] == ["receipt"]
+    host.rollback("r")
+    assert (undone, ["hidden" in text for text in told(model)]) == (["receipt"], [True, False])
 
 
 def test_a_loop_and_a_budget_stop_the_agent():

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.codec import as_text
+from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import (
     CallStarted,
     ReviewDecided,
@@ -44,7 +45,7 @@ class Result:
 
     @property
     def raw(self) -> str:
-        return "" if self.value is None else as_text(self.value)
+        return "" if self.value is None else as_text(own_result(self.value))
 
 
 @dataclass(eq=False)

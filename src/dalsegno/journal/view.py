@@ -9,6 +9,7 @@ from typing import Any
 from dalsegno.failures import redact_data
 from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import implied_ending
+from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.fold import undo_id
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
@@ -169,7 +170,7 @@ def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
     for call in run.finished_calls.values() if calls is None else calls:
         if call.intent and call.result:
             arguments, result = redact_data(
-                [arguments_of(call), None if call.is_blocked else call.result.value]
+                [arguments_of(call), None if call.is_blocked else own_result(call.result.value)]
             )
             undo = run.calls.get(undo_id(call.id))
             is_undone = bool(undo and undo.result)

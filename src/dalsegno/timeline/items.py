@@ -12,6 +12,7 @@ from dalsegno.formatting import counted, duration
 from dalsegno.journal import events
 from dalsegno.journal.codec import moment
 from dalsegno.journal.entries import Entry
+from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import CallVerdict, Purpose
 from dalsegno.journal.fold import undo_id
 from dalsegno.outputs import Action, Usage
@@ -251,7 +252,7 @@ def _scope(event: events.JournalEvent) -> str:
 def _exchange(
     request: RequestedCall | None, event: events.CallFinished | events.CallVerified
 ) -> dict[str, Any]:
-    return {"arguments": request.arguments, "result": event.result} if request else {}
+    return {"arguments": request.arguments, "result": own_result(event.result)} if request else {}
 
 
 def _message(failure: Failure | None) -> str:

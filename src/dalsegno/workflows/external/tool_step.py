@@ -15,6 +15,7 @@ from dalsegno.engine.tool_calls import may_have_effect
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure
 from dalsegno.journal.codec import as_text
+from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import (
     CallAnswered,
     CallReused,
@@ -171,7 +172,7 @@ class RequestedStepRun(StepRun):
                 call=call.id,
                 tool=self._tool.name,
                 verdict=CallVerdict(kind.value),
-                text=prompts.repeated(told.text or as_text(told.data)),
+                text=prompts.repeated(told.text or as_text(own_result(told.data))),
             ),
             TaskDrafted(task=self.name, call=call.id, no_result=draft is None or draft.no_result),
             TaskFinished(task=self.name),
@@ -193,7 +194,7 @@ class RequestedStepRun(StepRun):
             text = prompts.DONE_WITHOUT_RESULT
         decision = (gate := task.gates.get(f"before-{call.id}")) and gate.decision
         if decision and decision.action is Action.EDIT:
-            text = prompts.edited_call(load_arguments(decision.text), text or as_text(data))
+            text = prompts.edited_call(load_arguments(decision.text), text or as_text(own_result(data)))
         return ToolOutcome(data, text, used_fallback=bool(call.fallback))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from dalsegno.journal import envelopes
 from dalsegno.spec.context import Context
 from dalsegno.spec.foreign import ForeignFunction, ForeignSignature
 from dalsegno.spec.interception import stand_in
@@ -42,6 +43,7 @@ class ExternalTool:
         invoke: A sync or async function that makes the call once, with the JSON arguments that it is given,
             which a reviewer may have edited. It lets out what the tool raised. It returns the tool's own
             result as far as that is data, since `undo`, `effects` and people see it, or else a `NoEffect`.
+            What the framework needs beside it goes in `enveloped`.
         check: Raises `SchemaError` for arguments that the tool would not take. Edits go through it.
         declared: The user's `@tool`, whose options apply.
         idempotent: The adapter's `idempotent=` names it.
@@ -62,7 +64,7 @@ class ExternalTool:
     timeout: float | None = None
     options: AnyTool | None = None
     typed: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
-    own_result: Callable[[Any], Any] | None = None
+    own_result: Callable[[Any], Any] = envelopes.own_result
 
     def as_tool(self) -> AnyTool:
         function, declared = _Function(self), self.options or self.declared
@@ -126,7 +128,7 @@ class _CallSignature(ForeignSignature):
 class _Result(TypeCodec):
     """Stores any result, as the framework would accept it, and loads it as its declared type if it fits."""
 
-    def __init__(self, declared: AnyTool | None, own_result: Callable[[Any], Any] | None) -> None:
+    def __init__(self, declared: AnyTool | None, own_result: Callable[[Any], Any]) -> None:
         vars(self).update(vars(_any_codec()))
         self._declared, self._own_result = declared, own_result
 
@@ -137,7 +139,7 @@ class _Result(TypeCodec):
         return data
 
     def load(self, data: Any) -> Any:
-        data = self._own_result(data) if self._own_result else data
+        data = self._own_result(data)
         with suppress(SchemaError, TypeError, NameError):
             if self._declared:
                 codec = self._declared.signature.returns
