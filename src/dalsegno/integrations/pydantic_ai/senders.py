@@ -1,0 +1,129 @@
+"""Make one request through a pydantic-ai model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_ai import RunContext, exceptions
+from pydantic_ai import messages as ai
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.fallback import ResponseRejected
+from pydantic_ai.settings import ModelSettings
+
+from dalsegno.failures import Failure, Kind, classify, register_secret
+from dalsegno.integrations.pydantic_ai.messages import as_reply, finish_reason, with_correction
+from dalsegno.integrations.pydantic_ai.model_copies import innermost, on_this_loop
+from dalsegno.integrations.pydantic_ai.streams import TextRelay
+from dalsegno.models import Finish, Reply
+from dalsegno.models.base import UNREPORTED, OnText
+from dalsegno.models.connection import key_digest
+from dalsegno.models.pricing import Tokens, listed_tariff
+from dalsegno.outputs import Usage
+from dalsegno.workflows.external import ExternalModel
+
+_OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
+_NO_REPLY = (exceptions.ModelEmptyResponseError, exceptions.ModelInvalidResponseError, ResponseRejected)
+
+
+@dataclass(frozen=True)
+class AgentRequest:
+    """What the framework has asked of its model. `relay` is set if it wants a stream."""
+
+    messages: list[ai.ModelMessage]
+    settings: ModelSettings
+    parameters: ModelRequestParameters
+    context: RunContext[Any] | None = None
+    relay: TextRelay | None = None
+
+
+class Sender(ExternalModel):
+    def __init__(self, model: Model, request: AgentRequest) -> None:
+        self._model, self._request = model, request
+        self.core = core = innermost(model)
+        self.settings: dict[str, Any] = {**(core.settings or {}), **request.settings}
+        self.name, self._url = core.model_id, (core.base_url or "").rstrip("/")
+        self._tariff = listed_tariff(core.model_name, self._url, core.system) if core.provider else None
+        self._key = str(getattr(core.provider and core.provider.client, "api_key", None) or "")
+        register_secret(self._key)
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return (self._url, self.core.model_name, key_digest(self._key)) if self._url else None
+
+    @property
+    def served_by(self) -> tuple[str | None, str, int] | None:
+        url = urlsplit(self._url)
+        port = url.port or (80 if url.scheme == "http" else 443)
+        return (self.core.system, url.hostname, port) if url.hostname else None
+
+    @property
+    def has_price(self) -> bool:
+        return self._tariff is not None
+
+    async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
+        """It runs on the workflow's event loop, so the runs of a batch can share the model's connections."""
+        relay = self._request.relay
+        try:
+            reply = self._read(await self._respond(correction, on_text))
+        except Exception as error:
+            cause = _underlying(error)
+            if relay:
+                relay.note_failure(classify(cause))
+            raise cause from cause.__cause__
+        if relay and (flaw := reply.flaw()):
+            relay.note_failure(flaw)
+        return reply
+
+    async def _respond(self, correction: str | None, on_text: OnText | None) -> ai.ModelResponse:
+        request, settings = self._request, self._request.settings
+        messages = with_correction(request.messages, correction) if correction else request.messages
+        if "max_retries" not in self.core.unsupported_settings:
+            settings = {**settings, "max_retries": 0}
+        model = on_this_loop(self._model)
+        if request.relay is None:
+            return await model.request(messages, settings, request.parameters)
+        async with model.request_stream(messages, settings, request.parameters, request.context) as stream:
+            await request.relay.follow(stream, on_text)
+        return stream.get()
+
+    def _read(self, response: ai.ModelResponse) -> Reply:
+        is_chat = any(cls.__name__ == "OpenAIChatModel" for cls in type(self.core).__mro__)
+        reason = finish_reason(response, is_invented=is_chat)
+        if reason is None and self.core.provider is None:  # a function or a test model need not give one
+            reason = "stop"
+        limit = self.settings.get("max_tokens")
+        reply = replace(as_reply(response, self._usage(response), reason), max_tokens=limit)
+        if reason is None and self._request.relay and reply.finish is not Finish.COMPLETE:
+            unfinished = Failure(Kind.CONNECTION_LOST, "The stream ended before the reply was finished.")
+            return replace(reply, failure=unfinished)
+        return reply
+
+    def _usage(self, response: ai.ModelResponse) -> Usage:
+        used = response.usage
+        if used.unmeasured_requests or not (used.input_tokens or used.output_tokens):
+            return UNREPORTED
+        tier = str((response.provider_details or {}).get("service_tier") or "")
+        tokens = Tokens(
+            used.input_tokens,
+            used.output_tokens,
+            used.cache_read_tokens,
+            used.cache_write_tokens,
+            service_tier=tier,
+        )
+        return Usage(1, tokens.input, tokens.output, self._tariff(tokens) if self._tariff else None)
+
+
+def _underlying(error: Exception) -> Exception:
+    """Return the error that says most about the fault."""
+    while isinstance(error, exceptions.FallbackExceptionGroup):
+        error = error.exceptions[0]
+    if type(error) is RuntimeError and str(error).endswith(_OTHER_LOOP):
+        return Failure(Kind.CONNECTION_LOST, "The connection belonged to another event loop.")
+    if isinstance(error, exceptions.ContentFilterError):
+        return Failure(Kind.CONTENT_FILTER, error.message)
+    if isinstance(error, _NO_REPLY) or type(error) is exceptions.UnexpectedModelBehavior:
+        return Failure(Kind.MALFORMED_OUTPUT, getattr(error, "message", str(error)))
+    return error

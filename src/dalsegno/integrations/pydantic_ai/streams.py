@@ -1,0 +1,132 @@
+"""Give the agent a reply's text as it arrives, and the rest once the reply is on record."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from pydantic_ai import messages as ai
+from pydantic_ai.models import CompletedStreamedResponse, ModelRequestParameters, StreamedResponse
+
+from dalsegno.errors import AgentExecutionError
+from dalsegno.failures import Failure, Kind
+from dalsegno.integrations.pydantic_ai.messages import text_of
+from dalsegno.models.base import OnText
+from dalsegno.models.thinking import ThinkingFilter
+
+_DIVERGED = (
+    "A streamed reply failed after some of its text was delivered, and the next reply began otherwise. "
+    "That one is recorded, and a resume delivers it from its start."
+)
+
+
+class TextRelay:
+    """Passes on one text over all the attempts at a request. Make it on the agent's event loop.
+
+    Attributes:
+        pieces: The text to deliver, and then `None`.
+        lead: The parts, such as thinking, that came before the first text.
+    """
+
+    def __init__(self) -> None:
+        self.pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        self.lead: list[ai.ModelResponsePart] = []
+        self._loop = asyncio.get_running_loop()
+        self._delivered = ""
+        self._failure: Failure | None = None
+
+    async def follow(self, stream: StreamedResponse, on_text: OnText | None) -> None:
+        """Read one attempt. Its text is passed on from where it goes beyond what was delivered."""
+        thinking, text, is_after_call = ThinkingFilter(), "", False
+        async for event in stream:
+            is_after_call |= isinstance(event, ai.PartStartEvent) and isinstance(event.part, ai.ToolCallPart)
+            if not (piece := thinking.add(_text_in(event))):
+                continue
+            if on_text:
+                on_text(piece)
+            text += piece
+            is_new = len(text) > len(self._delivered) and text.startswith(self._delivered)
+            if is_new and not is_after_call and not text.isspace():
+                if not self._delivered:
+                    self.lead = _before_text(stream.get().parts)
+                self._loop.call_soon_threadsafe(self.pieces.put_nowait, text[len(self._delivered) :])
+                self._delivered = text
+
+    def note_failure(self, failure: Failure) -> None:
+        if self._delivered:
+            self._failure = self._failure or failure
+
+    def rest_of(self, response: ai.ModelResponse, agent: str) -> Iterator[str | ai.ModelResponsePart]:
+        """Yield what has not been delivered. Raises if the response does not begin with what has."""
+        if not text_of(response).startswith(self._delivered):
+            failure = self._failure or Failure(Kind.MALFORMED_OUTPUT, "The reply was no answer.")
+            error = AgentExecutionError(failure, _DIVERGED)
+            error.task_name = error.agent_role = agent
+            raise error
+        left = len(self._delivered)
+        for part in response.parts[len(_before_text(response.parts)) if left else 0 :]:
+            if isinstance(part, ai.TextPart) and left > 0:
+                yield part.content[left:]
+                left -= len(part.content)
+            else:
+                yield part
+
+
+def _text_in(event: ai.ModelResponseStreamEvent) -> str:
+    match event:
+        case ai.PartStartEvent(part=ai.TextPart(content=text)):
+            return text
+        case ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text)):
+            return text
+    return ""
+
+
+def _before_text(parts: Sequence[ai.ModelResponsePart]) -> list[ai.ModelResponsePart]:
+    return [*takewhile(lambda part: not isinstance(part, ai.TextPart), parts)]
+
+
+class RelayedResponse(CompletedStreamedResponse):
+    """The stream of a step that is under way, or on record. `response` grows until it is the step's."""
+
+    def __init__(
+        self,
+        step: asyncio.Task[ai.ModelResponse],
+        relay: TextRelay,
+        parameters: ModelRequestParameters,
+        model_name: str,
+        agent: str,
+    ) -> None:
+        begun = ai.ModelResponse([], model_name=model_name, state="incomplete")
+        super().__init__(begun, model_request_parameters=parameters)
+        self._step, self._relay, self._agent = step, relay, agent
+        step.add_done_callback(lambda _: relay.pieces.put_nowait(None))
+
+    async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
+        lead = None
+        while (piece := await self._relay.pieces.get()) is not None and not self.cancelled:
+            if lead is None:
+                for part in (lead := self._relay.lead):
+                    yield self._added(part)
+            yield self._added(piece)
+        if self.cancelled:
+            return
+        response = self._step.result()
+        for each in self._relay.rest_of(response, self._agent):
+            if each:
+                yield self._added(each)
+        self.response, self.state = response, response.state
+
+    def _added(self, new: str | ai.ModelResponsePart) -> ai.ModelResponseStreamEvent:
+        parts = self._parts_manager
+        if isinstance(new, str):
+            [event] = parts.handle_text_delta(vendor_part_id="relayed", content=new)
+        else:
+            event = parts.handle_part(vendor_part_id=None, part=new)
+        self.response = replace(self.response, parts=parts.get_parts())
+        return event
+
+    async def close_stream(self) -> None:
+        self._relay.pieces.put_nowait(None)
+        self.response = replace(self.response, state="interrupted")

@@ -1,0 +1,296 @@
+"""A pydantic-ai agent's model calls as steps."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import Agent, ModelResponse, ModelRetry
+from pydantic_ai.capabilities import BatchModelRequests, ModelFallback, NativeTool, RetryOnModelErrors
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.test import TestModel as StandInModel
+from pydantic_ai.native_tools import WebSearchTool
+from support.pydantic_agents import MODELS, agent_at, chat, hosting, paying, replayed, responses
+from support.workflows import Crash, crash_once
+
+from dalsegno import (
+    AgentExecutionError,
+    Budget,
+    BudgetExceededError,
+    Failure,
+    Recovery,
+    Runs,
+    ValidationError,
+    workflow,
+)
+from dalsegno.integrations.pydantic_ai import Durability
+from dalsegno.testing import ScriptedServer, call, dropped, http, paced, truncated, unfinished
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+WAYS = ["run", "run_sync", "run_stream", "run_stream_sync", "iter", "handler"]
+
+
+@pytest.mark.parametrize(
+    ("way", "model"), [(way, chat) for way in WAYS] + [(w, m) for w in WAYS[:3:2] for m in MODELS[1:]]
+)
+def test_calls_climb_the_ladder_and_a_replay_asks_nothing(way, model):
+    pay, paid = paying()
+    script = [http(503), [call("pay", amount=1), call("pay", amount=2)], "<think>Hm.</think>Paid twice."]
+    with ScriptedServer(*script) as server:
+        agent = Agent(model(server), instructions="Be brief.", tools=[pay], capabilities=[Durability()])
+        output = replayed(agent, way)
+    assert (output.raw, output.degraded, sorted(paid), len(server.requests)) == (
+        "Paid twice.",
+        False,
+        [1, 2],
+        3,
+    )
+    assert sorted(effect.result for effect in output.effects) == ["paid 1", "paid 2"]
+
+
+@pytest.mark.parametrize("way", ["run", "run_stream"])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (truncated("The ans"), "truncated"),
+        (Failure("content_filter", "No."), "content_filter"),
+        ("", "malformed_output"),
+        ("<think>Only this.</think>", "malformed_output"),
+        ('<tool_call>{"name": "pay", "arguments": {"amount": 5}}</tool_call>', "malformed_output"),
+        (Failure("quota", "Spent."), "quota"),
+        (Failure("auth", "Bad key."), "auth"),
+        (http(500), "overloaded"),
+    ],
+)
+def test_a_reply_that_is_no_answer_never_passes(way, model, fault, kind):
+    with ScriptedServer(fault) as server:
+        agent = Agent(model(server), tools=[paying()[0]], capabilities=[Durability()])
+        with pytest.raises(AgentExecutionError) as caught:
+            hosting(agent, way, recovery=Recovery.none()).run()
+    assert (caught.value.failure.kind, len(server.requests)) == (kind, 1)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("fault", [unfinished, dropped])
+def test_a_stream_that_breaks_off_goes_on_where_it_was(model, fault):
+    pieces = []
+
+    async def read():
+        async with agent.run_stream("Go") as result:
+            pieces.extend([each async for each in result.stream_text(delta=True, debounce_by=None)])
+            return await result.get_output()
+
+    with ScriptedServer(fault("One two "), "One two three four.") as server:
+        agent = Agent(model(server), capabilities=[Durability()])
+        assert workflow(read).run().raw == "".join(pieces) == "One two three four."
+    assert len(pieces) > 1
+
+
+def test_a_retry_that_contradicts_delivered_text_fails_and_a_resume_has_it():
+    with ScriptedServer(dropped("Yes, it "), "No.") as server:
+        host = hosting(agent_at(server), "run_stream")
+        with pytest.raises(AgentExecutionError, match="began otherwise") as caught:
+            host.run(run_id="r")
+        assert caught.value.failure.kind == "connection_lost"
+        assert host.resume("r").raw == "No."
+
+
+@pytest.mark.parametrize("way", ["run", "run_sync", "run_stream"])
+def test_the_workflows_stream_shows_the_text(way):
+    with ScriptedServer("One two three.") as server:
+        events = list(hosting(agent_at(server), way).stream())
+    assert "".join(event.text for event in events if event.type == "text") == "One two three."
+
+
+def test_a_correction_follows_a_tools_result():
+    script = [call("pay", amount=1), '<tool_call>{"name": "pay", "arguments": {}}</tool_call>', "Paid."]
+    with ScriptedServer(*script) as server:
+        assert replayed(agent_at(server, paying()[0])).raw == "Paid."
+    assert "written as text" in json.dumps(server.requests[-1].body["messages"][-1])
+
+
+def test_no_other_retries_multiply_with_the_ladders():
+    with ScriptedServer(respond=lambda _: http(503)) as server:
+        model = chat(server)
+        agent = Agent(model, capabilities=[RetryOnModelErrors(), Durability()])
+        with pytest.raises(AgentExecutionError):
+            hosting(agent, recovery=Recovery(attempts=2)).run()
+    assert (len(server.requests), model.client.max_retries) == (2, 2)
+
+
+@pytest.mark.parametrize("way", ["run", "run_stream"])
+@pytest.mark.parametrize("as_capability", [False, True])
+def test_a_fallback_models_answer_is_degraded(way, as_capability):
+    with ScriptedServer(Failure("quota", "Spent.")) as first, ScriptedServer("Spare.") as second:
+        models = chat(first), MODELS[2](second)
+        agent = (
+            Agent(models[0], capabilities=[ModelFallback(models[1]), Durability()])
+            if as_capability
+            else Agent(FallbackModel(*models), capabilities=[Durability()])
+        )
+        output = replayed(agent, way)
+    assert (output.raw, output.degraded) == ("Spare.", True)
+
+
+@pytest.mark.parametrize("as_capability", [False, True])
+def test_a_reply_that_fallback_on_rejects_goes_to_the_next_model(as_capability):
+    def is_rude(response: ModelResponse) -> bool:
+        return response.text == "Go away."
+
+    with ScriptedServer(respond=lambda _: "Go away.") as first, ScriptedServer("Hello.") as second:
+        agent = (
+            Agent(chat(first), capabilities=[ModelFallback(chat(second), fallback_on=is_rude), Durability()])
+            if as_capability
+            else Agent(
+                FallbackModel(chat(first), chat(second), fallback_on=is_rude), capabilities=[Durability()]
+            )
+        )
+        output = replayed(agent)
+    assert (output.raw, output.degraded) == ("Hello.", True)
+
+
+class City(BaseModel):
+    name: str
+    people: int
+
+
+@pytest.mark.parametrize("way", ["run", "run_stream", "handler"])
+def test_typed_output_comes_from_an_output_tool(way):
+    with ScriptedServer(call("final_result", name="Oslo", people=7)) as server:
+        output = replayed(agent_at(server, output_type=City), way)
+    assert (output.parsed, output.degraded) == ({"name": "Oslo", "people": 7}, False)
+
+
+def test_output_that_a_validator_sends_back_is_replayed():
+    with ScriptedServer("Long answer.", "Short.") as server:
+        agent = agent_at(server)
+
+        @agent.output_validator
+        def is_short(text: str) -> str:
+            if " " in text:
+                raise ModelRetry("Be shorter.")
+            return text
+
+        assert replayed(agent).raw == "Short."
+
+
+def test_usage_is_priced_and_a_budget_stops_the_agent():
+    with ScriptedServer("One.", call("pay", amount=1)) as server:
+        agent = agent_at(server, paying()[0])
+        usage = hosting(agent).run().usage
+        with pytest.raises(BudgetExceededError):
+            hosting(agent, budget=Budget(max_model_calls=1)).run()
+    assert usage.cost == pytest.approx((usage.input_tokens * 0.15 + usage.output_tokens * 0.6) / 1e6)
+    assert usage.cost > 0
+
+
+def test_one_agent_serves_concurrent_runs_and_branches():
+    async def fan_out(topic: str):
+        return [each.output for each in await asyncio.gather(*(agent.run(f"{topic}{n}") for n in range(3)))]
+
+    with ScriptedServer(respond=lambda request: request.messages[0].text.upper()) as server:
+        agent = agent_at(server)
+        outputs = list(workflow(fan_out).map([{"topic": "a"}, {"topic": "b"}]))
+    assert [output.parsed for output in outputs] == [["A0", "A1", "A2"], ["B0", "B1", "B2"]]
+
+
+def test_plain_functions_share_an_agent_in_a_batch():
+    def shout(topic: str):
+        return [agent.run_sync(f"{topic}{n}").output for n in range(2)]
+
+    with ScriptedServer(respond=lambda request: request.messages[0].text.upper()) as server:
+        agent = agent_at(server)
+        outputs = list(workflow(shout).map([{"topic": each} for each in "abcd"], concurrency=2))
+    assert [output.parsed for output in outputs] == [[f"{each}0", f"{each}1"] for each in "ABCD"]
+    assert len(server.requests) == 8
+
+
+def test_one_agent_serves_runs_in_turn_and_in_threads():
+    with ScriptedServer(respond=lambda _: "Done.") as server, ThreadPoolExecutor(3) as pool:
+        host = hosting(agent_at(server), recovery=Recovery.none())
+        outputs = [host.run(), host.run(), *pool.map(lambda _: host.run(), range(9))]
+    assert ({output.raw for output in outputs}, len(server.requests)) == ({"Done."}, 11)
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_reader_who_stops_early_is_replayed(cancels):
+    crash = crash_once()
+
+    async def peek():
+        async with agent.run_stream("Go") as result:
+            async for _ in result.stream_text(delta=True, debounce_by=None):
+                if not cancels:
+                    break
+                await result.cancel()
+        answer = await agent.run("Go on")
+        crash()
+        return answer.output
+
+    with ScriptedServer(paced("One two three.", 0.02), "Next.") as server:
+        agent = agent_at(server)
+        with pytest.raises(Crash):
+            workflow(peek).run(run_id="r")
+        assert workflow(peek).resume("r").raw == "Next."
+
+
+def test_the_model_may_be_given_to_the_run_or_overridden():
+    agent = Agent(capabilities=[Durability()])
+
+    async def both():
+        given = await agent.run("Go", model=StandInModel(custom_output_text="Given."))
+        with agent.override(model=StandInModel(custom_output_text="Overridden.")):
+            return [given.output, (await agent.run("Go")).output]
+
+    assert workflow(both).run().parsed == ["Given.", "Overridden."]
+
+
+def test_the_store_has_each_reply_once_and_no_key(tmp_path):
+    script = [*(call("pay", amount=n) for n in range(3)), "A unique answer."]
+    with ScriptedServer(*script) as server:
+        hosting(agent_at(server, paying()[0], instructions="Unique instructions.")).run(run_id="r")
+    replies = repr([event for event in Runs().events("r") if event.type == "model_replied"])
+    assert replies.count("A unique answer.") == 1
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"A unique answer." in stored
+    assert b"scripted-api-key" not in stored
+    assert b"Unique instructions." not in stored
+
+
+def test_outside_a_workflow_it_is_refused():
+    with ScriptedServer() as server, pytest.raises(ValidationError, match="only inside a workflow"):
+        asyncio.run(agent_at(server).run("Go"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "settings", "named"),
+    [
+        (NativeTool(WebSearchTool()), {}, r"idempotent=\['web_search'\]"),
+        (None, {"openai_native_tools": [{"type": "file_search"}]}, "file_search"),
+        (None, {"openai_conversation_id": "auto"}, "openai_conversation_id"),
+        (None, {"openai_background": True}, "openai_background"),
+        (BatchModelRequests(), {}, "BatchModelRequests"),
+    ],
+)
+def test_what_a_replay_cannot_honour_is_refused_unsent(capability, settings, named):
+    with ScriptedServer() as server:
+        capabilities = [*filter(None, [capability]), Durability()]
+        with pytest.raises(ValidationError, match=named):
+            hosting(Agent(responses(server), model_settings=settings, capabilities=capabilities)).run()
+    assert not server.requests
+
+
+@pytest.mark.parametrize("named", ["web_search", WebSearchTool, WebSearchTool()])
+def test_a_provider_run_tool_that_is_named_is_sent(named):
+    with ScriptedServer() as server:
+        capabilities = [NativeTool(WebSearchTool()), Durability(idempotent=[named])]
+        with pytest.raises(AgentExecutionError, match="bad_request"):  # this server runs no tools
+            hosting(Agent(responses(server), capabilities=capabilities)).run()
+    assert server.requests[0].body["tools"][0]["type"] == "web_search"
+
+
+def test_idempotent_is_a_list():
+    with pytest.raises(ValidationError, match="idempotent"):
+        Durability(idempotent="search")
