@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,16 @@ def test_going_on_from_any_checkpoint_repeats_nothing(ask, first):
     assert (answers, shop.paid) == (["receipt-1", *["receipt-2"] * 6, *["receipt-1"] * 5], [5, 5])
 
 
+def test_calls_that_may_repeat_are_each_made_once(ask):
+    shop = Shop(allow_repeats=True)
+    shop.model.times = 2
+    ask(shop, QUESTION)
+    assert (ask(shop, None, [*shop.agent.get_state_history(THREAD)][-1].config), shop.paid) == (
+        "receipt-2",
+        [5, 5],
+    )
+
+
 def test_equal_ids_of_threads_messages_and_calls_do_not_make_two_requests_one(ask):
     question, shops = {"messages": [HumanMessage("Pay", id="1")]}, [Shop(), Shop()]
     for shop in shops:
@@ -166,6 +177,22 @@ def test_two_callers_that_go_on_at_once_make_one_effect():
     assert ([each.result()["messages"][-1].text for each in both], shop.paid) == (["receipt-1"] * 2, [5])
 
 
+def test_a_result_that_is_too_large_to_record_is_no_unknown_outcome(monkeypatch):
+    monkeypatch.setattr("dalsegno.spec.data.MAX_TEXT", 1_000)
+    receipt = str([*range(500)])
+    shop = Shop(lambda _: receipt)
+    assert shop.agent.invoke(QUESTION, THREAD)["messages"][-1].text == receipt
+    again = shop.agent.invoke(None, [*shop.agent.get_state_history(THREAD)][2].config)
+    assert (again["messages"][-1].text[:21], shop.paid) == ("The call took effect.", [5])
+
+
+def test_cancelling_the_calls_run_keeps_the_result():
+    shop = Shop(lambda runtime: Runs().cancel(Runs().list()[0].run_id) and None)
+    with suppress(ToolExecutionError):  # unless the run ends before it sees the cancel
+        shop.agent.invoke(QUESTION, THREAD)
+    assert (shop.agent.invoke(None, THREAD)["messages"][-1].text, shop.paid) == ("receipt-1", [5])
+
+
 class SlowSaver(InMemorySaver):
     def put(self, *arguments):
         time.sleep(0.03)
@@ -211,7 +238,7 @@ def killed_inside(folder):
 
 def test_after_a_kill_the_outcome_is_unknown_until_verify_knows(fork, tmp_path):
     assert fork(killed_inside, tmp_path).exit_code() == -signal.SIGKILL
-    with pytest.raises(OutcomeUnknownError):
+    with pytest.raises(OutcomeUnknownError, match=r"--store \S+runs.db --done"):
         shop_on_disk(tmp_path).agent.invoke(None, THREAD)
     shop = shop_on_disk(tmp_path, verify=lambda amount: Done("R-1") if amount == 5 else NotDone())
     assert (shop.agent.invoke(None, THREAD)["messages"][-1].text, shop.paid) == ("R-1", [])

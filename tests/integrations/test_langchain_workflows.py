@@ -17,6 +17,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from dalsegno import (
@@ -140,6 +141,23 @@ def test_commands_and_artifacts_come_back_as_they_were(hosted):
         output, *states = replayed(hosted, agent_of(server, book, send, state_schema=Shop))
     assert (output.parsed, made) == ("Sent.", ["book", "send"])
     assert [(state["slip"], state["messages"][-1].artifact) for state in states] == [(slip, artifact)] * 2
+
+
+def test_a_handoff_that_passes_on_the_state_does_not_double_it_in_a_replay(hosted):
+    @lc.tool
+    def hand_over(runtime: ToolRuntime):
+        """Hand over."""
+        messages = [*runtime.state["messages"], ToolMessage("Over.", tool_call_id=runtime.tool_call_id)]
+        return Command(goto="clerk", graph=Command.PARENT, update={"messages": messages})
+
+    with ScriptedServer(call("hand_over")) as server:
+        graph = (
+            StateGraph(MessagesState).add_node("desk", agent_of(server, hand_over)).set_entry_point("desk")
+        )
+        _, *states = replayed(hosted, graph.add_node("clerk", lambda _: {"messages": "Here."}).compile())
+    assert [[each.text for each in state["messages"]] for state in states] == [
+        ["Pay", "", "Over.", "Here."]
+    ] * 2
 
 
 def test_a_result_that_cannot_be_stored_is_its_text(hosted):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, SecretStr
@@ -136,7 +136,8 @@ def _parts(model: object) -> dict[str, Any]:
     if not isinstance(model, BaseModel):
         return {}
     lazy = [name for name in _LAZY_CLIENTS if isinstance(getattr(type(model), name, None), cached_property)]
-    return {name: getattr(model, name) for name in lazy} | vars(model) | (model.__pydantic_private__ or {})
+    parts = {name: getattr(model, name) for name in lazy} | vars(model) | (model.__pydantic_private__ or {})
+    return {name: part for name, part in parts.items() if part is not None or name == "max_retries"}
 
 
 def _core(model: Any) -> Any:
@@ -144,4 +145,10 @@ def _core(model: Any) -> Any:
 
 
 def _is_a(value: object, *class_names: str) -> bool:
-    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+    kind: type = type(value)
+    return not _class_names(kind).isdisjoint(class_names)
+
+
+@lru_cache(maxsize=512)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(cls.__name__ for cls in kind.__mro__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,6 +22,10 @@ from dalsegno.workflows.external import Host
 
 PATIENCE = 5.0  # seconds for a checkpoint to be saved
 _DURABILITY = "__pregel_durability"
+
+_Input = tuple[str | None, str | None]  # the ids of an input's checkpoint and of its human message
+_inputs: dict[str, _Input] = {}  # by a later checkpoint's id, so that a turn's history is read once
+_MAX_INPUTS = 10_000
 
 # For each thread of an in-memory checkpointer: a workflow's execution that has used it, and where.
 _users: WeakKeyDictionary[InMemorySaver, dict[str, tuple[object, RunnableConfig]]] = WeakKeyDictionary()
@@ -87,13 +91,27 @@ class Thread:
                     f"The checkpointer has not saved this turn of thread {self.id!r} within {PATIENCE:g} s, "
                     "so its side effect was not started. Check the checkpointer, then run the agent again."
                 )
-        while saved and saved.metadata.get("source") != "input":
-            saved = await read(saved.parent_config) if saved.parent_config else None
-        return saved.checkpoint["id"] if saved and _request_in(saved) == request else None
+        found, brought = await _input_before(saved, read) if saved else (None, None)
+        return found if brought == request else None
 
     def _at(self, namespace: str) -> RunnableConfig:
         place = {"checkpoint_ns": namespace, "checkpoint_id": self.configurable["checkpoint_map"][namespace]}
         return {"configurable": {"thread_id": self.configurable["thread_id"], **place}}
+
+
+async def _input_before(
+    start: CheckpointTuple, read: Callable[[RunnableConfig], Awaitable[CheckpointTuple | None]]
+) -> _Input:
+    saved: CheckpointTuple | None = start
+    found: _Input | None = None
+    while saved and not (found := _inputs.get(saved.checkpoint["id"])):
+        if saved.metadata.get("source") == "input":
+            found = saved.checkpoint["id"], _request_in(saved)
+            break
+        saved = await read(saved.parent_config) if saved.parent_config else None
+    if len(_inputs) >= _MAX_INPUTS:
+        _inputs.clear()
+    return _inputs.setdefault(start.checkpoint["id"], found or (None, None))
 
 
 def _request_in(saved: CheckpointTuple) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -12,6 +13,7 @@ from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
 
+from langchain_core.messages import BaseMessage
 from langgraph.types import Send
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
@@ -30,24 +32,32 @@ def as_json(value: object) -> Any:
         return str(value)
 
 
-def pack(value: Any) -> Any:
-    kind = type(value)
-    if value is None or kind in (str, int, float, bool):
-        return value
-    if isinstance(value, list):
-        return [*map(pack, value)]
-    if isinstance(value, dict):
-        if _TYPE not in value and all(isinstance(key, str) for key in value):
-            return {key: pack(each) for key, each in value.items()}
-        return {_TYPE: "dict", "value": [[pack(key), pack(each)] for key, each in value.items()]}
-    if kind in _COLLECTIONS.values():
-        return {_TYPE: kind.__name__, "value": [*map(pack, value)]}
-    if kind in _SCALARS.values():
-        return {_TYPE: kind.__name__, "value": as_json(value)}
-    if (parts := _parts(value)) is None:
-        return as_json(value)
-    _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
-    return {_TYPE: name, "value": pack(parts)}
+def pack(value: object, history: Sequence[BaseMessage] = ()) -> Any:
+    """A message of `history` is stored as its distance from the end, since a replay has its own."""
+    places = {each.id: n for n, each in enumerate(reversed(history))}
+
+    def packed(item: Any) -> Any:
+        kind = type(item)
+        if item is None or kind in (str, int, float, bool):
+            return item
+        if isinstance(item, BaseMessage) and item.id in places and item == history[-1 - places[item.id]]:
+            return {_TYPE: "history", "value": places[item.id]}
+        if isinstance(item, list):
+            return [*map(packed, item)]
+        if isinstance(item, dict):
+            if _TYPE not in item and all(isinstance(key, str) for key in item):
+                return {key: packed(each) for key, each in item.items()}
+            return {_TYPE: "dict", "value": [[packed(key), packed(each)] for key, each in item.items()]}
+        if kind in _COLLECTIONS.values():
+            return {_TYPE: kind.__name__, "value": [*map(packed, item)]}
+        if kind in _SCALARS.values():
+            return {_TYPE: kind.__name__, "value": as_json(item)}
+        if (parts := _parts(item)) is None:
+            return as_json(item)
+        _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
+        return {_TYPE: name, "value": packed(parts)}
+
+    return packed(value)
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
@@ -62,15 +72,17 @@ def _parts(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def unpack(data: Any) -> Any:
+def unpack(data: Any, history: Sequence[object] = ()) -> Any:
     """A stored name imports nothing, and selects only a class of data. Any other stays a dict."""
     if isinstance(data, list):
-        return [*map(unpack, data)]
+        return [unpack(each, history) for each in data]
     if not isinstance(data, dict):
         return data
     if _TYPE not in data:
-        return {key: unpack(each) for key, each in data.items()}
-    name, value = data[_TYPE], unpack(data["value"])
+        return {key: unpack(each, history) for key, each in data.items()}
+    name, value = data[_TYPE], unpack(data["value"], history)
+    if name == "history":
+        return history[max(len(history) - 1 - value, 0)]
     if name == "dict":
         return dict(value)
     if name in _COLLECTIONS:

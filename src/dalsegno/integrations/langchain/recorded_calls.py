@@ -6,31 +6,32 @@ The run's id comes from the turn and the call, so going on from any checkpoint o
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import shlex
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import count
+from os import PathLike, fspath
 from typing import Any
 
 from langchain_core.messages import ToolCall
 
 from dalsegno.engine.unknown_outcomes import CURES, outcome_unknown
-from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError
-from dalsegno.failures import Failure
+from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError, ToolExecutionError
+from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.checkpoints import Thread
 from dalsegno.integrations.langchain.ladder import HAS_TWIN, NO_PERSON_NEXT_TIME, advice
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_results import add_label
 from dalsegno.integrations.langchain.tool_steps import ToolStep
 from dalsegno.journal import view
-from dalsegno.journal.locations import Location
+from dalsegno.journal.locations import Location, printable_location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, Need
 from dalsegno.runtime.threads import in_thread
-from dalsegno.spec.data import digest
+from dalsegno.spec.data import digest, exceeded_limit
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.external import NoEffect, Session, ToolOutcome, current_host
-from dalsegno.workflows.flow import Flow
 from dalsegno.workflows.workflow import Workflow
 
 PIPELINE = "langchain"
@@ -49,8 +50,9 @@ class _RecordedStep(ToolStep):
     @property
     def has_twin(self) -> bool:
         pending, verifier = self.pending, self.pending.options.verifier
-        is_blind = verifier is not None and not verifier.signature.takes_context
-        return is_blind and pending.transcript.has_twin(pending.call, verifier)  # type: ignore[arg-type]
+        if verifier is None or verifier.signature.takes_context:
+            return False
+        return pending.transcript.has_twin(pending.call, verifier)
 
     def options(self) -> AnyTool:
         return replace(super().options(), verify=None) if self.has_twin else super().options()
@@ -60,15 +62,20 @@ class _RecordedStep(ToolStep):
 
     def stored(self, result: object, returned: object) -> Any:
         self.made = result
-        return super().stored(result, returned)
+        data = super().stored(result, returned)
+        too_much = exceeded_limit({"data": data})
+        return f"The call took effect. Its result {too_much}, and was not recorded." if too_much else data
 
     def paused(self, signal: Exception) -> Any:
         self.signal = signal
         return NoEffect(_PAUSED)
 
 
-async def _one_call(flow: Flow) -> dict[str, Any]:
-    outcome: ToolOutcome = await flow.deps(Session(current_host("The call")))
+_step: ContextVar[_RecordedStep] = ContextVar("dalsegno_langchain_step")
+
+
+async def _one_call() -> dict[str, Any]:
+    outcome = await _step.get().take(Session(current_host("The call")))
     return {**vars(outcome), "failure": outcome.failure and outcome.failure.to_dict()}
 
 
@@ -92,23 +99,24 @@ class CallRecorder:
             await in_thread(self._check_settled, turn, own)
             for pauses in count():
                 run_id = run_id_of(call) + f"-{pauses}" * bool(pauses)
-                data = (await self._run(run_id, step.take, labels)).parsed
+                output = await self._run(run_id, step, labels)
                 if step.signal:
                     raise step.signal
-                if data["data"] != _PAUSED:
+                if not output.is_complete:
+                    raise _cancelled(output, call)
+                if (data := output.parsed)["data"] != _PAUSED:
                     break
         except TaskExecutionError as error:
-            raise _reworded(error, has_twin=step.has_twin) from None
+            raise _reworded(error, self._workflow.store, has_twin=step.has_twin) from None
         outcome = ToolOutcome(**{**data, "failure": data["failure"] and Failure.from_dict(data["failure"])})
         return add_label(step.made or step.for_the_graph(outcome), call, run_id=run_id)
 
-    async def _run(
-        self, run_id: str, take: Callable[[Session], Awaitable[ToolOutcome]], labels: dict[str, str]
-    ) -> EnsembleOutput:
+    async def _run(self, run_id: str, step: _RecordedStep, labels: dict[str, str]) -> EnsembleOutput:
         """If another process is making the call, wait for its result."""
+        _step.set(step)
         while True:
             try:
-                return await self._workflow.arun(run_id=run_id, deps=take, labels=labels)
+                return await self._workflow.arun(run_id=run_id, labels=labels)
             except RunBusyError:
                 await asyncio.sleep(_POLL_EVERY)
 
@@ -125,14 +133,23 @@ class CallRecorder:
                     raise error
 
 
-def _reworded(error: TaskExecutionError, *, has_twin: bool) -> TaskExecutionError:
+def _cancelled(output: EnsembleOutput, call: ToolCall) -> ToolExecutionError:
+    failure = Failure(Kind.SEVERE, output.cause or "")
+    error = ToolExecutionError(failure, output.cause, tool_name=call["name"], tool_input=call["args"])
+    error.run_id, error.task_name, error.output = output.run_id, call["name"], output
+    return error
+
+
+def _reworded(error: TaskExecutionError, store: Location, *, has_twin: bool) -> TaskExecutionError:
     """Nobody resumes such a run but the agent."""
     error.then = _GO_ON
     if isinstance(error, OutcomeUnknownError):
         error.problem = error.problem.replace(CURES, HAS_TWIN if has_twin else f"{NO_PERSON_NEXT_TIME}.")
+        location = printable_location(fspath(store)) if isinstance(store, str | PathLike) else ""
+        option = location and f" --store {shlex.quote(location)}"
         error.advice = (
             f"Find out whether the call took effect, and say so in the dashboard or with "
-            f"`dalsegno settle {error.run_id} --done` or `--retry`"
+            f"`dalsegno settle {error.run_id}{option} --done` or `--retry`"
         )
     else:
         error.advice = advice(error.failure) or error.advice

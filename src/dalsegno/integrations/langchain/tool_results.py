@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
@@ -29,7 +29,7 @@ def message_in(result: object, call_id: str | None) -> ToolMessage | None:
     return result if isinstance(result, ToolMessage) and result.tool_call_id == call_id else None
 
 
-def to_data(result: Any, returned: object, call: ToolCall) -> Any:
+def to_data(result: Any, returned: object, call: ToolCall, history: Sequence[BaseMessage]) -> Any:
     """Return the function's own result, beside the graph's if that can't be built from it."""
     is_for_the_graph = isinstance(returned, Command | ToolMessage) or not isinstance(result, ToolMessage)
     message = message_in(result, call["id"])
@@ -38,7 +38,7 @@ def to_data(result: Any, returned: object, call: ToolCall) -> Any:
     if is_plain and not _is_wrapped(own):
         return own
     try:
-        packed = pack(result)
+        packed = pack(result, history)
     except RecursionError:  # it holds itself
         packed = pack(answer(call, message.content if message else own))
     return {"result": own, _FOR_THE_GRAPH: {"call": call["id"], "packed": packed}}
@@ -48,11 +48,11 @@ def own_result(data: Any) -> Any:
     return data["result"] if _is_wrapped(data) else data
 
 
-def from_data(data: Any, call: ToolCall) -> Any:
+def from_data(data: Any, call: ToolCall, history: Sequence[BaseMessage]) -> Any:
     """Build the answer to `call`, whose id need not be that of the call that was made."""
     if not _is_wrapped(data):
         return answer(call, msg_content_output(data))
-    result = unpack(data[_FOR_THE_GRAPH]["packed"])
+    result = unpack(data[_FOR_THE_GRAPH]["packed"], history)
     if message := message_in(result, data[_FOR_THE_GRAPH]["call"]):
         message.tool_call_id = call["id"] or ""
     return result

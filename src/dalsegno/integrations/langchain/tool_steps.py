@@ -14,6 +14,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain import tool_results as results
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
+from dalsegno.integrations.langchain.transcript import messages_of
 from dalsegno.models import ToolCall
 from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.spec.foreign import ForeignFunction
@@ -67,7 +68,7 @@ class ToolStep:
             return pending.failed(outcome.failure)
         if outcome.is_error:
             return results.answer(call, text, status="error")
-        result = results.from_data(outcome.data, call)
+        result = results.from_data(outcome.data, call, messages_of(pending.request.state))
         if text and text.startswith(prompts.repeated("")):  # its updates of the state have been made
             first = results.message_in(result, call["id"])
             said = str(first.text) if first else ""
@@ -106,7 +107,7 @@ class ToolStep:
         """An attempt is about to be made, in a context of its own."""
 
     def stored(self, result: object, returned: object) -> Any:
-        return results.to_data(result, returned, self.pending.call)
+        return results.to_data(result, returned, self.pending.call, messages_of(self.pending.request.state))
 
     def _after_error(self, error: Exception) -> Any:
         if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):

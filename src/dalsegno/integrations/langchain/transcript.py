@@ -118,9 +118,12 @@ class Transcript:
         self._tools = {tool.name: tool for tool in tools if isinstance(tool, BaseTool)}
         recent = list(takewhile(lambda message: not isinstance(message, HumanMessage), reversed(messages)))
         self._turns = _turns_of(reversed(recent))
+        self._parsed: dict[tuple[str, int], tuple[object, Arguments]] = {}
 
     def extended(self, messages: Sequence[BaseMessage]) -> Transcript:
-        return Transcript([*self._messages, *messages], self._tools.values(), self._has_effect)
+        longer = Transcript([*self._messages, *messages], self._tools.values(), self._has_effect)
+        longer._parsed = self._parsed
+        return longer
 
     def check_progress(self, corrections: int, max_iterations: int) -> None:
         """Raise if the model should not be asked again."""
@@ -167,6 +170,11 @@ class Transcript:
         return [call for call in calls if call["name"] in self._tools and self._has_effect(call["name"])]
 
     def arguments(self, call: ToolCall) -> Arguments:
+        if (key := (call["name"], id(call["args"]))) not in self._parsed:
+            self._parsed[key] = call["args"], self._parse(call)  # which keeps the id from being reused
+        return self._parsed[key][1]
+
+    def _parse(self, call: ToolCall) -> Arguments:
         if tool := self._tools.get(call["name"]):
             return parse_arguments(tool, call["args"])
         data = to_jsonable_python(call["args"], fallback=str)
