@@ -1,19 +1,16 @@
 """Reads a CSV file with OpenAddresses' columns, as people and spreadsheets save it."""
 
-import csv
 import re
 import sys
 import unicodedata
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from dalsegno.errors import ValidationError
 from dalsegno.locate.text import phrase
+from dalsegno.tables import Table, open_text
 
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 30  # lines
 _REQUIRED = ("LON", "LAT", "NUMBER", "STREET")
 _HEADINGS = {
     "LON": ("lon", "lng", "long", "longitude"),
@@ -28,8 +25,8 @@ _HEADINGS = {
 _COLUMNS = {heading: column for column, headings in _HEADINGS.items() for heading in headings}
 _EMPTY = frozenset(("", "-", "n/a", "na", "#n/a", "nan", "null", "none"))
 _DECIMAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
-# A spreadsheet's marks on a cell that should be plain text: ="00100", '00100, 5.0
-_DRESSED_UP = re.compile(r"""="(.*)"|'(\d.*)|(\d+)[.,]0+""")
+# A spreadsheet's marks on a cell that should be plain text: '00100, 5.0
+_DRESSED_UP = re.compile(r"'(\d.*)|(\d+)[.,]0+")
 
 
 class Row(NamedTuple):
@@ -49,61 +46,35 @@ def read_rows(path: Path, encoding: str) -> Iterator[Row]:
     Raises:
         ValidationError: With the line, the value and the fix, for whatever could be misread.
     """
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            yield from _rows(file, path)
-    except OSError as error:
-        raise ValidationError(f"Can't read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
+    with open_text(path, encoding) as file:
+        table = Table(file, path, lambda cells: len(set(_REQUIRED) & {*_columns(cells)}), strict=False)
+        places = _places(table, path)
+        for line, cells in table.rows():
+            values = ["" if place is None else cells[place] for place in places]
+            try:
+                if any("\n" in value.strip() for value in values):
+                    raise ValueError("a value runs over several lines. Close its quotation marks")
+                if row := _row(*map(_text, values)):
+                    yield row
+            except ValueError as error:
+                raise table.problem(line, error) from None
+
+
+def _columns(headings: list[str]) -> list[str | None]:
+    return [_COLUMNS.get(phrase(heading)) for heading in headings]
+
+
+def _places(table: Table, path: Path) -> list[int | None]:
+    """Where each of the columns is in a row."""
+    columns = _columns(table.headings)
+    if missing := ", ".join(column for column in _REQUIRED if column not in columns):
         raise ValidationError(
-            f'{path} is not {encoding.removesuffix("-sig").upper()} text. Save it as "CSV UTF-8", '
-            "or name its encoding with --encoding (cp1252, cp949, utf-16, ...)."
-        ) from None
-
-
-def _rows(file: TextIO, path: Path) -> Iterator[Row]:
-    header_line, separator, header = _find_header(file, path)
-    places = [header.index(column) if column in header else None for column in _HEADINGS]
-    needed = max(place for place in places if place is not None) + 1
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t")
-    line = header_line + 1
-    try:
-        for cells in reader:
-            if any(
-                "\n" in cells[place].strip() for place in places if place is not None and place < len(cells)
-            ):
-                raise ValueError("a value runs over several lines. Close its quotation marks")
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ValueError(
-                    f"it has {len(cells)} values under {len(header)} headings. "
-                    f"Put quotation marks around values that hold {separator!r}"
-                )
-            cells += [""] * (needed - len(cells))
-            if row := _row(*["" if place is None else _text(cells[place]) for place in places]):
-                yield row
-            line = header_line + reader.line_num + 1
-    except UnicodeError:
-        raise
-    except (ValueError, csv.Error) as error:
-        raise ValidationError(f"{path}, line {line}: {error}.") from None
-
-
-def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str | None]]:
-    """Read up to the line of headings: its number, its separator, and the column that each heading means."""
-    closest: list[str | None] = []
-    for number, line in enumerate(islice(file, _HEADER_WITHIN), start=1):
-        for separator in _SEPARATORS:
-            header = [_COLUMNS.get(phrase(cell)) for cell in line.split(separator)]
-            if set(_REQUIRED) <= set(header):
-                if twice := [column for column in _HEADINGS if header.count(column) > 1]:
-                    raise ValidationError(f"{path}, line {number}: two columns mean {twice[0]}. Remove one.")
-                return number, separator, header
-            closest = max(closest, header, key=lambda each: len(set(each) & set(_REQUIRED)))
-    missing = ", ".join(column for column in _REQUIRED if column not in closest)
-    raise ValidationError(
-        f"{path} has no line of headings with {missing}. It needs LON, LAT, NUMBER and STREET, and may have "
-        "CITY, REGION and POSTCODE, with commas, semicolons or tabs between them."
-    )
+            f"{path} has no line of headings with {missing}. It needs LON, LAT, NUMBER and STREET, and may "
+            "have CITY, REGION and POSTCODE, with commas, semicolons or tabs between them."
+        )
+    if twice := [column for column in _HEADINGS if columns.count(column) > 1]:
+        raise table.problem(table.line, f"two columns mean {twice[0]}. Remove one")
+    return [columns.index(column) if column in columns else None for column in _HEADINGS]
 
 
 def _row(

@@ -1,6 +1,5 @@
 """A precise lookup in a file of addresses."""
 
-import codecs
 from collections.abc import Iterator
 from functools import lru_cache
 from os import PathLike
@@ -34,15 +33,11 @@ class AddressFile:
     """
 
     def __init__(self, path: str | PathLike[str], *, encoding: str = "utf-8") -> None:
-        try:
-            codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        except LookupError:
-            raise ValidationError(f"{encoding!r} is not an encoding. Give one such as cp1252.") from None
         self._rows: dict[tuple[str, str], list[Row]] = {}
         # Streets and numbers repeat, so this saves both time and memory.
         street = lru_cache(100_000)(lambda text: street_key(address_words(text)))
         number = lru_cache(100_000)(lambda text: " ".join(address_words(text)))
-        for row in read_rows(Path(path), codec):
+        for row in read_rows(Path(path), encoding):
             self._rows.setdefault((street(row.street), number(row.number)), []).append(row)
         if not self._rows:
             raise ValidationError(f"{path} has no addresses. Add rows with LON, LAT, NUMBER and STREET.")
