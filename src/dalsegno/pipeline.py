@@ -11,8 +11,9 @@ from types import UnionType
 from typing import Any, TypedDict, Unpack
 
 from dalsegno.engine.batch import Item, run_batch, run_batch_sync
+from dalsegno.engine.batch_budget import BatchMeter
 from dalsegno.engine.dispatcher import Listener
-from dalsegno.engine.meters import Meter, running
+from dalsegno.engine.meters import running
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey
 from dalsegno.engine.runner import NewRun, Runner
@@ -245,7 +246,8 @@ class Pipeline:
 
         Args:
             key: A field name, or a function of the item, that names its run. By default its content does.
-            budget: For all that this call newly spends.
+            budget: For all that a named `batch` has spent in any call, or else for what this call spends.
+                An item that it leaves no room for is not stored, and its output is `waiting`.
             batch: Names this job, so that equal items of another job get runs of their own. `deps` needs it.
             on_change: For an item that was finished under another definition: "keep" yields its result,
                 labelled `stale`, and "redo" does the changed tasks again.
@@ -273,22 +275,27 @@ class Pipeline:
         """The async version of `map`."""
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         labels = _batch_labels(labels, batch, deps, on_change)
-        meter = Meter(budget or Budget(), Usage())
+        meter = BatchMeter(budget, await in_thread(self._spent_by, batch)) if budget else None
         runner = replace(await in_thread(self.runner, deps), shared_meter=meter)
         await in_thread(runner.check)
         outputs = run_batch(
             runner,
             items,
+            meter=meter,
             key=key,
             concurrency=concurrency,
             labels=labels,
             batch=batch,
             on_change=on_change,
         )
-        with running([meter.stopwatch]):
+        with running([meter.stopwatch] if meter else []):
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output
+
+    def _spent_by(self, batch: str | None) -> Usage:
+        stored = self.runs.list(pipeline=self.name, labels={"batch": batch}) if batch else []
+        return sum((run.usage for run in stored), Usage())
 
     def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
         return NewRun.accepted(self.program, {} if inputs is None else inputs, labels=checked_labels(labels))

@@ -14,23 +14,35 @@ from collections.abc import (
     Mapping,
 )
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from dalsegno.engine.batch_budget import BatchMeter
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey, RunIds
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.engine.signals import GRACE
-from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError, ValidationError
+from dalsegno.errors import (
+    BudgetExceededError,
+    RunBusyError,
+    RunMismatchError,
+    TaskExecutionError,
+    ValidationError,
+)
 from dalsegno.failures import Failure, Kind
 from dalsegno.files.file import FileChangedError
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
-from dalsegno.runtime.threads import AT_ONCE, iterate_sync
+from dalsegno.runtime.threads import AT_ONCE, iterate_sync, result_of
 
 Item = Mapping[str, Any]
 WINDOW = 2  # items held, as a multiple of `concurrency`
+RAISE_THE_BUDGET = "Raise the batch's budget, then map the items again."
+
+
+class NotStarted(EnsembleOutput):
+    """The output of an item that the batch's budget had no room for. No run is stored for it."""
 
 
 class _OutdatedError(Exception):
@@ -71,6 +83,7 @@ async def run_batch(
     runner: Runner,
     items: Iterable[Item] | AsyncIterable[Item],
     *,
+    meter: BatchMeter | None,
     key: ItemKey,
     concurrency: int,
     labels: dict[str, str],
@@ -83,7 +96,9 @@ async def run_batch(
 
     async def run(run_id: str, start: _NewItemRun) -> EnsembleOutput:
         async with slots:
-            return await _run_item(runner, run_id, start)
+            return await (
+                _run_within(meter, runner, run_id, start) if meter else _run_item(runner, run_id, start)
+            )
 
     def begin(item: Item) -> asyncio.Future[EnsembleOutput]:
         try:
@@ -114,10 +129,42 @@ async def run_batch(
             raise
 
 
-async def _run_item(runner: Runner, run_id: str, start: _NewItemRun) -> EnsembleOutput:
+async def _run_within(meter: BatchMeter, runner: Runner, run_id: str, start: _NewItemRun) -> EnsembleOutput:
+    try:
+        admitted = await meter.admit()
+    except BudgetExceededError as error:
+        return await _held_back(replace(runner, shared_meter=meter), run_id, start, error.problem)
+    try:
+        return await _run_item(replace(runner, shared_meter=admitted), run_id, start)
+    finally:
+        meter.stop_awaiting(admitted)
+
+
+async def _held_back(runner: Runner, run_id: str, start: _NewItemRun, why: str) -> EnsembleOutput:
+    """Report an item for which there is no budget. A run that has ended keeps its own ending."""
+    if not await result_of(runner.store.last(run_id)):
+        return NotStarted(
+            run_id=run_id,
+            pipeline=runner.program.name,
+            status=Status.WAITING,
+            cause=f"Not started: {why}.",
+            next_step=RAISE_THE_BUDGET,
+            labels=start.labels,
+        )
+    output = await _run_item(runner, run_id, start, only_if_due=True)
+    has_failed = output.exit_reason in (ExitReason.ERROR, ExitReason.TIMEOUT) and not output.unsettled_calls
+    is_to_redo = output.stale and start.on_change == "redo"
+    return replace(output, next_step=RAISE_THE_BUDGET) if has_failed or is_to_redo else output
+
+
+async def _run_item(
+    runner: Runner, run_id: str, start: _NewItemRun, *, only_if_due: bool = False
+) -> EnsembleOutput:
     program = runner.program
     try:
-        return await runner.run(run_id, start, ResumeOptions(on_change=start.on_change))
+        return await runner.run(
+            run_id, start, ResumeOptions(on_change=start.on_change, only_if_due=only_if_due)
+        )
     except TaskExecutionError as error:
         return error.output
     except RunBusyError as error:

@@ -60,16 +60,12 @@ class Meter:
 
     def check_room(self) -> None:
         self.check_enforceable()
-        budget, spent = self.budget, self._spent
-        for name, limit, used in (
-            ("max_model_calls", budget.max_model_calls, spent.model_calls),
-            ("max_tokens", budget.max_tokens, spent.total_tokens),
-            ("max_cost", budget.max_cost, spent.cost),
-        ):
-            if limit is not None and used is not None and used >= limit:
-                raise BudgetExceededError(
-                    f"the budget is spent: {name} is {limit:.10g}, and {used:.10g} used"
-                )
+        self.check_calls()
+        _check_limit("max_tokens", self.budget.max_tokens, self._spent.total_tokens)
+        _check_limit("max_cost", self.budget.max_cost, self._spent.cost)
+
+    def check_calls(self) -> None:
+        _check_limit("max_model_calls", self.budget.max_model_calls, self._spent.model_calls)
 
     def check_enforceable(self) -> None:
         for name, limit, used in (
@@ -87,3 +83,8 @@ class Meter:
 
     def charge(self, usage: Usage) -> None:
         self._spent += Usage(0, usage.input_tokens, usage.output_tokens, usage.cost)
+
+
+def _check_limit(name: str, limit: float | None, used: float | None) -> None:
+    if limit is not None and used is not None and round(used, 9) >= limit:  # in any order of summing
+        raise BudgetExceededError(f"the budget is spent: {name} is {limit:.10g}, and {used:.10g} used")

@@ -23,6 +23,11 @@ class RunIds:
         self._seen.close()
 
     def of(self, item: dict[str, Any]) -> str:
+        first_id, occurrence = self.count(item)
+        return first_id if occurrence == 1 else f"{first_id}-{occurrence}"
+
+    def count(self, item: dict[str, Any]) -> tuple[str, int]:
+        """Return the run id of the first item that is equal to this one, and how many there have been."""
         run_id = f"{self._prefix}{digest(item)[:20] if self._key is None else self._key_of(item)}"
         with Validator() as problems:
             problems.identifier("the run id from its key", run_id)
@@ -34,7 +39,7 @@ class RunIds:
             raise ValidationError(
                 f"An earlier item has the same key, and so the run {run_id!r}. Make the keys unique."
             )
-        return run_id if times == 1 else f"{run_id}-{times}"
+        return run_id, times
 
     def _key_of(self, item: dict[str, Any]) -> object:
         try:

@@ -8,7 +8,7 @@ from dalsegno.validation import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Limits a run across all its resumes, or all that one `map` call newly spends.
+    """Limits a run across all its resumes, or a batch: a named one across all its `map` calls.
 
     It is checked before each request, so the requests in flight can take tokens and cost past the limit.
 
