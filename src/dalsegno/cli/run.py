@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from dalsegno.cli import options
-from dalsegno.cli.each import run_batch_file
+from dalsegno.cli.each import BatchOptions, run_batch_file
 from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
@@ -42,7 +41,9 @@ def run(
     run_id: Annotated[str | None, Option(metavar="ID", help="Name the run. A known id is resumed.")] = None,
     labels: options.Labels = None,
     strict: options.Strict = False,
-    each: Annotated[Path | None, Option(metavar="FILE.jsonl", help="One run for each line's inputs.")] = None,
+    each: Annotated[
+        Path | None, Option(metavar="FILE", help="One run for each item: JSON Lines, a JSON array or CSV.")
+    ] = None,
     key: Annotated[
         str | None, Option(metavar="FIELD", help="With --each: the field that names a run.")
     ] = None,
@@ -50,6 +51,13 @@ def run(
     batch: Annotated[
         str | None, Option(metavar="NAME", help="With --each: keeps this job's runs apart from others'.")
     ] = None,
+    max_cost: Annotated[
+        float | None, Option(metavar="DOLLARS", help="With --each: a cap, on all reruns of a named --batch.")
+    ] = None,
+    failed: Annotated[
+        Path | None, Option(metavar="FILE", help="With --each: write the failed items here, to feed back in.")
+    ] = None,
+    encoding: Annotated[str, Option(metavar="NAME", help="With --each: the file's encoding.")] = "utf-8",
     on_change: options.OnChangeOption = None,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
@@ -62,10 +70,26 @@ def run(
         )
     if not each and (batch is not None or on_change):
         raise ValidationError("--batch and --on-change go with --each. For one run, use resume --on-change.")
+    if not each and (max_cost is not None or failed):
+        raise ValidationError(
+            "--max-cost and --failed go with --each. To cap one run, give the pipeline a Budget."
+        )
     pipeline = load(target, store)
     if each:
-        mapping = partial(pipeline.map, concurrency=concurrency, labels=tags, on_change=on_change)
-        raise Exit(run_batch_file(pipeline, each, given, mapping, key=key, batch=batch, strict=strict))
+        chosen = BatchOptions(
+            path=each,
+            encoding=encoding,
+            shared=given,
+            labels=tags,
+            key=key,
+            batch=batch,
+            concurrency=concurrency,
+            on_change=on_change,
+            max_cost=max_cost,
+            failed=failed,
+            strict=strict,
+        )
+        raise Exit(run_batch_file(pipeline, chosen))
     name = secrets.token_hex(6) if run_id is None else run_id
     commands = Commands(store_of(pipeline, store), target)
     run_and_report(
