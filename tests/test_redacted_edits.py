@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import sys
+from unittest.mock import AsyncMock
 
 import pytest
 from starlette.testclient import TestClient
@@ -132,11 +133,10 @@ def test_a_tool_gets_the_real_arguments_or_the_edit_is_refused(browser, given, e
 
 def test_the_form_starts_from_redacted_text_and_can_be_sent_back(browser):
     ensemble, received = calling(host("old", "plum"))
-    shown = html.unescape(
-        re.search(r"data-edit=.*?>(.*?)</textarea>", browser.get("/run?id=r").text, re.S)[1]
-    )
-    assert json.loads(shown) == {"settings": host("old", R)}
-    edit(browser, shown.replace("old", "new"))
+    shown = html.unescape(re.search(r"<textarea.*?>(.*?)</textarea>", browser.get("/run?id=r").text, re.S)[1])
+    assert json.loads(shown) == host("old", R)
+    form = {"action": "edit", "review": Runs().pending()[0].id.rpartition(":")[2], "confirmed": ""}
+    browser.post("/run?id=r", data=form | {"field:settings": shown.strip().replace("old", "new")})
     ensemble.resume("r")
     assert received == [host("new", "plum")]
 
@@ -154,8 +154,9 @@ def test_the_terminal_asks_again_after_an_edit_that_it_cannot_match(monkeypatch,
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "w") as keys, os.fdopen(theirs) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
-        edits = json.dumps({"other": R}), json.dumps({"settings": host("new", R)})
-        print("e", edits[0], "e", edits[1], sep="\n", file=keys, flush=True)
+        monkeypatch.setattr(TerminalReviewer, "_drop_early_keys", AsyncMock())
+        edits = json.dumps({"other": R}), json.dumps(host("new", R))
+        print("e", *edits, "y", sep="\n", file=keys, flush=True)
         _, received = calling(host("old", "plum"), reviewer=TerminalReviewer(ProgressPrinter(["work"])))
     assert received == [host("new", "plum")]
     assert "can't be matched" in capfd.readouterr().err

@@ -7,6 +7,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -238,6 +239,7 @@ def dicts(**_):
 @pytest.fixture
 def keyboard(monkeypatch):
     """Type lines ahead, on a terminal that stands in for standard input."""
+    monkeypatch.setattr(TerminalReviewer, "_drop_early_keys", AsyncMock())
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "wb", buffering=0) as keys, os.fdopen(theirs) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dalsegno import Agent, Context, Done, Ensemble, Failure, NotDone, Review, Task, tool
 from dalsegno.testing import ScriptedModel, call
@@ -38,6 +38,14 @@ class Receipt(BaseModel):
     order: str
     amount: float
     reference: str | None = None
+
+
+class Outcome(BaseModel):
+    """All that the writer learns. It has no room for a manager's reason, which the clerk is told."""
+
+    is_paid: bool
+    amount: float | None = None
+    receipt: str | None = Field(default=None, pattern="^[0-9a-f]{8}$")
 
 
 @dataclass
@@ -115,18 +123,27 @@ def stand_in(request):
     """Does what a model would: looks the order up, refunds it, and says how that went."""
     first, last = request.messages[0], request.messages[-1]
     if not request.tools:
-        return f"Dear customer, here is the news about your refund. {first.text.splitlines()[-1]}"
+        return f"Dear customer, here is the news about your refund. {news(first.text)}"
     if last is first:
         return call("find_order", order=first.text.split()[2])
     if last.is_error:
-        return f"No refund was made. {last.text}"
+        return json.dumps({"is_paid": False})
     results = re.findall(r"\{.*?\}", last.text)  # the result of an edited or repeated call follows a remark
     found = json.loads(results[-1]) if results else {}
     if "paid" in found:
         return call("refund", order=found["order"], amount=found["paid"])
     if {"id", "order", "amount"} <= found.keys():
-        return "We have paid back {amount:.2f} for order {order}, under receipt {id}.".format(**found)
-    return "We have paid the refund, but have no receipt for it."  # a person settled the call
+        return json.dumps({"is_paid": True, "amount": found["amount"], "receipt": found["id"]})
+    return json.dumps({"is_paid": True})  # a person settled the call, and gave no result
+
+
+def news(prompt: str) -> str:
+    outcome = Outcome.model_validate_json(re.findall(r"\{.*?\}", prompt)[-1])
+    if not outcome.is_paid:
+        return "No refund was made."
+    if outcome.amount is None:
+        return "We have paid the refund, but have no receipt for it."
+    return f"We have paid back {outcome.amount:.2f}, under receipt {outcome.receipt}."
 
 
 model = os.environ.get("MODEL") or ScriptedModel(respond=stand_in, name="stand-in")
@@ -136,7 +153,7 @@ writer = Agent("Support writer", model=model)
 ensemble = Ensemble(
     name="refund",
     tasks=[
-        Task("Refund order {order} in full.", name="refund", agent=clerk),
+        Task("Refund order {order} in full.", name="refund", agent=clerk, output_type=Outcome),
         Task("Tell the customer, in two sentences.", name="reply", agent=writer),
     ],
     deps=connect,

@@ -129,6 +129,7 @@ class ReviewRequest(Record):
     """A question for a person: about an `output`, or about a call of `tool_name` with `arguments`.
 
     `actions` are the decisions that make sense here. `problem` says why the last edit was refused.
+    `schema` is the JSON schema of an edit, unless that may be any text.
     """
 
     id: str
@@ -141,11 +142,15 @@ class ReviewRequest(Record):
     deadline: datetime | None = None
     actions: tuple[Action, ...] = tuple(Action)
     problem: str | None = None
+    schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class UnsettledCall(Record):
-    """A side effect that may or may not have happened. Its `arguments` are redacted."""
+    """A side effect that may or may not have happened. Its `arguments` are redacted.
+
+    `result_schema` is the JSON schema of its result, unless that may be any text.
+    """
 
     id: str
     task_name: str
@@ -153,6 +158,7 @@ class UnsettledCall(Record):
     arguments: dict[str, Any]
     idempotency_key: str
     started_at: datetime
+    result_schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

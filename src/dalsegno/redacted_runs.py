@@ -12,29 +12,35 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar, cast
 
-from dalsegno.errors import StoreError, ValidationError
-from dalsegno.failures import REDACTED, Failure, hiding_fields, redact_data, redact_output
+from dalsegno.errors import ReviewClosedError, StoreError
+from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
-from dalsegno.failures.restoration import UnrestorableError, restored
-from dalsegno.journal import events
+from dalsegno.journal import events, view
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
-from dalsegno.outputs import Action, EnsembleOutput, ReviewRequest, TaskOutput
+from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput, UnsettledCall
 from dalsegno.runs import Runs
+from dalsegno.runtime.clock import current_clock
+from dalsegno.spec.recorded_schemas import Schema
 from dalsegno.spec.review import Decision
+from dalsegno.timeline.changes import Change
+from dalsegno.timeline.decisions import ReviewRecord, Settlement, progress_of, review_records, settlements
+from dalsegno.timeline.edits import Editable
 from dalsegno.timeline.resumes import ResumeChoice, resume_choices
 from dalsegno.timeline.states import TaskStatus
-from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline
+from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline, has_blocked_input
 
 _T = TypeVar("_T")
 
 # These are left as they are, because links, forms and commands find things by them.
 _IDENTIFIERS = {"id", "run_id", "pipeline", "task_name", "tool_name", "name", "idempotency_key", "call_id"}
 # These hold only dalsegno's own words and numbers.
-_NOT_TEXT = {"seq", "at", "tone", "status", "kind", "usage", "counts"}
-_KEPT = _IDENTIFIERS | _NOT_TEXT
+_NOT_TEXT = {"seq", "at", "tone", "status", "kind", "usage", "counts", "action", "closed_at", "gate"}
+# These are recorded without their defaults, and a parameter's name is no secret.
+_SCHEMAS = {"schema", "result_schema"}
+_KEPT = _IDENTIFIERS | _NOT_TEXT | _SCHEMAS
 
 
 @dataclass(frozen=True)
@@ -88,13 +94,63 @@ class RedactedRun:
         with self._hiding():
             return redacted(value)
 
-    def with_secrets(self, request_id: str, decision: Decision) -> Decision:
-        """Restore an edit's secrets. A review that has closed is left for `Runs.decide` to refuse."""
-        for request in self.exact.pending_reviews:
-            if request.id == request_id:
-                with self._hiding():
-                    return with_secrets(request, decision)
-        return decision
+    @cached_property
+    def reviews(self) -> dict[str, ReviewRecord]:
+        """Every review of the run by its id, not redacted. `review` gives one to show."""
+        shows_inputs = not has_blocked_input(self.entries)
+        records = review_records(self.entries, current_clock().now(), shows_inputs=shows_inputs)
+        return {record.request.id: record for record in records}
+
+    def review(self, request_id: str) -> ReviewRecord:
+        return self.redacted(replace(self.reviews[request_id], edit=None, refused_edit=None))
+
+    def review_inputs(self) -> dict[str, Any]:
+        """The inputs, unless a guardrail has stopped a task from starting, and so may have blocked them."""
+        return {} if has_blocked_input(self.entries) else self.redacted(self._state.start.inputs)
+
+    def editable(self, request_id: str) -> Editable:
+        with self._hiding():
+            return editable(self.reviews[request_id].request)
+
+    def changes(self, request_id: str, text: str | None = None) -> list[Change]:
+        """What `text` would change, or else what the review's recorded edit has changed."""
+        text = self.reviews[request_id].edit if text is None else text
+        with self._hiding():
+            return [] if text is None else redacted(self.editable(request_id).changes(text))
+
+    def outcome(self, request_id: str) -> str:
+        """Who decided what on a closed review, and what has come of it."""
+        record, found = self.review(request_id), self.changes(request_id)
+        when = f" at {record.closed_at.astimezone():%Y-%m-%d %H:%M:%S}" if record.closed_at else ""
+        edit = f", changing {'; '.join(map(str, found))}" if found else ""
+        return f"{record.verdict}{when}{edit}. {record.consequence}".rstrip()
+
+    def check_open(self, request_id: str) -> None:
+        if request_id not in self.reviews:
+            raise ReviewClosedError(f"Run {self.exact.run_id!r} has no review {request_id}.")
+        if self.reviews[request_id].closed_at:
+            prompt = self.review(request_id).request.prompt
+            raise ReviewClosedError(f'The review "{prompt}" had already closed. {self.outcome(request_id)}')
+
+    def history_of(self, call_id: str) -> str:
+        """Who has settled a call, and where it stands now."""
+        settled = (each for each in self.settlements if each.call.id == call_id)
+        said = [f"{each.verdict} at {each.at.astimezone():%Y-%m-%d %H:%M:%S}." for each in settled]
+        if call := self._state.calls.get(call_id):
+            said.append(self.redacted(f"The call {progress_of(call)}"))
+        return " ".join(said) or f"The run has no call {call_id}."
+
+    @cached_property
+    def settlements(self) -> list[Settlement]:
+        return self.redacted([*settlements(self.entries)])
+
+    def call(self, call_id: str) -> UnsettledCall | None:
+        """The call with this id, if it has an attempt that may have taken effect."""
+        call = self._state.calls.get(call_id)
+        return self.redacted(view.unsettled_call(call)) if call and call.intent else None
+
+    def attempts(self, call_id: str) -> int:
+        return self._state.calls[call_id].attempts
 
     @cached_property
     def _state(self) -> RunState:
@@ -123,18 +179,31 @@ class RedactedRun:
         """
         drafts = (entry.event for entry in self.entries if isinstance(entry.event, events.TaskDrafted))
         outputs = set() if self.is_workflow else {draft.call for draft in drafts}
+        asked = (entry.event for entry in self.entries if isinstance(entry.event, events.ReviewRequested))
+        about_calls = {request.id for request in asked if request.call}
         for entry in self.entries:
             match event := entry.event:
                 case events.RunStarted():
                     yield from (event.inputs, event.labels)
                 case events.CallStarted() | events.ReviewRequested() | events.StepStarted():
                     yield event.arguments
+                case events.ReviewDecided() if event.id in about_calls:
+                    yield json_in(event.text)
                 case events.ModelReplied():
                     yield from (json_in(call.arguments) for call in event.tool_calls)
                 case events.CallFinished() | events.CallSettled() | events.CallVerified():
                     is_result = self.is_workflow and event.result == self.exact.parsed
                     if event.call not in outputs and not is_result:
                         yield json_in(event.result) or event.result
+
+
+def decide(runs: Runs, request_id: str, decision: Decision, by: str | None) -> None:
+    """Call `Runs.decide`. If somebody else has come first, the error says who, and what came of it."""
+    try:
+        runs.decide(request_id, decision, by)
+    except ReviewClosedError:
+        RedactedRun.read(runs, request_id.rpartition(":")[0]).check_open(request_id)
+        raise
 
 
 def pending_reviews(runs: Runs, limit: int) -> list[ReviewRequest]:
@@ -182,29 +251,30 @@ def _redacted_run(run: EnsembleOutput) -> EnsembleOutput:
     )
 
 
-def with_secrets(request: ReviewRequest, decision: Decision) -> Decision:
-    """The decision, with each `[redacted]` that an edit left in place replaced by the value that it hid.
+def editable(request: ReviewRequest) -> Editable:
+    """What an edit of this exact request replaces. An answer to `ask_human` replaces nothing."""
+    shown = redacted(request)
+    if request.output and shown.output:
+        texts = shown.output.raw, request.output.raw
+        data = json_in(request.output.raw) or request.output.parsed
+        schema = Schema.of(request.schema) if request.schema else None
+    elif request.tool_name == "ask_human":
+        return Editable()
+    else:
+        texts = _as_json(shown.arguments), _as_json(request.arguments)
+        data, schema = request.arguments, Schema.of(request.schema or {"type": "object"})
+    # A type that writes its values in another form than it reads is left for the run to check.
+    if schema is None or any(schema.problems(data)):
+        return Editable(text=texts[0], exact_text=texts[1])
+    return Editable(schema, texts[0], redact_data(data), texts[1], data)
 
-    Raises:
-        ValidationError: A `[redacted]` can't be matched to one hidden value.
-    """
-    if decision.action is not Action.EDIT or REDACTED not in decision.text:
-        return decision
-    try:
-        text = restored(decision.text, _editable(redacted(request)), _editable(request))
-    except UnrestorableError:
-        raise ValidationError(
-            f"The edit has a {REDACTED} that can't be matched to one hidden value, so it was not recorded. "
-            "Leave it where it was, after the same name or words, or write the real value in its place."
-        ) from None
-    return replace(decision, text=text)
+
+def result_of(call: UnsettledCall) -> Editable:
+    return Editable(Schema.of(call.result_schema) if call.result_schema else None)
 
 
-def _editable(request: ReviewRequest) -> str:
-    """The text that an edit replaces. An answer to `ask_human` replaces none."""
-    if request.output:
-        return request.output.raw
-    return "" if request.tool_name == "ask_human" else json.dumps(request.arguments, ensure_ascii=False)
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def _redacted_request(request: ReviewRequest) -> ReviewRequest:

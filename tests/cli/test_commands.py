@@ -194,6 +194,7 @@ def converse(line, *exchanges):
 
 def test_the_terminal_reviewer_counts_down_and_takes_a_decision():
     exchanges = [("later (l)", ""), ("\x1b7", "what?\n"), ("later (l)", "e\n"), ("instead", "typed\n")]
+    exchanges.append(("(y/n)", "y\n"))
     assert converse("run flow.py:gated -i text=draft", *exchanges) == (0, "typed\n")
 
 

@@ -106,7 +106,7 @@ def test_a_late_decision_is_refused_and_its_text_handed_back(browser, play, cloc
     clock.advance(60)
     response = browser.post("/run?id=r", data=late)
     assert response.status_code == 409
-    assert "has expired" in response.text
+    assert "Nobody answered in time" in response.text
     assert "An hour&#39;s &lt;work&gt;." in response.text
 
 

@@ -71,6 +71,7 @@ def refund(tmp_path, monkeypatch, clock):
         (-5, [], "No refund"),
         (0, [], "No refund"),
         (480.01, [], "No refund"),
+        (48_000, [], "No refund"),
     ],
 )
 def test_an_edited_refund_is_paid_only_within_what_was_paid(refund, tmp_path, amount, paid, said):
@@ -78,6 +79,14 @@ def test_an_edited_refund_is_paid_only_within_what_was_paid(refund, tmp_path, am
     output = replace(refund["ensemble"], reviewer=lambda _: edit).run({"order": "A-1002"})
     assert said in output.raw
     assert amounts(tmp_path / "ledger.jsonl") == paid
+
+
+def test_a_managers_reason_never_reaches_the_refunds_writer(refund):
+    model = ScriptedModel(respond=refund["stand_in"])
+    ensemble = replace(refund["ensemble"], reviewer=lambda _: Decision.reject("A likely fraud."))
+    output = swap(ensemble, model=model).run({"order": "A-1002"})
+    assert output.raw.endswith("No refund was made.")
+    assert ["fraud" in str(request.messages) for request in model.requests[-2:]] == [True, False]
 
 
 def test_the_refunds_stand_in_copes_with_a_call_that_has_no_result(refund):

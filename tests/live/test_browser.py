@@ -97,15 +97,21 @@ def start_editing(page, text):
     page.get_by_label("The text to go on with").fill(text)
 
 
+def send_the_edit(page):
+    page.get_by_role("button", name="Check the edit").click()
+    page.mouse.move(0, 0)
+    page.get_by_role("button", name="Approve with this edit").click()
+
+
 def await_a_refresh(page):
     for _ in range(2):  # the second is asked for only once the first has been applied
-        with page.expect_response(page.url):
+        with page.expect_response(page.url.partition("#")[0]):
             pass
 
 
 def test_a_draft_is_edited_and_approved_and_the_run_completes(page, tmp_path):
     start_editing(page, "Dear reader,\nhello.")
-    page.get_by_role("button", name="Approve with this edit").click()
+    send_the_edit(page)
     expect(page.locator("#standing")).to_have_text("completed")
     expect(page.locator("#task-send")).to_contain_text("Sent.")
     assert (tmp_path / "outbox").read_text() == "Dear reader,\nhello."
@@ -144,22 +150,24 @@ def test_updates_leave_a_reviewers_typing_alone(page):
     expect(page.locator("#standing")).to_have_text("completed")
     expect(field).to_have_value("Half a thought")
     expect(page.get_by_role("alert")).to_contain_text("answered elsewhere")
-    expect(page.get_by_role("button", name="Approve with this edit")).to_be_disabled()
+    expect(page.get_by_role("button", name="Check the edit")).to_be_disabled()
 
 
 def test_a_refused_edit_comes_back_to_be_mended(page):
     start_editing(page, "Dear idiot")
-    page.get_by_role("button", name="Approve with this edit").click()
+    send_the_edit(page)
     expect(page.get_by_text("The last edit was refused")).to_be_visible()
     expect(page.get_by_label("The text to go on with")).to_have_value("Dear idiot")
 
 
 def test_a_plain_approval_asks_before_it_discards_an_edit(page):
     start_editing(page, "Better.")
-    asked = []
-    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.dismiss()))
     page.get_by_role("button", name="Approve", exact=True).click()
-    assert (len(asked), len(Runs().pending())) == (1, 1)
+    expect(page.locator(".confirmation")).to_contain_text("Better.")
+    page.mouse.move(0, 0)
+    page.get_by_role("button", name="Go back").click()
+    expect(page.get_by_label("The text to go on with")).to_have_value("Better.")
+    assert len(Runs().pending()) == 1
 
 
 def test_a_review_is_approved_by_keyboard_alone(page):
@@ -168,6 +176,7 @@ def test_a_review_is_approved_by_keyboard_alone(page):
             page.keyboard.press("Tab")
             if page.locator("a:focus, button:focus", has_text=target).count():
                 break
+        expect(page.locator(":focus")).to_be_enabled()
         with page.expect_navigation():
             page.keyboard.press("Enter")
     expect(page.locator("#standing")).to_have_text("completed")

@@ -8,18 +8,21 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from rich.panel import Panel
-
-from dalsegno.cli.endings import request_text, time_left
+from dalsegno.cli.cards import change_lines, review_panel
+from dalsegno.cli.endings import time_left
 from dalsegno.cli.progress import ProgressPrinter
-from dalsegno.cli.terminal import console, styled
+from dalsegno.cli.terminal import console, preview, styled
 from dalsegno.errors import ValidationError
+from dalsegno.formatting import plain
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.redacted_runs import redacted, with_secrets
-from dalsegno.runtime.threads import Overdue, result_of, spawn
+from dalsegno.redacted_runs import RedactedRun, editable, redacted
+from dalsegno.runs import Runs
+from dalsegno.runtime.threads import Overdue, in_thread, result_of, spawn
 from dalsegno.spec.review import Decision
 
-_FOLLOW_UPS = {Action.EDIT: "Use this instead", Action.REVISE: "What should change", Action.REJECT: "Why"}
+_READING_TIME = 1  # seconds in which a new question takes no keys
+_TOLD = "(the model is told, and may repeat it to a customer)"
+_FOLLOW_UPS = {Action.REVISE: f"What should change {_TOLD}", Action.REJECT: f"Why {_TOLD}"}
 _KEYS = {Action.APPROVE: "a", Action.EDIT: "e", Action.REVISE: "v", Action.REJECT: "r", Action.STOP: "s"}
 
 
@@ -30,8 +33,8 @@ def has_terminal() -> bool:
 class TerminalReviewer:
     """Asks one question at a time. "Later", or the end of input, parks the run."""
 
-    def __init__(self, progress: ProgressPrinter) -> None:
-        self._progress = progress
+    def __init__(self, progress: ProgressPrinter, runs: Runs | None = None) -> None:
+        self._progress, self._runs = progress, runs
         self._console = console(stderr=True)
         self._lock = asyncio.Lock()
         self._next_line = partial(spawn, partial(os.read, sys.stdin.fileno(), 65_536))
@@ -39,15 +42,13 @@ class TerminalReviewer:
 
     async def __call__(self, request: ReviewRequest) -> Decision | None:
         async with self._lock:
-            if self._reading and self._reading.done():  # typed too late for an earlier question
-                self._reading = None
+            shown = await in_thread(RedactedRun.read, self._runs, request.run_id) if self._runs else None
             with self._progress.paused():
-                place = "at step" if self._progress.is_workflow else "of task"
-                title = styled(f"Review {place} {request.task_name}")
-                body = request_text(redacted(request), with_deadline=False)
-                self._console.print(Panel(body, title=title, title_align="left", border_style="cyan"))
+                title = f"Review {'at step' if self._progress.is_workflow else 'of task'} {request.task_name}"
+                self._console.print(review_panel(request, shown, title, with_deadline=False))
                 try:
-                    decision = await self._decide(request)
+                    await self._drop_early_keys()
+                    decision = await self._decide(request, shown)
                 except (EOFError, asyncio.CancelledError) as reason:
                     self._console.print()
                     if isinstance(reason, EOFError):
@@ -55,18 +56,54 @@ class TerminalReviewer:
                     raise
                 return decision and replace(decision, by=getpass.getuser())
 
-    async def _decide(self, request: ReviewRequest) -> Decision | None:
+    async def _drop_early_keys(self) -> None:
+        """What was typed before a question could be read was meant for an earlier one."""
+        import termios
+
+        await asyncio.sleep(_READING_TIME)
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        if self._reading and self._reading.done():
+            self._reading = None
+
+    async def _decide(self, request: ReviewRequest, shown: RedactedRun | None) -> Decision | None:
         choices = {word: action for action in request.actions for word in (action.value, _KEYS[action])}
         menu = ", ".join(f"{action} ({_KEYS[action]})" for action in request.actions)
         while (word := (await self._ask(request, f"{menu}, later (l)")).lower()) not in ("l", "later"):
             action = choices.get(word)
             text = await self._ask(request, _FOLLOW_UPS[action]) if action in _FOLLOW_UPS else ""
+            if action is Action.EDIT:
+                text = await self._edit(request, shown)
             if action and (text or action not in (Action.EDIT, Action.REVISE)):
-                try:
-                    return with_secrets(request, Decision(action, text))
-                except ValidationError as refusal:
-                    self._console.print(styled(refusal, "red"))
+                return Decision(action, text)
         return None
+
+    async def _edit(self, request: ReviewRequest, shown: RedactedRun | None) -> str:
+        """Ask for an edit until it fits and is confirmed. Return nothing if the person gives up."""
+        target = shown.editable(request.id) if shown else editable(request)
+        typed = {field.name: plain(field.text) for field in target.fields}
+        while True:
+            try:
+                for field in target.fields:
+                    prompt = f"{field.name}, {field.schema.describe()} [{preview(typed[field.name])}]"
+                    typed[field.name] = await self._ask(request, prompt) or typed[field.name]
+                if typed:
+                    text = target.from_fields(typed)
+                elif text := await self._ask(
+                    request, "Use this instead" if target.text else f"Answer {_TOLD}"
+                ):
+                    text = target.from_text(text)
+                break
+            except ValidationError as refusal:
+                self._console.print(styled(refusal, "red"))
+        if not (text and target.text):
+            return text
+        changes = shown.changes(request.id, text) if shown else redacted(target.changes(text))
+        self._console.print(styled(change_lines(changes)))
+        return (
+            text
+            if (await self._ask(request, "Approve with this edit? (y/n)")).lower() in ("y", "yes")
+            else ""
+        )
 
     async def _ask(self, request: ReviewRequest, prompt: str) -> str:
         if request.deadline:

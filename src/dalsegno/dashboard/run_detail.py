@@ -7,7 +7,7 @@ from functools import cached_property
 from dalsegno.dashboard import labels
 from dalsegno.journal import events
 from dalsegno.journal.entries import Entry, UnhandledFailure, unhandled_after
-from dalsegno.outputs import ExitReason, Status
+from dalsegno.outputs import ExitReason, Status, effects_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.resumes import calls_to_waive
 from dalsegno.timeline.tasks import has_blocked_input
@@ -46,6 +46,23 @@ class RunDetail(RedactedRun):
             case Status.WAITING:
                 return "Waiting for review" if run.pending_reviews else "Queued"
         return run.status.capitalize()
+
+    @property
+    def standing(self) -> str:
+        """Where the run stands and who last acted on it, for a person whose page was out of date."""
+        run, resume = self.run, self._latest(events.ResumeRequested)
+        said = ["It completed." if run.is_complete else run.cause or f"It is {run.status}."]
+        if self.dismissal and isinstance(self.dismissal.event, events.CancelRequested):
+            said.append(f"{self.dismissal.event.by} has dismissed it.")
+        if resume and isinstance(resume.event, events.ResumeRequested):
+            said.append(f"{resume.event.by} has asked for a resume.")
+        return " ".join([*said, f"Its side effects: {effects_text(run.effects)}."] if run.effects else said)
+
+    @property
+    def late_cancel(self) -> Entry | None:
+        """A cancel that the run outran, by ending in another way."""
+        has_outrun = self.run.exit_reason not in (None, ExitReason.USER_EXIT_EARLY) and not self.dismissal
+        return self._latest(events.CancelRequested) if has_outrun else None
 
     @property
     def can_cancel(self) -> bool:

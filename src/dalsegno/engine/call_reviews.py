@@ -10,6 +10,7 @@ from dalsegno.journal.state import Call
 from dalsegno.journal.view import arguments_of
 from dalsegno.outputs import Action
 from dalsegno.spec.data import digest
+from dalsegno.spec.recorded_schemas import compact
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
@@ -44,6 +45,7 @@ async def review_call(
         tool=tool.name,
         arguments=arguments.data,
         schema_digest=digest(tool.signature.schema) if tool.signature.names else "",
+        parameters=compact(tool.signature.schema) if tool.signature.names else None,
         is_binding=not has_begun,
         can_revise=can_revise,
         read_edit=read_edit if arguments.data else None,

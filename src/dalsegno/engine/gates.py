@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dalsegno.engine.meters import running
-from dalsegno.engine.results import typed
+from dalsegno.engine.results import codec_of, typed
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import (
     GuardrailExecutionError,
+    GuardrailViolationError,
     ReviewClosedError,
     ReviewTimeoutError,
     TaskExecutionError,
@@ -29,6 +30,7 @@ from dalsegno.outputs import Action, ReviewRequest
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.threads import call_within
+from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.review import Decision, Review
 from dalsegno.spec.templates import render
 
@@ -47,6 +49,7 @@ class ReviewQuestion(Generic[T]):
     tool: str | None = None
     arguments: dict[str, Any] | None = None
     schema_digest: str = ""
+    parameters: dict[str, Any] | None = None  # their schema, where an edit is of the arguments
     is_binding: bool = False  # the call is not yet made, so a decision covers exactly this call
     can_revise: bool = False
     read_edit: Callable[[str], Awaitable[T]] | None = None
@@ -87,7 +90,9 @@ async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[
     except GuardrailExecutionError:  # the edit was not checked, so the next resume tries it again
         raise
     except TaskExecutionError as error:
-        await scope.record(replace(_request(scope, review or Review(), question), problem=error.problem))
+        again = replace(_request(scope, review or Review(), question), problem=error.problem)
+        is_blocked = isinstance(error, GuardrailViolationError)
+        await scope.record(replace(again, refused_by="guardrail" if is_blocked else "type"))
         scope.bad_edits += 1
         if scope.bad_edits >= MAX_BAD_EDITS:
             raise
@@ -132,7 +137,14 @@ def _request(scope: TaskScope, review: Review, question: ReviewQuestion[T]) -> R
         actions=tuple(action for action in Action if not impossible.get(action)),
         deadline=None if review.timeout is None else current_clock().now() + seconds(review.timeout),
         on_timeout=review.on_timeout,
+        schema=_schema_of_edit(scope, question),
     )
+
+
+def _schema_of_edit(scope: TaskScope, question: ReviewQuestion[T]) -> dict[str, Any] | None:
+    if question.call or not scope.state.draft:
+        return question.parameters
+    return schema_to_record(codec_of(scope.run, scope.planned, scope.state.draft.call))
 
 
 def _shown(scope: TaskScope, gate: Gate) -> ReviewRequest:

@@ -13,7 +13,7 @@ def decided(gate: Gate, action: Action, text: str, by: str, now: float) -> Revie
     if gate.decision:
         raise ReviewClosedError(
             f"Review {request.id} was already decided: {gate.decision.action} by {gate.decision.by}. "
-            "Resume the run to go on."
+            "That decision stands."
         )
     if gate.expired or gate.is_overdue(now):
         raise ReviewClosedError(f"Review {request.id} has expired. Resume the run until it asks again.")
@@ -38,6 +38,8 @@ def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str
     if done and (call_id or not calls):
         calls += [call for call in run.calls.values() if _can_be_corrected(run, call)]
     calls = [call for call in calls if call_id in (None, call.id)]
+    if not calls and (known := run.calls.get(call_id or "")) and (outcome := _outcome(known)):
+        raise RunMismatchError(f"Call {known.id} of run {run.run_id!r} {outcome}, so it can't be settled.")
     if not calls:
         which = f"no call {call_id}" if call_id else "no call"
         raise RunMismatchError(
@@ -47,6 +49,12 @@ def settled(run: RunState, call_id: str | None, done: bool, result: Any, by: str
         ids = ", ".join(call.id for call in calls)
         raise ValidationError(f"Run {run.run_id!r} has several calls to settle. Name one of: {ids}.")
     return CallSettled(task=calls[0].task, call=calls[0].id, done=done, result=result, by=by)
+
+
+def _outcome(call: Call) -> str | None:
+    if call.result:
+        return "was already settled as done" if call.result.by_hand else "has returned its result"
+    return "was already found not to have taken effect" if call.withdrawn_intent else None
 
 
 def follow_up(run: RunState, call: Call, by: str) -> list[ResumeRequested]:

@@ -343,6 +343,7 @@ class CallStarted(CallEvent):
     repeatable: bool = False  # the tool is idempotent, and may have an effect all the same
     verifiable: bool = False  # the tool has a verify function
     arguments: dict[str, Any] | None = content(default=None)  # left out where they are the model's own
+    result_schema: dict[str, Any] | None = content(default=None)  # left out where it is the tool's last
 
 
 @_event("call_finished")
@@ -431,6 +432,8 @@ class ReviewRequested(TaskEvent):
     deadline: float | None = None
     on_timeout: OnTimeout = "exit"
     problem: str | None = content(default=None)
+    refused_by: Literal["type", "guardrail"] | None = None  # what found that problem in the last edit
+    schema: dict[str, Any] | None = content(default=None)  # of an edit, unless that may be any text
 
 
 @_event("review_decided")

@@ -154,6 +154,7 @@ def review_request(run: RunState, gate: Gate) -> ReviewRequest:
         deadline=None if asked.deadline is None else moment(asked.deadline),
         actions=asked.actions,
         problem=asked.problem,
+        schema=deepcopy(asked.schema),
     )
 
 
@@ -161,7 +162,8 @@ def unsettled_call(call: Call) -> UnsettledCall:
     intent = call.intent
     assert intent
     tool, arguments = intent.fallback or intent.tool, redact_data(arguments_of(call))
-    return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at))
+    schema = deepcopy(intent.result_schema) or None
+    return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema)
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:

@@ -8,15 +8,17 @@ from functools import partial
 from typing import Any, Literal
 
 from dalsegno.failures import Category, Failure, Kind
+from dalsegno.failures.data_redaction import json_in
 from dalsegno.formatting import counted, duration
 from dalsegno.journal import events
-from dalsegno.journal.codec import moment
+from dalsegno.journal.codec import as_text, moment
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import CallVerdict, Purpose
 from dalsegno.journal.fold import undo_id
 from dalsegno.outputs import Action, Usage
 from dalsegno.recovery.ladder import Move
+from dalsegno.timeline.changes import changes
 
 Tone = Literal["good", "warn", "bad", "person", "plain"]
 
@@ -46,7 +48,7 @@ _VERDICTS = {
     CallVerdict.SENT_BACK: "sent back by the reviewer",
     CallVerdict.OVER_CAP: "refused, over its cap",
 }
-_DECISIONS = {
+DECISIONS = {
     Action.APPROVE: "Approved",
     Action.EDIT: "Edited",
     Action.REVISE: "Sent back",
@@ -101,6 +103,7 @@ class ItemReader:
         self._is_workflow = is_workflow
         self._requests: dict[str, RequestedCall] = {}
         self._failed: set[str] = set()  # tasks whose failure already has an item
+        self._reviews: dict[str, events.ReviewRequested] = {}
 
     def read(self, entry: Entry) -> TimelineItem | None:
         """Return `None` if the event tells a person nothing new."""
@@ -112,6 +115,10 @@ class ItemReader:
             for n, call in enumerate(event.tool_calls, 1):
                 call_id = f"{entry.seq}.{n}"
                 self._requests[call_id] = RequestedCall(call_id, call.name, call.arguments, within)
+        elif isinstance(event, events.CallStarted) or (
+            isinstance(event, events.ReviewRequested) and event.problem  # the edit does not count
+        ):
+            self._set_arguments(event.call, event.arguments)
         item = (
             _model_item(entry)
             or _call_item(entry, request)
@@ -147,20 +154,37 @@ class ItemReader:
 
     def _review_item(self, entry: Entry) -> TimelineItem | None:
         item = partial(TimelineItem, entry.seq, entry.at)
+        if isinstance(entry.event, events.ReviewRequested):
+            self._reviews[entry.event.id] = entry.event
         match event := entry.event:
+            case events.ReviewRequested() if event.problem or event.refused_by:
+                return item("warn", "The edit was refused", "asked again", event.problem or "")
             case events.ReviewRequested(tool=None) if self._is_workflow:
                 return item("person", "Asked for a review")
             case events.ReviewRequested():
                 return item("person", f"Asked for a review of {event.tool or 'the task'}")
             case events.ReviewDecided():
-                reason = "" if event.action is Action.EDIT else event.text
-                return item("person", f"{_DECISIONS[event.action]} by {event.by}", message=reason)
+                reason = self._follow_edit(event) if event.action is Action.EDIT else event.text
+                return item("person", f"{DECISIONS[event.action]} by {event.by}", message=reason)
             case events.ReviewExpired():
                 return item("warn", "Nobody answered in time")
             case events.CallSettled():
                 title = f"Settled as {'done' if event.done else 'not done'} by {event.by}"
                 return item("person", title, f"call {event.call}")
         return None
+
+    def _follow_edit(self, edit: events.ReviewDecided) -> str:
+        """Say what an edit of arguments changes. An edited output is shown once it has passed its checks."""
+        asked, edited = self._reviews.get(edit.id), json_in(edit.text)
+        if not (asked and asked.gate == f"before-{asked.call}" and isinstance(edited, dict)):
+            return ""
+        self._set_arguments(asked.call, edited)
+        found = changes(asked.arguments or {}, edited)
+        return f"Changed {'; '.join(map(str, found))}" if found else "Nothing was changed"
+
+    def _set_arguments(self, call_id: str | None, arguments: dict[str, Any] | None) -> None:
+        if call_id in self._requests and arguments is not None:
+            self._requests[call_id] = replace(self._requests[call_id], arguments=as_text(arguments))
 
 
 def _model_item(entry: Entry) -> TimelineItem | None:

@@ -1,12 +1,14 @@
 // Keeps a page up to date by patching it in place, so that focus, open folds and typing all survive.
 // Every page works without this file.
 
+import { hasTyping, restoreDrafts } from "./drafts.js";
+import { watchControls } from "./guard.js";
+
 const main = document.getElementById("main");
 const offline = document.getElementById("offline");
 
 const key = (node) => node.getAttribute?.("id") ?? null;
-const isTypedIn = (field) => field.value !== field.defaultValue;
-const hasTyping = (node) => [...(node.querySelectorAll?.("textarea") ?? [])].some(isTypedIn);
+const OURS = ["open", "style", "aria-disabled"]; // attributes that the person or these scripts set
 
 function patch(node, fresh) {
   if (node.isEqualNode(fresh)) return;
@@ -14,14 +16,15 @@ function patch(node, fresh) {
     node.nodeValue = fresh.nodeValue;
   } else if (!node.matches("textarea, select, input:not([type=hidden])")) {
     patchAttributes(node, fresh);
-    patchChildren(node, fresh);
+    if ("stable" in node.dataset) patchInPlace(node, fresh);
+    else patchChildren(node, fresh);
   }
 }
 
 function patchAttributes(node, fresh) {
   for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === node.getAttribute(name)) continue;
+    if (OURS.includes(name) || value === node.getAttribute(name)) continue;
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }
@@ -51,12 +54,31 @@ function patchChildren(node, fresh) {
   dropUntil(null);
 }
 
-// A question that has closed stays for as long as it holds somebody's words.
+// Cards and rows that a person may be about to press never leave or shrink, and new ones go below them.
+function patchInPlace(list, fresh) {
+  const wanted = new Map([...fresh.children].map((child) => [key(child), child]));
+  for (const child of [...list.children]) {
+    const update = wanted.get(key(child));
+    wanted.delete(key(child));
+    if (child.classList.contains("closed") && !update) continue;
+    if (update?.classList.contains("closed") && !child.style.minHeight) child.style.minHeight = `${child.offsetHeight}px`;
+    if (update) patch(child, update);
+    else close(child);
+  }
+  list.append(...wanted.values());
+}
+
+function close(node) {
+  node.classList.add("closed");
+  for (const button of node.querySelectorAll("button")) button.disabled = true;
+  node.querySelector(".badge")?.replaceWith(Object.assign(document.createElement("span"), { className: "badge plain", textContent: "no longer waiting" }));
+}
+
+// The form of a question that has closed stays for as long as it holds somebody's words.
 function drop(node) {
   if (!hasTyping(node)) return node.remove();
   if (node.classList.contains("closed")) return;
-  node.classList.add("closed");
-  for (const button of node.querySelectorAll("button")) button.disabled = true;
+  close(node);
   const notice = Object.assign(document.createElement("p"), { className: "alarming", role: "alert" });
   notice.textContent = "This was answered elsewhere, or has expired. Your text is kept here until you reload.";
   node.prepend(notice);
@@ -70,7 +92,8 @@ async function refresh() {
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   document.title = page.title;
   patch(main, page.getElementById("main"));
-  restoreRefusedEdits();
+  restoreDrafts();
+  watchControls();
 }
 
 async function keepFresh() {
@@ -85,24 +108,4 @@ async function keepFresh() {
   }
 }
 
-// The server never shows an edit that it refused, since a guardrail may have blocked it. This tab remembers.
-function restoreRefusedEdits() {
-  for (const field of main.querySelectorAll("textarea[data-refused]")) {
-    field.value = sessionStorage.getItem(field.dataset.edit) ?? field.value;
-    delete field.dataset.refused;
-  }
-}
-
-main.addEventListener("submit", ({ target }) => {
-  const field = target.querySelector("textarea[data-edit]");
-  if (field) sessionStorage.setItem(field.dataset.edit, field.value);
-});
-
-// With an edit under way, a plain "Approve" would pass the very text that the reviewer is correcting.
-main.addEventListener("click", (event) => {
-  const field = event.target.closest("button[value=approve]")?.closest("section").querySelector("[data-edit]");
-  if (field && isTypedIn(field) && !confirm("Approve the original, and discard your edit?")) event.preventDefault();
-});
-
-restoreRefusedEdits();
 keepFresh();
