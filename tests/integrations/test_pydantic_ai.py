@@ -12,6 +12,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as StandInModel
 from pydantic_ai.native_tools import WebSearchTool
 from support.pydantic_agents import MODELS, agent_at, chat, hosting, paying, replayed, responses
+from support.sizes import thorough
 from support.workflows import Crash, crash_once
 
 from dalsegno import (
@@ -50,8 +51,8 @@ def test_calls_climb_the_ladder_and_a_replay_asks_nothing(way, model):
     assert sorted(effect.result for effect in output.effects) == ["paid 1", "paid 2"]
 
 
-@pytest.mark.parametrize("way", ["run", "run_stream"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("way", ["run", thorough("run_stream")])
+@pytest.mark.parametrize("model", [chat, *map(thorough, MODELS[1:])])
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
@@ -87,6 +88,16 @@ def test_a_stream_that_breaks_off_goes_on_where_it_was(model, fault):
         agent = Agent(model(server), capabilities=[Durability()])
         assert workflow(read).run().raw == "".join(pieces) == "One two three four."
     assert len(pieces) > 1
+
+
+def test_text_is_delivered_before_the_reply_has_ended():
+    async def read():
+        async with agent.run_stream("Go") as result:
+            return [each async for each in result.stream_text(delta=True, debounce_by=None)]
+
+    with ScriptedServer(paced("One two three.", 0.01)) as server:
+        agent = agent_at(server)
+        assert workflow(read).run().parsed == ["One", " two", " three."]
 
 
 def test_a_retry_that_contradicts_delivered_text_fails_and_a_resume_has_it():

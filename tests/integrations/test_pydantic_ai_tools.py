@@ -28,6 +28,7 @@ from support.workflows import Crash, crash_once
 
 from dalsegno import Context, Decision, Done, OutcomeUnknownError, Review, Runs, tool, workflow
 from dalsegno.integrations.pydantic_ai import Durability
+from dalsegno.models import Reply, ToolCall
 from dalsegno.testing import ScriptedServer, call
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -89,6 +90,15 @@ def test_invalid_arguments_are_a_mistake(later, is_degraded):
     with ScriptedServer(call("pay", amount="many"), *later, "Done.") as server:
         output = replayed(agent_at(server, paying()[0]))
     assert (output.degraded, len(output.effects)) == (is_degraded, len(later))
+
+
+@pytest.mark.parametrize(("amounts", "expected"), [([5, 5], [5]), ([5, 6], [5, 6])])
+def test_calls_that_share_an_id_are_each_answered(amounts, expected):
+    pay, paid = paying()
+    calls = tuple(ToolCall("same", "pay", json.dumps({"amount": each})) for each in amounts)
+    with ScriptedServer(Reply(tool_calls=calls), "Done.") as server:
+        output = replayed(agent_at(server, pay))
+    assert (output.degraded, paid, len(told(server))) == (False, expected, 2)
 
 
 def test_a_repeat_is_answered_from_the_record():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from dalsegno.models.surrogates import clean_data
 from dalsegno.models.thinking import split_thinking
 from dalsegno.outputs import Usage
 
+_REUSED = "_again"
 _SENT_AS_TEXT = (ai.SystemPromptPart, ai.UserPromptPart, ai.RetryPromptPart)
 
 
@@ -63,12 +65,17 @@ def text_of(response: ai.ModelResponse) -> str:
 
 
 def _calls_of(response: ai.ModelResponse) -> tuple[ToolCall, ...]:
-    return tuple(map(as_call, response.tool_calls))
+    return tuple(map(_as_call, response.tool_calls))
 
 
-def as_call(part: ai.ToolCallPart) -> ToolCall:
+def _as_call(part: ai.ToolCallPart) -> ToolCall:
     text = part.args if isinstance(part.args, str) else part.args_as_json_str()
     return ToolCall(part.tool_call_id, part.tool_name, text)
+
+
+def as_sent(part: ai.ToolCallPart) -> ToolCall:
+    """The call with the provider's own id, by which the engine knows a duplicate."""
+    return replace(_as_call(part), id=part.tool_call_id.partition(_REUSED)[0])
 
 
 def with_correction(messages: list[ai.ModelMessage], correction: str) -> list[ai.ModelMessage]:
@@ -147,11 +154,15 @@ def as_response(reply: Message) -> ai.ModelResponse:
     assert isinstance(response, ai.ModelResponse)
     ends, calls = reply.provider_data["text_ends"], iter(reply.tool_calls)
     texts = (reply.text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True))
+    ids: Counter[str] = Counter()
     for part in response.parts:
         if isinstance(part, ai.TextPart):
             part.content = next(texts)
         elif isinstance(part, ai.ToolCallPart):
             arguments = next(calls).arguments
+            ids[part.tool_call_id] += 1
+            if ids[part.tool_call_id] > 1:  # the framework fails on a reused id, and so would each replay
+                part.tool_call_id += f"{_REUSED}{ids[part.tool_call_id]}"
             if part.args in ("", {}):
                 part.args = arguments if part.args == "" else json.loads(arguments)
     if response.tool_calls:  # a text that was all thinking must not pass for a streamed run's answer

@@ -86,4 +86,4 @@ def usage_in(data: Any) -> object:
 
 def restored(data: Any, decoded: Any) -> Any:
     """`decoded` is what the framework has made of `encoded(data)`."""
-    return opened(data)[0] if decoded is None else decoded
+    return _with_files_kept(opened(data)[0], []) if decoded is None else decoded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,7 +21,7 @@ from dalsegno.integrations.pydantic_ai.streams import TextRelay
 from dalsegno.models import Finish, Reply
 from dalsegno.models.base import UNREPORTED, OnText
 from dalsegno.models.connection import key_digest
-from dalsegno.models.pricing import Tokens, listed_tariff
+from dalsegno.models.pricing import listed_tariff
 from dalsegno.outputs import Usage
 from dalsegno.workflows.external import ExternalModel
 
@@ -45,7 +46,6 @@ class Sender(ExternalModel):
         self.core = core = innermost(model)
         self.settings: dict[str, Any] = {**(core.settings or {}), **request.settings}
         self.name, self._url = core.model_id, (core.base_url or "").rstrip("/")
-        self._tariff = listed_tariff(core.model_name, self._url, core.system) if core.provider else None
         self._key = str(getattr(core.provider and core.provider.client, "api_key", None) or "")
         register_secret(self._key)
 
@@ -61,7 +61,7 @@ class Sender(ExternalModel):
 
     @property
     def has_price(self) -> bool:
-        return self._tariff is not None
+        return bool(self.core.provider and listed_tariff(self.core.model_name, self._url, self.core.system))
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         """It runs on the workflow's event loop, so the runs of a batch can share the model's connections."""
@@ -105,15 +105,12 @@ class Sender(ExternalModel):
         used = response.usage
         if used.unmeasured_requests or not (used.input_tokens or used.output_tokens):
             return UNREPORTED
-        tier = str((response.provider_details or {}).get("service_tier") or "")
-        tokens = Tokens(
-            used.input_tokens,
-            used.output_tokens,
-            used.cache_read_tokens,
-            used.cache_write_tokens,
-            service_tier=tier,
+        if used.cost is None and self.has_price:  # the framework keeps it, and does not work it out again
+            with suppress(LookupError, ValueError):  # odd counts must not lose a reply that was paid for
+                used.cost = response.cost().total_price
+        return Usage(
+            1, used.input_tokens, used.output_tokens, None if used.cost is None else float(used.cost)
         )
-        return Usage(1, tokens.input, tokens.output, self._tariff(tokens) if self._tariff else None)
 
 
 def _underlying(error: Exception) -> Exception:

@@ -101,16 +101,17 @@ class RelayedResponse(CompletedStreamedResponse):
         begun = ai.ModelResponse([], model_name=model_name, state="incomplete")
         super().__init__(begun, model_request_parameters=parameters)
         self._step, self._relay, self._agent = step, relay, agent
+        self._is_closed = False
         step.add_done_callback(lambda _: relay.pieces.put_nowait(None))
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
         lead = None
-        while (piece := await self._relay.pieces.get()) is not None and not self.cancelled:
+        while (piece := await self._relay.pieces.get()) is not None and not self._is_closed:
             if lead is None:
                 for part in (lead := self._relay.lead):
                     yield self._added(part)
             yield self._added(piece)
-        if self.cancelled:
+        if self._is_closed:
             return
         response = self._step.result()
         for each in self._relay.rest_of(response, self._agent):
@@ -128,5 +129,6 @@ class RelayedResponse(CompletedStreamedResponse):
         return event
 
     async def close_stream(self) -> None:
+        self._is_closed = True
         self._relay.pieces.put_nowait(None)
         self.response = replace(self.response, state="interrupted")

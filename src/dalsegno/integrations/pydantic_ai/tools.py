@@ -27,7 +27,7 @@ from pydantic_ai.usage import RunUsage
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.refusals import DoubtfulError
 from dalsegno.integrations.pydantic_ai import results
-from dalsegno.integrations.pydantic_ai.messages import as_call
+from dalsegno.integrations.pydantic_ai.messages import as_sent
 from dalsegno.integrations.pydantic_ai.runs import AgentRun
 from dalsegno.models import ToolCall
 from dalsegno.spec.tools import AnyTool
@@ -65,7 +65,7 @@ class JournaledToolset(WrapperToolset[Any]):
         finally:
             executing.reset(token)
             if not execution.is_step:  # a hook or a wrapper has dealt with it, so it was no mistake
-                run.session.conduct.claim(as_call(call))
+                run.session.conduct.claim(as_sent(call))
 
     @property
     def id(self) -> str | None:
@@ -116,7 +116,7 @@ class ToolStep:
     ) -> None:
         self._run, self._function, self._values = execution.run, function, arguments
         self._ctx, self._tool, self._declared = ctx, tool, _declared(tool)
-        self._call = asked = as_call(execution.call)
+        self._call = asked = as_sent(execution.call)
         if arguments != execution.arguments:  # a hook or a wrapper has made another call of it
             name = asked.name if asked.name.endswith(name) else name
             self._call = ToolCall(asked.id, name, json.dumps(results.as_data(arguments)))
