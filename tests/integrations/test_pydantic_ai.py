@@ -34,7 +34,11 @@ WAYS = ["run", "run_sync", "run_stream", "run_stream_sync", "iter", "handler"]
 
 
 @pytest.mark.parametrize(
-    ("way", "model"), [(way, chat) for way in WAYS] + [(w, m) for w in WAYS[:3:2] for m in MODELS[1:]]
+    ("way", "model"),
+    [
+        *((way, chat) for way in WAYS),
+        *(pytest.param(way, model, marks=pytest.mark.thorough) for way in WAYS for model in MODELS[1:]),
+    ],
 )
 def test_calls_climb_the_ladder_and_a_replay_asks_nothing(way, model):
     pay, paid = paying()
@@ -74,7 +78,7 @@ def test_a_reply_that_is_no_answer_never_passes(way, model, fault, kind):
     assert (caught.value.failure.kind, len(server.requests)) == (kind, 1)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [chat, *map(thorough, MODELS[1:])])
 @pytest.mark.parametrize("fault", [unfinished, dropped])
 def test_a_stream_that_breaks_off_goes_on_where_it_was(model, fault):
     pieces = []
@@ -109,7 +113,7 @@ def test_a_retry_that_contradicts_delivered_text_fails_and_a_resume_has_it():
         assert host.resume("r").raw == "No."
 
 
-@pytest.mark.parametrize("way", ["run", "run_sync", "run_stream"])
+@pytest.mark.parametrize("way", ["run", *map(thorough, ["run_sync", "run_stream"])])
 def test_the_workflows_stream_shows_the_text(way):
     with ScriptedServer("One two three.") as server:
         events = list(hosting(agent_at(server), way).stream())
@@ -132,7 +136,7 @@ def test_no_other_retries_multiply_with_the_ladders():
     assert (len(server.requests), model.client.max_retries) == (2, 2)
 
 
-@pytest.mark.parametrize("way", ["run", "run_stream"])
+@pytest.mark.parametrize("way", ["run", thorough("run_stream")])
 @pytest.mark.parametrize("as_capability", [False, True])
 def test_a_fallback_models_answer_is_degraded(way, as_capability):
     with ScriptedServer(Failure("quota", "Spent.")) as first, ScriptedServer("Spare.") as second:
@@ -168,7 +172,7 @@ class City(BaseModel):
     people: int
 
 
-@pytest.mark.parametrize("way", ["run", "run_stream", "handler"])
+@pytest.mark.parametrize("way", ["run", *map(thorough, ["run_stream", "handler"])])
 def test_typed_output_comes_from_an_output_tool(way):
     with ScriptedServer(call("final_result", name="Oslo", people=7)) as server:
         output = replayed(agent_at(server, output_type=City), way)
@@ -208,6 +212,7 @@ def test_one_agent_serves_concurrent_runs_and_branches():
     assert [output.parsed for output in outputs] == [["A0", "A1", "A2"], ["B0", "B1", "B2"]]
 
 
+@pytest.mark.thorough
 def test_plain_functions_share_an_agent_in_a_batch():
     def shout(topic: str):
         return [agent.run_sync(f"{topic}{n}").output for n in range(2)]
@@ -219,6 +224,7 @@ def test_plain_functions_share_an_agent_in_a_batch():
     assert len(server.requests) == 8
 
 
+@pytest.mark.thorough
 def test_one_agent_serves_runs_in_turn_and_in_threads():
     with ScriptedServer(respond=lambda _: "Done.") as server, ThreadPoolExecutor(3) as pool:
         host = hosting(agent_at(server), recovery=Recovery.none())

@@ -51,6 +51,7 @@ class Engine:
         return EngineRun(str(store), output.raw, units)
 
 
+@pytest.mark.thorough
 class TestDalsegno(DurableEngineSuite):
     @pytest.fixture
     def anyio_backend(self):

@@ -24,6 +24,7 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability, durable_operation
 from pydantic_ai.mcp import MCPToolset
 from support.pydantic_agents import agent_at, chat, hosting, paying, replayed
+from support.sizes import thorough
 from support.workflows import Crash, crash_once
 
 from dalsegno import Context, Decision, Done, OutcomeUnknownError, Review, Runs, tool, workflow
@@ -41,7 +42,7 @@ def told(server):
     return [each["content"] for each in server.requests[-1].body["messages"] if each["role"] == "tool"]
 
 
-@pytest.mark.parametrize("way", ["run", "run_sync", "handler"])
+@pytest.mark.parametrize("way", ["run", "run_sync", thorough("handler")])
 def test_an_unknown_outcome_stops_the_run_until_it_is_settled(way):
     pay, paid = paying(TimeoutError())
     with ScriptedServer(PAY, "Done.") as server:
@@ -179,6 +180,7 @@ def test_effects_and_undo_get_the_result_without_its_envelope():
         ToolReturn("Seen.", metadata={"hidden": object()}),
     ],
 )
+@pytest.mark.thorough
 def test_the_model_gets_a_result_as_it_would_without_us(result):
     def pay(amount: int):
         return result
@@ -194,6 +196,7 @@ def test_the_model_gets_a_result_as_it_would_without_us(result):
 @pytest.mark.parametrize(
     "result", [object(), "\ud800", "x" * 16_000_001], ids=["object", "surrogate", "huge"]
 )
+@pytest.mark.thorough
 def test_a_result_that_is_no_data_is_still_a_known_outcome(result):
     with ScriptedServer(PAY, "Done.") as server:
         assert len(replayed(agent_at(server, Tool(lambda amount: result, name="pay"))).effects) == 1
@@ -264,7 +267,7 @@ def shop(*errors):
     return MCPToolset(server), paid
 
 
-@pytest.mark.parametrize("way", ["run", "run_sync"])
+@pytest.mark.parametrize("way", ["run", thorough("run_sync")])
 def test_an_mcp_call_is_made_once(way):
     toolset, paid = shop()
     with ScriptedServer(PAY, "Done.") as server:
@@ -281,7 +284,7 @@ def test_an_mcp_servers_error_is_no_refusal_unless_the_tool_is_idempotent():
     assert "Broke" in told(server)[0]
 
 
-@pytest.mark.parametrize("way", ["run", "run_sync"])
+@pytest.mark.parametrize("way", ["run", thorough("run_sync")])
 @pytest.mark.parametrize("durable", [None, False])
 def test_a_delegates_calls_are_paid_for_once(durable, way):
     pay, paid = paying()
