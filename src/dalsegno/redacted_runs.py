@@ -104,6 +104,7 @@ class RedactedRun:
     def review(self, request_id: str) -> ReviewRecord:
         return self.redacted(replace(self.reviews[request_id], edit=None, refused_edit=None))
 
+    @cached_property
     def review_inputs(self) -> dict[str, Any]:
         """The inputs, unless a guardrail has stopped a task from starting, and so may have blocked them."""
         return {} if has_blocked_input(self.entries) else self.redacted(self._state.start.inputs)

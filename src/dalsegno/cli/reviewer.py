@@ -53,8 +53,13 @@ class TerminalReviewer:
                     self._console.print()
                     if isinstance(reason, EOFError):
                         return None
+                    self._say_who_came_first(request)
                     raise
                 return decision and replace(decision, by=getpass.getuser())
+
+    def _say_who_came_first(self, request: ReviewRequest) -> None:
+        if self._runs and (shown := RedactedRun.read(self._runs, request.run_id)).reviews[request.id].action:
+            self._console.print(styled(shown.outcome(request.id), "yellow"))
 
     async def _drop_early_keys(self) -> None:
         """What was typed before a question could be read was meant for an earlier one."""
