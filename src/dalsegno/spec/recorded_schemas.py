@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from dalsegno.journal.codec import as_text
@@ -54,9 +55,10 @@ def compact(schema: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+@lru_cache(maxsize=256)
 def schema_to_record(codec: TypeCodec | None) -> dict[str, Any] | None:
-    """Return `None` for a type that takes any text, or that has no JSON schema."""
-    if codec and codec.name not in ("Any", "str"):
+    """Return `None` for a type that takes any text, has no value, or has no JSON schema."""
+    if codec and codec.name not in ("Any", "str", "NoneType"):
         with suppress(Exception):
             return compact(codec.schema)
     return None
