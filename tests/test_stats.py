@@ -221,15 +221,16 @@ def test_counts_follow_a_resume_a_delete_and_a_prune(runs, clock):
     assert runs.stats(7 * DAY) == Runs(":memory:").stats(7 * DAY)
 
 
-def test_periods_set_degraded_runs_apart(runs, clock):
+def test_periods_count_runs_as_the_totals_do(runs, clock):
     clock.advance(2 * HOUR)
     play(writer("Done."), "newest")
     assert [period.runs for period in runs.stats(timedelta(hours=4)).periods] == [
         {},
-        {"completed": 1, "degraded": 1, "error": 2, "timeout": 2, "unfinished": 2},
+        {"completed": 2, "error": 2, "timeout": 2, "unfinished": 2},
         {},
         {"completed": 1},
     ]
+    assert [period.degraded for period in runs.stats(4 * HOUR).periods] == [0, 1, 0, 0]
     assert runs.stats(HOUR).runs == 1
     month = runs.stats(timedelta(days=30))
     assert (len(month.periods), month.runs) == (30, 9)

@@ -1,8 +1,9 @@
 """Text for people: counts, times, money, needs and stored text, in the command and the dashboard alike."""
 
+import math
 import re
 
-from dalsegno.outputs import Need, Usage
+from dalsegno.outputs import ExitReason, Need, Selection, Stats, Status, Usage
 
 NEEDS = {
     Need.SETTLING: "outcome unknown",
@@ -11,6 +12,11 @@ NEEDS = {
     Need.RESUME: "waiting for a resume",
     Need.WORKER: "queued",
 }
+
+RESTART = (
+    "A key was refused or out of quota. A worker reads its keys once, so restart any that began before "
+    "the key changed."
+)
 
 # Control characters but tab and newline, the overrides of writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +40,10 @@ def duration(seconds: float) -> str:
 
 
 def dollars(cost: float) -> str:
-    return f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}"
+    """Format a cost with at least two significant digits, so that a tiny one never reads as nothing."""
+    if not 0 < cost < 1:
+        return f"${cost:,.2f}"
+    return f"${cost:.{max(4, 1 - math.floor(math.log10(cost)))}f}"
 
 
 def tokens(usage: Usage) -> str:
@@ -50,3 +59,32 @@ def tokens_and_cost(usage: Usage) -> str:
 def spent(usage: Usage) -> str:
     calls = counted(usage.model_calls, "model call")
     return f"{calls} · {tokens_and_cost(usage)}" if usage.model_calls else "no model calls"
+
+
+def total_spent(stats: Stats) -> str:
+    """Format what some runs spent. A sum that leaves out an unknown figure says so."""
+    usage, known = stats.usage, stats.known_usage
+    if not known.model_calls:
+        return spent(known)
+    counts = tokens(known) if usage.total_tokens is not None else f"at least {tokens(known)}"
+    cost = dollars(known.cost or 0)
+    if usage.cost is None:
+        cost = f"at least {cost}" if known.cost else "cost unknown"
+    return f"{counted(known.model_calls, 'model call')} · {counts} · {cost}"
+
+
+def progress(stats: Stats) -> str:
+    """Format how far a batch has got with the runs that it has begun."""
+    completed, ended = (
+        stats.by_exit_reason.get(ExitReason.COMPLETED, 0),
+        stats.by_status.get(Status.FINISHED, 0),
+    )
+    return (
+        f"{completed:,} of {counted(stats.runs, 'run')} completed, {ended - completed:,} ended otherwise, "
+        f"{stats.runs - ended:,} unfinished"
+    )
+
+
+def left_out(selection: Selection) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in selection.left_out.items())
+    return f"Left out: {reasons}." if reasons else ""

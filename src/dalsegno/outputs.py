@@ -250,7 +250,12 @@ class EnsembleOutput(Record):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class RunSummary(Record):
-    """One line of a list of runs. The fields mean what they do in `EnsembleOutput`."""
+    """One line of a list of runs. Most fields mean what they do in `EnsembleOutput`.
+
+    Attributes:
+        need: What it is waiting for.
+        degraded_by: Why it is degraded.
+    """
 
     run_id: str
     pipeline: str
@@ -263,6 +268,8 @@ class RunSummary(Record):
     cause: str | None = None
     usage: Usage = Usage()
     labels: dict[str, str] = field(default_factory=dict, metadata=_DATA)
+    need: Need | None = None
+    degraded_by: str | None = field(default=None, metadata=_DATA)
 
 
 class Need(StrEnum):
@@ -279,8 +286,8 @@ class Need(StrEnum):
 class FailureCount(Record):
     """How often one `source` failed in one way. `origin` says whether that is a model, a tool or a task.
 
-    A failure is `unrecovered` if its task failed or was cut short, until that task has an output.
-    So is a tool's failure that the model was told of, until a later call makes it good.
+    A failure is `unrecovered` until what failed has succeeded, or its task has got an output in another way.
+    A tool's failure that the model was told of stays so until a later call makes it good.
     """
 
     kind: str
@@ -288,17 +295,17 @@ class FailureCount(Record):
     source: str
     recovered: int
     unrecovered: int
+    first_at: datetime
+    last_at: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
 class Period(Record):
-    """The runs that started in one hour or day, by exit reason, `"degraded"` or `"unfinished"`.
-
-    A run that completed degraded counts only as `"degraded"`.
-    """
+    """The runs that started in one period, by exit reason or `"unfinished"`, and how many are degraded."""
 
     start: datetime
     runs: dict[str, int]
+    degraded: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,9 +313,10 @@ class Stats(Record):
     """Counts over runs, by their current state. A count of zero is left out.
 
     Attributes:
+        retrying: The running runs that have yet to get past a failed attempt, by its model or tool.
         known_usage: Like `usage`, but a run's unknown figure is left out instead of voiding the sum.
         failures: Those with the most unrecovered come first.
-        periods: Every hour or day of the time that was asked about, oldest first.
+        periods: Every period of the time that was asked about, oldest first.
     """
 
     runs: int
@@ -317,10 +325,26 @@ class Stats(Record):
     by_need: dict[str, int]
     degraded: int
     needs_human_review: int
+    retrying: dict[str, int]
     usage: Usage
     known_usage: Usage
     failures: list[FailureCount]
     periods: list[Period]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Runs to act on at once, oldest first.
+
+    Attributes:
+        runs: The number of each one's last event, by its id. A run that has moved on since is left alone.
+        left_out: How many other runs matched and have ended without completing, by what rules them out.
+        has_bad_key: A refused key or a spent quota failed some of them.
+    """
+
+    runs: Mapping[str, int]
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    has_bad_key: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,13 +13,15 @@ from typing import Any, TypedDict, Unpack
 from dalsegno.engine.batch import Item, run_batch, run_batch_sync
 from dalsegno.engine.batch_budget import BatchMeter
 from dalsegno.engine.dispatcher import Listener
+from dalsegno.engine.many_resumes import resume_each
 from dalsegno.engine.meters import running
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import ValidationError
+from dalsegno.journal.filters import Filters
 from dalsegno.journal.locations import Location, StoreHandle
-from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
+from dalsegno.outputs import EnsembleOutput, RollbackOutput, Selection, Usage
 from dalsegno.recovery import Recovery
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
@@ -213,6 +215,65 @@ class Pipeline:
             self.program.check_options(allowed, problems)
         runner = await in_thread(self.runner, deps)
         return await runner.run(run_id, None, allowed)
+
+    def resumable(self, **filters: Unpack[Filters]) -> Selection:
+        """Select this pipeline's runs as `Runs.resumable` does."""
+        if filters.get("pipeline") not in (None, self.name):
+            raise ValidationError(f"The filter names another pipeline than {self.name!r}. Leave it out.")
+        filters["pipeline"] = self.name
+        return self.runs.resumable(**filters)
+
+    def resume_all(
+        self,
+        selection: Selection | None = None,
+        /,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        deps: Any = None,
+        on_change: OnChange = None,
+        retry_failed: bool = False,
+        **filters: Unpack[Filters],
+    ) -> list[EnsembleOutput]:
+        """Resume each matching run that has ended and needs no decision. Return the outputs, failed ones too.
+
+        A run that changes before its turn is left alone, and has no output here.
+
+        Args:
+            selection: What `resumable` returned, in place of filters.
+        """
+        return run_sync(
+            self.aresume_all(
+                selection,
+                concurrency=concurrency,
+                deps=deps,
+                on_change=on_change,
+                retry_failed=retry_failed,
+                **filters,
+            )
+        )
+
+    async def aresume_all(
+        self,
+        selection: Selection | None = None,
+        /,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        deps: Any = None,
+        on_change: OnChange = None,
+        retry_failed: bool = False,
+        **filters: Unpack[Filters],
+    ) -> list[EnsembleOutput]:
+        """The async version of `resume_all`."""
+        allowed = ResumeOptions(on_change=on_change, retry_failed=retry_failed)
+        with Validator() as problems:
+            problems.instance("selection", selection, Selection)
+            if selection and filters:
+                problems.add("Give a selection or filters, and not both.")
+            problems.count("concurrency", concurrency)
+            _check_on_change(problems, on_change)
+            self.program.check_options(allowed, problems)
+        selection = selection or await in_thread(partial(self.resumable, **filters))
+        return await resume_each(await in_thread(self.runner, deps), selection.runs, allowed, concurrency)
 
     def rollback(self, run_id: str, *, deps: Any = None) -> RollbackOutput:
         """Call each finished call's `undo`, once and newest first. The run can't be resumed afterwards.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import builtins
 import getpass
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import suppress
-from enum import StrEnum
+from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Unpack
 
 from dalsegno.errors import (
     ReviewClosedError,
@@ -20,10 +20,11 @@ from dalsegno.errors import (
 )
 from dalsegno.files import File
 from dalsegno.files.references import reference_to, using_files
-from dalsegno.journal import decisions, endings, index, view
+from dalsegno.journal import bulk, decisions, endings, view
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.codec import decode_event, to_public
 from dalsegno.journal.events import CancelRequested, JournalEvent, ResumeRequested
+from dalsegno.journal.filters import Filters, query_of
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
 from dalsegno.journal.pruning import prune
@@ -32,12 +33,10 @@ from dalsegno.journal.store import Store
 from dalsegno.outputs import (
     EnsembleOutput,
     Event,
-    ExitReason,
-    Need,
     ReviewRequest,
     RunSummary,
+    Selection,
     Stats,
-    Status,
 )
 from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.runtime.threads import iterate_sync, run_sync
@@ -46,8 +45,6 @@ from dalsegno.spec.review import Decision
 from dalsegno.streams import StreamEvent
 from dalsegno.streams.following import follow
 from dalsegno.validation import Validator
-
-_E = TypeVar("_E", bound=StrEnum)
 
 
 class Runs:
@@ -68,36 +65,17 @@ class Runs:
     # Reading
 
     def list(
-        self,
-        *,
-        status: Status | str | None = None,
-        exit_reason: ExitReason | str | None = None,
-        labels: Mapping[str, str] | None = None,
-        pipeline: str | None = None,
-        need: Need | str | None = None,
-        degraded: bool = False,
-        before: str | None = None,
-        limit: int | None = None,
+        self, *, before: str | None = None, limit: int | None = None, **filters: Unpack[Filters]
     ) -> builtins.list[RunSummary]:
-        """Return the matching runs, newest first.
+        """Return the runs that match the `Filters`, newest first.
 
         Args:
-            need: Only the runs that are waiting for this.
-            degraded: Only the degraded runs.
             before: For the next page, the id of the last run of this one.
         """
         with Validator() as problems:
             problems.count("limit", limit, optional=True)
             problems.identifier("before", before, optional=True)
-        tags = index.tags(
-            status=_member(Status, status, "status"),
-            exit_reason=_member(ExitReason, exit_reason, "exit_reason"),
-            need=_member(Need, need, "need"),
-            labels=labels or {},
-            pipeline=pipeline,
-            degraded=degraded,
-        )
-        return [*islice(Catalog(self.store).summaries(tags, before), limit)]
+        return [*islice(Catalog(self.store).summaries(query_of(filters), before), limit)]
 
     def get(self, run_id: str) -> EnsembleOutput:
         """Return the run's current output. Without the pipeline's types, each `parsed` is JSON data."""
@@ -151,15 +129,17 @@ class Runs:
             raise not_found(self.store, prefix)
         return ids[0]
 
-    def stats(self, last: Duration | None = None) -> Stats:
-        """Return counts over all runs, or over those that started within the duration `last`.
+    def stats(self, last: Duration | None = None, **filters: Unpack[Filters]) -> Stats:
+        """Return counts over the runs that match the `Filters`.
 
-        That time is counted in whole hours of UTC up to three days, and in whole days beyond. The hour
-        or day under way is one of them.
+        Args:
+            last: Count only the runs that started and the failures that happened in this time, by period.
+                A period is five minutes for up to an hour, an hour of UTC for up to three days, and a day
+                beyond. The period under way is one of them.
         """
         with Validator() as problems:
             problems.duration("last", last, optional=True)
-        return Catalog(self.store).stats(None if last is None else seconds(last))
+        return Catalog(self.store).stats(query_of(filters), None if last is None else seconds(last))
 
     # Deciding
 
@@ -222,17 +202,7 @@ class Runs:
 
     def request_resume(self, run_id: str, *, by: str | None = None) -> None:
         """Ask a worker to go on with a run that has ended without completing."""
-        journal, who = self._load(run_id), _who(by)
-
-        def decide(run: RunState) -> Sequence[JournalEvent]:
-            now = current_clock().now()
-            decisions.check_can_go_on(run)
-            if run.is_complete:
-                raise RunMismatchError(f"Run {run_id!r} is complete, so it can't go on. Start a new run.")
-            ending = None if run.ending else endings.implied_ending(run, now)
-            return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
-
-        run_sync(journal.write_unowned(decide))
+        run_sync(self._load(run_id).write_unowned(partial(_resume_request, _who(by))))
 
     def cancel(self, run_id: str, *, by: str | None = None) -> EnsembleOutput:
         """End a run as `USER_EXIT_EARLY`. It stays resumable.
@@ -246,18 +216,37 @@ class Runs:
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
             if run.ending:
-                return endings.dismissal(run, run.ending, who)
+                return _dismissal(who, run)
             if run.rolled_back:
                 return []
             if run.owner not in (None, dead_owner):
                 return [CancelRequested(by=who)]
-            now = current_clock().now()
-            if ending := endings.implied_ending(run, now):
-                return [*decisions.expiries(run, now), ending, *endings.dismissal(run, ending, who)]
-            return [*decisions.expiries(run, now), endings.abandoned(run, who)]
+            expiries = decisions.expiries(run, current_clock().now())
+            return _dismissal(who, run) or [*expiries, endings.abandoned(run, who)]
 
         run_sync(journal.write(decide))
         return self._output(journal)
+
+    # Many at once
+
+    def resumable(self, **filters: Unpack[Filters]) -> Selection:
+        """Select the matching runs that have ended or were interrupted, can go on, and need no decision.
+
+        A run that a person stopped is selected only with `exit_reason="user_exit_early"`.
+        """
+        return bulk.resumable(self.store, query_of(filters))
+
+    def escalated(self, **filters: Unpack[Filters]) -> Selection:
+        """Select the matching runs whose escalation can be dismissed."""
+        return bulk.escalated(self.store, query_of(filters))
+
+    def request_resume_all(self, selection: Selection, *, by: str | None = None) -> builtins.list[str]:
+        """Queue for a worker each run that has not changed since it was selected. Return their ids."""
+        return bulk.write_to_each(self.store, selection.runs, partial(_resume_request, _who(by)))
+
+    def dismiss_all(self, selection: Selection, *, by: str | None = None) -> builtins.list[str]:
+        """Dismiss the escalation of each run that has not changed since it was selected. Return their ids."""
+        return bulk.write_to_each(self.store, selection.runs, partial(_dismissal, _who(by)))
 
     # Maintenance
 
@@ -310,10 +299,22 @@ def _checked(run_id: str) -> str:
     return run_id
 
 
-def _member(kind: type[_E], value: str | None, name: str) -> _E | None:
-    with Validator() as problems:
-        problems.expect(value in (None, *kind), name, value, f"one of: {', '.join(kind)}")
-    return None if value is None else kind(value)
+def _resume_request(who: str, run: RunState) -> Sequence[JournalEvent]:
+    now = current_clock().now()
+    decisions.check_can_go_on(run)
+    if run.is_complete:
+        raise RunMismatchError(f"Run {run.run_id!r} is complete, so it can't go on. Start a new run.")
+    ending = None if run.ending else endings.implied_ending(run, now)
+    return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
+
+
+def _dismissal(who: str, run: RunState) -> Sequence[JournalEvent]:
+    """Return the events that dismiss an ended run. They first record an ending that is only implied."""
+    if run.ending:
+        return endings.dismissal(run, run.ending, who)
+    now = current_clock().now()
+    ending = endings.implied_ending(run, now)
+    return [*decisions.expiries(run, now), ending, *endings.dismissal(run, ending, who)] if ending else []
 
 
 def _who(by: str | None) -> str:

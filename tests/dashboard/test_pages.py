@@ -65,13 +65,13 @@ def test_endings_by_design_need_nobody(browser, play):
     assert "Over budget" in words(browser.get("/run?id=spent"))
 
 
-@pytest.mark.parametrize("window", ["24h", "72h", "30d"])
-def test_the_chart_sets_degraded_runs_apart(browser, play, window):
+@pytest.mark.parametrize("window", ["1h", "24h", "72h", "30d"])
+def test_the_chart_counts_degraded_runs_among_the_others(browser, play, window):
     play("Done.", run_id="plain")
     play(Failure("quota", "Spent."), spare=["Done."])
     page = words(browser.get("/", params={"last": window}))
-    assert "0 error 0 timed out 0 stopped 1 degraded 1 completed" in page
-    assert "quota model main 0 1" in page
+    assert "0 error 0 timed out 0 stopped 2 completed 0 unfinished 1 degraded, of all these" in page
+    assert "quota model main first just now , last just now 0 1" in page
 
 
 def test_a_review_shows_its_time_left(browser, play, clock):
@@ -174,9 +174,10 @@ def test_paging_keeps_the_filters(browser, play):
     assert links(browser.get(older), r"/run\?") == ["/run?id=r2", "/run?id=r1"]
 
 
-def test_a_run_is_found_by_the_start_of_its_id(browser, play):
+def test_a_run_is_found_by_a_part_of_its_id(browser, play):
     play("Done.", run_id="ticket-7")
-    assert browser.get("/runs?id=+tick").url.query == b"id=ticket-7"
+    assert links(browser.get("/runs?search=+KET-"), r"/run\?") == ["/run?id=ticket-7"]
+    assert "A run has exactly this id: ticket-7" in words(browser.get("/runs?search=ticket-7"))
 
 
 @pytest.mark.parametrize(
@@ -184,10 +185,13 @@ def test_a_run_is_found_by_the_start_of_its_id(browser, play):
     [
         ("/run?id=missing", 404, "There is no run"),
         ("/run", 400, "blank"),
-        ("/?last=ever", 400, "Give one of: 24h"),
+        ("/?last=ever", 400, "Give one of: 1h"),
         ("/runs?state=happy", 400, "Give one of: completed"),
         ("/runs?label=team", 400, "key=value"),
         ("/runs?before=%00", 400, "printable"),
+        ("/runs?since=soon", 400, "as in 30d"),
+        ("/runs?kind=luck", 400, "one of: rate_limit"),
+        ("/runs/delete", 400, "Give one of: resume"),
         ("/nowhere", 404, "Not Found"),
     ],
 )

@@ -1,68 +1,77 @@
 """The commands that look at runs: runs, show, stats and reindex."""
 
+from datetime import datetime
 from typing import Annotated
 
 from typer import Option
 
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands, print_ending
+from dalsegno.cli.filters import with_filters
 from dalsegno.cli.terminal import console, preview, print_json, say, status_text, styled
 from dalsegno.cli.tree import run_tree
-from dalsegno.formatting import NEEDS, counted, spent
-from dalsegno.outputs import ExitReason, FailureCount, Need, RunSummary, Status
+from dalsegno.formatting import NEEDS, counted, dollars, progress, total_spent
+from dalsegno.journal.filters import Filters, age
+from dalsegno.outputs import FailureCount, Need, RunSummary, Stats, Status
 from dalsegno.redacted_runs import RedactedRun, redacted
 from dalsegno.runs import Runs
 
 PAGE = 30
+_LONGEST_NAME = 24
 
 
+@with_filters
 def runs(
-    status: Annotated[Status | None, Option(case_sensitive=False, show_default=False)] = None,
-    exit_reason: Annotated[ExitReason | None, Option(case_sensitive=False, show_default=False)] = None,
-    need: Annotated[Need | None, Option(case_sensitive=False, help="What holds them up.")] = None,
-    labels: options.Labels = None,
+    filters: Filters,
     limit: Annotated[int | None, Option(min=1, help=f"By default {PAGE}, or all with --json.")] = None,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """List runs, newest first."""
     stored, page = Runs(store), limit or PAGE
-    found = stored.list(
-        status=status,
-        exit_reason=exit_reason,
-        need=need,
-        labels=options.pairs(labels, "--label"),
-        limit=limit if as_json else page + 1,
-    )
+    found = stored.list(**filters, limit=limit if as_json else page + 1)
     if as_json:
         print_json([run.to_dict() for run in found])
         return
     if not found:
-        say(
-            f"No {'such ' if status or exit_reason or need or labels else ''}runs in {stored.store.location}."
-        )
+        say(f"No {'such ' if filters else ''}runs in {stored.store.location}.")
         return
     _print_table(redacted(found[:page]))
+    if filters:
+        _print_totals(stored.stats(**filters), filters)
     if len(found) > page:
         say("There are more. Raise --limit, or filter.")
 
 
 def _print_table(found: list[RunSummary]) -> None:
     """Print the runs. A narrow terminal cuts the cause, but never an id, which people copy."""
-    screen = console()
-    ids, names = max(len(run.run_id) for run in found), max(8, *(len(run.pipeline) for run in found))
-    screen.print(
-        styled(f"{'RUN':{ids}}  {'PIPELINE':{names}}  {'STARTED':16}  STATE", "bold"), soft_wrap=True
-    )
-    for run in found:
-        row = styled(
-            f"{run.run_id:{ids}}  {run.pipeline:{names}}  {run.started_at.astimezone():%Y-%m-%d %H:%M}  "
-        )
+    screen, pipelines = console(), [preview(run.pipeline, _LONGEST_NAME) for run in found]
+    ids, names = max(len(run.run_id) for run in found), max(8, *map(len, pipelines))
+    header = f"{'RUN':{ids}}  {'PIPELINE':{names}}  {'STARTED':16}  {'COST':>9}  STATE"
+    screen.print(styled(header, "bold"), soft_wrap=True)
+    for run, pipeline in zip(found, pipelines, strict=True):
+        cost = "unknown" if run.usage.cost is None else dollars(run.usage.cost)
+        row = styled(f"{run.run_id:{ids}}  {pipeline:{names}}  {_minute(run.started_at)}  {cost:>9}  ")
         row += status_text(run)
-        room = screen.width - row.cell_len - 2 if screen.is_terminal else 100
-        if run.cause and room >= 20:
-            row += styled(f"  {preview(run.cause, room)}", "dim")
+        if run.labels:
+            row += styled(f"  {preview(' '.join(map('='.join, run.labels.items())))}", "cyan")
+        why = " ".join(filter(None, [run.cause, run.degraded_by and f"Degraded at {run.degraded_by}"]))
+        room = screen.width - row.cell_len - 2 if screen.is_terminal else 200
+        if why and room >= 40:
+            row += styled(f"  {preview(why, room)}", "dim")
+        elif why:
+            row += styled(f"\n  {preview(why, screen.width - 2)}", "dim")
         screen.print(row, soft_wrap=True)
+
+
+def _minute(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def _print_totals(totals: Stats, filters: Filters) -> None:
+    say(f"{counted(totals.runs, 'run')} · {total_spent(totals)}")
+    if "batch" in filters or "batch" in (filters.get("labels") or ()):
+        say(progress(totals))
 
 
 def show(
@@ -86,24 +95,26 @@ def show(
         print_ending(screen, shown, Commands(store))
 
 
+@with_filters
 def stats(
+    filters: Filters,
     last: Annotated[
-        str | None, Option(metavar="AGE", help="Only the runs started in this time, such as 24h or 7d.")
+        str | None, Option(metavar="AGE", help="Only what started or failed in 1h, 24h, 7d and so on.")
     ] = None,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Count the runs by state, their failures by kind and source, and what they spent."""
-    totals = Runs(store).stats(options.age(last, "--last") if last else None)
+    totals = Runs(store).stats(age(last, "--last") if last else None, **filters)
     if as_json:
         print_json(totals.to_dict())
         return
-    floor = "" if totals.usage == totals.known_usage else "at least "
-    say(f"{counted(totals.runs, 'run')} · {floor}{spent(totals.known_usage)}")
+    _print_totals(totals, filters)
     unfinished = {status: count for status, count in totals.by_status.items() if status != Status.FINISHED}
     _print_counts(totals.by_exit_reason | unfinished)
     held_up = {NEEDS[Need(need)]: count for need, count in totals.by_need.items()}
-    _print_counts({"degraded": totals.degraded} | held_up, "Of these")
+    retrying = {f"retrying after a failure of {source}": n for source, n in totals.retrying.items()}
+    _print_counts({"degraded": totals.degraded} | held_up | retrying, "Of these")
     if totals.failures:
         _print_failures(totals.failures)
 
@@ -119,9 +130,14 @@ def _print_counts(counts: dict[str, int], title: str = "") -> None:
 def _print_failures(failures: list[FailureCount]) -> None:
     shown = failures[:PAGE]
     width = max(len("FAILURE"), *(len(each.kind) for each in shown))
-    say(f"\n{'FAILURE':{width}}  NOT RECOVERED  RECOVERED  OF")
-    for each in shown:
-        say(f"{each.kind:{width}}  {each.unrecovered:13,}  {each.recovered:9,}  {each.origin} {each.source}")
+    sources = [f"{each.origin} {each.source}" for each in shown]
+    room = max(map(len, sources))
+    say(f"\n{'FAILURE':{width}}  NOT RECOVERED  RECOVERED  {'OF':{room}}  {'FIRST':16}  LAST")
+    for each, source in zip(shown, sources, strict=True):
+        counts = f"{each.unrecovered:13,}  {each.recovered:9,}"
+        say(
+            f"{each.kind:{width}}  {counts}  {source:{room}}  {_minute(each.first_at)}  {_minute(each.last_at)}"
+        )
     if failures[PAGE:]:
         say("There are more. --json has them all.")
 

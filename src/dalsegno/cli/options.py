@@ -1,7 +1,5 @@
 """The arguments and options that several commands share, and how their text is read."""
 
-import re
-from datetime import timedelta
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -31,9 +29,6 @@ OnChangeOption = Annotated[
 By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides; by default your user name.")]
 
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-
-
 def pairs(items: list[str] | None, option: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for item in items or ():
@@ -43,9 +38,3 @@ def pairs(items: list[str] | None, option: str) -> dict[str, str]:
         if found.setdefault(key, value) != value:
             raise ValidationError(f"{option} got two values for {key!r}. Give one.")
     return found
-
-
-def age(text: str, option: str) -> timedelta:
-    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip())):
-        raise ValidationError(f"{option} got {text!r}. Give a number and s, m, h, d or w, as in 30d.")
-    return timedelta(**{_UNITS[found[2]]: float(found[1])})

@@ -11,6 +11,7 @@ from dalsegno.cli.terminal import console, preview, print_json, say, styled
 from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
 from dalsegno.formatting import counted
 from dalsegno.journal.codec import as_text
+from dalsegno.journal.filters import age
 from dalsegno.outputs import Action, UnsettledCall
 from dalsegno.redacted_runs import RedactedRun, decide, result_of
 from dalsegno.runs import Runs
@@ -179,7 +180,7 @@ def prune(
     as_json: options.JsonOption = False,
 ) -> None:
     """Delete completed and rolled-back runs that are old enough."""
-    pruned = Runs(store).prune(options.age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
+    pruned = Runs(store).prune(age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
     if as_json:
         print_json(pruned)
     else:

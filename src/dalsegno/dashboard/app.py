@@ -28,12 +28,10 @@ def create_app(
     pages, run_pages = Pages(runs, worker), RunPages(runs, worker)
     return Starlette(
         routes=[
-            Route("/", pages.overview),
+            *pages.routes,
             Route("/reviews", run_pages.reviews),
-            Route("/runs", pages.runs),
             Route("/run", run_pages.run),  # the id is in the query, since it may be any text, as ".." is
             Route("/run", run_pages.act, methods=["POST"]),
-            Route("/metrics", pages.metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ],
         middleware=[Middleware(AuthMiddleware, AccessTokens(token, metrics_token))],

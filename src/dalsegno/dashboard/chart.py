@@ -1,15 +1,14 @@
 """The geometry of the chart of runs over time. Lengths are percentages of the plot."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import count
 
 from dalsegno.outputs import Period
 
 # From the bottom up: what went wrong shares a baseline, so that it can be compared.
-OUTCOMES = ("error", "timeout", "user_exit_early", "degraded", "completed", "unfinished")
+OUTCOMES = ("error", "timeout", "user_exit_early", "completed", "unfinished")
 
 _TICKS = 6
 
@@ -25,7 +24,10 @@ class Block:
 @dataclass(frozen=True)
 class Bar:
     label: str
+    start: datetime
+    end: datetime
     tick: str | None
+    is_minor: bool  # a narrow screen leaves its tick out
     left: float
     blocks: list[Block]
 
@@ -40,18 +42,26 @@ class Chart:
 
 def chart_of(periods: Sequence[Period]) -> Chart:
     ceiling = _ceiling(max(sum(period.runs.values()) for period in periods))
-    is_hourly = periods[1].start - periods[0].start < timedelta(days=1)
-    slot, every = 100 / len(periods), len(periods) // _TICKS
+    span = periods[1].start - periods[0].start
+    is_daily, slot, every = span >= timedelta(days=1), 100 / len(periods), len(periods) // _TICKS
     bars = []
     for n, period in enumerate(periods):
         local = period.start.astimezone()
-        label = f"{local:%a %H:%M}" if is_hourly else f"{period.start:%b} {period.start.day}"
-        tick = f"{local:%H:%M}" if is_hourly and len(periods) <= 24 else label
+        label = f"{period.start:%b} {period.start.day}" if is_daily else f"{local:%a %H:%M}"
+        tick = f"{local:%H:%M}" if len(periods) <= 24 and not is_daily else label
         bars.append(
-            Bar(label, tick if n % every == every // 2 else None, n * slot, [*_blocks(period, ceiling)])
+            Bar(
+                label=label,
+                start=period.start,
+                end=period.start + span,
+                tick=tick if n % every == every // 2 else None,
+                is_minor=n // every % 2 == 1,
+                left=n * slot,
+                blocks=[*_blocks(period, ceiling)],
+            )
         )
-    totals = sum((Counter(period.runs) for period in periods), Counter[str]())
-    return Chart(bars, slot, ceiling, {outcome: totals[outcome] for outcome in OUTCOMES})
+    totals = {outcome: sum(period.runs.get(outcome, 0) for period in periods) for outcome in OUTCOMES}
+    return Chart(bars, slot, ceiling, totals | {"degraded": sum(period.degraded for period in periods)})
 
 
 def _blocks(period: Period, ceiling: int) -> Iterator[Block]:
@@ -61,6 +71,9 @@ def _blocks(period: Period, ceiling: int) -> Iterator[Block]:
             height = max(100 * runs / ceiling, 1)  # one error among thousands of runs still shows
             top -= height
             yield Block(outcome, runs, top, height)
+    if period.degraded:  # beside the others, since those runs are among them
+        height = max(100 * period.degraded / ceiling, 1)
+        yield Block("degraded", period.degraded, 100 - height, height)
 
 
 def _ceiling(tallest: int) -> int:

@@ -26,6 +26,10 @@ def state(name: str) -> str:
     return _STATES.get(name, name)
 
 
+def filter(name: str, text: str) -> str:
+    return f"{name.replace('_', ' ')}: {state(text) if name == 'state' else text}"
+
+
 def fault(kind: str) -> str:
     """The likely cause of a kind of failure, as a short label."""
     return next((fault for fault, kinds in _FAULTS.items() if kind in kinds), "Severe fault")

@@ -9,6 +9,8 @@ from dalsegno.files.references import FileTable
 from dalsegno.journal import events
 from dalsegno.journal.events import ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
+    CHECKS,
+    OWN_KINDS,
     Call,
     Draft,
     FailureSite,
@@ -90,25 +92,15 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             _run_resumed(run, event)
         case events.RollbackStarted():
             run.status, run.owner, run.ending, run.cancelled_by = Status.RUNNING, event.owner, None, None
-            run.rolled_back = True
+            run.rolled_back, run.claimed_seq = True, run.seq
             for call in run.finished_calls.values():
                 run.calls.setdefault(undo_id(call.id), Call(undo_id(call.id), call.task))
             _withdraw_gates(run)
         case events.RunRaised():
-            _failed(
-                run,
-                run.start.pipeline,
-                event.failure,
-                FailureSite("", event.failure.kind, "task", run.start.pipeline),
-            )
+            _failed(run, "", event.failure, source=run.start.pipeline)
         case events.WorkLeftUndone():
             run.tasks[event.step].marked_degraded = True
-            _failed(
-                run,
-                event.step,
-                event.failure,
-                FailureSite(event.step, event.failure.kind, "task", run.start.pipeline),
-            )
+            _failed(run, event.step, event.failure, source=run.start.pipeline)
         case events.TurnClosed() if run.ending:
             run.is_closed, run.ending = True, replace(run.ending, next_step=_CLOSED)
         case events.FileStored():
@@ -134,7 +126,7 @@ def _run_resumed(run: RunState, event: events.RunResumed) -> None:
     run.definition, run.returned = event.definition or run.definition, None
     if not run.start.is_workflow:
         run.order = list(event.tasks)
-    run.retries_failed = event.retry_failed
+    run.retries_failed, run.claimed_seq = event.retry_failed, run.seq
     run.tasks.pop("", None)  # the labels of a workflow's function, which it earns anew
     for name in event.kept:
         run.tasks[name].is_kept = True
@@ -150,6 +142,7 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
     match event:
         case events.TaskStarted():
             task.phase, task.started = Phase.STARTED, event
+            run.succeeded[event.task, CHECKS] = run.seq
             task.handler_call = _add_call(run, Call(event.call or f"{run.seq}.0", event.task))
             task.handler_call.given = (
                 run.steps[event.task].started.arguments if event.task in run.steps else None
@@ -164,11 +157,12 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
                 run.steps[event.task] = StepState(step.started, step.started_seq)
         case events.TaskDrafted():
             task.draft, task.definition = _draft(run, task, event), run.definition
+            run.succeeded[event.task, None] = run.seq
             if task.draft.call:
                 task.draft.call.is_blocked = False
             task.marked_degraded |= event.no_result or task.fallback_call is not None
         case events.TaskFinished():
-            task.phase = Phase.FINISHED
+            task.phase, run.succeeded[event.task, None] = Phase.FINISHED, run.seq
         case events.TaskDeclined():
             task.phase, task.why_missing = Phase.DECLINED, f"a reviewer declined it: {event.reason}"
             task.marked_degraded, task.draft, task.stops_dependants = True, None, event.stops
@@ -218,9 +212,13 @@ def _add_call(run: RunState, call: Call) -> Call:
     return call
 
 
-def _failed(run: RunState, task: str, failure: Failure, site: FailureSite | None = None) -> None:
+def _failed(
+    run: RunState, task: str, failure: Failure, *, source: str = "", call: Call | None = None
+) -> None:
+    """Record a failure that is the task's, and no attempt's."""
+    kind = OWN_KINDS.get((failure.kind, failure.source or ""), failure.kind)
     run.failures.append(failure)
-    run.failure_sites.append(site or FailureSite(task, failure.kind, "task", task))
+    run.failure_sites.append(FailureSite(task, kind, "task", source or task, run.seq, run.updated_at, call))
 
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
@@ -231,6 +229,7 @@ def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
 def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -> None:
     conversation = task.conversations[event.scope]
     _spend(run, task, event.usage)
+    run.succeeded[event.task, event.scope] = run.seq
     task.marked_degraded |= event.fallback
     if event.clipped_to:
         conversation.messages, task.marked_degraded = clipped(conversation.messages, event.clipped_to), True
@@ -268,8 +267,10 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     _spend(run, task, event.usage)
     failure, call = event.failure, run.calls[event.call] if event.call else None
     origin: Literal["model", "tool"] = "tool" if call or event.check else "model"
-    site = FailureSite(event.task, failure.kind, origin, failure.source or "", call)
-    _failed(run, event.task, failure, site)
+    scope = CHECKS if event.check else None if call else event.scope
+    site = FailureSite(event.task, failure.kind, origin, failure.source or "", run.seq, run.updated_at, call)
+    run.failures.append(failure)
+    run.failure_sites.append(replace(site, scope=scope, is_retried=event.move is not Move.GIVE_UP))
     if not run.rolled_back:
         task.recovery_path.append(event.move.step(failure))
     if call and not event.check and event.move is not Move.SKIP:
@@ -371,7 +372,7 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
     if call.took_effect:  # also under the arguments that the model gave, which a reviewer may have edited
         task.effects[event.signature] = call
     if event.failure:
-        _failed(run, event.task, event.failure)
+        _failed(run, event.task, event.failure, call=call)
     if is_error or event.verdict in (CallVerdict.REPEATED, CallVerdict.DUPLICATE):
         task.recovery_path.append(f"{event.verdict}:{event.tool}")
     if event.made_good_by:

@@ -6,22 +6,41 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import fields
+from typing import Any
 
-from dalsegno.journal import counters, events, view
+from dalsegno.failures import Kind
+from dalsegno.journal import counters, events, search, view
 from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.fold import apply, undo_id
-from dalsegno.journal.state import RunState, TaskState
-from dalsegno.journal.store import IndexEntry, IndexRecord
+from dalsegno.journal.state import Phase, RunState, TaskState
+from dalsegno.journal.store import CURRENT_SUMMARY, Facts, IndexEntry, IndexRecord
 from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage
 
 ASKING = "asking"  # it has an open review
 DUE = "due"  # a worker should take it
 SPENT = "spent"  # it is complete or rolled back, so it can't go on
 TURN = "turn"  # of a chat
+HALTED = "halted"  # it has ended without completing, or was interrupted
+UNFINISHED = "unfinished"
+RETRYING = "retrying"
+
+STOPPED = "stopped by a person"
+
+_LOSSES = {  # by the step of a recovery path
+    "fall_back": "a fallback stood in ({})",
+    "skip": "a fallback stood in ({})",
+    "task_fallback": "its fallback stood in ({})",
+    "clipped": "tool results were cut to fit",
+    "dropped_turns": "earlier turns did not fit",
+    "partial_result": "a part of {}'s result was left out",
+    "declined": "a reviewer declined {}",
+    "repeated": "{} was asked for again, and not repeated",
+}
 
 _BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
 _ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised | events.WorkLeftUndone
 _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
+_OF_OUTPUT = [field.name for field in fields(RunSummary) if field.name in EnsembleOutput.__annotations__]
 
 
 def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) -> IndexRecord | None:
@@ -64,8 +83,12 @@ def _changes_one_task_at_most(event: events.JournalEvent) -> bool:
 
 def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
     output = view.without_outputs(run, is_owned=is_owned, now=now)
-    need = need_of(output)
+    summary, retried = summarize(run, output), counters.retried_source(run, output)
+    is_halted = output.status in (Status.FINISHED, Status.INTERRUPTED) and not output.is_complete
     flags = {
+        HALTED: is_halted,
+        UNFINISHED: output.exit_reason is None,
+        RETRYING: retried is not None,
         ASKING: output.pending_reviews,
         TURN: run.start.is_turn,
         DUE: not is_owned and run.is_due(now),
@@ -75,19 +98,79 @@ def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
     found_by = tags(
         status=output.status,
         exit_reason=output.exit_reason,
-        need=need,
+        need=summary.need,
         labels=output.labels,
         pipeline=output.pipeline,
         degraded=output.degraded,
     )
     deadlines = [gate.request.deadline for gate in view.open_gates(run, now)]
+    facts = Facts(
+        state=counters.state_of(output, summary.need, retried),
+        amounts=counters.amounts_of(output.usage),
+        failures=counters.failures_of(run),
+        words=search.words_of(run),
+    )
+    notes = {
+        "seq": run.seq,
+        "obstacle": _obstacle(run, output, now) if is_halted else None,
+        "has_bad_key": any(f.kind in (Kind.AUTH, Kind.QUOTA) and not f.recovered for f in facts.failures),
+    }
     return IndexRecord(
-        summary=dumps({name: getattr(output, name) for name in _SUMMARY}),
+        summary=CURRENT_SUMMARY + dumps(notes | {name: getattr(summary, name) for name in _SUMMARY})[1:],
         tags=[*found_by, *(flag for flag, holds in flags.items() if holds)],
-        counters=counters.of_run(run, output, need),
+        counters=counters.of_run(facts.state, facts.amounts),
         owner=run.owner if is_owned else None,
         lapses_at=min((deadline for deadline in deadlines if deadline is not None), default=None),
+        facts=facts,
     )
+
+
+def summarize(run: RunState, output: EnsembleOutput) -> RunSummary:
+    return RunSummary(
+        started_at=moment(run.started_at),
+        need=need_of(output),
+        degraded_by=_why_degraded(run) if output.degraded else None,
+        **{name: getattr(output, name) for name in _OF_OUTPUT},
+    )
+
+
+def _why_degraded(run: RunState) -> str:
+    names = [name for name in run.tasks if run.is_degraded([name])]
+    reasons = [f"{name or run.start.pipeline}: {_loss(run.tasks[name])}" for name in names[:3]]
+    more = [f"and {len(names) - 3:,} more"] if names[3:] else []
+    return "; ".join([*reasons, *more]) or "a side effect was waived"
+
+
+def _loss(task: TaskState) -> str:
+    """Say what a degraded task went without. No text of a model's or a reviewer's is quoted."""
+    if task.phase is Phase.MISSING:
+        return task.why_missing
+    if task.phase is Phase.DECLINED:
+        return "a reviewer declined it"
+    for call in task.unmet.values():
+        return (
+            f"went on without {call.tool} ({call.kinds[-1]})" if call.kinds else "a call was never made good"
+        )
+    for step, _, detail in (step.partition(":") for step in reversed(task.recovery_path)):
+        if step in _LOSSES:
+            return _LOSSES[step].format(detail)
+    if task.went_on_without:
+        return "the workflow went on without it"
+    return "settled with no result" if task.draft and task.draft.no_result else "some work was left undone"
+
+
+def _obstacle(run: RunState, output: EnsembleOutput, now: float) -> str | None:
+    """Say why a halted run is not to be resumed along with others."""
+    gates = [gate for task in run.tasks.values() if not task.is_over for gate in task.gates.values()]
+    has_expired = any((g.expired or g.is_overdue(now)) and g.request.on_timeout != "continue" for g in gates)
+    obstacles = {
+        "rolled back": run.rolled_back,
+        "closed by a later message of their chat": run.is_closed,
+        "with an outcome to settle": need_of(output) is Need.SETTLING,
+        STOPPED: output.exit_reason is ExitReason.USER_EXIT_EARLY,
+        "with a review that nobody has answered": output.pending_reviews or has_expired,
+    }
+    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
 
 
 def need_of(run: EnsembleOutput) -> Need | None:
@@ -128,14 +211,34 @@ def _digest(value: object) -> str:
 
 
 def summary_of(entry: IndexEntry) -> RunSummary | None:
-    """Return the entry's summary, or `None` if it is empty or damaged."""
+    """Return the entry's summary, or `None` if it is empty, damaged or an older release's."""
     try:
-        given = json.loads(entry.summary)
+        given = _stored(entry)
         typed = {
             "status": Status(given["status"]),
             "exit_reason": given["exit_reason"] and ExitReason(given["exit_reason"]),
+            "need": given["need"] and Need(given["need"]),
             "usage": Usage(**given["usage"]),
         }
-        return RunSummary(run_id=entry.run_id, started_at=moment(entry.started_at), **given | typed)
+        shown = {name: given[name] for name in _SUMMARY} | typed
+        return RunSummary(run_id=entry.run_id, started_at=moment(entry.started_at), **shown)
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def has_moved(entry: IndexEntry) -> bool:
+    """Whether the run has events that its record does not reflect, as an owner's routine ones."""
+    return bool(_stored(entry).get("seq") != entry.last)
+
+
+def prospects_of(entry: IndexEntry) -> tuple[str | None, bool]:
+    """Return what keeps a halted run from being resumed with others, and whether a key has failed it."""
+    given = _stored(entry)
+    return given.get("obstacle", "damaged"), given.get("has_bad_key", False)
+
+
+def _stored(entry: IndexEntry) -> dict[str, Any]:
+    try:
+        return dict(json.loads(entry.summary))
+    except (TypeError, ValueError):
+        return {}

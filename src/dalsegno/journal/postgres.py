@@ -12,14 +12,17 @@ from dalsegno.journal.events import FORMAT
 from dalsegno.journal.postgres_client import SCHEMA, PostgresClient, PostgresSession
 from dalsegno.journal.postgres_owners import AdvisoryLockOwners
 from dalsegno.journal.sql import Cursor, SQLConnection, SQLStore, schema
+from dalsegno.journal.sql_facts import fact_schema
 from dalsegno.journal.sql_files import file_schema
 from dalsegno.journal.store import Append
 
 _SET_UP_LOCK = int.from_bytes(b"dsgn"), 0
 _FILES = file_schema(blob="BYTEA")
+_FACTS = fact_schema(number="BIGINT")
 _SCHEMA = (
     *schema(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", key='TEXT COLLATE "C"'),
     *_FILES,
+    *_FACTS,
     "CREATE TABLE store (format INTEGER NOT NULL, id TEXT NOT NULL)",
 )
 
@@ -120,6 +123,17 @@ class PostgresStore(SQLStore):
         db.execute("UPDATE store SET format = greatest(format, ?)", [FORMAT])  # other upgraders now wait
         for statement in _FILES:
             db.execute(statement, [])
+
+    def _lacks_facts(self, db: SQLConnection) -> bool:
+        listed = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'facts'"
+        return not db.execute(listed, [SCHEMA]).fetchall()
+
+    def _add_facts(self, db: SQLConnection) -> None:
+        for statement in _FACTS:
+            db.execute(statement, [])
+
+    def _prepare_queries(self) -> None:
+        self._client.with_retries(super()._prepare_queries)
 
     def _lock_tables(self, db: SQLConnection) -> None:
         assert isinstance(db, _SessionAdapter)

@@ -6,21 +6,38 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dalsegno.errors import StoreError
-from dalsegno.journal import sql_files
+from dalsegno.journal import sql_facts, sql_files
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.store import Append, IndexEntry, IndexRecord, PeriodLength, Store
+from dalsegno.journal.store import (
+    CURRENT_SUMMARY,
+    Append,
+    FailureSum,
+    Group,
+    IndexEntry,
+    IndexRecord,
+    PeriodLength,
+    Query,
+    Store,
+)
 
 _PAGE = 50
 _MAX_IDS = 500  # in one statement
 _ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
 _NO_RECORD = IndexRecord("", (), {})
 
-_Changes = Counter[tuple[int, int, str]]  # by span, start of the period and name
+
+@dataclass
+class _Changes:
+    """What a transaction adds to the two tables of totals."""
+
+    totals: Counter[tuple[int, int, str]] = field(default_factory=Counter)  # by span, start and name
+    failures: sql_facts.FailureChanges = field(default_factory=Counter)
 
 
 def schema(*, serial: str, key: str = "TEXT", compact: str = "") -> list[str]:
@@ -70,6 +87,7 @@ class SQLStore(Store):
     def __init__(self) -> None:
         self._appends: Batcher[Append, bool] = Batcher()
         self._last_reads: Batcher[str, int] = Batcher()
+        self._has_facts = False
 
     @abstractmethod
     def _transaction(self, *, write: bool) -> AbstractContextManager[SQLConnection]:
@@ -82,6 +100,35 @@ class SQLStore(Store):
     @abstractmethod
     def _raise_format(self, db: SQLConnection) -> None:
         """Stamp the store with `FORMAT` and add the tables that it lacks, as a part of this transaction."""
+
+    @abstractmethod
+    def _lacks_facts(self, db: SQLConnection) -> bool:
+        """Whether the store was made before the tables of `sql_facts` were."""
+
+    @abstractmethod
+    def _add_facts(self, db: SQLConnection) -> None: ...
+
+    def _upgrade_index(self) -> None:
+        """Add the index's newer tables. The stamp stays, since an older release can work beside them."""
+        if not self._has_facts:
+            with self._transaction(write=True) as db:
+                self._refuse_newer(self._read_format(db))
+                if self._lacks_facts(db):
+                    self._lock_tables(db)
+                    self._add_facts(db)
+            self._has_facts = True
+
+    def _prepare_queries(self) -> None:
+        """This only reads, unless an older release may have been the last to write."""
+        with self._transaction(write=False) as db:
+            self._has_facts = self._has_facts or not self._lacks_facts(db)
+            is_older = self._read_format(db) < FORMAT
+        self._upgrade_index()
+        if is_older:
+            changes = _Changes()
+            with self._transaction(write=True) as db:
+                sql_facts.drop_orphans(db, changes.failures)
+                _add(db, changes)
 
     def _refuse_newer(self, stamp: int) -> None:
         if stamp > FORMAT:
@@ -121,7 +168,8 @@ class SQLStore(Store):
         return bytes(found[0][0])
 
     def delete(self, run_id: str, last: int) -> bool:
-        changes: _Changes = Counter()
+        self._upgrade_index()
+        changes = _Changes()
         with self._transaction(write=True) as db:
             self._refuse_newer(self._read_format(db))
             if not _append(db, Append(run_id, last, (), _NO_RECORD), changes):
@@ -145,16 +193,34 @@ class SQLStore(Store):
         if prefix:
             conditions.append("r.run_id >= ? AND r.run_id < ?")
             values += [prefix, f"{prefix}\U0010ffff"]
-        beyond, order, first = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**62)
-        if past is not None:
-            if not (found := self._select("SELECT number FROM runs WHERE run_id = ?", [past])):
-                return iter(())
-            [(first,)] = found
-        conditions.append(f"{number} {beyond} ?")
-        return self._pages(
-            f"{source} WHERE {' AND '.join(conditions)} ORDER BY {number} {order}",
-            lambda last: [*values, last.number if last else first],
+        return self._in_order(source, number, conditions, values, past, oldest_first)
+
+    def search(
+        self, query: Query, *, past: str | None = None, oldest_first: bool = False
+    ) -> Iterator[IndexEntry]:
+        source, conditions, values = sql_facts.selection(query)
+        number = "t.number" if query.tags else "f.number"
+        return self._in_order(
+            f"{source} JOIN runs r USING (number)", number, conditions, values, past, oldest_first
         )
+
+    def outdated(self) -> Iterator[IndexEntry]:
+        if not self._select("SELECT 1", []):  # there is no store yet
+            return iter(())
+        self._prepare_queries()
+        return self._in_order("runs r", "r.number", [sql_facts.OUTDATED], [], None, oldest_first=True)
+
+    def groups(self, query: Query, span: int) -> list[Group]:
+        return [
+            Group(start, state, runs, [*zip(map(int, sums[::2]), sums[1::2], strict=True)])
+            for start, state, runs, *sums in self._select(*sql_facts.groups(query, span))
+        ]
+
+    def failure_sums(self, query: Query, since: float) -> list[FailureSum]:
+        return _failure_sums(self._select(*sql_facts.failure_sums(query, since)))
+
+    def failure_totals(self, span: PeriodLength, since: float = 0) -> list[FailureSum]:
+        return _failure_sums(self._select(*sql_facts.failure_totals(span, since)))
 
     def lapsing(self) -> Iterator[IndexEntry]:
         return self._pages(
@@ -172,6 +238,7 @@ class SQLStore(Store):
     def reset_index(self) -> None:
         if self._is_absent():
             return
+        self._upgrade_index()
         with self._transaction(write=True) as db:
             self._refuse_newer(self._read_format(db))
             self._lock_tables(db)
@@ -183,7 +250,8 @@ class SQLStore(Store):
 
         Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
-        changes: _Changes = Counter()
+        self._upgrade_index()
+        changes = _Changes()
         with self._transaction(write=True) as db:
             stamp = self._read_format(db)
             self._refuse_newer(stamp)
@@ -192,6 +260,7 @@ class SQLStore(Store):
             added = [append for n, append in in_order if append.rows and results[n]]
             if stamp < FORMAT and added:
                 self._raise_format(db)
+                sql_facts.drop_orphans(db, changes.failures)
             sql_files.add_files(db, added)
             _add(db, changes)
         return [results[n] for n in range(len(appends))]
@@ -210,6 +279,26 @@ class SQLStore(Store):
         with self._transaction(write=False) as db:
             return db.execute(query, values).fetchall()
 
+    def _in_order(
+        self,
+        source: str,
+        number: str,
+        conditions: list[str],
+        values: list[Any],
+        past: str | None,
+        oldest_first: bool,
+    ) -> Iterator[IndexEntry]:
+        beyond, order, first = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**62)
+        if past is not None:
+            if not (found := self._select("SELECT number FROM runs WHERE run_id = ?", [past])):
+                return iter(())
+            [(first,)] = found
+        where = " AND ".join([*conditions, f"{number} {beyond} ?"])
+        return self._pages(
+            f"{source} WHERE {where} ORDER BY {number} {order}",
+            lambda last: [*values, last.number if last else first],
+        )
+
     def _pages(self, source: str, values: Callable[[IndexEntry | None], list[Any]]) -> Iterator[IndexEntry]:
         last = None
         while True:
@@ -222,8 +311,7 @@ class SQLStore(Store):
 
 
 _RESET = (
-    "DELETE FROM tags",
-    "DELETE FROM totals",
+    *(f"DELETE FROM {table}" for table in ("tags", "totals", "facts", "failures", "failure_totals")),
     "DELETE FROM runs WHERE NOT EXISTS (SELECT 1 FROM events e WHERE e.run_id = runs.run_id)",
     """INSERT INTO runs (run_id, last, started_at, updated_at)
         SELECT run_id, 0, min(at), 0 FROM events e
@@ -243,9 +331,14 @@ def _append(db: SQLConnection, append: Append, changes: _Changes) -> bool:
             "ON CONFLICT DO NOTHING",
             [run_id, rows[0].at],
         )
+    if append.refreshes and append.record:
+        is_current, expected = "summary = ? AND owner = ?", [append.refreshes, append.record.owner]
+    else:
+        is_current, expected = "last = ?", [append.after]
     moved = db.execute(  # this also locks the run's row
-        "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) WHERE run_id = ? AND last = ?",
-        [len(rows), rows[-1].at if rows else None, run_id, append.after],
+        "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) "
+        f"WHERE run_id = ? AND {is_current}",
+        [len(rows), rows[-1].at if rows else None, run_id, *expected],
     )
     if not moved.rowcount:
         return False
@@ -259,8 +352,10 @@ def _append(db: SQLConnection, append: Append, changes: _Changes) -> bool:
 
 
 def _replace_record(db: SQLConnection, run_id: str, new: IndexRecord, changes: _Changes) -> None:
-    [(number, started_at, tags, counters)] = db.execute(
-        "SELECT number, started_at, tags, tallies FROM runs WHERE run_id = ?", [run_id]
+    [(number, started_at, summary, tags, counters, failures, words)] = db.execute(
+        "SELECT number, r.started_at, summary, tags, tallies, failures, words "
+        "FROM runs r LEFT JOIN facts USING (number) WHERE run_id = ?",
+        [run_id],
     ).fetchall()
     db.execute(
         "UPDATE runs SET summary = ?, tags = ?, tallies = ?, owner = ?, lapses_at = ? WHERE number = ?",
@@ -274,7 +369,14 @@ def _replace_record(db: SQLConnection, run_id: str, new: IndexRecord, changes: _
     for span in PeriodLength:
         period = span.value, span.floor(started_at)
         for name, amount in difference.items():
-            changes[*period, name] += amount
+            changes.totals[*period, name] += amount
+    if new.facts:
+        earlier_words = words if summary.startswith(CURRENT_SUMMARY) else None
+        sql_facts.put_facts(db, number, started_at, new.facts, earlier_words)
+    else:
+        db.execute("DELETE FROM facts WHERE number = ?", [number])
+    if failures or (new.facts and new.facts.failures):
+        sql_facts.replace_failures(db, number, new.facts.failures if new.facts else (), changes.failures)
 
 
 def _parsed(text: str, run_id: str) -> Any:
@@ -284,15 +386,29 @@ def _parsed(text: str, run_id: str) -> Any:
         raise StoreError(f"The index entry of run {run_id!r} is damaged. Run `dalsegno reindex`.") from None
 
 
+def _failure_sums(rows: Iterable[Sequence[Any]]) -> list[FailureSum]:
+    return [
+        FailureSum(kind, origin, source, bool(recovered), int(amount), first, last)
+        for kind, origin, source, recovered, amount, first, last in rows
+    ]
+
+
 def _add(db: SQLConnection, changes: _Changes) -> None:
-    changed = sorted((*key, amount) for key, amount in changes.items() if amount)
+    _add_to(db, "totals", ("span", "start", "name"), changes.totals)
+    _add_to(
+        db, "failure_totals", ("span", "start", "kind", "origin", "source", "recovered"), changes.failures
+    )
+
+
+def _add_to(db: SQLConnection, table: str, key: Sequence[str], changes: Counter[Any]) -> None:
+    changed = sorted((*values, amount) for values, amount in changes.items() if amount)
     if changed:
         db.executemany(
-            "INSERT INTO totals VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (span, start, name) DO UPDATE SET amount = totals.amount + excluded.amount",
+            f"INSERT INTO {table} VALUES ({'?, ' * len(key)}?) "
+            f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET amount = {table}.amount + excluded.amount",
             changed,
         )
         db.executemany(
-            "DELETE FROM totals WHERE span = ? AND start = ? AND name = ? AND amount = 0",
-            [change[:3] for change in changed if change[3] < 0],
+            f"DELETE FROM {table} WHERE {' = ? AND '.join(key)} = ? AND amount = 0",
+            [change[:-1] for change in changed if change[-1] < 0],
         )

@@ -14,6 +14,7 @@ from dalsegno.errors import StoreError
 from dalsegno.journal.events import FORMAT
 from dalsegno.journal.owners import FileLockOwners
 from dalsegno.journal.sql import SQLConnection, SQLStore, schema
+from dalsegno.journal.sql_facts import fact_schema
 from dalsegno.journal.sql_files import file_schema
 from dalsegno.journal.sqlite_guard import LockGuard
 from dalsegno.journal.working_folder import working_folder
@@ -23,10 +24,12 @@ MEMORY = ":memory:"
 _APPLICATION_ID = int.from_bytes(b"dsgn")
 
 _UPGRADE = (*file_schema(blob="BLOB"), f"PRAGMA user_version = {FORMAT}")
+_FACTS = fact_schema(number="INTEGER", compact="WITHOUT ROWID")
 _SCHEMA = (
     *schema(serial="INTEGER PRIMARY KEY", compact="WITHOUT ROWID"),
     f"PRAGMA application_id = {_APPLICATION_ID}",
     *_UPGRADE,
+    *_FACTS,
 )
 _SETTINGS = (
     "PRAGMA synchronous = FULL",
@@ -135,6 +138,13 @@ class SQLiteStore(SQLStore):
 
     def _raise_format(self, db: SQLConnection) -> None:
         for statement in _UPGRADE:
+            db.execute(statement, [])
+
+    def _lacks_facts(self, db: SQLConnection) -> bool:
+        return not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'facts'", []).fetchall()
+
+    def _add_facts(self, db: SQLConnection) -> None:
+        for statement in _FACTS:
             db.execute(statement, [])
 
     def _connection(self) -> sqlite3.Connection:

@@ -24,6 +24,11 @@ from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, ExitReason, Status, Usage
 from dalsegno.recovery.tool_failures import UnmetCall, needs_operator
 
+CHECKS = "checks"  # the scope of a task's guardrails and verify functions
+
+# A spent budget and an expired review are counted under kinds of their own, apart from providers' faults.
+OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
+
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
     """Return the messages, with the middle cut out of each tool result that is over `limit` characters."""
@@ -148,10 +153,14 @@ class FailureSite:
     """Where a failure arose. `source` is a name from the pipeline's code, never one that a model made up."""
 
     task: str
-    kind: Kind
+    kind: str
     origin: Literal["model", "tool", "task"]
     source: str
+    seq: int
+    at: float
     call: Call | None = None
+    scope: str | None = None  # of its key in `RunState.succeeded`
+    is_retried: bool = False  # the ladder went on to another attempt
 
 
 class Phase(Enum):
@@ -261,6 +270,9 @@ class RunState:
     gates: dict[str, Gate] = field(default_factory=dict)  # by request id
     failures: list[Failure] = field(default_factory=list)
     failure_sites: list[FailureSite] = field(default_factory=list)  # one for each of the failures
+    # Event numbers, by task and scope: a conversation's latest reply, CHECKS' latest pass, `None`'s output.
+    succeeded: dict[tuple[str, str | None], int] = field(default_factory=dict)
+    claimed_seq: int = 0  # of its latest resume or rollback
     usage: Usage = field(default_factory=Usage)
     files: set[str] = field(default_factory=set)  # the hashes of those that the store keeps for it
 

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from dalsegno.journal.codec import EventRow
+
+CURRENT_SUMMARY = '{"index":2,'  # how a summary begins, unless its record is an older release's
 
 
 class PeriodLength(IntEnum):
@@ -18,6 +21,66 @@ class PeriodLength(IntEnum):
 
     def floor(self, at: float) -> int:
         return int(at // self) * self if self else 0
+
+
+class FailureRow(NamedTuple):
+    kind: str
+    origin: str
+    source: str
+    recovered: bool
+    at: float
+
+
+class FailureSum(NamedTuple):
+    kind: str
+    origin: str
+    source: str
+    recovered: bool
+    amount: int
+    first_at: float
+    last_at: float
+
+
+class Group(NamedTuple):
+    """The runs in one state and period. Each amount has its sum, and how many of the runs know it."""
+
+    start: int
+    state: str
+    runs: int
+    amounts: Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a `Query` finds a run by, beside its tags, and what it adds to its `Group`."""
+
+    state: str
+    amounts: Sequence[int | None]
+    failures: Sequence[FailureRow]
+    words: str
+
+
+@dataclass(frozen=True)
+class Query:
+    """The runs that meet all of these conditions.
+
+    Attributes:
+        tags: The rarest should come first.
+        search: A part of its `words`.
+        failure: Fields of one of its `FailureRow`s.
+        since: That failure is this recent. If none is described, any failure is, or the run's start.
+    """
+
+    tags: Sequence[str] = ()
+    search: str = ""
+    failure: Mapping[str, str | int] = field(default_factory=dict)
+    since: float | None = None
+    started_after: float | None = None
+    started_before: float | None = None
+
+    def __bool__(self) -> bool:
+        times = self.since, self.started_after, self.started_before
+        return bool(self.tags or self.search or self.failure) or times != (None, None, None)
 
 
 @dataclass(frozen=True)
@@ -37,6 +100,7 @@ class IndexRecord:
     counters: Mapping[str, int]
     owner: str | None = None
     lapses_at: float | None = None
+    facts: Facts | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +120,8 @@ class Append:
     """Rows to add if the run's last event is still number `after`. A `record` replaces the run's.
 
     With no rows, it only brings the index up to date. `files` has the bytes, by hash, of the files that the
-    run now refers to for the first time.
+    run now refers to for the first time. With `refreshes`, the run may have gone on, provided that this
+    is still its summary and the record's owner still has it.
     """
 
     run_id: str
@@ -64,6 +129,7 @@ class Append:
     rows: Sequence[EventRow]
     record: IndexRecord | None
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    refreshes: str | None = None
 
 
 class Store(ABC):
@@ -101,6 +167,28 @@ class Store(ABC):
             prefix: What the run's id must start with.
             past: Begin with the entry that follows this run's. There are none if it is gone.
         """
+
+    @abstractmethod
+    def search(
+        self, query: Query, *, past: str | None = None, oldest_first: bool = False
+    ) -> Iterator[IndexEntry]:
+        """Like `scan`, for the runs that a query selects. This and the sums need `outdated` called first."""
+
+    @abstractmethod
+    def outdated(self) -> Iterator[IndexEntry]:
+        """Add the index's tables if they are missing, and iterate over the entries of older releases."""
+
+    @abstractmethod
+    def groups(self, query: Query, span: int) -> list[Group]:
+        """Sum the runs that a query selects, in periods of `span` seconds, or in one if that is 0."""
+
+    @abstractmethod
+    def failure_sums(self, query: Query, since: float) -> list[FailureSum]:
+        """Count the failures that the selected runs have had since that time."""
+
+    @abstractmethod
+    def failure_totals(self, span: PeriodLength, since: float = 0) -> list[FailureSum]:
+        """Count all runs' failures, from the period that begins at `since`."""
 
     @abstractmethod
     def lapsing(self) -> Iterator[IndexEntry]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from dalsegno.failures import redact_data
@@ -17,7 +17,6 @@ from dalsegno.outputs import (
     Effect,
     EnsembleOutput,
     ReviewRequest,
-    RunSummary,
     Status,
     TaskOutput,
     UnsettledCall,
@@ -104,11 +103,6 @@ def _why_idle(
     if status is Status.WAITING:
         return "It is ready to go on.", "Resume the run, or let a worker take it."
     return "Its process ended before it did.", "Resume the run."
-
-
-def summarize(run: RunState, output: EnsembleOutput) -> RunSummary:
-    shared = {f.name: getattr(output, f.name) for f in fields(RunSummary) if f.name != "started_at"}
-    return RunSummary(started_at=moment(run.started_at), **shared)
 
 
 def missing(run: RunState) -> dict[str, str]:

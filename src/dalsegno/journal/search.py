@@ -1,0 +1,84 @@
+"""The text in which a search looks for a run: its id, its labels and its short inputs, without secrets."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from itertools import accumulate, islice
+from typing import Any
+
+from dalsegno.failures import REDACTED, Kind, hiding_fields, redact_data
+from dalsegno.failures.data_redaction import json_in
+from dalsegno.journal.state import RunState
+
+SHORT = 500  # characters of one input
+_ALL_INPUTS = 2_000  # characters; the shortest inputs go first
+_MEMBERS, _DEPTH = 100, 4  # of nested inputs
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """Replace the characters that a database's text can't hold."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def folded(text: str) -> str:
+    """Return one spelling for all letter cases, widths, compositions and runs of spaces."""
+    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", storable(text)).casefold())
+    dotted = caseless.replace("i\N{COMBINING DOT ABOVE}", "i").replace(
+        "\N{LATIN SMALL LETTER DOTLESS I}", "i"
+    )
+    return " ".join(dotted.split())
+
+
+def words_of(run: RunState) -> str:
+    """Return one line for each value. A search has no line break, so it can't span two."""
+    start, lines = run.start, [run.run_id]
+    if start.inputs or start.labels:
+        with hiding_fields(start.inputs):
+            labels, inputs = redact_data([start.labels, None if _is_blocked(run) else _short(start.inputs)])
+        values = sorted(dict.fromkeys(_values(inputs)), key=len)
+        sizes = accumulate(map(len, values))
+        lines += [f"{key}={value}"[:_ALL_INPUTS] for key, value in labels.items()]
+        lines += [value for value, size in zip(values, sizes, strict=True) if size <= _ALL_INPUTS]
+    return "\n".join(folded(part) for line in lines for part in line.split(REDACTED))
+
+
+def hiding_calls(run: RunState) -> AbstractContextManager[None]:
+    """Hide what the run's calls hold under secret-like names, as its owner did when it made them."""
+    return hiding_fields(
+        [
+            (
+                call.given,
+                call.intent and call.intent.arguments,
+                call.request and json_in(call.request.arguments),
+                call.result and (json_in(call.result.value) or call.result.value),
+            )
+            for call in run.calls.values()
+        ]
+    )
+
+
+def _is_blocked(run: RunState) -> bool:
+    """Whether a guardrail has refused a task before it could start, and so maybe the inputs."""
+    unstarted = (task.last_failure for task in run.tasks.values() if not task.started)
+    return any(failure and failure.kind is Kind.CONTENT_FILTER for failure in unstarted)
+
+
+def _short(value: Any, depth: int = _DEPTH) -> Any:
+    """Copy the data without what is long or deep, which would take time to redact."""
+    if isinstance(value, dict):
+        return {k: _short(v, depth - 1) for k, v in islice(value.items(), _MEMBERS)} if depth else None
+    if isinstance(value, list):
+        return [_short(item, depth - 1) for item in value[:_MEMBERS]] if depth else None
+    return None if isinstance(value, str) and len(value) > SHORT else value
+
+
+def _values(data: Any) -> Iterator[str]:
+    if isinstance(data, dict | list):
+        for member in data.values() if isinstance(data, dict) else data:
+            yield from _values(member)
+    elif not isinstance(data, bool | None):
+        yield data if isinstance(data, str) else json.dumps(data)
