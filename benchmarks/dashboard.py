@@ -1,6 +1,7 @@
 """Whether the front page, `dalsegno runs` and the other views stay as fast when the store grows tenfold.
 
-Run: python benchmarks/dashboard.py [SMALL LARGE]. It exits 1 if a view takes over twice as long.
+Run: python benchmarks/dashboard.py [SMALL LARGE]. It exits 1 if a view takes over twice as long, or if a
+search or a filtered total of the large store takes 0.5 s.
 
 Each store is filled with copies of real journals, all started within the last day. Times are CPU time.
 """
@@ -23,7 +24,7 @@ from starlette.testclient import TestClient
 from dalsegno import Agent, Ensemble, Failure, Review, Runs, Task, TaskExecutionError, tool
 from dalsegno.dashboard import create_app
 from dalsegno.journal.codec import decode_event, encode_event
-from dalsegno.journal.events import JournalEvent, ReviewRequested
+from dalsegno.journal.events import JournalEvent, ReviewRequested, RunStarted
 from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append
@@ -31,6 +32,7 @@ from dalsegno.testing import FakeClock, ScriptedModel, call
 
 HOUR, DAY = 3600, 86400
 LIMIT = 2
+QUERY_LIMIT = 0.5  # seconds
 TOKEN = "only-for-this-benchmark"
 
 # How many of every hundred runs are of each sort.
@@ -93,16 +95,25 @@ def originals() -> dict[str, list[JournalEvent]]:
     }
 
 
+def personalized(event: JournalEvent, n: int, at: float) -> JournalEvent:
+    if isinstance(event, ReviewRequested):
+        return replace(event, id=f"ticket-{n}:0", deadline=at + event.deadline)
+    if isinstance(event, RunStarted):
+        inputs = {
+            "email": f"Customer.{n}@example.com",
+            "subject": f"Order A-{n} came late. Where is my refund?",
+        }
+        return replace(
+            event, inputs=inputs, labels={"batch": f"import-{n % 2}", "region": f"Zürich-{n % 50}"}
+        )
+    return event
+
+
 def fill(runs: Runs, size: int, journals: dict[str, list[JournalEvent]]) -> None:
     now, rng, written = time.time(), random.Random(0), []
     for n, sort in enumerate(rng.choices([*MIX], [*MIX.values()], k=size)):
         run_id, at = f"ticket-{n}", now - (DAY - HOUR) * (1 - n / size)
-        events = [
-            replace(event, id=f"{run_id}:0", deadline=at + event.deadline)
-            if isinstance(event, ReviewRequested)
-            else event
-            for event in journals[sort]
-        ]
+        events = [personalized(event, n, at) for event in journals[sort]]
         rows = [encode_event(event, seq, at) for seq, event in enumerate(events, 1)]
         written.append(runs.store.append(Append(run_id, 0, rows, record_after(RunState(run_id), events, at))))
     assert all(append.result() for append in written)
@@ -118,13 +129,15 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return so_far() - start
 
 
-def views(runs: Runs) -> dict[str, Callable[[], object]]:
+def page_getter(runs: Runs) -> Callable[[str], object]:
     app = create_app(runs, token=TOKEN)
     client = TestClient(app, base_url="http://127.0.0.1", headers={"authorization": f"Bearer {TOKEN}"})
-    middle = f"ticket-{runs.stats().runs // 2}"
+    return lambda path: client.get(path).raise_for_status()
 
-    def page(path: str) -> None:
-        client.get(path).raise_for_status()
+
+def views(runs: Runs) -> dict[str, Callable[[], object]]:
+    """What must not grow with the store."""
+    page, middle = page_getter(runs), f"ticket-{runs.stats().runs // 2}"
 
     def command(*words: str) -> None:
         line = [sys.executable, "-m", "dalsegno", *words, "--store", runs.store.location]
@@ -132,7 +145,7 @@ def views(runs: Runs) -> dict[str, Callable[[], object]]:
 
     return {
         "front page": partial(page, "/"),
-        "errors, from halfway down": partial(page, f"/runs?state=error&before={middle}"),
+        "errors, from halfway down": partial(runs.list, exit_reason="error", before=middle, limit=50),
         "/metrics": partial(page, "/metrics"),
         "dalsegno runs": partial(command, "runs"),
         "dalsegno runs --status waiting": partial(command, "runs", "--status", "waiting"),
@@ -140,21 +153,47 @@ def views(runs: Runs) -> dict[str, Callable[[], object]]:
     }
 
 
+def queries(runs: Runs) -> dict[str, Callable[[], object]]:
+    """What may read a row of each run."""
+    page, oldest = page_getter(runs), "CUSTOMER.0@"
+    assert [run.run_id for run in runs.list(search=oldest)] == ["ticket-0"]
+    assert runs.stats(search="zürich").runs == runs.stats().runs
+    return {
+        "search, for the oldest run": partial(runs.list, search=oldest, limit=50),
+        "the same, as a page with totals": partial(page, f"/runs?search={oldest}"),
+        "total of a search that all match": partial(runs.stats, search="zürich"),
+        "total of a pipeline": partial(runs.stats, pipeline="support"),
+        "total of a batch": partial(runs.stats, batch="import-1"),
+        "total of a kind of failure": partial(runs.stats, kind="auth", since="12h"),
+        "errors, as a page with totals": partial(page, "/runs?state=error"),
+        "front page, for one hour": partial(page, "/?last=1h"),
+    }
+
+
+def compare(
+    small: dict[str, Callable[[], object]], large: dict[str, Callable[[], object]]
+) -> list[tuple[float, float]]:
+    """Print and return the median seconds of each piece of work, in the two stores."""
+    medians = []
+    for name in small:
+        turns = [[cpu_seconds(store[name]) for store in (small, large)] for _ in range(9)]
+        few, many = (statistics.median(times) for times in zip(*turns, strict=True))
+        print(f"{name:34}{1000 * few:9.1f} ms{1000 * many:9.1f} ms{many / few:8.2f}")
+        medians.append((few, many))
+    return medians
+
+
 def main(small: int = 10_000, large: int = 100_000) -> int:
-    journals, stores, worst = originals(), [], 0.0
+    journals, stores = originals(), []
     with tempfile.TemporaryDirectory() as folder:
         for size in small, large:
-            runs = Runs(Path(folder, f"{size}.db"))
+            stores.append(runs := Runs(Path(folder, f"{size}.db")))
             fill(runs, size, journals)
             print(f"{size:,} runs: reindexing the expired and crashed, once: {cpu_seconds(runs.stats):.2f} s")
-            stores.append(views(runs))
-        print(f"{'':32}{small:>12,}{large:>12,}{'ratio':>8}")
-        for name in stores[0]:
-            turns = [[cpu_seconds(store[name]) for store in stores] for _ in range(9)]
-            few, many = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
-            print(f"{name:32}{few:9.1f} ms{many:9.1f} ms{many / few:8.2f}")
-            worst = max(worst, many / few)
-    return int(worst > LIMIT)
+        print(f"{'':34}{small:>12,}{large:>12,}{'ratio':>8}")
+        growth = max(many / few for few, many in compare(*map(views, stores)))
+        slowest = max(many for _, many in compare(*map(queries, stores)))
+    return int(growth > LIMIT or slowest >= QUERY_LIMIT)
 
 
 if __name__ == "__main__":

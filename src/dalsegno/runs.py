@@ -232,7 +232,8 @@ class Runs:
     def resumable(self, **filters: Unpack[Filters]) -> Selection:
         """Select the matching runs that have ended or were interrupted, can go on, and need no decision.
 
-        A run that a person stopped is selected only with `exit_reason="user_exit_early"`.
+        A run that a person stopped is selected only with `exit_reason="user_exit_early"`, and one that a
+        budget stopped only with `kind="budget"`.
         """
         return bulk.resumable(self.store, query_of(filters))
 

@@ -135,9 +135,8 @@ def _print_failures(failures: list[FailureCount]) -> None:
     say(f"\n{'FAILURE':{width}}  NOT RECOVERED  RECOVERED  {'OF':{room}}  {'FIRST':16}  LAST")
     for each, source in zip(shown, sources, strict=True):
         counts = f"{each.unrecovered:13,}  {each.recovered:9,}"
-        say(
-            f"{each.kind:{width}}  {counts}  {source:{room}}  {_minute(each.first_at)}  {_minute(each.last_at)}"
-        )
+        times = f"{_minute(each.first_at)}  {_minute(each.last_at)}"
+        say(f"{each.kind:{width}}  {counts}  {source:{room}}  {times}")
     if failures[PAGE:]:
         say("There are more. --json has them all.")
 

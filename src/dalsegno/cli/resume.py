@@ -108,10 +108,8 @@ def _report(runs: Runs, outputs: list[EnsembleOutput], selected: int, as_json: b
     if as_json:
         print_json([each.to_dict() for each in shown])
     else:
-        for each in shown:
-            say(
-                f"{each.run.run_id}  {status_text(each.run).plain}  {preview(each.run.cause or '', 300)}".strip()
-            )
+        for run in (each.run for each in shown):
+            say(f"{run.run_id}  {status_text(run).plain}  {preview(run.cause or '', 300)}".strip())
     endings = Counter[str](output.exit_reason or output.status for output in outputs)
     endings["left alone, since they had changed"] = selected - len(outputs)
     _tell(", ".join(f"{count:,} {ending}" for ending, count in endings.items() if count))

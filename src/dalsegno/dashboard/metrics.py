@@ -67,7 +67,7 @@ def _failures(failures: Sequence[FailureCount], retrying: Mapping[str, int]) -> 
     yield _family("source_failures", "Failures by model, tool or task.", labels, by_source)
     yield _family("last_failure_timestamp_seconds", "When each source last failed.", labels[:2], latest)
     names = {source for _, source in named}
-    by_retried = Counter[tuple[str, ...]]({(source,): 0 for source in sorted(names)})
+    by_retried = Counter[tuple[str, ...]]({(source,): 0 for source in [*sorted(names), "other"]})
     for source, amount in retrying.items():
         by_retried[source if source in names else "other",] += amount
     yield _family(

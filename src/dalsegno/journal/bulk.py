@@ -17,12 +17,15 @@ from dalsegno.runtime.threads import run_sync
 
 
 def resumable(store: Store, query: Query) -> Selection:
-    """A run that a person stopped is taken only if the query asks for just such runs."""
-    wants_stopped = set(index.tags(exit_reason=ExitReason.USER_EXIT_EARLY)) <= set(query.tags)
+    """A run that a person or a budget stopped is taken only if the query asks for just such runs."""
+    is_asked_for = {
+        index.STOPPED: {*index.tags(exit_reason=ExitReason.USER_EXIT_EARLY)} <= {*query.tags},
+        index.OVER_BUDGET: query.failure.get("kind") == "budget",
+    }
     runs, left_out, has_bad_key = {}, Counter[str](), False
     for entry in Catalog(store).entries(replace(query, tags=[index.HALTED, *query.tags]), oldest_first=True):
         obstacle, was_refused = index.prospects_of(entry)
-        if obstacle is None or (obstacle == index.STOPPED and wants_stopped):
+        if obstacle is None or is_asked_for.get(obstacle):
             runs[entry.run_id] = entry.last
             has_bad_key |= was_refused
         else:

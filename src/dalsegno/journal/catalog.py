@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import chain, islice, takewhile
 
 from dalsegno.errors import RunNotFoundError, StoreError
-from dalsegno.journal import counters, index, search, view
+from dalsegno.journal import counters, index, view
 from dalsegno.journal.codec import moment
 from dalsegno.journal.log import Journal
 from dalsegno.journal.store import Append, IndexEntry, PeriodLength, Query, Store
@@ -41,7 +41,9 @@ class Catalog:
     def entries(
         self, query: Query, *, past: str | None = None, oldest_first: bool = False
     ) -> Iterator[IndexEntry]:
-        self._update(live=bool(query.failure or query.since or _CHANGED_BY_OWNERS & {*query.tags}))
+        self._update(
+            live=bool(query.search or query.failure or query.since or _CHANGED_BY_OWNERS & {*query.tags})
+        )
         return self._store.search(query, past=past, oldest_first=oldest_first)
 
     def reviews(self) -> Iterator[ReviewRequest]:
@@ -113,8 +115,7 @@ class Catalog:
         if not (loaded := self._load(entry)):
             return None
         journal, is_owned = loaded
-        with search.hiding_calls(journal.state):
-            record = index.record_of(journal.state, is_owned=is_owned, now=self._now)
+        record = index.record_of(journal.state, is_owned=is_owned, now=self._now)
         refreshes = entry.summary if is_owned and entry.owner == record.owner else None
         return Append(entry.run_id, journal.state.seq, (), record, refreshes=refreshes)
 

@@ -39,7 +39,7 @@ class Filters(TypedDict, total=False):
         batch: The name that `map` was given.
         need: What it is waiting for.
         unfinished: It has no exit reason yet.
-        retrying: It is running, and has yet to get past its latest failed attempt.
+        retrying: It is running, and has yet to get past its latest failed attempt, which is of any `source`.
         kind: It had such a failure. `source`, `origin` and `recovered` describe the same failure.
         source: The name of the model, tool or task that failed.
         since: It started or had a failure since then. A failure that is described must be that recent.
@@ -68,7 +68,8 @@ def query_of(filters: Filters) -> Query:
     """Raises a `ValidationError` for a value that no run could match."""
     given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
     _check(given)
-    flags = {index.UNFINISHED: given.get("unfinished"), index.RETRYING: given.get("retrying")}
+    retrying = index.retrying_after(source_name(given["source"])) if "source" in given else index.RETRYING
+    flags = {retrying: given.get("retrying"), index.UNFINISHED: given.get("unfinished")}
     tagged = ("status", "exit_reason", "need", "labels", "pipeline", "degraded")
     tags = [
         *(index.tags(labels={"batch": given["batch"]}) if "batch" in given else ()),
@@ -112,8 +113,10 @@ def _timestamp(name: str, time: Time | None) -> float | None:
         with suppress(ValueError, OverflowError):
             return datetime.fromisoformat(time).timestamp()
         time = age(time, name)
-    if time is None or isinstance(time, datetime):
-        return time and time.timestamp()
+    if time is None:
+        return None
+    if isinstance(time, datetime):
+        return time.timestamp()
     with Validator() as problems:
         problems.duration(name, time)
     return current_clock().now() - seconds(time)

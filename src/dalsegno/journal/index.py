@@ -25,6 +25,7 @@ UNFINISHED = "unfinished"
 RETRYING = "retrying"
 
 STOPPED = "stopped by a person"
+OVER_BUDGET = "stopped by a budget"
 
 _LOSSES = {  # by the step of a recovery path
     "fall_back": "a fallback stood in ({})",
@@ -89,6 +90,7 @@ def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
         HALTED: is_halted,
         UNFINISHED: output.exit_reason is None,
         RETRYING: retried is not None,
+        retrying_after(retried or ""): retried is not None,
         ASKING: output.pending_reviews,
         TURN: run.start.is_turn,
         DUE: not is_owned and run.is_due(now),
@@ -169,6 +171,8 @@ def _obstacle(run: RunState, output: EnsembleOutput, now: float) -> str | None:
         "with an outcome to settle": need_of(output) is Need.SETTLING,
         STOPPED: output.exit_reason is ExitReason.USER_EXIT_EARLY,
         "with a review that nobody has answered": output.pending_reviews or has_expired,
+        OVER_BUDGET: output.exit_reason
+        and any(site.kind == "budget" and site.seq > run.claimed_seq for site in run.failure_sites),
     }
     return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
 
@@ -205,6 +209,10 @@ def tags(
     return [tag for tag in candidates if isinstance(tag, str) and tag]
 
 
+def retrying_after(source: str) -> str:
+    return f"{RETRYING}:{_digest(source)}"
+
+
 def _digest(value: object) -> str:
     """Hash users' text for a tag, since database keys limit the length and the characters."""
     return hashlib.blake2b(dumps(value).encode(), digest_size=10).hexdigest()
@@ -214,7 +222,7 @@ def summary_of(entry: IndexEntry) -> RunSummary | None:
     """Return the entry's summary, or `None` if it is empty, damaged or an older release's."""
     try:
         given = _stored(entry)
-        typed = {
+        typed: dict[str, Any] = {
             "status": Status(given["status"]),
             "exit_reason": given["exit_reason"] and ExitReason(given["exit_reason"]),
             "need": given["need"] and Need(given["need"]),

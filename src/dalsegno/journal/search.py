@@ -4,13 +4,12 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from itertools import accumulate, islice
 from typing import Any
 
 from dalsegno.failures import REDACTED, Kind, hiding_fields, redact_data
 from dalsegno.failures.data_redaction import json_in
-from dalsegno.journal.state import RunState
+from dalsegno.journal.state import Call, RunState
 
 SHORT = 500  # characters of one input
 _ALL_INPUTS = 2_000  # characters; the shortest inputs go first
@@ -37,7 +36,7 @@ def words_of(run: RunState) -> str:
     """Return one line for each value. A search has no line break, so it can't span two."""
     start, lines = run.start, [run.run_id]
     if start.inputs or start.labels:
-        with hiding_fields(start.inputs):
+        with hiding_fields([start.inputs, *map(_data_of, run.calls.values())]):
             labels, inputs = redact_data([start.labels, None if _is_blocked(run) else _short(start.inputs)])
         values = sorted(dict.fromkeys(_values(inputs)), key=len)
         sizes = accumulate(map(len, values))
@@ -46,19 +45,14 @@ def words_of(run: RunState) -> str:
     return "\n".join(folded(part) for line in lines for part in line.split(REDACTED))
 
 
-def hiding_calls(run: RunState) -> AbstractContextManager[None]:
-    """Hide what the run's calls hold under secret-like names, as its owner did when it made them."""
-    return hiding_fields(
-        [
-            (
-                call.given,
-                call.intent and call.intent.arguments,
-                call.request and json_in(call.request.arguments),
-                call.result and (json_in(call.result.value) or call.result.value),
-            )
-            for call in run.calls.values()
-        ]
-    )
+def _data_of(call: Call) -> list[object]:
+    """Return a call's arguments and result, which may declare an input to be a secret."""
+    return [
+        call.given,
+        call.intent and call.intent.arguments,
+        call.request and json_in(call.request.arguments),
+        call.result and (json_in(call.result.value) or call.result.value),
+    ]
 
 
 def _is_blocked(run: RunState) -> bool:

@@ -331,6 +331,7 @@ def _append(db: SQLConnection, append: Append, changes: _Changes) -> bool:
             "ON CONFLICT DO NOTHING",
             [run_id, rows[0].at],
         )
+    expected: list[object]
     if append.refreshes and append.record:
         is_current, expected = "summary = ? AND owner = ?", [append.refreshes, append.record.owner]
     else:

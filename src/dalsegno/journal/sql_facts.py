@@ -118,7 +118,7 @@ def _fact_terms(query: Query) -> Iterable[Statement]:
         yield "f.started_at >= ?", [query.started_after]
     if query.started_before is not None:
         yield "f.started_at < ?", [query.started_before]
-    traits = {f"{name} =": value for name, value in query.failure.items()}
+    traits: dict[str, object] = {f"{name} =": value for name, value in query.failure.items()}
     if query.since is not None:
         traits["at >="] = query.since
     conditions = "".join(f" AND y.{trait} ?" for trait in traits)
