@@ -121,9 +121,10 @@ def _fact_terms(query: Query) -> Iterable[Statement]:
     traits: dict[str, object] = {f"{name} =": value for name, value in query.failure.items()}
     if query.since is not None:
         traits["at >="] = query.since
-    conditions = "".join(f" AND y.{trait} ?" for trait in traits)
+    # `IS TRUE` makes SQLite look among the run's few failures, and not among all of that kind.
+    is_such = f"({' AND '.join(f'y.{trait} ?' for trait in traits)}) IS TRUE"
     has_failure = (
-        f"f.failures > 0 AND EXISTS (SELECT 1 FROM failures y WHERE y.number = f.number{conditions})"
+        f"f.failures > 0 AND EXISTS (SELECT 1 FROM failures y WHERE y.number = f.number AND {is_such})"
     )
     if query.failure:
         yield has_failure, [*traits.values()]
