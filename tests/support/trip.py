@@ -112,6 +112,23 @@ class WatchedStore(SQLiteStore):
         self._world.reach(point)
 
 
+class CountingStore(SQLiteStore):
+    """Makes a point of each side of each write, by its number."""
+
+    def __init__(self, world):
+        super().__init__(world.store_path)
+        self._world, self._writes = world, 0
+
+    def append(self, append):
+        number = self._writes = self._writes + bool(append.rows)
+        if append.rows:
+            self._world.reach(f"before write {number}")
+        written = super().append(append)
+        if append.rows and written.result():
+            self._world.reach(f"after write {number}")
+        return written
+
+
 def _model(world, name):
     """Answers from the request alone, and quotes each result, so any slip shows in the final output."""
 

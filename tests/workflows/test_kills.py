@@ -12,28 +12,12 @@ from unittest import mock
 import pytest
 from support.processes import die
 from support.sizes import shares
-from support.trip import World
+from support.trip import CountingStore, World
 
 from dalsegno import Decision, Runs
-from dalsegno.journal.sqlite import SQLiteStore
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "research"
 RESEARCHERS = 3
-
-
-class CountingStore(SQLiteStore):
-    def __init__(self, world):
-        super().__init__(world.store_path)
-        self._world, self._writes = world, 0
-
-    def append(self, append):
-        number = self._writes = self._writes + bool(append.rows)
-        if append.rows:
-            self._world.reach(f"before write {number}")
-        written = super().append(append)
-        if append.rows and written.result():
-            self._world.reach(f"after write {number}")
-        return written
 
 
 @cache
