@@ -44,6 +44,7 @@ class Outcome(BaseModel):
     """All that the writer learns. It has no room for a manager's reason, which the clerk is told."""
 
     is_paid: bool
+    order: str | None = Field(default=None, pattern="^[A-Z]-[0-9]+$")
     amount: float | None = None
     receipt: str | None = Field(default=None, pattern="^[0-9a-f]{8}$")
 
@@ -133,7 +134,9 @@ def stand_in(request):
     if "paid" in found:
         return call("refund", order=found["order"], amount=found["paid"])
     if {"id", "order", "amount"} <= found.keys():
-        return json.dumps({"is_paid": True, "amount": found["amount"], "receipt": found["id"]})
+        return json.dumps(
+            {"is_paid": True, "order": found["order"], "amount": found["amount"], "receipt": found["id"]}
+        )
     return json.dumps({"is_paid": True})  # a person settled the call, and gave no result
 
 
@@ -143,7 +146,9 @@ def news(prompt: str) -> str:
         return "No refund was made."
     if outcome.amount is None:
         return "We have paid the refund, but have no receipt for it."
-    return f"We have paid back {outcome.amount:.2f}, under receipt {outcome.receipt}."
+    return (
+        f"We have paid back {outcome.amount:.2f} for order {outcome.order}, under receipt {outcome.receipt}."
+    )
 
 
 model = os.environ.get("MODEL") or ScriptedModel(respond=stand_in, name="stand-in")
