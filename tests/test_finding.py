@@ -269,6 +269,22 @@ def test_an_older_index_is_brought_up_to_date_by_its_first_reader(runs, number):
     assert rows(runs, "SELECT format FROM store" if is_postgres else "PRAGMA user_version") == [(number,)]
 
 
+def test_what_an_older_release_changes_after_that_is_taken_in():
+    """It knows nothing of the new tables, so it leaves them as they are when it rewrites or deletes a run."""
+    for run_id in "rewritten", "deleted":
+        play(writer(BAD_KEY), run_id)
+    runs = Runs()
+    for statement in (
+        "PRAGMA user_version = 1",
+        "UPDATE runs SET summary = '{}'",
+        "UPDATE facts SET words = ''",
+        "DELETE FROM runs WHERE run_id = 'deleted'",
+    ):
+        rows(runs, statement)
+    assert ids(runs.list(search="e")) == ["rewritten"]
+    assert failures(runs.stats()) == {("auth", "model", "main"): (1, 0)}
+
+
 # Many at once
 
 

@@ -113,6 +113,8 @@ def test_all_views_agree_with_the_journals(browser, play, clock, seed):
         assert sum(f.recovered + f.unrecovered for f in stats.failures if f.kind == kind) == truth
         assert metrics["failures", kind, "true"] + metrics["failures", kind, "false"] == truth
 
+    for url, count in counted_links(browser.get("/runs?state=degraded").text).items():
+        assert len(listed(browser, url)) == count, url
     for window, length in WINDOWS.items():
         assert runs.stats(length) == runs.stats(length, search="r")
         page = browser.get("/", params={"last": window}).text

@@ -70,7 +70,7 @@ def test_the_chart_counts_degraded_runs_among_the_others(browser, play, window):
     play("Done.", run_id="plain")
     play(Failure("quota", "Spent."), spare=["Done."])
     page = words(browser.get("/", params={"last": window}))
-    assert "0 error 0 timed out 0 stopped 2 completed 0 unfinished 1 degraded, of all these" in page
+    assert "0 error 0 timed out 0 stopped 2 completed 0 unfinished 1 of them degraded" in page
     assert "quota model main first just now , last just now 0 1" in page
 
 

@@ -70,7 +70,7 @@ def _minute(moment: datetime) -> str:
 
 def _print_totals(totals: Stats, filters: Filters) -> None:
     say(f"{counted(totals.runs, 'run')} · {total_spent(totals)}")
-    if "batch" in filters or "batch" in (filters.get("labels") or ()):
+    if totals.runs and ("batch" in filters or "batch" in (filters.get("labels") or ())):
         say(progress(totals))
 
 

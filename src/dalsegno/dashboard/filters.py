@@ -25,8 +25,8 @@ _STATES: dict[str, dict[str, Any]] = {
 }
 _FLAGS = {"true": True, "1": True, "on": True, "false": False}
 _TIMES = ("since", "started_after", "started_before")
-_AS_GIVEN = ("search", "pipeline", "batch", "need", "kind", "origin", "source", *_TIMES)
-_AS_FLAGS = ("degraded", "recovered")
+_AS_GIVEN = ("search", "pipeline", "batch", "exit_reason", "need", "kind", "origin", "source", *_TIMES)
+_AS_FLAGS = ("degraded", "unfinished", "recovered")
 
 
 @dataclass(frozen=True)
