@@ -10,6 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, Unpack
 
+from dalsegno.engine.requests.rebuild import rebuild_requests
+from dalsegno.engine.requests.sent import SentRequest
 from dalsegno.errors import (
     ReviewClosedError,
     RunBusyError,
@@ -23,6 +25,7 @@ from dalsegno.files.references import reference_to, using_files
 from dalsegno.journal import bulk, decisions, endings, view
 from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.codec import decode_event, to_public
+from dalsegno.journal.entries import read_entries
 from dalsegno.journal.events import CancelRequested, JournalEvent, ResumeRequested
 from dalsegno.journal.filters import Filters, query_of
 from dalsegno.journal.locations import Location, StoreHandle
@@ -87,6 +90,13 @@ class Runs:
         if not last:
             raise not_found(self.store, run_id)
         return [to_public(run_id, row, decode_event(run_id, row), with_content=True) for row in rows]
+
+    def requests(self, run_id: str) -> builtins.list[SentRequest]:
+        """Return what each model was sent, with one request for each attempt that replied or failed.
+
+        Like `events`, these are not redacted, and have any text that a guardrail blocked.
+        """
+        return [*rebuild_requests(self.store, read_entries(self.store, run_id))]
 
     def follow(
         self, run_id: str, *, after: int = 0, wait: Duration = 10

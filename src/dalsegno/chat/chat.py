@@ -10,9 +10,9 @@ from typing import Any, TypedDict, Unpack
 
 from dalsegno.chat.history import ChatMessage, read_history
 from dalsegno.chat.program import ChatProgram, NewTurn, close_turn
-from dalsegno.chat.turns import TASK
 from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.program import ResumeOptions
+from dalsegno.engine.turns import TASK
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunNotFoundError
 from dalsegno.files import File

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from dalsegno.chat.turns import sent_by_user
+from dalsegno.engine.turns import sent_by_user
 from dalsegno.errors import RunNotFoundError
 from dalsegno.files import File
 from dalsegno.journal import threads, view

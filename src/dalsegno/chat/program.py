@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dalsegno.chat.turns import Turn, TurnReader
 from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.task_list import TaskList
 from dalsegno.engine.task_scope import Execution
+from dalsegno.engine.turns import Turn, TurnReader
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
 from dalsegno.journal import decisions, endings, threads
 from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
@@ -76,7 +76,7 @@ class ChatProgram(TaskList):
         deleted = number - 1 - len(before)
         is_same_model = bool(before) and before[-1].model == self.definition["agents"][0]["model"]
         too_old = max(before[-1].dropped_turns - deleted, 0) if is_same_model else 0
-        return EarlierTurns([turn.messages for turn in before[too_old:]], left_out=deleted + too_old)
+        return self.turns.earlier(before[too_old:], left_out=deleted + too_old)
 
 
 async def close_turn(journal: Journal) -> None:

@@ -2,54 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from dalsegno.engine import prompts
 from dalsegno.engine.model_calls import call_model
 from dalsegno.engine.overlap import answer_all
+from dalsegno.engine.prompts import AgentSetup, Persona, Prompt, TaskMaterial
 from dalsegno.engine.requested_calls import answer_call, is_lookup
+from dalsegno.engine.requests.notes import Note
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError
 from dalsegno.failures import Failure
 from dalsegno.journal.events import ROOT, CallAnswered, CallVerdict, ModelTold, Purpose
 from dalsegno.journal.state import Call, Conversation
-from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.recovery.progress import LoopDetector, MistakeStreaks, no_progress, too_many_mistakes
 from dalsegno.recovery.tool_failures import Remedy, remedy_for_mistake
+from dalsegno.spec.agent import Agent
 from dalsegno.spec.plan import ResolvedAgent
-from dalsegno.spec.signatures import Arguments, Signature
+from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.type_codecs import SchemaError
 
 MAX_DELEGATION_DEPTH = 3
-
-
-def _delegation(task: str) -> None: ...
-
-
-_DELEGATION = Signature(_delegation, context_first=False)
 
 
 class AgentLoop:
     """Runs one conversation. Its messages are journaled and its counters are not, so a resume resets them."""
 
     def __init__(
-        self,
-        scope: TaskScope,
-        resolved_agent: ResolvedAgent,
-        opening: Message,
-        conversation_id: str = ROOT,
-        depth: int = 0,
+        self, scope: TaskScope, resolved_agent: ResolvedAgent, conversation_id: str = ROOT, depth: int = 0
     ) -> None:
         self._scope, self._resolved_agent = scope, resolved_agent
         self._conversation_id, self._depth = conversation_id, depth
-        self._system = prompts.system(scope, resolved_agent.agent)
-        files = dict.fromkeys([*opening.files, *prompts.files_in_persona(scope, resolved_agent.agent)])
-        self._opening = replace(opening, files=tuple(files))
         self._agent = resolved_agent.agent
         self._recovery = resolved_agent.agent.recovery or scope.execution.recovery
         self._delegates = resolved_agent.delegates if depth < MAX_DELEGATION_DEPTH else {}
+        self._prompt, self._note = self._prepare()
         self._turns = 0
         self._streaks = MistakeStreaks(self._recovery.corrections)
         self._mistakes: dict[str, TaskExecutionError] = {}  # in this turn
@@ -93,25 +81,35 @@ class AgentLoop:
             if self._last_rejection and self.conversation.repairing:
                 raise self._last_rejection  # this is the cause, and a fallback may not be allowed to cover it
             raise self._no_progress()
-        output = self._scope.planned.output if self._conversation_id == ROOT else None
-        request = Request(
-            system=self._system,
-            messages=(self._opening, *self.conversation.messages),
-            tools=() if self.conversation.repairing else self._tools,
-            withheld_tools=self._tools if self.conversation.repairing else (),
-            output_schema=output.schema if output else None,
-            settings=self._agent.settings,
-        )
+        request, note = self._prompt.request(self.conversation), Note() if self._turns else self._note
         role, models = self._agent.role, self._agent.models
-        await call_model(self._scope, self._conversation_id, role, models, self._recovery, request)
+        await call_model(self._scope, self._conversation_id, role, models, self._recovery, request, note)
         self._turns += 1
 
-    @cached_property
-    def _tools(self) -> tuple[ToolSchema, ...]:
-        delegates = [
-            prompts.delegate_schema(name, each.agent, self._scope) for name, each in self._delegates.items()
-        ]
-        return (*(tool.schema for tool in self._resolved_agent.tools.values()), *delegates)
+    def _prepare(self) -> tuple[Prompt, Note]:
+        """Build the prompt, and the note from which a reader of the journal can build it again."""
+        scope, planned, is_root = self._scope, self._scope.planned, self._conversation_id == ROOT
+        setup = AgentSetup(
+            persona=_persona(self._agent),
+            tools=tuple(tool.schema for tool in self._resolved_agent.tools.values()),
+            delegates={name: _persona(each.agent) for name, each in self._delegates.items()},
+            output_schema=planned.output.schema if planned.output and is_root else None,
+            settings=self._agent.settings,
+        )
+        sources, note = _sources(scope) if is_root else (), Note()
+        material = TaskMaterial(scope.run, scope.name, scope.execution.inputs, scope.files, sources)
+        note.add_setup(setup)
+        if not is_root:
+            return Prompt(
+                material, setup, prompts.delegated_task(scope.run.calls[self._conversation_id])
+            ), note
+        if planned.review_after and not planned.task.output_guardrails:
+            note.fields["unguarded"] = True  # its text is held for a review alone
+        if scope.state.started and sources != scope.state.started.after:
+            note.fields["context"] = list(sources)
+        if turns := scope.execution.earlier.note:
+            note.fields["turns"] = turns
+        return Prompt(material, setup, prompts.opening(material, setup.output_schema)), note
 
     def _may_overlap(self, call: Call) -> bool:
         tool = self._resolved_agent.tools.get(call.request.name) if call.request else None
@@ -129,10 +127,10 @@ class AgentLoop:
             return self._mistake(call, "tools_off", prompts.TOOLS_ARE_OFF)
         if tool is None and name not in self._delegates:
             return self._mistake(
-                call, "unknown_tool", prompts.unknown_tool(name, (t.name for t in self._tools))
+                call, "unknown_tool", prompts.unknown_tool(name, (t.name for t in self._prompt.tools))
             )
         try:
-            arguments = (tool.signature if tool else _DELEGATION).bind(call.request.arguments)
+            arguments = (tool.signature if tool else prompts.DELEGATION).bind(call.request.arguments)
         except SchemaError as error:
             return self._mistake(call, "arguments", prompts.invalid_arguments(error))
         self._loop_keys[call.id] = arguments.loop_key(name)
@@ -165,7 +163,7 @@ class AgentLoop:
             return answered(verdict=CallVerdict.OVER_CAP, text=prompts.over_cap(delegate.agent.role, cap))
         if not arguments.values["task"].strip():
             return self._mistake(call, "arguments", prompts.invalid_arguments("task is blank"))
-        loop = AgentLoop(scope, delegate, Message("user", arguments.values["task"]), call.id, self._depth + 1)
+        loop = AgentLoop(scope, delegate, call.id, self._depth + 1)
         scope.start_call(call)
         await self._delegated.setdefault(call.id, loop).answer()
         return answered(verdict=CallVerdict.DELEGATED)
@@ -197,3 +195,18 @@ class AgentLoop:
         error = no_progress(problem, turns=self._turns, max_iterations=self._agent.max_iterations)
         error.agent_role = self._agent.role
         return error
+
+
+def _persona(agent: Agent) -> Persona:
+    return Persona(agent.role, agent.goal, agent.background)
+
+
+def _sources(scope: TaskScope) -> tuple[str, ...]:
+    """In a plain sequence, a task with no output passes on its own context."""
+    names, tasks = list(scope.planned.after), scope.siblings
+    if scope.planned.task.context is None:
+        while names and not scope.run.tasks[names[0]].draft and tasks[names[0]].task.context is None:
+            if not tasks[names[0]].after:
+                break
+            names[:0] = tasks[names[0]].after
+    return tuple(names)

@@ -46,7 +46,8 @@ class JournaledLadder(Ladder[T]):
 
     async def report(self, rung: Rung[T], failure: Failure, move: Move, wait: float) -> None:
         made = rung if isinstance(rung, MeasuredRung) and move is not Move.SKIP else None
-        await self._scope.record(
+        await self.record(
+            rung,
             AttemptFailed(
                 task=self._scope.name,
                 scope=self._conversation_id,
@@ -60,5 +61,8 @@ class JournaledLadder(Ladder[T]):
                 usage=made.usage if made else Usage(),
                 seconds=made.seconds if made else 0,
                 server=made.server if made else None,
-            )
+            ),
         )
+
+    async def record(self, rung: Rung[T], failed: AttemptFailed) -> None:
+        await self._scope.record(failed)

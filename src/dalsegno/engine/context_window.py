@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from dalsegno.journal.state import Conversation, clipped
 from dalsegno.models import Message
@@ -18,10 +19,12 @@ class EarlierTurns:
     Attributes:
         turns: Those that may be sent.
         left_out: How many others there are. They were deleted, or the model has shown that they do not fit.
+        note: JSON data from which `turns.as_noted` finds the same messages again.
     """
 
     turns: Sequence[tuple[Message, ...]] = ()
     left_out: int = 0
+    note: dict[str, Any] | None = None
 
 
 class ContextWindow:
@@ -54,8 +57,13 @@ class ContextWindow:
         results = [len(message.text) for message in messages if message.role == "tool"]
         is_worth_it = not self._turns or sum(results) * 4 > sum(len(message.text) for message in messages)
         if is_worth_it and max(results, default=0) > SHORTEST_CLIP:
-            self.clipped_to = self._limit = max(max(results) // 4, SHORTEST_CLIP)
+            self.shrink_to(max(max(results) // 4, SHORTEST_CLIP), self.dropped_turns)
             return True
         count = (len(self._turns) + 1) // 2
-        self._turns, self.dropped_turns = self._turns[count:], self.dropped_turns + count
+        self.shrink_to(self.clipped_to, self.dropped_turns + count)
         return count > 0
+
+    def shrink_to(self, clipped_to: int | None, dropped_turns: int) -> None:
+        count = max(dropped_turns - self.dropped_turns, 0)
+        self._turns, self.dropped_turns = self._turns[count:], self.dropped_turns + count
+        self.clipped_to, self._limit = clipped_to, clipped_to or self._limit

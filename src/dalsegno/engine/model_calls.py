@@ -7,10 +7,12 @@ from functools import partial
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.context_window import ContextWindow, EarlierTurns
 from dalsegno.engine.meters import ONE_CALL
+from dalsegno.engine.requests.notes import Note
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import AgentExecutionError
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.journal.events import ROOT, JournalEvent, ModelReplied
+from dalsegno.journal.events import ROOT, AttemptFailed, JournalEvent, ModelReplied
+from dalsegno.journal.state import RunState
 from dalsegno.models import Model, Reply, Request
 from dalsegno.models.checks import check_model_reply, without_thinking
 from dalsegno.models.corrections import corrected, remember_correction
@@ -18,7 +20,7 @@ from dalsegno.models.estimates import estimated_tokens
 from dalsegno.models.thinking import ThinkingFilter
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
-from dalsegno.recovery.ladder import Diagnosis
+from dalsegno.recovery.ladder import Diagnosis, Rung
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.data import exceeded_limit
 
@@ -35,7 +37,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         self._scope, self._conversation_id = scope, conversation_id
         self._model, self._request = model, request
         self._correction: str | None = None  # of this model's latest reply that was no answer
-        self._is_retry = False
+        self.sent_correction: str | None = None  # with its latest attempt
+        self._is_retry = self.has_replied = False
         planned = scope.planned
         self._is_held = bool(planned.task.output_guardrails or planned.review_after or planned.is_held)
         self._can_take = model.takes_files or not any(message.files for message in request.messages)
@@ -62,7 +65,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
     async def attempt(self) -> ModelReplied:
         if not self._can_take:
             raise Failure(Kind.BAD_REQUEST, _TAKES_NO_FILES)
-        request = self._request
+        request, self.sent_correction = self._request, self._correction
         if self._correction:
             request = replace(request, messages=corrected(request.messages, self._correction))
         reply = await self._send(request)
@@ -77,6 +80,7 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         if checked.failure:
             self._correction, self._is_retry = checked.correction or self._correction, True
             raise checked.failure
+        self.has_replied = True
         return ModelReplied(
             task=self._scope.name,
             scope=self._conversation_id,
@@ -113,6 +117,32 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         return Diagnosis(without_thinking(failure))
 
 
+class _ModelLadder(JournaledLadder[ModelReplied]):
+    """Records each attempt with what the journal lacks of its request."""
+
+    def __init__(
+        self, scope: TaskScope, recovery: Recovery, conversation_id: str, note: Note, window: ContextWindow
+    ) -> None:
+        super().__init__(scope, recovery, conversation_id)
+        self._sent, self._window = note, window
+
+    async def record(self, rung: Rung[ModelReplied], failed: AttemptFailed) -> None:
+        if not (failed.usage.model_calls and isinstance(rung, _ModelRung)):  # no request was made
+            await super().record(rung, failed)
+            return
+        shrunk = {"clipped_to": self._window.clipped_to, "dropped_turns": self._window.dropped_turns}
+        await self.record_sent(failed, correction=rung.sent_correction, **shrunk)
+
+    async def record_sent(
+        self, event: ModelReplied | AttemptFailed, *extra: JournalEvent, **attempt: object
+    ) -> None:
+        def decide(run: RunState) -> list[JournalEvent]:
+            sent = self._sent.to_record(run, **attempt)
+            return [replace(event, sent=sent) if sent else event, *extra]
+
+        await self._scope.execution.owner.write(decide)
+
+
 async def call_model(
     scope: TaskScope,
     conversation_id: str,
@@ -120,6 +150,7 @@ async def call_model(
     models: Sequence[Model],
     recovery: Recovery,
     request: Request,
+    note: Note,
     *extra: JournalEvent,
     may_shrink: bool = True,
 ) -> None:
@@ -128,11 +159,10 @@ async def call_model(
     window = ContextWindow(earlier, request.messages, scope.state.conversations[conversation_id])
     while True:
         request = replace(request, messages=await scope.with_bytes(window.messages))
-        ladder: JournaledLadder[ModelReplied] = JournaledLadder(scope, recovery, conversation_id)
+        ladder = _ModelLadder(scope, recovery, conversation_id, note, window)
+        rungs = [_ModelRung(scope, conversation_id, model, request) for model in models]
         try:
-            outcome = await ladder.climb(
-                [_ModelRung(scope, conversation_id, model, request) for model in models]
-            )
+            outcome = await ladder.climb(rungs)
             break
         except Failure as failure:
             overflowed = any(each.kind is Kind.CONTEXT_OVERFLOW for each in ladder.failures)
@@ -145,6 +175,7 @@ async def call_model(
     replied, clipped_to, dropped = outcome.value, window.clipped_to, window.dropped_turns
     if outcome.degraded or clipped_to or dropped:
         replied = replace(replied, fallback=outcome.degraded, clipped_to=clipped_to, dropped_turns=dropped)
-    await scope.record(replied, *extra)
+    correction = next(rung.sent_correction for rung in rungs if rung.has_replied)
+    await ladder.record_sent(replied, *extra, correction=correction)
     for meter in scope.execution.meters:
         meter.check_enforceable()

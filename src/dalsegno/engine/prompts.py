@@ -1,13 +1,15 @@
 """The prompts and messages that dalsegno itself sends to a model."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from dalsegno.engine.task_scope import TaskScope
 from dalsegno.failures import Failure
-from dalsegno.files import File
-from dalsegno.models import Message, ToolSchema
-from dalsegno.spec.agent import Agent
+from dalsegno.files.references import FileTable
+from dalsegno.journal.state import Call, Conversation, RunState
+from dalsegno.models import Message, Request, ToolSchema
+from dalsegno.spec.signatures import Signature
 from dalsegno.spec.templates import render, variables
 
 LOOP_WARNING = (
@@ -19,65 +21,108 @@ YES = "Yes."
 DONE_WITHOUT_RESULT = "The call took effect, as was confirmed afterwards. Its result was not recorded."
 
 
-def system(scope: TaskScope, agent: Agent) -> str:
-    inputs = scope.files.with_labels(scope.execution.inputs)
-    return _paragraphs(
-        f"Your role: {agent.role}",
-        agent.goal and f"Your goal: {render(agent.goal, inputs)}",
-        agent.background and render(agent.background, inputs),
-    )
+def _delegation(task: str) -> None: ...
 
 
-def files_in_persona(scope: TaskScope, agent: Agent) -> list[File]:
-    """Return the input files that the agent's goal or background names. No system prompt can hold them."""
-    names = variables(f"{agent.goal} {agent.background}")
-    return scope.files.files_in([scope.execution.inputs.get(name) for name in names])
+DELEGATION = Signature(_delegation, context_first=False)
 
 
-def opening(scope: TaskScope) -> Message:
+class Persona(NamedTuple):
+    """An agent's role, and the templates of its goal and background."""
+
+    role: str
+    goal: str | None
+    background: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSetup:
+    """What an agent's requests take from the pipeline's code. `delegates` are by the names of their tools."""
+
+    persona: Persona
+    tools: tuple[ToolSchema, ...] = ()
+    delegates: Mapping[str, Persona] = field(default_factory=dict)
+    output_schema: dict[str, Any] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TaskMaterial:
+    """What a task's prompts take from its run. `sources` are the tasks whose outputs it is given."""
+
+    run: RunState
+    name: str
+    inputs: Mapping[str, Any]
+    files: FileTable
+    sources: Sequence[str]
+
+
+class Prompt:
+    """Builds the requests of one conversation, for the engine and for a reader of the journal alike."""
+
+    def __init__(self, material: TaskMaterial, setup: AgentSetup, opening: Message) -> None:
+        (role, goal, background), inputs = setup.persona, material.files.with_labels(material.inputs)
+        self._setup = setup
+        self._system = _paragraphs(
+            f"Your role: {role}",
+            goal and f"Your goal: {render(goal, inputs)}",
+            background and render(background, inputs),
+        )
+        # No system prompt can hold a file, so those that the persona names go with the first message.
+        named = material.files.files_in([material.inputs.get(n) for n in variables(f"{goal} {background}")])
+        self._opening = replace(opening, files=tuple(dict.fromkeys([*opening.files, *named])))
+        delegates = (_delegate_schema(name, each, inputs) for name, each in setup.delegates.items())
+        self.tools = (*setup.tools, *delegates)
+
+    def request(self, conversation: Conversation) -> Request:
+        return Request(
+            system=self._system,
+            messages=(self._opening, *conversation.messages),
+            tools=() if conversation.repairing else self.tools,
+            withheld_tools=self.tools if conversation.repairing else (),
+            output_schema=self._setup.output_schema,
+            settings=self._setup.settings,
+        )
+
+
+def opening(material: TaskMaterial, schema: dict[str, Any] | None) -> Message:
     """Build the first message from the prompt that the task started with, which a resume may have kept.
 
     It has the task's files, those that the prompt names, and those that the tasks in its context gave.
     """
-    task, output, table = scope.state.started, scope.planned.output, scope.files
+    tasks, inputs, table = material.run.tasks, material.inputs, material.files
+    task, labelled = tasks[material.name].started, table.with_labels(inputs)
     assert task
-    inputs, sources = scope.execution.inputs, _sources(scope)
-    labelled = table.with_labels(inputs)
     text = _paragraphs(
         render(task.description, labelled),
         task.expected_output and f"Expected output: {render(task.expected_output, labelled)}",
-        *(_context(scope, name) for name in sources),
-        f"Answer with only JSON that fits this schema:\n{json.dumps(output.schema)}" if output else None,
+        *(_context(material, name) for name in material.sources),
+        None if schema is None else f"Answer with only JSON that fits this schema:\n{json.dumps(schema)}",
     )
     given = [*task.files, *variables(f"{task.description} {task.expected_output}")]
     data = [inputs.get(each) if isinstance(each, str) else each for each in given]
-    data += [draft.parsed for name in sources if (draft := scope.run.tasks[name].draft)]
+    data += [draft.parsed for name in material.sources if (draft := tasks[name].draft)]
     return Message("user", text, files=tuple(dict.fromkeys(table.files_in(data))))
 
 
-def _context(scope: TaskScope, source: str) -> str:
-    earlier, name = scope.run.tasks[source], scope.siblings[source].local_name
+def delegated_task(call: Call) -> Message:
+    """Build a delegate's first message from the call to it, whose arguments are valid."""
+    assert call.request
+    return Message("user", DELEGATION.bind(call.request.arguments).values["task"])
+
+
+def _context(material: TaskMaterial, source: str) -> str:
+    earlier, files = material.run.tasks[source], material.files
+    name = source.removeprefix(f"{earlier.parent}/") if earlier.parent else source
     if not (draft := earlier.draft):
         return f"The output of the task {name!r} is missing: {earlier.why_missing}."
     label = " (degraded: something failed on the way to it)" if earlier.degraded else ""
-    text = scope.files.text_for_model(draft.parsed) if scope.files.files_in(draft.parsed) else draft.raw
+    text = files.text_for_model(draft.parsed) if files.files_in(draft.parsed) else draft.raw
     return f"Output of the task {name!r}{label}:\n{text}"
 
 
-def _sources(scope: TaskScope) -> list[str]:
-    """In a plain sequence, a task with no output passes on its own context."""
-    names, tasks = list(scope.planned.after), scope.siblings
-    if scope.planned.task.context is None:
-        while names and not scope.run.tasks[names[0]].draft and tasks[names[0]].task.context is None:
-            if not tasks[names[0]].after:
-                break
-            names[:0] = tasks[names[0]].after
-    return names
-
-
-def delegate_schema(name: str, agent: Agent, scope: TaskScope) -> ToolSchema:
-    inputs = scope.files.with_labels(scope.execution.inputs)
-    goal = f" Their goal: {render(agent.goal, inputs)}" if agent.goal else ""
+def _delegate_schema(name: str, persona: Persona, inputs: Mapping[str, Any]) -> ToolSchema:
+    goal = f" Their goal: {render(persona.goal, inputs)}" if persona.goal else ""
     task = {
         "type": "string",
         "description": "What to do, with all that they need to know. They see nothing else.",
@@ -88,7 +133,7 @@ def delegate_schema(name: str, agent: Agent, scope: TaskScope) -> ToolSchema:
         "required": ["task"],
         "additionalProperties": False,
     }
-    return ToolSchema(name, f"Hand work to the {agent.role}, and get their answer.{goal}", parameters)
+    return ToolSchema(name, f"Hand work to the {persona.role}, and get their answer.{goal}", parameters)
 
 
 def unknown_tool(name: str, offered: Iterable[str]) -> str:

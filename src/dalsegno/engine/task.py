@@ -166,7 +166,7 @@ class TaskRun:
     @cached_property
     def _loop(self) -> AgentLoop:
         assert self._planned.resolved_agent
-        return AgentLoop(self.scope, self._planned.resolved_agent, prompts.opening(self.scope))
+        return AgentLoop(self.scope, self._planned.resolved_agent)
 
     async def _run_agent(self) -> TaskDrafted:
         while True:

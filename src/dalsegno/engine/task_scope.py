@@ -17,6 +17,7 @@ from dalsegno.engine.dispatcher import EventDispatcher
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.meters import Meter, Stopwatch, running
 from dalsegno.engine.ownership import Owner
+from dalsegno.engine.requests.external import ExternalNotes
 from dalsegno.engine.results import FinishedOutputs
 from dalsegno.engine.signals import Ended, SiblingStopped
 from dalsegno.errors import AgentExecutionError, TaskExecutionError, ToolExecutionError
@@ -60,6 +61,7 @@ class Execution:
     meters: Sequence[Meter] = ()
     guard: EffectGuard = field(default_factory=EffectGuard)
     earlier: EarlierTurns = field(default_factory=EarlierTurns)
+    external_notes: ExternalNotes = field(default_factory=ExternalNotes)
     stream: Translator | None = None
     check_models: Callable[[Sequence[Model], Sequence[Meter]], None]
 

@@ -294,6 +294,7 @@ class ModelReplied(TaskEvent):
     dropped_turns: int = 0  # how many of a chat's earlier turns the model did not see
     is_held: bool = False  # a guardrail or a review has yet to pass the task's text, so no stream shows it
     server: Server | None = None
+    sent: dict[str, Any] | None = content(default=None)  # what the journal lacks of the request
 
 
 class Purpose(StrEnum):
@@ -324,6 +325,7 @@ class AttemptFailed(TaskEvent):
     usage: Usage = _NOTHING
     seconds: float = 0
     server: Server | None = None
+    sent: dict[str, Any] | None = content(default=None)  # as in `ModelReplied`
 
 
 @_event()

@@ -103,6 +103,7 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             _failed(run, event.step, event.failure, source=run.start.pipeline)
         case events.TurnClosed() if run.ending:
             run.is_closed, run.ending = True, replace(run.ending, next_step=_CLOSED)
+            run.final_seq = run.final_seq or run.seq
         case events.FileStored():
             run.files.add(event.sha256)
         case events.RunParked():
@@ -115,6 +116,7 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             run.cancelled_by = event.by
         case events.RunFinished():
             run.status, run.owner, run.ending = Status.FINISHED, None, event
+            run.final_seq = run.final_seq or run.seq * run.is_complete
             _withdraw_gates(run)
 
 
@@ -230,6 +232,8 @@ def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -
     conversation = task.conversations[event.scope]
     _spend(run, task, event.usage)
     run.succeeded[event.task, event.scope] = run.seq
+    run.replies.append(event)
+    run.request_parts.update((event.sent or {}).get("parts", ()))
     task.marked_degraded |= event.fallback
     if event.clipped_to:
         conversation.messages, task.marked_degraded = clipped(conversation.messages, event.clipped_to), True
@@ -265,6 +269,7 @@ def _model_told(run: RunState, task: TaskState, event: events.ModelTold) -> None
 
 def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed) -> None:
     _spend(run, task, event.usage)
+    run.request_parts.update((event.sent or {}).get("parts", ()))
     failure, call = event.failure, run.calls[event.call] if event.call else None
     origin: Literal["model", "tool"] = "tool" if call or event.check else "model"
     scope = CHECKS if event.check else None if call else event.scope

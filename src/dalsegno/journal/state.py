@@ -13,6 +13,7 @@ from dalsegno.journal.codec import as_text
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import (
     CallStarted,
+    ModelReplied,
     ReviewDecided,
     ReviewRequested,
     RunFinished,
@@ -257,6 +258,7 @@ class RunState:
     cancelled_by: str | None = None
     rolled_back: bool = False
     is_closed: bool = False  # a later turn of its chat has begun
+    final_seq: int = 0  # the event that first completed or closed it
     has_new_input: bool = False  # it was submitted, answered or asked to resume since its last claim
     crashes: int = 0  # owners in a row that died without making progress
 
@@ -275,6 +277,8 @@ class RunState:
     claimed_seq: int = 0  # of its latest resume or rollback
     usage: Usage = field(default_factory=Usage)
     files: set[str] = field(default_factory=set)  # the hashes of those that the store keeps for it
+    replies: list[ModelReplied] = field(default_factory=list)
+    request_parts: set[str] = field(default_factory=set)  # the names of those in its events' `sent`
 
     # Of a workflow:
     steps: dict[str, StepState] = field(default_factory=dict)

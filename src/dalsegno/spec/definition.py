@@ -7,7 +7,7 @@ result, and a fallback's result is labelled anyway.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -53,15 +53,21 @@ def _agent(resolved_agent: ResolvedAgent, numbers: dict[ResolvedAgent, int]) -> 
         "role": agent.role,
         "persona": [agent.goal, agent.background],
         "model": agent.models[0].name,
-        "settings": {
-            name: redact_output(v) for name, v in agent.settings.items() if name not in _CREDENTIALS
-        },
+        "settings": recorded_settings(agent.settings),
         "tools": {name: [tool.description, _parameters(tool)] for name, tool in resolved_agent.tools.items()},
         "delegates": [numbers[each] for each in resolved_agent.delegates.values()],
     }
 
 
 _CREDENTIALS = ("extra_headers", "extra_query", "api_key")
+
+
+def recorded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an agent's settings as JSON data, without credentials."""
+    from pydantic_core import to_jsonable_python
+
+    kept = {name: redact_output(value) for name, value in settings.items() if name not in _CREDENTIALS}
+    return to_jsonable_python(kept, inf_nan_mode="strings", fallback=_type_name)  # type: ignore[no-any-return]
 
 
 def _parameters(tool: AnyTool) -> object:

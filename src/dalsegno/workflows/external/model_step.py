@@ -81,8 +81,9 @@ class ModelCall:
         for model in self.models:
             model.own_messages = len(request.messages)
         recovery = self.recovery or scope.execution.recovery
+        note = scope.execution.external_notes.note(scope.run, request)
         await call_model(
-            scope, conversation_id, self.agent, self.models, recovery, request, *extra, may_shrink=False
+            scope, conversation_id, self.agent, self.models, recovery, request, note, *extra, may_shrink=False
         )
 
 

@@ -3,16 +3,22 @@
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
 
 from dalsegno.engine import prompts
+from dalsegno.engine.context_window import EarlierTurns
+from dalsegno.engine.requests.notes import given
 from dalsegno.errors import RunNotFoundError
 from dalsegno.failures import Kind
 from dalsegno.files import File
 from dalsegno.journal import threads, view
+from dalsegno.journal.entries import read_entries
 from dalsegno.journal.events import ROOT
+from dalsegno.journal.fold import apply
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, Conversation, Phase, RunState, TaskState
 from dalsegno.journal.store import IndexEntry, Store
@@ -32,13 +38,18 @@ _UNREVIEWED = "The call ran, but the turn ended before a reviewer had passed its
 
 @dataclass(frozen=True)
 class Turn:
-    """`model` and `dropped_turns` say how many earlier turns did not fit which model."""
+    """`model` and `dropped_turns` say how many earlier turns did not fit which model.
+
+    Attributes:
+        amended_to: Its last event, unless that is the one that completed or closed it. A rollback adds more.
+    """
 
     run_id: str
     message_id: str | None
     messages: tuple[Message, ...]
     model: str | None
     dropped_turns: int
+    amended_to: int | None
 
     @property
     def size(self) -> int:
@@ -63,6 +74,18 @@ class TurnReader:
                 turns.append(self._turn(store, entry))
         return turns
 
+    def earlier(self, turns: Sequence[Turn], left_out: int) -> EarlierTurns:
+        """Return these turns for a model, with a note that does not grow with the thread."""
+        numbers = [threads.turn_number(turn.run_id) for turn in turns]
+        spans = ([n for _, n in span] for _, span in groupby(enumerate(numbers), lambda x: x[1] - x[0]))
+        note = given(
+            spans=[[span[0], span[-1]] for span in spans],
+            left_out=left_out,
+            amended={str(n): t.amended_to for n, t in zip(numbers, turns, strict=True) if t.amended_to},
+            reviewed=sorted(self._reviewed_tools) if turns else None,
+        )
+        return EarlierTurns([turn.messages for turn in turns], left_out, note)
+
     def _turn(self, store: Store, entry: IndexEntry) -> Turn:
         key = store, entry.run_id, entry.number, entry.last, entry.updated_at
         with self._lock:
@@ -79,6 +102,20 @@ class TurnReader:
         return turn
 
 
+def as_noted(store: Store, run_id: str, note: Mapping[str, Any]) -> EarlierTurns:
+    """Return the earlier turns as this turn saw them. Raises `RunNotFoundError` if one has been deleted."""
+    found = []
+    for number in (n for first, last in note.get("spans", ()) for n in range(first, last + 1)):
+        journal = Journal(store, threads.turn_id(threads.thread_of(run_id), number))
+        run, amended_to = journal.state, note.get("amended", {}).get(str(number))
+        for entry in read_entries(store, run.run_id):
+            apply(run, entry.event, entry.at.timestamp())
+            if run.seq == (amended_to or run.final_seq):
+                break
+        found.append(_turn_of(journal, note.get("reviewed", ())).messages)
+    return EarlierTurns(found, note.get("left_out", 0))
+
+
 def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
     run = journal.state
     if not run.start.is_turn:
@@ -88,7 +125,8 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
     is_admitted = task.started is not None  # or an input guardrail may have blocked its text
     messages = _acceptable([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
-    return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped)
+    amended_to = None if run.seq == run.final_seq else run.seq
+    return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped, amended_to)
 
 
 def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:
