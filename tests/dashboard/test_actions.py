@@ -129,11 +129,12 @@ def test_a_call_settled_as_done_is_not_made_again(browser, unsure, sent):
     assert (unsure.resume("r").parsed, sent) == (41, [1])
 
 
-def test_a_result_of_the_wrong_type_can_be_put_right(browser, unsure):
-    press(browser, "done", text="forty-one")
+def test_a_result_of_the_wrong_type_is_refused_or_can_be_put_right(browser, unsure):
+    assert "must be a whole number" in press(browser, "done", text="forty-one").text
+    Runs().settle("r", done=True, result="forty-one")
     with pytest.raises(TaskExecutionError):
         unsure.resume("r")
-    press(browser, "done", text="41")
+    press(browser, "done", **{"field:value": "41"})
     assert unsure.resume("r").parsed == 41
 
 

@@ -222,3 +222,16 @@ def test_what_an_edit_does_not_touch_is_unchanged():
         left, right = ("".join(chance.choices(pieces, k=chance.randrange(8))) for _ in range(2))
         original = f"{left}OLD{right}"
         assert unescaped(plain(original).replace("OLD", "NEW"), original) == f"{left}NEW{right}"
+
+
+def test_a_typed_result_is_settled_by_its_fields(start, command):
+    ensemble = start(300, 200, timeouts=2, reviewer=lambda _: Decision.approve())
+    assert "id is missing" in command("settle", "r", "--done", "--set", "amount=300")[1]
+    assert command("settle", "r", "--done", "--set", "amount=300", "--set", "id=007")[0] == 0
+    with pytest.raises(TaskExecutionError):
+        ensemble.resume("r")
+    run = Runs().get("r")
+    assert run.effects[0].result == {"id": "007", "amount": 300}
+    assert list(run.unsettled_calls[0].result_schema["properties"]) == ["id", "amount", "bank"]
+    intents = [event.data for event in Runs().events("r") if event.type == "call_started"]
+    assert [bool(intent["result_schema"]) for intent in intents] == [True, False]

@@ -226,3 +226,15 @@ def test_an_edit_leaves_direction_isolates_and_line_ends_as_they_were(desk):
     desk.press("Check the edit")
     desk.press("Approve with this edit")
     assert desk.ensemble.resume("r").raw == draft.replace("Dear", "Hello")
+
+
+def test_a_typed_result_is_settled_in_fields(desk):
+    desk.start(300, timeouts=1, reviewer=lambda _: Decision.approve())
+    desk.unfold("Yes, it did")
+    desk.page.get_by_label("amount").fill("300")
+    desk.press("Settle as done")
+    expect(desk.page.get_by_role("alert")).to_contain_text("id is missing")
+    desk.page.locator("[name='field:id']").fill("007")
+    desk.press("Settle as done")
+    expect(desk.page.locator("#calls")).to_contain_text("Settled as done by")
+    assert desk.runs.get("r").effects[0].result == {"id": "007", "amount": 300}

@@ -58,7 +58,7 @@ class Commands:
                 f"{self.line('settle', run.run_id, '--retry', *which)}  # if it did not",
             ]
         for review in run.pending_reviews:
-            which = ["--request", review.id] if len(run.pending_reviews) > 1 else []
+            which = ["--request", review.id]  # so that the line can never answer a later question
             others = ", ".join(f"--{action}" for action in review.actions[1:])
             lines.append(f"{self.line('review', run.run_id, '--approve', *which)}  # or {others}")
         if not run.rolled_back:

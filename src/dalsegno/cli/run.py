@@ -163,7 +163,7 @@ def store_of(pipeline: Pipeline, option: str | None) -> str | None:
 
 def _with_progress(pipeline: Pipeline) -> Pipeline:
     progress = ProgressPrinter(list(pipeline.program.task_names))
-    reviewer = pipeline.reviewer or (TerminalReviewer(progress) if has_terminal() else None)
+    reviewer = pipeline.reviewer or (TerminalReviewer(progress, pipeline.runs) if has_terminal() else None)
     return replace(
         pipeline, listeners=[*pipeline.listeners, progress], reviewer=reviewer, store=pipeline.runs.store
     )

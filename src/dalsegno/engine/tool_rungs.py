@@ -31,6 +31,7 @@ from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
 from dalsegno.spec.interception import as_running_tool
+from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 
@@ -159,10 +160,17 @@ class EffectRung(ToolRung):
             repeatable=self._tool.idempotent,
             verifiable=self._tool.verify is not None,
             arguments=None if self._invocation.is_on_record else self._invocation.shown,
+            result_schema=self._new_result_schema(),
         )
         if not self._has_key_expired():
             return [intent]
         return [*([] if self._call.intent else [intent]), KeyExpired(task=intent.task, call=intent.call)]
+
+    def _new_result_schema(self) -> dict[str, Any] | None:
+        """The schema by which a person would settle the call, unless the run has it from an earlier call."""
+        output_type = None if self._call.request else self._scope.planned.output
+        schema = schema_to_record(output_type or self._tool.signature.returns) or {}
+        return None if schema == self._scope.run.result_schemas.get(self.name, {}) else schema
 
     def _has_key_expired(self) -> bool:
         """Whether the key is past its lifetime while an attempt with it has no result.

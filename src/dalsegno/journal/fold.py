@@ -293,6 +293,10 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent, at: flo
     call = run.calls[event.call]
     match event:
         case events.CallStarted():
+            if event.result_schema is not None:
+                run.result_schemas[event.fallback or event.tool] = event.result_schema
+            elif schema := run.result_schemas.get(event.fallback or event.tool):
+                event = replace(event, result_schema=schema)
             call.intent, call.intent_at, call.intent_owner, call.last_failure = event, at, run.owner, None
             task.key_first_used.setdefault(event.key, at)
             call.attempts += 1

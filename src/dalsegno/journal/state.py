@@ -270,6 +270,7 @@ class RunState:
     calls: dict[str, Call] = field(default_factory=dict)
     finished_calls: dict[str, Call] = field(default_factory=dict)  # oldest first
     gates: dict[str, Gate] = field(default_factory=dict)  # by request id
+    result_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # the latest, by tool
     failures: list[Failure] = field(default_factory=list)
     failure_sites: list[FailureSite] = field(default_factory=list)  # one for each of the failures
     # Event numbers, by task and scope: a conversation's latest reply, CHECKS' latest pass, `None`'s output.
