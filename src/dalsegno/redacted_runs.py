@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import dropwhile
 from typing import Any, Self, TypeVar, cast
 
 from dalsegno.errors import ReviewClosedError, StoreError
@@ -21,7 +22,7 @@ from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput, UnsettledCall
-from dalsegno.runs import Runs
+from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.recorded_schemas import Schema
 from dalsegno.spec.review import Decision
@@ -125,6 +126,14 @@ class RedactedRun:
         when = f" at {record.closed_at.astimezone():%Y-%m-%d %H:%M:%S}" if record.closed_at else ""
         edit = f", changing {'; '.join(map(str, found))}" if found else ""
         return f"{record.verdict}{when}{edit}. {record.consequence}".rstrip()
+
+    def is_driven_by(self, by: str | None) -> bool:
+        """Whether this person gave every earlier answer, and no worker has taken the run on since."""
+        answers = (events.ReviewDecided, events.CallSettled)
+        since = [*dropwhile(lambda event: not isinstance(event, answers), (e.event for e in self.entries))]
+        people = {event.by for event in since if isinstance(event, answers)}
+        is_unwatched = any(isinstance(event, events.RunResumed) and event.by_worker for event in since)
+        return people <= {person_named(by)} and not is_unwatched
 
     def check_open(self, request_id: str) -> None:
         if request_id not in self.reviews:

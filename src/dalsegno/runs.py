@@ -165,7 +165,7 @@ class Runs:
                 "decision", decision, Decision, "one such as Decision.approve()", optional=False
             )
         journal = self._load(request_id.rpartition(":")[0] or request_id)
-        who = _who(by or decision.by)
+        who = person_named(by or decision.by)
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
             if request_id not in run.gates:
@@ -200,7 +200,7 @@ class Runs:
             raise ValidationError(
                 "Settle a call either as done, with a result if you have one, or to be retried."
             )
-        journal, who = self._load(run_id), _who(by)
+        journal, who = self._load(run_id), person_named(by)
         with using_files(journal.files):
             data = json_data(to_jsonable_python(result, by_alias=False, fallback=_as_file), "result")
 
@@ -212,7 +212,7 @@ class Runs:
 
     def request_resume(self, run_id: str, *, by: str | None = None) -> None:
         """Ask a worker to go on with a run that has ended without completing."""
-        run_sync(self._load(run_id).write_unowned(partial(_resume_request, _who(by))))
+        run_sync(self._load(run_id).write_unowned(partial(_resume_request, person_named(by))))
 
     def cancel(self, run_id: str, *, by: str | None = None) -> EnsembleOutput:
         """End a run as `USER_EXIT_EARLY`. It stays resumable.
@@ -221,7 +221,7 @@ class Runs:
         has ended keeps its exit reason, and its escalation is dismissed: `needs_human_review` is cleared,
         unless a call is still to be settled.
         """
-        journal, who = self._load(run_id), _who(by)
+        journal, who = self._load(run_id), person_named(by)
         dead_owner = None if journal.is_owned() else journal.state.owner
 
         def decide(run: RunState) -> Sequence[JournalEvent]:
@@ -253,11 +253,11 @@ class Runs:
 
     def request_resume_all(self, selection: Selection, *, by: str | None = None) -> builtins.list[str]:
         """Queue for a worker each run that has not changed since it was selected. Return their ids."""
-        return bulk.write_to_each(self.store, selection.runs, partial(_resume_request, _who(by)))
+        return bulk.write_to_each(self.store, selection.runs, partial(_resume_request, person_named(by)))
 
     def dismiss_all(self, selection: Selection, *, by: str | None = None) -> builtins.list[str]:
         """Dismiss the escalation of each run that has not changed since it was selected. Return their ids."""
-        return bulk.write_to_each(self.store, selection.runs, partial(_dismissal, _who(by)))
+        return bulk.write_to_each(self.store, selection.runs, partial(_dismissal, person_named(by)))
 
     # Maintenance
 
@@ -328,7 +328,7 @@ def _dismissal(who: str, run: RunState) -> Sequence[JournalEvent]:
     return [*decisions.expiries(run, now), ending, *endings.dismissal(run, ending, who)] if ending else []
 
 
-def _who(by: str | None) -> str:
+def person_named(by: str | None) -> str:
     with Validator() as problems:
         problems.identifier("by", by, optional=True)
     with suppress(OSError, KeyError):

@@ -9,13 +9,16 @@ from typing import Annotated
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field
+from support.processes import wait_until
 from support.refunds import Receipt, refunds
+from workers.crew import in_background
 
 from dalsegno import Decision, Failure, Review, Runs, TaskExecutionError, tool
 from dalsegno.cli import build_app
 from dalsegno.formatting import plain
 from dalsegno.testing import call
 from dalsegno.timeline.edits import unescaped
+from dalsegno.workers import Worker
 
 
 def text_of(response):
@@ -66,6 +69,18 @@ def test_the_command_sent_twice_does_not_approve_the_next_refund(start, command,
     ensemble.resume("r")
     assert paid == [300, 9000]
     assert "refund took effect" in command("review", "r", "--approve")[1]
+
+
+@pytest.mark.parametrize("by_worker", [False, True])
+def test_one_person_may_answer_in_turn_unless_a_worker_has_moved_the_run_on(start, command, by_worker):
+    ensemble = start(300, 9000)
+    assert command("review", "r", "--approve")[0] == 0
+    if by_worker:
+        with in_background(Worker(ensemble)):
+            wait_until(lambda: Runs().get("r").pending_reviews)
+    else:
+        ensemble.resume("r")
+    assert command("review", "r", "--approve")[0] == (2 if by_worker else 0)
 
 
 def test_the_command_shows_what_led_to_a_review(start, command):

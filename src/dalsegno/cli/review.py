@@ -51,7 +51,7 @@ def review(
     if not chosen:
         _print_requests(shown, request_ids, store, stderr=False)
         return
-    if not request and (doubt := _why_ambiguous(shown, request_ids)):
+    if not request and (doubt := _why_ambiguous(shown, request_ids, by)):
         _print_requests(shown, request_ids, store, stderr=True)
         raise ValidationError(f"{doubt} Name the one that you mean with --request: {', '.join(request_ids)}.")
 
@@ -78,10 +78,12 @@ def _open_requests(shown: RedactedRun, chosen: str | None) -> list[str]:
     raise ReviewClosedError(f"Run {run.run_id!r} has no open review.{last} {state}")
 
 
-def _why_ambiguous(shown: RedactedRun, request_ids: list[str]) -> str | None:
+def _why_ambiguous(shown: RedactedRun, request_ids: list[str], by: str | None) -> str | None:
     """An answer that names no request may have been meant for any other question that the run has asked."""
     if len(request_ids) > 1:
         return f"Run {shown.run.run_id!r} has several reviews."
+    if shown.is_driven_by(by):
+        return None
     asked = shown.reviews[request_ids[0]]
     for earlier in reversed(shown.reviews.values()):
         if earlier.question != asked.question:
@@ -134,7 +136,7 @@ def settle(
     runs = Runs(store)
     shown = RedactedRun.read(runs, runs.find(run))
     run_id, data = shown.run.run_id, result
-    target = _call_to_settle(shown, call, attempt)
+    target = _call_to_settle(shown, call, attempt, by)
     if target and (fields or result):
         editable = result_of(target)
         text = editable.from_fields(_pairs(fields)) if fields else editable.from_text(result or "")
@@ -153,7 +155,9 @@ def settle(
     )
 
 
-def _call_to_settle(shown: RedactedRun, call_id: str | None, attempt: int | None) -> UnsettledCall | None:
+def _call_to_settle(
+    shown: RedactedRun, call_id: str | None, attempt: int | None, by: str | None
+) -> UnsettledCall | None:
     """Refuse a command that may have been meant for an earlier call or attempt. `Runs` refuses the rest."""
     unsettled = shown.run.unsettled_calls
     call = shown.call(call_id) if call_id else unsettled[0] if len(unsettled) == 1 else None
@@ -162,7 +166,7 @@ def _call_to_settle(shown: RedactedRun, call_id: str | None, attempt: int | None
     latest = shown.attempts(call.id)
     earlier = [each for each in shown.settlements if (each.call.id, each.attempt) != (call.id, latest)]
     is_ambiguous = any(not call_id or (each.call.id == call.id and attempt is None) for each in earlier)
-    if is_ambiguous or attempt not in (None, latest):
+    if (is_ambiguous and not shown.is_driven_by(by)) or attempt not in (None, latest):
         history = shown.history_of(earlier[-1].call.id if earlier else call.id)
         raise ValidationError(
             f"Nothing was recorded, since you may mean an earlier call or attempt. {history} "

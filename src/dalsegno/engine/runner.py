@@ -203,6 +203,7 @@ class Runner:
             definition=None if program.definition == run.definition else program.definition,
             kept=changes.kept,
             retry_failed=options.retry_failed,
+            by_worker=options.only_if_due,
             took_over=options.take_over,
         )
         retried = run.unsettled if options.retry_unknown else []

@@ -84,6 +84,7 @@ class RunResumed(JournalEvent):
     definition: dict[str, Any] | None = content(default=None)  # left out unless it has changed
     kept: tuple[str, ...] = ()  # tasks that go on with the prompt that they began with
     retry_failed: bool = False  # a workflow's failed steps are tried afresh
+    by_worker: bool = False  # so nobody has watched it go on
     took_over: bool = False  # the last owner may still be alive
 
 
