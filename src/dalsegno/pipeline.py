@@ -355,8 +355,7 @@ class Pipeline:
                     yield output
 
     def _spent_by(self, batch: str | None) -> Usage:
-        stored = self.runs.list(pipeline=self.name, labels={"batch": batch}) if batch else []
-        return sum((run.usage for run in stored), Usage())
+        return self.runs.stats(pipeline=self.name, batch=batch).usage if batch else Usage()
 
     def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
         return NewRun.accepted(self.program, {} if inputs is None else inputs, labels=checked_labels(labels))

@@ -273,7 +273,7 @@ class Runs:
             if journal.is_owned():
                 raise busy(journal.state)
             last = journal.state.seq
-        if not self.store.delete(run_id, last):
+        if not self.store.delete({run_id: last}):
             raise RunBusyError(f"Run {run_id!r} changed just now. Check it again before you delete it.")
 
     def prune(

@@ -11,11 +11,11 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field
 from support.processes import wait_until
 from support.refunds import Receipt, refunds
-from workers.crew import in_background
 
 from dalsegno import Decision, Failure, Review, Runs, TaskExecutionError, tool
 from dalsegno.cli import build_app
 from dalsegno.formatting import plain
+from dalsegno.runtime.threads import spawn
 from dalsegno.testing import call
 from dalsegno.timeline.edits import unescaped
 from dalsegno.workers import Worker
@@ -76,8 +76,11 @@ def test_one_person_may_answer_in_turn_unless_a_worker_has_moved_the_run_on(star
     ensemble = start(300, 9000)
     assert command("review", "r", "--approve")[0] == 0
     if by_worker:
-        with in_background(Worker(ensemble)):
-            wait_until(lambda: Runs().get("r").pending_reviews)
+        worker = Worker(ensemble)
+        serving = spawn(worker.run)  # on the test's clock
+        wait_until(lambda: Runs().get("r").pending_reviews)
+        worker.stop()
+        serving.result()
     else:
         ensemble.resume("r")
     assert command("review", "r", "--approve")[0] == (2 if by_worker else 0)

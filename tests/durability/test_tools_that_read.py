@@ -154,7 +154,7 @@ def test_a_reader_keeps_its_snapshot_and_holds_up_no_writer(checkpoint_first, wo
     reader = fork(stop_in_a_transaction, tmp_path, False, "written")
     wait_for(world, "inside")
 
-    assert store.delete("a", 1)
+    assert store.delete({"a": 1})
     checkpoint()
     for after in range(20):
         assert add(store, "b", after, "x" * 9_000)

@@ -131,8 +131,8 @@ def test_a_heading_replaces_the_one_before(store):
 def test_a_delete_leaves_nothing_and_spares_a_run_that_has_moved(store):
     add(store, "a", tags=["t"], counters={"n": 1}).result()
 
-    assert not store.delete("a", 2)
-    assert store.delete("a", 1)
+    assert not store.delete({"a": 2})
+    assert store.delete({"a": 1})
     assert (store.read("a"), ids(store.scan("t")), store.totals(PeriodLength.EVER)) == (([], 0), [], [])
     assert add(store, "a").result()
 
@@ -167,7 +167,7 @@ def test_a_process_that_is_connected_writes_nothing_once_the_store_is_newer(stor
     add(store, "a", tags=["t"]).result()
     stamp(location, FORMAT + 1)
 
-    for write in (lambda: add(store, "a", 1).result(), lambda: store.delete("a", 1), store.reset_index):
+    for write in (lambda: add(store, "a", 1).result(), lambda: store.delete({"a": 1}), store.reset_index):
         with pytest.raises(StoreError, match="newer dalsegno"):
             write()
     assert (stamp(location), store.read("a"), ids(store.scan("t"))) == (FORMAT + 1, ([row(1)], 1), ["a"])
@@ -266,7 +266,7 @@ def test_a_file_lives_for_as_long_as_a_run_uses_it_while_others_come_and_go(stor
         for n in range(10):
             assert store.append(Append(f"{worker}-{n}", 0, [row(1)], None, {"a" * 64: content})).result()
             assert store.read_file("a" * 64) == content
-            assert store.delete(f"{worker}-{n}", 1)
+            assert store.delete({f"{worker}-{n}": 1})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(use_and_delete, range(4)))
@@ -278,3 +278,12 @@ def test_a_refused_append_stores_no_file(store):
     assert not store.append(Append("a", 5, [row(6)], None, {"a" * 64: b"x"})).result()
     with pytest.raises(StoreError, match="no longer in"):
         store.read_file("a" * 64)
+
+
+def test_runs_are_deleted_together_or_not_at_all(store):
+    assert all(add(store, run_id).result() for run_id in "abc")
+    assert not store.delete({"a": 1, "b": 2})
+    assert not store.delete({"a": 1, "b": 1}, unless_exists="c")
+    assert ids(store.scan()) == ["c", "b", "a"]
+    assert store.delete({"a": 1, "b": 1}, unless_exists="d")
+    assert ids(store.scan()) == ["c"]

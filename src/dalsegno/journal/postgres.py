@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -46,15 +46,15 @@ class PostgresStore(SQLStore):
         """Return a short id that is unique to this store, whichever URL reaches it."""
         return self._id or self._client.with_retries(self._set_up)
 
-    def delete(self, run_id: str, last: int) -> bool:
+    def delete(self, lasts: Mapping[str, int], *, unless_exists: str | None = None) -> bool:
         delete, attempts = super().delete, 0
 
         def attempt() -> bool:
             nonlocal attempts
             attempts += 1
-            return delete(run_id, last)
+            return delete(lasts, unless_exists=unless_exists)
 
-        return self._client.with_retries(attempt) or (attempts > 1 and not self.read(run_id, last)[1])
+        return self._client.with_retries(attempt) or (attempts > 1 and not self.last(min(lasts)).result())
 
     def reset_index(self) -> None:
         self._client.with_retries(super().reset_index)

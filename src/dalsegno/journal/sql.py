@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -167,17 +167,21 @@ class SQLStore(Store):
             )
         return bytes(found[0][0])
 
-    def delete(self, run_id: str, last: int) -> bool:
+    def delete(self, lasts: Mapping[str, int], *, unless_exists: str | None = None) -> bool:
         self._upgrade_index()
-        changes = _Changes()
+        changes, runs = _Changes(), sorted(lasts.items())
         with self._transaction(write=True) as db:
-            self._refuse_newer(self._read_format(db))
-            if not _append(db, Append(run_id, last, (), _NO_RECORD), changes):
+            self._refuse_newer(stamp := self._read_format(db))
+            if not all(_append(db, Append(run_id, last, (), None), changes) for run_id, last in runs):
                 return False
-            db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
-            db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
-            if self._read_format(db) >= sql_files.SINCE_FORMAT:
-                sql_files.release_files(db, run_id)
+            if db.execute("SELECT 1 FROM runs WHERE run_id = ?", [unless_exists]).fetchall():
+                return False
+            for run_id, last in runs:
+                _append(db, Append(run_id, last, (), _NO_RECORD), changes)
+                db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
+                db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
+            if stamp >= sql_files.SINCE_FORMAT:
+                sql_files.release_files(db, lasts)
             _add(db, changes)
             return True
 

@@ -33,9 +33,9 @@ def add_files(db: SQLConnection, appends: Iterable[Append]) -> None:
             )
 
 
-def release_files(db: SQLConnection, run_id: str) -> None:
-    hashes = sorted(db.execute("SELECT sha256 FROM run_files WHERE run_id = ?", [run_id]).fetchall())
-    if hashes:
-        db.execute("DELETE FROM run_files WHERE run_id = ?", [run_id])
-        db.executemany("UPDATE files SET uses = uses - 1 WHERE sha256 = ?", hashes)
-        db.executemany("DELETE FROM files WHERE sha256 = ? AND uses = 0", hashes)
+def release_files(db: SQLConnection, run_ids: Iterable[str]) -> None:
+    hashes = []
+    for run_id in run_ids:
+        hashes += db.execute("DELETE FROM run_files WHERE run_id = ? RETURNING sha256", [run_id]).fetchall()
+    db.executemany("UPDATE files SET uses = uses - 1 WHERE sha256 = ?", sorted(hashes))
+    db.executemany("DELETE FROM files WHERE sha256 = ? AND uses = 0", hashes)

@@ -153,8 +153,13 @@ class Store(ABC):
     def read_file(self, sha256: str) -> bytes: ...
 
     @abstractmethod
-    def delete(self, run_id: str, last: int) -> bool:
-        """Remove a run and the files that only it uses, if its last event is still number `last`."""
+    def delete(self, lasts: Mapping[str, int], *, unless_exists: str | None = None) -> bool:
+        """Remove all these runs, and the files that only they use, or else nothing.
+
+        Args:
+            lasts: The number that each run's last event must still have, by the run's id.
+            unless_exists: The id of a run that needs them.
+        """
 
     @abstractmethod
     def scan(
