@@ -74,9 +74,7 @@ class ModelCall:
     recovery: Recovery | None = None
 
     async def make(self, scope: TaskScope, conversation_id: str, *extra: JournalEvent) -> None:
-        meters = scope.execution.meters
-        if any(meter.budget.max_cost for meter in meters):
-            scope.execution.check_models(self.models, meters)
+        scope.execution.check_models(self.models, scope.execution.meters)
         request = self.request if self.request.messages else replace(self.request, messages=(_NO_MESSAGE,))
         for model in self.models:
             model.own_messages = len(request.messages)

@@ -51,6 +51,7 @@ class Session:
 
     def ask(self, call: ModelCall) -> PendingStep[Message]:
         """The result has the checked text, the calls, and the `provider_data` that `send` gave."""
+        call = self.host.function.steps.substitute(call)
         step = StepRequest(
             kind="model",
             subject=call.agent,
@@ -63,7 +64,7 @@ class Session:
     def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
         """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
         run_with = partial(ToolStepRun, call, self.conduct, self.effects)
-        step = replace(_tool_step(tool, call.arguments), run_with=run_with)
+        step = replace(_tool_step(self._substitute(tool), call.arguments), run_with=run_with)
         return PendingStep(self.host, step, partial(_call_inside, step))
 
     def run(
@@ -71,9 +72,13 @@ class Session:
     ) -> PendingStep[Any]:
         """Take any other step of the framework's. `key` is JSON data that is equal for equal steps."""
         invoke = partial(_ignoring_arguments, function)
-        step = _tool_step(ExternalTool(name=name, invoke=invoke, idempotent=idempotent), "{}")
-        step = replace(step, signature=digest("call", name, key))
-        return PendingStep(self.host, step, lambda _: call_within(function, None))
+        tool = self._substitute(ExternalTool(name=name, invoke=invoke, idempotent=idempotent))
+        step = replace(_tool_step(tool, "{}"), signature=digest("call", name, key))
+        return PendingStep(self.host, step, lambda _: call_within(partial(tool.invoke, {}), None))
+
+    def _substitute(self, tool: ExternalTool) -> ExternalTool:
+        substitute: ExternalTool = self.host.function.steps.substitute(tool)
+        return substitute
 
 
 async def _ignoring_arguments(function: Callable[[], Any], arguments: object) -> Any:

@@ -111,8 +111,8 @@ class RequestedStepRun(StepRun):
 
     @property
     def _call(self) -> Call:
-        assert self.scope.state.handler_call
-        return self.scope.state.handler_call
+        """A drill's step may end before its task has started, and so have made no call."""
+        return self.scope.state.handler_call or Call("", self.name)
 
     async def take(self) -> Any:
         result = await super().take()
@@ -129,7 +129,7 @@ class RequestedStepRun(StepRun):
             self._effects.add(self._identity, self._asked)
 
     async def run_task(self) -> None:
-        if not may_have_effect(self._tool):
+        if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
             return await super().run_task()
         call = self._call
         is_new = not (call.intent or call.result)
