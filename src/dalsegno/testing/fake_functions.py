@@ -13,9 +13,9 @@ from dalsegno.spec.tools import AnyTool
 def with_signature_of(fake: Callable[..., Any], original: AnyTool) -> Callable[..., Any]:
     """Give `fake` the original's name, parameters and types, so that it may be a lambda or a mock."""
     if isinstance(original.function, ForeignFunction):
-        return _ForeignFake(original.function, _adapted(fake, original.name, original.signature.names))
+        return _ForeignFake(original.function, adapted(fake, original.name, original.signature.names))
     signature = inspect.signature(original.function)
-    call_fake = _adapted(fake, original.name, list(signature.parameters))
+    call_fake = adapted(fake, original.name, list(signature.parameters))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
@@ -44,12 +44,16 @@ class _ForeignFake(ForeignFunction):
         self._original.check(arguments)
 
     def applied(self, arguments: dict[str, Any]) -> Callable[[], Any]:
-        properties = self.parameters.get("properties", {}).items()
-        defaults = {name: p.get("default") if isinstance(p, dict) else None for name, p in properties}
-        return partial(self._call_fake, defaults | arguments)
+        return partial(self._call_fake, defaults_of(self.parameters) | arguments)
 
 
-def _adapted(fake: Callable[..., Any], name: str, offered: list[str]) -> Callable[[Mapping[str, Any]], Any]:
+def defaults_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The default of each parameter in a JSON schema, or `None`."""
+    properties = parameters.get("properties", {}).items()
+    return {name: p.get("default") if isinstance(p, dict) else None for name, p in properties}
+
+
+def adapted(fake: Callable[..., Any], name: str, offered: list[str]) -> Callable[[Mapping[str, Any]], Any]:
     """Give `fake` the arguments that it names, or else the first ones in order."""
     try:
         parameters = [*inspect.signature(fake).parameters.values()]

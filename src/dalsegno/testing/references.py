@@ -14,6 +14,7 @@ from dalsegno.spec.agent import Agent
 from dalsegno.spec.langchain_tools import is_langchain_tool
 from dalsegno.spec.signatures import underlying_function
 from dalsegno.spec.tools import Tool
+from dalsegno.testing.external_swaps import names_in_agent
 from dalsegno.workflows.workflow import Workflow
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -50,7 +51,7 @@ def references_of(workflow: Workflow) -> References:
             elif isinstance(value, str):
                 found.words.add(value)
             elif inspect.isroutine(value):
-                found.words.add(value.__name__)
+                found.words.add(getattr(value, "__name__", ""))  # a `cached_property` has none
                 functions += [helper] if _is_own(helper := underlying_function(value), body) else []
     return found
 
@@ -92,6 +93,7 @@ def _reachable(values: list[object], names: set[str], seen: set[int]) -> Iterato
         elif isinstance(value, dict | list | tuple | set | frozenset):
             values += value.values() if isinstance(value, dict) else value
         elif not isinstance(value, int | float | bytes | None):
+            yield from names_in_agent(value)
             values += (inspect.getattr_static(value, name, None) for name in sorted(names))
 
 

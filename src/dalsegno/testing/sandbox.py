@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Self
 from unittest.mock import patch
@@ -18,8 +19,12 @@ from dalsegno.models.base import OnText
 from dalsegno.runs import Runs
 from dalsegno.runtime import clock
 from dalsegno.testing.clock import FakeClock
+from dalsegno.testing.external_swaps import RefusedModel
 from dalsegno.testing.model import ScriptedModel
-from dalsegno.testing.server import is_scripted
+from dalsegno.testing.server import is_served
+from dalsegno.workflows.external import ExternalModel
+
+live_model: ContextVar[Model | None] = ContextVar("dalsegno_live_model", default=None)  # of a `replay`
 
 
 class RealModelError(AssertionError):
@@ -97,19 +102,22 @@ class Sandbox:
 
     def _refuse_real(self, *models: Model) -> None:
         if real := list(dict.fromkeys(model.name for model in models if not self._permits(model))):
+            is_external = isinstance(models[0], ExternalModel)
+            cure = (
+                "Point it at a ScriptedServer"
+                if is_external
+                else "Run swap(pipeline, model=ScriptedModel(...))"
+            )
             raise RealModelError(
-                f"This test would use {' and '.join(real)}, which may be real. Run "
-                f"swap(pipeline, model=ScriptedModel(...)), or call the sandbox's allow({real[0]!r})."
+                f"This test would use {' and '.join(real)}, which may be real. {cure}, or call the "
+                f"sandbox's allow({real[0]!r})."
             )
 
     def _permits(self, model: Model) -> bool:
         given = getattr(model, "chat_model", model)  # a LangChain model, as the user knows it
-        if isinstance(model, ScriptedModel) or any(x is given or x == model.name for x in self._allowed):
-            return True
-        match model.endpoint:
-            case (str(url), _, _):  # loopback alone proves nothing: a local proxy may pass requests on
-                return is_scripted(url)
-        return False
+        is_allowed = any(x is given or x == model.name for x in self._allowed)
+        is_fake = isinstance(model, ScriptedModel | RefusedModel) or is_served(model)
+        return is_fake or is_allowed or model is live_model.get()
 
 
 def _set_default_store(location: str | None) -> None:

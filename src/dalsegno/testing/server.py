@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from dalsegno.failures import Failure
-from dalsegno.models import AnthropicModel, OpenAIModel
+from dalsegno.models import AnthropicModel, Model, OpenAIModel
 from dalsegno.testing.chat_wire import ChatFormat
 from dalsegno.testing.delivery import deliver, raw
 from dalsegno.testing.listener import Cut, Listener, ReceivedRequest, Transmission
@@ -25,9 +25,12 @@ _FORMATS: dict[str, WireFormat] = {
 _addresses: set[str] = set()
 
 
-def is_scripted(url: str) -> bool:
-    """Whether a `ScriptedServer` of this process has had this host and port. It may have stopped since."""
-    return urlsplit(url).netloc.replace("localhost:", "127.0.0.1:") in _addresses
+def is_served(model: Model) -> bool:
+    """Whether a `ScriptedServer` of this process has had the model's address. It may have stopped since."""
+    match model.endpoint:
+        case (str(url), _, _):  # loopback alone proves nothing: a local proxy may pass requests on
+            return urlsplit(url).netloc.replace("localhost:", "127.0.0.1:") in _addresses
+    return False
 
 
 class ScriptedServer:

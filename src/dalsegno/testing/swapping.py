@@ -18,9 +18,12 @@ from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.signatures import underlying_function
 from dalsegno.spec.task import Task
 from dalsegno.spec.tools import Tool, as_tool
+from dalsegno.testing.external_swaps import RefusedModel, names_in_agent, with_fake
 from dalsegno.testing.fake_functions import with_signature_of
 from dalsegno.testing.references import references_of
+from dalsegno.testing.server import is_served
 from dalsegno.validation import Validator
+from dalsegno.workflows.external import ExternalTool, ModelCall
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.workflow import Workflow
 
@@ -98,7 +101,9 @@ class _Replacements:
 def _name_of(key: Any) -> str:
     if isinstance(key, str):
         return key
-    return key.role if isinstance(key, Agent) else as_tool(key).name
+    if isinstance(key, Agent):
+        return key.role
+    return next(names_in_agent(key), None) or as_tool(key).name
 
 
 class _Swapper:
@@ -115,6 +120,10 @@ class _Swapper:
         match part:
             case StepRequest():  # its parts have been here already
                 return part
+            case ModelCall():
+                return self._model_call(part)
+            case ExternalTool():
+                return with_fake(part, self.tools.get(part.name), self._function)
             case Task():
                 return self._task(part)
             case Agent() | Pipeline():
@@ -162,6 +171,16 @@ class _Swapper:
         chain = [self.models.get(agent.role, each.name) or self._default or each for each in agent.models]
         given = self.models.get(agent.role)
         return (given or [None]) if isinstance(given, list | tuple) else chain
+
+    def _model_call(self, call: ModelCall) -> ModelCall:
+        """A model that talks to a `ScriptedServer` is no real one, so `model=` leaves it as it is."""
+        self.tools.known.update(dict.fromkeys(call.step_tools))
+
+        def is_wanted(model: Model) -> bool:
+            return bool(self.models.get(call.agent, model.name) or (self._default and not is_served(model)))
+
+        models = [RefusedModel(each, call.agent) if is_wanted(each) else each for each in call.models]
+        return replace(call, models=models)
 
     def _function(self, function: Any, *other_names: str) -> Any:
         """A plain function stays one, since its options depend on where it is used."""

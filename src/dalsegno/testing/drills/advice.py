@@ -7,7 +7,6 @@ from dalsegno.engine.unknown_outcomes import CURES
 from dalsegno.errors import BudgetExceededError, RunMismatchError, WorkflowError
 from dalsegno.failures import Kind
 from dalsegno.models import Model
-from dalsegno.spec.agent import Agent
 from dalsegno.spec.plan import PlannedTask, ResolvedAgent
 from dalsegno.spec.tools import AnyTool
 from dalsegno.testing.drills.faults import FAULTS
@@ -29,7 +28,7 @@ def advise(recording: Recording, results: Sequence[TrialResult]) -> list[str]:
     for rule in _RULES:
         for result in (each for each in results if each.trial.kind != "workflow"):
             trial = result.trial
-            for advice in rule(recording.tasks[trial.task], result):
+            for advice in rule(recording, result):
                 names[advice][f"{'agent' if trial.kind == 'model' else trial.kind} {trial.name}"] = None
     shared = (f"{abbreviated(list(each))}: {advice}" for advice, each in names.items())
     return [*_does_not_replay(recording, results), *shared]
@@ -51,12 +50,12 @@ def _does_not_replay(recording: Recording, results: Sequence[TrialResult]) -> It
         yield "\n".join([f"workflow {recording.run.start.pipeline}: {problem}", *calls, cure])
 
 
-def _unknown_outcomes(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+def _unknown_outcomes(recording: Recording, result: TrialResult) -> Iterator[str]:
     trial = result.trial
     is_drift = isinstance(result.error, RunMismatchError)
     if trial.kind == "model" or trial.name not in result.unsettled_tools or is_drift:
         return
-    tool = _tool(planned, trial)
+    tool = _tool(recording, trial)
     if tool.verify:
         yield "its verify function can't tell identical calls apart. Let it take the Context, for the key."
     elif tool.idempotent_for is not None:
@@ -65,46 +64,49 @@ def _unknown_outcomes(planned: PlannedTask, result: TrialResult) -> Iterator[str
         yield f"a call that gets no clear answer waits for a person to settle it. {CURES}"
 
 
-def _function_raises(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+def _function_raises(recording: Recording, result: TrialResult) -> Iterator[str]:
     if isinstance(error := result.error, WorkflowError):
         yield f"when it fails, the workflow's function fails too, and again at each resume: {error.problem}"
 
 
-def _limits(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+def _limits(recording: Recording, result: TrialResult) -> Iterator[str]:
     if result.trial.stopped_by == BudgetExceededError.__name__:
         yield "failed attempts use up the budget, and a resume does not renew it. Leave room for retries."
     elif result.trial.stopped_by == "deadline":
         yield "a hang or a wait outlasts the run's deadline. Shorten the timeout, or extend the deadline."
 
 
-def _lasting_faults(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+def _lasting_faults(recording: Recording, result: TrialResult) -> Iterator[str]:
     trial = result.trial
     if not FAULTS[trial.fault].lasts or trial.verdict is Verdict.RECOVERED:
         return
-    if trial.kind == "model":
+    planned = recording.tasks[trial.task]
+    if planned.external_role:
+        yield from _provider_down(recording.external_models[trial.name], trial, "one in its framework")
+    elif trial.kind == "model":
         agent = next(each.agent for each in _agents_of(planned) if each.agent.role == trial.name)
-        yield from _provider_down(agent, trial)
+        yield from _provider_down(agent.models, trial, "fallback_models=[...]")
     elif _has(trial, "give_up") and not _has(trial, "task_fallback"):
         if trial.verdict is Verdict.STOPS_RESUMABLY:
             other = "catch its error" if planned.arguments else "make its task optional"
             yield f"while it is down, the run stops. To go on, give it a fallback or {other}."
-        elif _has(trial, "failed") and _tool(planned, trial).idempotent:
+        elif _has(trial, "failed") and _tool(recording, trial).idempotent:
             yield "while it is down, the model goes on without it. If there is a substitute, add a fallback."
 
 
-def _provider_down(agent: Agent, trial: Trial) -> Iterator[str]:
+def _provider_down(models: Sequence[Model], trial: Trial, fallback: str) -> Iterator[str]:
     if _has(trial, "fall_back"):
-        if len({_provider(model) for model in agent.models}) == 1:
+        if len({_provider(model) for model in models}) == 1:
             yield "the fallback shares its provider and key, so both may fail together. Add one elsewhere."
     elif _has(trial, "give_up"):
         outcome = "stops the run" if trial.stopped_by else "loses the task's own answer"
-        if len(agent.models) == 1:
-            yield f"no fallback model, so a provider that is down {outcome}. Add fallback_models=[...]."
+        if len(models) == 1:
+            yield f"no fallback model, so a provider that is down {outcome}. Add {fallback}."
         else:
             yield "the fallback models are never tried. Use a Recovery with fall_back=True."
 
 
-def _transient_faults(planned: PlannedTask, result: TrialResult) -> Iterator[str]:
+def _transient_faults(recording: Recording, result: TrialResult) -> Iterator[str]:
     trial = result.trial
     if trial.fault not in _TRANSIENT_FAULTS or trial.verdict is Verdict.RECOVERED or _has(trial, "retry"):
         return
@@ -125,8 +127,8 @@ def _agents_of(planned: PlannedTask) -> list[ResolvedAgent]:
     return agents
 
 
-def _tool(planned: PlannedTask, trial: Trial) -> AnyTool:
-    return next(tool for tool in tools_of(planned) if tool.name == trial.name)
+def _tool(recording: Recording, trial: Trial) -> AnyTool:
+    return next(tool for tool in tools_of(recording.tasks[trial.task]) if tool.name == trial.name)
 
 
 def _provider(model: Model) -> object:
@@ -136,7 +138,7 @@ def _provider(model: Model) -> object:
     return id(model)
 
 
-_RULES: tuple[Callable[[PlannedTask, TrialResult], Iterator[str]], ...] = (
+_RULES: tuple[Callable[[Recording, TrialResult], Iterator[str]], ...] = (
     _unknown_outcomes,
     _function_raises,
     _limits,

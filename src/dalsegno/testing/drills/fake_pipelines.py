@@ -1,7 +1,6 @@
 """A pipeline whose tasks are fakes. An ensemble's are all made at once, and a workflow's as it takes them."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,13 +16,15 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.context import Context
 from dalsegno.spec.interception import interceptor
-from dalsegno.spec.plan import Plan, PlannedTask
+from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.review import Decision
 from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.testing.drills.fake_workflows import fake_workflow
 from dalsegno.testing.drills.fakes import Fakes, FindTask
 from dalsegno.testing.drills.injection import NotRecorded, current_trial
 from dalsegno.testing.drills.recording import Recording
 from dalsegno.workflows import recorded_errors
+from dalsegno.workflows.external import ModelCall
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.workflow import Workflow
@@ -33,7 +34,7 @@ _HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread 
 
 def fake_program(pipeline: Pipeline, recording: Recording, *, real_deps: bool) -> Program:
     if isinstance(pipeline, Workflow):
-        return _FakeSteps(pipeline, real_deps).workflow.program
+        return fake_workflow(pipeline, _DrilledSteps(recording), real_deps=real_deps).program
     assert isinstance(pipeline, Ensemble)
     fakes = Fakes(keeps_types=False)
     kept = {
@@ -72,50 +73,26 @@ async def recorded_decision(request: ReviewRequest) -> Decision:
     return Decision.approve()
 
 
-class _FakeSteps:
-    """Gives each step of a workflow a fake task. The step keeps its signature, so resumes work as usual."""
+class _DrilledSteps:
+    """Gives each step of a workflow a fake task."""
 
-    def __init__(self, original: Workflow, real_deps: bool) -> None:
-        self._original, self._real_deps = original, real_deps
-        self._fakes = Fakes(keeps_types=True)
-        self._children: dict[Pipeline, Pipeline] = {}
-        self.workflow = replace(original, substitute=self._substitute, deps=self._deps_of(original))
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._fakes = recording, Fakes(keeps_types=True)
 
-    def _deps_of(self, pipeline: Pipeline) -> Callable[[], Any] | None:
-        return pipeline.deps if self._real_deps else None
+    def step(self, step: StepRequest) -> PlannedTask:
+        return self._task(step.planned, _find_step)
 
-    def _substitute(self, part: Any) -> Any:
-        part = self._original.substitute(part)
-        if not isinstance(part, StepRequest) or part.kind == "review":
-            return part
-        if part.child is None:
-            return replace(part, planned=self._task(part.planned, _find_step), models=())
-        if part.child not in self._children:
-            self._children[part.child] = self._child(part.child)
-        return replace(part, child=self._children[part.child], models=())
+    def child_task(self, planned: PlannedTask) -> PlannedTask:
+        return self._task(planned, partial(_find_step, f"/{planned.name}"))
 
-    def _child(self, child: Pipeline) -> Pipeline:
-        if isinstance(child, Workflow):
-            return _FakeSteps(child, self._real_deps).workflow
-        assert isinstance(child, Ensemble)
-        tasks = {
-            name: self._task(each, partial(_find_step, f"/{name}")) for name, each in child.plan.tasks.items()
-        }
-        plan = replace(child.plan, tasks=tasks, resolved_agents=[])
-        return _FakeEnsemble(plan, name=child.name, recovery=child.recovery, budget=child.budget)
+    def model_call(self, call: ModelCall) -> ModelCall:
+        self._recording.external_models[call.agent] = call.models
+        return self._fakes.model_call(call, _find_step)
 
     def _task(self, planned: PlannedTask, find: FindTask) -> PlannedTask:
         fake = self._fakes.task(planned, find)
         task = replace(fake.task, only_if=partial(_has_result, planned, find))
         return _StepTask(**{**vars(fake), "task": task}, find=find)
-
-
-@dataclass(frozen=True, eq=False)
-class _FakeEnsemble(Pipeline):
-    plan: Plan
-
-    def __post_init__(self) -> None:
-        self._set_up(TaskList(self.plan))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +111,8 @@ def _find_step(suffix: str = "") -> str:
     """The recorded name of the step that is running. With a `suffix`, that of a task of its ensemble."""
     trial, inside = current_trial.get(), interceptor.get()
     assert isinstance(inside, InsideStep)
-    step = trial.matcher.recorded_name(inside.name, trial.store.rows)
+    assert inside.scope
+    step = trial.matcher.recorded_name(inside.name, trial.store.rows, inside.scope.run.steps[inside.name])
     if step is None or (suffix and step + suffix not in trial.recording.run.children[step]):
         raise NotRecorded(inside.name + suffix)
     trial.task_names.setdefault(step + suffix, inside.name + suffix)

@@ -13,6 +13,7 @@ from typing import Any
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.models import Reply, Request, ToolCall
+from dalsegno.models.base import OnText
 from dalsegno.runtime.clock import seconds
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.context import Context
@@ -26,6 +27,7 @@ from dalsegno.testing.drills.injection import current_trial
 from dalsegno.testing.drills.recording import PLACEHOLDER, RecordedCall, script_id
 from dalsegno.testing.drills.refusals import ListedError, is_listed
 from dalsegno.testing.model import ScriptedModel
+from dalsegno.workflows.external import ExternalModel, ModelCall
 
 FindTask = Callable[[], str]  # gives the name of the recorded task that a fake is replaying
 
@@ -64,7 +66,14 @@ class Fakes:
             fallback=planned.fallback and self._task_fallback(planned.fallback, find, returns),
             output=planned.output if self._keeps_types else None,
             arguments=Arguments({}, given.data, given.chosen) if given else Arguments({}, {}, {}),
+            external_role=planned.external_role,
+            is_held=planned.is_held,
+            goes_on_if_rejected=planned.goes_on_if_rejected,
         )
+
+    def model_call(self, call: ModelCall, find: FindTask) -> ModelCall:
+        models = [_FakeExternalModel(call, n, find) for n in range(len(call.models))]
+        return replace(call, models=models)
 
     def _agent(self, original: ResolvedAgent, find: FindTask | None) -> ResolvedAgent:
         """A delegate has no `find`, since its prompt is the id of its script."""
@@ -216,6 +225,25 @@ class _FakeModel(ScriptedModel):
         await trial.replay(turn, self.name, timeout, is_fallback=self._position > 0)
         calls = tuple(ToolCall(each, name, _arguments(each)) for name, each in turn.tool_calls)
         return Reply(turn.result, calls, turn.usage)
+
+
+class _FakeExternalModel(ExternalModel):
+    """Gives another framework its own recorded reply, from which it goes on to the next steps."""
+
+    def __init__(self, call: ModelCall, position: int, find: FindTask) -> None:
+        self._agent, self._position, self._find = call.agent, position, find
+        self.name, self._timeout = call.models[position].name, call.models[position].timeout
+
+    @property
+    def endpoint(self) -> str:
+        return f"{self._agent}:{self._position}"
+
+    async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
+        trial = current_trial.get()
+        (turn,) = trial.script(script_id(self._find()))
+        await trial.replay(turn, self.name, self._timeout, is_fallback=self._position > 0)
+        reply: Reply = turn.result
+        return reply
 
 
 def _arguments(script: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from dalsegno.journal.codec import EventRow, decode_event
 from dalsegno.journal.events import StepStarted
-from dalsegno.journal.state import RunState
+from dalsegno.journal.state import RunState, StepState
 
 
 class StepMatcher:
@@ -29,21 +29,31 @@ class StepMatcher:
             self._by_subject[step.parent, step.kind, step.subject].append(step)
         self._names: dict[str, str | None] = {"": ""}
         self._used: set[str] = set()
+        self._added: set[int] = set()
         self._rows_read = 0
         self._is_replaying = False
 
-    def recorded_name(self, name: str, rows: Sequence[EventRow]) -> str | None:
-        """The recorded step for the step that has this name in `rows`, if there is one."""
+    def recorded_name(self, name: str, rows: Sequence[EventRow], step: StepState | None = None) -> str | None:
+        """The recorded step for the step that has this name in `rows`, if there is one.
+
+        Args:
+            step: Its state, since its start may be stored only with the next commit.
+        """
         for row in rows[self._rows_read :]:
             self._is_replaying |= row.type == "run_resumed" and len(self._names) > 1
             if row.type == "step_started" and isinstance(
-                step := decode_event(self._run_id, row), StepStarted
+                started := decode_event(self._run_id, row), StepStarted
             ):
-                self._add(step)
+                self._add(started, row.seq)
         self._rows_read = len(rows)
+        if step:
+            self._add(step.started, step.started_seq)
         return self._names[name]
 
-    def _add(self, step: StepStarted) -> None:
+    def _add(self, step: StepStarted, seq: int) -> None:
+        if seq in self._added:
+            return
+        self._added.add(seq)
         match = self._find(step, self._names[step.parent])
         self._names[step.task] = match.task if match else None
         if match:

@@ -7,7 +7,7 @@ out, so that a trial's own fault is the only one in it.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from dalsegno.journal.codec import decode_event
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.journal.view import arguments_of
+from dalsegno.models import Model, Reply
 from dalsegno.outputs import Usage
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask, ResolvedAgent
@@ -62,6 +63,16 @@ def script_id(task: str) -> str:
     return f"task {task}"
 
 
+def reply_of(event: events.ModelReplied) -> Reply:
+    return Reply(
+        event.text,
+        event.tool_calls,
+        event.usage,
+        provider_data=event.provider_data,
+        reasoning=event.reasoning,
+    )
+
+
 class Recording:
     """The calls of one run, fitted to the pipeline as it is now, task by task.
 
@@ -69,6 +80,7 @@ class Recording:
         tasks: The pipeline's present code for each task that has been added.
         scripts: By id, the turns of a conversation or the one call of a function.
         sources: By task, the names of the models and fallbacks that really answered.
+        external_models: By the name of another framework's agent, its model and its fallbacks.
         notes: Where the recording and the pipeline differ.
     """
 
@@ -78,6 +90,7 @@ class Recording:
         self.calls: list[RecordedCall] = []
         self.scripts: dict[str, list[RecordedCall]] = {}
         self.sources: defaultdict[str, set[str]] = defaultdict(set)
+        self.external_models: dict[str, Sequence[Model]] = {}
         self.notes: dict[str, None] = {}
         self._turns: defaultdict[str, list[tuple[events.ModelReplied, list[Call]]]] = defaultdict(list)
         self._seconds: dict[str, float] = {}
@@ -109,6 +122,12 @@ class Recording:
         self.tasks[name], task, script = planned, self.run.tasks[name], script_id(name)
         if task.fallback_call and task.fallback_call.result:
             self.sources[name].add(task.fallback_call.tool)
+        if planned.external_role:
+            replied, _ = self._turns[name][-1]
+            self.sources[name].add(replied.model)
+            callee = Callee(name, "model", planned.external_role)
+            self._add(callee, script, reply_of(replied), replied.seconds, usage=replied.usage)
+            return True
         if planned.resolved_agent:
             self._add_conversation(name, planned.resolved_agent, events.ROOT, script)
         elif planned.handler and task.handler_call:
@@ -132,7 +151,7 @@ class Recording:
         task = self.run.tasks[name]
         if task.started is None:
             return "the run did not have it"
-        if (task.started.agent_role is None) != (planned.resolved_agent is None):
+        if (task.started.agent_role is None) != (planned.role is None):
             return "it has changed between an agent and a handler"
         is_workflow = self.run.start.is_workflow
         has_worked = self._turns[name] or any(call.result for call in task.calls)
