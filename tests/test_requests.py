@@ -65,7 +65,7 @@ class World:
         if sum(len(message.text) for message in request.messages) > 2000:
             return Failure("context_overflow", "Too long.")
         calls = [call("look", size=pick([-1, 3, 300, 2000])), call("photo"), call("nothing")]
-        calls += [call(name, task=f"Find {self.random.random()}") for name in offered[2:]] * 2
+        calls += [call(name, task=f"Find {self.random.random()}") for name in offered if "aide" in name] * 5
         answer = json.dumps({"text": f"fine {self.random.random()}" * pick([1, 30])})
         faults = [Failure("overloaded", "Busy."), Failure("bad_request", "No."), "rude", "", "Not JSON"]
         faults += [
@@ -113,6 +113,8 @@ class World:
             asked = [flow.ask(clerk, f"Step {n} {{topic}}", files=[scan][:n], **options) for n in range(2)]
             await asyncio.gather(*asked, return_exceptions=True)
             await flow.run(child, {"topic": "a child's", "scan": scan})
+            for n in range(3):  # these are not optional, so many runs stop here and are resumed
+                await flow.ask(clerk, f"Close {n}")
 
         return main
 

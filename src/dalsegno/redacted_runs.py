@@ -6,21 +6,23 @@ A value that a run holds under a name such as `password` is hidden wherever else
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any, Self, TypeVar, cast
 
+from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.errors import ReviewClosedError, StoreError
 from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
-from dalsegno.journal import events, view
+from dalsegno.journal import events, threads, view
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
+from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput, UnsettledCall
 from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.clock import current_clock
@@ -28,7 +30,10 @@ from dalsegno.spec.recorded_schemas import Schema
 from dalsegno.spec.review import Decision
 from dalsegno.timeline.changes import Change
 from dalsegno.timeline.decisions import ReviewRecord, Settlement, progress_of, review_records, settlements
+from dalsegno.timeline.display import Display
 from dalsegno.timeline.edits import Editable
+from dalsegno.timeline.items import TimelineItem
+from dalsegno.timeline.requests import RequestView, displayed, request_views
 from dalsegno.timeline.resumes import ResumeChoice, resume_choices
 from dalsegno.timeline.states import TaskStatus
 from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline, has_blocked_input
@@ -59,14 +64,39 @@ class RedactedRun:
     @cached_property
     def run(self) -> EnsembleOutput:
         """The run without its outputs' text and its effects' results, which are in `tasks`."""
-        return self.redacted(self.exact)
+        run = self.exact
+        if self._state.files:
+            named = self._timeline.display.named
+            run = replace(run, effects=[replace(e, arguments=named(e.arguments)) for e in run.effects])
+        return self.redacted(run)
 
     @property
     def is_workflow(self) -> bool:
         return any(isinstance(e.event, events.RunStarted) and e.event.is_workflow for e in self.entries[:1])
 
-    def tasks(self, *, all_steps: bool = False) -> list[TaskTimeline | OmittedSteps]:
-        return self.redacted(self._timeline.tasks(all_steps=all_steps))
+    def tasks(self, *, all_steps: bool = False, last: int | None = None) -> list[TaskTimeline | OmittedSteps]:
+        return self.redacted(self._timeline.tasks(all_steps=all_steps, last=last))
+
+    def task(self, name: str, *, last: int, before: int | None) -> TaskTimeline | None:
+        return self.redacted(self._timeline.task(name, last=last, before=before))
+
+    def items_of(self, seq: int) -> list[TimelineItem]:
+        return self.redacted(self._timeline.items_of(seq))
+
+    def request_views(self, store: Store, only: Container[int] | None = None) -> list[RequestView]:
+        with self._hiding():
+            return [*request_views(rebuild_requests(store, self.entries, only), self._request_display(store))]
+
+    def request_dicts(self, store: Store) -> list[dict[str, Any]]:
+        with self._hiding():
+            found, display = rebuild_requests(store, self.entries), self._request_display(store)
+            return [displayed(request, display).to_dict() for request in found]
+
+    def _request_display(self, store: Store) -> Display:
+        run_id = self.exact.run_id
+        turns = threads.turns_of(store, threads.thread_of(run_id)) if self._state.start.is_turn else []
+        earlier = takewhile(lambda turn: turn.run_id != run_id, turns)
+        return Display(self._state, self.entries, (read_entries(store, turn.run_id) for turn in earlier))
 
     def steps_with(self, *statuses: TaskStatus) -> dict[str, TaskStatus]:
         """The workflow's steps that have one of these statuses. An ensemble has none."""
@@ -79,11 +109,13 @@ class RedactedRun:
 
     @property
     def resume_choices(self) -> list[ResumeChoice]:
+        if self._state.is_closed:
+            return []
         return resume_choices(self.exact, self._state) if self.is_workflow else [ResumeChoice()]
 
     @property
     def inputs(self) -> object:
-        return self.redacted(self._state.start.inputs)
+        return self.redacted(self._timeline.display.named(self._state.start.inputs))
 
     def to_dict(self) -> dict[str, Any]:
         """The failures are redacted again, since one may quote a secret of another task."""
@@ -108,7 +140,7 @@ class RedactedRun:
     @cached_property
     def review_inputs(self) -> dict[str, Any]:
         """The inputs, unless a guardrail has stopped a task from starting, and so may have blocked them."""
-        return {} if has_blocked_input(self.entries) else self.redacted(self._state.start.inputs)
+        return {} if has_blocked_input(self.entries) else cast(dict[str, Any], self.inputs)
 
     def editable(self, request_id: str) -> Editable:
         with self._hiding():

@@ -85,8 +85,8 @@ def test_the_timeline_tells_of_attempts_waits_and_fallbacks(browser, play):
     slow, spent = Failure("rate_limit", "Slow down.", retry_after=30), Failure("quota", "Spent.")
     play(call("look", word="tide"), slow, spent, spare=["High at six."], tools=[look])
     story = (
-        r"\$0.0020 .* main asked for look .* Found tide\. .* rate_limit retrying in 3\d s Slow down\. "
-        r".* quota falling back .* spare answered fallback .* Output High at six\."
+        r"\$0.0020 .* main asked for look .* Found tide\. .* rate_limit retrying in 3\d s Request "
+        r"Slow down\. .* quota falling back .* spare answered fallback .* Output High at six\."
     )
     assert re.search(story, words(browser.get("/run?id=r")))
 
@@ -105,7 +105,7 @@ def test_a_long_task_shows_its_latest_events(browser):
         {}, run_id="r"
     )
     page = words(browser.get("/run?id=r"))
-    assert "12 earlier events" in page
+    assert "9 earlier events" in page
     assert "Found w104." in page
 
 

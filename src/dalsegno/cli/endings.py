@@ -47,7 +47,7 @@ class Commands:
             ["dalsegno", *words, *(["--store", printable_location(self.store)] if self.store else [])]
         )
 
-    def next_for(self, run: EnsembleOutput, choices: Sequence[ResumeChoice] = (ResumeChoice(),)) -> list[str]:
+    def next_for(self, run: EnsembleOutput, choices: Sequence[ResumeChoice]) -> list[str]:
         if run.is_complete or run.status is Status.RUNNING:
             return []
         lines = []

@@ -1,4 +1,4 @@
-"""The commands that look at runs: runs, show, stats and reindex."""
+"""The commands that look at runs: runs, stats and reindex."""
 
 from datetime import datetime
 from typing import Annotated
@@ -6,14 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from dalsegno.cli import options
-from dalsegno.cli.endings import Commands, print_ending
 from dalsegno.cli.filters import with_filters
 from dalsegno.cli.terminal import console, preview, print_json, say, status_text, styled
-from dalsegno.cli.tree import run_tree
 from dalsegno.formatting import NEEDS, counted, dollars, progress, total_spent
 from dalsegno.journal.filters import Filters, age
 from dalsegno.outputs import FailureCount, Need, RunSummary, Stats, Status
-from dalsegno.redacted_runs import RedactedRun, redacted
+from dalsegno.redacted_runs import redacted
 from dalsegno.runs import Runs
 
 PAGE = 30
@@ -74,28 +72,6 @@ def _print_totals(totals: Stats, filters: Filters) -> None:
         say(progress(totals))
 
 
-def show(
-    run: options.RunId,
-    verbose: Annotated[
-        bool, Option("--verbose", "-v", help="Add arguments, results and tracebacks.")
-    ] = False,
-    all_steps: Annotated[bool, Option("--all", help="Show every step of a long workflow.")] = False,
-    store: options.StoreOption = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Draw a run as a tree: tasks or steps, attempts, waits, fallbacks, tokens, cost and the ending."""
-    stored = Runs(store)
-    shown = RedactedRun.read(stored, stored.find(run))
-    if as_json:
-        print_json(shown.to_dict())
-        return
-    screen = console()
-    screen.print(run_tree(shown, verbose=verbose, all_steps=all_steps))
-    if not shown.run.is_complete:
-        print_ending(screen, shown, Commands(store))
-
-
-@with_filters
 def stats(
     filters: Filters,
     last: Annotated[

@@ -6,9 +6,16 @@ from dalsegno.cli.terminal import preview, styled
 from dalsegno.formatting import tokens_and_cost
 from dalsegno.timeline.items import TimelineItem, Tone
 
-STYLES: dict[Tone, str] = {"good": "green", "warn": "yellow", "bad": "red", "person": "cyan", "plain": "dim"}
+STYLES: dict[Tone, str] = {
+    "good": "green",
+    "warn": "yellow",
+    "bad": "red",
+    "person": "cyan",
+    "plain": "dim",
+    "running": "cyan",
+}
 
-_MARKS: dict[Tone, str] = {"good": "✓", "warn": "!", "bad": "✗", "person": "»", "plain": "·"}
+_MARKS: dict[Tone, str] = {"good": "✓", "warn": "!", "bad": "✗", "person": "»", "plain": "·", "running": "…"}
 
 
 def item_line(item: TimelineItem, *, in_full: bool = False) -> Text:

@@ -12,6 +12,7 @@ from dalsegno.journal import events
 from dalsegno.journal.entries import Entry
 from dalsegno.outputs import Event
 from dalsegno.timeline.items import ItemReader
+from dalsegno.timeline.tasks import StepSummary
 
 _MILESTONES: dict[type[events.JournalEvent], tuple[str, str]] = {
     events.TaskStarted: ("started", "dim"),
@@ -49,7 +50,9 @@ class ProgressPrinter:
         event, item = entry.event, self._reader.read(entry)
         if isinstance(event, events.StepStarted):
             self._opened.add(event.task)
-            if event.kind != "review":  # which has a line of its own
+            if event.kind == "model":
+                yield styled(StepSummary(event.kind, event.subject).label(0), "dim")
+            elif event.kind != "review":  # which has a line of its own
                 yield styled(f"{event.kind} {event.subject}", "dim")
         if isinstance(event, events.TaskStarted) and event.task in self._opened:
             self._opened.remove(event.task)

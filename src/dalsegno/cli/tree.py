@@ -1,6 +1,7 @@
 """A run's timeline, drawn as a tree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from rich.text import Text
 from rich.tree import Tree
@@ -12,35 +13,48 @@ from dalsegno.journal.codec import as_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.items import TimelineItem
 from dalsegno.timeline.states import TaskStatus
-from dalsegno.timeline.tasks import OmittedSteps, StepSummary, TaskTimeline
+from dalsegno.timeline.tasks import OmittedSteps, StepSummary, TaskTimeline, has_blocked_input
 
 _LONGEST_DETAIL = 2000
 _LONGEST_IN_HEADING = 60
+_MOMENT = "%Y-%m-%d %H:%M:%S"
 
 
-def run_tree(shown: RedactedRun, *, verbose: bool, all_steps: bool = False) -> Tree:
-    run, started = shown.run, shown.entries[0].at.astimezone()
+@dataclass(frozen=True)
+class _Options:
+    verbose: bool
+    full: bool
+    has_dates: bool  # the run spans several days
+
+
+def run_tree(shown: RedactedRun, *, verbose: bool, all_steps: bool = False, full: bool = False) -> Tree:
+    run, first, last = shown.run, shown.entries[0].at.astimezone(), shown.entries[-1].at.astimezone()
+    options = _Options(verbose, full, has_dates=first.date() != last.date())
     title = Text.assemble(styled(f"{run.pipeline} {run.run_id}  ", "bold"), status_text(run))
-    facts = [f"{started:%Y-%m-%d %H:%M:%S}", spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
+    span = f"{first:{_MOMENT}} to {last:{_MOMENT}}" if options.has_dates else f"{first:{_MOMENT}}"
+    facts = [span, spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
-    if verbose:
+    if verbose and not has_blocked_input(shown.entries):
         tree.add(styled(f"inputs: {as_text(shown.inputs)}", "dim"))
-    _add_tasks(tree, shown.tasks(all_steps=all_steps), verbose)
+    _add_tasks(tree, shown.tasks(all_steps=all_steps), options)
     return tree
 
 
-def _add_tasks(tree: Tree, tasks: Sequence[TaskTimeline | OmittedSteps], verbose: bool) -> None:
+def _add_tasks(tree: Tree, tasks: Sequence[TaskTimeline | OmittedSteps], options: _Options) -> None:
     for task in tasks:
         if isinstance(task, OmittedSteps):
             tree.add(styled(f"… {task}. --all shows them.", "dim"))
             continue
-        branch = tree.add(_heading(task, verbose))
-        if verbose and task.step:
-            _add_details(branch, {"prompt": task.step.prompt, "arguments": task.step.arguments})
-        _add_tasks(branch, task.children, verbose)
-        _add_items(branch, task.items, verbose)
+        branch = tree.add(_heading(task, options.verbose))
+        if options.verbose and task.step:  # add what the heading had to cut
+            given = {"prompt": task.step.prompt, "arguments": task.step.arguments}
+            _add_details(
+                branch, {n: v for n, v in given.items() if len(as_text(v)) > _LONGEST_IN_HEADING}, options
+            )
+        _add_tasks(branch, task.children, options)
+        _add_items(branch, task.items, options)
         if raw := task.output and task.output.raw:
-            branch.add(styled(f"= {raw if verbose else preview(raw)}", "italic"))
+            branch.add(styled(f"= {raw if options.verbose else preview(raw)}", "italic"))
 
 
 def _heading(task: TaskTimeline, verbose: bool) -> Text:
@@ -51,8 +65,8 @@ def _heading(task: TaskTimeline, verbose: bool) -> Text:
         text += styled(f" → {reason if verbose else preview(reason)}" if reason else "", style)
     else:
         text += styled(f"{task.status}: {preview(reason)}" if reason else task.status, style)
-    is_repeated = task.step and task.usage.model_calls == 1 and not task.children  # by the call's own line
-    if task.usage.model_calls and task.status in (TaskStatus.DONE, TaskStatus.DEGRADED) and not is_repeated:
+    is_repeated = task.step and not task.children and [i.usage for i in task.items if i.usage] == [task.usage]
+    if task.usage.model_calls and not is_repeated:  # by the line of its one call
         text += styled(f"  {spent(task.usage)}", "dim")
     return text
 
@@ -62,25 +76,28 @@ def _step_text(step: StepSummary) -> str:
     return f"{label}: {preview(step.prompt, _LONGEST_IN_HEADING)}" if step.prompt else label
 
 
-def _add_items(task: Tree, items: Sequence[TimelineItem], verbose: bool) -> None:
+def _add_items(task: Tree, items: Sequence[TimelineItem], options: _Options) -> None:
     """A delegate's items go under the call to it."""
     delegates: dict[str, Tree] = {}
+    day = None
     for item in items:
         if item.is_minor:
             continue
-        branch = task
+        branch, at = task, item.at.astimezone()
         for request in item.within:
             if request.id not in delegates:
                 delegates[request.id] = branch.add(styled(request.name, "bold"))
             branch = delegates[request.id]
-        node = branch.add(item_line(item, in_full=verbose))
-        for name, value in item.details.items() if verbose else ():
-            shown = preview(as_text(value), _LONGEST_DETAIL) if name == "result" else value
-            node.add(styled(shown if name == "traceback" else f"{name}: {shown}", "dim"))
+        if options.has_dates and day != (day := at.date()):
+            branch.add(styled(f"{at:{_MOMENT}}", "bold dim"))
+        node = branch.add(item_line(item, in_full=options.verbose))
+        if options.verbose:
+            _add_details(node, item.details, options)
 
 
-def _add_details(step: Tree, details: dict[str, object]) -> None:
-    """Add what the heading had to cut."""
+def _add_details(node: Tree, details: Mapping[str, object], options: _Options) -> None:
     for name, value in details.items():
-        if len(as_text(value)) > _LONGEST_IN_HEADING:
-            step.add(styled(f"{name}: {preview(as_text(value), _LONGEST_DETAIL)}", "dim"))
+        text = as_text(value)
+        if name != "traceback" and not options.full and len(text) > _LONGEST_DETAIL:
+            text = f"{text[:_LONGEST_DETAIL]}… --full shows all {len(text):,} characters."
+        node.add(styled(text if name == "traceback" else f"{name}: {text}", "dim"))

@@ -15,6 +15,7 @@ from dalsegno.cli.terminal import console, print_json, say, styled
 from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import Status
 from dalsegno.pipeline import DEFAULT_CONCURRENCY
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
 from dalsegno.workers.service import DEFAULT_DRAIN
@@ -108,7 +109,7 @@ def cancel(
     if before.status is Status.FINISHED:
         what = f"It had already ended: {before.exit_reason}."
         what += " Its escalation is dismissed." * (before.needs_human_review and not after.needs_human_review)
-    commands = Commands(store).next_for(after)
+    commands = Commands(store).next_for(after, RedactedRun.read(runs, after.run_id).resume_choices)
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 
 

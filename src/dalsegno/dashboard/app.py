@@ -10,6 +10,7 @@ from starlette.staticfiles import StaticFiles
 
 from dalsegno.dashboard.auth import AccessTokens, AuthMiddleware
 from dalsegno.dashboard.pages import Pages
+from dalsegno.dashboard.part_pages import PartPages
 from dalsegno.dashboard.run_pages import RunPages
 from dalsegno.failures import EnsembleError
 from dalsegno.runs import Runs
@@ -25,13 +26,15 @@ def create_app(
         metrics_token: For a scraper. It reads /metrics and nothing else.
         worker: It is woken after each action. Running it is up to the caller.
     """
-    pages, run_pages = Pages(runs, worker), RunPages(runs, worker)
+    pages, run_pages, parts = Pages(runs, worker), RunPages(runs, worker), PartPages(runs, worker)
     return Starlette(
         routes=[
             *pages.routes,
             Route("/reviews", run_pages.reviews),
             Route("/run", run_pages.run),  # the id is in the query, since it may be any text, as ".." is
             Route("/run", run_pages.act, methods=["POST"]),
+            Route("/run/event", parts.event),
+            Route("/run/task", parts.task),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ],
         middleware=[Middleware(AuthMiddleware, AccessTokens(token, metrics_token))],

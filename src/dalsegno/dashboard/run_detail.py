@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 
 from dalsegno.dashboard import labels
+from dalsegno.dashboard.part_pages import ITEMS_A_TASK
 from dalsegno.journal import events
 from dalsegno.journal.entries import Entry, UnhandledFailure, unhandled_after
 from dalsegno.outputs import ExitReason, Status, effects_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.resumes import calls_to_waive
-from dalsegno.timeline.tasks import has_blocked_input
+from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, has_blocked_input
 
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
@@ -24,6 +25,10 @@ _ERRORS = {
 
 
 class RunDetail(RedactedRun):
+    @property
+    def cards(self) -> list[TaskTimeline | OmittedSteps]:
+        return self.tasks(last=ITEMS_A_TASK)
+
     @property
     def diagnosis(self) -> str:
         """The reason for the run's state, in a word or two."""

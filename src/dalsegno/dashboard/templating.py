@@ -56,6 +56,7 @@ _templates.filters |= {
     "pretty": _pretty,
     "as_text": as_text,
     "ago": _ago,
+    "day": lambda moment: f"{moment.astimezone():%Y-%m-%d}",
     "clock": lambda moment: _time(moment, f"{moment.astimezone():%H:%M:%S}"),
     "seconds_until": _seconds_until,
     "shell": shlex.quote,

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Literal
 
+from dalsegno.engine.requests.rebuild import is_request
 from dalsegno.failures import Category, Failure, Kind
 from dalsegno.failures.data_redaction import json_in
 from dalsegno.formatting import counted, duration
@@ -20,7 +21,7 @@ from dalsegno.outputs import Action, Usage
 from dalsegno.recovery.ladder import Move
 from dalsegno.timeline.changes import changes
 
-Tone = Literal["good", "warn", "bad", "person", "plain"]
+Tone = Literal["good", "warn", "bad", "person", "plain", "running"]
 
 _MOVES = {
     Move.FALL_BACK: "falling back",
@@ -82,6 +83,7 @@ class TimelineItem:
         details: Shown only on request.
         within: The calls to the delegates that it belongs to, outermost first.
         is_minor: The terminal leaves it out, since other lines say as much.
+        has_request: It is an attempt of a model, whose request can be rebuilt.
     """
 
     seq: int
@@ -94,6 +96,7 @@ class TimelineItem:
     details: dict[str, Any] = field(default_factory=dict)
     within: tuple[RequestedCall, ...] = ()
     is_minor: bool = False
+    has_request: bool = False
 
 
 class ItemReader:
@@ -102,6 +105,7 @@ class ItemReader:
     def __init__(self, *, is_workflow: bool) -> None:
         self._is_workflow = is_workflow
         self._requests: dict[str, RequestedCall] = {}
+        self._answers: dict[str, str] = {}  # the latest reply in each scope
         self._failed: set[str] = set()  # tasks whose failure already has an item
         self._reviews: dict[str, events.ReviewRequested] = {}
 
@@ -112,6 +116,7 @@ class ItemReader:
         delegation = self._requests.get(_scope(event))
         within = request.within if request else (*delegation.within, delegation) if delegation else ()
         if isinstance(event, events.ModelReplied):
+            self._answers[event.scope] = event.text
             for n, call in enumerate(event.tool_calls, 1):
                 call_id = f"{entry.seq}.{n}"
                 self._requests[call_id] = RequestedCall(call_id, call.name, call.arguments, within)
@@ -120,13 +125,25 @@ class ItemReader:
         ):
             self._set_arguments(event.call, event.arguments)
         item = (
-            _model_item(entry)
+            _model_item(entry, request)
+            or self._delegation_item(entry, request)
             or _call_item(entry, request)
             or self._review_item(entry)
             or self._task_item(entry)
             or _workflow_item(entry)
         )
         return replace(item, within=within) if item and within else item
+
+    def _delegation_item(self, entry: Entry, request: RequestedCall | None) -> TimelineItem | None:
+        event = entry.event
+        if not (
+            isinstance(event, events.CallAnswered) and event.verdict is CallVerdict.DELEGATED and request
+        ):
+            return None
+        asked = json_in(request.arguments)
+        question = asked.get("task", asked) if isinstance(asked, dict) else request.arguments
+        details = {"question": question, "answer": self._answers.get(event.call, "")}
+        return TimelineItem(entry.seq, entry.at, "good", f"{event.tool} answered", details=details)
 
     def _task_item(self, entry: Entry) -> TimelineItem | None:
         item = partial(TimelineItem, entry.seq, entry.at)
@@ -187,8 +204,8 @@ class ItemReader:
             self._requests[call_id] = replace(self._requests[call_id], arguments=as_text(arguments))
 
 
-def _model_item(entry: Entry) -> TimelineItem | None:
-    item = partial(TimelineItem, entry.seq, entry.at)
+def _model_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | None:
+    item = partial(TimelineItem, entry.seq, entry.at, has_request=is_request(entry.event))
     match event := entry.event:
         case events.ModelReplied():
             calls = ", ".join(dict.fromkeys(call.name for call in event.tool_calls))
@@ -198,16 +215,24 @@ def _model_item(entry: Entry) -> TimelineItem | None:
                 event.dropped_turns
             )
             note = " · ".join([*caveats, duration(event.seconds)])
-            return item("warn" if caveats else "good", f"{event.model} {verb}", note, usage=event.usage)
+            details, title = _given(thinking=event.reasoning, reply=event.text), f"{event.model} {verb}"
+            return item("warn" if caveats else "good", title, note, usage=event.usage, details=details)
         case events.ModelTold():
-            return item("warn", _PURPOSES[event.purpose], message=_message(event.failure))
+            return item(
+                "warn",
+                _PURPOSES[event.purpose],
+                message=_message(event.failure),
+                details=_given(message=event.text),
+            )
         case events.AttemptFailed(failure=failure):
             status = f" (HTTP {failure.status_code})" if failure.status_code else ""
             move = _MOVES.get(event.move, f"retrying in {duration(event.wait)}")
             move = "it may have taken effect" if failure.kind is Kind.OUTCOME_UNKNOWN else move
             source = f"The guardrail {failure.source}" if event.check == "guardrail" else failure.source
-            details = _traceback(failure, is_users_code=bool(event.call))
-            return item("bad", f"{source}: {failure.kind}{status}", move, failure.message, details=details)
+            details = _arguments(request) | _traceback(failure, is_users_code=bool(event.call))
+            title, usage = f"{source}: {failure.kind}{status}", event.usage
+            paid = usage if usage.total_tokens != 0 or usage.cost else None
+            return item("bad", title, move, failure.message, usage=paid, details=details)
     return None
 
 
@@ -233,7 +258,11 @@ def _call_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | No
             return item("warn", "Waived: the run goes on without this side effect", f"call {event.call}")
         case events.CallAnswered() if event.verdict in _VERDICTS:
             tone: Tone = "plain" if event.verdict is CallVerdict.DUPLICATE else "warn"
-            return item(tone, f"{event.tool}: {_VERDICTS[event.verdict]}", message=_message(event.failure))
+            title, details = (
+                f"{event.tool}: {_VERDICTS[event.verdict]}",
+                _arguments(request) | _given(message=event.text),
+            )
+            return item(tone, title, message=_message(event.failure), details=details)
     return None
 
 
@@ -277,6 +306,14 @@ def _exchange(
     request: RequestedCall | None, event: events.CallFinished | events.CallVerified
 ) -> dict[str, Any]:
     return {"arguments": request.arguments, "result": own_result(event.result)} if request else {}
+
+
+def _arguments(request: RequestedCall | None) -> dict[str, Any]:
+    return {"arguments": request.arguments} if request else {}
+
+
+def _given(**details: str | None) -> dict[str, Any]:
+    return {name: text for name, text in details.items() if text}
 
 
 def _message(failure: Failure | None) -> str:

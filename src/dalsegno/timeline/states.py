@@ -42,6 +42,7 @@ _TONES: dict[TaskStatus, Tone] = {
     TaskStatus.UNKNOWN: "bad",
     TaskStatus.FAILED: "bad",
     TaskStatus.WAITING: "person",
+    TaskStatus.RUNNING: "running",
 }
 
 

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from dalsegno.engine.requests.rebuild import rebuild_prompts
 from dalsegno.formatting import counted
 from dalsegno.journal import events
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Status, TaskOutput, Usage, call_text
 from dalsegno.spec.templates import render
+from dalsegno.timeline.display import Display, blocked_starts, with_file_labels
 from dalsegno.timeline.items import ItemReader, TimelineItem
+from dalsegno.timeline.running import running_items
 from dalsegno.timeline.selection import Detail, select_steps
 from dalsegno.timeline.states import StatusReader, TaskStatus
 
 _FUNCTION = ""  # the name under which a workflow's own events are grouped
+_FIRST_ITEMS = 3  # of a long task; they have its prompt
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,17 @@ class StepSummary:
         """Cut the arguments to `width` characters. Redact first, since a secret that is cut is not found."""
         if self.kind in ("call", "run"):
             return f"{self.kind} {call_text(self.subject, self.arguments, width)}"
+        if self.kind == "model":
+            return "model call" if self.subject == "model" else f"model call of {self.subject}"
         return f"ask {self.subject}" if self.kind == "ask" else "review"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How many of a long task's items are left out, and the event of the one that follows them."""
+
+    count: int
+    before: int
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,7 @@ class TaskTimeline:
 
     Attributes:
         reason: Why it has no output.
-        usage: That of a task with an output, with its children's.
+        usage: All that it and its children spent, also on failed attempts and before it started over.
     """
 
     name: str
@@ -54,6 +69,7 @@ class TaskTimeline:
     output: TaskOutput | None = None
     usage: Usage = field(default_factory=Usage)
     children: list[TaskTimeline | OmittedSteps] = field(default_factory=list)
+    gap: Gap | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,7 @@ class Timeline:
     """`state` is the fold of `entries`. While a run goes on, `run` may be newer than both."""
 
     def __init__(self, run: EnsembleOutput, state: RunState, entries: Sequence[Entry]) -> None:
-        self._run, self._state = run, state
+        self._run, self._state, self._all = run, state, entries
         self._outputs = {each.task_name: each for each in (*run.completed_outputs, *run.pending_outputs)}
         self._resumes = [entry for entry in entries if isinstance(entry.event, events.RunResumed)]
         self._entries: defaultdict[str, list[Entry]] = defaultdict(list)
@@ -88,14 +104,38 @@ class Timeline:
         self.statuses: dict[str, TaskStatus] = {}
         self._add_statuses(StatusReader(run, state), self._top, "")
 
-    def tasks(self, *, all_steps: bool = False) -> list[TaskTimeline | OmittedSteps]:
-        """An ensemble's tasks are all shown. So are a long workflow's steps, with `all_steps`."""
+    @cached_property
+    def display(self) -> Display:
+        return Display(self._state, self._all)
+
+    def tasks(self, *, all_steps: bool = False, last: int | None = None) -> list[TaskTimeline | OmittedSteps]:
+        """An ensemble's tasks are all shown. So are a long workflow's steps, with `all_steps`.
+
+        Args:
+            last: A task keeps only its first few items and this many of its last.
+        """
         if all_steps or not self._state.start.is_workflow:
             chosen = dict.fromkeys(self.statuses, Detail.FULL)
         else:
             drifted = {name for name in self._state.steps if self._has_drifted(name)}
             chosen = select_steps(self.statuses, self._parents, drifted)
-        return [*self._siblings(self._top, chosen), *self._function()]
+        return self._displayed([*self._siblings(self._top, chosen), *self._function()], last)
+
+    def task(self, name: str, *, last: int | None, before: int | None = None) -> TaskTimeline | None:
+        """Return one task without its children, and with only the items before the event `before`."""
+        found = [self._task(name, {name: Detail.FULL})] if name in self.statuses else [*self._function()]
+        if not (found and found[0].name == name):
+            return None
+        items = [item for item in found[0].items if before is None or item.seq < before]
+        (task,) = self._displayed([replace(found[0], items=items, children=[])], last)
+        return task if isinstance(task, TaskTimeline) else None
+
+    def items_of(self, seq: int) -> list[TimelineItem]:
+        """Return the items of one event, without the prompt, which its request has."""
+        name = next(
+            (name for name, entries in self._entries.items() if any(e.seq == seq for e in entries)), None
+        )
+        return [] if name is None else [self._displayed_item(i) for i in self._items(name) if i.seq == seq]
 
     def reason(self, name: str) -> str:
         step = self._state.steps.get(name)
@@ -123,14 +163,55 @@ class Timeline:
     def _task(self, name: str, chosen: dict[str, Detail]) -> TaskTimeline:
         children = list(self._siblings(self._state.children.get(name, ()), chosen))
         heading = TaskTimeline(
-            name, self.statuses[name], self.reason(name), self._step(name), children=children
+            name,
+            self.statuses[name],
+            self.reason(name),
+            self._step(name),
+            usage=self._usage(name),
+            children=children,
         )
         if chosen[name] is Detail.HEADING:
             return heading
-        output = self._outputs.get(name)
-        nested = (self._state.tasks[each].usage for each in self._state.descendants(name))
-        usage = sum(nested, output.usage) if output else Usage()
-        return replace(heading, items=list(self._items(name)), output=output, usage=usage)
+        return replace(heading, items=list(self._items(name)), output=self._outputs.get(name))
+
+    def _usage(self, name: str) -> Usage:
+        found = (
+            entry.event for each in (name, *self._state.descendants(name)) for entry in self._entries[each]
+        )
+        return sum(
+            (e.usage for e in found if isinstance(e, events.ModelReplied | events.AttemptFailed)), Usage()
+        )
+
+    def _displayed(
+        self, tasks: list[TaskTimeline | OmittedSteps], last: int | None
+    ) -> list[TaskTimeline | OmittedSteps]:
+        """Shorten the tasks, and then add their prompts and prepare their content to be shown."""
+        tasks = _each_task(tasks, lambda task: _shortened(task, last))
+        attempts = {item.seq for task in _flat(tasks) for item in task.items if item.has_request}
+        prompts = rebuild_prompts(self._all, attempts) if attempts else {}
+
+        def with_prompt(item: TimelineItem) -> TimelineItem:
+            if not (item.has_request and item.seq in prompts):
+                return item
+            system, message = prompts[item.seq]
+            prompt = ({"system prompt": system} if system else {}) | {"prompt": with_file_labels(message)}
+            return replace(item, details=prompt | item.details)
+
+        def displayed(task: TaskTimeline) -> TaskTimeline:
+            step, output, named = task.step, task.output, self.display.named
+            return replace(
+                task,
+                items=[self._displayed_item(with_prompt(item)) for item in task.items],
+                step=step and replace(step, arguments=named(step.arguments)),
+                output=output and replace(output, raw=named(output.raw)),
+            )
+
+        return _each_task(tasks, displayed)
+
+    def _displayed_item(self, item: TimelineItem) -> TimelineItem:
+        return replace(
+            item, details={name: self.display.content(each) for name, each in item.details.items()}
+        )
 
     def _function(self) -> Iterator[TaskTimeline]:
         if not self._entries.get(_FUNCTION):
@@ -158,6 +239,10 @@ class Timeline:
                 continue  # a child's items are drawn after its steps
             if item := reader.read(entry):
                 yield item
+        if self.statuses.get(name) is TaskStatus.RUNNING and not self._state.children.get(name):
+            latest = self._resumes[-1:]
+            since = [*latest, *(entry for entry in entries if not latest or entry.seq > latest[0].seq)]
+            yield from running_items(self._state.tasks[name], since)
 
     def _has_drifted(self, name: str) -> bool:
         """A step that was merely inserted has not: the function went on to reach the recorded one too."""
@@ -185,10 +270,29 @@ class Timeline:
 
 def has_blocked_input(entries: Iterable[Entry]) -> bool:
     """Whether a guardrail has kept a task from starting. Its inputs must then not be shown."""
-    started, blocked = set(), set()
-    for entry in entries:
-        if isinstance(entry.event, events.TaskStarted):
-            started.add(entry.event.task)
-        elif isinstance(entry.event, events.TaskFailed) and entry.event.error.startswith("Guardrail"):
-            blocked.add(entry.event.task)
-    return bool(blocked - started)
+    return bool(blocked_starts(entries))
+
+
+def _shortened(task: TaskTimeline, last: int | None) -> TaskTimeline:
+    if last is None or (count := len(task.items) - _FIRST_ITEMS - last) <= 0:
+        return task
+    kept = task.items[-last:]
+    return replace(task, items=[*task.items[:_FIRST_ITEMS], *kept], gap=Gap(count, kept[0].seq))
+
+
+def _each_task(
+    tasks: Iterable[TaskTimeline | OmittedSteps], change: Callable[[TaskTimeline], TaskTimeline]
+) -> list[TaskTimeline | OmittedSteps]:
+    return [
+        change(replace(task, children=_each_task(task.children, change)))
+        if isinstance(task, TaskTimeline)
+        else task
+        for task in tasks
+    ]
+
+
+def _flat(tasks: Iterable[TaskTimeline | OmittedSteps]) -> Iterator[TaskTimeline]:
+    for task in tasks:
+        if isinstance(task, TaskTimeline):
+            yield task
+            yield from _flat(task.children)

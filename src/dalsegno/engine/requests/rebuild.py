@@ -60,6 +60,28 @@ def rebuild_requests(
         rebuilder.follow(event)
 
 
+def rebuild_prompts(entries: Sequence[Entry], only: Container[int]) -> dict[int, tuple[str, Message]]:
+    """Return the system prompt and the user's message that open a conversation, by its first attempt's event.
+
+    They are given again where a resume has changed them. This reads no other run.
+    """
+    run = RunState(entries[0].run_id)
+    rebuilder, found = _Rebuilder(None, run), {}
+    latest: dict[tuple[str, str], tuple[str, Message]] = {}
+    for entry in entries:
+        event = entry.event
+        if isinstance(event, Attempt) and is_request(event):
+            basis, key = rebuilder.read_note(event), (event.task, event.scope)
+            if entry.seq in only:
+                opening = basis.build(Conversation())
+                prompt = opening.system, opening.messages[-1]
+                if prompt[1].role == "user" and latest.get(key) != prompt:
+                    found[entry.seq] = latest[key] = prompt
+        apply(run, event, entry.at.timestamp())
+        rebuilder.follow(event)
+    return found
+
+
 @dataclass(frozen=True)
 class _Basis:
     """How a conversation's requests are made, until its next note."""
@@ -70,9 +92,9 @@ class _Basis:
 
 
 class _Rebuilder:
-    def __init__(self, store: Store, run: RunState) -> None:
+    def __init__(self, store: Store | None, run: RunState) -> None:
         self._store, self._run = store, run
-        self._files = FileTable(run.files, store.read_file)
+        self._files = FileTable(run.files, store.read_file) if store else FileTable(run.files)
         self._parts: dict[str, Any] = {}
         self._external = ExternalReader(run, self._parts, self._files)
         self._bases: dict[tuple[str, str], _Basis] = {}
@@ -87,7 +109,7 @@ class _Rebuilder:
             case events.ModelReplied():
                 del self._attempts[event.task, event.scope]
 
-    def read_note(self, event: Attempt) -> None:
+    def read_note(self, event: Attempt) -> _Basis:
         key, sent = (event.task, event.scope), event.sent or {}
         self._parts |= sent.get("parts", {})
         self._attempts[key] += 1
@@ -98,6 +120,7 @@ class _Rebuilder:
             self._bases[key] = _Basis(build, (_FRAMEWORKS_OWN,))
         elif key not in self._bases:
             self._bases[key] = self._unnoted_basis(event)
+        return self._bases[key]
 
     def request(self, entry: Entry, event: Attempt) -> SentRequest:
         key, sent, task = (event.task, event.scope), event.sent or {}, self._run.tasks[event.task]
@@ -131,13 +154,14 @@ class _Rebuilder:
         )
         material = self._material(event.task, sent.get("context"))
         prompt = Prompt(material, setup, self._opening(event, material, setup.output_schema))
+        if not (self._store and "turns" in sent):
+            return _Basis(prompt.request)
         try:
-            earlier = (
-                turns.as_noted(self._store, self._run.run_id, sent["turns"]) if "turns" in sent else None
+            return _Basis(
+                prompt.request, earlier=turns.as_noted(self._store, self._run.run_id, sent["turns"])
             )
         except RunNotFoundError:
             return _Basis(prompt.request, (_DELETED_TURNS,))
-        return _Basis(prompt.request, earlier=earlier or EarlierTurns())
 
     def _unnoted_basis(self, event: Attempt) -> _Basis:
         """A run from before the notes has its tasks' templates and its messages, and no more."""
