@@ -8,15 +8,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 
 from dalsegno.locate import vocabulary as v
-from dalsegno.locate.gazetteer import METROPOLIS, City, gazetteer, kilometres, resembles
-from dalsegno.locate.postcodes import is_postcode, narrow_by_postcode, postcode_length
+from dalsegno.locate.gazetteer import City, gazetteer, kilometres, resembles
+from dalsegno.locate.qualifiers import Qualifiers
 from dalsegno.locate.regions import Region, regions
-from dalsegno.locate.text import Token, as_typed, has_digit, join
+from dalsegno.locate.text import Token, has_digit
 
-_LONGEST_NAME = 6  # words
 _WELL_KNOWN = 100_000  # people
 _FAMOUS = 400_000
 _SUBURB = 20  # kilometres
@@ -42,12 +40,14 @@ class Mention:
     """A city's name at `tokens[start:name_end]`, and its regions and postcode up to `end`.
 
     `cities` is what it can mean, likeliest first: empty if the words beside it rule out all of them.
+    `apart` has the indexes of its regions and postcode that stand elsewhere.
     """
 
     start: int
     name_end: int
     end: int
     cities: list[City]
+    apart: tuple[int, ...] = ()
     evidence: Evidence = Evidence.NONE
 
 
@@ -78,29 +78,7 @@ def is_address(tokens: list[Token]) -> bool:
 _STREET_WORDS = v.STREET_SUFFIXES - {"place", "way", "close", "walk", "drive", "ring"} | v.STREET_PREFIXES
 
 
-class _Question:
-    def __init__(self, tokens: list[Token]) -> None:
-        self.tokens = tokens
-        self.has_case = len({token.text[0].isupper() for token in tokens if token.text.isalpha()}) == 2
-
-    def key(self, start: int, end: int) -> str:
-        key = join([token.word for token in self.tokens[start:end]])
-        is_possessive = key and self.tokens[min(end, len(self.tokens)) - 1].text.endswith(("'s", "’s"))
-        return key[:-1] if is_possessive and not gazetteer().called(key) else key
-
-    def beside(self, index: int, step: int) -> str:
-        """The word `step` places from a token, or "" if that is outside its clause."""
-        other = index + step
-        is_near = 0 <= other < len(self.tokens) and self.tokens[other].clause == self.tokens[index].clause
-        return self.tokens[other].word if is_near else ""
-
-    def longest(self, start: int, is_name: Callable[[str], object]) -> int | None:
-        """Where the longest name that begins at `start` ends."""
-        for end in range(min(start + _LONGEST_NAME, len(self.tokens)), start, -1):
-            if self.beside(start, end - 1 - start) and is_name(self.key(start, end)):
-                return end
-        return None
-
+class _Question(Qualifiers):
     def mentions(self) -> Iterator[Mention]:
         start = 0
         while start < len(self.tokens):
@@ -110,7 +88,8 @@ class _Question:
             elif self.is_in_another_name(start, end):
                 start += 1
             else:
-                mention = self.qualify(Mention(start, end, end, gazetteer().called(self.key(start, end))))
+                qualified = self.qualify(start, end)
+                mention = Mention(start, end, qualified.end, qualified.cities, qualified.apart)
                 evidence = self.weigh(mention)
                 yield replace(mention, evidence=evidence)
                 start = mention.end if evidence else end
@@ -151,89 +130,6 @@ class _Question:
             return False
         return not is_address(self.tokens[: start - back])
 
-    def qualify(self, mention: Mention) -> Mention:
-        """Narrow a name by the regions and postcodes that go with it."""
-        cities, end = mention.cities, mention.end
-        while end < len(self.tokens):
-            if length := postcode_length(self.tokens, end):
-                fitting = narrow_by_postcode(cities, as_typed(self.tokens[end : end + length]))
-                # When the state agrees with the city, it is the postcode that is mistyped.
-                cities = fitting if fitting or end == mention.end else cities
-                end += length
-            elif found := self.region_after(end, cities):
-                end, within = found
-                cities = [city for city in cities if city.is_in(within)]
-            else:
-                break
-        if end == mention.end:
-            cities = self.narrow_by_context(mention)
-        return replace(mention, cities=cities, end=end)
-
-    def narrow_by_context(self, mention: Mention) -> list[City]:
-        """For a name with no region or postcode right after it."""
-        cities = [city for city in mention.cities if all(map(city.is_in, self.lone_regions))]
-        before = self.beside(mention.start, -1)
-        if is_postcode(before):  # "46001 Valencia", which is not how Americans write it
-            cities = narrow_by_postcode([city for city in cities if city.country != "US"], before) or cities
-        is_ambiguous = len(cities) > 1 and cities[0].population < METROPOLIS
-        if is_ambiguous and self.is_unknown_region(mention.end):
-            return []
-        is_british = self.key(mention.end, mention.end + 1).endswith("shire")  # "Melbourne, Derbyshire"
-        return [city for city in cities if city.country == "GB" or not is_british]
-
-    def region_after(self, index: int, cities: list[City]) -> tuple[int, frozenset[Region]] | None:
-        """The region at `index`, or after an "in" or "in the" there."""
-        for skip in (2, 1, 0):
-            start = index + skip
-            if self.key(index, start) != ("", "in", "in the")[skip] or start >= len(self.tokens):
-                continue
-            if (end := self.longest(start, regions().called)) is None:
-                continue
-            within = regions().called(self.key(start, end))
-            fits = any(city.is_in(within) for city in cities)
-            if self.is_region(start, end, fits=fits):
-                return end, within
-        return None
-
-    def is_region(self, start: int, end: int, *, fits: bool) -> bool:
-        """Whether a region's name is meant as one: "or", "in" and "Georgia Avenue" mostly are not."""
-        token, after = self.tokens[start], self.beside(end - 1, 1)
-        if after in v.STREET_SUFFIXES or (self.longest(start, gazetteer().called) or 0) > end:
-            return False
-        if token.sentence != self.tokens[start - 1].sentence:
-            return False
-        if len(self.key(start, end)) > 3:
-            return True
-        is_last = not after or postcode_length(self.tokens, end) or regions().called(after)
-        is_word = token.word in v.OPENING | v.FOLLOWERS
-        if token.text.isupper() and self.has_case:
-            return bool(fits or is_last or not is_word)
-        if is_word:
-            could_be_code = len(token.word) == 2 and not self.has_case and not self.beside(start, -1)
-            return bool(is_last and (fits or could_be_code))
-        return bool(is_last or after in v.FOLLOWERS)
-
-    @cached_property
-    def lone_regions(self) -> list[frozenset[Region]]:
-        """The regions that stand apart, as in "In Texas, where is Paris?" and "Paris, the one in Texas"."""
-        found = []
-        for start in range(len(self.tokens)):
-            end = self.longest(start, regions().called)
-            if end is None or len(self.key(start, end)) <= 3 or self.longest(start, gazetteer().called):
-                continue
-            after = self.beside(end - 1, 1)
-            if self.beside(start, -1) in ("", "in") and (not after or after in v.FOLLOWERS):
-                found.append(regions().called(self.key(start, end)))
-        return found
-
-    def is_unknown_region(self, index: int) -> bool:
-        """Whether a name follows that could be a region which we don't know: "Richmond, Tasman"."""
-        if index == len(self.tokens) or self.tokens[index].gap.strip() != ",":
-            return False
-        clause = [token for token in self.tokens[index:] if token.clause == self.tokens[index].clause]
-        is_other = any(has_digit(t.word) or t.word in _NOT_A_TOWN for t in clause)
-        return len(clause) <= 2 and not is_other and not self.longest(index, gazetteer().called)
-
     def weigh(self, mention: Mention) -> Evidence:
         """Score the position. The likelier a name is to mean something else, the more evidence it needs."""
         evidence = self.position(mention)
@@ -261,7 +157,8 @@ class _Question:
         before, after = self.beside(start, -1), self.beside(mention.end - 1, 1)
         is_qualified = mention.end > mention.name_end
         is_district = len(after) == 1 and len(before) >= 4 and before.isdigit()  # "1550 København V"
-        if after and not is_qualified and not is_district and after not in v.FOLLOWERS:
+        has_ended = not after or after in v.FOLLOWERS or self.is_house_number(mention.end)
+        if not (has_ended or is_qualified or is_district):
             if not self.begins_local_name(mention):
                 return Evidence.NONE
             return Evidence.SETTING if before == "in" else Evidence.PASSING
@@ -300,10 +197,14 @@ class _Question:
         """Thus "Florida" is not the town in Cuba, and "Woodstock, New York" is not New York City."""
         start, key = mention.start, self.key(mention.start, mention.name_end)
         within = regions().called(key)
-        if not within or len(key) <= 3:
+        if not within:
             return False
         city = self.cities_at(start, mention.name_end)[0]
         is_qualified = mention.end > mention.name_end
+        if len(key) <= 3:  # Usa is a town in Japan
+            return not (is_qualified and mention.cities) and (
+                key == "usa" or self.tokens[start].text.isupper()
+            )
         if any(region.state is None and regions().names(region)[0].lower() == key for region in within):
             return not (city.key == key and (city.is_in(within) or (is_qualified and mention.cities)))
         if is_qualified and not any(map(_same_country(within), self.qualifiers(mention))):
@@ -322,14 +223,11 @@ class _Question:
             return False
         clause = [token.word for token in self.tokens if token.clause == self.tokens[start - 1].clause]
         name = [word for word in clause if word not in v.OPENING]
-        return bool(name) and not any(has_digit(word) or word in _NOT_A_TOWN for word in name)
+        return bool(name) and not any(has_digit(word) or word in v.NOT_A_TOWN for word in name)
 
     def is_capitalised(self, index: int) -> bool:
         is_alone = len(self.tokens) == 1
-        return self.tokens[index].text[0].isupper() and (is_alone or bool(index and not self.is_shouted()))
-
-    def is_shouted(self) -> bool:
-        return all(token.text.upper() == token.text for token in self.tokens)
+        return self.tokens[index].text[0].isupper() and (is_alone or bool(index and not self.is_shouted))
 
     def stands_apart(self, start: int) -> bool:
         before = self.beside(start, -1)
@@ -353,13 +251,10 @@ class _Question:
         return merged
 
 
-_NOT_A_TOWN = v.STREET_SUFFIXES | v.STREET_PREFIXES | v.VENUES | v.OPENING | v.CLOSING
-
-
 def _same_country(within: frozenset[Region]) -> Callable[[Region], bool]:
     return lambda other: other.state is None and any(other.country == region.country for region in within)
 
 
 def _is_nickname(key: str, city: City) -> bool:
     """GeoNames' alternate names include "Old Town" and "The Hub"."""
-    return " " in key and not resembles(key, city) and not _NOT_A_TOWN.isdisjoint(key.split())
+    return " " in key and not resembles(key, city) and not v.NOT_A_TOWN.isdisjoint(key.split())

@@ -67,7 +67,8 @@ def _verified(reading: _Reading, question: str) -> ParsedQuery:
     if not reading.street:
         return parsed(default["address"], mention.cities)
     street = _find_street(tokens, words(reading.street), before=mention.start, after=mention.end)
-    return parsed(f"{as_typed(street)}, {as_typed(tokens[mention.start : mention.end])}", mention.cities)
+    parts = [street, tokens[mention.start : mention.end], [tokens[index] for index in mention.apart]]
+    return parsed(", ".join(as_typed(part) for part in parts if part), mention.cities)
 
 
 def _verified_korean(city: str, question: str, default: ParsedQuery) -> ParsedQuery:

@@ -66,7 +66,7 @@ def _region_of(cities: list[City]) -> str | None:
 def _parse_english(question: str) -> ParsedQuery:
     tokens = tokenize(question)
     mention = find_city(tokens)
-    place = tokens[mention.start : mention.end] if mention else []
+    place = [tokens[i] for i in (*range(mention.start, mention.end), *mention.apart)] if mention else []
     clauses = _clauses(tokens, mention)
     if mention or any(map(is_address, clauses)):
         clauses = [clause for clause in clauses if _holds(clause, place) or not _is_remark(clause)]

@@ -66,6 +66,8 @@ FOLLOWERS = (
     when where which with yesterday""")
 )
 
+NOT_A_TOWN = STREET_SUFFIXES | STREET_PREFIXES | VENUES | OPENING | CLOSING
+
 # Names of cities that are more often something else: a word or a first name. The words are those that the
 # gazetteer shares with the small English list of SCOWL (© Kevin Atkinson, wordlist.aspell.net).
 ORDINARY_WORDS = _set("""
