@@ -22,6 +22,9 @@ def locate(
     ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The address file's encoding.")] = "utf-8",
     nominatim: Annotated[str | None, typer.Option(metavar="URL", help="A Nominatim server.")] = None,
+    user_agent: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Your application's name, for the Nominatim server.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="PROVIDER:NAME", help="A model that helps to read the question.")
     ] = None,
@@ -49,7 +52,7 @@ def locate(
     if language not in (None, "en", "ko"):
         raise ValidationError("--language is not one that the assistant speaks. Give en or ko.")
 
-    server = None if nominatim is None else Nominatim(nominatim, timeout=timeout)
+    server = None if nominatim is None else Nominatim(nominatim, user_agent=user_agent, timeout=timeout)
     assistant = build_graph(
         precise_lookup=server if addresses is None else AddressFile(addresses, encoding=encoding),
         parser=None if model is None else ModelParser(model),

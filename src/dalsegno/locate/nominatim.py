@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import pydantic
 from geopy import geocoders
 from geopy.adapters import URLLibAdapter
-from geopy.extra.rate_limiter import RateLimiter
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
+from dalsegno.locate import public_server
 from dalsegno.locate.address_file import SAME_SITE
 from dalsegno.locate.gazetteer import kilometres, same_city
 from dalsegno.locate.parser import parse_query
@@ -20,7 +20,6 @@ from dalsegno.locate.postcodes import is_postcode
 from dalsegno.locate.streets import address_words, street_key, without_unit
 from dalsegno.locate.text import has_digit, phrase
 
-_PUBLIC_SERVER = "nominatim.openstreetmap.org"
 _BUILDING = 30  # the `place_rank` of a house or a single named place
 _SETTLEMENTS = ("city", "town", "village", "municipality", "borough", "city_district", "suburb", "hamlet")
 
@@ -38,34 +37,40 @@ class Nominatim:
     """Looks addresses up on the Nominatim server at `url`.
 
     There is no default: the public server may be used only by its users' own choice, and on its terms
-    (https://operations.osmfoundation.org/policies/nominatim/). Requests to it are a second apart.
+    (https://operations.osmfoundation.org/policies/nominatim/). Its results are cached on disk, and
+    requests to it are a second apart.
 
     Args:
-        user_agent: Names your application to the server.
+        user_agent: Names your application to the server. The public server needs it.
         timeout: Seconds to wait for the server.
     """
 
-    credit = "Data © OpenStreetMap contributors (ODbL)."
+    credit = "Data © OpenStreetMap contributors (ODbL, openstreetmap.org/copyright)."
 
-    def __init__(self, url: str, *, user_agent: str = "dalsegno-locate", timeout: float = 10) -> None:
+    def __init__(self, url: str, *, user_agent: str | None = None, timeout: float = 10) -> None:
         match = re.fullmatch(r"(https?)://([^\s/@?#]+(?:/[^\s?#]*)?)", url)
         if match is None:
             raise ValidationError(
                 "The Nominatim URL is not valid. Give one such as http://localhost:8080, with no password "
                 "and no query."
             )
+        is_public = (urlsplit(url).hostname or "").rstrip(".") in public_server.HOSTS
+        if user_agent is not None and not re.fullmatch(r"[!-~][ -~]*", user_agent):
+            raise ValidationError("The user agent is not valid. Give one line of ASCII text.")
+        if is_public and user_agent is None:
+            raise ValidationError(
+                "The public Nominatim server must be told which application is asking. Give user_agent "
+                '(--user-agent), as in "acme-deliveries (ops@example.com)".'
+            )
         # geopy's other adapter retries on its own.
         self._geocode = geocoders.Nominatim(
             scheme=match[1],
             domain=match[2].rstrip("/").removesuffix("/search"),
-            user_agent=user_agent,
+            user_agent=user_agent or "dalsegno-locate",
             timeout=timeout,
             adapter_factory=URLLibAdapter,
         ).geocode
-        if urlsplit(url).hostname == _PUBLIC_SERVER:
-            self._geocode = RateLimiter(
-                self._geocode, min_delay_seconds=1, max_retries=0, swallow_exceptions=False
-            )
+        self._fetch = public_server.PublicServer(self._request, timeout) if is_public else self._request
 
     def __call__(self, address: str) -> dict[str, Any] | None:
         address = without_unit(address)
@@ -103,9 +108,12 @@ class Nominatim:
         return [hit for hit in houses if is_named and hit.address["road"] == road]
 
     def _search(self, address: str) -> list[_Hit]:
+        return [_Hit.model_validate(hit) for hit in self._fetch(address)]
+
+    def _request(self, address: str) -> list[Any]:
         try:
             found = self._geocode(address, exactly_one=False, limit=10, addressdetails=True, namedetails=True)
-            return [_Hit.model_validate(location.raw) for location in found or ()]
+            return [_Hit.model_validate(location.raw).model_dump() for location in found or ()]
         except (AttributeError, TypeError, ValueError):  # geopy takes any JSON for a list of places
             raise Failure(Kind.MALFORMED_OUTPUT, "The reply is not Nominatim's. Check the URL.") from None
 
