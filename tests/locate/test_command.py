@@ -19,7 +19,13 @@ def run(*arguments):
 
 @pytest.mark.parametrize(
     ("question", "status", "code"),
-    [("Kaivokatu 2, Helsinki", "ok", 0), ("Kaivokatu 999, Helsinki", "degraded", 0), ("", "failed", 1)],
+    [
+        ("Kaivokatu 2, Helsinki", "ok", 0),
+        ("Helsinki, FI Kaivokatu 2", "ok", 0),
+        ("Finland, Helsinki, Kaivokatu 2", "ok", 0),
+        ("Kaivokatu 999, Helsinki", "degraded", 0),
+        ("", "failed", 1),
+    ],
 )
 def test_the_exit_code_follows_the_status(question, status, code):
     text, data = (run(question, "--addresses", ADDRESSES, "--store", "x", *flag) for flag in ([], ["--json"]))

@@ -312,6 +312,25 @@ def test_the_message_is_in_the_questions_language_unless_told(question, language
     )
 
 
+@pytest.mark.parametrize(
+    ("question", "lookups", "expected"),
+    [
+        ("서울특별시 중구 세종대로 110", {}, "서울에 대한 일반 정보입니다. 서울(대한민국)의 인구"),
+        ("광주 위치 알려줘", {}, "적어 주세요: 광주, 경기, 대한민국."),
+        ("서울 세종대로 110", {"area_lookup": lambda _: None}, "서울에 대한 일반 정보도"),
+        (
+            "서울 세종대로 110",
+            {"precise_lookup": lambda _: {"address": "A house", "confidence": 1.0, "city": "Busan"}},
+            "질문하신 도시는 서울인데, 정밀 조회 결과는 부산에",
+        ),
+    ],
+)
+def test_a_korean_message_names_cities_in_korean(question, lookups, expected):
+    state = build_graph(**lookups).invoke({"input": question})
+    assert expected in state["final_output"]["message"]
+    assert state["city"] in ("Seoul", "Gwangju")
+
+
 def test_bad_arguments_are_refused_when_the_graph_is_built():
     with pytest.raises(ValidationError, match=r"(?s)precise_lookup.*timeout"):
         build_graph(precise_lookup="addresses.csv", timeout=0)

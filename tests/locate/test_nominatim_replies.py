@@ -66,7 +66,7 @@ def ask():
 def test_only_the_house_that_was_asked_for_is_precise(ask, question, hits, status):
     out = ask(question, hits)["final_output"]
     assert out["status"] == status
-    assert ("OpenStreetMap" in out["message"]) == (status == "ok")
+    assert ("OpenStreetMap" in out["message"]) == (status != "degraded")
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,10 @@ def test_it_finds_the_labelled_city_or_rightly_none():
         ("Where is Ateneum?", "Ateneum"),
         ("서울특별시 중구 세종대로 110의 위치를 알려주세요", "서울특별시 중구 세종대로 110"),
         ("Kaivokatu 2, Helsinki는 어디야?", "Kaivokatu 2, Helsinki"),
+        ("Cambridge, MA 77 Massachusetts Ave", "Cambridge, MA 77 Massachusetts Ave"),
+        ("London, 300 Dufferin Ave, ON N6A 4L9", "London, 300 Dufferin Ave, ON N6A 4L9"),
         ("Where is Paris, Texas?", None),
+        ("TX, Paris", None),
         ("What time is it?", None),
     ],
 )
@@ -86,6 +89,23 @@ def test_a_city_is_found_by_any_of_its_names_and_narrowed_by_region(name, expect
     assert summary.startswith(expected)
     assert "GeoNames (CC BY 4.0)" in summary
     assert "ambiguous" not in summary
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Seoul", "서울(대한민국)"),  # GeoNames lists its old names too
+        ("Tongyeong", "통영(경남, 대한민국)"),
+        ("Istanbul", "이스탄불(튀르키예)"),
+        ("Tokyo", "도쿄(일본)"),
+        ("Beijing", "베이징(중국)"),
+        ("Shenzhen", "선전시(중국)"),
+        ("Los Angeles", "로스앤젤레스(캘리포니아, 미국)"),
+        ("Hayang", "Hayang(경북, 대한민국)"),  # it has no Korean name there
+    ],
+)
+def test_a_korean_summary_has_the_korean_name(name, expected):
+    assert describe_city(name, language="ko")["summary"].startswith(expected)
 
 
 def test_an_ambiguous_name_gives_the_largest_and_names_the_others():
@@ -135,4 +155,5 @@ def test_a_model_that_strays_from_the_question_is_passed_over(step):
 def test_a_model_cannot_drop_the_state():
     reply = {"street": "1 Main St", "city": "Paris"}
     assert ask_model("Find 1 Main St, Paris, TX", reply) == ("1 Main St, Paris, TX", "Paris", 0)
+    assert ask_model("TX, Paris, 1 Main St", reply) == ("1 Main St, Paris, TX", "Paris", 0)
     assert ask_model("Find 1 Main St, Paris, Idaho", reply) == ("1 Main St, Paris, Idaho", None, 1)

@@ -1,6 +1,7 @@
 """The default area lookup: what GeoNames knows about a city."""
 
 from dalsegno.locate.gazetteer import City, gazetteer
+from dalsegno.locate.place_names import city_name, full_name
 
 _MOST_NAMESAKES = 5
 
@@ -28,7 +29,7 @@ def describe_city(city: str, *, language: str = "en") -> dict[str, str] | None:
         return None
     best, *others = found
     facts = _FACTS[language].format(
-        name=best.name,
+        name=city_name(best, language),
         region=best.region_name(korean=language == "ko"),
         population=best.population,
         latitude=best.point[0],
@@ -40,7 +41,7 @@ def describe_city(city: str, *, language: str = "en") -> dict[str, str] | None:
 
 
 def _listed(cities: list[City], language: str) -> str:
-    names = [f"{city.name}, {city.region_name(korean=language == 'ko')}" for city in cities[:_MOST_NAMESAKES]]
+    names = [full_name(city, language) for city in cities[:_MOST_NAMESAKES]]
     if (count := len(cities) - len(names)) > 0:
         names.append(_MORE[language].format(count=count))
     return "; ".join(names)

@@ -10,6 +10,7 @@ from dalsegno.locate import results
 from dalsegno.locate.area import describe_city
 from dalsegno.locate.messages import format_message
 from dalsegno.locate.parser import parse_query
+from dalsegno.locate.place_names import translated
 from dalsegno.locate.request import read_request
 from dalsegno.locate.response import build_final_output
 from dalsegno.locate.state import (
@@ -19,6 +20,7 @@ from dalsegno.locate.state import (
     EventLogEntry,
     LocationState,
     RecoveryAction,
+    city_asked_for,
     error_record,
 )
 from dalsegno.recovery import Recovery
@@ -104,19 +106,19 @@ class Nodes:
         lookup, timeout = self.area_lookup, self.timeout
         if lookup is None:
             lookup, timeout = partial(describe_city, language=state["language"]), _OWN_TIMEOUT
-        answer = await self.attempt(lookup, _city_asked_for(state), results.area_result, timeout)
+        answer = await self.attempt(lookup, city_asked_for(state), results.area_result, timeout)
         if isinstance(answer, Failure):
             failed = _failed(state, "call_general_area_lookup", "fallback_failed", AREA_LOOKUP, answer)
             return failed | {"fallback_location_failed": True, "error_category": answer.category.value}
         return {**_log(state, "call_general_area_lookup", "fallback_success"), "fallback_result": answer}
 
     async def select_recovered_result(self, state: LocationState) -> LocationState:
-        node, asked = "select_recovered_result", _city_asked_for(state)
+        node, asked = "select_recovered_result", city_asked_for(state)
         precise, area = state["primary_result"], state["fallback_result"]
         if precise and asked and (found := await in_thread(results.other_city, precise, asked)):
-            conflict = Failure(
-                Kind.SEVERE, format_message("conflict", state["language"], found=found, asked=asked)
-            )
+            language = state["language"]
+            names = {"found": translated(found, language), "asked": translated(asked, language)}
+            conflict = Failure(Kind.SEVERE, format_message("conflict", language, **names))
             failed = _failed(state, node, "conflict_found", node, conflict)
             return failed | {"error_category": conflict.category.value, "recovery_action": "review"}
         action: RecoveryAction = "return_primary" if precise else "degrade" if area else "fail"
@@ -129,7 +131,8 @@ class Nodes:
 
     async def finalize_response(self, state: LocationState) -> LocationState:
         credit = getattr(self.precise_lookup, "credit", None)
-        return {"final_output": build_final_output(state, credit if isinstance(credit, str) else None)}
+        credit = credit if isinstance(credit, str) else None
+        return {"final_output": await in_thread(build_final_output, state, credit)}
 
     async def attempt(
         self, function: Callable[[Any], Any], argument: object, check: Callable[[Any], T], timeout: Duration
@@ -144,10 +147,6 @@ class Nodes:
         except Failure as failure:
             return failure
         return checked[0]
-
-
-def _city_asked_for(state: LocationState) -> str:
-    return ", ".join(filter(None, [state["city"], state["city"] and state["region"]]))
 
 
 def _log(state: LocationState, node: str, event: str, **detail: Any) -> LocationState:

@@ -1,7 +1,15 @@
 """Build `final_output` from the last state."""
 
 from dalsegno.locate.messages import format_message
-from dalsegno.locate.state import PRECISE_LOOKUP, SIDE_ERROR, AnswerStatus, FinalOutput, LocationState
+from dalsegno.locate.place_names import translated
+from dalsegno.locate.state import (
+    PRECISE_LOOKUP,
+    SIDE_ERROR,
+    AnswerStatus,
+    FinalOutput,
+    LocationState,
+    city_asked_for,
+)
 
 _STEPS = (
     "request_rejected",
@@ -22,7 +30,9 @@ def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
     elif state["recovery_action"] == "degrade":
         status, message = "degraded", compose_degraded_response(state)
     else:
-        status, message = "ok", _compose_precise(state, credit)
+        status, message = "ok", _compose_precise(state)
+    if credit and state["primary_result"]:  # a conflict shows the data too
+        message = f"{message} {credit}"
     return {
         "status": status,
         "message": message,
@@ -45,11 +55,11 @@ def build_final_output(state: LocationState, credit: str | None) -> FinalOutput:
 def compose_degraded_response(state: LocationState) -> str:
     """Write an answer that is only about the area, so that nobody takes it for a precise one."""
     area = state["fallback_result"] or {}
-    caveat = format_message("not_precise", state["language"], city=area["city"])
+    caveat = format_message("not_precise", state["language"], city=_named(area["city"], state))
     return f"{_why_not_precise(state)} {caveat} {area['summary']}"
 
 
-def _compose_precise(state: LocationState, credit: str | None) -> str:
+def _compose_precise(state: LocationState) -> str:
     result, language = state["primary_result"] or {}, state["language"]
     sentences = [format_message("found", language, address=result["address"].rstrip("."))]
     if "latitude" in result and "longitude" in result:
@@ -58,7 +68,7 @@ def _compose_precise(state: LocationState, credit: str | None) -> str:
                 "coordinates", language, latitude=result["latitude"], longitude=result["longitude"]
             )
         )
-    return " ".join([*sentences, credit] if credit else sentences)
+    return " ".join(sentences)
 
 
 def _compose_failure(state: LocationState) -> str:
@@ -68,7 +78,8 @@ def _compose_failure(state: LocationState) -> str:
             return error["message"]
         reasons = [error["message"]]
     elif state["fallback_location_failed"]:
-        reasons = [_why_not_precise(state), format_message("no_area", language, city=state["city"])]
+        city = _named(state["city"] or "", state)
+        reasons = [_why_not_precise(state), format_message("no_area", language, city=city)]
     elif state["error_category"] == "severe":
         reasons = [_why_not_precise(state)]
     else:
@@ -84,3 +95,7 @@ def _why_not_precise(state: LocationState) -> str:
         if format_message(sentence, "en") == error["message"]
     )
     return format_message(next(own, error["category"]), state["language"])
+
+
+def _named(city: str, state: LocationState) -> str:
+    return translated(city, state["language"], meant=city_asked_for(state))

@@ -107,3 +107,8 @@ def one_line(text: str) -> str:
     """One line with single spaces, and without control characters or stray surrogates."""
     spaced = (" " if character.isspace() else character for character in text)
     return " ".join("".join(filter(str.isprintable, spaced)).split())
+
+
+def city_asked_for(state: LocationState) -> str:
+    """The city with its region, if the question gave one: "Paris, Texas, United States"."""
+    return ", ".join(filter(None, [state["city"], state["city"] and state["region"]]))
