@@ -79,7 +79,7 @@ def test_blocked_text_secrets_and_escapes_are_in_no_view(browser):
     assert BLOCKED in [message.text for message in Runs().requests("wrong")[-1].messages]
     assert "no guardrail has passed" in views[-1]
     for view in views:
-        assert not re.search("4111|plum-orchard|\x1b|\\$file", view)
+        assert not re.search("QUUX|plum-orchard|\x1b|\\$file", view)
 
 
 def test_an_input_that_a_later_guardrail_blocked_is_in_no_prompt(browser):
@@ -103,7 +103,7 @@ def test_blocked_text_of_an_earlier_turn_is_hidden_in_the_next_turns_request():
     assert BLOCKED in [message.text for message in host.model.requests[-1].messages]
     text = show("c:t:2", "--requests")
     assert "My card?" in text
-    assert "4111" not in text
+    assert "QUUX" not in text
 
 
 def test_an_answer_that_a_reviewer_sent_back_is_shown():

@@ -66,7 +66,7 @@ def test_a_wrong_answer_shows_all_that_was_sent_and_returned(runs, visit):
         "<img src=x",
     ):
         assert words in text
-    assert not re.search(r"4111|plum-orchard|\$file|the last entry", page.content())
+    assert not re.search(r"QUUX|plum-orchard|\$file|the last entry", page.content())
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
     page.get_by_role("link", name="Show all 21,014 characters").click()
@@ -74,7 +74,7 @@ def test_a_wrong_answer_shows_all_that_was_sent_and_returned(runs, visit):
     visit("wrong").get_by_role("link", name="Request", exact=True).last.click()
     expect(page.locator("main")).to_contain_text("no guardrail has passed this text")
     expect(page.locator("main")).to_contain_text("Read an order's ledger.")
-    assert "4111" not in page.content()
+    assert "QUUX" not in page.content()
 
 
 def test_a_run_of_three_days_has_its_dates_and_the_costs_of_its_failures(runs, visit):

@@ -9,7 +9,7 @@ from dalsegno.testing import FakeClock, ScriptedModel, call
 from support.files import PNG
 from support.processes import PATIENCE
 
-BLOCKED = "The card is 4111 1111"
+BLOCKED = "The card is VISA-QUUX"
 MARKUP = "<img src=x onerror=alert(1)> [bold]\x1b[31m"
 
 
@@ -22,7 +22,7 @@ def ledger(order: str, password: str = "") -> str:
 
 
 def no_cards(output):
-    return "It has a card number." if "4111" in output.raw else None
+    return "It has a card number." if "QUUX" in output.raw else None
 
 
 def wrong_answer(store=None):
