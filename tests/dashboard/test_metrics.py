@@ -75,5 +75,5 @@ def test_the_docs_name_every_metric_and_no_other(scrape, play, clock):
     play(Failure("overloaded", "Busy."), "Draft.", review=Review(timeout=60))
     samples = scrape()
     assert samples["next_review_deadline_timestamp_seconds",] == pytest.approx(clock.now() + 60, abs=1)
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"dalsegno_(\w+)", page)) == {key[0] for key in samples}
+    page = (Path(__file__).parents[2] / "docs" / "observability.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?<!record\.)dalsegno_(\w+)", page)) == {key[0] for key in samples}

@@ -15,7 +15,7 @@ from dalsegno.dashboard import Dashboard
 
 @pytest.fixture
 def job():
-    (job,) = yaml.safe_load(block("metrics.md", "yaml", 1))["scrape_configs"]
+    (job,) = yaml.safe_load(block("observability.md", "yaml", 1))["scrape_configs"]
     return job
 
 
@@ -48,7 +48,7 @@ def test_the_job_scrapes_the_dashboards_default_address(job):
 
 def test_the_alerts_read_only_series_that_exist(series):
     served = {(name, *pair) for name, labels in series for pair in [(None, None), *labels.items()]}
-    (group,) = yaml.safe_load(block("metrics.md", "yaml", 2))["groups"]
+    (group,) = yaml.safe_load(block("observability.md", "yaml", 2))["groups"]
     read = {rule["alert"]: set(selected(rule["expr"])) for rule in group["rules"]}
     assert all(read.values())
     assert {alert: wanted - served for alert, wanted in read.items() if wanted - served} == {}

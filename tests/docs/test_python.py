@@ -93,5 +93,5 @@ def posts(reader):
 
 
 def test_the_webhook_posts_the_alert_that_is_shown(reader, posts):
-    reader.run_python(block("workers.md", "py"))
-    assert [json.loads(gist(body)) for body in posts] == [json.loads(gist(block("workers.md", "json")))]
+    reader.run_python(block("observability.md", "py"))
+    assert [json.loads(gist(body)) for body in posts] == [json.loads(gist(block("observability.md", "json")))]

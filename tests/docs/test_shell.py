@@ -46,7 +46,7 @@ def test_stats_counts_all_runs_or_the_recent_ones(reader):
     with FakeClock(start=0):
         ensemble.run()
 
-    everything, recent, as_json = reader.paste(block("metrics.md", "sh"))
+    everything, recent, as_json = reader.paste(block("observability.md", "sh"))
 
     assert (everything.split()[0], recent.split()[0], json.loads(as_json)["runs"]) == ("2", "1", 2)
 

@@ -1,4 +1,4 @@
-"""The examples of docs/fleet.md, on a real PostgreSQL and a real Temporal."""
+"""The examples for several machines in docs/workers.md, on a real PostgreSQL and a real Temporal."""
 
 import os
 from urllib.parse import unquote, urlsplit
@@ -24,7 +24,7 @@ def reader(tmp_path):
             "postgresql://dalsegno@db.internal/pipelines": url.replace(f":{parts.password}@", "@"),
             "PGPASSWORD=...": f"PGPASSWORD={unquote(parts.password or '')}",
         }
-        reader.paste(filled_in(block("fleet.md", "sh", 1), ours))
+        reader.paste(filled_in(block("workers.md", "sh", 3), ours))
         yield reader
 
 
@@ -33,19 +33,19 @@ def address(reader):
     """The development server, started as the page says, but on a free port and without its web pages."""
     folder = setting("DALSEGNO_LIVE_FLEET_BIN", "a folder with temporal")
     reader.variables["PATH"] += os.pathsep + folder
-    (server,) = commands(block("fleet.md", "sh", 2))
+    (server,) = commands(block("workers.md", "sh", 4))
     port = free_port()
     with reader.serving(f"{server} --headless --port {port}", once_it_says=f"localhost:{port}"):
         yield {"localhost:7233": f"localhost:{port}"}
 
 
 def test_the_page_works_from_top_to_bottom(reader, address):
-    install, worker = commands(filled_in(block("fleet.md", "sh", 3), address))
+    install, worker = commands(filled_in(block("workers.md", "sh", 5), address))
     reader.enter(install)
-    (reader.home / "example.py").write_text(filled_in(block("fleet.md", "py"), address))
+    (reader.home / "example.py").write_text(filled_in(block("workers.md", "py"), address))
 
     with reader.serving(worker), reader.serving("python example.py"):
-        reader.paste_beside_a_worker(filled_in(block("fleet.md", "sh", 4), address))
+        reader.paste_beside_a_worker(filled_in(block("workers.md", "sh", 6), address))
         wait_until(lambda: len(reader.runs.list(status="finished")) == 4)
 
     results = "\n".join(reader.runs.get(run.run_id).raw for run in reader.runs.list(exit_reason="completed"))

@@ -1,4 +1,4 @@
-"""A real Prometheus scrapes a dashboard, and promtool tests the alert rules of docs/metrics.md."""
+"""A real Prometheus scrapes a dashboard, and promtool tests the alert rules of docs/observability.md."""
 
 import json
 import shutil
@@ -76,7 +76,7 @@ CASES = {
 def rules(tmp_path):
     if not (shutil.which("prometheus") and shutil.which("promtool")):
         pytest.skip("There is no prometheus on PATH. Source .ci/prometheus.sh to install it.")
-    (tmp_path / "rules.yml").write_text(text := block("metrics.md", "yaml", 2))
+    (tmp_path / "rules.yml").write_text(text := block("observability.md", "yaml", 2))
     return {rule["alert"]: rule for rule in yaml.safe_load(text)["groups"][0]["rules"]}
 
 
@@ -115,7 +115,7 @@ def test_promtool_accepts_the_metrics():
 
 
 def test_prometheus_scrapes_with_the_documented_job_and_raises_the_bad_key_alert(tmp_path):
-    address, config = f"127.0.0.1:{free_port()}", yaml.safe_load(block("metrics.md", "yaml", 1))
+    address, config = f"127.0.0.1:{free_port()}", yaml.safe_load(block("observability.md", "yaml", 1))
 
     def query(expression):
         url = f"http://{address}/api/v1/query?{urlencode({'query': expression})}"
