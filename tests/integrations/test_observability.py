@@ -234,7 +234,7 @@ def test_a_known_host_gives_the_providers_name(traced):
     never_called = ChatOpenAI(model="m", base_url="https://api.groq.com/openai/v1", api_key="never-sent")
 
     class Hosted(ScriptedModel):
-        server = LangChainModel(never_called).served_by
+        served_by = LangChainModel(never_called).served_by
 
     traced.ensemble(plan(Hosted("Now."))).run()
     about = traced.spans[0].attributes
