@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import getpass
+import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -97,6 +98,12 @@ class Runs:
         Like `events`, these are not redacted, and have any text that a guardrail blocked.
         """
         return [*rebuild_requests(self.store, read_entries(self.store, run_id))]
+
+    def export(self, run_id: str, file: str | os.PathLike[str]) -> None:
+        """Write a redacted recording of the run, which `dalsegno.testing.replay` plays as a test."""
+        from dalsegno.engine.recordings.writing import export
+
+        export(self.store, run_id, file)
 
     def follow(
         self, run_id: str, *, after: int = 0, wait: Duration = 10
