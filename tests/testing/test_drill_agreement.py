@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import pytest
 from pydantic import BaseModel
+from support.sizes import thorough
 
 from dalsegno import (
     Agent,
@@ -217,7 +218,11 @@ def newsroom(injector, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"workflow": "parallel"}, {"budget": Budget(max_model_calls=5)}], ids=["parallel", "budget"]
+    "options",
+    [
+        thorough({"workflow": "parallel"}, id="parallel"),
+        thorough({"budget": Budget(max_model_calls=5)}, id="budget"),
+    ],
 )
 def test_a_richer_pipeline(tmp_path, options):
     injector = FaultInjector()
@@ -257,25 +262,32 @@ class Declined(Exception):
 
 
 @pytest.mark.parametrize(
-    ("options", "reads_key", "expected"),
+    "case",
     [
-        ({}, False, {"rate_limit": "needs_a_person", "connection": "needs_a_person"}),
-        ({"refusals": [Declined]}, False, {"rate_limit": "needs_a_person"}),
+        thorough(({}, False, {"rate_limit": "needs_a_person", "connection": "needs_a_person"})),
+        thorough(({"refusals": [Declined]}, False, {"rate_limit": "needs_a_person"})),
         (
             {"refusals": [httpx.HTTPStatusError]},
             False,
             {"rate_limit": "recovered", "connection": "needs_a_person"},
         ),
-        ({"refusals": [httpx.HTTPError]}, False, {"connection": "recovered", "overloaded": "needs_a_person"}),
-        ({"refusals": [Exception]}, False, {"unexpected": "degraded", "auth": "stops_resumably"}),
+        thorough(
+            (
+                {"refusals": [httpx.HTTPError]},
+                False,
+                {"connection": "recovered", "overloaded": "needs_a_person"},
+            )
+        ),
+        thorough(({"refusals": [Exception]}, False, {"unexpected": "degraded", "auth": "stops_resumably"})),
         ({"verify": True}, False, {"timeout": "recovered", "crash": "stops_resumably"}),
-        ({"idempotent": True}, False, {"not_found": "recovered"}),
+        thorough(({"idempotent": True}, False, {"not_found": "recovered"})),
         ({"idempotent": True}, True, {"not_found": "degraded"}),
-        ({"idempotent_for": 3600}, True, {"timeout": "recovered"}),
-        ({"idempotent_for": 0.01}, True, {"connection_lost": "needs_a_person"}),
+        thorough(({"idempotent_for": 3600}, True, {"timeout": "recovered"})),
+        thorough(({"idempotent_for": 0.01}, True, {"connection_lost": "needs_a_person"})),
     ],
 )
-def test_what_a_tool_declares(tmp_path, options, reads_key, expected):
+def test_what_a_tool_declares(tmp_path, case):
+    options, reads_key, expected = case
     verdicts = payments(tmp_path, [1, 2], reads_key, **options)
     assert {fault: verdicts["pay", 1, fault] for fault in expected} == expected
 
