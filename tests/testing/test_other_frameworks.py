@@ -9,7 +9,17 @@ from support.pipelines import fails
 from support.sizes import thorough
 
 from dalsegno import Decision, Failure, Review, ValidationError, tool, workflow
-from dalsegno.testing import RealModelError, ScriptedModel, ScriptedServer, call, drill, server, swap
+from dalsegno.testing import (
+    RealModelError,
+    ReplayMismatchError,
+    ScriptedModel,
+    ScriptedServer,
+    call,
+    drill,
+    replay,
+    server,
+    swap,
+)
 
 ANSWER = "Refunded: receipt 7"
 FRAMEWORKS = ["pydantic_ai_agent", "openai_agents_agent", "langchain_agent", "sdk_loop"]
@@ -73,6 +83,24 @@ def test_a_drill_calls_no_model_and_no_tool(framework, stream):
     assert any("no fallback model" in advice for advice in report.advice)
 
 
+@every_framework
+@pytest.mark.parametrize("stream", [False, thorough(True)])
+def test_a_replay_calls_only_a_live_model(framework, stream, dalsegno_sandbox, tmp_path):
+    made, file = [], tmp_path / "desk.json"
+    with ScriptedServer(respond=clerk) as scripted:
+        dalsegno_sandbox.runs.export(desk(framework, scripted.url, [], stream=stream).run().run_id, file)
+    agent = dalsegno_sandbox.runs.get(dalsegno_sandbox.runs.list()[0].run_id).completed_outputs[0].task_name
+
+    with provider() as served:
+        assert replay(file, desk(framework, served.url, made, stream=stream)).raw == ANSWER
+        kind = desk(framework, served.url, made, instructions="Be kind.", stream=stream)
+        with pytest.raises(ReplayMismatchError, match=r"-  Be brief.\n\+  Be kind.|only a hash"):
+            replay(file, kind)
+        assert served.requests == []
+        assert replay(file, kind, live=[agent]).raw == ANSWER
+    assert (len(served.requests), made) == (3, [])
+
+
 def test_a_drill_replays_an_agents_failed_declined_and_repeated_calls():
     made = []
 
@@ -123,7 +151,7 @@ def test_swap_finds_a_tool_inside_an_agent():
 def test_swap_refuses_a_model_that_it_cannot_replace(framework):
     with provider() as served:
         swapped = swap(desk(framework, served.url, []), model=ScriptedModel("Hello."))
-        with pytest.raises(Exception, match=r"swap can't replace the model \S*gpt-4o-mini"):
+        with pytest.raises(ValidationError, match=r"swap can't replace the model \S*gpt-4o-mini"):
             swapped.run()
     assert served.requests == []
 

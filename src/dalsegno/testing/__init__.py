@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from dalsegno.testing.drills.report import DrillReport, Verdict
     from dalsegno.testing.listener import ReceivedRequest
     from dalsegno.testing.model import ScriptedModel
+    from dalsegno.testing.replays.player import ReplayMismatchError
+    from dalsegno.testing.replays.replaying import ReplayOutput, areplay, replay
     from dalsegno.testing.sandbox import RealModelError, Sandbox
     from dalsegno.testing.script import (
         Step,
@@ -33,18 +35,22 @@ __all__ = [
     "FakeClock",
     "RealModelError",
     "ReceivedRequest",
+    "ReplayMismatchError",
+    "ReplayOutput",
     "Sandbox",
     "ScriptedModel",
     "ScriptedServer",
     "Step",
     "Verdict",
     "adrill",
+    "areplay",
     "call",
     "drill",
     "dropped",
     "http",
     "overloaded",
     "paced",
+    "replay",
     "sse",
     "stalled",
     "swap",
@@ -58,6 +64,8 @@ _MODULES = {
     "drills.drilling": ("adrill", "drill"),
     "listener": ("ReceivedRequest",),
     "model": ("ScriptedModel",),
+    "replays.player": ("ReplayMismatchError",),
+    "replays.replaying": ("ReplayOutput", "areplay", "replay"),
     "sandbox": ("RealModelError", "Sandbox"),
     "script": (
         "Step",

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dalsegno.engine.program import Program
+from dalsegno.engine.runner import NewRun
 from dalsegno.journal import events
-from dalsegno.journal.codec import decode_event
+from dalsegno.journal.codec import decode_event, encode_event
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.journal.view import arguments_of
@@ -20,7 +22,7 @@ from dalsegno.models import Model, Reply
 from dalsegno.outputs import Usage
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask, ResolvedAgent
-from dalsegno.testing.drills.stores import StoredRun
+from dalsegno.testing.drills.stores import ScratchStore, StoredRun
 
 PLACEHOLDER = "(no recording)"
 
@@ -111,6 +113,16 @@ class Recording:
             self._signatures[event.call] = event.signature
         elif isinstance(event, events.TaskReset):
             self._turns.pop(event.task, None)
+
+    def new_store(self, program: Program) -> ScratchStore:
+        """Its journal begins with the run's inputs and files, and with the times that `flow.now()` gave."""
+        start = NewRun(inputs=self.run.start.inputs, labels={}).event(program, owner=None)
+        times = (events.TimeRead(key=key, time=time) for key, time in self.run.times.items())
+        files = (events.FileStored(sha256=sha256, size=len(data)) for sha256, data in self.files.items())
+        numbered = enumerate([start, *files, *times], 1)
+        return ScratchStore(
+            [encode_event(event, seq, self.run.started_at) for seq, event in numbered], self.files
+        )
 
     def add_task(self, name: str, planned: PlannedTask) -> bool:
         """Make the scripts of a recorded task, and return whether it can be replayed."""

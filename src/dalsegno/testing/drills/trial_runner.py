@@ -11,11 +11,10 @@ from typing import Any, cast
 
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.program import Program, ResumeOptions
-from dalsegno.engine.runner import NewRun, Runner
+from dalsegno.engine.runner import Runner
 from dalsegno.engine.task_list import TaskList
 from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError
-from dalsegno.journal.codec import EventRow, decode_event, encode_event
-from dalsegno.journal.events import FileStored, TimeRead
+from dalsegno.journal.codec import EventRow, decode_event
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
@@ -82,7 +81,7 @@ class TrialResult:
     unsettled_tools: list[str] = field(default_factory=list)
 
 
-class _Runner(Runner):
+class FakeRunner(Runner):
     def check_models(self, models: Sequence[Model], meters: Sequence[Meter]) -> None:
         """Check nothing: the models that a workflow declares are never called, and need no key."""
 
@@ -98,7 +97,7 @@ class TrialRunner:
         self._recording, self._run = recording, recording.run
         self._program = fake_program(pipeline, recording, real_deps=real_deps)
         self._budget = pipeline.budget or Budget()
-        self._runner = _Runner(
+        self._runner = FakeRunner(
             program=self._program,
             store=cast(Store, ScratchStore()),
             recovery=pipeline.recovery or Recovery(),
@@ -200,13 +199,7 @@ class TrialRunner:
         target: RecordedCall | None = None,
         fault: Fault | None = None,
     ) -> TrialState:
-        """Its journal begins with the run's inputs and files, and with the times that `flow.now()` gave."""
-        start = NewRun(inputs=self._run.start.inputs, labels={}).event(self._program, owner=None)
-        times = (TimeRead(key=key, time=time) for key, time in self._run.times.items())
-        files = (FileStored(sha256=sha256, size=len(data)) for sha256, data in self._recording.files.items())
-        events = enumerate([start, *files, *times], 1)
-        rows = [encode_event(event, seq, self._run.started_at) for seq, event in events]
-        store = ScratchStore(rows, self._recording.files)
+        store = self._recording.new_store(self._program)
         return TrialState(self._recording, scripts, store, self._budget.deadline, target, fault)
 
     async def _execute(self, program: Program, trial: TrialState) -> Ending:
