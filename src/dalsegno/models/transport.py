@@ -1,18 +1,19 @@
-"""Send one request through an official SDK, from whichever event loop is running.
+"""Send one request as an official SDK would, from whichever event loop is running.
 
-A socket belongs to the loop that opened it, and each `run()` has a fresh loop. So the SDK clients are kept
-by loop, not by model, and hold no key: each request brings its own.
+The SDK supplies the headers and the exceptions. Its request builder is left out, since it costs more than the
+rest of a turn. A socket belongs to the loop that opened it, and each `run()` has a fresh loop. So the clients
+are kept by loop, not by model, and hold no key: each request brings its own.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
-import socket
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -24,15 +25,9 @@ from dalsegno.models.surrogates import clean_text
 if TYPE_CHECKING:
     import httpx2
 
-CONNECT_TIMEOUT = 10
-MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
-PER_CLIENT = 10
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
-
-# Seconds of silence before a probe (macOS has its own name for it), seconds between probes, and their number.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
 
 _LENIENT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -42,6 +37,7 @@ _DECODER = json.JSONDecoder(strict=False)
 def load_sdk(provider: Provider) -> ModuleType:
     """Do the slow work that comes before a first request."""
     sdk = require(provider.id, extra=provider.id)
+    import_module("dalsegno.models.senders")
     _ssl_context()
     return sdk
 
@@ -50,31 +46,26 @@ def load_sdk(provider: Provider) -> ModuleType:
 async def post(
     connection: ProviderConfig, path: str, body: bytes, headers: Mapping[str, str], timeout: float
 ) -> AsyncIterator[httpx2.Response]:
-    """Send `body` once, and yield the response unread. The SDK raises on any status but 2xx."""
+    """Send `body` once, and yield the response unread. Any status but 2xx raises the SDK's error."""
     import httpx2
 
-    pool = await _pool_for(connection)
-    options = {
-        "headers": {
-            "Content-Type": "application/json",
-            "Authorization": f"Bearer {connection.key}" if connection.key else pool.omit,
-            **({"api-key": connection.key} if connection.wants_key_header else {}),
-            **headers,
-        },
-        "timeout": httpx2.Timeout(
-            connect=min(timeout, CONNECT_TIMEOUT), read=timeout, write=timeout, pool=None
-        ),
-    }
-    client = await pool.take()
+    client = await _client_for(connection)
+    request = client.request(connection, path, body, headers)
+    has_yielded = False
     try:
-        url = connection.url_of(path)  # whole, or the SDK joins it each time
-        response = await client.post(url, cast_to=httpx2.Response, content=body, options=options, stream=True)
-        try:
+        async with client.sender.send(request, timeout) as response:
+            _limit_body(response)
+            if not response.is_success:
+                await response.aread()
+                raise client.sdk_client._make_status_error_from_response(response)
+            has_yielded = True
             yield response
-        finally:
-            await response.aclose()
-    finally:
-        pool.free.put_nowait(client)
+    except httpx2.RequestError as error:
+        if has_yielded:
+            raise
+        if isinstance(error, httpx2.TimeoutException):
+            raise client.sdk.APITimeoutError(request=request) from error
+        raise client.sdk.APIConnectionError(request=request) from error
 
 
 def is_stream(response: httpx2.Response) -> bool:
@@ -85,8 +76,8 @@ def too_large() -> Failure:
     return Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
 
 
-async def _limit_body(response: httpx2.Response) -> None:
-    """Limit a response's size. The SDKs would read a body to its end, however long."""
+def _limit_body(response: httpx2.Response) -> None:
+    """Limit a response's size. httpx2 would read a body to its end, however long."""
     read, has_events = response.aiter_bytes, response.is_success and is_stream(response)
 
     async def read_some(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
@@ -104,22 +95,6 @@ async def _limit_body(response: httpx2.Response) -> None:
     response.aiter_bytes = read_some  # type: ignore[method-assign]
     if has_events:
         response.encoding = "utf-8-sig"
-
-
-async def _watch_connections(request: httpx2.Request) -> None:
-    """A trace sets the socket options, since our own transport would lose the environment's proxies."""
-    request.extensions["trace"] = _keep_alive
-
-
-async def _keep_alive(step: str, info: dict[str, Any]) -> None:
-    """Probe a silent connection, or a NAT drops it while the model is still at work."""
-    if step.endswith("connect_tcp.complete"):
-        sock = info["return_value"].get_extra_info("socket")
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEP_ALIVE.items():
-            if hasattr(socket, name):
-                with suppress(OSError):  # a sandbox's network stack may lack it
-                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "messages") -> bytes:
@@ -152,28 +127,54 @@ def decode_body(content: bytes) -> object:
     return data
 
 
-class _Pool:
-    """Clients of one address. A client looks through all its connections at each request, so each has few."""
+class _Client:
+    """One address, with the headers that the SDK would send there."""
 
     def __init__(self, connection: ProviderConfig) -> None:
-        self.clients: list[Any] = []
-        self.free: asyncio.LifoQueue[Any] = asyncio.LifoQueue()  # a client once for each request it can take
-        self.omit = load_sdk(connection.provider).omit
-        self._connection = connection
+        from urllib.request import getproxies
 
-    async def take(self) -> Any:
-        if self.free.empty() and len(self.clients) * PER_CLIENT < MAX_REQUESTS:
-            self.clients.append(_new_client(self._connection))
-            for _ in range(PER_CLIENT):
-                self.free.put_nowait(self.clients[-1])
-        return await self.free.get()
+        import httpx2
+
+        from dalsegno.models.senders import DirectSender, ProxySender
+
+        self.sdk = load_sdk(connection.provider)
+        unused = httpx2.AsyncClient(transport=httpx2.AsyncBaseTransport())  # the SDK's own is slow to make
+        self.sdk_client = getattr(self.sdk, connection.provider.client_class)(
+            api_key="per-request",  # without one, the SDK goes looking for credentials
+            base_url=connection.parts._replace(query="").geturl(),
+            http_client=unused,
+        )
+        withheld = {"authorization", *map(str.lower, connection.withheld_headers)}
+        self._headers = {"accept-encoding": unused.headers["accept-encoding"]} | {
+            name.lower(): value
+            for name, value in self.sdk_client.default_headers.items()
+            if isinstance(value, str) and name.lower() not in withheld
+        }
+        self._url_of = cache(lambda path: httpx2.URL(connection.url_of(path)))
+        # No proxy can reach this machine's loopback.
+        has_proxy = not connection.is_loopback and getproxies().keys() & {"http", "https", "all"}
+        self.sender = (ProxySender if has_proxy else DirectSender)(_ssl_context())
+
+    def request(
+        self, connection: ProviderConfig, path: str, body: bytes, extra: Mapping[str, str]
+    ) -> httpx2.Request:
+        import httpx2
+
+        headers = self._headers | {"content-type": "application/json"}
+        if connection.key:
+            headers["authorization"] = f"Bearer {connection.key}"
+        if connection.wants_key_header:
+            headers["api-key"] = connection.key
+        headers |= {name.lower(): value for name, value in extra.items()}
+        sent = {name: value for name, value in headers.items() if not isinstance(value, self.sdk.Omit)}
+        return httpx2.Request("POST", self._url_of(path), headers=sent, content=body)
 
 
 class _LoopClients:
     """The clients of one loop, by provider, address and withheld headers."""
 
     def __init__(self) -> None:
-        self.pools: dict[Hashable, _Pool] = {}
+        self.clients: dict[Hashable, _Client] = {}
         self.lifetime = self._live()
 
     async def _live(self) -> AsyncGenerator[None]:
@@ -183,14 +184,14 @@ class _LoopClients:
             yield
         finally:
             _by_loop.pop(loop, None)
-            for client in [client for pool in self.pools.values() for client in pool.clients]:
-                await client.close()
+            for client in [*self.clients.values()]:
+                await client.sender.close()
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
 
 
-async def _pool_for(connection: ProviderConfig) -> _Pool:
+async def _client_for(connection: ProviderConfig) -> _Client:
     loop = asyncio.get_running_loop()
     if loop not in _by_loop:
         for other in _by_loop.copy():
@@ -198,32 +199,11 @@ async def _pool_for(connection: ProviderConfig) -> _Pool:
                 _by_loop.pop(other, None)
         _by_loop[loop] = _LoopClients()
         await anext(_by_loop[loop].lifetime)
-    pools = _by_loop[loop].pools
+    clients = _by_loop[loop].clients
     key = connection.provider.id, connection.url, connection.withheld_headers
-    if key not in pools:
-        pools[key] = _Pool(connection)
-    return pools[key]
-
-
-def _new_client(connection: ProviderConfig) -> Any:
-    from http.cookiejar import CookieJar, DefaultCookiePolicy
-
-    sdk = load_sdk(connection.provider)
-    http_client = sdk.DefaultAsyncHttpxClient(
-        verify=_ssl_context(),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # one key's session is not another's
-        event_hooks={"request": [_watch_connections], "response": [_limit_body]},
-        follow_redirects=False,  # a redirect would take the prompt, and maybe the key, somewhere else
-        trust_env=not connection.is_loopback,  # no proxy can reach this machine's loopback
-    )
-    return getattr(sdk, connection.provider.client_class)(
-        api_key="per-request",  # without one, the SDK goes looking for credentials
-        base_url=connection.parts._replace(query="").geturl(),
-        # Here and not with each request, where the anthropic SDK won't omit a workspace or a user profile.
-        default_headers=dict.fromkeys(connection.withheld_headers, sdk.omit),
-        max_retries=0,
-        http_client=http_client,
-    )
+    if key not in clients:
+        clients[key] = _Client(connection)
+    return clients[key]
 
 
 @cache

@@ -1,0 +1,181 @@
+"""Carry a request to its server: straight there with aiohttp, or through the environment's proxies.
+
+aiohttp takes a third of httpx2's CPU, but knows no SOCKS, and reads the proxy variables in another way than
+the SDKs do. Both senders give httpx2's responses and errors. Neither retries, keeps a cookie (one key's
+session is not another's), or follows a redirect (which would take the prompt somewhere else).
+"""
+
+import asyncio
+import base64
+import io
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+
+import aiohttp
+import httpx2
+import yarl
+from aiohttp.http import HttpProcessingError
+
+CONNECT_TIMEOUT = 10
+MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
+
+_PER_CLIENT = 10
+_IDLE = 5  # seconds for which an unused connection is kept
+_MAX_HEADER = 100 * 1024
+_ONE_WRITE = 2**20  # bytes. aiohttp wants a longer body as a file
+_SLICES = 10  # of the time to connect
+
+# Seconds of silence before a probe (macOS has its own name for it), seconds between probes, and their number.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+
+_ERRORS = (  # the most specific first
+    (aiohttp.ConnectionTimeoutError, httpx2.ConnectTimeout),
+    (aiohttp.ClientConnectorError, httpx2.ConnectError),
+    (TimeoutError, httpx2.ReadTimeout),
+    (aiohttp.InvalidURL, httpx2.UnsupportedProtocol),
+    (aiohttp.ClientResponseError | HttpProcessingError, httpx2.RemoteProtocolError),
+    (aiohttp.ClientError | OSError, httpx2.ReadError),
+    (ValueError, httpx2.LocalProtocolError),  # a header with a line break
+)
+
+
+class DirectSender:
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=_Connector(
+                ssl=tls, limit=MAX_REQUESTS, keepalive_timeout=_IDLE, socket_factory=_new_socket
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,  # the response does it, a bounded piece at a time
+            max_field_size=_MAX_HEADER,
+            max_headers=1_000,
+        )
+
+    @asynccontextmanager
+    async def send(self, request: httpx2.Request, timeout: float) -> AsyncIterator[httpx2.Response]:
+        url, headers, content = request.url, dict(request.headers.items()), request.content
+        if url.userinfo:
+            credentials = f"{url.username}:{url.password}".encode()
+            headers["authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+        with _translated():
+            async with asyncio.timeout(CONNECT_TIMEOUT + timeout):  # aiohttp does not time its writes
+                reply = await self._session.post(
+                    yarl.URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
+                    data=content if len(content) <= _ONE_WRITE else io.BytesIO(content),
+                    headers=headers,
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(sock_read=timeout),
+                )
+        try:
+            yield httpx2.Response(
+                reply.status, headers=reply.raw_headers, stream=_Body(reply), request=request
+            )
+        finally:
+            reply.release()  # this closes a connection whose reply has not been read to its end
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self._reply = reply
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _translated():
+            while chunk := await self._reply.content.readany():
+                yield chunk
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def _create_connection(self, req: Any, traces: Any, timeout: aiohttp.ClientTimeout) -> Any:
+        """Time the connection in slices, so that a busy loop sees that it is made before it gives up."""
+        loop, seconds = asyncio.get_running_loop(), min(CONNECT_TIMEOUT, timeout.sock_read or CONNECT_TIMEOUT)
+
+        tick: asyncio.TimerHandle
+
+        def count_down(left: int) -> None:
+            nonlocal tick
+            if left:
+                tick = loop.call_later(seconds / _SLICES, count_down, left - 1)
+            else:
+                timer.reschedule(0)
+
+        async with asyncio.timeout(None) as timer:
+            tick = loop.call_later(seconds / _SLICES, count_down, _SLICES - 1)
+            try:
+                return await super()._create_connection(req, traces, timeout)
+            finally:
+                tick.cancel()
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for theirs, ours in _ERRORS:
+            if isinstance(error, theirs):
+                raise ours(_without_address(error)) from None
+        raise
+
+
+def _without_address(error: Exception) -> str:
+    """Some errors quote the whole address, whose query may hold a key."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.message
+    return re.sub(r"https?://\S+", "the server", str(error))
+
+
+class ProxySender:
+    """A client looks through all its connections at each request, so each client has few."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._clients: list[httpx2.AsyncClient] = []
+        self._free: asyncio.LifoQueue[httpx2.AsyncClient] = asyncio.LifoQueue()  # once for each free place
+
+    @asynccontextmanager
+    async def send(self, request: httpx2.Request, timeout: float) -> AsyncIterator[httpx2.Response]:
+        if self._free.empty() and len(self._clients) * _PER_CLIENT < MAX_REQUESTS:
+            no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+            self._clients.append(httpx2.AsyncClient(verify=self._tls, cookies=no_cookies))
+            for _ in range(_PER_CLIENT):
+                self._free.put_nowait(self._clients[-1])
+        limits = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT))
+        request.extensions = {"timeout": limits.as_dict(), "trace": _watch_connections}
+        client = await self._free.get()
+        try:
+            async with aclosing(await client.send(request, stream=True)) as response:
+                yield response
+        finally:
+            self._free.put_nowait(client)
+
+    async def close(self) -> None:
+        for client in self._clients:
+            await client.aclose()
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    sock = socket.socket(*address[:3])
+    _keep_alive(sock)
+    return sock
+
+
+async def _watch_connections(step: str, info: dict[str, Any]) -> None:
+    if step.endswith("connect_tcp.complete"):
+        _keep_alive(info["return_value"].get_extra_info("socket"))
+
+
+def _keep_alive(sock: socket.socket) -> None:
+    """Probe a silent connection, or a NAT drops it while the model is still at work."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            with suppress(OSError):  # a sandbox's network stack may lack it
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
