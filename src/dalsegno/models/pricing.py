@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import ValidationError
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
 
 
 @dataclass(frozen=True)
@@ -58,37 +63,30 @@ def is_rate(value: object) -> bool:
 @lru_cache(maxsize=256)
 def listed_tariff(model: str, url: str, provider: str) -> Tariff | None:
     """The model's prices in genai-prices: those of the provider at `url`, else those of `provider`."""
-    if (standard := _tier_tariff(model, url, provider, "", "")) is None:
-        return None
-    return lambda tokens: (_tier_tariff(model, url, provider, tokens.service_tier, tokens.speed) or standard)(
-        tokens
-    )
-
-
-@lru_cache(maxsize=256)
-def _tier_tariff(model: str, url: str, provider: str, service_tier: str, speed: str) -> Tariff | None:
     import genai_prices
 
-    context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
-    places: list[dict[str, Any]] = [
-        {"provider_api_url": url, "price_context": context},
-        {"provider_id": provider, "price_context": context},
-    ]
+    one_each = genai_prices.Usage(input_tokens=1, output_tokens=1)
+    places: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": provider}]
     for place in places:
-        try:
-            found = genai_prices.calc_price(
-                genai_prices.Usage(input_tokens=1, output_tokens=1), model, **place
-            )
-        except LookupError:
-            continue
-        cost = partial(_listed_cost, model, place)
-        is_tiered = any(
-            isinstance(rate, genai_prices.types.TieredPrices) for rate in vars(found.model_price).values()
-        )
-        variants = found.model.price_variants or ()
-        is_dated = isinstance(found.model.prices, list) or any(each.constraint for each in variants)
-        return cost if is_tiered or is_dated else _linear(cost)
+        with suppress(LookupError):
+            return partial(_listed_cost, genai_prices.calc_price(one_each, model, **place).model, {})
     return None
+
+
+def _listed_cost(model: ModelInfo, known: dict[Hashable, Tariff], tokens: Tokens) -> float | None:
+    """Choose the rates for this moment, this service and this size of prompt, and apply them."""
+    from genai_prices.types import ModelPrice, TieredPrices, calc_unit_price
+
+    if tokens.input is None:
+        return None
+    context = {name: value for name in ("service_tier", "speed") if (value := getattr(tokens, name))}
+    rates = {
+        name: calc_unit_price(rate, 1, tokens.input, 1) if isinstance(rate, TieredPrices) else rate
+        for name, rate in vars(model.get_prices(datetime.now(UTC), context)).items()
+    }
+    if (key := tuple(rates.items())) not in known:
+        known[key] = _linear(partial(_cost_at, ModelPrice(**rates)))
+    return known[key](tokens)
 
 
 def _linear(cost: Tariff) -> Tariff:
@@ -110,6 +108,11 @@ def _linear(cost: Tariff) -> Tariff:
     def tariff(tokens: Tokens) -> float | None:
         if tokens.input is None or tokens.output is None:
             return None
+        if (
+            tokens.cache_read + tokens.cache_write > tokens.input
+            or tokens.cache_write_1h > tokens.cache_write
+        ):
+            return cost(tokens)  # the counts don't add up
         return (
             base
             + tokens.input * (fresh - base)
@@ -122,7 +125,7 @@ def _linear(cost: Tariff) -> Tariff:
     return tariff
 
 
-def _listed_cost(model: str, place: dict[str, Any], tokens: Tokens) -> float | None:
+def _cost_at(rates: ModelPrice, tokens: Tokens) -> float | None:
     import genai_prices
 
     if tokens.input is None or tokens.output is None:
@@ -135,6 +138,6 @@ def _listed_cost(model: str, place: dict[str, Any], tokens: Tokens) -> float | N
             cache_write_tokens=tokens.cache_write,
             cache_write_1h_tokens=tokens.cache_write_1h,
         )
-        return float(genai_prices.calc_price(usage, model, **place).total_price)
+        return float(rates.calc_price(usage)["total_price"])
     except (LookupError, ValueError):
         return None  # counts that don't add up must not lose a reply that was paid for
