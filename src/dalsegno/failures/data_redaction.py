@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
@@ -19,7 +18,7 @@ def redact_data(value: Any) -> Any:
     also where the data repeats it. A string that is a JSON object or array is redacted as one.
     """
     with hiding_fields(value):
-        return _copy(value, cache(current_redactor().text), by_name=True)
+        return _copy(value, _Cleaned(current_redactor().text).__getitem__, by_name=True)
 
 
 def redact_output(value: Any) -> Any:
@@ -28,7 +27,18 @@ def redact_output(value: Any) -> Any:
     That is a known value, an unmistakable key, a private key or a URL's password. Nothing is removed for
     the word beside it or the name above it, since a wrong guess would be a wrong result.
     """
-    return _copy(value, cache(current_redactor().output), by_name=False)
+    return _copy(value, _Cleaned(current_redactor().output).__getitem__, by_name=False)
+
+
+class _Cleaned(dict[str, str]):
+    """Cleans each text once, since the rows of a table repeat their keys."""
+
+    def __init__(self, clean: Callable[[str], str]) -> None:
+        self._clean = clean
+
+    def __missing__(self, text: str) -> str:
+        self[text] = self._clean(text)
+        return self[text]
 
 
 def json_in(text: object) -> Any:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, Self, TypeVar
 
 from dalsegno.failures.encoded_files import without_base64
-from dalsegno.failures.redaction import redact
+from dalsegno.failures.redaction import current_redactor, redact
 
 MAX_MESSAGE_LENGTH = 2_000
 
@@ -87,6 +87,7 @@ class Failure(EnsembleError):
     """
 
     is_copy = False
+    _redacted_by: object = None
 
     def __init__(
         self,
@@ -109,6 +110,7 @@ class Failure(EnsembleError):
         self.partial_text = partial_text and _clean(partial_text)
         self.source = source
         self.traceback = traceback and _clean(without_base64(traceback))
+        self._redacted_by = current_redactor().stamp
         super().__init__(self.message)
 
     @property
@@ -122,7 +124,11 @@ class Failure(EnsembleError):
 
     def replace(self, **changes: Any) -> Failure:
         """A copy with these fields changed, and with no link to the exception behind it."""
-        return Failure.from_dict({**self.to_dict(), **changes})
+        if "traceback" in changes or self._redacted_by is not current_redactor().stamp:
+            return Failure.from_dict({**self.to_dict(), **changes})
+        copy = Failure.from_dict({**self.to_dict(), **changes, "traceback": None})
+        copy.traceback = self.traceback  # it is long, and no new secret is known
+        return copy
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,8 @@
 """Takes secrets out of text.
 
 Each pattern starts at a literal, and then either consumes all that it scans or scans a bounded length,
-so the time taken is linear in the text.
+so the time taken is linear in the text. A pattern is tried only on a text that holds one of its literals,
+since looking for those is a hundred times faster.
 """
 
 from __future__ import annotations
@@ -11,28 +12,34 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from dalsegno.failures.secret_fragments import Fragments, TextRange, merged
+from dalsegno.failures.secret_fragments import MIN_FRAGMENT, Fragments, TextRange, merged
 from dalsegno.failures.secret_names import is_secret_field, is_word, looks_random
 from dalsegno.failures.secret_options import secret_options
 from dalsegno.failures.secrets import is_registered, known_secrets
 
 REDACTED = "[redacted]"
+_AFTER_LEAD = rf"\1{REDACTED}"
 
 _PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END [A-Z ]{1,50}-----|\Z)"
 _CUT_PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:(?:\s|\\[nr]){0,8}[\w+/=]{16,})+"
-_KEY_SHAPES = (
-    r"sk-[\w-]{12,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, LiteLLM
-    r"(?:gsk_|xai-|hf_|pplx-|r8_|fw_|csk-|npm_|whsec_)[A-Za-z0-9]{16,}",
-    r"(?:tgp_v1_|nvapi-|tvly-|lsv2_|glpat-|github_pat_|gh[pousr]_|pypi-Ag|GOCSPX-|ya29\.)[\w-]{16,}",
-    r"AIza[\w-]{20,}",  # Google
-    r"(?:AKIA|ASIA)[A-Z0-9]{16}|(?:ABSK|bedrock-api-key-)[\w+/=]{20,}",  # AWS
-    r"[sr]k_(?:live|test)_\w{8,}",  # Stripe
-    r"(?:xox[a-z]|xapp)-[\w-]{10,}",  # Slack
-    r"SG\.[\w-]{16,64}\.[\w-]{16,}",  # SendGrid
-    r"(?<!-)eyJ[\w-]{8,}+\.[\w-]++\.[\w-]*",  # JSON Web Token
-)
+_KEY_SHAPES = {  # the prefixes of a sort of key, and what follows them
+    "sk-": r"[\w-]{12,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, LiteLLM
+    "gsk_ xai- hf_ pplx- r8_ fw_ csk- npm_ whsec_": r"[A-Za-z0-9]{16,}",
+    "tgp_v1_ nvapi- tvly- lsv2_ glpat- pypi-Ag GOCSPX- ya29.": r"[\w-]{16,}",
+    "github_pat_ ghp_ gho_ ghu_ ghs_ ghr_": r"[\w-]{16,}",
+    "AIza": r"[\w-]{20,}",  # Google
+    "AKIA ASIA": r"[A-Z0-9]{16}",  # AWS
+    "ABSK bedrock-api-key-": r"[\w+/=]{20,}",
+    "sk_ rk_": r"(?:live|test)_\w{8,}",  # Stripe
+    "xox": r"[a-z]-[\w-]{10,}",  # Slack
+    "xapp-": r"[\w-]{10,}",
+    "SG.": r"[\w-]{16,64}\.[\w-]{16,}",  # SendGrid
+    "eyJ": r"(?<!-eyJ)[\w-]{8,}+\.[\w-]++\.[\w-]*",  # JSON Web Token
+}
+_KEY_PREFIXES = {prefix: rest for prefixes, rest in _KEY_SHAPES.items() for prefix in prefixes.split()}
+_ANY_SHAPE = "|".join(re.escape(prefix) + rest for prefix, rest in _KEY_PREFIXES.items())
 _KEY = (
-    rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{'|'.join(_KEY_SHAPES)})"
+    rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{_ANY_SHAPE})"
     r"(?:\.\.\.[\w-]+)?"  # the end of a key that was shortened in the middle
 )
 _USER = r"""[^\s/?#"']"""
@@ -61,6 +68,8 @@ _NAME = (
     r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|authorization|cookie(?=\\?[\"'])"
     r"|(?:api|access|secret|private|account|subscription|signing|encryption|license|master|auth)[_-]?key"
 )
+# A part of each name. None has an "i", which also matches letters that `casefold` does not turn into one.
+_NAME_PARTS = ("pass", "pwd", "secret", "token", "credent", "author", "cook", "key")
 _PAIR = (
     rf"""(?i)(?P<name>{_NAME})(?P<link>\\?["']?[ \t]{{0,3}}(?::|=>|=(?!=))[ \t]{{0,8}})"""
     r"""(?:(?P<quote>b?(?P<mark>\\?["']))(?P<quoted>(?:(?!(?P=mark))(?:\\.|[^\n]))*+)"""
@@ -86,24 +95,40 @@ def current_redactor() -> Redactor:
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
+        self.stamp = object()  # marks what it has cleaned, and holds no secret
         self._secrets = sorted(secrets, key=len, reverse=True)  # one may contain another
         self._fragments = Fragments(self._secrets)
 
     def text(self, text: str) -> str:
         """Remove what is a secret by its value, its shape or its place."""
-        text = _without_values(re.sub(_PRIVATE_KEY, REDACTED, text), self._secrets)
+        if self._is_bare_word(text):
+            return text
+        if "-----" in text:
+            text = re.sub(_PRIVATE_KEY, REDACTED, text)
+        text = _without_values(text, self._secrets)
         text = blanked(text, [*self._fragments.anywhere(text), *self._fragments.at_cuts(text)])
-        for pattern in (_URL_LOGIN, _URL_PATH, _KEY):
-            text = re.sub(pattern, REDACTED, text)
-        for pattern in (_QUERY, _COOKIE, _HEADER_TUPLE, _REFUSED_HEADER):
-            text = re.sub(pattern, rf"\1{REDACTED}", text)
-        text = re.sub(_REFUSED_FIELD, _without_input, text)
+        folded = text.casefold()
+        for pattern, replacement, is_possible in (
+            (_URL_LOGIN, REDACTED, "://" in text),
+            (_URL_PATH, REDACTED, _holds(text, ("/services/", "/api/webhooks/", "/bot"))),
+            (_KEY, REDACTED, _holds(text, _KEY_PREFIXES)),
+            (_QUERY, _AFTER_LEAD, "=" in text),
+            (_COOKIE, _AFTER_LEAD, "cook" in folded),
+            (_HEADER_TUPLE, _AFTER_LEAD, _holds(folded, ("',", '",'))),
+            (_REFUSED_HEADER, _AFTER_LEAD, "header value" in folded),
+            (_REFUSED_FIELD, _without_input, "input_value=" in text),
+        ):
+            if is_possible:
+                text = re.sub(pattern, replacement, text)
         text = blanked(text, secret_options(text))
-        text = re.sub(_SCHEME, _without_credential, text)
-        return re.sub(_PAIR, _without_value, text)
+        if _holds(folded, ("bearer", "bas")):
+            text = re.sub(_SCHEME, _without_credential, text)
+        return re.sub(_PAIR, _without_value, text) if _holds(folded, _NAME_PARTS) else text
 
     def output(self, text: str) -> str:
         """Remove only what is certainly a secret, since this text is somebody's result."""
+        if self._is_bare_word(text):
+            return text
         text = re.sub(_PRIVATE_KEY, _without_key_block, text)
         present = [secret for secret in self._secrets if secret in text]
         text = _without_values(text, [s for s in present if is_registered(s) or not _is_everyday(s)])
@@ -111,10 +136,18 @@ class Redactor:
         if "://" in text:
             text = re.sub(_URL_PASSWORD, _without_url_password, text)
             text = re.sub(_URL_PATH, _without_random, text)
-        return re.sub(_KEY, _without_random, text)
+        return re.sub(_KEY, _without_random, text) if _holds(text, _KEY_PREFIXES) else text
+
+    def _is_bare_word(self, text: str) -> bool:
+        """Whether the text is too short for a key or a fragment, and too plain to give a secret a place."""
+        return len(text) < MIN_FRAGMENT and text.isidentifier() and not _holds(text, self._secrets)
 
 
 _redactor_for = lru_cache(maxsize=32)(Redactor)
+
+
+def _holds(text: str, literals: Iterable[str]) -> bool:
+    return any(map(text.__contains__, literals))
 
 
 def blanked(text: str, spans: Iterable[TextRange]) -> str:

@@ -7,10 +7,10 @@ from dalsegno.failures.secret_names import is_word, random_runs
 
 TextRange = tuple[int, int]
 
-_ANYWHERE = 12  # a fragment this long counts wherever it stands
+MIN_FRAGMENT = 12  # a fragment this long counts wherever it stands
 _AT_A_CUT = 4  # the start or the end of a secret counts from this length, beside an ellipsis
 _SAMPLE = 6
-_STRIDE = _ANYWHERE - _SAMPLE + 1  # samples this far apart miss no fragment
+_STRIDE = MIN_FRAGMENT - _SAMPLE + 1  # samples this far apart miss no fragment
 
 _ELLIPSIS = re.compile(r"\.{3,}|…|\*{3,}")
 _MOSTLY_PUBLIC = re.compile(r"[/~.{]|%[27]|-----|\w+(?:://|%3A)|arn:")  # a path, a document or an address
@@ -26,9 +26,9 @@ class Fragments:
             for part in (random_runs(secret) if _MOSTLY_PUBLIC.match(secret) else [secret])
         ]
         self._samples = {piece for part in parts for piece in _pieces(part, _SAMPLE)}
-        self._long = {piece for part in parts for piece in _pieces(part, _ANYWHERE)}
-        self._heads = {part[:size] for part in parts for size in range(_AT_A_CUT, _ANYWHERE)}
-        self._tails = {part[-size:] for part in parts for size in range(_AT_A_CUT, _ANYWHERE)}
+        self._long = {piece for part in parts for piece in _pieces(part, MIN_FRAGMENT)}
+        self._heads = {part[:size] for part in parts for size in range(_AT_A_CUT, MIN_FRAGMENT)}
+        self._tails = {part[-size:] for part in parts for size in range(_AT_A_CUT, MIN_FRAGMENT)}
 
     def anywhere(self, text: str) -> Iterator[TextRange]:
         """Find the long fragments. A plain word is skipped, since it reveals nothing about a secret."""
@@ -37,9 +37,9 @@ class Fragments:
             for sample in range(0, len(text) if self._long else 0, _STRIDE)
             if text[sample : sample + _SAMPLE] in self._samples
             for start in range(max(0, sample - _STRIDE + 1), sample + 1)
-            if text[start : start + _ANYWHERE] in self._long
+            if text[start : start + MIN_FRAGMENT] in self._long
         )
-        for start, end in merged((start, start + _ANYWHERE) for start in starts):
+        for start, end in merged((start, start + MIN_FRAGMENT) for start in starts):
             if not is_word(text[start:end].strip(" -_")):
                 yield start, end
 
@@ -48,7 +48,7 @@ class Fragments:
         for cut in _ELLIPSIS.finditer(text) if self._heads else ():
             start, end = cut.span()
             is_inside_a_value = bool(text[start - 1 : start].strip() and text[end : end + 1].strip())
-            for size in range(_AT_A_CUT, _ANYWHERE):
+            for size in range(_AT_A_CUT, MIN_FRAGMENT):
                 head, tail = text[max(0, start - size) : start], text[end : end + size]
                 if head in self._heads and (is_inside_a_value or not is_word(head)):
                     yield start - len(head), start

@@ -56,8 +56,10 @@ _NO_VALUE = re.compile(
 
 def secret_options(text: str) -> Iterator[TextRange]:
     """Where the values of `--password X`, `-u user:X`, `DB_PASS=X`, `mysql -pX` and their kin stand."""
-    yield from _named_options(text)
-    yield from _short_options(text)
+    if "-" in text or "=" in text:
+        yield from _named_options(text)
+    if "-" in text or "config" in text:
+        yield from _short_options(text)
 
 
 def _named_options(text: str) -> Iterator[TextRange]:
