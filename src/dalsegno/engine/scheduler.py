@@ -8,12 +8,13 @@ from functools import partial
 from dalsegno.engine.gates import ending_at
 from dalsegno.engine.results import tool_of
 from dalsegno.engine.signals import Ended, Parked
-from dalsegno.engine.stops import let_effects_finish, raised_by, until_next_poll
+from dalsegno.engine.stops import let_effects_finish, raised_by
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import StoreError, TaskExecutionError
 from dalsegno.journal import decisions, endings
+from dalsegno.journal.polling import polled
 from dalsegno.journal.state import Call
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import AT_ONCE
@@ -34,15 +35,18 @@ class Scheduler:
         self._waiting: set[str] = set()
         self._running: dict[asyncio.Task[BaseException | None], TaskScope] = {}
         self._stops: dict[str, BaseException] = {}  # why each stopped task is not over
+        self._changed = asyncio.Event()
+        self._is_behind = False  # the store has events that the journal lacks
 
     async def run(self) -> list[BaseException]:
         """Run every task that can run, and return why the others have stopped. It may be called again."""
         try:
             new, self._new = self._new, []
             await self._enqueue(new or self.answered())
-            while self._start_ready():
-                await self._collect()
-                await self._enqueue(self.answered())
+            with polled(self._owner.journal, self._on_poll):
+                while self._start_ready():
+                    await self._collect()
+                    await self._enqueue(self.answered())
         except asyncio.CancelledError as cancellation:
             if cancellation.args != (AT_ONCE,):
                 await let_effects_finish(self._running)
@@ -65,7 +69,7 @@ class Scheduler:
 
     async def _enqueue(self, names: Collection[str]) -> None:
         """Queue idle tasks, unless an unsettled call, a stop or an expiry ends the run first."""
-        if names:
+        if names and self._run.gates:
             await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
         for name in names:
             state = self._run.tasks[name]
@@ -101,7 +105,9 @@ class Scheduler:
                 if all(self._run.tasks[each].is_over for each in self._plan.tasks[name].after):
                     self._waiting.remove(name)
                     task = self._tasks[name]
-                    self._running[asyncio.create_task(raised_by(task.run()))] = task.scope
+                    work = asyncio.create_task(raised_by(task.run()))
+                    work.add_done_callback(lambda _: self._changed.set())
+                    self._running[work] = task.scope
         return bool(self._running)
 
     def _blocks_other_tasks(self, stop: BaseException) -> bool:
@@ -109,14 +115,24 @@ class Scheduler:
             return not self._plan.is_parallel
         return not (self._plan.keep_going and isinstance(stop, TaskExecutionError))
 
+    def _on_poll(self, is_behind: bool) -> None:
+        self._is_behind |= is_behind
+        self._wake_tasks()
+        if is_behind or self.answered():
+            self._changed.set()
+
+    def _wake_tasks(self) -> None:
+        for scope in self._running.values():
+            scope.wake_if_due()
+
     async def _collect(self) -> None:
-        done, _ = await asyncio.wait(
-            self._running, timeout=until_next_poll(), return_when=asyncio.FIRST_COMPLETED
-        )
-        if not done:
+        await self._changed.wait()
+        self._changed.clear()
+        if self._is_behind:
+            self._is_behind = False
             with suppress(StoreError):  # if the fault lasts, the next write reports it
                 await self._owner.journal.refresh()
-        for task in done:
+        for task in [task for task in self._running if task.done()]:
             scope = self._running.pop(task)
             if not task.cancelled() and (stop := task.result()):
                 if not isinstance(stop, TaskExecutionError | StoreError | Parked | Ended):
@@ -124,5 +140,4 @@ class Scheduler:
                 self._stops[scope.name] = stop
             elif task.cancelled() and not self._execution.guard.is_stopping:
                 raise asyncio.CancelledError
-        for scope in self._running.values():
-            scope.wake_if_due()
+        self._wake_tasks()

@@ -1,7 +1,6 @@
 """Collect the reasons why tasks stopped before they were over, and derive the run's ending from them."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
@@ -19,13 +18,6 @@ from dalsegno.journal import endings
 from dalsegno.journal.events import RunFinished, RunParked
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason
-
-_POLL_INTERVAL = 1.0  # seconds between checks for a cancel or a decision from another process
-
-
-def until_next_poll() -> float:
-    """Return the seconds until the next poll. All runs poll at the same time, so they share a query."""
-    return _POLL_INTERVAL - time.monotonic() % _POLL_INTERVAL
 
 
 async def raised_by(work: Awaitable[object]) -> BaseException | None:

@@ -92,7 +92,7 @@ class Journal:
 
     async def refresh(self) -> None:
         """Read the events that others have written. Usually there are none, and runs share that query."""
-        if await result_of(self.store.last(self.state.run_id)) != self._stored:
+        if await result_of(self.store.last(self.state.run_id)) != self.stored:
             await detached(self._catch_up)
 
     async def write(self, decide: Decide) -> None:
@@ -126,7 +126,7 @@ class Journal:
         await self.write(checked)
 
     @property
-    def _stored(self) -> int:
+    def stored(self) -> int:
         """The number of the last event that is known to be in the store."""
         return self.state.seq - len(self._staged)
 
@@ -149,8 +149,8 @@ class Journal:
                 await self._read_new()
 
     async def _read_new(self) -> None:
-        found = await in_thread(self.store.read, self.state.run_id, self._stored)
-        self.state.seq = self._stored  # what others wrote comes before the staged events
+        found = await in_thread(self.store.read, self.state.run_id, self.stored)
+        self.state.seq = self.stored  # what others wrote comes before the staged events
         try:
             entries = self._fold(*found)
         finally:
@@ -164,7 +164,7 @@ class Journal:
         events = decide(run)
         if not (events or (flush and self._staged)):
             return True
-        after, record = self._stored, record_after(run, events, now)
+        after, record = self.stored, record_after(run, events, now)
         staged = [each.as_entry(seq) for seq, each in enumerate(self._staged, after + 1)]
         entries, files = self._encode(events, now)
         contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}

@@ -148,7 +148,7 @@ class SQLStore(Store):
         return self._appends.submit(append, self._commit)
 
     def last(self, run_id: str) -> Future[int]:
-        return self._last_reads.submit(run_id, self._lasts)
+        return self._last_reads.submit(run_id, self.lasts)
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         found = self._select(  # one statement, so that both parts see one moment
@@ -269,7 +269,7 @@ class SQLStore(Store):
             _add(db, changes)
         return [results[n] for n in range(len(appends))]
 
-    def _lasts(self, run_ids: Sequence[str]) -> list[int]:
+    def lasts(self, run_ids: Sequence[str]) -> list[int]:
         found: dict[str, int] = {}
         for start in range(0, len(run_ids), _MAX_IDS):
             some = run_ids[start : start + _MAX_IDS]

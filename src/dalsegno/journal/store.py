@@ -146,6 +146,10 @@ class Store(ABC):
         """Start a query for the number of the run's last event, which is 0 if there is no such run."""
 
     @abstractmethod
+    def lasts(self, run_ids: Sequence[str]) -> list[int]:
+        """Return what `last` gives for each of many runs."""
+
+    @abstractmethod
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         """Return the rows past number `after`, and the number of the run's last event at that moment."""
 

@@ -6,18 +6,20 @@
 import os
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 LINGER = 1.0  # seconds
+QUEUE_THREADS = 4  # that serve a queue without delay
+QUEUE_PATIENCE = 0.02  # seconds for which a queue may stand before it gets one more
 
 _Inbox = SimpleQueue[Callable[[], None]]
 
 # Whoever takes an inbox out of here owns it. Each operation on a dict is atomic, so there is no lock.
 _idle: dict[_Inbox, None] = {}
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def start_daemon(work: Callable[[], None]) -> None:
@@ -27,6 +29,53 @@ def start_daemon(work: Callable[[], None]) -> None:
         inbox = _Inbox()
         threading.Thread(target=_serve, args=[inbox], name="dalsegno", daemon=True).start()
     inbox.put(work)
+
+
+class _WorkQueue:
+    """Shares a few threads among a burst of short calls. Stuck calls hold up the others only briefly."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._places = threading.Semaphore(QUEUE_THREADS)
+        self._standing_by = threading.Lock()
+
+    def add(self, work: Callable[[], None]) -> None:
+        self._waiting.append(work)
+        if self._places.acquire(blocking=False):
+            start_daemon(self._serve_in_place)
+        else:
+            self._call_for_help()
+
+    def _serve_in_place(self) -> None:
+        places = self._places  # a fork may replace them
+        self._serve()
+        places.release()
+
+    def _call_for_help(self) -> None:
+        if self._standing_by.acquire(blocking=False):
+            start_daemon(self._help)
+
+    def _help(self) -> None:
+        time.sleep(QUEUE_PATIENCE)
+        self._standing_by.release()
+        if self._waiting:
+            self._call_for_help()
+            self._serve()
+
+    def _serve(self) -> None:
+        with suppress(IndexError):  # the work itself raises nothing
+            while True:
+                self._waiting.popleft()()
+
+
+work_queue = _WorkQueue()
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=work_queue.reset)
 
 
 def _serve(inbox: _Inbox) -> None:

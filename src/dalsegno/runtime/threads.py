@@ -8,13 +8,15 @@ import contextvars
 import inspect
 import sys
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
-from dalsegno.runtime.daemons import start_daemon
+from dalsegno.runtime.daemons import start_daemon, work_queue
 
 T = TypeVar("T")
 OnAbandon = Callable[[Future[Any]], None] | None
@@ -42,8 +44,8 @@ def _overdue(timeout: float | None, remark: str = "") -> Overdue:
     return Overdue(f"No answer within {timeout:g} s. {remark}".rstrip())
 
 
-def spawn(function: Callable[[], T]) -> Future[T]:
-    """Call `function` at once in another thread, with the caller's context variables."""
+def spawn(function: Callable[[], T], start: Callable[[Callable[[], None]], None] = start_daemon) -> Future[T]:
+    """Call `function` in another thread, with the caller's context variables."""
     future: Future[T] = _pending()
 
     def work() -> None:
@@ -52,7 +54,7 @@ def spawn(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    start_daemon(partial(contextvars.copy_context().run, work))
+    start(partial(contextvars.copy_context().run, work))
     return future
 
 
@@ -70,8 +72,34 @@ async def result_of(future: Future[T], timeout: float | None = None) -> T:
     return future.result()
 
 
+class _Alarms:
+    """What other threads have for one loop to call. Those of one commit share one wake-up of the loop."""
+
+    def __init__(self) -> None:
+        self._due: deque[Callable[[], None]] = deque()
+        self._is_announced = False
+
+    def add(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], None]) -> None:
+        self._due.append(wake)
+        if not self._is_announced or loop.is_closed():
+            self._is_announced = True
+            try:
+                loop.call_soon_threadsafe(self._ring)
+            except RuntimeError:  # the loop has closed
+                self._due.clear()
+
+    def _ring(self) -> None:
+        self._is_announced = False
+        while self._due:
+            self._due.popleft()()
+
+
+_alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarms] = WeakKeyDictionary()
+
+
 async def _until_done(future: Future[Any], timeout: float | None) -> None:
     loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
+    alarms = _alarms.get(loop) or _alarms.setdefault(loop, _Alarms())
     woken = loop.create_future()
 
     def wake() -> None:
@@ -79,11 +107,10 @@ async def _until_done(future: Future[Any], timeout: float | None) -> None:
             woken.set_result(None)
 
     def on_done(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            if threading.get_ident() == loop_thread:
-                wake()
-            else:
-                loop.call_soon_threadsafe(wake)
+        if threading.get_ident() != loop_thread:
+            alarms.add(loop, wake)
+        elif not loop.is_closed():
+            wake()
 
     future.add_done_callback(on_done)
     alarm = None if timeout is None else loop.call_later(timeout, wake)
@@ -95,7 +122,8 @@ async def _until_done(future: Future[Any], timeout: float | None) -> None:
 
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:
-    return await result_of(spawn(partial(function, *args)))
+    """Make a blocking call that is expected to be short."""
+    return await result_of(spawn(partial(function, *args), work_queue.add))
 
 
 async def detached(function: Callable[[], Awaitable[T]]) -> T:

@@ -1,6 +1,7 @@
 """Watches over a workflow's function while it runs, and records how the run ends."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from dalsegno.errors import (
 )
 from dalsegno.journal import endings
 from dalsegno.journal.events import RunFinished, RunRaised, RunReturned
+from dalsegno.journal.polling import polled
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import ExitReason
 from dalsegno.runtime.threads import AT_ONCE
@@ -64,26 +66,44 @@ async def supervise(
 
 async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], bool]) -> None:
     """Wait, and meanwhile look for a cancel, the deadline, and decisions that were made elsewhere."""
-    while not is_over():
-        time_left = min((meter.stopwatch.left for meter in execution.meters), default=float("inf"))
-        if not replay.is_stopping and replay.run.cancelled_by:
-            replay.stop(Ended(lambda run: endings.cancelled(run, run.cancelled_by or "")))
-        elif not replay.is_stopping and time_left <= 0:
-            replay.stop(Ended(endings.out_of_time))
-        else:
-            await _next_change(replay, min(stops.until_next_poll(), time_left if time_left > 0 else 1))
+    is_behind = False
+
+    def on_poll(has_news: bool) -> None:
+        nonlocal is_behind
+        is_behind |= has_news
+        _wake_steps(replay)
+        if has_news or replay.run.cancelled_by:
+            replay.changed.set()
+
+    with polled(replay.owner.journal, on_poll):
+        while not is_over():
+            time_left = min((meter.stopwatch.left for meter in execution.meters), default=math.inf)
+            if not replay.is_stopping and replay.run.cancelled_by:
+                replay.stop(Ended(lambda run: endings.cancelled(run, run.cancelled_by or "")))
+            elif not replay.is_stopping and time_left <= 0:
+                replay.stop(Ended(endings.out_of_time))
+            elif is_behind:
+                is_behind = False
+                with suppress(StoreError):  # the next write will say so, if it lasts
+                    await replay.owner.journal.refresh()
+                _wake_steps(replay)
+            else:
+                await _next_change(replay, time_left)
 
 
-async def _next_change(replay: Replay, timeout: float) -> None:
+async def _next_change(replay: Replay, time_left: float) -> None:
     replay.changed.clear()
+    alarm = replay.loop.call_later(time_left, replay.changed.set) if 0 < time_left < math.inf else None
     try:
-        async with asyncio.timeout(timeout):
-            await replay.changed.wait()
-    except TimeoutError:
-        with suppress(StoreError):  # the next write will say so, if it lasts
-            await replay.owner.journal.refresh()
-        for scope in replay.running.values():
-            scope.wake_if_due()
+        await replay.changed.wait()
+    finally:
+        if alarm:
+            alarm.cancel()
+
+
+def _wake_steps(replay: Replay) -> None:
+    for scope in replay.running.values():
+        scope.wake_if_due()
 
 
 async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> TaskExecutionError | None:
