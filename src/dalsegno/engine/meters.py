@@ -1,7 +1,6 @@
 """Track the time and the usage that a run has spent against its budget."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
@@ -23,7 +22,7 @@ class Stopwatch:
         self.limit = math.inf if limit is None else seconds(limit)
         self._clock = current_clock()
         self._used = self._since = 0.0
-        self._users: Counter[Use] = Counter()
+        self._users: dict[Use, int] = {"task": 0, "function": 0, "person": 0}
 
     @property
     def left(self) -> float:

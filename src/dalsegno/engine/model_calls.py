@@ -21,6 +21,7 @@ from dalsegno.models.thinking import ThinkingFilter
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
 from dalsegno.recovery.ladder import Diagnosis, Rung
+from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.data import exceeded_limit
 
@@ -158,7 +159,7 @@ async def call_model(
     earlier = scope.execution.earlier if conversation_id == ROOT else EarlierTurns()
     window = ContextWindow(earlier, request.messages, scope.state.conversations[conversation_id])
     while True:
-        request = replace(request, messages=await scope.with_bytes(window.messages))
+        request = with_fields(request, messages=await scope.with_bytes(window.messages))
         ladder = _ModelLadder(scope, recovery, conversation_id, note, window)
         rungs = [_ModelRung(scope, conversation_id, model, request) for model in models]
         try:

@@ -14,6 +14,7 @@ from dalsegno.spec.type_codecs import SchemaError
 Schema = dict[str, Any]
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_SURE_FITS = ((str, "string"), (int, "integer"), (bool, "boolean"))
 
 
 def load_arguments(text: str) -> Any:
@@ -46,6 +47,8 @@ class _Reader:
 
     def read(self, value: Any, schemas: list[Any], path: tuple[object, ...]) -> Any:
         """Read a value that has to fit one of `schemas`. With none, anything fits."""
+        if len(schemas) == 1 and (type(value), _as_dict(schemas[0]).get("type")) in _SURE_FITS:
+            return value
         options = [option for schema in schemas for option in self._options(schema, ())]
         types = {name for option in options for name in _types(option)}
         if isinstance(value, str) and not types & {"string", "any"}:
@@ -64,6 +67,9 @@ class _Reader:
     def _options(self, schema: Any, followed: tuple[str, ...]) -> Iterator[Schema]:
         """Yield the plain schemas that `schema` stands for, through references and combinations."""
         if not isinstance(schema, dict):
+            return
+        if schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
+            yield schema
             return
         parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _as_list(schema.get(key))]
         if isinstance(reference := schema.get("$ref"), str) and reference not in followed:

@@ -15,12 +15,13 @@ from dalsegno.files import File
 from dalsegno.files.references import reference_to
 from dalsegno.spec.data import digest
 
+_PLAIN = (str, int, bool, type(None))
+
 
 def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
     """Return the canonical data: sets sorted, and no trailing zeros. `other` converts what is not data."""
-    from pydantic import BaseModel
-    from pydantic_core import to_jsonable_python
-
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Enum):
         return canonical(value.value, other)
     if isinstance(value, float) and value.is_integer():
@@ -35,6 +36,13 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
         return [canonical(each, other) for each in value]
     if isinstance(value, set | frozenset):
         return sorted((canonical(each, other) for each in value), key=digest)
+    return _from_object(value, other)
+
+
+def _from_object(value: Any, other: Callable[[Any], Any]) -> Any:
+    from pydantic import BaseModel
+    from pydantic_core import to_jsonable_python
+
     if isinstance(value, BaseModel):
         return canonical(dict(value), other)
     if is_dataclass(value) and not isinstance(value, type):

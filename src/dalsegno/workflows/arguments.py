@@ -53,6 +53,8 @@ class CallSignature(Signature):
         """Copy data, since a replay would not repeat a change to it. Share clients, `deps` and defaults."""
 
         def is_shared(value: object) -> bool:
+            if type(value) in (str, int, float, bool):  # it can't change
+                return True
             return any(value is each for each in self._shared) or not _is_all_data(value)
 
         return {name: value if is_shared(value) else deepcopy(value) for name, value in values.items()}

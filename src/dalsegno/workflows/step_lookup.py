@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dalsegno.journal.events import StepStarted
+from dalsegno.runtime.records import with_fields
 from dalsegno.workflows import drift, sequencer
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.history import effects_of
@@ -36,7 +37,7 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         replay.sequencer.mark_passed([(name, "started")])
         is_changed = recorded.signature != step.signature and not replay.is_dry
         if is_changed and await _starts_over(function, step, name):
-            return Found(name, replace(start, task=name))
+            return Found(name, with_fields(start, task=name))
         return Found(name)
     if replay.is_dry:
         await replay.sequencer.hold(branch, lambda: False)
@@ -46,7 +47,7 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         problem = f"It has taken {MAX_STEPS:,} steps, which is the limit. For many items, use map."
         await replay.stop_here(function.misuse(problem))
     name = history.new_name(function.parent, step.planned.name)
-    return Found(name, replace(start, task=name, replaces=history.find_replaced(start)))
+    return Found(name, with_fields(start, task=name, replaces=history.find_replaced(start)))
 
 
 def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepStarted:

@@ -31,6 +31,7 @@ from dalsegno.journal.events import (
     WorkLeftUndone,
 )
 from dalsegno.journal.state import Phase
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift, recorded_errors
 from dalsegno.workflows.branches import Branch
@@ -68,7 +69,7 @@ class StepRun:
         collect_secrets(self.step.arguments, self.step.secrets)
         found = await look_up(self.function, self.step, self.branch)
         self.name, self._start = found.name, found.start
-        self.scope = TaskScope(self.function.execution, replace(self.step.planned, name=self.name))
+        self.scope = TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
         self._cancels = Cancellable(self.replay, self.scope, self.branch)
         self.on_found()
         if self.replay.is_dry:

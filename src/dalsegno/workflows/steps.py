@@ -17,6 +17,7 @@ from dalsegno.journal.events import StepKind
 from dalsegno.models import Model
 from dalsegno.pipeline import Pipeline
 from dalsegno.runtime.clock import Duration
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
@@ -126,7 +127,7 @@ class StepBuilder:
             subject=role,
             signature=digest("ask", role, prompt, expected, schema, *planned.files),
             receiver=self.receivers.see(role, agent),
-            planned=replace(planned, name=task.name or key or role),
+            planned=with_fields(planned, name=task.name or key or role),
             key=key,
             models=plan.models,
         )
@@ -155,7 +156,7 @@ class StepBuilder:
             signature=digest("call", name, given.data, *([] if owner is bare else [type(owner).__name__])),
             receiver=self.receivers.see(name, owner),
             secrets=arguments.values if given.flaw else None,
-            planned=replace(planned, name=key or name, arguments=passed),
+            planned=with_fields(planned, name=key or name, arguments=passed),
             key=key,
             arguments=arguments.data,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dalsegno.failures import classify_response
@@ -18,6 +18,7 @@ from dalsegno.models.history import OWN_IDS
 from dalsegno.models.pricing import Tariff, Tokens
 from dalsegno.models.surrogates import clean_data, clean_text
 from dalsegno.outputs import Usage
+from dalsegno.runtime.records import with_fields
 
 
 class Target(NamedTuple):
@@ -126,7 +127,7 @@ class WireFormat:
             reply = self.read(body, sent)
         except NotAReplyError as error:
             raise classify_response(200, headers, error.body) from None
-        return replace(reply, usage=usage_of(self.count(body), tariff), max_tokens=sent.max_tokens)
+        return with_fields(reply, usage=usage_of(self.count(body), tariff), max_tokens=sent.max_tokens)
 
 
 def usage_of(tokens: Tokens, tariff: Tariff | None) -> Usage:

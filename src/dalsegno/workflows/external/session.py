@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from dalsegno.failures import classify
 from dalsegno.models import Message, ToolCall
 from dalsegno.recovery.ladder import diagnose_tool
 from dalsegno.runtime.clock import seconds
+from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
@@ -64,7 +64,7 @@ class Session:
     def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
         """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
         run_with = partial(ToolStepRun, call, self.conduct, self.effects)
-        step = replace(_tool_step(self._substitute(tool), call.arguments), run_with=run_with)
+        step = with_fields(_tool_step(self._substitute(tool), call.arguments), run_with=run_with)
         return PendingStep(self.host, step, partial(_call_inside, step))
 
     def run(
@@ -73,7 +73,7 @@ class Session:
         """Take any other step of the framework's. `key` is JSON data that is equal for equal steps."""
         invoke = partial(_ignoring_arguments, function)
         tool = self._substitute(ExternalTool(name=name, invoke=invoke, idempotent=idempotent))
-        step = replace(_tool_step(tool, "{}"), signature=digest("call", name, key))
+        step = with_fields(_tool_step(tool, "{}"), signature=digest("call", name, key))
         return PendingStep(self.host, step, lambda _: call_within(partial(tool.invoke, {}), None))
 
     def _substitute(self, tool: ExternalTool) -> ExternalTool:
@@ -94,7 +94,7 @@ def _tool_step(external: ExternalTool, text: str) -> StepRequest:
         kind="call",
         subject=tool.name,
         signature=digest("call", tool.name, canonical(arguments.chosen, str)),
-        planned=replace(planned, arguments=arguments, goes_on_if_rejected=True),
+        planned=with_fields(planned, arguments=arguments, goes_on_if_rejected=True),
         arguments=arguments.data,
     )
 

@@ -29,6 +29,7 @@ from dalsegno.models import ToolCall
 from dalsegno.outputs import Action
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
 from dalsegno.recovery.tool_failures import UnmetCall, is_out_of_service, remedy_for
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.arguments import load_arguments
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.external.conduct import Conduct
@@ -218,4 +219,4 @@ class ToolStepRun(RequestedStepRun):
 
     def result(self) -> ToolOutcome:
         told = self._told(self.name)
-        return replace(told, data=self.scope.files.with_files(deepcopy(told.data)))
+        return with_fields(told, data=self.scope.files.with_files(deepcopy(told.data)))
