@@ -17,6 +17,7 @@ class Contender:
 
 CONTENDERS = {
     "dalsegno": Contender("dalsegno", "dalsegno:Defaults"),
+    "dalsegno-idempotent": Contender("dalsegno, idempotent tool", "dalsegno:Idempotent"),
     "floor": Contender("The floor", "floor:Floor"),
     "bare": Contender("The floor, less its commits", "floor:Bare"),
     "langchain": Contender("LangChain", "langchain:Defaults"),

@@ -1,5 +1,7 @@
 """dalsegno with its defaults, which include the journal and the ladder."""
 
+from dataclasses import replace
+
 from benchmarks import workload
 from benchmarks.contenders.pipeline import Pipeline, Setup, given
 from dalsegno import Agent, Ensemble, Task, tool
@@ -27,3 +29,10 @@ class Defaults(Pipeline):
 
     async def resume(self, book: str) -> str:
         return (await self.ensemble.aresume(book.rpartition(".")[0])).raw
+
+
+class Idempotent(Defaults):
+    """Its tool is declared idempotent whatever the section asks for, so no intent is written."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(replace(setup, has_effect=False))

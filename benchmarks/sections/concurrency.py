@@ -11,7 +11,7 @@ from benchmarks.trial import TrialContext, ending, timed, warm_up
 
 TURNS = 2
 LATENCY = 0.2
-MEMORY_MB = 500
+MEMORY_MB = 200
 
 
 async def trial(context: TrialContext, runs: int) -> dict[str, float]:
@@ -21,7 +21,7 @@ async def trial(context: TrialContext, runs: int) -> dict[str, float]:
         outcome, _ = await ending(pipeline, run, TURNS)
         endings[outcome] += 1
 
-    async with context.pipeline() as pipeline:
+    async with context.pipeline(has_effect=True) as pipeline:
         await warm_up(pipeline)
         cost = await timed(asyncio.gather(*(one(f"run-{n}") for n in range(runs))))
     return {**cost, "right": endings["right"]}
@@ -67,11 +67,14 @@ def report(harness: Harness) -> Iterator[Target]:
         yield Target(f"{runs:,} runs at once: within {MEMORY_MB} MB", f"{peak:.0f} MB", peak <= MEMORY_MB)
         if trials:
             best = max(trials, key=lambda name: _rate(trials[name]))
-            yield Target(
-                f"{runs:,} runs at once: more a second than any peer",
-                f"{_rate(ours):.1f} against {_rate(trials[best]):.1f} ({title(best)})",
-                _rate(ours) > _rate(trials[best]),
-            )
+            measured = f"{_rate(ours):.1f} against {_rate(trials[best]):.1f} ({title(best)})"
+            for goal, times in [("twice", 2), ("toward 3 times", 3)]:
+                yield Target(
+                    f"{runs:,} runs at once: {goal} the best peer's runs a second",
+                    measured,
+                    _rate(ours) >= times * _rate(trials[best]),
+                    is_required=times == 2,
+                )
 
 
 def _rate(done: Trial) -> float:

@@ -14,7 +14,7 @@ TURNS = 50
 
 
 async def trial(context: TrialContext, runs: int, profile: str | None) -> list[dict[str, float]]:
-    async with context.pipeline(max_turns=TURNS) as pipeline:
+    async with context.pipeline(max_turns=TURNS, has_effect=True) as pipeline:
         await warm_up(pipeline)
         costs = [await timed(pipeline.run_checked(f"run-{n}", TURNS)) for n in range(runs)]
         if profile:
@@ -30,7 +30,7 @@ def report(harness: Harness) -> Iterator[Target]:
         "CPU per turn",
         f"Runs of {TURNS} turns. The median of {rounds * runs} runs, from {rounds} processes each.",
     )
-    names = harness.among("dalsegno", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
+    names = harness.among("dalsegno", "dalsegno-idempotent", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
     cpus, walls, sent = defaultdict(list), defaultdict(list), {}
     for name in interleaved(names, rounds):
         done = harness.trial(trial, name, runs=runs, profile=_profile_path(harness, name))
@@ -69,7 +69,7 @@ def _targets(cpu: dict[str, float]) -> Iterator[Target]:
     if "langgraph" in cpu:
         ratio = cpu["langgraph"] / ours
         yield Target(
-            "CPU per turn: 3 times less than LangGraph with SQLite", f"{ratio:.2f} times", ratio >= 3
+            "CPU per turn: 4 times less than LangGraph with SQLite", f"{ratio:.2f} times", ratio >= 4
         )
     if cpu.keys() >= set(PLAIN_PEERS):
         best = min(PLAIN_PEERS, key=cpu.get)
