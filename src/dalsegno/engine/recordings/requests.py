@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from dalsegno.engine.requests.sent import _schema_data
+from dalsegno.engine.requests.sent import schema_data
 from dalsegno.failures import redact_data
 from dalsegno.models import Message, Request
 from dalsegno.spec.definition import recorded_settings
@@ -28,8 +28,8 @@ class RequestDescriber:
         """The ids of calls are left out, since a framework may make its own."""
         return {
             "system": as_lines(redact_data(request.system)),
-            "tools": [_schema_data(vars(tool)) for tool in request.tools],
-            "output_schema": _schema_data(request.output_schema),
+            "tools": [schema_data(vars(tool)) for tool in request.tools],
+            "output_schema": schema_data(request.output_schema),
             "settings": redact_data(recorded_settings(request.settings)),
             "messages": [self.message(each) for each in request.messages],
         }

@@ -44,9 +44,9 @@ class SentRequest(Request):
             },
             "at": self.at.isoformat(),
             **redact_data(content),
-            "tools": [_schema_data(vars(tool)) for tool in self.tools],
-            "withheld_tools": [_schema_data(vars(tool)) for tool in self.withheld_tools],
-            "output_schema": _schema_data(self.output_schema),
+            "tools": [schema_data(vars(tool)) for tool in self.tools],
+            "withheld_tools": [schema_data(vars(tool)) for tool in self.withheld_tools],
+            "output_schema": schema_data(self.output_schema),
             "failure": self.failure and self.failure.replace(partial_text=None).to_dict(),
             "unknown": list(self.unknown),
         }
@@ -62,15 +62,15 @@ def _message_data(message: Message) -> dict[str, Any]:
     return {"role": message.role, "text": message.text, **{name: v for name, v in rest.items() if v}}
 
 
-def _schema_data(schema: Any, name: str = "") -> Any:
+def schema_data(schema: Any, name: str = "") -> Any:
     """Redact a schema's texts. A parameter named `password` keeps its type, and loses its default."""
     if not isinstance(schema, dict):
         return (
-            [_schema_data(each, name) for each in schema] if isinstance(schema, list) else redact_data(schema)
+            [schema_data(each, name) for each in schema] if isinstance(schema, list) else redact_data(schema)
         )
     return {
         key: redact_data({name: value})[name]
         if key in ("default", "const", "examples") and name not in ("", "properties")
-        else _schema_data(value, key)
+        else schema_data(value, key)
         for key, value in schema.items()
     }
