@@ -10,7 +10,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo locate test test-thorough test-live lint bench
+.PHONY: demo locate test test-thorough test-live lint docs bench
 
 demo: .venv/core
 	@$(BIN)/python examples/incident/demo.py $(MODEL)
@@ -35,6 +35,22 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It fails on a broken link or anchor. tests/docs/test_reference.py checks that the reference is whole.
+# It works on a copy, since zensical takes the .cache beside its configuration for its own, and may empty it.
+docs: .cache/docs/ready
+	@rm -rf build/docs && mkdir -p build/docs/pages
+	@cp .ci/zensical.toml build/docs && cp -R *.md LICENSE docs build/docs/pages
+	@cd build/docs && PATH="$(CURDIR)/.cache/docs/bin:$$PATH" zensical build
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/docs/site"
+
+# The generator stays out of .venv. It lays out signatures with ruff.
+.cache/docs/ready: .ci/docs-constraints.txt
+	@echo "Setting up .cache/docs" >&2
+	@test -x .cache/docs/bin/python || $(PYTHON) -m venv .cache/docs
+	@.cache/docs/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint .ci/docs-constraints.txt zensical mkdocstrings-python ruff
+	@touch $@
 
 # ONLY names sections, as in: make bench ONLY="turns store"
 bench: .cache/bench/ready

@@ -25,5 +25,6 @@ def needing_a_test_of_their_own(page):
 
 
 def test_every_block_has_a_test():
-    needed = {each for page in PAGES for each in needing_a_test_of_their_own(page)}
+    pages = PAGES.keys() - {"tutorial.md"}  # test_tutorial.py takes all of its blocks in turn
+    needed = {each for page in pages for each in needing_a_test_of_their_own(page)}
     assert needed == set(asked_for()), "CONTRIBUTING.md says how a block gets its test."

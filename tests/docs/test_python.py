@@ -5,10 +5,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from docs.pages import PAGES, block, blocks, filled_in, gist
+from docs.pages import PAGES, block, blocks, commands, filled_in, gist
 
 from dalsegno import Failure
-from dalsegno.testing import ScriptedServer, call
+from dalsegno.testing import ScriptedServer
 
 GUARDED_MCP_SERVER = """
 import socket
@@ -38,18 +38,25 @@ def test_a_page_runs_as_one_program_and_prints_what_it_shows(page, reader):
         assert gist(reader.run_python(program)) == gist(shown)
 
 
-def test_the_readmes_pipeline_publishes_its_article(reader):
-    with ScriptedServer(call("search", query="tides"), "Notes.", "The article.") as server:
+def run_on_openai(reader, program, *replies):
+    with ScriptedServer(*replies) as server:
         reader.variables |= {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "test-key"}
-        assert reader.run_python(block("README.md", "py")) == "The article.\n"
+        return reader.run_python(program)
 
 
-def test_the_readmes_workflow_asks_for_a_review_of_its_notes(reader):
+def test_the_readmes_commands_install_and_then_call_make():
+    assert commands(block("README.md", "sh")) == ["pip install .", "make demo", "make test"]
+
+
+def test_the_readmes_own_agent_answers_in_a_recorded_run(reader):
+    assert run_on_openai(reader, block("README.md", "py", 1), "The moon.").endswith("The moon.\n")
+    assert [run.pipeline for run in reader.runs.list()] == ["answer"]
+
+
+def test_the_readmes_workflow_asks_for_a_review_and_its_tasks_publish(reader):
     use = 'print(report.run({"topic": "tides"}).pending_reviews[0].output.raw)'
-    with ScriptedServer("Notes.", "The article.", '["Why?", "When?"]', "A note.", "A note.") as server:
-        reader.variables |= {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "test-key"}
-        program = "\n".join([block("README.md", "py"), block("README.md", "py", 2), use])
-        assert reader.run_python(program) == "The article.\nA note.\nA note.\n"
+    program = "\n".join([block("README.md", "py", 2), use, block("README.md", "py", 3)])
+    assert run_on_openai(reader, program, "A draft.", "The article.") == "A draft.\nThe article.\n"
 
 
 def test_each_model_is_asked_in_turn_with_its_own_key(reader):
