@@ -15,6 +15,7 @@ from benchmarks.sections import (
     concurrency,
     conversations,
     disk,
+    effects,
     faults,
     kill,
     load,
@@ -22,12 +23,15 @@ from benchmarks.sections import (
     startup,
     steps,
     store,
+    tokens,
     turns,
 )
 from benchmarks.tables import Target, print_heading, print_targets
 
 SECTIONS = {
     "turns": turns.report,
+    "effects": effects.report,
+    "tokens": tokens.report,
     "startup": startup.report,
     "store": store.report,
     "steps": steps.report,

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.workload import MODEL
 
 RETRY_AFTER = 2
+GAPS = {"paced": 0.001}  # seconds between the events of a stream, by the name of its run
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,27 @@ class Reply:
         headers = {"content-type": "application/json", "content-length": len(body), **self.headers}
         lines = [f"HTTP/1.1 {self.status} Status", *(f"{name}: {value}" for name, value in headers.items())]
         return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Server-sent events. With a `gap`, each is a write of its own, and that many seconds follow it."""
+
+    tokens: list[str]
+    gap: float
+
+    def packets(self) -> list[bytes]:
+        deltas = [{"role": "assistant", "content": ""}, *({"content": token} for token in self.tokens)]
+        bodies = [
+            *({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas),
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]},
+            {"choices": [], "usage": completion().body["usage"]},
+        ]
+        envelope = {"id": "chatcmpl-0", "object": "chat.completion.chunk", "created": 1, "model": MODEL}
+        events = [*(f"data: {json.dumps(envelope | body)}\n\n" for body in bodies), "data: [DONE]\n\n", ""]
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+        packets = [head, *(f"{len(event):x}\r\n{event}\r\n".encode() for event in events)]
+        return packets if self.gap else [b"".join(packets)]
 
 
 def completion(*choices: dict[str, Any]) -> Reply:

@@ -1,7 +1,7 @@
 """The model: a loopback HTTP server in a process of its own. It prints its port, and ends with its input.
 
 `PUT /TRIAL` sets a trial's conditions, `POST /TRIAL/v1/chat/completions` answers as the model of `workload`,
-and `GET /TRIAL` returns the counts.
+and `GET /TRIAL` returns the counts. A request for a stream gets a token for each page that it names.
 """
 
 import asyncio
@@ -18,9 +18,9 @@ from typing import Any
 
 from benchmarks import replies
 from benchmarks.faults import CUT_OFF, FAULTS, PASSWORD
-from benchmarks.replies import Reply
+from benchmarks.replies import Reply, Stream
 from benchmarks.scenes import SCENES
-from benchmarks.workload import PROMPT, checksum, note_text, page_text
+from benchmarks.workload import PROMPT, checksum, note_text, page_text, tokens
 
 _ASKED = re.compile(PROMPT.format(pages=r"(\d+)", book=r"(\S+)"))
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -41,14 +41,17 @@ class Model:
         cpu = time.process_time() - self.cpu_at_start
         return {"requests": self.requests, "bytes": self.bytes, "password": self.saw_password, "cpu": cpu}
 
-    async def complete(self, body: bytes) -> Reply:
-        messages = json.loads(body)["messages"]
+    async def complete(self, body: bytes) -> Reply | Stream:
+        request = json.loads(body)
+        messages = request["messages"]
         if self.scene:
             return SCENES[self.scene](messages)
         prompt = next(_text(message) for message in messages if message["role"] == "user")
         pages, book = _ASKED.match(prompt).groups()
         self.requests[book] += 1
         self.bytes[book] += len(body)
+        if request.get("stream"):
+            return Stream(tokens(int(pages)), replies.GAPS.get(book.removesuffix(".1"), 0))
         self.saw_password |= book.startswith("password") and PASSWORD.encode() in body
         reply = self._fault(book) or _next_reply(book, int(pages), messages)
         if self.latency:
@@ -91,6 +94,15 @@ def _with_ids(reply: Reply, unique: str) -> Reply:
     return Reply(reply.status, body.replace("call_0", f"call_{unique.replace('.', '_')}"), reply.headers)
 
 
+async def _send(reply: Reply | Stream, writer: asyncio.StreamWriter) -> None:
+    if isinstance(reply, Reply):
+        writer.write(reply.encode())
+        return
+    for packet in reply.packets():
+        writer.write(packet)
+        await asyncio.sleep(reply.gap)
+
+
 class Server:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
@@ -98,12 +110,12 @@ class Server:
     async def handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while (reply := await self._answer(reader)) is not replies.RESET:
-                writer.write(reply.encode())
+                await _send(reply, writer)
             no_linger = struct.pack("ii", 1, 0)
             writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
         writer.transport.abort()
 
-    async def _answer(self, reader: asyncio.StreamReader) -> Reply:
+    async def _answer(self, reader: asyncio.StreamReader) -> Reply | Stream:
         head = await reader.readuntil(b"\r\n\r\n")
         length = _LENGTH.search(head)
         body = await reader.readexactly(int(length[1])) if length else b""

@@ -33,6 +33,12 @@ def note_text(book: str, page: int) -> str:
     return _prose(f"note {page} on {book}")
 
 
+def tokens(count: int) -> list[str]:
+    """Return the pieces of a streamed reply."""
+    first, *rest = random.Random(count).choices(_WORDS, k=count)
+    return [first, *(f" {word}" for word in rest)]
+
+
 def checksum(book: str, pages: int) -> str:
     return hashlib.sha256(f"{book}/{pages}".encode()).hexdigest()[:16]
 

@@ -27,6 +27,11 @@ class Defaults(Pipeline):
         output = await self.ensemble.arun({"run": run, "pages": turns - 1}, run_id=run)
         return [task.raw for task in output.completed_outputs]
 
+    async def stream(self, run: str, tokens: int):
+        async for event in self.ensemble.astream({"run": run, "pages": tokens}, run_id=run):
+            if event.type == "text":
+                yield event.text
+
     async def resume(self, book: str) -> str:
         return (await self.ensemble.aresume(book.rpartition(".")[0])).raw
 

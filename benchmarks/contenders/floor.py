@@ -50,7 +50,15 @@ class Floor(Pipeline):
 
 
 class Bare(Floor):
-    """The floor without its commits."""
+    """The floor without its commits. It streams as the SDK's own docs do."""
+
+    async def ask_streaming(self, prompt: str):
+        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": prompt}]
+        async for chunk in await self.client.chat.completions.create(
+            model=MODEL, messages=messages, stream=True
+        ):
+            if chunk.choices:
+                yield chunk.choices[0].delta.content or ""
 
     def _commit(self, book: str, event: object) -> None:
         pass

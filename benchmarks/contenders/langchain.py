@@ -43,6 +43,11 @@ class Defaults(Pipeline):
         state = await self.agent.ainvoke({"messages": [{"role": "user", "content": prompt}]})
         return state["messages"][-1].text
 
+    async def ask_streaming(self, prompt: str):
+        update = {"messages": [{"role": "user", "content": prompt}]}
+        async for token, _ in self.agent.astream(update, stream_mode="messages"):
+            yield token.content
+
 
 class Recovering(Defaults):
     """The middleware does the retrying, since it also sees faults that the SDK's retries don't."""

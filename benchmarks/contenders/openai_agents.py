@@ -37,6 +37,11 @@ class Defaults(Pipeline):
         result = await Runner.run(self.agent, prompt, run_config=self.config, **self.limits, **options)
         return result.final_output
 
+    async def ask_streaming(self, prompt: str):
+        async for event in Runner.run_streamed(self.agent, prompt, run_config=self.config).stream_events():
+            if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+                yield event.data.delta
+
 
 class Recovering(Defaults):
     def __init__(self, setup: Setup) -> None:

@@ -1,6 +1,6 @@
 """What a contender is given, and what it must do."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -54,6 +54,13 @@ class Pipeline:
 
     async def resume(self, book: str) -> str:
         """Finish the one task of a run whose process died."""
+        raise NotImplementedError
+
+    def stream(self, run: str, tokens: int) -> AsyncIterator[str]:
+        """Do a run of one task, and yield its answer's text as it arrives."""
+        return self.ask_streaming(workload.PROMPT.format(pages=tokens, book=f"{run}.1"))
+
+    def ask_streaming(self, prompt: str) -> AsyncIterator[str]:
         raise NotImplementedError
 
     def is_right(self, answers: list[str], run: str, turns: int) -> bool:

@@ -30,6 +30,11 @@ class Defaults(Pipeline):
     async def ask(self, prompt: str, book: str) -> str:
         return (await self.agent.run(prompt, usage_limits=self.limits)).output
 
+    async def ask_streaming(self, prompt: str):
+        async with self.agent.run_stream(prompt) as result:
+            async for text in result.stream_text(delta=True, debounce_by=None):
+                yield text
+
 
 class Recovering(Defaults):
     def options(self) -> dict[str, object]:
