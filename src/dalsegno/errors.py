@@ -102,10 +102,12 @@ class TaskExecutionError(EnsembleError):
 
     @property
     def completed_outputs(self) -> list[TaskOutput]:
+        """The outputs of the tasks that had finished. A resume uses them again."""
         return self.output.completed_outputs if self.run_id else []
 
     @property
     def cause(self) -> str:
+        """A sentence that names the task and says why it failed."""
         return f"Task {self.task_name!r} failed: {self.problem}"
 
     @property
@@ -146,7 +148,7 @@ class AgentExecutionError(TaskExecutionError):
 
 
 class ToolExecutionError(TaskExecutionError):
-    """A tool or a handler failed, and no model could be told."""
+    """A tool or a handler failed for good, in a way that ends its task."""
 
     def __init__(
         self,
@@ -297,11 +299,11 @@ class RunNotFoundError(StoreError):
 
 
 class RunBusyError(StoreError):
-    """Another owner is working on the run."""
+    """Another process or thread is working on the run, or a chat's last turn is not over."""
 
 
 class RunMismatchError(StoreError):
-    """What was asked does not fit what the run has recorded."""
+    """The inputs or the code differ from what the run has recorded, or the run can no longer go on."""
 
 
 class ReviewClosedError(StoreError):

@@ -46,6 +46,7 @@ class Record:
     """A dataclass whose JSON data and `repr` hold no secret. Its fields say how they are redacted."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON data, without secrets."""
         return {f.name: _redactor(f)(_plain(getattr(self, f.name))) for f in fields(self)}  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
@@ -88,6 +89,7 @@ class Usage(Record):
 
     @property
     def total_tokens(self) -> int | None:
+        """The sum of the input and output tokens, or `None` if either is unknown."""
         return _add(self.input_tokens, self.output_tokens)
 
     def __add__(self, other: Usage) -> Usage:
@@ -233,6 +235,7 @@ class EnsembleOutput(Record):
 
     @property
     def is_complete(self) -> bool:
+        """Whether the run reached its end. It may still be `degraded`."""
         return self.exit_reason is ExitReason.COMPLETED
 
     def __getitem__(self, task_name: str) -> TaskOutput:
@@ -359,6 +362,7 @@ class Event(Record):
 
     @property
     def task_name(self) -> str | None:
+        """The task or step that the event is about, or `None` if it is about the whole run."""
         return self.data.get("task")
 
 

@@ -64,6 +64,7 @@ class Runs:
 
     @property
     def store(self) -> Store:
+        """The store, which is opened on first use."""
         return self._handle.get()
 
     # Reading

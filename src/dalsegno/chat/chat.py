@@ -99,6 +99,7 @@ class Chat:
 
     @property
     def runs(self) -> Runs:
+        """The runs in this chat's store. Each turn is one."""
         return self.pipeline.runs
 
     def send(self, thread: str, text: str, **options: Unpack[_MessageOptions]) -> EnsembleOutput:

@@ -56,6 +56,7 @@ class Dashboard:
 
     @property
     def url(self) -> str:
+        """The address, without the token."""
         return f"http://{_HOST}:{self.port}"
 
     @property

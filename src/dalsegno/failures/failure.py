@@ -28,7 +28,7 @@ def _blank(cls: type[_E], args: tuple[object, ...]) -> _E:
 
 
 class Category(StrEnum):
-    """A family of faults that call for the same treatment."""
+    """A family of kinds of failure that are recovered from in the same way."""
 
     TRANSIENT = "transient"
     SERVICE_UNAVAILABLE = "service_unavailable"
@@ -73,7 +73,7 @@ _KINDS = {kind.value: kind for kind in Kind}
 
 
 class Failure(EnsembleError):
-    """One classified fault: both its record, and what a tool raises to classify its own.
+    """One classified fault. Outputs list these, and a tool raises one to classify its own fault.
 
     Every text is redacted here, so no later reader has to.
 
@@ -115,6 +115,7 @@ class Failure(EnsembleError):
 
     @property
     def category(self) -> Category:
+        """The family that the `kind` belongs to."""
         return self.kind.category
 
     @property
@@ -131,6 +132,7 @@ class Failure(EnsembleError):
         return copy
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON data."""
         return {
             "kind": self.kind.value,
             "category": self.category.value,
@@ -141,6 +143,7 @@ class Failure(EnsembleError):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Failure:
+        """Rebuild a failure from what `to_dict` returned."""
         failure = cls(data["kind"], data["message"], **{name: data.get(name) for name in _DETAILS})
         failure.is_copy = True
         return failure

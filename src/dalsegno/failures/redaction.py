@@ -18,6 +18,7 @@ from dalsegno.failures.secret_options import secret_options
 from dalsegno.failures.secrets import is_registered, known_secrets
 
 REDACTED = "[redacted]"
+"""The text that replaces a secret."""
 _AFTER_LEAD = rf"\1{REDACTED}"
 
 _PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END [A-Z ]{1,50}-----|\Z)"

@@ -98,6 +98,7 @@ class File:
 
     @property
     def is_image(self) -> bool:
+        """Whether this is an image and not a PDF."""
         return self.media_type.startswith("image/")
 
     def loaded(self) -> File:

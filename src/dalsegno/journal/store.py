@@ -154,7 +154,8 @@ class Store(ABC):
         """Return the rows past number `after`, and the number of the run's last event at that moment."""
 
     @abstractmethod
-    def read_file(self, sha256: str) -> bytes: ...
+    def read_file(self, sha256: str) -> bytes:
+        """Return the bytes of the stored file that has this hash."""
 
     @abstractmethod
     def delete(self, lasts: Mapping[str, int], *, unless_exists: str | None = None) -> bool:
@@ -220,7 +221,8 @@ class Store(ABC):
         """Release an owner's token. This never blocks for long, and never fails."""
 
     @abstractmethod
-    def is_alive(self, owner: str) -> bool: ...
+    def is_alive(self, owner: str) -> bool:
+        """Whether the owner with this token still holds its lock."""
 
     def is_usable(self) -> bool:
         """Whether this object still reaches what its location names."""

@@ -28,6 +28,8 @@ class EventLogEntry(TypedDict):
 
 
 class FinalOutput(TypedDict):
+    """The assistant's answer: a `message` for the user, the `result`, and how it was reached."""
+
     status: AnswerStatus
     message: str
     result: dict[str, Any] | None
@@ -38,7 +40,7 @@ class FinalOutput(TypedDict):
 
 
 class LocationState(TypedDict, total=False):
-    """Nodes return the fields that they change. From `prepare_request` on, all are present."""
+    """The graph's state. Each node returns the fields that it changes, and `prepare_request` sets all."""
 
     input: Any
     language: str

@@ -48,6 +48,8 @@ class Message:
 
 @dataclass(frozen=True)
 class ToolSchema:
+    """A tool as the model sees it. `parameters` is the JSON schema of its arguments."""
+
     name: str
     description: str
     parameters: dict[str, Any]

@@ -49,6 +49,7 @@ class Price:
             raise ValidationError(f"A price is US dollars per million tokens, 0 or more, not {self!r}.")
 
     def cost(self, tokens: Tokens) -> float | None:
+        """Return the cost in US dollars, or `None` if a count of tokens is unknown."""
         if tokens.input is None or tokens.output is None:
             return None
         cached_rate = self.input if self.cached_input is None else self.cached_input

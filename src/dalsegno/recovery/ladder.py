@@ -51,7 +51,7 @@ class Move(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
-    """A value, with the failures before it. It is `degraded` if a fallback gave it."""
+    """What `Recovery.call` returns: the value, and the failures before it. A fallback's is `degraded`."""
 
     value: T
     degraded: bool

@@ -19,7 +19,7 @@ DEFAULT_TIMEOUT = 300.0
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """How hard to try before giving up.
+    """The policy for retries with backoff, fallbacks, self-correction and the circuit breaker.
 
     Attributes:
         attempts: Requests to one model or tool for one call, the first included.
@@ -56,6 +56,7 @@ class Recovery:
         return cls(attempts=1, corrections=0, fall_back=False, clip=False, breaker=False)
 
     def classify(self, error: BaseException) -> Failure:
+        """Classify an exception, trying this policy's `classifiers` first."""
         return classify(error, self.classifiers)
 
     def wait_left(self, waited: float = 0) -> float:
@@ -100,7 +101,7 @@ class Recovery:
         validate: Callable[[Any], object] | None = None,
         timeout: Duration | None = DEFAULT_TIMEOUT,
     ) -> Outcome[Any]:
-        """The async twin of `call`."""
+        """The async version of `call`."""
         with Validator("Recovery.call") as problems:
             problems.function("the first argument", function)
             problems.functions("fallbacks", fallbacks)

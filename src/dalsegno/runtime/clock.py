@@ -23,9 +23,11 @@ class Clock:
         return time.time()
 
     def monotonic(self) -> float:
+        """Return seconds on a clock that never goes back, for measuring durations."""
         return time.monotonic()
 
     async def sleep(self, seconds: float) -> None:
+        """Wait for this many seconds."""
         await asyncio.sleep(seconds)
 
     def random(self) -> float:

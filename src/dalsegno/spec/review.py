@@ -62,6 +62,7 @@ class Decision:
 
     @classmethod
     def approve(cls) -> Self:
+        """Accept the output, or allow the call, as it is."""
         return cls(Action.APPROVE)
 
     @classmethod

@@ -17,7 +17,7 @@ from dalsegno.validation import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class Constraints:
-    """Which delegates, by role, a task's agent must call, and how often it may."""
+    """Says which delegates a task's agent must call, and how often it may call each. Both go by role."""
 
     required: Sequence[str] = ()
     max_calls: Mapping[str, int] = field(default_factory=dict)

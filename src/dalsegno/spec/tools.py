@@ -128,6 +128,7 @@ class Tool(Generic[P, R]):
 
     @property
     def takes_own_context(self) -> bool:
+        """Whether the function has a parameter that is annotated as dalsegno's `Context`."""
         return bool(self._own_contexts)
 
     @cached_property
@@ -141,6 +142,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def signature(self) -> Signature:
+        """The function's parameters and return type."""
         return signature_of(self.function)
 
     @cached_property
@@ -167,6 +169,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def verifier(self) -> AnyTool | None:
+        """The `verify` function as an idempotent tool, if there is one."""
         return None if self.verify is None else as_tool(self.verify, idempotent=True)
 
     def attempted_in(self, intent: CallStarted | None) -> AnyTool | None:
@@ -181,6 +184,7 @@ class Tool(Generic[P, R]):
 
     @property
     def refusal_types(self) -> Refusals:
+        """The exception types by which the function says that it did nothing."""
         if not isinstance(self.refusals, bool):
             return self.refusals
         if self.refusals and isinstance(self.function, ForeignFunction):
@@ -194,10 +198,12 @@ class Tool(Generic[P, R]):
 
     @property
     def needs_intent(self) -> bool:
+        """Whether the journal must record a call before it starts."""
         return self.has_effect or self.signature.takes_context
 
     @property
     def asks_human(self) -> bool:
+        """Whether this is `ask_human`, with any options."""
         return self.function is ask_human.function
 
 

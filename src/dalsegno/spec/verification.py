@@ -6,11 +6,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Done:
-    """The call took effect. `result` is what the tool would have returned."""
+    """A `verify` function's answer that the call took effect, with the `result` that it would have had."""
 
     result: Any = None
 
 
 @dataclass(frozen=True)
 class NotDone:
-    """The call has not taken effect."""
+    """A `verify` function's answer that the call has not taken effect."""

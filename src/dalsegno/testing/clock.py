@@ -24,6 +24,7 @@ class FakeClock(Clock):
         self._uses = ExitStack()
 
     def advance(self, duration: Duration) -> None:
+        """Move the time forward, for example past a review's deadline."""
         self._now += seconds(duration)
 
     def now(self) -> float:

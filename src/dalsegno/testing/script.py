@@ -68,6 +68,7 @@ Responder: TypeAlias = Callable[[Request], "Step | Awaitable[Step]"]
 Step: TypeAlias = (
     str | ToolCall | Sequence[ToolCall] | Reply | HttpReply | Delivery | BaseException | Responder
 )
+"""What a scripted model does with one request: answer, call tools, raise, or ask a function."""
 ScriptedResponse: TypeAlias = Playback | HttpReply | BaseException
 
 

@@ -64,9 +64,11 @@ class ScriptedServer:
         return self._script.unused
 
     def openai(self, name: str = "scripted", **options: Any) -> OpenAIModel:
+        """Return an `OpenAIModel` that calls this server."""
         return OpenAIModel(name, **{"base_url": f"{self.url}/v1", "api_key": "scripted-api-key", **options})
 
     def anthropic(self, name: str = "scripted", **options: Any) -> AnthropicModel:
+        """Return an `AnthropicModel` that calls this server."""
         return AnthropicModel(name, **{"base_url": self.url, "api_key": "scripted-api-key", **options})
 
     def __enter__(self) -> Self:

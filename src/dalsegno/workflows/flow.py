@@ -64,6 +64,7 @@ class _Flow(BaseFlow):
 
     @property
     def run_id(self) -> str:
+        """The id of the run that the workflow is in."""
         return self._function.replay.run.run_id
 
     def now(self) -> RecordedTime:
@@ -72,7 +73,7 @@ class _Flow(BaseFlow):
 
 
 class Flow(_Flow):
-    """Each method is a step to await: it is journaled, and a resume gets its recorded result.
+    """Takes a workflow's steps. Await each one: it is journaled, and a resume gets its recorded result.
 
     A step that fails for good raises its `TaskExecutionError`. `key` names a step in place of its arguments.
     """
@@ -142,6 +143,7 @@ class SyncFlow(_Flow):
         self, agent: Agent | str, prompt: str, *, output_type: Any, **options: Unpack[AskOptions]
     ) -> Any: ...
     def ask(self, agent: Agent | str, prompt: str, **options: Any) -> Any:
+        """Like `Flow.ask`, but block until the agent has answered."""
         return self._entry.take_blocking(
             partial(self._steps.ask, agent, prompt, options.pop("key", None), options)
         )
@@ -153,6 +155,7 @@ class SyncFlow(_Flow):
     @overload
     def call(self, function: Callable[..., T], /, *args: Any, key: StepKey = None, **kwargs: Any) -> T: ...
     def call(self, function: Callable[..., Any], /, *args: Any, key: StepKey = None, **kwargs: Any) -> Any:
+        """Like `Flow.call`, but block until the function has returned."""
         if isinstance(inside := interceptor.get(), InsideStep):
             return run_sync(call_within(partial(inside.substitute(function), *args, **kwargs), None))
         return self._entry.take_blocking(partial(self._steps.call, function, args, kwargs, key))
@@ -168,10 +171,12 @@ class SyncFlow(_Flow):
     def review(
         self, prompt: str, text: str | None = None, *, timeout: Duration | None = None, key: StepKey = None
     ) -> Any:
+        """Like `Flow.review`, with no `await`."""
         return self._entry.take_blocking(partial(self._steps.review, prompt, text, timeout, key))
 
     def run(
         self, child: Pipeline, inputs: Mapping[str, Any] | None = None, *, key: StepKey = None
     ) -> EnsembleOutput:
+        """Like `Flow.run`, but block until the child has ended."""
         output: EnsembleOutput = self._entry.take_blocking(partial(self._steps.run, child, inputs, key))
         return output

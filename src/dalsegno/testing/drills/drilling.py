@@ -58,7 +58,7 @@ async def adrill(
     real_deps: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> DrillReport:
-    """The async twin of `drill`."""
+    """The async version of `drill`."""
     pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
     with Validator("drill") as problems:
         problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)

@@ -20,6 +20,7 @@ class Verdict(StrEnum):
 
     @property
     def rank(self) -> int:
+        """The place in that order. The best verdict has 0."""
         return list(Verdict).index(self)
 
 
@@ -65,15 +66,17 @@ class DrillReport(Record):
 
     @property
     def worst(self) -> Verdict:
+        """The worst verdict of any trial."""
         verdicts = (trial.verdict for trial in self.trials)
         return max(verdicts, key=lambda verdict: verdict.rank, default=Verdict.RECOVERED)
 
     @property
     def assumed(self) -> list[str]:
+        """The assumptions that the trials rest on, each listed once."""
         return list(dict.fromkeys(each for trial in self.trials for each in trial.assumed))
 
     def at_least(self, verdict: Verdict | str) -> list[Trial]:
-        """The trials that came out this badly, or worse."""
+        """Return the trials that have this verdict or a worse one."""
         return [trial for trial in self.trials if trial.verdict.rank >= Verdict(verdict).rank]
 
     def to_dict(self) -> dict[str, object]:

@@ -132,6 +132,7 @@ class Temporal:
         return Queue(self, await self.connect(), name)
 
     async def connect(self) -> Client:
+        """Open a connection to the server, within a time limit."""
         async with self.guarded_request():
             return await Client.connect(**self._settings, runtime=_runtime(os.getpid()))
 
