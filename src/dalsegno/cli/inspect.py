@@ -72,6 +72,7 @@ def _print_totals(totals: Stats, filters: Filters) -> None:
         say(progress(totals))
 
 
+@with_filters
 def stats(
     filters: Filters,
     last: Annotated[
