@@ -20,9 +20,13 @@ These uses are tested elsewhere:
 | LangGraph's `__pregel_durability` and `checkpoint_map` | `test_an_unknown_outcome_waits_for_a_person` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
+<<<<<<< HEAD
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |
 | aiohttp's `TCPConnector._create_connection` | `test_a_handshake_that_hangs_never_arrived` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
+=======
+| how pydantic makes a model's instance | `test_an_unknown_key_is_found_past_validators_*` |
+>>>>>>> 7914242 (tmp)
 """
 
 import asyncio
@@ -31,9 +35,11 @@ import http.client
 import inspect
 import socket
 import ssl
+from typing import Annotated
 from unittest.mock import Mock
 
 import psycopg
+import pydantic
 import pytest
 import requests
 from langchain.agents import create_agent
@@ -46,6 +52,7 @@ import dalsegno
 from dalsegno import AgentExecutionError, OutcomeUnknownError, Recovery, testing
 from dalsegno.failures import classify
 from dalsegno.integrations.langchain import RecoveryMiddleware
+from dalsegno.spec.unknown_keys import UnknownKeys
 from dalsegno.testing import ScriptedServer, call
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -170,3 +177,20 @@ def test_psycopg_waits_for_every_reply_in_the_method_that_the_store_overrides():
     ]
     for method in (psycopg.Cursor.execute, psycopg.Cursor.executemany, psycopg.Connection.commit):
         assert "wait" in method.__code__.co_names
+
+
+def test_an_unknown_key_is_found_past_validators_that_make_and_use_instances():
+    class Dish(pydantic.BaseModel):
+        allergens: list[str] = []
+
+        @pydantic.model_validator(mode="after")
+        def checked(self):
+            assert "allergens" in self.model_dump()
+            return self
+
+    class Menu(pydantic.BaseModel):
+        starter: Annotated[Dish, pydantic.BeforeValidator(lambda _: Dish())]
+        main: Dish
+
+    keys = UnknownKeys(pydantic.TypeAdapter(Menu).core_schema)
+    assert keys.find('{"starter": 1, "main": {"Allergens": ["nut"]}}') == ["main.Allergens"]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, cached_property
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.files.references import current_files, reference_to
@@ -162,10 +163,16 @@ class TypeCodec:
     def _data(self, value: object) -> Any:
         try:
             return self._adapter.dump_python(
-                value, mode="json", by_alias=False, round_trip=True, warnings=False, fallback=reference_to
+                value, mode="json", by_alias=False, round_trip=True, warnings=False, fallback=_unknown_value
             )
         except Exception as error:
             raise SchemaError.of(error) from None
+
+
+def _unknown_value(value: object) -> object:
+    """Serialise what pydantic can't without an annotation. In 2.12 that includes IP addresses."""
+    is_ip = isinstance(value, IPv4Address | IPv6Address | IPv4Network | IPv6Network)
+    return str(value) if is_ip else reference_to(value)
 
 
 @cache

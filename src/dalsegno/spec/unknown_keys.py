@@ -49,10 +49,21 @@ def _validator(schema: CoreSchema, tighten: Callable[[Node, Node], Node]) -> Sch
         node = {key: each if key in _NO_SCHEMAS else copy(each, config) for key, each in node.items()}
         if node.get("custom_init"):  # it would call the class's own validator
             node["custom_init"] = False
+        if node["type"] in ("model", "dataclass"):
+            node["cls"] = _stand_in(node["cls"])
         return tighten(node, config) if node["type"] in _WITH_FIELDS else node
 
-    # By default, pydantic would use each class's own validator in place of the copy.
-    return SchemaValidator(copy(schema, {}), _use_prebuilt=False)
+    return SchemaValidator(copy(schema, {}))
+
+
+def _stand_in(real: type) -> type:
+    """Return a class that makes instances of `real`. Given `real`, pydantic would use its own validator."""
+
+    class SameInstances(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real)
+
+    return SameInstances(real.__name__, (), {"__new__": lambda _: object.__new__(real)})
 
 
 def _forbid_extras(node: Node, config: Node) -> Node:
