@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dalsegno.integrations.clients.api import Api
@@ -41,19 +43,35 @@ class Gateway:
         client.build_request = inner.build_request
         return client
 
+    def around(self, request: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the SDK client's `request`, so that it raises a model request's own error."""
+
+        def in_sync(*args: Any, **options: Any) -> Any:
+            with _unpacked():
+                return request(*args, **options)
+
+        async def in_async(*args: Any, **options: Any) -> Any:
+            with _unpacked():
+                return await request(*args, **options)
+
+        return in_async if self.is_async else in_sync
+
     def _send(self, request: Any, **options: Any) -> Any:
-        if not (exchange := self._exchange(request, options)):
-            return self._upstream.client.send(request, **options)
-        if exchange.is_streamed:
-            return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
-        return self._whole(request, exchange.content(exchange.turn.step.wait()))
+        with _packed():
+            if exchange := self._exchange(request, options):
+                if exchange.is_streamed:
+                    return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
+                return self._whole(request, exchange.content(exchange.turn.step.wait()))
+        return self._upstream.client.send(request, **options)
 
     async def _send_async(self, request: Any, **options: Any) -> Any:
-        if not (exchange := self._exchange(request, options)):
-            return await self._upstream.client.send(request, **options)
-        if exchange.is_streamed:
-            return self._streamed(request, await byte_stream(self._upstream.library, True)(exchange).begin())
-        return self._whole(request, exchange.content(await exchange.turn.step))
+        with _packed():
+            if exchange := self._exchange(request, options):
+                if exchange.is_streamed:
+                    stream = byte_stream(self._upstream.library, True)(exchange)
+                    return self._streamed(request, await stream.begin())
+                return self._whole(request, exchange.content(await exchange.turn.step))
+        return await self._upstream.client.send(request, **options)
 
     def _exchange(self, request: Any, options: dict[str, Any]) -> Exchange | None:
         api = next((api for api in _APIS[self._sdk] if request.url.path.endswith(api.wire.path)), None)
@@ -71,3 +89,26 @@ class Gateway:
     def _streamed(self, request: Any, stream: object) -> Any:
         headers = {"content-type": "text/event-stream"}
         return self._upstream.library.Response(200, headers=headers, stream=stream, request=request)
+
+
+class _PastTheSdk(BaseException):
+    """Carries an error, since an SDK may take any `Exception` of `send` for a lost connection and retry."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@contextmanager
+def _packed() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _PastTheSdk(error) from None
+
+
+@contextmanager
+def _unpacked() -> Iterator[None]:
+    try:
+        yield
+    except _PastTheSdk as carrier:
+        raise carrier.error from carrier.error.__cause__

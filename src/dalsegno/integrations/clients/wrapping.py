@@ -6,11 +6,10 @@ Every helper of both SDKs ends in one `send` of a JSON request, and builds its o
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar
 
-from dalsegno.errors import TaskExecutionError, ValidationError
+from dalsegno.errors import ValidationError
 from dalsegno.integrations.clients.gateway import Gateway
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.validation import Validator
@@ -53,11 +52,8 @@ def _sdk_of(client: object) -> str | None:
 
 def _wrapped(client: Any, sdk: str, declared: DeclaredTools) -> Any:
     gateway, copy = Gateway(client._client, sdk, declared), type(client).copy
-    options = {"http_client": gateway.http_client()}
-    if sdk == "anthropic":
-        ours = _let_out_async if gateway.is_async else _let_out
-        options["middleware"] = [*(each for each in client.middleware if each is not ours), ours]
-    wrapped = copy(client, **options)
+    wrapped = copy(client, http_client=gateway.http_client())
+    wrapped.request = gateway.around(wrapped.request)
     # A copy is wrapped again, since it may have been given another HTTP client.
     wrapped.copy = wrapped.with_options = lambda **changes: _wrapped(copy(wrapped, **changes), sdk, declared)
     if sdk == "openai":
@@ -70,24 +66,3 @@ def _refuse_websocket(*args: object, **options: object) -> NoReturn:
         "responses.connect opens a WebSocket, whose replies the journal would not see. "
         "Use responses.create(stream=True)."
     )
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    """Anthropic's SDK takes whatever `send` raises for a connection error, and would retry it."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(ours := error.__cause__, TaskExecutionError | ValidationError):
-            raise ours from ours.__cause__
-        raise
-
-
-def _let_out(request: Any, call_next: Callable[[Any], Any]) -> Any:
-    with _own_errors():
-        return call_next(request)
-
-
-async def _let_out_async(request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
-    with _own_errors():
-        return await call_next(request)
