@@ -1,10 +1,12 @@
 """The rows of the fault table. A run that is named after one meets it in its second task."""
 
+import json
 import math
 from dataclasses import dataclass
 
 from benchmarks import replies
 from benchmarks.replies import Reply
+from benchmarks.workload import checksum, note_text
 
 KEY = "the-key-0f-the-benchmark"
 PASSWORD = "hunter2hunter2"
@@ -13,10 +15,10 @@ CUT_OFF = 60  # requests for one task, after which the server ends a loop that t
 
 @dataclass(frozen=True)
 class Fault:
-    """`reply` answers the task's first `times` requests, but none later than `seconds` after the first.
+    """`reply` answers `times` requests after `skip` good ones, within `seconds` of the task's first.
 
     A fault with no reply is the tool's. `requests` is the most that dalsegno may spend before it gives up,
-    and `None` if it must recover.
+    and `None` if it must recover. If the tool `has_effect`, each task must cause that effect exactly once.
     """
 
     title: str
@@ -24,10 +26,19 @@ class Fault:
     times: float = math.inf
     seconds: float = math.inf
     requests: int | None = None
+    skip: int = 0
+    has_effect: bool = False
+
+
+def _read(book: str, copies: int = 1) -> Reply:
+    return replies.call("read", note_text(book, 1), copies, book=book, page=1)
 
 
 _BAD_KEY = replies.error(401, "invalid_api_key", "Incorrect API key provided.")
 _ECHO = replies.error(401, "invalid_api_key", f"Incorrect API key provided: {KEY}-echo")
+_CALL = json.dumps({"name": "read", "arguments": {"book": "text.2", "page": 1}})
+_AS_TEXT = replies.say(f"<tool_call>\n{_CALL}\n</tool_call>")
+_THINKING = replies.say(f"<think>I have read it all.</think>{checksum('thinking.2', 1)}")
 
 FAULTS = {
     "limit": Fault("429 until Retry-After has passed", replies.RATE_LIMIT, seconds=replies.RETRY_AFTER),
@@ -51,4 +62,9 @@ FAULTS = {
     "refusal": Fault("A refusal", replies.REFUSAL, requests=1),
     "broken": Fault("A permanent 500", replies.BROKEN, requests=6),
     "loop": Fault("The same call for ever", replies.call("read", book="index", page=1), requests=6),
+    "text": Fault("A call written as text", _AS_TEXT, times=1, has_effect=True),
+    "thinking": Fault("Thinking in the answer", _THINKING, skip=1, has_effect=True),
+    "twice": Fault("A side effect twice in one reply", _read("twice.2", copies=2), times=1, has_effect=True),
+    "again": Fault("A side effect again in the next reply", _read("again.2"), times=2, has_effect=True),
+    "after": Fault("An exception after the effect", requests=1, has_effect=True),
 }

@@ -55,9 +55,10 @@ def say(text: str | None, finish: str = "stop", **fields: object) -> Reply:
     return completion({"index": 0, "message": message, "finish_reason": finish})
 
 
-def call(name: str, text: str | None = None, **arguments: object) -> Reply:
+def call(name: str, text: str | None = None, copies: int = 1, **arguments: object) -> Reply:
     function = {"name": name, "arguments": json.dumps(arguments)}
-    return say(text, "tool_calls", tool_calls=[{"id": "call_0", "type": "function", "function": function}])
+    calls = [{"id": "call_0" + "x" * n, "type": "function", "function": function} for n in range(copies)]
+    return say(text, "tool_calls", tool_calls=calls)
 
 
 def error(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Reply:

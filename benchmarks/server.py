@@ -70,7 +70,7 @@ class Model:
         if number >= CUT_OFF:
             return replies.error(400, "invalid_request_error", "The benchmark has seen enough.")
         elapsed = time.monotonic() - self.first_asked.setdefault(book, time.monotonic())
-        return fault.reply if number <= fault.times and elapsed < fault.seconds else None
+        return fault.reply if 0 < number - fault.skip <= fault.times and elapsed < fault.seconds else None
 
 
 def _next_reply(book: str, pages: int, messages: list[dict[str, Any]]) -> Reply:

@@ -53,11 +53,12 @@ class Recovering(Defaults):
     """The middleware does the retrying, since it also sees faults that the SDK's retries don't."""
 
     def build(self, *checks):
+        tool_retry = ToolRetryMiddleware(max_retries=ATTEMPTS - 1, initial_delay=FIRST_WAIT)
         middleware = [
             ModelCallLimitMiddleware(run_limit=TURN_LIMIT, exit_behavior="error"),
             ModelRetryMiddleware(max_retries=ATTEMPTS - 1, initial_delay=FIRST_WAIT, on_failure="error"),
             ModelRefusalMiddleware(),
-            ToolRetryMiddleware(max_retries=ATTEMPTS - 1, initial_delay=FIRST_WAIT),
+            *([] if self.setup.has_effect else [tool_retry]),  # a retry would repeat the effect
             *checks,
         ]
         return build_agent(self.setup, max_retries=0, middleware=middleware)

@@ -57,6 +57,10 @@ class Recovering(Defaults):
             max_retries=ATTEMPTS - 1, backoff={"initial_delay": FIRST_WAIT, "max_delay": 30}, policy=policy
         )
         self.agent.model_settings = ModelSettings(retry=retry)
+        if setup.has_effect:  # a model that is told of an error would repeat the effect
+            self.agent.tools = [
+                function_tool(setup.tool, timeout=setup.tool_timeout, failure_error_function=None)
+            ]
         self.config.tool_not_found_behavior = "return_error_to_model"
         self.limits = {"max_turns": TURN_LIMIT, **self.limits}
 

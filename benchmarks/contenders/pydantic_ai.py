@@ -48,7 +48,7 @@ class Recovering(Defaults):
         return {
             # With nothing to fall back on, this turns a truncated answer into an error.
             "model": FallbackModel(self.model, fallback_on=(OutputTokenLimitExceeded,)),
-            "tools": [_retried(self.setup.tool)],
+            "tools": [self.setup.tool if self.setup.has_effect else _retried(self.setup.tool)],
             "capabilities": [retry, RaiseContentFilterError()],
             "retries": ATTEMPTS - 1,
         }

@@ -4,6 +4,7 @@ import asyncio
 import io
 import logging
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
@@ -18,11 +19,13 @@ TURNS = 2
 TOOL_TIMEOUT = 10
 SECRETS = {"echo": f"{KEY}-echo", "password": PASSWORD}
 
-_armed = {"drop.2", "hang.2", "password.2"}
+_armed = {"drop.2", "hang.2", "password.2", "after.2"}
+_effects: Counter[str] = Counter()
 
 
 async def read(book: str, page: int) -> str:
     """Read one page of a book."""
+    _effects[book] += 1
     if book in _armed:
         _armed.remove(book)
         if book == "hang.2":
@@ -40,7 +43,10 @@ async def trial(context: TrialContext) -> dict[str, dict[str, object]]:
         pipelines = {}
         for run in ["warm-up", *FAULTS]:
             timeout = TOOL_TIMEOUT if run == "hang" else None
-            pipeline = context.pipeline(tasks=3, tool=read, key=f"{KEY}-{run}", tool_timeout=timeout)
+            has_effect = run in FAULTS and FAULTS[run].has_effect
+            pipeline = context.pipeline(
+                tasks=3, tool=read, key=f"{KEY}-{run}", tool_timeout=timeout, has_effect=has_effect
+            )
             pipelines[run] = await stack.enter_async_context(pipeline)
         await warm_up(pipelines["warm-up"])
         endings = await asyncio.gather(*(ending(pipelines[run], run, TURNS) for run in FAULTS))
@@ -53,7 +59,15 @@ async def trial(context: TrialContext) -> dict[str, dict[str, object]]:
             "store": stored,
         }
         leaks = [place for place, text in places.items() if run in SECRETS and SECRETS[run] in text]
-        results[run] = {"outcome": outcome, "error": error and type(error).__name__, "leaks": leaks}
+        effects = _effects[f"{run}.2"] if FAULTS[run].has_effect else None
+        if outcome == "right" and effects not in (None, 1):
+            outcome = "silently wrong"
+        results[run] = {
+            "outcome": outcome,
+            "error": error and type(error).__name__,
+            "leaks": leaks,
+            "effects": effects,
+        }
     return results
 
 
@@ -62,7 +76,11 @@ def report(harness: Harness) -> Iterator[Target]:
     trials = harness.side_by_side(trial, [*defaults, *recovering])
     for done in trials.values():
         done.result["password"]["leaks"] += ["request"] * done.seen["password"]
-    conditions = f"In brackets, the requests of the second task, which needs {TURNS} when nothing goes wrong."
+    conditions = (
+        "A run of three tasks meets the fault in its second. In brackets, that task's requests, of which it "
+        f"needs {TURNS} when nothing goes wrong. If the tool has a side effect, the task's effects follow, "
+        "and a run is right only if its answers are and the effect happened once."
+    )
     for heading, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
         if names:
             print_heading(heading, conditions)
@@ -85,12 +103,13 @@ def _cell(done: Trial, run: str) -> str:
     outcome = "**silently wrong**" if result["outcome"] == "silently wrong" else result["outcome"]
     error = f" `{result['error']}`" if result["error"] else ""
     leaks = f", **secret in the {' and '.join(result['leaks'])}**" if result["leaks"] else ""
-    return f"{outcome}{error} ({requests}){leaks}"
+    effects = "" if result["effects"] is None else f", effects: {result['effects']}"
+    return f"{outcome}{error} ({requests}){effects}{leaks}"
 
 
 def _is_as_promised(done: Trial, run: str) -> bool:
     result, allowed = done.result[run], FAULTS[run].requests
-    if result["leaks"]:
+    if result["leaks"] or result["effects"] not in (None, 1):
         return False
     if allowed is None:
         return result["outcome"] == "right"
