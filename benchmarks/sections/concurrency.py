@@ -32,7 +32,7 @@ def report(harness: Harness) -> Iterator[Target]:
     print_heading(
         f"{runs:,} runs at once",
         f"Runs of {TURNS} turns, all started together, on a model that takes {1000 * LATENCY:.0f} ms. "
-        "Only right answers count.",
+        "The tool has a side effect. Only right answers count.",
     )
     names = harness.among("dalsegno", *PLAIN_PEERS, "langgraph")
     trials = {name: harness.trial(trial, name, model={"latency": LATENCY}, runs=runs) for name in names}

@@ -10,16 +10,27 @@ from benchmarks.tables import Target, print_heading
 @dataclass(frozen=True)
 class Script:
     heading: str
+    method: str
     path: str
     quick_sizes: tuple[str, ...]
 
 
-LOCATE = Script("The location assistant", "benchmarks/locate.py", ("1000",))
-DASHBOARD = Script("The dashboard on a large store", "benchmarks/dashboard.py", ("200", "2000"))
+LOCATE = Script(
+    "The location assistant",
+    "Loading the gazetteer, one question, and a large address file.",
+    "benchmarks/locate.py",
+    ("1000",),
+)
+DASHBOARD = Script(
+    "The dashboard on a large store",
+    "CPU of each view, on two stores of copies of real journals. One is ten times the other.",
+    "benchmarks/dashboard.py",
+    ("200", "2000"),
+)
 
 
 def report(script: Script, harness: Harness) -> Iterator[Target]:
-    print_heading(script.heading)
+    print_heading(script.heading, script.method)
     process = harness.python(script.path, *(script.quick_sizes if harness.is_quick else ()), statuses=(0, 1))
     print(f"```text\n{process.output}```\n")
     yield Target(

@@ -60,7 +60,9 @@ async def resume(context: TrialContext, turns: int) -> dict[str, float]:
 def report(harness: Harness) -> Iterator[Target]:
     long = harness.size(1000, quick=200)
     print_heading(
-        "Store size and resume", "One run, killed in its last tool call and resumed in a new process."
+        "Store size and resume",
+        "One run, killed in its last tool call and resumed in a new process. The size is the finished "
+        "file's, with its write-ahead log folded in.",
     )
     cases = [(name, SHORT) for name in harness.among("dalsegno", *DURABLE_PEERS)]
     cases += [(name, long) for name in harness.among("dalsegno")]

@@ -28,7 +28,8 @@ def report(harness: Harness) -> Iterator[Target]:
     rounds, runs = harness.size(4, quick=1), harness.size(5, quick=1)
     print_heading(
         "CPU per turn",
-        f"Runs of {TURNS} turns. The median of {rounds * runs} runs, from {rounds} processes each.",
+        f"Runs of {TURNS} turns, with a tool that has a side effect unless the row says otherwise. "
+        f"The median of {rounds * runs} runs, from {rounds} processes each, which take turns.",
     )
     names = harness.among("dalsegno", "dalsegno-idempotent", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
     cpus, walls, sent = defaultdict(list), defaultdict(list), {}
