@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.contenders import CONTENDERS
 from benchmarks.harness import TrialError, open_harness
 from benchmarks.sections import (
+    adapters,
     concurrency,
     conversations,
     disk,
@@ -32,6 +33,7 @@ SECTIONS = {
     "turns": turns.report,
     "effects": effects.report,
     "tokens": tokens.report,
+    "adapters": adapters.report,
     "startup": startup.report,
     "store": store.report,
     "steps": steps.report,

@@ -33,9 +33,16 @@ CONTENDERS = {
     "agents-recovery": Contender("OpenAI Agents, recovery", "openai_agents:Recovering"),
     "agents-checks": Contender("OpenAI Agents, recovery and checks", "openai_agents:Checked"),
     "agents-session": Contender("OpenAI Agents, SQLite session", "openai_agents:WithSession"),
+    "sdk": Contender("An SDK loop", "sdk:Loop"),
+    "langchain-dalsegno": Contender("LangChain with dalsegno", "adapted.langchain:Adapted"),
+    "pydantic-dalsegno": Contender("pydantic-ai with dalsegno", "adapted.pydantic_ai:Adapted"),
+    "agents-dalsegno": Contender("OpenAI Agents with dalsegno", "adapted.openai_agents:Adapted"),
+    "sdk-dalsegno": Contender("An SDK loop with dalsegno", "adapted.sdk:Adapted"),
 }
 
 PLAIN_PEERS = ("langchain", "pydantic", "agents")
+ADAPTED = {f"{name}-dalsegno": name for name in (*PLAIN_PEERS, "sdk")}  # each to its framework alone
+ALONE_AND_ADAPTED = tuple(name for adapted, alone in ADAPTED.items() for name in (alone, adapted))
 DURABLE_PEERS = ("langgraph", "langgraph-delta", "pydantic-dbos", "agents-session")
 RECOVERING_PEERS = (
     "langchain-recovery",

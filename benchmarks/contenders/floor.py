@@ -14,7 +14,7 @@ _PARAMETERS = {
     "properties": {"book": {"type": "string"}, "page": {"type": "integer"}},
     "required": ["book", "page"],
 }
-_READ = {"name": "read", "description": "Read one page of a book.", "parameters": _PARAMETERS}
+READ = {"name": "read", "description": "Read one page of a book.", "parameters": _PARAMETERS}
 
 
 class Floor(Pipeline):
@@ -28,7 +28,7 @@ class Floor(Pipeline):
 
     async def ask(self, prompt: str, book: str) -> str:
         messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": prompt}]
-        body = {"model": MODEL, "messages": messages, "tools": [{"type": "function", "function": _READ}]}
+        body = {"model": MODEL, "messages": messages, "tools": [{"type": "function", "function": READ}]}
         while True:
             response = await self.client.post(
                 "/chat/completions", cast_to=httpx2.Response, content=json.dumps(body).encode()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
 from benchmarks import workload
-from benchmarks.contenders import PLAIN_PEERS, RECOVERING_PEERS
+from benchmarks.contenders import ADAPTED, PLAIN_PEERS, RECOVERING_PEERS
 from benchmarks.faults import CUT_OFF, FAULTS, KEY, PASSWORD
 from benchmarks.harness import Harness, Trial
 from benchmarks.tables import Target, print_heading, print_table, title
@@ -72,8 +72,12 @@ async def trial(context: TrialContext) -> dict[str, dict[str, object]]:
 
 
 def report(harness: Harness) -> Iterator[Target]:
-    defaults, recovering = harness.among("dalsegno", *PLAIN_PEERS), harness.among(*RECOVERING_PEERS)
-    trials = harness.side_by_side(trial, [*defaults, *recovering])
+    tables = {
+        "Faults, with defaults": harness.among("dalsegno", *PLAIN_PEERS, "sdk"),
+        "Faults, with dalsegno's adapters": harness.among(*ADAPTED),
+        "Faults, with opt-in recovery": harness.among(*RECOVERING_PEERS),
+    }
+    trials = harness.side_by_side(trial, [name for names in tables.values() for name in names])
     for done in trials.values():
         done.result["password"]["leaks"] += ["request"] * done.seen["password"]
     conditions = (
@@ -81,7 +85,7 @@ def report(harness: Harness) -> Iterator[Target]:
         f"needs {TURNS} when nothing goes wrong. If the tool has a side effect, the task's effects follow, "
         "and a run is right only if its answers are and the effect happened once."
     )
-    for heading, names in [("Faults, with defaults", defaults), ("Faults, with opt-in recovery", recovering)]:
+    for heading, names in tables.items():
         if names:
             print_heading(heading, conditions)
             rows = [
@@ -90,9 +94,9 @@ def report(harness: Harness) -> Iterator[Target]:
             for outcome in OUTCOMES:
                 rows.append([f"**Total {outcome}**", *(_total(trials[name], outcome) for name in names)])
             print_table(["Fault", *map(title, names)], rows)
-    if ours := trials.get("dalsegno"):
-        good = sum(_is_as_promised(ours, run) for run in FAULTS)
-        goal = "Faults: each is cured or is a prompt typed error, with no leak"
+    for name in harness.among("dalsegno", *ADAPTED):
+        good = sum(_is_as_promised(trials[name], run) for run in FAULTS)
+        goal = f"Faults, {title(name)}: each is cured or is a prompt typed error, with no leak"
         yield Target(goal, f"{good} of {len(FAULTS)}", good == len(FAULTS))
 
 

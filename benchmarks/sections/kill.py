@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import workload
-from benchmarks.contenders import DURABLE_PEERS
+from benchmarks.contenders import ADAPTED, ALONE_AND_ADAPTED, DURABLE_PEERS
 from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading, print_table, title
 from benchmarks.trial import TrialContext
@@ -39,6 +39,9 @@ async def die(context: TrialContext) -> None:
 async def resume(context: TrialContext) -> str:
     tool = paid_reading(context.folder / "ledger", dies=False)
     async with context.pipeline(tool=tool, has_effect=True) as pipeline:
+        if context.name in ADAPTED.values():  # it has kept nothing
+            await pipeline.run_checked("paid", TURNS)
+            return "starts again"
         try:
             answer = await pipeline.resume("paid.1")
         except Exception as error:
@@ -51,17 +54,17 @@ def report(harness: Harness) -> Iterator[Target]:
         "A kill inside a tool",
         "The tool charges for each page. Its process dies just after the second charge, and another resumes.",
     )
-    rows = {
-        name: _measure(harness, name) for name in harness.among("dalsegno", "langgraph-sync", *DURABLE_PEERS)
-    }
+    names = harness.among("dalsegno", *ALONE_AND_ADAPTED, "langgraph-sync", *DURABLE_PEERS)
+    rows = {name: _measure(harness, name) for name in names}
     print_table(
         ["", "Charges for the finished call", "Charges for the killed call", "The resume"],
         ([title(name), *row] for name, row in rows.items()),
     )
-    if "dalsegno" in rows:
-        finished, killed, outcome = rows["dalsegno"]
+    for name in harness.among("dalsegno", *ADAPTED):
+        finished, killed, outcome = rows[name]
         is_met = finished == killed == 1 and "OutcomeUnknownError" in outcome
-        yield Target("A kill inside a tool: its effect happens once", f"{killed}, and it {outcome}", is_met)
+        goal = f"A kill inside a tool, {title(name)}: its effect happens once"
+        yield Target(goal, f"{killed}, and it {outcome}", is_met)
 
 
 def _measure(harness: Harness, name: str) -> tuple[int, int, str]:

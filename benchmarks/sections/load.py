@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.contenders import PLAIN_PEERS, RECOVERING_PEERS
+from benchmarks.contenders import ADAPTED, ALONE_AND_ADAPTED, RECOVERING_PEERS
 from benchmarks.harness import Harness
 from benchmarks.tables import Target, print_heading, print_table, title
 from benchmarks.trial import OUTCOMES, TrialContext, ending
@@ -25,7 +25,7 @@ def report(harness: Harness) -> Iterator[Target]:
         f"{FAULT_RATE:.0%} of requests fail",
         f"{runs} runs of {TASKS} tasks at once. With no faults: {runs * TASKS * TURNS:,} requests.",
     )
-    names = harness.among("dalsegno", *PLAIN_PEERS, *RECOVERING_PEERS)
+    names = harness.among("dalsegno", *ALONE_AND_ADAPTED, *RECOVERING_PEERS)
     trials = harness.side_by_side(trial, names, model={"fault_rate": FAULT_RATE}, runs=runs)
     print_table(
         ["", *map(str.capitalize, OUTCOMES), "Requests"],
@@ -38,7 +38,8 @@ def report(harness: Harness) -> Iterator[Target]:
             for name, done in trials.items()
         ),
     )
-    if ours := trials.get("dalsegno"):
+    for name in harness.among("dalsegno", *ADAPTED):
+        ours = trials[name]
         right, wrong = ours.result.get("right", 0) / runs, ours.result.get("silently wrong", 0)
-        goal = f"{FAULT_RATE:.0%} faults: at least 99% right, and none silently wrong"
+        goal = f"{FAULT_RATE:.0%} faults, {title(name)}: at least 99% right, and none silently wrong"
         yield Target(goal, f"{right:.1%} right, {wrong} wrong", right >= 0.99 and not wrong)
