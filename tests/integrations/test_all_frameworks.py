@@ -211,6 +211,26 @@ def test_a_budget_counts_each_calls_cost_and_a_rollback_undoes_the_effect(framew
     assert error.output.usage.cost == pytest.approx(2 * (100 * 0.15 + 20 * 0.6) / 1e6)
 
 
+def test_a_result_that_is_too_large_is_left_out_and_labelled(framework, monkeypatch):
+    if framework == "wrap":
+        pytest.skip("the loop calls its tool itself, and needs the whole result")
+    monkeypatch.setattr("dalsegno.spec.data.MAX_TEXT", 5_000)
+    run = import_module(f"integrations.agents.{MODULES[framework]}").run
+
+    def export() -> str:
+        """Export the orders."""
+        return "x" * 5_001
+
+    @workflow
+    async def serve():
+        return await run(server.url, [export], "Export")
+
+    with ScriptedServer(call("export"), "Done.") as server:
+        output = serve.run()
+    assert (output.degraded, len(output.effects)) == (True, 1)
+    assert "left out" in server.requests[-1].messages[-1].text
+
+
 def test_the_store_grows_linearly(framework, world):
     def respond(request):
         turn = sum(message.role == "tool" for message in request.messages)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import anthropic
@@ -280,14 +281,14 @@ def test_the_clients_settings_hold_and_it_stays_as_it_was():
     assert [request.extensions["timeout"]["read"] for request in hooked] == [7, 7, 7]
 
 
-def test_an_async_client_serves_one_run_after_another():
+def test_an_async_client_serves_runs_in_turn_and_in_threads():
     async def host():
         return await async_loop(CHAT, client, None)
 
-    with ScriptedServer("One.", "Two.") as server:
-        client = wrap(CHAT.client(server, True), idempotent=["pay"])
-        assert [workflow(host).run().raw for _ in range(2)] == ["One.", "Two."]
-    assert len(server.requests) == 2
+    with ScriptedServer(respond=lambda _: "Done.") as server, ThreadPoolExecutor(3) as pool:
+        client, flow = wrap(CHAT.client(server, True), idempotent=["pay"]), workflow(host)
+        outputs = [flow.run(), flow.run(), *pool.map(lambda _: flow.run(), range(6))]
+    assert ({output.raw for output in outputs}, len(server.requests)) == ({"Done."}, 8)
 
 
 ADDED = {"type": "tool_addition", "tool": {"definition": {"name": "wire", "input_schema": {}}}}

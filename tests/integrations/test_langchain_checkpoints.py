@@ -183,7 +183,9 @@ def test_a_result_that_is_too_large_to_record_is_no_unknown_outcome(monkeypatch)
     shop = Shop(lambda _: receipt)
     assert shop.agent.invoke(QUESTION, THREAD)["messages"][-1].text == receipt
     again = shop.agent.invoke(None, [*shop.agent.get_state_history(THREAD)][2].config)
-    assert (again["messages"][-1].text[:21], shop.paid) == ("The call took effect.", [5])
+    last = again["messages"][-1]
+    assert ("left out" in last.text, last.response_metadata["dalsegno"]["degraded"]) == (True, True)
+    assert shop.paid == [5]
 
 
 def test_cancelling_the_calls_run_keeps_the_result():

@@ -4,7 +4,9 @@ import asyncio
 import dataclasses
 import datetime
 import decimal
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pydantic
 import pytest
 from langchain.agents import AgentState, create_agent
@@ -30,6 +32,7 @@ from dalsegno import (
     Failure,
     OutcomeUnknownError,
     OutputParsingError,
+    Recovery,
     Review,
     ValidationError,
     WorkflowError,
@@ -417,3 +420,16 @@ def test_a_sync_call_from_an_async_function_is_refused(mode, monkeypatch):
 
         with pytest.raises(ValidationError, match="ainvoke"):
             shop.run()
+
+
+def test_an_async_client_serves_runs_in_turn_and_in_threads():
+    @workflow(recovery=Recovery.none())
+    async def host():
+        return (await agent.ainvoke({"messages": "Go"}))["messages"][-1].text
+
+    with ScriptedServer(respond=lambda _: "Done.") as server, ThreadPoolExecutor(3) as pool:
+        http = httpx2.AsyncClient(verify=False)
+        model = ChatOpenAI(model="m", base_url=f"{server.url}/v1", api_key="test-key", http_async_client=http)
+        agent = create_agent(model, middleware=[RecoveryMiddleware()])
+        outputs = [host.run(), host.run(), *pool.map(lambda _: host.run(), range(6))]
+    assert ({output.raw for output in outputs}, len(server.requests)) == ({"Done."}, 8)

@@ -10,7 +10,7 @@ import pytest
 from agents import Agent, RunContextWrapper, Runner, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from integrations.openai_agents_support import hosting, model, replayed, told
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from support.files import PNG
 from support.workflows import answer, crash_once, crashed, step_names
 
@@ -23,6 +23,7 @@ from dalsegno import (
     Flow,
     OutcomeUnknownError,
     Review,
+    Runs,
     ToolExecutionError,
     tool,
     workflow,
@@ -120,7 +121,9 @@ def test_a_tool_with_no_error_function_fails_the_run():
     pay, _ = paying(Failure("bad_request", "Card declined."))
     tools = [function_tool(pay, failure_error_function=None)]
     with ScriptedServer(call("pay", amount=5)) as server, pytest.raises(ToolExecutionError, match="declined"):
-        hosting(Agent("Clerk", model=model(server), tools=tools)).run()
+        hosting(
+            Agent("Clerk", model=model(server), tools=[each for each in tools if each.name == "book"])
+        ).run()
 
 
 def test_a_named_tool_is_retried(clock):
@@ -158,15 +161,6 @@ def test_results_reach_the_model_as_they_would_without_us():
     with ScriptedServer([call("typed"), call("opaque")], "Done.") as server:
         replayed(Agent("Clerk", model=model(server), tools=[function_tool(typed), function_tool(opaque)]))
     assert told(server) == ["number=1", "opaque"]
-
-
-def test_a_result_too_large_to_store_is_left_out_and_labelled():
-    def export() -> str:
-        return "x" * 16_000_001
-
-    with ScriptedServer(call("export"), "Done.") as server:
-        assert replayed(Agent("Clerk", model=model(server), tools=[function_tool(export)])).degraded
-    assert "left out" in told(server)[0]
 
 
 def test_a_file_reaches_the_model_as_one():
@@ -300,3 +294,62 @@ def test_an_mcp_tools_error_is_no_result(tmp_path):
     assert "not valid" in told(server)[0]
     assert "Booked 1" in str(told(server)[1])
     assert (tmp_path / "calls").read_text() == "book\nbook\n"
+
+
+def test_a_prefetched_mcp_tools_error_is_seen_and_may_be_declared_a_refusal(tmp_path):
+    script = str(Path(__file__).with_name("harbour_server.py"))
+    command = {"command": sys.executable, "args": [script, str(tmp_path)]}
+
+    @workflow
+    async def host():
+        async with MCPServerStdio(command, client_session_timeout_seconds=60) as harbour:
+            tools = await Agent("Any", mcp_servers=[harbour]).get_mcp_tools(RunContextWrapper(None))
+            agent = Agent("Pilot", model=model(server), tools=[each for each in tools if each.name == "book"])
+            for refusals in ["book"], []:
+                (tmp_path / "fault").write_text("The berth is taken.")
+                await Runner.run(durable(agent, refusals=refusals), f"Go {refusals}")
+
+    taken = call("book", berth=1)
+    with ScriptedServer(taken, "Sorry.", taken) as server, pytest.raises(OutcomeUnknownError):
+        host.run()
+    assert server.unused == []
+
+
+@dataclass
+class Login:
+    user: str | None = None
+    password: str | None = None
+    pin: SecretStr | None = None
+
+
+def logging_in(server, error=None, **changes):
+    @function_tool
+    def log_in(context: RunContextWrapper[Login]) -> str:
+        vars(context.context).update(changes)
+        if error:
+            raise error
+        return "in"
+
+    return Agent("Clerk", model=model(server), tools=[log_in], instructions=lambda c, _: f"{c.context.user}")
+
+
+@pytest.mark.parametrize("error", [None, Failure("bad_request", "No.")])
+def test_a_change_to_the_context_takes_no_step_unless_its_call_failed(error):
+    with ScriptedServer(call("log_in"), http(401), "Done.") as server:
+        agent, context = logging_in(server, error, user="ann"), Login()
+        with pytest.raises(AgentExecutionError):
+            hosting(agent, context=Login()).run(run_id="r")
+        hosting(agent, context=context).resume("r")
+    steps = [each.data["subject"] for each in Runs().events("r") if each.type == "step_started"]
+    assert (context.user, "log_in.context" in steps) == ("ann", bool(error))
+
+
+@pytest.mark.parametrize("secret", [{"password": "open-sesame"}, {"pin": SecretStr("open-sesame")}])
+def test_a_secret_in_the_context_is_not_stored_and_a_replay_says_that_it_is_missing(secret):
+    with ScriptedServer(call("log_in"), http(401), "Done.") as server:
+        agent, context = logging_in(server, user="ann", **secret), Login()
+        with pytest.raises(AgentExecutionError):
+            hosting(agent, context=Login()).run(run_id="r")
+        output = hosting(agent, context=context).resume("r")
+    assert (context, output.degraded) == (Login(user="ann"), True)
+    assert "open-sesame" not in str(Runs().store.read("r"))

@@ -284,6 +284,17 @@ def test_an_mcp_servers_error_is_no_refusal_unless_the_tool_is_idempotent():
     assert "Broke" in told(server)[0]
 
 
+def test_an_mcp_tools_error_may_be_declared_a_refusal_unless_it_tells_of_a_timeout():
+    def host(error):
+        durability = Durability(refusals=["pay"])
+        return hosting(Agent(agent_at(server).model, toolsets=[shop(error)[0]], capabilities=[durability]))
+
+    with ScriptedServer(PAY, "Sorry.", PAY) as server:
+        assert host(ToolError("Broke.")).run().raw == "Sorry."
+        with pytest.raises(OutcomeUnknownError):
+            host(ToolError("The bank timed out.")).run()
+
+
 @pytest.mark.parametrize("way", ["run", thorough("run_sync")])
 @pytest.mark.parametrize("durable", [None, False])
 def test_a_delegates_calls_are_paid_for_once(durable, way):

@@ -6,6 +6,7 @@ import json
 from base64 import b64encode
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +15,18 @@ from pydantic_core import to_jsonable_python
 from dalsegno.failures import Failure, Kind
 from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
+from dalsegno.models.addresses import ModelAddress
 from dalsegno.models.base import Message, Model, OnText, Reply, Request
 from dalsegno.models.formats.chat import function_tool
 from dalsegno.models.formats.values import as_object, as_string
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
 from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message, with_text
 from dalsegno.models.langchain_streams import read_in_thread, read_on_loop, with_stream_usage
-from dalsegno.models.openai import OpenAIModel
-from dalsegno.models.pricing import Tariff, Tokens, listed_tariff
+from dalsegno.models.pricing import Tokens
 from dalsegno.models.settings import token_limit
 from dalsegno.models.surrogates import clean_data, clean_text
 from dalsegno.outputs import Usage
 from dalsegno.runtime.threads import in_thread
-from dalsegno.validation import is_url
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata
@@ -44,7 +44,7 @@ class LangChainModel(Model):
 
     def prepare(self) -> None:
         clients.hide_keys(self.chat_model)
-        self._tariff()
+        _ = self.address  # which loads the prices
 
     async def complete(self, request: Request) -> Reply:
         if clients.option_of(self.chat_model, "streaming") is True and not self._has_choices(request):
@@ -65,18 +65,21 @@ class LangChainModel(Model):
         with classifying_broken_replies():
             return self._reply(await read(model, messages, on_text), request)
 
+    @cached_property
+    def address(self) -> ModelAddress:
+        return clients.address_of(self.chat_model, self.name)
+
     @property
     def endpoint(self) -> Hashable | None:
-        return clients.endpoint_of(self.chat_model)
+        return self.address.endpoint
 
     @property
     def served_by(self) -> tuple[str | None, str, int] | None:
-        address = clients.address_of(self.chat_model) or clients.aws_address_of(self.chat_model)
-        return OpenAIModel(self.name, base_url=address).served_by if is_url(address) else None
+        return self.address.served_by
 
     @property
     def has_price(self) -> bool:
-        return self._tariff() is not None
+        return self.address.tariff is not None
 
     def __repr__(self) -> str:
         return f"<LangChainModel {self.name}>"
@@ -110,7 +113,7 @@ class LangChainModel(Model):
         )
 
     def _bound(self, request: Request) -> Any:
-        model = clients.without_retries(self.chat_model)
+        model = clients.without_retries(self.chat_model, is_async=_is_async_only(self.chat_model))
         settings = {**getattr(model, "kwargs", {}), **request.settings}  # `bind_tools` forgets a `bind`
         # Some providers refuse a history that mentions unlisted tools. The engine runs no withheld one.
         if tools := request.tools or request.withheld_tools:
@@ -138,12 +141,8 @@ class LangChainModel(Model):
         counts = message.usage_metadata
         if not counts or not counts["input_tokens"]:
             return Usage(1, None, None, None)
-        tokens, tariff = _count(counts, message.response_metadata), self._tariff()
+        tokens, tariff = _count(counts, message.response_metadata), self.address.tariff
         return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
-
-    def _tariff(self) -> Tariff | None:
-        provider, _, model = self.name.partition(":")
-        return listed_tariff(model, clients.address_of(self.chat_model), provider) if model else None
 
 
 def _count(counts: UsageMetadata, metadata: Mapping[str, Any]) -> Tokens:

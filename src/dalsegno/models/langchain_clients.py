@@ -5,15 +5,17 @@ LangChain has no common interface for these, so they are found by their shape.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, SecretStr
 
 from dalsegno.failures import register_secret
-from dalsegno.models.connection import key_digest
+from dalsegno.models.addresses import ModelAddress, model_address
+from dalsegno.models.sdk_clients import copy_with, for_one_attempt
 from dalsegno.models.settings import TOKEN_LIMITS
 
 _T = TypeVar("_T")
@@ -44,22 +46,15 @@ def name_of(model: object) -> str:
     return f"{params.get('ls_provider')}:{name}" if name else type(core).__name__
 
 
-def address_of(model: object) -> str:
-    return next((str(client.base_url).rstrip("/") for client in _sdk_clients(model)), "")
-
-
-def aws_address_of(model: object) -> str:
-    """Return the address of a Bedrock model, whose `client` is botocore's."""
-    client: Any = _parts(_core(model)).get("client")
-    return str(client.meta.endpoint_url) if _is_a(client, "BaseClient") and hasattr(client, "meta") else ""
-
-
-def endpoint_of(model: object) -> Hashable | None:
-    """Return the endpoint that dalsegno's own adapter has for the same address, model and key."""
+def address_of(model: object, name: str) -> ModelAddress:
+    """`name` is from `name_of`."""
+    provider, _, model_id = name.partition(":")
     for client in _sdk_clients(model):
-        digest = key_digest(str(getattr(client, "api_key", "")))
-        return address_of(model), name_of(model).partition(":")[2], digest
-    return None
+        return model_address(provider, model_id, client.base_url, getattr(client, "api_key", None))
+    aws: Any = _parts(_core(model)).get("client")
+    if _is_a(aws, "BaseClient") and hasattr(aws, "meta"):  # botocore's, whose key is not known
+        return replace(model_address(provider, model_id, aws.meta.endpoint_url, None), endpoint=None)
+    return model_address(provider, model_id, None, None) if model_id else ModelAddress()
 
 
 def settings_of(model: object, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,14 +80,19 @@ def hide_keys(model: object) -> None:
         register_secret(getattr(client, "api_key", None))
 
 
-def without_retries(model: _T) -> _T:
-    """A model that makes one request per call. It shares the connections of `model`, which stays as it is."""
+def without_retries(model: _T, *, is_async: bool) -> _T:
+    """A model that makes one request per call. It shares the connections of `model`, which stays as it is.
+
+    Args:
+        is_async: It will be awaited on the running event loop, and not called in a thread.
+    """
     if not isinstance(model, BaseModel):
         return model
     parts = _parts(model)
     if _is_a(model, "RunnableBinding"):
-        return model.model_copy(update={"bound": without_retries(parts["bound"])})
-    changes = {name: twin for name, part in parts.items() if (twin := _without_retries(part)) is not None}
+        return model.model_copy(update={"bound": without_retries(parts["bound"], is_async=is_async)})
+    twins = ((name, _without_retries(part, is_async)) for name, part in parts.items())
+    changes = {name: twin for name, twin in twins if twin is not None}
     if "max_retries" in parts:
         # Google's integrations count attempts, and read 0 as "the default".
         changes["max_retries"] = int(type(model).__module__.startswith("langchain_google"))
@@ -105,22 +105,17 @@ def without_retries(model: _T) -> _T:
     return copy
 
 
-def _without_retries(part: Any) -> object:
+def _without_retries(part: Any, is_async: bool) -> object:
     """Return a copy that does not retry, if `part` is a client."""
     if _is_sdk_client(part):
-        return part.with_options(max_retries=0, timeout=part.timeout or TIMEOUT)
+        is_idle = not is_async and _is_a(part, "AsyncAPIClient")
+        return part if is_idle else for_one_attempt(part, timeout=part.timeout or TIMEOUT)
     if _is_a(part, "SyncAPIResource", "AsyncAPIResource") and _is_sdk_client(part._client):
-        return type(part)(_without_retries(part._client))
+        return type(part)(_without_retries(part._client, is_async))
     if _is_a(part, "BaseClient") and hasattr(getattr(part, "_endpoint", None), "_needs_retry"):
         # botocore fixes a client's retries when it is built, and offers no copy.
-        return _copy_with(part, _endpoint=_copy_with(part._endpoint, _needs_retry=lambda *_, **__: False))
+        return copy_with(part, _endpoint=copy_with(part._endpoint, _needs_retry=lambda *_, **__: False))
     return None
-
-
-def _copy_with(original: object, **changes: object) -> object:
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original), **changes)
-    return twin
 
 
 def _sdk_clients(model: object) -> list[Any]:
@@ -128,7 +123,6 @@ def _sdk_clients(model: object) -> list[Any]:
 
 
 def _is_sdk_client(part: object) -> bool:
-    """The openai, anthropic and groq SDKs, among others, have clients of this one shape."""
     return _is_a(part, "SyncAPIClient", "AsyncAPIClient") and hasattr(part, "with_options")
 
 

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from dalsegno.errors import ValidationError
 from dalsegno.files import File
+from dalsegno.journal.envelopes import own_result
 
 Part = str | File
 
@@ -20,6 +21,7 @@ class _Gap(str):
 
 
 def is_partial(result: object) -> bool:
+    result = own_result(result)
     return any(isinstance(part, _Gap) for part in (result if isinstance(result, list) else [result]))
 
 

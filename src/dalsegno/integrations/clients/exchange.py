@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from dalsegno.errors import AgentExecutionError
-from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.clients.api import Api, plain_text, without
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.integrations.clients.relay import Relay
 from dalsegno.integrations.clients.sender import Sender
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.models.formats.values import JsonObject, as_object, as_string
-from dalsegno.workflows.external import ModelCall, current_host
+from dalsegno.workflows.external import ModelCall, current_host, diverged, fingerprint
 from dalsegno.workflows.external.own_loops import Turn, begin_turn
 
 _STEP_NAME = "model"
@@ -32,7 +30,11 @@ class Exchange:
             names = sorted({*names, *declared.tools, *declared.idempotent})
         request = _as_checked(api, body, names)
         tools = {name: tool for name, tool in declared.tools.items() if name not in declared.idempotent}
-        key = [api.wire.path, without(body, *_SHAPES_NO_REPLY)]
+        key = [
+            api.wire.path,
+            without(body, api.history, *_SHAPES_NO_REPLY),
+            fingerprint(body.get(api.history)),
+        ]
         call = ModelCall(agent=_STEP_NAME, request=request, models=[sender], key=key, step_tools=tools)
         self._api, self._body, self._sender = api, body, sender
         self.is_streamed = bool(body.get("stream"))
@@ -49,14 +51,7 @@ class Exchange:
         if self._sender.relay.finish(self._received(reply), as_object(reply.provider_data).get("pieces", [])):
             return
         self.turn.withdraw()
-        cause = self._sender.broke_with or Failure(Kind.MALFORMED_OUTPUT, "The streamed text was no answer.")
-        message = (
-            f"{cause.message} The reply that replaced it does not begin with the text that was read. "
-            "It is recorded, so resume the run to get it."
-        )
-        error = AgentExecutionError(cause.replace(message=message, source=self._sender.name))
-        error.task_name = error.agent_role = _STEP_NAME
-        raise error
+        raise diverged(self._sender.broke_with, _STEP_NAME)
 
     def _received(self, reply: Message) -> JsonObject:
         body = self._sender.recorded_body(reply)

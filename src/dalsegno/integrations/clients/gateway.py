@@ -62,7 +62,7 @@ class Gateway:
                 if exchange.is_streamed:
                     return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
                 return self._whole(request, exchange.content(exchange.turn.step.wait()))
-        return self._upstream.client.send(request, **options)
+        return self._upstream.send(request, **options)
 
     async def _send_async(self, request: Any, **options: Any) -> Any:
         with _packed():
@@ -71,7 +71,7 @@ class Gateway:
                     stream = byte_stream(self._upstream.library, True)(exchange)
                     return self._streamed(request, await stream.begin())
                 return self._whole(request, exchange.content(await exchange.turn.step))
-        return await self._upstream.client.send(request, **options)
+        return await self._upstream.send(request, **options)
 
     def _exchange(self, request: Any, options: dict[str, Any]) -> Exchange | None:
         api = next((api for api in _APIS[self._sdk] if request.url.path.endswith(api.wire.path)), None)

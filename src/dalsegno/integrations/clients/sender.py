@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -15,14 +14,14 @@ from dalsegno.integrations.clients.relay import Relay
 from dalsegno.integrations.clients.upstream import Upstream
 from dalsegno.models import AnthropicModel, Finish, Message, OpenAIModel, Reply, transport
 from dalsegno.models.adapter import DEFAULT_TIMEOUT
+from dalsegno.models.addresses import model_address
 from dalsegno.models.anthropic import CLAUDE_TIMEOUT
 from dalsegno.models.base import OnText
-from dalsegno.models.connection import ProviderConfig, key_digest
+from dalsegno.models.connection import ProviderConfig
 from dalsegno.models.dialects import dialect_of
 from dalsegno.models.formats.base import Sent, usage_of
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.values import JsonObject, as_object, as_string
-from dalsegno.models.pricing import listed_tariff
 from dalsegno.models.settings import token_limit
 from dalsegno.models.streams import StreamReader, estimated
 from dalsegno.workflows.external import ExternalModel
@@ -52,30 +51,16 @@ class Sender(ExternalModel):
             options,
         )
         self._model = as_string(body.get("model"))
-        self._server = _server(sdk, str(request.url).partition("?")[0])
-        self._tariff = listed_tariff(self._model, self._server.url, sdk)
-        self._keys = [
-            request.headers[name].rpartition(" ")[2] for name in _KEY_HEADERS if name in request.headers
-        ]
-        for key in self._keys:
+        url = str(request.url).partition("?")[0].removesuffix(api.wire.path)
+        keys = [request.headers[name].rpartition(" ")[2] for name in _KEY_HEADERS if name in request.headers]
+        for key in keys:
             register_secret(key)
+        self.address, self._server = model_address(sdk, self._model, url, "".join(keys)), _server(sdk, url)
         self._patience = request.extensions.get("timeout", {}).get("read") or DEFAULT_TIMEOUT
         self.name = f"{sdk}:{self._model}"
         self.timeout = max(self._patience, CLAUDE_TIMEOUT if body.get("stream") else DEFAULT_TIMEOUT)
         self.relay: Relay | None = None
         self.broke_with: Failure | None = None
-
-    @property
-    def endpoint(self) -> Hashable:
-        return self._server.url, self._model, key_digest("".join(self._keys))
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int]:
-        return self._server.provider_name, self._server.host, self._server.port
-
-    @property
-    def has_price(self) -> bool:
-        return self._tariff is not None
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         body = self._api.corrected(self._body, correction) if correction else self._body
@@ -125,13 +110,15 @@ class Sender(ExternalModel):
         self.broke_with = self.broke_with or failure
         if not (joiner.size or wire.count(body).input):
             raise failure
-        usage = usage_of(estimated(wire.count(body), len(self._request.content), joiner.size), self._tariff)
+        usage = usage_of(
+            estimated(wire.count(body), len(self._request.content), joiner.size), self.address.tariff
+        )
         return Reply(usage=usage, finish=Finish.OVERLOADED, failure=failure)
 
     def _reply(self, body: object, response: httpx2.Response) -> Reply:
         """The body is kept as text, so that no store reorders it, and without what is stored beside it."""
         sent = Sent(max_tokens=token_limit(self._body))
-        reply = self._api.wire.reply(body, sent, self._tariff, response.headers)
+        reply = self._api.wire.reply(body, sent, self.address.tariff, response.headers)
         kept = without(as_object(body), *self._api.echoed)
         if len(self._api.text_fields(kept)) == 1:
             self._api.set_text(kept, "")

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
+from dalsegno.models.sdk_clients import for_this_loop
 from dalsegno.runtime.threads import spawn
 
 if TYPE_CHECKING:
@@ -26,6 +26,9 @@ class Upstream:
         self.library: Any = sys.modules[next(name for name in names if name in ("httpx2", "httpx"))]
         self.is_async = isinstance(client, self.library.AsyncClient)
 
+    def send(self, request: Any, **options: Any) -> Any:
+        return for_this_loop(self.client).send(request, **options)
+
     def post(
         self, original: Any, content: bytes | None, options: dict[str, Any]
     ) -> AbstractAsyncContextManager[httpx2.Response]:
@@ -36,7 +39,7 @@ class Upstream:
             request = self.library.Request(
                 "POST", original.url, headers=headers, content=content, extensions=original.extensions
             )
-        send = partial(self.client.send, request, **options | {"stream": True})
+        send = partial(self.send, request, **options | {"stream": True})
         return _post(send) if self.is_async else _post_in_thread(send)
 
 
@@ -44,30 +47,9 @@ class Upstream:
 async def _post(send: Callable[[], Any]) -> AsyncIterator[httpx2.Response]:
     response = await send()
     try:
-        if connection := response.extensions.get("network_stream"):
-            await _close_with_the_loop(connection)
         yield _decoded(response, response.aiter_bytes())
     finally:
         await response.aclose()
-
-
-_by_loop: dict[asyncio.AbstractEventLoop, tuple[WeakSet[Any], AsyncIterator[None]]] = {}
-
-
-async def _close_with_the_loop(connection: Any) -> None:
-    """Each `run()` has a fresh loop, where a pooled connection of the last one would send and then fail."""
-    loop = asyncio.get_running_loop()
-
-    async def lifetime() -> AsyncIterator[None]:  # `asyncio.run` finalises the generators of its loop
-        try:
-            yield
-        finally:
-            await asyncio.gather(*(each.aclose() for each in _by_loop.pop(loop)[0]), return_exceptions=True)
-
-    if loop not in _by_loop:
-        _by_loop[loop] = WeakSet(), lifetime()
-        await anext(_by_loop[loop][1])
-    _by_loop[loop][0].add(connection)
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
@@ -31,6 +32,7 @@ from dalsegno.integrations.langchain.transcript import (
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
 from dalsegno.models.history import with_distinct_ids
+from dalsegno.models.langchain import LangChainModel
 from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
@@ -51,8 +53,9 @@ class ModelRung(Rung[Response]):
     def __init__(
         self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float, *, loop_warning: bool
     ) -> None:
-        self.name = clients.name_of(request.model)
-        self.breaker = CircuitBreaker.of(request.model, clients.endpoint_of(request.model))
+        self.model = LangChainModel(request.model)
+        self.name = self.model.name
+        self.breaker = CircuitBreaker.of(request.model, self.model.endpoint)
         self.received: AIMessage | None = None  # in the latest attempt, before any check
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
         self.request, self._handler, self.timeout = request, handler, timeout
@@ -62,8 +65,9 @@ class ModelRung(Rung[Response]):
     async def attempt(self) -> Response:
         self.received = self.unparsed = None
         clients.hide_keys(self.request.model)
+        is_async = iscoroutinefunction(self._handler)
         request = self.request.override(
-            model=clients.without_retries(self.request.model),
+            model=clients.without_retries(self.request.model, is_async=is_async),
             messages=messages_to_send(
                 self.request.messages, self._correction, loop_warning=self._loop_warning
             ),

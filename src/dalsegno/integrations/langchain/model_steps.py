@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -12,10 +12,9 @@ from langchain.agents.structured_output import OutputToolBinding, ProviderStrate
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
-from pydantic_core import to_jsonable_python
 
 from dalsegno.errors import AgentExecutionError, ValidationError
-from dalsegno.failures import Failure
+from dalsegno.failures import Failure, classify
 from dalsegno.integrations.langchain.model_calls import ModelRung, Response, reply_in, with_reply
 from dalsegno.integrations.langchain.packing import pack, unpack
 from dalsegno.integrations.langchain.replies import as_request, format_specs
@@ -24,12 +23,10 @@ from dalsegno.integrations.langchain.transcript import format_error, labelled
 from dalsegno.models import Finish, Reply, ToolSchema
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import OnText
-from dalsegno.models.langchain import LangChainModel
 from dalsegno.models.langchain_streams import with_stream_usage
-from dalsegno.models.surrogates import clean_data
 from dalsegno.recovery import Recovery
 from dalsegno.spec.langchain_tools import parameters_of
-from dalsegno.workflows.external import ExternalModel, ModelCall, Session
+from dalsegno.workflows.external import ExternalModel, ModelCall, Session, fingerprint, key_data
 
 _MISSED_FORMAT = "The reply misses response_format."
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "reasoning", "reasoning_effort", "thinking")
@@ -41,7 +38,7 @@ class _Sender(ExternalModel):
     def __init__(self, rung: ModelRung, text: StreamedText, *, is_fallback: bool) -> None:
         self.name, self.timeout = rung.name, rung.timeout
         self._rung, self._text, self._is_fallback = rung, text, is_fallback
-        self._model = LangChainModel(rung.request.model)
+        self._model, self.address = rung.model, rung.model.address
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         """The rung adds its own correction, which also covers the response format."""
@@ -49,9 +46,9 @@ class _Sender(ExternalModel):
         try:
             with self._text.attempt(on_text):
                 response = await rung.attempt()
-        except Failure as error:
-            failure = error
-            if rung.received is None:
+        except Exception as error:
+            self._text.delivered.note_failure(failure := classify(error))
+            if rung.received is None or not isinstance(error, Failure):
                 raise
             if rung.unparsed is not None:
                 missed = f"{_MISSED_FORMAT} {failure.message}"
@@ -66,18 +63,6 @@ class _Sender(ExternalModel):
         is_only_media = not (reply.tool_calls or reply.text.strip())
         return replace(reply, text="(media)" if is_only_media else reply.text, provider_data=data)
 
-    @property
-    def endpoint(self) -> Hashable | None:
-        return self._model.endpoint
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int] | None:
-        return self._model.served_by
-
-    @property
-    def has_price(self) -> bool:
-        return self._model.has_price
-
 
 async def ask_in_workflow(
     session: Session, rungs: Sequence[ModelRung], recovery: Recovery | None
@@ -91,7 +76,7 @@ async def ask_in_workflow(
         agent=ensure_config().get("metadata", {}).get("lc_agent_name") or "agent",
         request=replace(checked, tools=(*checked.tools, *formats)),
         models=[_Sender(rung, text, is_fallback=rung is not rungs[0]) for rung in rungs],
-        key=_key(request, checked.settings),
+        key=_key(rungs[0].name, request, checked.settings),
         step_tools={tool.name for tool in request.tools if isinstance(tool, BaseTool)},
         is_held=bool(request.response_format),
         recovery=recovery,
@@ -106,7 +91,7 @@ async def ask_in_workflow(
         raise missed from None
     response: Response = ModelResponse(unpack(data["messages"]))
     reply = labelled(reply_in(response), fallback=data["fallback"], recovery_path=[])
-    await text.finish(reply)
+    await text.finish(reply, call.agent)
     structured = _structured(reply, request) if data["is_structured"] else None
     return replace(with_reply(response, reply), structured_response=structured)
 
@@ -140,7 +125,7 @@ def _structured(reply: AIMessage, request: ModelRequest[Any]) -> Any:
     return ProviderStrategyBinding.from_schema_spec(next(iter(specs.values()))).parse(reply)
 
 
-def _key(request: ModelRequest[Any], settings: object) -> Any:
+def _key(name: str, request: ModelRequest[Any], settings: object) -> Any:
     """Describe the request without its ids. The results of one reply count in any order."""
     messages: list[object] = []
     for kind, group in groupby(request.messages, key=lambda message: message.type):
@@ -148,15 +133,15 @@ def _key(request: ModelRequest[Any], settings: object) -> Any:
             [kind, each.name, each.content, [[c["name"], c["args"]] for c in getattr(each, "tool_calls", ())]]
             for each in group
         ]
-        messages += sorted(described, key=repr) if kind == "tool" else described
+        messages += sorted(described, key=repr) if kind == "tool" and len(described) > 1 else described
     model = request.model
     key = [
-        [clients.name_of(model), settings, [clients.option_of(model, name) for name in _SAMPLING]],
-        [request.system_message and request.system_message.content, messages],
+        [name, settings, [clients.option_of(model, option) for option in _SAMPLING]],
+        [request.system_message and request.system_message.content, fingerprint(messages)],
         [
             [tool.name, tool.description, parameters_of(tool)] if isinstance(tool, BaseTool) else tool
             for tool in request.tools
         ],
         [request.tool_choice, [spec.json_schema for spec in format_specs(request)]],
     ]
-    return to_jsonable_python(clean_data(key), bytes_mode="base64", fallback=lambda each: type(each).__name__)
+    return key_data(key)

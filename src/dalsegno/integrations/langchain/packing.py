@@ -16,20 +16,13 @@ from weakref import WeakValueDictionary
 from langchain_core.messages import BaseMessage
 from langgraph.types import Send
 from pydantic import BaseModel, TypeAdapter
-from pydantic_core import to_jsonable_python
+
+from dalsegno.workflows.external import as_data
 
 _TYPE = "$type"
 _COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
 _SCALARS = {each.__name__: each for each in (bytes, date, datetime, time, timedelta, Decimal, UUID)}
 _packed_classes: WeakValueDictionary[str, type] = WeakValueDictionary()  # a local class has no other address
-
-
-def as_json(value: object) -> Any:
-    """Return any value as JSON data. One that has no such form becomes its text."""
-    try:
-        return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
-    except ValueError:
-        return str(value)
 
 
 def pack(value: object, history: Sequence[BaseMessage] = ()) -> Any:
@@ -51,9 +44,9 @@ def pack(value: object, history: Sequence[BaseMessage] = ()) -> Any:
         if kind in _COLLECTIONS.values():
             return {_TYPE: kind.__name__, "value": [*map(packed, item)]}
         if kind in _SCALARS.values():
-            return {_TYPE: kind.__name__, "value": as_json(item)}
+            return {_TYPE: kind.__name__, "value": as_data(item)}
         if (parts := _parts(item)) is None:
-            return as_json(item)
+            return as_data(item)
         _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
         return {_TYPE: name, "value": packed(parts)}
 

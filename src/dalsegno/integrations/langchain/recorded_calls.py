@@ -28,7 +28,7 @@ from dalsegno.journal.locations import Location, printable_location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, Need
 from dalsegno.runtime.threads import in_thread
-from dalsegno.spec.data import digest, exceeded_limit
+from dalsegno.spec.data import digest
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.external import NoEffect, Session, ToolOutcome, current_host
@@ -62,9 +62,7 @@ class _RecordedStep(ToolStep):
 
     def stored(self, result: object, returned: object) -> Any:
         self.made = result
-        data = super().stored(result, returned)
-        too_much = exceeded_limit({"data": data})
-        return f"The call took effect. Its result {too_much}, and was not recorded." if too_much else data
+        return super().stored(result, returned)
 
     def paused(self, signal: Exception) -> Any:
         self.signal = signal

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,9 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables.config import ensure_config, merge_configs, var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
-from dalsegno.errors import AgentExecutionError
-from dalsegno.failures import Failure, Kind
 from dalsegno.failures.lineage import names
 from dalsegno.models.base import OnText
-from dalsegno.models.thinking import split_thinking
+from dalsegno.workflows.external import DeliveredText
 
 
 class StreamedText:
@@ -27,13 +25,15 @@ class StreamedText:
     def __init__(self) -> None:
         handlers = getattr(ensure_config().get("callbacks"), "handlers", ())
         self._has_reader = any("langgraph.StreamMessagesHandler" in names(each) for each in handlers)
-        self._shown: list[str] = []
+        self.delivered = DeliveredText()
         self._was_quiet = False
 
     @contextmanager
     def attempt(self, on_text: OnText | None) -> Iterator[None]:
-        self._was_quiet = self._has_reader and bool(self._shown)
-        tokens = _Tokens([] if self._was_quiet else self._shown, on_text)
+        self._was_quiet = self._has_reader and bool(self.delivered.text)
+        tokens = _Tokens(
+            self.delivered.follow() if self._has_reader and not self._was_quiet else None, on_text
+        )
         config = merge_configs(ensure_config(), {"callbacks": [tokens]})
         config["tags"] = [*config.get("tags", ()), *[TAG_NOSTREAM] * self._was_quiet]
         previous = var_child_runnable_config.set(config)
@@ -43,29 +43,24 @@ class StreamedText:
             tokens.is_current = False
             var_child_runnable_config.reset(previous)
 
-    async def finish(self, reply: AIMessage) -> None:
+    async def finish(self, reply: AIMessage, agent: str) -> None:
         """Show the rest of a quiet attempt's reply, or raise if it does not go on from what was shown."""
-        if not self._was_quiet:
-            return
-        text, shown = str(reply.text), split_thinking("".join(self._shown))[1]
-        if not text.startswith(shown):
-            problem = "A reply failed after part of it was streamed, and the next one begins differently."
-            raise AgentExecutionError(
-                Failure(Kind.CONNECTION_LOST, problem), advice="Discard that text (the new reply is recorded)"
-            )
-        await _Saying(message=reply.model_copy(update={"content": text.removeprefix(shown)})).ainvoke([])
+        if self._was_quiet:
+            rest = self.delivered.rest_of(str(reply.text), agent)
+            await _Saying(message=reply.model_copy(update={"content": rest})).ainvoke([])
 
 
 class _Tokens(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, pieces: list[str], on_text: OnText | None) -> None:
-        self._pieces, self._on_text, self._loop = pieces, on_text, asyncio.get_running_loop()
+    def __init__(self, follow: Callable[[str], str] | None, on_text: OnText | None) -> None:
+        self._follow, self._on_text, self._loop = follow, on_text, asyncio.get_running_loop()
         self.is_current = True
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
         if self.is_current and (text := str(chunk.text if chunk else token)):
-            self._pieces.append(text)
+            if self._follow:
+                self._follow(text)
             if self._on_text:
                 self._loop.call_soon_threadsafe(self._on_text, text)
 

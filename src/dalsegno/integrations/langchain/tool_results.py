@@ -9,10 +9,10 @@ from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
-from dalsegno.integrations.langchain.packing import as_json, pack, unpack
+from dalsegno.integrations.langchain.packing import pack, unpack
 from dalsegno.integrations.langchain.transcript import label
-
-_FOR_THE_GRAPH = "$langchain"
+from dalsegno.journal.envelopes import opened
+from dalsegno.workflows.external import as_data, storable
 
 
 def answer(call: ToolCall, content: Any, status: str = "success") -> ToolMessage:
@@ -33,27 +33,24 @@ def to_data(result: Any, returned: object, call: ToolCall, history: Sequence[Bas
     """Return the function's own result, beside the graph's if that can't be built from it."""
     is_for_the_graph = isinstance(returned, Command | ToolMessage) or not isinstance(result, ToolMessage)
     message = message_in(result, call["id"])
-    own = as_json(message and message.content if is_for_the_graph else returned)
+    own = as_data(message and message.content if is_for_the_graph else returned)
     is_plain = not is_for_the_graph and result.artifact is None and result.content == msg_content_output(own)
-    if is_plain and not _is_wrapped(own):
-        return own
+    if is_plain:
+        return storable(own)
     try:
         packed = pack(result, history)
     except RecursionError:  # it holds itself
         packed = pack(answer(call, message.content if message else own))
-    return {"result": own, _FOR_THE_GRAPH: {"call": call["id"], "packed": packed}}
-
-
-def own_result(data: Any) -> Any:
-    return data["result"] if _is_wrapped(data) else data
+    return storable(own, {"call": call["id"], "packed": packed})
 
 
 def from_data(data: Any, call: ToolCall, history: Sequence[BaseMessage]) -> Any:
     """Build the answer to `call`, whose id need not be that of the call that was made."""
-    if not _is_wrapped(data):
-        return answer(call, msg_content_output(data))
-    result = unpack(data[_FOR_THE_GRAPH]["packed"], history)
-    if message := message_in(result, data[_FOR_THE_GRAPH]["call"]):
+    own, envelope = opened(data)
+    if envelope is None:
+        return answer(call, msg_content_output(own))
+    result = unpack(envelope["packed"], history)
+    if message := message_in(result, envelope["call"]):
         message.tool_call_id = call["id"] or ""
     return result
 
@@ -62,7 +59,3 @@ def add_label(result: Any, call: ToolCall, **entries: object) -> Any:
     if message := message_in(result, call["id"]):
         message.response_metadata["dalsegno"] = label(message) | entries
     return result
-
-
-def _is_wrapped(data: object) -> bool:
-    return isinstance(data, dict) and _FOR_THE_GRAPH in data

@@ -43,7 +43,6 @@ class ToolStep:
             parameters=parameters_of(pending.tool),
             check=lambda arguments: check_arguments(pending.tool, self._whole(arguments)),
             typed=lambda arguments: parse_arguments(pending.tool, self._whole(arguments)).values,
-            own_result=results.own_result,
             declared=pending.options.declared if self._is_called_by_langchain else None,
             options=self.options(),
         )
@@ -69,7 +68,7 @@ class ToolStep:
         if outcome.is_error:
             return results.answer(call, text, status="error")
         result = results.from_data(outcome.data, call, messages_of(pending.request.state))
-        if text and text.startswith(prompts.repeated("")):  # its updates of the state have been made
+        if outcome.is_repeat:  # its updates of the state have been made
             first = results.message_in(result, call["id"])
             said = str(first.text) if first else ""
             told = results.answer(call, said if pending.tool.return_direct else prompts.repeated(said))
@@ -78,7 +77,8 @@ class ToolStep:
             return results.add_label(told, call, repeat=kind.value)
         if text and (message := results.message_in(result, call["id"])):
             message.content = text
-        return results.add_label(result, call, fallback=True) if outcome.used_fallback else result
+        labels = {"fallback": outcome.used_fallback, "partial": outcome.is_partial}
+        return results.add_label(result, call, **{name: True for name in labels if labels[name]})
 
     def _whole(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the request's own value, which may be any object, for each that was not edited."""

@@ -248,7 +248,7 @@ class Transcript:
             exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
             for call_id, (call, result) in exchanges.items():
                 entries, name = label(result), call["name"]
-                state.marked_degraded |= entries.get("fallback", False)
+                state.marked_degraded |= entries.get("fallback", False) or entries.get("partial", False)
                 if repeat := entries.get("repeat"):
                     state.marked_degraded |= repeat != RepeatKind.DUPLICATE
                     state.unreviewed |= repeat == RepeatKind.HELD

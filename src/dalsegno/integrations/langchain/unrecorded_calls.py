@@ -16,7 +16,6 @@ from dalsegno.engine.verification import Finding, Inconclusive, VerifyRung, chec
 from dalsegno.errors import OutcomeUnknownError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.ladder import HAS_TWIN, LoggedLadder, advice
-from dalsegno.integrations.langchain.packing import as_json
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_results import answer
 from dalsegno.integrations.langchain.transcript import labelled
@@ -25,6 +24,7 @@ from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.context import Context
 from dalsegno.spec.verification import Done
+from dalsegno.workflows.external import as_data
 
 
 class _ToolRung(Rung[Any]):
@@ -65,7 +65,7 @@ async def perform_unrecorded(pending: PendingCall) -> Any:
         except Inconclusive as error:
             raise _outcome_unknown(pending, outcome, str(error)) from None
         if isinstance(finding, Done):
-            text = prompts.DONE_WITHOUT_RESULT if finding.result is None else as_text(as_json(finding.result))
+            text = prompts.DONE_WITHOUT_RESULT if finding.result is None else as_text(as_data(finding.result))
             return labelled(answer(pending.call, text), verified=True)
         last = outcome.message
     problem = f"Its verify function found that none of its attempts ({rung.attempts}) took effect."

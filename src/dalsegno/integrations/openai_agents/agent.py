@@ -12,7 +12,8 @@ from dalsegno.integrations.openai_agents.mcp_servers import durable_server
 from dalsegno.integrations.openai_agents.model import DurableModel
 from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.tools import durable_tools
-from dalsegno.integrations.views import copy_with, view_of
+from dalsegno.integrations.openai_agents.views import view_of
+from dalsegno.models.sdk_clients import copy_with
 
 if TYPE_CHECKING:
     _Base = Any
@@ -23,8 +24,8 @@ else:
 class Family:
     """A durable agent and all that it reaches. Each agent has one view, so handoffs may form cycles."""
 
-    def __init__(self, idempotent: frozenset[str]) -> None:
-        self.idempotent = idempotent
+    def __init__(self, idempotent: frozenset[str], refusals: frozenset[str]) -> None:
+        self.idempotent, self.refusals = idempotent, refusals
         self._views: dict[int, DurableAgent] = {}
         self._agent_tools: dict[int, tuple[FunctionTool, FunctionTool]] = {}
 
@@ -51,12 +52,13 @@ class Family:
         return self._agent_tools[id(given)][1]
 
 
-def durable_copy(agent: Any, idempotent: frozenset[str]) -> DurableAgent:
+def durable_copy(agent: Any, idempotent: frozenset[str], refusals: frozenset[str]) -> DurableAgent:
     original = agent
     if isinstance(agent, DurableAgent):
         original, idempotent = agent.original, idempotent | agent.family.idempotent
+        refusals |= agent.family.refusals
     attributes = {name: [*value] if isinstance(value, list) else value for name, value in vars(agent).items()}
-    return Family(idempotent).add(original, copy_with(original, **attributes))
+    return Family(idempotent, refusals).add(original, copy_with(original, **attributes))
 
 
 class DurableAgent(_Base):  # type: ignore[misc]
@@ -103,17 +105,15 @@ class DurableAgent(_Base):  # type: ignore[misc]
         given: list[Any] = vars(self)[name]
         if vars(self) is vars(self.original):
             return [*map(translate, given)]
-        given[:] = map(
-            translate, given
-        )  # the list of the copy that `durable` returned, which may be added to
+        given[:] = map(translate, given)  # the user may add to the lists of the copy that `durable` returned
         return given
 
     def clone(self, **changes: Any) -> DurableAgent:
         plain = copy_with(self.original, **vars(self))
-        return durable_copy(plain.clone(**changes), self.family.idempotent)
+        return durable_copy(plain.clone(**changes), self.family.idempotent, self.family.refusals)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Any]:
-        return durable_tools(await super().get_all_tools(run_context), self.family.idempotent)
+        return durable_tools(await super().get_all_tools(run_context), self.family)
 
     async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> Any:
         """The SDK calls this before each request."""

@@ -7,59 +7,73 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
+from dalsegno.failures import redact_data
 from dalsegno.integrations.openai_agents.signatures import any_data
+from dalsegno.journal.codec import dumps
+from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 from dalsegno.workflows.external import Session
 
+_MASK = "**********"  # how pydantic writes a `SecretStr`
 
-class ContextChanges:
-    """Serves one run and the agents that it has as tools, which share its context."""
-
-    def __init__(self) -> None:
-        self.restored: dict[str, str] = {}  # the digest of the value that a replay last gave each field
-
-    def watch(self, context: object) -> Watch:
-        return Watch(context, self)
+Changes = dict[str, dict[str, Any]]  # by field: the digest of what it `was`, and its `value`. No secrets.
 
 
 class Watch:
-    """Is entered around each attempt at one call. Only the fields that change are stored."""
+    """Is entered around each attempt at one call. Only the fields that change are stored.
 
-    def __init__(self, context: object, changes: ContextChanges) -> None:
-        self._context, self._restored = context, changes.restored
+    Args:
+        restored: The digest of the value that a replay last gave each field, in this run and its delegates.
+    """
+
+    def __init__(self, context: object, session: Session, restored: dict[str, str]) -> None:
+        self._context, self._session, self._restored = context, session, restored
         self._before: dict[str, Any] | None = None
-        self._changed: dict[str, Any] = {}
+        self.changes: Changes | None = None
 
     def __enter__(self) -> None:
         if self._before is None:
             self._before = _snapshot(self._context)
 
     def __exit__(self, *_: object) -> None:
-        before = self._before or {}
-        self._changed = {
-            name: {"was": digest(before.get(name)), "value": value}
-            for name, value in _snapshot(self._context).items()
-            if name not in before or before[name] != value
-        }
+        before, self.changes = self._before or {}, None
+        for name, value in _snapshot(self._context).items():
+            if name not in before or before[name] != value:
+                was = {} if _is_secret(name, before.get(name)) else {"was": digest(before.get(name))}
+                change = was if _is_secret(name, value) else {**was, "value": value}
+                self.changes = {**(self.changes or {}), name: change}
 
-    async def record(self, session: Session, tool: str, key: object) -> None:
-        """Record the changes if the call has just run, or else make them again."""
-        if self._context is None:
-            return
-
-        async def changed() -> dict[str, Any]:
-            return self._changed
-
-        recorded = await session.run(f"{tool}.context", key, changed, idempotent=True)
-        if self._before is not None or not recorded:
+    def restore(self, changes: Changes | None) -> None:
+        """Make the recorded changes again, unless the call has just run."""
+        if self._before is not None or not changes:
             return
         now = _snapshot(self._context)
-        for name, change in recorded.items():
+        for name, change in changes.items():
             # A context that has outlived the first execution has the change already, and maybe later ones.
-            if digest(now.get(name)) in (change["was"], self._restored.get(name)):
+            if "was" in change and digest(now.get(name)) not in (change["was"], self._restored.get(name)):
+                continue
+            if "value" in change:
                 _assign(self._context, name, change["value"])
                 self._restored[name] = digest(change["value"])
+            else:
+                self._session.note_undone(f"A replay could not restore {name!r}, a secret in the context.")
+
+    async def record_failed(self, tool: str, key: object) -> None:
+        """A call that failed has no result to carry its changes, so they take a step of their own."""
+
+        async def changes() -> object:
+            if self._before is None:
+                return left_out("its changes to the context", None, "The run stopped as the call failed.")
+            return self.changes
+
+        if self._context is not None:
+            recorded = await self._session.run(f"{tool}.context", key, changes, idempotent=True)
+            self.restore(recorded if isinstance(recorded, dict) else None)
+
+
+def _is_secret(name: str, value: object) -> bool:
+    return bool(value) and (_MASK in dumps(value) or redact_data({name: value}) != {name: value})
 
 
 def _snapshot(context: Any) -> dict[str, Any]:
@@ -72,7 +86,8 @@ def _snapshot(context: Any) -> dict[str, Any]:
     snapshot = {}
     for name, value in values.items():
         with suppress(SchemaError):  # a client or a connection is no data
-            snapshot[name] = any_data().dump(value)
+            data = any_data().dump(value)
+            snapshot[name] = f"{_MASK}{id(value)}" if data == _MASK else data  # so that a new one shows
     return snapshot
 
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from dalsegno.failures import EnsembleError
 from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.tools import on_loop
+from dalsegno.workflows.external import storable
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import Family
@@ -48,14 +49,15 @@ class DurableHandoff(Handoff[Any, Any]):
         if not self._calls_back(text):
             return self._family.view(await invoke(context, text))
         run, loop, name = current_run(), asyncio.get_running_loop(), self.tool_name
-        watch = run.context_changes.watch(context.context)
+        watch = run.watch(context.context)
 
-        async def call_back() -> None:
+        async def call_back() -> object:
             with watch:
                 await on_loop(loop, invoke(context, text))  # type: ignore[arg-type]
+            return storable(watch.changes)
 
-        await run.session.run(name, text, call_back, idempotent=name in self._family.idempotent)
-        await watch.record(run.session, name, text)
+        changes = await run.session.run(name, text, call_back, idempotent=name in self._family.idempotent)
+        watch.restore(changes if isinstance(changes, dict) else None)
         return self._family.view(self.target)
 
     def _calls_back(self, text: str) -> bool:

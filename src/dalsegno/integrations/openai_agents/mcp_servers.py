@@ -4,11 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-from dalsegno.integrations.views import view_of
+from agents import FunctionTool
+from agents.mcp.util import MCPUtil
+
+from dalsegno.integrations.openai_agents.views import view_of
 
 
 def durable_server(server: object) -> object:
     return server if isinstance(server, _Server) else view_of(server, _Server)
+
+
+def on_durable_server(tool: FunctionTool) -> FunctionTool:
+    """Return the tool to invoke. One that was fetched ahead of the run would call the plain server."""
+    if tool._mcp_server_ref is None or isinstance(tool._mcp_server_ref(), _Server):
+        return tool
+    server, definition = tool._mcp_server_ref.resolve()  # type: ignore[attr-defined]
+    return MCPUtil.to_function_tool(definition, view_of(server, _Server), tool.strict_json_schema)  # type: ignore[arg-type]
+
+
+def reported_errors() -> list[type[Exception]]:
+    from dalsegno.integrations.mcp.faults import ReportedError  # which is slow to import
+
+    return [ReportedError]
 
 
 class _Server:

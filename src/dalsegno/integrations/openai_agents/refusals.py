@@ -75,6 +75,12 @@ def model_problems(model: object) -> list[str]:
 
 
 def tool_problem(tool: Any, idempotent: Collection[str]) -> str | None:
+    is_mcp = getattr(tool, "_mcp_server_ref", None) is not None
+    if is_mcp and not type(tool.on_invoke_tool).__module__.startswith("agents."):
+        return (
+            f"The MCP tool {tool.name!r} has an on_invoke_tool of your own, which would hide the server's "
+            "errors. Call the server from a function tool."
+        )
     if isinstance(tool, FunctionTool | Tool):
         return None
     if not hasattr(tool, "name"):

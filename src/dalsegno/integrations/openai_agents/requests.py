@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agents import AgentOutputSchemaBase, FunctionTool, Handoff, ModelSettings, ModelTracing
-from pydantic_core import to_jsonable_python
 
-from dalsegno.integrations.views import copy_with
 from dalsegno.models import Message, Request, ToolCall, ToolSchema
 from dalsegno.models.corrections import NO_ANSWER
+from dalsegno.models.sdk_clients import copy_with
+from dalsegno.workflows.external import fingerprint, key_data
 
 # These do not shape the reply. They hold credentials, or what the SDK makes up for each run.
 _UNKEYED = ("extra_headers", "headers", "authorization", "prompt_cache_key", "retry", "timeout")
@@ -59,7 +59,7 @@ class ModelRequest:
         """Every id in the input comes from a recorded reply, so a replay has the same ones."""
         parts = [
             self.system_instructions,
-            self.items,
+            fingerprint(self.items),
             _keyed(vars(self.model_settings)),
             [[tool.name, tool.description, tool.parameters] for tool in self._schemas()],
             [_keyed(vars(tool)) for tool in self.tools if not isinstance(tool, FunctionTool)],
@@ -67,7 +67,7 @@ class ModelRequest:
             self.previous_response_id,
             self.prompt,
         ]
-        return to_jsonable_python(parts, fallback=lambda value: type(value).__name__)
+        return key_data(parts)
 
     def for_checks(self) -> Request:
         settings = self.model_settings

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from agents import RunConfig
 
 from dalsegno.errors import ValidationError
-from dalsegno.integrations.openai_agents.context_changes import ContextChanges
+from dalsegno.integrations.openai_agents.context_changes import Watch
 from dalsegno.workflows.external import Session
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class AgentRun:
         agent: The agent whose turn it is.
         config: The `RunConfig` as the user gave it.
         is_guarded: A guardrail may yet reject the run, so the workflow's stream shows none of its text.
+        restored: What a replay has put back in the context, for `Watch`.
         call_ids: The ids that the calls so far have had.
     """
 
@@ -31,8 +32,11 @@ class AgentRun:
     agent: DurableAgent
     config: RunConfig
     is_guarded: bool
-    context_changes: ContextChanges
+    restored: dict[str, str]
     call_ids: set[str] = field(default_factory=set)
+
+    def watch(self, context: object) -> Watch:
+        return Watch(context, self.session, self.restored)
 
     @property
     def model_timeout(self) -> float | None:

@@ -25,7 +25,6 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from dalsegno.errors import ValidationError
 from dalsegno.failures import EnsembleError
 from dalsegno.integrations.openai_agents.agent import DurableAgent, durable_copy
-from dalsegno.integrations.openai_agents.context_changes import ContextChanges
 from dalsegno.integrations.openai_agents.model import DurableModel, DurableProvider
 from dalsegno.integrations.openai_agents.refusals import check_run
 from dalsegno.integrations.openai_agents.run import AgentRun, active_run
@@ -35,7 +34,7 @@ from dalsegno.workflows.external import Session, current_host, find_host, tool_n
 A = TypeVar("A", bound=Agent[Any])
 
 
-def durable(agent: A, *, idempotent: Iterable[object] = ()) -> A:
+def durable(agent: A, *, idempotent: Iterable[object] = (), refusals: Iterable[str] = ()) -> A:
     """Return a copy of the agent whose model and tool calls are steps of the workflow that runs it.
 
     So are those of the agents that it hands off to, has as tools, or runs in its guardrails.
@@ -43,13 +42,14 @@ def durable(agent: A, *, idempotent: Iterable[object] = ()) -> A:
     Args:
         idempotent: The tools, or their names, that are harmless to repeat. Any other has a side effect,
             unless it is a `@tool` that says otherwise.
+        refusals: The names of the MCP tools that report an error only if they have done nothing.
     """
     with Validator("durable") as problems:
         problems.instance("agent", agent, Agent, "an Agent of the OpenAI Agents SDK", optional=False)
-        names = tool_names(idempotent, problems)
+        names = tool_names(idempotent, problems), tool_names(refusals, problems, "refusals")
     if not isinstance(runner := get_default_agent_runner(), _Runner):
         set_default_agent_runner(_Runner(runner))
-    return cast(A, durable_copy(agent, names))
+    return cast(A, durable_copy(agent, *names))
 
 
 class _Runner(AgentRunner):
@@ -103,7 +103,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[Any
         first,
         config,
         is_guarded=bool(has_guardrails or (caller and (caller.is_guarded or caller.agent.output_guardrails))),
-        context_changes=caller.context_changes if caller else ContextChanges(),
+        restored=caller.restored if caller else {},
     )
     options["run_config"] = _durable_config(config)
     token = active_run.set(run)

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
 from openai import AsyncOpenAI, AsyncStream, BaseModel
 
 from dalsegno.failures import Failure, Kind, classify, classify_response
-from dalsegno.failures.secrets import register_secret
-from dalsegno.integrations.connection_pools import for_this_loop
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.run import AgentRun
 from dalsegno.integrations.openai_agents.streams import EventRelay
-from dalsegno.integrations.views import copy_with
 from dalsegno.models import Reply
+from dalsegno.models.addresses import model_address
 from dalsegno.models.base import Finish, OnText
-from dalsegno.models.connection import key_digest
 from dalsegno.models.formats.base import Accumulator, NotAReplyError, Sent
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.responses import RESPONSES
-from dalsegno.models.openai import OpenAIModel
-from dalsegno.models.pricing import Tariff, listed_tariff
+from dalsegno.models.pricing import Tariff
+from dalsegno.models.sdk_clients import copy_with, for_one_attempt
 from dalsegno.models.thinking import split_thinking
 from dalsegno.workflows.external import ExternalModel
 
@@ -39,25 +36,8 @@ class Sender(ExternalModel):
         is_openai = isinstance(model, OpenAIChatCompletionsModel | OpenAIResponsesModel)
         client = getattr(model, "_client", None) if is_openai else None
         self._client = client if isinstance(client, AsyncOpenAI) else None
-        self._address = str(self._client.base_url).rstrip("/") if self._client else ""
-        if self._client:
-            register_secret(self._client.api_key)
-
-    @property
-    def endpoint(self) -> Hashable | None:
-        return (self._address, self.name, key_digest(self._client.api_key or "")) if self._client else None
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int] | None:
-        return _server(self._address) if self._client else None
-
-    @property
-    def has_price(self) -> bool:
-        return self._tariff is not None
-
-    @property
-    def _tariff(self) -> Tariff | None:
-        return listed_tariff(self.name, self._address, "openai")
+        url, key = (self._client.base_url, self._client.api_key) if self._client else (None, None)
+        self.address = model_address("openai", self.name, url, key)
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         request = self._request.corrected(correction) if correction else self._request
@@ -66,12 +46,12 @@ class Sender(ExternalModel):
         except Exception as error:
             failure = _classified(error)
             if self._relay:
-                self._relay.failure = failure
+                self._relay.delivered.note_failure(failure)
             if failure is error:
                 raise
             raise failure from error
         if self._relay:
-            self._relay.failure = reply.flaw() or self._relay.failure
+            self._relay.delivered.note_failure(reply.flaw())
         return reply
 
     async def _attempt(self, request: ModelRequest, on_text: OnText | None) -> Reply:
@@ -83,24 +63,19 @@ class Sender(ExternalModel):
                 data = body_of(await tap.model.get_response(**vars(request)))
         except Exception as error:
             # The SDK turns some endings into errors, and trips over a body that holds no reply.
-            if tap.body is not None and (reply := tap.reply(self._tariff)).flaw():
+            if tap.body is not None and (reply := tap.reply(self.address.tariff)).flaw():
                 return reply
             if isinstance(error, ModelBehaviorError) and tap.is_unfinished:
                 raise Failure(Kind.CONNECTION_LOST, _UNFINISHED) from None
             raise
         if tap.is_unfinished:
             raise Failure(Kind.CONNECTION_LOST, _UNFINISHED)
-        reply = tap.reply(self._tariff, data)
+        reply = tap.reply(self.address.tariff, data)
         calls = reply.tool_calls or (() if reply.text else hosted_calls(data))
         return _typed(replace(reply, tool_calls=calls, provider_data=recordable(data)), request)
 
 
 _UNFINISHED = "The stream ended before the reply was finished."
-
-
-@lru_cache(maxsize=256)
-def _server(address: str) -> tuple[str | None, str, int]:
-    return OpenAIModel("any", base_url=address).served_by
 
 
 def _classified(error: Exception) -> Failure:
@@ -141,10 +116,11 @@ class _Tap:
             self.model = copy_with(model, _client=self._tapped(client))
 
     def _tapped(self, client: AsyncOpenAI) -> AsyncOpenAI:
-        copy = copy_with(client, max_retries=0, _client=for_this_loop(client._client))
+        single = for_one_attempt(client)
+        post = partial(self._post, single.post)
+        copy: AsyncOpenAI = copy_with(single, post=post, with_options=lambda **_: copy)
         for resource in ("chat", "responses"):  # each is cached, with its client's `post`
             vars(copy).pop(resource, None)
-        vars(copy).update(post=partial(self._post, copy.post), with_options=lambda **_: copy)
         return copy
 
     async def _post(self, post: Any, path: str, **options: Any) -> Any:

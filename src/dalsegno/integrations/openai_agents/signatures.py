@@ -16,7 +16,6 @@ from pydantic import BaseModel, ValidationError
 from dalsegno.files import File
 from dalsegno.models.formats.attachments import data_url, pdf_fields
 from dalsegno.runtime.threads import call_within
-from dalsegno.spec.content import left_out
 from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.tools import AnyTool
@@ -86,15 +85,15 @@ def _check_schema(tool: FunctionTool, arguments: dict[str, Any]) -> None:
         raise SchemaError(f"{error.json_path}: {error.message}")
 
 
-def storable(result: object) -> object:
+def data_or_text(result: object) -> object:
     """The SDK sends the model `str(result)`, so that stands in for a result that is not data."""
-    if not isinstance(result, str):
-        with suppress(SchemaError):
-            any_data().dump(result)
-            return result
-        result = str(result)
-    too_much = exceeded_limit(result)
-    return left_out("the text", None, f"It {too_much}.") if too_much else result
+    if isinstance(result, str) or exceeded_limit(result):
+        return result
+    try:
+        any_data().dump(result)
+    except SchemaError:
+        return str(result)
+    return result
 
 
 @cache

@@ -10,49 +10,38 @@ from typing import Any
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types import responses
 
-from dalsegno.errors import AgentExecutionError
-from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.openai_agents.replies import response_of
+from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.models import Message
 from dalsegno.models.base import OnText
-from dalsegno.models.thinking import ThinkingFilter
+from dalsegno.workflows.external import DeliveredText
 
 
 class EventRelay:
-    """Passes text on as it arrives. All else is built from the recorded reply, as in a replay.
-
-    The SDK has no way to take text back. So a later attempt goes on only if it begins with what was sent.
-
-    Attributes:
-        failure: Why an attempt failed.
-    """
+    """Passes text on as it arrives. All else is built from the recorded reply, as in a replay."""
 
     def __init__(self) -> None:
-        self.failure: Failure | None = None
+        self.delivered = DeliveredText()
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Any] = asyncio.Queue()
         self._numbers = count()
-        self._sent = ""
         self._response = responses.Response.construct(id=FAKE_RESPONSES_ID, object="response", output=[])
         self._is_open = False
 
     def begin_attempt(self, on_text: OnText | None) -> Callable[[Any], None]:
         """Return what takes the attempt's events, on the workflow's event loop."""
-        thinking, unsent, repeated = ThinkingFilter(), "", 0
+        take = self.delivered.follow()
 
         def on_event(event: Any) -> None:
-            nonlocal unsent, repeated
             if event.type == "response.created":
                 self._response = event.response
             if event.type != "response.output_text.delta":
                 return
             if on_text:
                 on_text(event.delta)
-            unsent += thinking.add(event.delta)
-            if unsent.startswith(due := self._sent[repeated:]) and (piece := unsent[len(due) :]):
+            if piece := take(event.delta):
                 for each in self._text(event.item_id, event.output_index, piece):
                     self._loop.call_soon_threadsafe(self._queue.put_nowait, each)
-                unsent, repeated = "", len(self._sent)
 
         return on_event
 
@@ -65,18 +54,13 @@ class EventRelay:
         finally:
             step.cancel()
         reply = step.result()
-        if not reply.text.startswith(self._sent):
-            failure = self.failure or Failure(Kind.MALFORMED_OUTPUT, "The text was not the answer.")
-            problem = (
-                f"a reply failed after some of its text was streamed, and the next one differs: {failure}"
-            )
-            raise AgentExecutionError(failure, problem, "Discard that text; the whole reply is recorded")
+        self.delivered.rest_of(reply.text, current_run().agent.name)
         for event in self._rest(response_of(reply)):
             yield event
 
     def _rest(self, response: responses.Response) -> Iterator[Any]:
         self._response = response.model_copy(update={"output": [], "status": "in_progress", "usage": None})
-        has_text, to_skip = bool(self._sent), len(self._sent)
+        has_text, to_skip = bool(self.delivered.text), len(self.delivered.text)
         yield from self._opening()
         for index, item in enumerate(response.output):
             place = {"item_id": getattr(item, "id", None), "output_index": index}
@@ -117,10 +101,9 @@ class EventRelay:
 
     def _text(self, item_id: str, index: int, piece: str) -> Iterator[Any]:
         yield from self._opening()
-        if not self._sent:
+        if piece == self.delivered.text:  # the first
             message = responses.ResponseOutputMessage.construct(id=item_id, type="message", role="assistant")
             yield from self._added(message, index)
-        self._sent += piece
         yield self._delta(piece, item_id=item_id, output_index=index, content_index=0)
 
     def _added(self, item: Any, index: int) -> Iterator[Any]:

@@ -6,9 +6,9 @@ import asyncio
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agents import AgentsException, FunctionTool, default_tool_error_function
 from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
@@ -16,21 +16,26 @@ from agents.tool_context import ToolContext
 
 from dalsegno.errors import ToolExecutionError, ValidationError
 from dalsegno.failures import EnsembleError, Failure, Kind
+from dalsegno.integrations.openai_agents.mcp_servers import on_durable_server, reported_errors
 from dalsegno.integrations.openai_agents.refusals import tool_problem
 from dalsegno.integrations.openai_agents.run import current_run
-from dalsegno.integrations.openai_agents.signatures import as_function_tool, signature_of, storable
-from dalsegno.integrations.views import copy_with
+from dalsegno.integrations.openai_agents.signatures import as_function_tool, data_or_text, signature_of
+from dalsegno.journal.envelopes import opened
 from dalsegno.models import ToolCall
+from dalsegno.models.sdk_clients import copy_with
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.external import ExternalTool, declared_tool
+from dalsegno.workflows.external import ExternalTool, declared_tool, storable
+
+if TYPE_CHECKING:
+    from dalsegno.integrations.openai_agents.agent import Family
 
 
-def durable_tools(tools: list[Any], idempotent: Collection[str]) -> list[Any]:
+def durable_tools(tools: list[Any], family: Family) -> list[Any]:
     """Return what the SDK is to offer in this turn."""
     offered = []
     for given in tools:
-        if problem := tool_problem(given, idempotent):
+        if problem := tool_problem(given, family.idempotent):
             raise ValidationError(problem)
         tool = as_function_tool(given) if isinstance(given, Tool) else given
         if not isinstance(tool, FunctionTool):
@@ -39,8 +44,7 @@ def durable_tools(tools: list[Any], idempotent: Collection[str]) -> list[Any]:
             offered.append(_offered(tool, partial(_delegate, tool)))
         else:
             declared = given if isinstance(given, Tool) else declared_tool(tool_function(tool))
-            is_named = tool.name in idempotent or tool.qualified_name in idempotent
-            offered.append(_offered(tool, partial(_call, tool, declared, is_named)))
+            offered.append(_offered(tool, partial(_call, tool, declared, family)))
     return offered
 
 
@@ -74,15 +78,16 @@ def _raising(tool: FunctionTool) -> FunctionTool:
 
 
 async def _call(
-    tool: FunctionTool, declared: AnyTool | None, is_named: bool, context: ToolContext[Any], text: str
+    tool: FunctionTool, declared: AnyTool | None, family: Family, context: ToolContext[Any], text: str
 ) -> Any:
     run, signature = current_run(), signature_of(tool, tool_function(tool))
-    watch = run.context_changes.watch(context.context if signature.takes_context else None)
+    watch = run.watch(context.context if signature.takes_context else None)
     loop = asyncio.get_running_loop()
 
     async def invoke(arguments: dict[str, Any]) -> Any:
         with watch:
-            return storable(await on_loop(loop, _invoke(tool, context, json.dumps(arguments))))
+            result = await on_loop(loop, _invoke(tool, context, json.dumps(arguments)))
+        return storable(data_or_text(result), watch.changes)
 
     external = ExternalTool(
         name=tool.qualified_name,
@@ -90,7 +95,8 @@ async def _call(
         parameters=tool.params_json_schema,
         check=signature.check,
         declared=declared,
-        idempotent=is_named,
+        idempotent=not family.idempotent.isdisjoint({tool.name, tool.qualified_name}),
+        refusals=reported_errors() if tool.name in family.refusals else (),
         timeout=tool.timeout_seconds,
     )
     try:
@@ -99,15 +105,18 @@ async def _call(
         mistake = f"The call was not made, because its arguments are not valid: {error}"
         return await _told(tool, context, Failure(Kind.BAD_REQUEST, mistake), mistake, may_raise=False)
     outcome = await step
-    await watch.record(run.session, tool.name, [context.tool_call_id, text])
     if outcome.failure:
+        await watch.record_failed(tool.name, [context.tool_call_id, text])
         return await _told(tool, context, outcome.failure, outcome.text or "")
-    return signature.load(outcome.data) if outcome.text is None else outcome.text
+    result, changes = opened(outcome.data)
+    if not outcome.is_repeat:
+        watch.restore(changes)
+    return signature.load(result) if outcome.text is None else outcome.text
 
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
     try:
-        return await _raising(tool).on_invoke_tool(context, text)
+        return await _raising(on_durable_server(tool)).on_invoke_tool(context, text)
     except AgentsException as error:
         if type(error) is not AgentsException or not isinstance(cause := error.__cause__, Exception):
             raise
@@ -123,7 +132,7 @@ async def _delegate(tool: FunctionTool, context: ToolContext[Any], text: str) ->
     except Exception as error:
         problem = f"The agent tool {tool.name!r} failed with {type(error).__name__}."
         told = await _told(tool, context, error, problem)
-        current_run().session.host.function.reports_of_undone_work.append(lambda: [problem])
+        current_run().session.note_undone(problem)
         return told
 
 

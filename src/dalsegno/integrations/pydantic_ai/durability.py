@@ -43,6 +43,7 @@ class Durability(BaseDurabilityCapability[Any]):
     Args:
         idempotent: What is harmless to repeat: tools or their names, provider-run tools, and capabilities'
             durable operations as "id.operation". All else has a side effect, unless its `@tool` says not.
+        refusals: The names of the MCP tools that report an error only if they have done nothing.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -53,12 +54,13 @@ class Durability(BaseDurabilityCapability[Any]):
         wrapped_toolset_kinds=frozenset({"function"}),
     )
 
-    def __init__(self, *, idempotent: Iterable[object] = ()) -> None:
+    def __init__(self, *, idempotent: Iterable[object] = (), refusals: Iterable[str] = ()) -> None:
         super().__init__()
         with Validator("Durability") as problems:
             listed = problems.items("idempotent", idempotent)
             named = [each.unique_id if isinstance(each, AbstractNativeTool) else each for each in listed]
             self._idempotent = tool_names(named, problems)
+            self._refusals = tool_names(refusals, problems, "refusals")
         self._carrier: FunctionToolset[Any] = FunctionToolset(id="dalsegno")
 
     @property
@@ -93,9 +95,8 @@ class Durability(BaseDurabilityCapability[Any]):
         host, caller = current_host(_SUBJECT), executing.get()
 
         def start() -> AgentRun:
-            return AgentRun(
-                self.name, Session(host, caller.run.session if caller else None), self._idempotent
-            )
+            session = Session(host, caller.run.session if caller else None)
+            return AgentRun(self.name, session, self._idempotent, self._refusals)
 
         return host.shared((Durability, host.inside, ctx.run_id), start)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import ModelRequestParameters
-from pydantic_core import to_jsonable_python
+
+from dalsegno.workflows.external import fingerprint, key_data
 
 _LOCAL_TO_A_PART = {"timestamp", "tool_call_id", "metadata"}
 _TRANSPORT_SETTINGS = {"timeout", "request_timeout", "first_event_timeout", "max_retries", "extra_headers"}
@@ -26,12 +27,12 @@ def request_key(
         [wanted.output_mode, wanted.output_object, wanted.allow_text_output, wanted.thinking],
         {name: value for name, value in settings.items() if name not in _TRANSPORT_SETTINGS},
     ]
-    return _as_data([options, parts])
+    return [key_data(options), fingerprint(parts)]
 
 
 def stable(arguments: object) -> object:
     """Return the arguments of a durable operation as JSON data. They may hold messages."""
-    return _without_stamps(_as_data(arguments))
+    return _without_stamps(key_data(arguments))
 
 
 def _without_local(part: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,9 +47,3 @@ def _without_stamps(data: Any) -> Any:
     if "parts" in data and data.get("kind") in ("request", "response"):
         return [data.get("instructions"), [*map(_without_local, data["parts"])]]
     return {name: _without_stamps(value) for name, value in data.items()}
-
-
-def _as_data(value: object) -> Any:
-    return to_jsonable_python(
-        value, bytes_mode="base64", inf_nan_mode="strings", fallback=lambda other: type(other).__name__
-    )

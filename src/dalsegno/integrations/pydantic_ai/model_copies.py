@@ -6,8 +6,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from dalsegno.integrations.connection_pools import for_this_loop
-from dalsegno.integrations.views import copy_with
+from dalsegno.models.sdk_clients import copy_with, for_one_attempt, for_this_loop
 
 
 def alternatives(model: Model) -> list[Model]:
@@ -31,9 +30,9 @@ def on_this_loop(model: Model) -> Model:
     core = innermost(model)
     sdk = core.provider and core.provider.client
     http = getattr(sdk, "_client", None)
-    if not hasattr(http, "_mounts") or (usable := for_this_loop(http)) is http:
+    if for_this_loop(http) is http:
         return model
-    provider = copy_with(core.provider, _client=copy_with(sdk, _client=usable))
+    provider = copy_with(core.provider, _client=for_one_attempt(sdk))
     return _around(copy_with(core, _provider=provider), model)
 
 

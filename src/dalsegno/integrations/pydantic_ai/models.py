@@ -44,7 +44,7 @@ async def journaled(attempt: ModelRequestContext, run: AgentRun, ctx: RunContext
     places = [n for n, each in enumerate(spares) if each is model or each == attempt.model_id]
     if places and attempt.attempt > 1:  # the capability itself has moved on, as when it rejects a reply
         reason = f"ModelFallback put {model.model_id} in place of the agent's own model."
-        run.session.host.function.reports_of_undone_work.append(lambda: [reason])
+        run.session.note_undone(reason)
     later = [await _resolved(each, ctx) for each in spares[max(places, default=-1) + 1 :]]
     return JournaledModel(model, [*map(FallbackModel, later)], run)
 

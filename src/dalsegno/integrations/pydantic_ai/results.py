@@ -6,40 +6,28 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic_ai.messages import BinaryContent, ToolReturn, is_multi_modal_content
-from pydantic_core import to_jsonable_python
 
 from dalsegno.files import File
-from dalsegno.journal.envelopes import enveloped, opened
+from dalsegno.journal.envelopes import opened
 from dalsegno.models.surrogates import clean_text
 from dalsegno.spec.data import exceeded_limit
-from dalsegno.workflows.external import NoEffect
+from dalsegno.workflows.external import NoEffect, as_data, storable
 
 _NOTHING = {"kind": "tool_return", "result": None}
-_TOO_LARGE = "The call succeeded, but its result {}, which is too much to record."
 _PUT_OFF = ("approval_required", "call_deferred")
 
 
 def split(result: object) -> tuple[Any, Any]:
     """Return the tool's own result as JSON data, and the whole for the framework to encode if it is more."""
     own = result.return_value if isinstance(result, ToolReturn) else result
-    if too_much := exceeded_limit(own):
-        return _TOO_LARGE.format(too_much), None
+    if exceeded_limit(own):  # `stored` leaves it out
+        return own, None
     files: list[object] = []
     kept = _with_files_kept(own, files)
     if isinstance(result, ToolReturn):
         whole = replace(result, return_value=kept, metadata=_with_files_kept(result.metadata, []))
         return _with_files_named(kept), whole
     return (_with_files_named(kept), kept) if files else (kept, None)
-
-
-def as_data(value: object) -> Any:
-    """Return JSON data for any value. What pydantic can't convert becomes text."""
-    try:
-        return to_jsonable_python(
-            value, by_alias=True, bytes_mode="base64", inf_nan_mode="null", fallback=str
-        )
-    except Exception:  # the tool has run, so a serializer's fault must not lose its result
-        return repr(value)
 
 
 def _with_files_kept(value: Any, files: list[object]) -> Any:
@@ -67,10 +55,8 @@ def _with_files_named(value: Any) -> Any:
 
 def stored(own: Any, encoded: dict[str, Any], usage: object) -> Any:
     """`encoded` is the result of the framework's operation, and `usage` what the tool's delegates used."""
-    if too_much := exceeded_limit([own, encoded]):
-        own, encoded = _TOO_LARGE.format(too_much), _NOTHING
     envelope = {"operation": encoded, "usage": usage} if usage or encoded != _NOTHING else None
-    data = enveloped(own, envelope)
+    data = storable(own, envelope)
     return NoEffect(data) if encoded["kind"] in _PUT_OFF else data
 
 

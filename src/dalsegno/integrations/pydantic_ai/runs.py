@@ -19,6 +19,7 @@ class AgentRun:
     name: str
     session: Session
     idempotent: frozenset[str]
+    refusals: frozenset[str]
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
     async def on_own_loop(self, function: Callable[[], Awaitable[T]]) -> T:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic_ai import RunContext, exceptions
 from pydantic_ai import messages as ai
@@ -14,14 +12,13 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import ResponseRejected
 from pydantic_ai.settings import ModelSettings
 
-from dalsegno.failures import Failure, Kind, classify, register_secret
+from dalsegno.failures import Failure, Kind, classify
 from dalsegno.integrations.pydantic_ai.messages import as_reply, finish_reason, with_correction
 from dalsegno.integrations.pydantic_ai.model_copies import innermost, on_this_loop
 from dalsegno.integrations.pydantic_ai.streams import TextRelay
 from dalsegno.models import Finish, Reply
+from dalsegno.models.addresses import model_address
 from dalsegno.models.base import UNREPORTED, OnText
-from dalsegno.models.connection import key_digest
-from dalsegno.models.pricing import listed_tariff
 from dalsegno.outputs import Usage
 from dalsegno.workflows.external import ExternalModel
 
@@ -45,23 +42,10 @@ class Sender(ExternalModel):
         self._model, self._request = model, request
         self.core = core = innermost(model)
         self.settings: dict[str, Any] = {**(core.settings or {}), **request.settings}
-        self.name, self._url = core.model_id, (core.base_url or "").rstrip("/")
-        self._key = str(getattr(core.provider and core.provider.client, "api_key", None) or "")
-        register_secret(self._key)
-
-    @property
-    def endpoint(self) -> Hashable | None:
-        return (self._url, self.core.model_name, key_digest(self._key)) if self._url else None
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int] | None:
-        url = urlsplit(self._url)
-        port = url.port or (80 if url.scheme == "http" else 443)
-        return (self.core.system, url.hostname, port) if url.hostname else None
-
-    @property
-    def has_price(self) -> bool:
-        return bool(self.core.provider and listed_tariff(self.core.model_name, self._url, self.core.system))
+        self.name = core.model_id
+        if core.provider:
+            key = getattr(core.provider.client, "api_key", None)
+            self.address = model_address(core.system, core.model_name, core.base_url, key)
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         """It runs on the workflow's event loop, so the runs of a batch can share the model's connections."""
@@ -71,10 +55,10 @@ class Sender(ExternalModel):
         except Exception as error:
             cause = _underlying(error)
             if relay:
-                relay.note_failure(classify(cause))
+                relay.delivered.note_failure(classify(cause))
             raise cause from cause.__cause__
-        if relay and (flaw := reply.flaw()):
-            relay.note_failure(flaw)
+        if relay:
+            relay.delivered.note_failure(reply.flaw())
         return reply
 
     async def _respond(self, correction: str | None, on_text: OnText | None) -> ai.ModelResponse:

@@ -10,16 +10,9 @@ from itertools import takewhile
 from pydantic_ai import messages as ai
 from pydantic_ai.models import CompletedStreamedResponse, ModelRequestParameters, StreamedResponse
 
-from dalsegno.errors import AgentExecutionError
-from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.pydantic_ai.messages import text_of
 from dalsegno.models.base import OnText
-from dalsegno.models.thinking import ThinkingFilter
-
-_DIVERGED = (
-    "A streamed reply failed after some of its text was delivered, and the next reply began otherwise. "
-    "That one is recorded, and a resume delivers it from its start."
-)
+from dalsegno.workflows.external import DeliveredText
 
 
 class TextRelay:
@@ -34,38 +27,25 @@ class TextRelay:
         self.pieces: asyncio.Queue[str | None] = asyncio.Queue()
         self.lead: list[ai.ModelResponsePart] = []
         self._loop = asyncio.get_running_loop()
-        self._delivered = ""
-        self._failure: Failure | None = None
+        self.delivered = DeliveredText()
 
     async def follow(self, stream: StreamedResponse, on_text: OnText | None) -> None:
-        """Read one attempt. Its text is passed on from where it goes beyond what was delivered."""
-        thinking, text, is_after_call = ThinkingFilter(), "", False
+        """Read one attempt. No text is delivered that follows a call."""
+        take, is_after_call = self.delivered.follow(), False
         async for event in stream:
             is_after_call |= isinstance(event, ai.PartStartEvent) and isinstance(event.part, ai.ToolCallPart)
-            if not (piece := thinking.add(_text_in(event))):
-                continue
-            if on_text:
+            piece, is_first = _text_in(event), not self.delivered.text
+            if piece and on_text:
                 on_text(piece)
-            text += piece
-            is_new = len(text) > len(self._delivered) and text.startswith(self._delivered)
-            if is_new and not is_after_call and not text.isspace():
-                if not self._delivered:
+            if piece and not is_after_call and (new := take(piece)):
+                if is_first:
                     self.lead = _before_text(stream.get().parts)
-                self._loop.call_soon_threadsafe(self.pieces.put_nowait, text[len(self._delivered) :])
-                self._delivered = text
-
-    def note_failure(self, failure: Failure) -> None:
-        if self._delivered:
-            self._failure = self._failure or failure
+                self._loop.call_soon_threadsafe(self.pieces.put_nowait, new)
 
     def rest_of(self, response: ai.ModelResponse, agent: str) -> Iterator[str | ai.ModelResponsePart]:
         """Yield what has not been delivered. Raises if the response does not begin with what has."""
-        if not text_of(response).startswith(self._delivered):
-            failure = self._failure or Failure(Kind.MALFORMED_OUTPUT, "The reply was no answer.")
-            error = AgentExecutionError(failure, _DIVERGED)
-            error.task_name = error.agent_role = agent
-            raise error
-        left = len(self._delivered)
+        self.delivered.rest_of(text_of(response), agent)
+        left = len(self.delivered.text)
         for part in response.parts[len(_before_text(response.parts)) if left else 0 :]:
             if isinstance(part, ai.TextPart) and left > 0:
                 yield part.content[left:]

@@ -32,7 +32,7 @@ from dalsegno.integrations.pydantic_ai.runs import AgentRun
 from dalsegno.models import ToolCall
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.external import ExternalTool, ToolOutcome, declared_tool
+from dalsegno.workflows.external import ExternalTool, ToolOutcome, as_data, declared_tool
 
 _RETRY_PREFIX = "ModelRetry: "  # how a failure's message names the exception
 
@@ -119,7 +119,7 @@ class ToolStep:
         self._call = asked = as_sent(execution.call)
         if arguments != execution.arguments:  # a hook or a wrapper has made another call of it
             name = asked.name if asked.name.endswith(name) else name
-            self._call = ToolCall(asked.id, name, json.dumps(results.as_data(arguments)))
+            self._call = ToolCall(asked.id, name, json.dumps(as_data(arguments)))
         self._is_idempotent = self._call.name in self._run.idempotent
         self._asked = self._sent = json.loads(self._call.arguments or "{}")
         self._outcome = ToolOutcome()
@@ -200,6 +200,11 @@ class ToolStep:
             return error
         if isinstance(error.__context__, TimeoutError):
             return Failure(Kind.TIMEOUT, error.message)
+        if self._call.name in self._run.refusals and error.__cause__ is None:  # a result with `isError`
+            from dalsegno.integrations.mcp.faults import from_report  # which is slow to import
+
+            reported = from_report(error.message)
+            return reported if isinstance(reported, DoubtfulError) else error
         return error if self._is_idempotent else DoubtfulError(Failure(Kind.UNEXPECTED, error.message))
 
 

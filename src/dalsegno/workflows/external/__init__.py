@@ -5,13 +5,16 @@ an `ExternalModel`, and each tool with an `ExternalTool`. The engine does the re
 """
 
 from dalsegno.engine.invocations import NoEffect
+from dalsegno.workflows.external.data import as_data, fingerprint, key_data, storable
 from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host
 from dalsegno.workflows.external.model_step import ExternalModel, ModelCall
 from dalsegno.workflows.external.session import Session
+from dalsegno.workflows.external.streams import DeliveredText, diverged
 from dalsegno.workflows.external.tool_step import ToolOutcome
 from dalsegno.workflows.external.tools import ExternalTool, declared_tool, tool_names
 
 __all__ = [
+    "DeliveredText",
     "ExternalModel",
     "ExternalTool",
     "Host",
@@ -20,8 +23,13 @@ __all__ = [
     "PendingStep",
     "Session",
     "ToolOutcome",
+    "as_data",
     "current_host",
     "declared_tool",
+    "diverged",
     "find_host",
+    "fingerprint",
+    "key_data",
+    "storable",
     "tool_names",
 ]

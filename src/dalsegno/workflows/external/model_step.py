@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.journal.events import ROOT, JournalEvent, TaskDrafted, TaskFinished
 from dalsegno.models import Message, Model, Reply, Request
+from dalsegno.models.addresses import ModelAddress
 from dalsegno.models.base import OnText
 from dalsegno.models.corrections import without_correction
 from dalsegno.recovery import Recovery
@@ -27,11 +28,24 @@ if TYPE_CHECKING:
 class ExternalModel(Model):
     """Makes one particular request through a framework or an SDK, with their own retries turned off.
 
-    A subclass sets `name`, and gives `endpoint`, `served_by` and `has_price` where it knows them.
+    A subclass sets `name`, and `address` if it knows that.
     """
 
     takes_files = True
+    address = ModelAddress()
     own_messages = 0  # how many of the request's messages are the framework's
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return self.address.endpoint
+
+    @property
+    def served_by(self) -> tuple[str | None, str, int] | None:
+        return self.address.served_by
+
+    @property
+    def has_price(self) -> bool:
+        return self.address.tariff is not None
 
     @abstractmethod
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
@@ -61,6 +75,7 @@ class ModelCall:
         request: The request as the checks on replies read it: its text, calls, tools and token limit.
         models: The model, and then its fallbacks.
         key: JSON data that is equal for equal requests, without the ids and times that are made locally.
+            Give the history as its `fingerprint`.
         step_tools: The offered tools whose calls become steps. A call of one that never does is a mistake.
         is_held: The framework has yet to check the text, so the workflow's stream does not show it.
     """

@@ -16,6 +16,7 @@ from dalsegno.runtime.clock import seconds
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.canonical import canonical
+from dalsegno.spec.content import is_partial
 from dalsegno.spec.data import digest
 from dalsegno.spec.interception import as_running_tool
 from dalsegno.spec.plan import PlannedTask
@@ -48,6 +49,10 @@ class Session:
         self.host, self.conduct = host, Conduct()
         self.effects: SideEffects = caller.effects if caller else SideEffects()
         host.function.reports_of_undone_work.append(self.conduct.left_undone)
+
+    def note_undone(self, reason: str) -> None:
+        """Degrade the run."""
+        self.host.function.reports_of_undone_work.append(lambda: [reason])
 
     def ask(self, call: ModelCall) -> PendingStep[Message]:
         """The result has the checked text, the calls, and the `provider_data` that `send` gave."""
@@ -125,4 +130,6 @@ async def _call_inside(step: StepRequest, inside: InsideStep) -> ToolOutcome:
         if not diagnosis.is_refusal:
             raise
         return ToolOutcome(text=call_failed(diagnosis.failure), is_error=True, failure=diagnosis.failure)
+    if is_partial(value) and inside.function:
+        inside.function.reports_of_undone_work.append(lambda: [f"The result of {tool.name!r} was left out."])
     return ToolOutcome(tool.signature.returns.dump(value.result if isinstance(value, NoEffect) else value))

@@ -48,6 +48,7 @@ class ToolOutcome:
         data: The tool's result as JSON data, if there is one.
         text: If it is set, the model gets this in place of the result.
         is_error: The text says why the call has no result.
+        is_partial: A note stands for some of the result.
     """
 
     data: Any = None
@@ -55,6 +56,12 @@ class ToolOutcome:
     is_error: bool = False
     failure: Failure | None = None
     used_fallback: bool = False
+    is_partial: bool = False
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the call was not made, and the data is an earlier call's."""
+        return bool(self.text and self.text.startswith(prompts.repeated("")))
 
 
 @dataclass(frozen=True)
@@ -196,7 +203,8 @@ class RequestedStepRun(StepRun):
         decision = (gate := task.gates.get(f"before-{call.id}")) and gate.decision
         if decision and decision.action is Action.EDIT:
             text = prompts.edited_call(load_arguments(decision.text), text or as_text(own_result(data)))
-        return ToolOutcome(data, text, used_fallback=bool(call.fallback))
+        is_partial = f"partial_result:{self._tool.name}" in task.recovery_path
+        return ToolOutcome(data, text, used_fallback=bool(call.fallback), is_partial=is_partial)
 
 
 class ToolStepRun(RequestedStepRun):

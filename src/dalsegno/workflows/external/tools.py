@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
-from dalsegno.journal import envelopes
+from dalsegno.journal.envelopes import own_result
 from dalsegno.spec.context import Context
 from dalsegno.spec.foreign import ForeignFunction, ForeignSignature
 from dalsegno.spec.interception import stand_in
@@ -25,12 +25,12 @@ def declared_tool(function: object) -> AnyTool | None:
     return found if isinstance(found, Tool) else None
 
 
-def tool_names(idempotent: Iterable[object], problems: Validator) -> frozenset[str]:
-    """Read an adapter's `idempotent=` option, which lists tools or their names."""
+def tool_names(tools: Iterable[object], problems: Validator, option: str = "idempotent") -> frozenset[str]:
+    """Read an adapter's option that lists tools or their names."""
     names = []
-    for each in problems.items("idempotent", idempotent):
+    for each in problems.items(option, tools):
         name = each if isinstance(each, str) else getattr(each, "name", None) or getattr(each, "__name__", "")
-        problems.expect(bool(name), "one of idempotent", each, "a tool or its name")
+        problems.expect(bool(name), f"one of {option}", each, "a tool or its name")
         names.append(str(name))
     return frozenset(names)
 
@@ -41,9 +41,8 @@ class ExternalTool:
 
     Attributes:
         invoke: A sync or async function that makes the call once, with the JSON arguments that it is given,
-            which a reviewer may have edited. It lets out what the tool raised. It returns the tool's own
-            result as far as that is data, since `undo`, `effects` and people see it, or else a `NoEffect`.
-            What the framework needs beside it goes in `enveloped`.
+            which a reviewer may have edited. It lets out what the tool raised. It returns `storable` of the
+            tool's own result, which `undo`, `effects` and people see, or else a `NoEffect`.
         check: Raises `SchemaError` for arguments that the tool would not take. Edits go through it.
         declared: The user's `@tool`, whose options apply.
         idempotent: The adapter's `idempotent=` names it.
@@ -51,7 +50,6 @@ class ExternalTool:
         timeout: The framework's own limit for the tool, in seconds. It applies to each attempt.
         options: A tool whose options apply in place of `declared`'s. Its function is never called.
         typed: Converts JSON arguments as the framework would, for `verify`, a fallback and the repeat rule.
-        own_result: Takes the tool's own result out of what `invoke` returned, for `undo`.
     """
 
     name: str
@@ -64,7 +62,6 @@ class ExternalTool:
     timeout: float | None = None
     options: AnyTool | None = None
     typed: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
-    own_result: Callable[[Any], Any] = envelopes.own_result
 
     def as_tool(self) -> AnyTool:
         function, declared = _Function(self), self.options or self.declared
@@ -107,7 +104,7 @@ class _CallSignature(ForeignSignature):
 
     @cached_property
     def returns(self) -> TypeCodec:
-        return _Result(self._declared, self._tool.own_result)
+        return _Result(self._declared)
 
     def bind(self, text: str) -> Arguments:
         arguments = super().bind(text)
@@ -128,9 +125,9 @@ class _CallSignature(ForeignSignature):
 class _Result(TypeCodec):
     """Stores any result, as the framework would accept it, and loads it as its declared type if it fits."""
 
-    def __init__(self, declared: AnyTool | None, own_result: Callable[[Any], Any]) -> None:
+    def __init__(self, declared: AnyTool | None) -> None:
         vars(self).update(vars(_any_codec()))
-        self._declared, self._own_result = declared, own_result
+        self._declared = declared
 
     def dump(self, value: object) -> Any:
         return _any_codec().dump(value)
@@ -139,7 +136,7 @@ class _Result(TypeCodec):
         return data
 
     def load(self, data: Any) -> Any:
-        data = self._own_result(data)
+        data = own_result(data)
         with suppress(SchemaError, TypeError, NameError):
             if self._declared:
                 codec = self._declared.signature.returns

@@ -13,13 +13,6 @@ def view_of(original: object, mixin: type[T]) -> T:
     return view  # type: ignore[no-any-return]
 
 
-def copy_with(original: T, **changes: object) -> T:
-    """Make a shallow copy, without the costly checks in its constructor."""
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **changes)
-    return copy
-
-
 @cache
 def _subclass(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {"__slots__": ("original", "family")})

@@ -1,0 +1,62 @@
+"""Copy a provider's SDK client for one attempt at a request. The user's own keeps its settings.
+
+The openai, anthropic and groq SDKs, among others, have clients of one shape, around an httpx client.
+"""
+
+import asyncio
+import threading
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+C = TypeVar("C")
+
+_owners: WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def copy_with(original: C, **changes: object) -> C:
+    """Make a shallow copy, without the costly checks in its constructor."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy
+
+
+def for_one_attempt(client: Any, **options: object) -> Any:
+    """Return a copy that makes no retries. If it is async, it works on the running event loop."""
+    if (http := for_this_loop(client._client)) is not client._client:
+        return client.with_options(max_retries=0, http_client=http, **options)
+    plain = [each for each in vars(client).values() if isinstance(each, str | float)]
+    settings = [options, plain, client.base_url, client.timeout, http]
+    kept = _twins.get(client)  # a new copy's first request is slow
+    if kept is None or kept[0] != settings:
+        kept = _twins[client] = settings, client.with_options(max_retries=0, **options)
+    return kept[1]
+
+
+def for_this_loop(client: C) -> C:
+    """Return the httpx client or, while another running loop uses it, a copy that keeps no connections.
+
+    A pooled connection works only on the loop that opened it, and each `run()` has a loop of its own. On
+    another loop, a request is sent and paid for, and its reply is lost.
+    """
+    if not (hasattr(client, "aclose") and hasattr(client, "_mounts")):  # it is sync, or not httpx's
+        return client
+    loop, parts = asyncio.get_running_loop(), vars(client)
+    with _lock:
+        if (owner := _owners.setdefault(client, loop)).is_closed():
+            for transport in (parts["_transport"], *parts["_mounts"].values()):
+                if hasattr(transport, "_pool"):
+                    transport._pool._connections = []
+            owner = _owners[client] = loop
+    if owner is loop:
+        return client
+    mounts = {pattern: _unpooled(transport) for pattern, transport in parts["_mounts"].items()}
+    return copy_with(client, _transport=_unpooled(parts["_transport"]), _mounts=mounts)
+
+
+def _unpooled(transport: Any) -> Any:
+    if not hasattr(transport, "_pool"):  # a transport of the user's own
+        return transport
+    pool = copy_with(transport._pool, _connections=[], _requests=[], _max_keepalive_connections=0)
+    return copy_with(transport, _pool=pool)
