@@ -14,6 +14,7 @@ from dalsegno.failures.lineage import raised_in
 from dalsegno.models.base import UNREPORTED, Finish, Reply, ToolCall
 from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.history import with_distinct_ids
+from dalsegno.models.sdk_clients import lost_with_its_loop
 from dalsegno.outputs import Usage
 
 if TYPE_CHECKING:
@@ -84,8 +85,8 @@ def _refusal(message: AIMessage) -> object:
 
 def broken_reply(error: BaseException) -> Failure | None:
     """The fault behind a builtin error that LangChain raised on a 200 with no answer in it."""
-    if isinstance(error, RuntimeError) and str(error) == "Event loop is closed":
-        return Failure(Kind.CONNECTION_LOST, "The connection belonged to an event loop that has closed.")
+    if lost := lost_with_its_loop(error):
+        return lost
     if not isinstance(error, ValueError | LookupError | TypeError | AttributeError):
         return None
     in_parser = any(frame.f_code.co_name in _PARSERS for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -8,8 +8,11 @@ import threading
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from dalsegno.failures import Failure, Kind
+
 C = TypeVar("C")
 
+_OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
 _owners: WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 _lock = threading.Lock()
@@ -52,7 +55,18 @@ def for_this_loop(client: C) -> C:
     if owner is loop:
         return client
     mounts = {pattern: _unpooled(transport) for pattern, transport in parts["_mounts"].items()}
-    return copy_with(client, _transport=_unpooled(parts["_transport"]), _mounts=mounts)
+    return copy_with(client, _transport=_unpooled(parts["_transport"]), _mounts=mounts, aclose=_stay_open)
+
+
+async def _stay_open() -> None:
+    """An SDK's HTTP client closes itself when it is collected, which may be before its stream is read."""
+
+
+def lost_with_its_loop(error: BaseException) -> Failure | None:
+    """The fault of a connection that the user's own code opened on another event loop."""
+    if type(error) is RuntimeError and str(error).endswith(_OTHER_LOOP):
+        return Failure(Kind.CONNECTION_LOST, "The connection belonged to another event loop.")
+    return None
 
 
 def _unpooled(transport: Any) -> Any:

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from dalsegno.integrations.clients.api import Api
-from dalsegno.integrations.clients.bodies import byte_stream
 from dalsegno.integrations.clients.chat import Chat
 from dalsegno.integrations.clients.exchange import Exchange
 from dalsegno.integrations.clients.messages import Messages
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.integrations.clients.responses import Responses
 from dalsegno.integrations.clients.sender import Sender
+from dalsegno.integrations.clients.streams import byte_stream
 from dalsegno.integrations.clients.upstream import Upstream
 from dalsegno.models.formats.values import as_object
 

@@ -26,11 +26,11 @@ from dalsegno.integrations.langchain.model_calls import (
     with_reply,
 )
 from dalsegno.integrations.langchain.model_steps import ask_in_workflow, check_provider_tools
+from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
 from dalsegno.integrations.langchain.sessions import check_loop_is_free, session_of
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
-from dalsegno.integrations.langchain.tool_calls import answer_tool_call
 from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
     check_declarations,

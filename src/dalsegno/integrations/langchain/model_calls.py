@@ -20,7 +20,7 @@ from dalsegno.engine import prompts
 from dalsegno.errors import AgentExecutionError, TaskExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
-from dalsegno.integrations.langchain.replies import check_message, format_specs, messages_to_send
+from dalsegno.integrations.langchain.replies import as_request, check_message, format_specs, messages_to_send
 from dalsegno.integrations.langchain.transcript import (
     FORMAT_MISTAKE,
     Transcript,
@@ -59,6 +59,7 @@ class ModelRung(Rung[Response]):
         self.received: AIMessage | None = None  # in the latest attempt, before any check
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
         self.request, self._handler, self.timeout = request, handler, timeout
+        self.checked_against = as_request(request)
         self._correction: str | None = None  # of this model's latest reply that was no answer
         self._is_retry, self._loop_warning = False, loop_warning
 
@@ -78,7 +79,7 @@ class ModelRung(Rung[Response]):
         except StructuredOutputError as error:
             response = self._parse_without_thinking(error, request)
         else:
-            response = with_reply(response, self._checked(reply_in(response), request))
+            response = with_reply(response, self._checked(reply_in(response)))
         reply = reply_in(response)
         if request.response_format and not reply.tool_calls and not reply.invalid_tool_calls:
             if response.structured_response is None:
@@ -92,9 +93,9 @@ class ModelRung(Rung[Response]):
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         return Diagnosis(without_thinking(failure))
 
-    def _checked(self, message: AIMessage, request: ModelRequest[Any]) -> AIMessage:
+    def _checked(self, message: AIMessage) -> AIMessage:
         self.received = message
-        message, checked = check_message(message, request, is_retry=self._is_retry)
+        message, checked = check_message(message, self.checked_against, is_retry=self._is_retry)
         if checked.failure:
             self._correction, self._is_retry = checked.correction or self._correction, True
             raise checked.failure
@@ -102,7 +103,7 @@ class ModelRung(Rung[Response]):
 
     def _parse_without_thinking(self, error: StructuredOutputError, request: ModelRequest[Any]) -> Response:
         """LangChain fails to parse an answer that begins with thinking. Any other parsing error is raised."""
-        reply, problem = self._checked(error.ai_message, request), str(error)
+        reply, problem = self._checked(error.ai_message), str(error)
         if not reply.tool_calls and reply.text != error.ai_message.text:
             try:
                 value = ProviderStrategyBinding.from_schema_spec(format_specs(request)[0]).parse(reply)
@@ -148,7 +149,8 @@ async def run_turn(
 
 
 def reply_in(response: Response) -> AIMessage:
-    return next((each for each in reversed(response.result) if isinstance(each, AIMessage)), AIMessage(""))
+    replies = (each for each in reversed(response.result) if isinstance(each, AIMessage))
+    return next(replies, None) or AIMessage("")
 
 
 def with_reply(response: Response, reply: AIMessage) -> Response:

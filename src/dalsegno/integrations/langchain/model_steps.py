@@ -17,7 +17,7 @@ from dalsegno.errors import AgentExecutionError, ValidationError
 from dalsegno.failures import Failure, classify
 from dalsegno.integrations.langchain.model_calls import ModelRung, Response, reply_in, with_reply
 from dalsegno.integrations.langchain.packing import pack, unpack
-from dalsegno.integrations.langchain.replies import as_request, format_specs
+from dalsegno.integrations.langchain.replies import format_specs
 from dalsegno.integrations.langchain.streamed_text import StreamedText
 from dalsegno.integrations.langchain.transcript import format_error, labelled
 from dalsegno.models import Finish, Reply, ToolSchema
@@ -71,7 +71,10 @@ async def ask_in_workflow(
     request, text = rungs[0].request, StreamedText()
     for rung in rungs:
         rung.request = rung.request.override(model=with_stream_usage(rung.request.model))
-    checked, formats = as_request(request), [ToolSchema(each.name, "", {}) for each in format_specs(request)]
+    checked, formats = (
+        rungs[0].checked_against,
+        [ToolSchema(each.name, "", {}) for each in format_specs(request)],
+    )
     call = ModelCall(
         agent=ensure_config().get("metadata", {}).get("lc_agent_name") or "agent",
         request=replace(checked, tools=(*checked.tools, *formats)),
@@ -129,10 +132,7 @@ def _key(name: str, request: ModelRequest[Any], settings: object) -> Any:
     """Describe the request without its ids. The results of one reply count in any order."""
     messages: list[object] = []
     for kind, group in groupby(request.messages, key=lambda message: message.type):
-        described = [
-            [kind, each.name, each.content, [[c["name"], c["args"]] for c in getattr(each, "tool_calls", ())]]
-            for each in group
-        ]
+        described = [[kind, each.name, each.content, _calls(each)] for each in group]
         messages += sorted(described, key=repr) if kind == "tool" and len(described) > 1 else described
     model = request.model
     key = [
@@ -145,3 +145,7 @@ def _key(name: str, request: ModelRequest[Any], settings: object) -> Any:
         [request.tool_choice, [spec.json_schema for spec in format_specs(request)]],
     ]
     return key_data(key)
+
+
+def _calls(message: BaseMessage) -> list[object]:
+    return [(call["name"], call["args"]) for call in vars(message).get("tool_calls", ())]

@@ -48,6 +48,8 @@ def answer_repeat(
 
 def with_shared_results(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """Give each call that was in its reply twice the other one's result, which was not known at the time."""
+    if not any("same_as" in label(message) for message in messages):
+        return [*messages]
     shared: list[AnyMessage] = []
     for _, group in groupby(messages, key=lambda message: message.type):
         turn = list(group)

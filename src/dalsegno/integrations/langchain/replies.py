@@ -10,6 +10,7 @@ from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
+from pydantic_core import PydanticSerializationError, to_json
 
 from dalsegno.engine.prompts import LOOP_WARNING
 from dalsegno.failures import Kind
@@ -24,12 +25,10 @@ from dalsegno.models.surrogates import clean_data
 _MEDIA = {"image", "audio", "video", "file"}
 
 
-def check_message(
-    message: AIMessage, request: ModelRequest[Any], *, is_retry: bool
-) -> tuple[AIMessage, CheckedReply]:
+def check_message(message: AIMessage, request: Request, *, is_retry: bool) -> tuple[AIMessage, CheckedReply]:
     """Check a reply, and return it with the thinking in its text moved to its label."""
     reply = reply_from_message(message)
-    checked = check_model_reply(reply, as_request(request), is_retry=is_retry)
+    checked = check_model_reply(reply, request, is_retry=is_retry)
     if checked.reply.text != reply.text:
         content = with_text(message.content, checked.reply.text)
         message = labelled(message.model_copy(update={"content": content}), reasoning=checked.reply.reasoning)
@@ -57,10 +56,15 @@ def messages_to_send(
             messages.extend([AIMessage(NO_ANSWER), HumanMessage(correction)])
 
     for message in history:
-        if isinstance(message, AIMessage):
-            add(label(message).get("correction"), label(message).get("loop_warning", False))
-        messages.append(_without_surrogates(message))
+        entries = label(message)
+        if "correction" in entries or "loop_warning" in entries:
+            add(entries.get("correction"), entries.get("loop_warning", False))
+        messages.append(message)
     add(correction, loop_warning)
+    try:
+        to_json([(each.content, vars(each).get("tool_calls")) for each in messages], fallback=id)
+    except PydanticSerializationError:
+        return [*map(_without_surrogates, messages)]
     return messages
 
 
@@ -94,11 +98,15 @@ def as_request(request: ModelRequest[Any]) -> Request:
     is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)
     return Request(
         system=str(request.system_message.text) if request.system_message else "",
-        messages=tuple(Message("user", str(message.text)) for message in request.messages),
+        messages=(Message("user", "\n".join(map(_text, request.messages))),),
         tools=tuple(ToolSchema(name, "", {}) for name in _tool_names(request)),
         output_schema=specs[0].json_schema if is_typed_text else None,
         settings=clients.settings_of(request.model, request.model_settings),
     )
+
+
+def _text(message: AnyMessage) -> str:
+    return message.content if isinstance(message.content, str) else str(message.text)
 
 
 def _tool_names(request: ModelRequest[Any]) -> Iterator[str]:

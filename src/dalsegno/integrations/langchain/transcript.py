@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -36,7 +36,8 @@ FORMAT_MISTAKE = "response_format"  # the kind of a mistake in the call that giv
 
 
 def label(message: BaseMessage) -> dict[str, Any]:
-    return dict(message.response_metadata.get("dalsegno", {}))
+    entries: dict[str, Any] = message.response_metadata.get("dalsegno") or {}
+    return entries
 
 
 def labelled(message: _M, **entries: object) -> _M:
@@ -98,6 +99,15 @@ class _Turn:
         return [(call | label(result).get("edit", {}), result) for call, result in self.answered]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether every call was made as asked, and succeeded."""
+        return all(each.status != "error" and not label(each) for each in self.results.values())
+
+    @property
+    def said(self) -> list[str]:
+        return sorted(_result_text(result) for _, result in self.answered)
+
+    @property
     def mistakes(self) -> dict[str, tuple[ToolCall, ToolMessage]]:
         """The last invalid call of each kind."""
         return {kind: each for each in self.answered if (kind := label(each[1]).get("mistake"))}
@@ -116,9 +126,17 @@ class Transcript:
     ) -> None:
         self._messages, self._has_effect = messages, has_effect
         self._tools = {tool.name: tool for tool in tools if isinstance(tool, BaseTool)}
-        recent = list(takewhile(lambda message: not isinstance(message, HumanMessage), reversed(messages)))
-        self._turns = _turns_of(reversed(recent))
         self._parsed: dict[tuple[str, int], tuple[object, Arguments]] = {}
+
+    @cached_property
+    def _turns(self) -> list[_Turn]:
+        messages = self._messages
+        start = next((n for n in reversed(range(len(messages))) if isinstance(messages[n], HumanMessage)), 0)
+        return _turns_of(messages[start:])
+
+    def _latest_turns(self, is_alike: Callable[[_Turn], object]) -> list[_Turn]:
+        """Streaks and loops lie at the end, so the turns before them are not read at each request."""
+        return [*takewhile(is_alike, reversed(self._turns))][::-1]
 
     def extended(self, messages: Sequence[BaseMessage]) -> Transcript:
         longer = Transcript([*self._messages, *messages], self._tools.values(), self._has_effect)
@@ -128,7 +146,7 @@ class Transcript:
     def check_progress(self, corrections: int, max_iterations: int) -> None:
         """Raise if the model should not be asked again."""
         streaks, exhausted, turns = MistakeStreaks(corrections), None, len(self._turns)
-        for each in self._turns:
+        for each in self._latest_turns(lambda turn: turn.mistakes):
             exhausted = streaks.add_turn(each.mistakes)
         if exhausted:
             raise _uncorrected(exhausted, *self._turns[-1].mistakes[exhausted])
@@ -146,7 +164,10 @@ class Transcript:
 
     @property
     def latest_reply(self) -> AIMessage:
-        return self._turns[-1].reply if self._turns else AIMessage("")
+        latest = next(
+            (each for each in reversed(self._messages) if isinstance(each, AIMessage | HumanMessage)), None
+        )
+        return latest if isinstance(latest, AIMessage) else AIMessage("")
 
     @property
     def effect_exchanges(self) -> list[tuple[ToolCall, ToolMessage]]:
@@ -244,7 +265,7 @@ class Transcript:
     def _state(self) -> TaskState:
         """What a task of an ensemble would have recorded of these turns."""
         state = TaskState(marked_degraded=any(label(each.reply).get("fallback") for each in self._turns))
-        for turn, each in enumerate(self._turns):
+        for turn, each in enumerate(dropwhile(lambda each: each.is_plain, self._turns)):
             exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
             for call_id, (call, result) in exchanges.items():
                 entries, name = label(result), call["name"]
@@ -264,7 +285,8 @@ class Transcript:
     @cached_property
     def _loops(self) -> LoopDetector:
         loops = LoopDetector()
-        for each in self._turns:
+        alike = self._latest_turns(lambda turn: turn.said == self._turns[-1].said)
+        for each in alike if len(alike) > 1 else ():
             loops.add_turn(
                 (self._loop_key(call, result), _result_text(result)) for call, result in each.answered
             )

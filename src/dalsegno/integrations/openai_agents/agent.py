@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from agents import Agent, FunctionTool, Model, ModelSettings, RunContextWrapper
 
+from dalsegno.integrations.openai_agents.agent_run import current_run
 from dalsegno.integrations.openai_agents.handoffs import DurableHandoff
 from dalsegno.integrations.openai_agents.mcp_servers import durable_server
 from dalsegno.integrations.openai_agents.model import DurableModel
-from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.tools import durable_tools
 from dalsegno.integrations.openai_agents.views import view_of
 from dalsegno.models.sdk_clients import copy_with

@@ -11,9 +11,8 @@ from agents import Agent, Handoff, RunContextWrapper
 from pydantic import ValidationError
 
 from dalsegno.failures import EnsembleError
-from dalsegno.integrations.openai_agents.run import current_run
-from dalsegno.integrations.openai_agents.tools import on_loop
-from dalsegno.workflows.external import storable
+from dalsegno.integrations.openai_agents.agent_run import current_run
+from dalsegno.workflows.external import on_loop, storable
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import Family

@@ -8,10 +8,10 @@ from typing import Any
 from agents import Model, ModelProvider, ModelResponse, ModelSettings
 
 from dalsegno.errors import ValidationError
+from dalsegno.integrations.openai_agents.agent_run import current_run
 from dalsegno.integrations.openai_agents.refusals import model_problems
 from dalsegno.integrations.openai_agents.replies import model_response, with_new_call_ids
 from dalsegno.integrations.openai_agents.requests import ModelRequest
-from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.sender import Sender
 from dalsegno.integrations.openai_agents.streams import EventRelay
 from dalsegno.integrations.openai_agents.tools import step_tools

@@ -25,9 +25,9 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from dalsegno.errors import ValidationError
 from dalsegno.failures import EnsembleError
 from dalsegno.integrations.openai_agents.agent import DurableAgent, durable_copy
+from dalsegno.integrations.openai_agents.agent_run import AgentRun, active_run
 from dalsegno.integrations.openai_agents.model import DurableModel, DurableProvider
 from dalsegno.integrations.openai_agents.refusals import check_run
-from dalsegno.integrations.openai_agents.run import AgentRun, active_run
 from dalsegno.validation import Validator
 from dalsegno.workflows.external import Session, current_host, find_host, tool_names
 

@@ -12,9 +12,9 @@ from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAI
 from openai import AsyncOpenAI, AsyncStream, BaseModel
 
 from dalsegno.failures import Failure, Kind, classify, classify_response
+from dalsegno.integrations.openai_agents.agent_run import AgentRun
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
-from dalsegno.integrations.openai_agents.run import AgentRun
 from dalsegno.integrations.openai_agents.streams import EventRelay
 from dalsegno.models import Reply
 from dalsegno.models.addresses import model_address
@@ -23,7 +23,7 @@ from dalsegno.models.formats.base import Accumulator, NotAReplyError, Sent
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.responses import RESPONSES
 from dalsegno.models.pricing import Tariff
-from dalsegno.models.sdk_clients import copy_with, for_one_attempt
+from dalsegno.models.sdk_clients import copy_with, for_one_attempt, lost_with_its_loop
 from dalsegno.models.thinking import split_thinking
 from dalsegno.workflows.external import ExternalModel
 
@@ -83,9 +83,7 @@ def _classified(error: Exception) -> Failure:
         return classify_response(200, {}, error.body)
     if isinstance(error, ModelBehaviorError):
         return Failure(Kind.MALFORMED_OUTPUT, str(error))
-    if isinstance(error, RuntimeError) and str(error) == "Event loop is closed":
-        return Failure(Kind.CONNECTION_LOST, "The connection belonged to an event loop that has closed.")
-    return classify(error)
+    return lost_with_its_loop(error) or classify(error)
 
 
 def _typed(reply: Reply, request: ModelRequest) -> Reply:

@@ -10,8 +10,8 @@ from typing import Any
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types import responses
 
+from dalsegno.integrations.openai_agents.agent_run import current_run
 from dalsegno.integrations.openai_agents.replies import response_of
-from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.models import Message
 from dalsegno.models.base import OnText
 from dalsegno.workflows.external import DeliveredText

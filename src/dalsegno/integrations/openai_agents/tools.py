@@ -6,7 +6,7 @@ import asyncio
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,16 +16,16 @@ from agents.tool_context import ToolContext
 
 from dalsegno.errors import ToolExecutionError, ValidationError
 from dalsegno.failures import EnsembleError, Failure, Kind
+from dalsegno.integrations.openai_agents.agent_run import current_run
 from dalsegno.integrations.openai_agents.mcp_servers import on_durable_server, reported_errors
 from dalsegno.integrations.openai_agents.refusals import tool_problem
-from dalsegno.integrations.openai_agents.run import current_run
 from dalsegno.integrations.openai_agents.signatures import as_function_tool, data_or_text, signature_of
 from dalsegno.journal.envelopes import opened
 from dalsegno.models import ToolCall
 from dalsegno.models.sdk_clients import copy_with
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.external import ExternalTool, declared_tool, storable
+from dalsegno.workflows.external import ExternalTool, declared_tool, on_loop, storable
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import Family
@@ -150,10 +150,3 @@ async def _told(
 
 async def _resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
-
-
-async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any]) -> Any:
-    """Run the user's code on the loop of its `Runner`, which is not the workflow's under `run_sync`."""
-    if loop is asyncio.get_running_loop():
-        return await work
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

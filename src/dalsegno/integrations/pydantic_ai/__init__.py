@@ -1,4 +1,9 @@
-"""Make a pydantic-ai agent's model and tool calls steps of a workflow."""
+"""Make a pydantic-ai agent's model and tool calls steps of a workflow.
+
+`durability` starts an `agent_run`, and wraps the agent's `model` and `tools`. A request is a step that is
+known by its `keys`, checked by `refusals` and made by a `sender`. `messages`, `streams` and `results`
+translate to the record and back.
+"""
 
 from dalsegno.extras import require
 

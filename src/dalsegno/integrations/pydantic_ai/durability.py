@@ -24,10 +24,10 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tools import ToolDefinition
 
+from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
 from dalsegno.integrations.pydantic_ai.keys import stable
-from dalsegno.integrations.pydantic_ai.models import journaled
+from dalsegno.integrations.pydantic_ai.model import journaled
 from dalsegno.integrations.pydantic_ai.refusals import check_capabilities
-from dalsegno.integrations.pydantic_ai.runs import AgentRun
 from dalsegno.integrations.pydantic_ai.tools import JournaledToolset, ToolStep, executing
 from dalsegno.validation import Validator
 from dalsegno.workflows.external import Session, current_host, find_host, tool_names

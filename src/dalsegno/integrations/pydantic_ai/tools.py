@@ -27,8 +27,8 @@ from pydantic_ai.usage import RunUsage
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.refusals import DoubtfulError
 from dalsegno.integrations.pydantic_ai import results
+from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
 from dalsegno.integrations.pydantic_ai.messages import as_sent
-from dalsegno.integrations.pydantic_ai.runs import AgentRun
 from dalsegno.models import ToolCall
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError

@@ -6,7 +6,7 @@ an `ExternalModel`, and each tool with an `ExternalTool`. The engine does the re
 
 from dalsegno.engine.invocations import NoEffect
 from dalsegno.workflows.external.data import as_data, fingerprint, key_data, storable
-from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host
+from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host, on_loop
 from dalsegno.workflows.external.model_step import ExternalModel, ModelCall
 from dalsegno.workflows.external.session import Session
 from dalsegno.workflows.external.streams import DeliveredText, diverged
@@ -30,6 +30,7 @@ __all__ = [
     "find_host",
     "fingerprint",
     "key_data",
+    "on_loop",
     "storable",
     "tool_names",
 ]

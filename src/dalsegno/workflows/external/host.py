@@ -56,6 +56,13 @@ def current_host(subject: str) -> Host:
     )
 
 
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` on that loop. Under a framework's `run_sync`, the agent's is not the workflow's."""
+    if running_loop() is loop:
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
 class PendingStep(Generic[T]):
     """A step that is taken when it is awaited, on any event loop, or when `wait` is called.
 
@@ -75,10 +82,7 @@ class PendingStep(Generic[T]):
         if inside is None:
             result: T = yield from self._host.function.entry.request(self._build).__await__()
             return result
-        if running_loop() is self._loop:
-            return (yield from self._inline(inside).__await__())
-        submitted = asyncio.run_coroutine_threadsafe(self._inline(inside), self._loop)
-        return (yield from asyncio.wrap_future(submitted).__await__())
+        return (yield from on_loop(self._loop, self._inline(inside)).__await__())
 
     def check_may_block(self) -> None:
         if running_loop() is self._loop:

@@ -19,10 +19,10 @@ from dalsegno.integrations.pydantic_ai.streams import TextRelay
 from dalsegno.models import Finish, Reply
 from dalsegno.models.addresses import model_address
 from dalsegno.models.base import UNREPORTED, OnText
+from dalsegno.models.sdk_clients import lost_with_its_loop
 from dalsegno.outputs import Usage
 from dalsegno.workflows.external import ExternalModel
 
-_OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
 _NO_REPLY = (exceptions.ModelEmptyResponseError, exceptions.ModelInvalidResponseError, ResponseRejected)
 
 
@@ -101,8 +101,8 @@ def _underlying(error: Exception) -> Exception:
     """Return the error that says most about the fault."""
     while isinstance(error, exceptions.FallbackExceptionGroup):
         error = error.exceptions[0]
-    if type(error) is RuntimeError and str(error).endswith(_OTHER_LOOP):
-        return Failure(Kind.CONNECTION_LOST, "The connection belonged to another event loop.")
+    if lost := lost_with_its_loop(error):
+        return lost
     if isinstance(error, exceptions.ContentFilterError):
         return Failure(Kind.CONTENT_FILTER, error.message)
     if isinstance(error, _NO_REPLY) or type(error) is exceptions.UnexpectedModelBehavior:

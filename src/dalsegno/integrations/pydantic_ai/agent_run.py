@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from dalsegno.workflows.external import Session
+from dalsegno.workflows.external import Session, on_loop
 
 T = TypeVar("T")
 
@@ -24,10 +24,8 @@ class AgentRun:
 
     async def on_own_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await a step's work on the agent's loop, to which its dependencies and MCP sessions belong."""
-        if asyncio.get_running_loop() is self.loop:
-            return await function()
 
         async def work() -> T:
             return await function()
 
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(), self.loop))
+        return await on_loop(self.loop, work())

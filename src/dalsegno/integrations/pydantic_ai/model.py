@@ -23,12 +23,12 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
+from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
 from dalsegno.integrations.pydantic_ai.keys import request_key, stable
 from dalsegno.integrations.pydantic_ai.messages import as_request, as_response
 from dalsegno.integrations.pydantic_ai.model_copies import alternatives, innermost
 from dalsegno.integrations.pydantic_ai.refusals import check_request
-from dalsegno.integrations.pydantic_ai.runs import AgentRun
-from dalsegno.integrations.pydantic_ai.senders import AgentRequest, Sender
+from dalsegno.integrations.pydantic_ai.sender import AgentRequest, Sender
 from dalsegno.integrations.pydantic_ai.streams import RelayedResponse, TextRelay
 from dalsegno.workflows.external import ModelCall
 
