@@ -104,7 +104,7 @@ def world(tmp_path):
     return World(tmp_path)
 
 
-@pytest.mark.parametrize("share", shares(5))
+@pytest.mark.parametrize("share", shares(8))
 def test_a_kill_at_any_write_or_inside_a_tool_repeats_nothing_that_was_recorded(
     framework, share, world, fork, tmp_path
 ):

@@ -13,6 +13,7 @@ import pytest
 from pydantic import BaseModel
 from support.pipelines import fails
 from support.sdk_loops import APIS, async_loop, loop, paying, user
+from support.sizes import thorough
 
 from dalsegno import AgentExecutionError, Budget, BudgetExceededError, ValidationError, tool, workflow
 from dalsegno.errors import WorkflowError
@@ -21,7 +22,7 @@ from dalsegno.testing import ScriptedServer, call, dropped, http, sse, stalled, 
 
 pytestmark = pytest.mark.usefixtures("clock")
 each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
-sync_and_async = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+sync_and_async = pytest.mark.parametrize("is_async", [False, thorough(True)], ids=["sync", "async"])
 CHAT, RESPONSES, MESSAGES = APIS.values()
 
 

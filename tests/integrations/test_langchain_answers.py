@@ -9,6 +9,7 @@ from langchain_core.tools import StructuredTool, tool
 from langchain_openai import ChatOpenAI
 from support.model_calls import completion
 from support.pipelines import agent, fails, last_said, solo
+from support.sizes import thorough
 
 from dalsegno import Agent, AgentExecutionError, Recovery
 from dalsegno.integrations.langchain import RecoveryMiddleware
@@ -61,7 +62,7 @@ def moor(moored):
 
 
 @pytest.mark.parametrize("bad", [AS_TEXT, "", "<think>Which berth", "berth " * 400], ids=len)
-@pytest.mark.parametrize("connect", [openai, lambda server: anthropic(server, **THINKING)])
+@pytest.mark.parametrize("connect", [openai, thorough(lambda server: anthropic(server, **THINKING))])
 def test_a_reply_that_is_no_answer_is_corrected(answer, connect, bad, moor, moored):
     steps = call("moor", fee=1), bad, bad, call("moor", fee=2), "<think>Hm.</think>Done."
     with ScriptedServer(*steps) as server:
@@ -94,7 +95,7 @@ def test_a_prompt_that_the_server_cut_has_overflowed(answer):
     assert error.failure.kind == "context_overflow"
 
 
-@pytest.mark.parametrize("connect", [openai, anthropic])
+@pytest.mark.parametrize("connect", [openai, thorough(anthropic)])
 @pytest.mark.parametrize("arguments", ['{"fee": NaN}', '{"fee": "inf"}', '{"berths": [1, true]}'])
 def test_what_is_no_number_reaches_no_tool(answer, connect, arguments, moor, moored):
     with ScriptedServer(call("moor", arguments), call("moor", fee=3), "Done.") as server:
@@ -130,7 +131,7 @@ class Cargo(pydantic.BaseModel):
     hazards: list[str] = []
 
 
-@pytest.mark.parametrize("connect", [openai, anthropic])
+@pytest.mark.parametrize("connect", [openai, thorough(anthropic)])
 @pytest.mark.parametrize(
     ("strategy", "steps"),
     [
@@ -145,7 +146,7 @@ def test_an_unknown_key_in_the_response_format_goes_back(connect, strategy, step
     assert "(Hazards)" in str(server.requests[1].body["messages"][-1])
 
 
-@pytest.mark.parametrize("connect", [openai, anthropic])
+@pytest.mark.parametrize("connect", [openai, thorough(anthropic)])
 def test_the_response_format_is_read_after_the_thinking(connect, moor):
     with ScriptedServer('<think>{"hazards": []}</think>{"hazards": ["fuel"]}') as server:
         state = in_graph(connect(server), [moor], response_format=ProviderStrategy(Cargo))

@@ -21,6 +21,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
 from support.processes import die
+from support.sizes import thorough
 
 from dalsegno import Done, Failure, NotDone, OutcomeUnknownError, Runs, StoreError, ToolExecutionError, tool
 from dalsegno.integrations.langchain import RecoveryMiddleware
@@ -69,7 +70,7 @@ class Shop:
         )
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=["sync", thorough("async")])
 def ask(request):
     def ask(shop, given, config=THREAD, **options):
         method = shop.agent.invoke if request.param == "sync" else shop.agent.ainvoke

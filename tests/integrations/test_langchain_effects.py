@@ -14,6 +14,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
+from support.sizes import thorough
 
 from dalsegno import (
     AgentExecutionError,
@@ -80,7 +81,7 @@ class Bank:
         self.pay = pay
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=["sync", thorough("async")])
 def ask(request):
     def ask(model, *tools, messages="Pay", **options):
         model = Script(steps=model) if isinstance(model, list) else model

@@ -1,7 +1,6 @@
 """A stock agent, with 30% of its model requests given a recoverable fault. `pytest -s` prints the counts."""
 
 import asyncio
-import os
 import random
 import re
 from collections import Counter
@@ -10,12 +9,12 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
+from support.sizes import sizes
 
 from dalsegno import Failure
 from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.testing import ScriptedServer, call, http
 
-RUNS = int(os.environ.get("LOAD_RUNS", "70"))
 AT_ONCE, TASKS, FAULT_RATE = 20, 3, 0.3
 
 FAULTS = [
@@ -64,7 +63,7 @@ async def run(agent, number):
     return "right"
 
 
-def endings(middleware):
+def endings(middleware, runs):
     async def run_all(agent):
         room = asyncio.Semaphore(AT_ONCE)
 
@@ -72,7 +71,7 @@ def endings(middleware):
             async with room:
                 return await run(agent, number)
 
-        return Counter(await asyncio.gather(*map(in_turn, range(RUNS))))
+        return Counter(await asyncio.gather(*map(in_turn, range(runs))))
 
     with ScriptedServer(respond=unreliable_model()) as server:
         model = ChatOpenAI(model="scripted", base_url=f"{server.url}/v1", api_key="scripted-api-key")
@@ -82,11 +81,13 @@ def endings(middleware):
 
 
 @pytest.mark.usefixtures("clock")
-def test_with_the_middleware_runs_end_right_and_none_silently_wrong():
-    counts = endings([RecoveryMiddleware()])
-    assert counts["right"] >= 0.97 * RUNS
+@pytest.mark.parametrize("runs", sizes(5, 70))
+def test_with_the_middleware_runs_end_right_and_none_silently_wrong(runs):
+    counts = endings([RecoveryMiddleware()], runs)
+    assert counts["right"] >= 0.97 * runs
     assert counts["silently wrong"] == 0
 
 
+@pytest.mark.thorough
 def test_without_it_the_same_load_does_harm():
-    assert endings([])["silently wrong"] > 0.2 * RUNS
+    assert endings([], 70)["silently wrong"] > 0.2 * 70

@@ -19,6 +19,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
+from support.sizes import thorough
 
 from dalsegno import (
     AgentExecutionError,
@@ -73,7 +74,7 @@ def failing(*errors, **options):
     return pay, calls
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=[thorough("sync"), "async"])
 def invoke(request):
     def invoke(agent, *args):
         return agent.invoke(*args) if request.param == "sync" else asyncio.run(agent.ainvoke(*args))
@@ -100,7 +101,7 @@ def label(state):
     return state["messages"][-1].response_metadata["dalsegno"]
 
 
-@pytest.mark.parametrize("model", [openai, anthropic])
+@pytest.mark.parametrize("model", [openai, thorough(anthropic)])
 @pytest.mark.parametrize(
     "fault",
     [
@@ -141,7 +142,7 @@ def test_retries_do_not_multiply_and_the_model_is_left_alone(ask, make):
         assert len(server.requests) == 6 + 3
 
 
-@pytest.mark.parametrize("model", [openai, anthropic])
+@pytest.mark.parametrize("model", [openai, thorough(anthropic)])
 @pytest.mark.parametrize("kind", ["quota", "auth", "context_overflow", "truncated", "content_filter"])
 def test_a_hopeless_fault_takes_one_request(ask, model, kind):
     with ScriptedServer(Failure(kind, "No.")) as server, pytest.raises(AgentExecutionError) as caught:

@@ -8,13 +8,14 @@ from agents import Agent, ModelSettings, RunConfig, Runner, function_tool
 from integrations.openai_agents_support import APIS, hosting, model, replayed
 from openai import AsyncOpenAI
 from pydantic import BaseModel
+from support.sizes import thorough
 
 from dalsegno import AgentExecutionError, Budget, BudgetExceededError, Recovery, ValidationError, workflow
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.testing import ScriptedServer, call, dropped, http, truncated, unfinished
 
 pytestmark = pytest.mark.usefixtures("clock")
-ways = pytest.mark.parametrize("way", ["run", "run_sync", "run_streamed"])
+ways = pytest.mark.parametrize("way", ["run", thorough("run_sync"), "run_streamed"])
 apis = pytest.mark.parametrize("api", APIS)
 
 

@@ -12,6 +12,7 @@ from agents.mcp import MCPServerStdio
 from integrations.openai_agents_support import hosting, model, replayed, told
 from pydantic import BaseModel, SecretStr
 from support.files import PNG
+from support.sizes import thorough
 from support.workflows import answer, crash_once, crashed, step_names
 
 from dalsegno import (
@@ -32,7 +33,7 @@ from dalsegno.integrations.openai_agents import durable
 from dalsegno.models import ToolCall
 from dalsegno.testing import ScriptedServer, call, http
 
-ways = pytest.mark.parametrize("way", ["run", "run_sync", "run_streamed"])
+ways = pytest.mark.parametrize("way", [thorough("run"), "run_sync", thorough("run_streamed")])
 
 
 def paying(*errors):
@@ -121,9 +122,7 @@ def test_a_tool_with_no_error_function_fails_the_run():
     pay, _ = paying(Failure("bad_request", "Card declined."))
     tools = [function_tool(pay, failure_error_function=None)]
     with ScriptedServer(call("pay", amount=5)) as server, pytest.raises(ToolExecutionError, match="declined"):
-        hosting(
-            Agent("Clerk", model=model(server), tools=[each for each in tools if each.name == "book"])
-        ).run()
+        hosting(Agent("Clerk", model=model(server), tools=tools)).run()
 
 
 def test_a_named_tool_is_retried(clock):
@@ -272,6 +271,7 @@ def test_needs_approval_goes_on_after_a_review_of_the_workflows(is_stored, is_de
     assert (output.raw, output.degraded, paid, server.unused) == ("Paid.", False, [1, 5], [])
 
 
+@pytest.mark.thorough
 def test_an_mcp_tools_error_is_no_result(tmp_path):
     command = {
         "command": sys.executable,
