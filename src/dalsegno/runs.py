@@ -323,6 +323,8 @@ def _resume_request(who: str, run: RunState) -> Sequence[JournalEvent]:
     decisions.check_can_go_on(run)
     if run.is_complete:
         raise RunMismatchError(f"Run {run.run_id!r} is complete, so it can't go on. Start a new run.")
+    if run.start.goes_on_by:
+        raise RunMismatchError(f"No worker can resume run {run.run_id!r}. Instead, {run.way_on}.")
     ending = None if run.ending else endings.implied_ending(run, now)
     return [*decisions.expiries(run, now), *filter(None, [ending]), ResumeRequested(by=who)]
 

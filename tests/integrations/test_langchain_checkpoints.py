@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import signal
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -20,10 +22,23 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
+from starlette.testclient import TestClient
+from support.command import forked
 from support.processes import die
 from support.sizes import thorough
 
-from dalsegno import Done, Failure, NotDone, OutcomeUnknownError, Runs, StoreError, ToolExecutionError, tool
+from dalsegno import (
+    Done,
+    Failure,
+    NotDone,
+    OutcomeUnknownError,
+    RunMismatchError,
+    Runs,
+    StoreError,
+    ToolExecutionError,
+    tool,
+)
+from dalsegno.dashboard import create_app
 from dalsegno.integrations.langchain import RecoveryMiddleware
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -245,3 +260,29 @@ def test_after_a_kill_the_outcome_is_unknown_until_verify_knows(fork, tmp_path):
         shop_on_disk(tmp_path).agent.invoke(None, THREAD)
     shop = shop_on_disk(tmp_path, verify=lambda amount: Done("R-1") if amount == 5 else NotDone())
     assert (shop.agent.invoke(None, THREAD)["messages"][-1].text, shop.paid) == ("R-1", [])
+
+
+def test_nobody_is_told_to_resume_a_calls_run_or_to_wait_for_a_worker(tmp_path):
+    store = str(tmp_path / "calls.db")
+    shop, runs = Shop(TimeoutError(), store=store), Runs(store)
+    with pytest.raises(OutcomeUnknownError) as caught:
+        shop.agent.invoke(QUESTION, THREAD)
+    run_id, token = caught.value.run_id, "a-token-for-this-test"
+    browser = TestClient(create_app(runs, token=token), base_url="http://127.0.0.1:8347")
+    browser.get("/", params={"token": token})
+
+    misleading = r"(?i)resume the run|dalsegno resume|for a resume|worker (take|for|here)|>queued<"
+
+    def check():
+        shown = "".join(attrgetter("stdout", "stderr")(forked(["show", run_id, "--store", store])))
+        page = browser.get(f"/run?id={run_id}").text
+        for text in runs.get(run_id).next_step, shown, page:
+            assert "agent.invoke(None," in text
+            assert not re.search(misleading, text)
+
+    check()
+    runs.settle(run_id, done=True, result="Paid.")
+    check()
+    assert runs.list()[0].need is None
+    with pytest.raises(RunMismatchError, match="No worker"):
+        runs.request_resume(run_id)

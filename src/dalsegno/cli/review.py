@@ -197,7 +197,9 @@ def _report(what: str, shown: RedactedRun, store: str | None, as_json: bool) -> 
         return
     commands = Commands(store).next_for(shown.run, shown.resume_choices)
     say(what)
-    if commands:
+    if not (shown.resume_choices or shown.run.is_complete):
+        say(shown.run.next_step or "")
+    elif commands:
         say("If no worker is running, go on with:")
     for command in commands:
         say(f"  {command}")

@@ -48,7 +48,7 @@ class RunDetail(RedactedRun):
                 return "Absent reviewer" if self._was_escalated else "Out of time"
             case ExitReason.ERROR:
                 return self._fault()
-            case Status.WAITING:
+            case Status.WAITING if self.resume_choices:
                 return "Waiting for review" if run.pending_reviews else "Queued"
         return run.status.capitalize()
 

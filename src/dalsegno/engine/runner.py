@@ -45,6 +45,7 @@ class NewRun:
     inputs: dict[str, Any]
     labels: dict[str, str]
     files: Collection[File] = ()  # those that the inputs refer to
+    goes_on_by: str | None = None
 
     @classmethod
     def accepted(cls, program: Program, inputs: Mapping[str, Any], **fields: Any) -> Self:
@@ -62,6 +63,7 @@ class NewRun:
             owner=owner,
             definition=program.definition,
             is_workflow=program.is_workflow,
+            goes_on_by=self.goes_on_by,
         )
 
     def check(self, run: RunState, program: Program) -> None:

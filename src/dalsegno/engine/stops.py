@@ -55,7 +55,7 @@ def ending_for(
     run: RunState, stops: Sequence[BaseException], error: TaskExecutionError | None
 ) -> RunFinished | RunParked:
     if error:
-        step, escalate = f"{error.advice}, then resume the run.", any(map(_is_for_a_person, stops))
+        step, escalate = f"{error.advice}, then {run.way_on}.", any(map(_is_for_a_person, stops))
         return endings.finished(run, ExitReason.ERROR, error.cause, step, escalate)
     ended = [stop.ending(run) for stop in stops if isinstance(stop, Ended)]
     if run.cancelled_by and stops:

@@ -29,7 +29,8 @@ def finished(
 
 
 def cancelled(run: RunState, by: str) -> RunFinished:
-    return finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", "Resume the run to go on.")
+    step = f"To finish it, {run.way_on}." if run.start.goes_on_by else "Resume the run to go on."
+    return finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", step)
 
 
 def abandoned(run: RunState, by: str) -> RunFinished:

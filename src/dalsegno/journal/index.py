@@ -130,7 +130,7 @@ def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
 def summarize(run: RunState, output: EnsembleOutput) -> RunSummary:
     return RunSummary(
         started_at=moment(run.started_at),
-        need=need_of(output),
+        need=need_of(output, run),
         degraded_by=_why_degraded(run) if output.degraded else None,
         **{name: getattr(output, name) for name in _OF_OUTPUT},
     )
@@ -168,7 +168,8 @@ def _obstacle(run: RunState, output: EnsembleOutput, now: float) -> str | None:
     obstacles = {
         "rolled back": run.rolled_back,
         "closed by a later message of their chat": run.is_closed,
-        "with an outcome to settle": need_of(output) is Need.SETTLING,
+        "that only their own agent can go on with": run.start.goes_on_by,
+        "with an outcome to settle": need_of(output, run) is Need.SETTLING,
         STOPPED: output.exit_reason is ExitReason.USER_EXIT_EARLY,
         "with a review that nobody has answered": output.pending_reviews or has_expired,
         OVER_BUDGET: output.exit_reason
@@ -177,13 +178,13 @@ def _obstacle(run: RunState, output: EnsembleOutput, now: float) -> str | None:
     return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
 
 
-def need_of(run: EnsembleOutput) -> Need | None:
+def need_of(run: EnsembleOutput, state: RunState) -> Need | None:
     needs = {
         Need.SETTLING: run.unsettled_calls and run.needs_human_review,  # or its `verify` will settle it
         Need.REVIEW: run.pending_reviews,
         Need.ATTENTION: run.needs_human_review,
-        Need.RESUME: run.status is Status.INTERRUPTED,
-        Need.WORKER: run.status is Status.WAITING,
+        Need.RESUME: run.status is Status.INTERRUPTED and not state.start.goes_on_by,
+        Need.WORKER: run.status is Status.WAITING and not state.start.goes_on_by,
     }
     return next((need for need, holds in needs.items() if holds), None)
 

@@ -310,9 +310,14 @@ class RunState:
     def is_complete(self) -> bool:
         return self.ending is not None and self.ending.exit_reason is ExitReason.COMPLETED
 
+    @property
+    def way_on(self) -> str:
+        """What a person does to go on, as the end of a sentence."""
+        return self.start.goes_on_by or "resume the run"
+
     def is_due(self, now: float) -> bool:
         """Whether a worker should take the run, provided that no live process has it."""
-        if self.ending or self.rolled_back:
+        if self.ending or self.rolled_back or self.start.goes_on_by:
             return False
         is_overdue = any(gate.is_overdue(now) for gate in self.gates.values())
         return self.status is not Status.WAITING or self.has_new_input or is_overdue

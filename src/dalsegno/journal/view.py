@@ -89,20 +89,22 @@ def _why_idle(
 ) -> tuple[str, str]:
     if run.rolled_back:
         return "Its rollback was interrupted.", "Roll back again to finish."
+    go_on = run.way_on[0].upper() + run.way_on[1:]
+    take_up = go_on if run.start.goes_on_by else f"{go_on}, or let a worker take it"
     if unsettled:
         return (
             f"Its process ended inside {unsettled[0].tool_name!r}, which may or may not have taken effect.",
-            "Find out which, settle the call as done or to be retried, then resume the run."
+            f"Find out which, settle the call as done or to be retried, then {run.way_on}."
             if is_for_a_person
-            else "Resume the run, or let a worker take it: the tool's verify function will find out.",
+            else f"{take_up}: the tool's verify function will find out.",
         )
     if reviews:
         tasks = ", ".join(repr(review.task_name) for review in reviews[:10])
         more = f" and {len(reviews) - 10:,} more" * (len(reviews) > 10)
         return f"It waits for a review of task {tasks}{more}.", "Decide, then resume the run."
     if status is Status.WAITING:
-        return "It is ready to go on.", "Resume the run, or let a worker take it."
-    return "Its process ended before it did.", "Resume the run."
+        return "It is ready to go on.", f"{take_up}."
+    return "Its process ended before it did.", f"{go_on}."
 
 
 def missing(run: RunState) -> dict[str, str]:

@@ -18,7 +18,9 @@ class ResumeChoice:
 
 
 def resume_choices(run: EnsembleOutput, state: RunState) -> list[ResumeChoice]:
-    """The choices for a workflow, the safest first."""
+    """The choices for a workflow, the safest first. There is none if it goes on in another way."""
+    if state.start.goes_on_by:
+        return []
     if calls := calls_to_waive(run):
         waivers = tuple(word for call_id in calls for word in ("--waive", call_id))
         return [

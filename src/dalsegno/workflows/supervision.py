@@ -125,7 +125,9 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
         await owner.write(lambda run: [endings.finished(run, ExitReason.ERROR, cause, advice, escalate=True)])
         raise mismatch
     ending = stops.ending_for(replay.run, reasons, error)
-    if error and isinstance(ending, RunFinished):
+    if error and replay.run.start.goes_on_by:
+        error.then = replay.run.way_on
+    elif error and isinstance(ending, RunFinished):
         option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
         error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
         if option:

@@ -15,6 +15,8 @@ from typing import Any
 
 from langchain_core.messages import ToolCall
 
+from dalsegno.engine.program import ResumeOptions
+from dalsegno.engine.runner import NewRun
 from dalsegno.engine.unknown_outcomes import CURES, outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
@@ -27,6 +29,7 @@ from dalsegno.journal import view
 from dalsegno.journal.locations import Location, printable_location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, Need
+from dalsegno.pipeline import checked_labels
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.data import digest
 from dalsegno.spec.interception import interceptor
@@ -112,9 +115,11 @@ class CallRecorder:
     async def _run(self, run_id: str, step: _RecordedStep, labels: dict[str, str]) -> EnsembleOutput:
         """If another process is making the call, wait for its result."""
         _step.set(step)
+        runner = await in_thread(self._workflow.runner)
+        start = NewRun.accepted(runner.program, {}, labels=checked_labels(labels), goes_on_by=_GO_ON)
         while True:
             try:
-                return await self._workflow.arun(run_id=run_id, labels=labels)
+                return await runner.run(run_id, start, ResumeOptions())
             except RunBusyError:
                 await asyncio.sleep(_POLL_EVERY)
 
