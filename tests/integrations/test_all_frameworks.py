@@ -167,6 +167,12 @@ def test_a_call_written_as_text_is_neither_run_nor_an_answer(framework, world, c
     )
 
 
+def test_two_mistakes_of_each_kind_in_a_row_are_corrected(framework, world):
+    invalid, unknown = call("look_up", "{"), call("look_for")
+    with ScriptedServer(invalid, invalid, unknown, unknown, "Sorry.") as server:
+        assert desk(framework, server.url, world).run().raw == "Sorry."
+
+
 def test_a_review_parks_for_a_restart(framework, world, fork, tmp_path):
     with ScriptedServer(respond=clerk) as server:
         assert fork(in_new_processes, framework, server.url, [(tmp_path, "", {"review": True})]).result() == [
@@ -228,7 +234,7 @@ def test_a_result_that_is_too_large_is_left_out_and_labelled(framework, monkeypa
     with ScriptedServer(call("export"), "Done.") as server:
         output = serve.run()
     assert (output.degraded, len(output.effects)) == (True, 1)
-    assert "left out" in server.requests[-1].messages[-1].text
+    assert "left out" in server.requests[-1].body["messages"][-1]["content"]
 
 
 def test_the_store_grows_linearly(framework, world):

@@ -81,7 +81,7 @@ def endings(middleware, runs):
 
 
 @pytest.mark.usefixtures("clock")
-@pytest.mark.parametrize("runs", sizes(5, 70))
+@pytest.mark.parametrize("runs", sizes(5, 200))
 def test_with_the_middleware_runs_end_right_and_none_silently_wrong(runs):
     counts = endings([RecoveryMiddleware()], runs)
     assert counts["right"] >= 0.97 * runs
@@ -90,4 +90,4 @@ def test_with_the_middleware_runs_end_right_and_none_silently_wrong(runs):
 
 @pytest.mark.thorough
 def test_without_it_the_same_load_does_harm():
-    assert endings([], 70)["silently wrong"] > 0.2 * 70
+    assert endings([], 200)["silently wrong"] > 0.2 * 200

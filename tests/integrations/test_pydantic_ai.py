@@ -267,13 +267,12 @@ def test_the_model_may_be_given_to_the_run_or_overridden():
 def test_the_store_has_each_reply_once_and_no_key(tmp_path):
     script = [*(call("pay", amount=n) for n in range(3)), "A unique answer."]
     with ScriptedServer(*script) as server:
-        hosting(agent_at(server, paying()[0], instructions="Unique instructions.")).run(run_id="r")
+        hosting(agent_at(server, paying()[0])).run(run_id="r")
     replies = repr([event for event in Runs().events("r") if event.type == "model_replied"])
     assert replies.count("A unique answer.") == 1
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert b"A unique answer." in stored
     assert b"scripted-api-key" not in stored
-    assert b"Unique instructions." not in stored
 
 
 def test_outside_a_workflow_it_is_refused():

@@ -80,10 +80,11 @@ def test_a_refusal_is_told_to_the_model(refusal):
 
 
 def test_model_retry_still_counts_against_the_tools_retries():
-    pay, paid = paying(ModelRetry("No."), ModelRetry("No."))
-    with ScriptedServer(PAY, call("pay", amount=1)) as server, pytest.raises(Exception, match="max retries"):
+    pay, paid = paying(*[ModelRetry("No.")] * 3)
+    script = [call("pay", amount=n) for n in range(3)]
+    with ScriptedServer(*script) as server, pytest.raises(Exception, match="max retries count of 2"):
         hosting(agent_at(server, pay)).run()
-    assert paid == [5, 1]
+    assert paid == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("later", "is_degraded"), [([], True), ([PAY], False)])

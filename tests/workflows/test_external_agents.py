@@ -30,7 +30,7 @@ from dalsegno import (
 from dalsegno.journal.envelopes import enveloped
 from dalsegno.models import ToolCall
 from dalsegno.testing import ScriptedModel, call, http, truncated
-from dalsegno.workflows.external import ExternalTool, Session, current_host
+from dalsegno.workflows.external import ExternalTool, Session, current_host, storable
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -272,7 +272,7 @@ def test_an_adapter_may_keep_the_options_the_types_and_its_envelope_apart_from_t
     def invoke(arguments):
         if arguments["amount"] == "6":
             raise Failure("quota", "Spent.")
-        return {"result": "paid", "envelope": True}
+        return storable("paid", {"kind": "receipt"})
 
     external = ExternalTool(
         name="pay",
@@ -280,7 +280,6 @@ def test_an_adapter_may_keep_the_options_the_types_and_its_envelope_apart_from_t
         parameters={"properties": {"amount": {}}},
         options=tool(print, undo=lambda result: undone.append(result), fallback=lambda amount: amount + 1),
         typed=lambda arguments: {"amount": int(arguments["amount"])},
-        own_result=lambda data: data["result"],
     )
 
     @workflow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from typing import ClassVar, NamedTuple
 
 from dalsegno.integrations.clients.offers import Offer
@@ -11,6 +12,7 @@ from dalsegno.models import Message
 from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.formats.base import Accumulator, WireFormat
 from dalsegno.models.formats.values import JsonObject, as_objects, as_string
+from dalsegno.workflows.external import is_broken
 
 
 class Text(NamedTuple):
@@ -85,6 +87,20 @@ class Api(ABC):
     def turns(self, request: JsonObject) -> list[JsonObject]:
         given = request.get(self.history)
         return [{"role": "user", "content": given}] if isinstance(given, str) else as_objects(given)
+
+    def mended(self, request: JsonObject) -> JsonObject:
+        """Replace arguments that the loop has sent back broken. If there are none, return the request."""
+        if not any(is_broken(call.get("arguments")) for call in self.calls_in(request)):
+            return request
+        request = deepcopy(request)
+        for call in self.calls_in(request):
+            if is_broken(call.get("arguments")):
+                call["arguments"] = "{}"
+        return request
+
+    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
+        """Find each object of the history that holds a call's `arguments` as text."""
+        return iter(())
 
     def corrected(self, request: JsonObject, correction: str) -> JsonObject:
         """Some providers refuse a user's message straight after a tool's, so a turn is put between them."""

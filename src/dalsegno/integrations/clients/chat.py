@@ -61,6 +61,10 @@ class Chat(Api):
                 case "tool":
                     yield Message("tool", text, tool_call_id=turn.get("tool_call_id"))
 
+    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
+        calls = (call for turn in self.turns(request) for call in as_objects(turn.get("tool_calls")))
+        return (as_object(call.get("function")) for call in calls)
+
     def offers(self, request: JsonObject) -> Iterator[Offer]:
         for tool in as_objects(request.get("tools")):
             kind = as_string(tool.get("type")) or "function"

@@ -63,6 +63,9 @@ class Responses(Api):
             else:
                 yield from (Message("user", plain_text(each.get("content"))) for each in group)
 
+    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
+        return (item for item in self.turns(request) if item.get("type") == "function_call")
+
     def previous_id(self, request: JsonObject) -> str:
         return as_string(request.get("previous_response_id"))
 

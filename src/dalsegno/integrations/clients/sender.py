@@ -63,7 +63,8 @@ class Sender(ExternalModel):
         self.broke_with: Failure | None = None
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
-        body = self._api.corrected(self._body, correction) if correction else self._body
+        body = self._api.mended(self._body)
+        body = self._api.corrected(body, correction) if correction else body
         if (
             self.relay
             and self._api.wire is CHAT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,13 +16,14 @@ from pydantic_core import PydanticSerializationError, to_json
 from dalsegno.engine.prompts import LOOP_WARNING
 from dalsegno.failures import Kind
 from dalsegno.integrations.langchain.transcript import label, labelled
-from dalsegno.models import Finish, Message, Request, ToolSchema
+from dalsegno.models import Finish, Message, Request, ToolCall, ToolSchema
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import CheckedReply, check_model_reply
 from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.langchain_replies import reply_from_message, with_text
 from dalsegno.models.surrogates import clean_data
 
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 _MEDIA = {"image", "audio", "video", "file"}
 
 
@@ -93,20 +95,29 @@ def _without_surrogates(message: AnyMessage) -> AnyMessage:
 
 
 def as_request(request: ModelRequest[Any]) -> Request:
-    """Describe the request as far as the checks read it: its texts, its tools' names and its limits."""
+    """Describe the request for the checks and the journal: its messages, its tools' names and its limits."""
     specs = format_specs(request)
     is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)
     return Request(
         system=str(request.system_message.text) if request.system_message else "",
-        messages=(Message("user", "\n".join(map(_text, request.messages))),),
+        messages=tuple(map(_as_message, request.messages)),
         tools=tuple(ToolSchema(name, "", {}) for name in _tool_names(request)),
         output_schema=specs[0].json_schema if is_typed_text else None,
         settings=clients.settings_of(request.model, request.model_settings),
     )
 
 
-def _text(message: AnyMessage) -> str:
-    return message.content if isinstance(message.content, str) else str(message.text)
+def _as_message(message: AnyMessage) -> Message:
+    text = message.content if isinstance(message.content, str) else str(message.text)
+    fields = vars(message)  # `isinstance` and a missing attribute are slow on pydantic's models
+    if "tool_call_id" in fields:
+        return Message(
+            "tool", text, tool_call_id=fields["tool_call_id"], is_error=fields["status"] == "error"
+        )
+    if "tool_calls" not in fields:
+        return Message("user", text)
+    calls = (ToolCall(each["id"] or "", each["name"], _encode(each["args"])) for each in fields["tool_calls"])
+    return Message("assistant", text, tuple(calls))
 
 
 def _tool_names(request: ModelRequest[Any]) -> Iterator[str]:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agents import AgentOutputSchemaBase, FunctionTool, Handoff, ModelSettings, ModelTracing
-from pydantic_core import from_json
 
 from dalsegno.models import Message, Request, ToolCall, ToolSchema
 from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.sdk_clients import copy_with
-from dalsegno.models.surrogates import clean_json
-from dalsegno.workflows.external import fingerprint, key_data
+from dalsegno.workflows.external import fingerprint, is_broken, key_data
 
 # These do not shape the reply. They hold credentials, or what the SDK makes up for each run.
 _UNKEYED = ("extra_headers", "headers", "authorization", "prompt_cache_key", "retry", "timeout")
@@ -95,12 +93,7 @@ class ModelRequest:
 
 
 def _is_broken_call(item: dict[str, Any]) -> bool:
-    if item.get("type") != "function_call":
-        return False
-    try:
-        return not isinstance(from_json(clean_json(item["arguments"])), dict)
-    except ValueError:
-        return True
+    return item.get("type") == "function_call" and is_broken(item["arguments"])
 
 
 def _keyed(options: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from dalsegno.workflows.external import Session, on_loop
+from dalsegno.workflows.external import Host, Session, on_loop
+
+_DEFAULT_RETRIES = 1  # pydantic-ai's
 
 T = TypeVar("T")
 
@@ -29,3 +31,10 @@ class AgentRun:
             return await function()
 
         return await on_loop(self.loop, work())
+
+
+def tool_retries(given: int, host: Host | None) -> int:
+    """The framework's default would end the run at a second invalid call, and each replay of it too."""
+    if host and given == _DEFAULT_RETRIES:
+        return max(given, host.function.execution.recovery.corrections)
+    return given

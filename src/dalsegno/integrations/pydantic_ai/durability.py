@@ -24,7 +24,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tools import ToolDefinition
 
-from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
+from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.keys import stable
 from dalsegno.integrations.pydantic_ai.model import journaled
 from dalsegno.integrations.pydantic_ai.refusals import check_capabilities
@@ -120,6 +120,8 @@ class Durability(BaseDurabilityCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        if manager := ctx.tool_manager:  # its default counts the calls of unknown tools
+            manager.default_max_retries = tool_retries(manager.default_max_retries, find_host())
         request_context.model = await journaled(request_context, self._run_of(ctx), ctx)
         return request_context
 

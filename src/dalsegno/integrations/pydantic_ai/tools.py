@@ -27,12 +27,12 @@ from pydantic_ai.usage import RunUsage
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.refusals import DoubtfulError
 from dalsegno.integrations.pydantic_ai import results
-from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
+from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.messages import as_sent
 from dalsegno.models import ToolCall
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.external import ExternalTool, ToolOutcome, as_data, declared_tool
+from dalsegno.workflows.external import ExternalTool, ToolOutcome, as_data, declared_tool, find_host
 
 _RETRY_PREFIX = "ModelRetry: "  # how a failure's message names the exception
 
@@ -75,6 +75,11 @@ class JournaledToolset(WrapperToolset[Any]):
         self, visitor: Callable[[AbstractToolset[Any]], AbstractToolset[Any]]
     ) -> AbstractToolset[Any]:
         return self
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        return await self.wrapped.get_tools(
+            replace(ctx, max_retries=tool_retries(ctx.max_retries, find_host()))
+        )
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]

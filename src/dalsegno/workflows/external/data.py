@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from dalsegno.journal.envelopes import enveloped
-from dalsegno.models.surrogates import clean_data
+from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest, exceeded_limit
 
@@ -47,6 +47,14 @@ def fingerprint(history: object) -> str:
     except PydanticSerializationError:  # a lone surrogate
         return digest(key_data(history))
     return hashlib.sha256(text).hexdigest()
+
+
+def is_broken(arguments: object) -> bool:
+    """Whether a call's arguments are text that is no JSON object. Servers reject a history that has such."""
+    try:
+        return isinstance(arguments, str) and not isinstance(from_json(clean_json(arguments)), dict)
+    except ValueError:
+        return True
 
 
 def _class_name(value: object) -> str:
