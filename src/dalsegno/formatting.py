@@ -85,6 +85,6 @@ def progress(stats: Stats) -> str:
     )
 
 
-def left_out(selection: Selection) -> str:
+def left_out_text(selection: Selection) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in selection.left_out.items())
     return f"Left out: {reasons}." if reasons else ""

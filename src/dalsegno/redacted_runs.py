@@ -311,7 +311,7 @@ def editable(request: ReviewRequest) -> Editable:
     return Editable(schema, texts[0], redact_data(data), texts[1], data)
 
 
-def result_of(call: UnsettledCall) -> Editable:
+def editable_result(call: UnsettledCall) -> Editable:
     return Editable(Schema.of(call.result_schema) if call.result_schema else None)
 
 

@@ -12,7 +12,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.spec.signatures import Signature
 from dalsegno.workflows.program import WorkflowProgram
 
-Schema = Mapping[str, Any]
+_Schema = Mapping[str, Any]
 
 _PLAIN = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in b"+,-.0123456789"}  # full-width forms
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
@@ -95,7 +95,7 @@ def _parameters(program: Program) -> Iterator[tuple[str, _Parameter]]:
             yield name, _Parameter(kinds, choices, has_default)
 
 
-def _options(schema: Schema, root: Schema) -> Iterator[Schema]:
+def _options(schema: _Schema, root: _Schema) -> Iterator[_Schema]:
     for option in schema.get("anyOf", [schema]):
         yield root["$defs"][option["$ref"].rpartition("/")[2]] if "$ref" in option else option
 

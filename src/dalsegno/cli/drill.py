@@ -25,7 +25,7 @@ Outcomes = tuple[tuple[str, Verdict, bool], ...]  # each fault, its verdict, and
 
 
 def drill(
-    target: options.Target,
+    target: options.TargetArgument,
     run: Annotated[
         str | None,
         Argument(metavar="[RUN]", help="A completed run; by default the latest.", show_default=False),

@@ -6,7 +6,9 @@ from typer import Argument, Option
 
 from dalsegno.errors import ValidationError
 
-Target = Annotated[str, Argument(help="The pipeline: file.py[:name] or module[:name].", show_default=False)]
+TargetArgument = Annotated[
+    str, Argument(help="The pipeline: file.py[:name] or module[:name].", show_default=False)
+]
 RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or a unique prefix.", show_default=False)]
 StoreOption = Annotated[
     str | None,

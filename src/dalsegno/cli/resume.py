@@ -13,7 +13,7 @@ from dalsegno.cli.targets import load
 from dalsegno.cli.terminal import console, preview, print_json, say, status_text, stdout_reserved, styled
 from dalsegno.engine.program import OnChange
 from dalsegno.errors import ValidationError
-from dalsegno.formatting import RESTART, counted, left_out
+from dalsegno.formatting import RESTART, counted, left_out_text
 from dalsegno.journal.entries import read_entries
 from dalsegno.journal.filters import Filters
 from dalsegno.outputs import EnsembleOutput
@@ -27,7 +27,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="With --all: only say which ru
 @with_filters
 def resume(
     filters: Filters,
-    target: options.Target,
+    target: options.TargetArgument,
     run: Annotated[str | None, Argument(metavar="RUN", help="A run's id, or a unique prefix.")] = None,
     every: Annotated[
         bool, Option("--all", help="Each matching run that has ended and needs no decision.")
@@ -91,7 +91,7 @@ def _resume_all(
 ) -> list[EnsembleOutput]:
     selection = pipeline.resumable(**filters)
     count = f"{'Would resume' if dry_run else 'Resuming'} {counted(len(selection.runs), 'run')}."
-    _tell(count, left_out(selection), RESTART * selection.has_bad_key)
+    _tell(count, left_out_text(selection), RESTART * selection.has_bad_key)
     if dry_run:
         _print_ids([*selection.runs], as_json)
         return []

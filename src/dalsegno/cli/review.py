@@ -13,7 +13,7 @@ from dalsegno.formatting import counted
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.filters import age
 from dalsegno.outputs import Action, UnsettledCall
-from dalsegno.redacted_runs import RedactedRun, decide, result_of
+from dalsegno.redacted_runs import RedactedRun, decide, editable_result
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 
@@ -138,7 +138,7 @@ def settle(
     run_id, data = shown.run.run_id, result
     target = _call_to_settle(shown, call, attempt, by)
     if target and (fields or result):
-        editable = result_of(target)
+        editable = editable_result(target)
         text = editable.from_fields(_pairs(fields)) if fields else editable.from_text(result or "")
         data = editable.data_in(text)
     elif fields:

@@ -36,7 +36,7 @@ from dalsegno.redacted_runs import RedactedRun
 
 
 def run(
-    target: options.Target,
+    target: options.TargetArgument,
     inputs: options.Inputs = None,
     run_id: Annotated[str | None, Option(metavar="ID", help="Name the run. A known id is resumed.")] = None,
     labels: options.Labels = None,
@@ -98,7 +98,7 @@ def run(
 
 
 def rollback(
-    target: options.Target,
+    target: options.TargetArgument,
     run: options.RunId,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,
@@ -126,7 +126,7 @@ def rollback(
 
 
 def check(
-    target: options.Target,
+    target: options.TargetArgument,
     inputs: options.Inputs = None,
     store: options.StoreOption = None,
     as_json: options.JsonOption = False,

@@ -27,7 +27,7 @@ TemporalAddress = Annotated[
 
 
 def submit(
-    target: options.Target,
+    target: options.TargetArgument,
     inputs: options.Inputs = None,
     run_id: Annotated[
         str | None, Option(metavar="ID", help="Name the run. Submitting it again changes nothing.")
@@ -61,7 +61,7 @@ def submit(
 
 
 def worker(
-    target: options.Target,
+    target: options.TargetArgument,
     concurrency: Annotated[int, Option(min=1, help="Runs at once.")] = DEFAULT_CONCURRENCY,
     drain: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long runs get to end after SIGTERM or Ctrl-C.")

@@ -8,7 +8,7 @@ from dalsegno.errors import RunMismatchError, ValidationError
 from dalsegno.formatting import plain
 from dalsegno.journal import events
 from dalsegno.outputs import Action, Status
-from dalsegno.redacted_runs import decide, result_of
+from dalsegno.redacted_runs import decide, editable_result
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
 from dalsegno.timeline.changes import Change
@@ -85,7 +85,7 @@ def _settle(runs: Runs, detail: RunDetail, form: Form, by: str | None) -> Confir
     )
     if is_stale or not (call := detail.call(call_id)):
         raise RunMismatchError(f"The call has moved on since you looked. {detail.history_of(call_id)}")
-    editable = result_of(call)
+    editable = editable_result(call)
     typed = form.get("text") or _changed(editable, form, "result")
     if typed and not is_done and "confirmed" not in form:
         return Confirmation(f"Did {call.tool_name} take effect?", detail.redacted({"done": typed}))

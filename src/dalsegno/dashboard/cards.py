@@ -12,7 +12,7 @@ from dalsegno.dashboard.actions import FIELD
 from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.errors import ValidationError
 from dalsegno.outputs import Status, UnsettledCall
-from dalsegno.redacted_runs import result_of
+from dalsegno.redacted_runs import editable_result
 from dalsegno.runtime.clock import current_clock
 from dalsegno.timeline.changes import Change
 from dalsegno.timeline.decisions import ReviewRecord, Settlement
@@ -36,7 +36,7 @@ class Card:
     typed: Mapping[str, str]
 
     def value(self, name: str, default: str = "") -> str:
-        return as_typed(self.typed[name]) if name in self.typed else default
+        return escaped_input(self.typed[name]) if name in self.typed else default
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class CallCard(Card):
     is_correction: bool = False
 
 
-def as_typed(text: str) -> Markup:
+def escaped_input(text: str) -> Markup:
     """A person's own text goes back to their form as character references, which no page spells out."""
     return Markup(escape(text).encode("ascii", "xmlcharrefreplace").decode())
 
@@ -81,7 +81,7 @@ def call_cards(detail: RunDetail, sent: Mapping[str, str]) -> Iterator[CallCard]
     def card(call: UnsettledCall, settled: Settlement | None = None, suffix: str = "") -> CallCard:
         key = f"call-{call.id}-{call.started_at.timestamp()}"
         typed = sent if sent.get("call") == call.id else {}
-        return CallCard(key + suffix, key, result_of(call), typed, call, settled, bool(suffix))
+        return CallCard(key + suffix, key, editable_result(call), typed, call, settled, bool(suffix))
 
     recent = [each for each in detail.settlements if _is_recent(each.at)][-_MOST_CLOSED:]
     cards = [*(card(each.call, each) for each in recent), *map(card, detail.run.unsettled_calls)]

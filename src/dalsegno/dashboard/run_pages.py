@@ -44,7 +44,7 @@ class RunPages(Handlers):
         except EnsembleError as error:
             return self._refusal(run_id, form, error)
         if confirmation:
-            sent = {name: cards.as_typed(value) for name, value in form.items()}
+            sent = {name: cards.escaped_input(value) for name, value in form.items()}
             return self._page(
                 "confirm", run_id=run_id, card_id=cards.card_id(form), confirmation=confirmation, sent=sent
             )

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.search import storable
+from dalsegno.journal.search import database_text
 from dalsegno.journal.state import FailureSite, RunState, TaskState
 from dalsegno.journal.store import FailureRow, FailureSum, Group
 from dalsegno.outputs import EnsembleOutput, FailureCount, Need, Period, Stats, Status, Usage
@@ -54,7 +54,7 @@ def _of_group(group: Group) -> Iterator[tuple[str, int]]:
 
 
 def source_name(source: str) -> str:
-    return storable(source[:_LONGEST_SOURCE])
+    return database_text(source[:_LONGEST_SOURCE])
 
 
 def failures_of(run: RunState) -> list[FailureRow]:

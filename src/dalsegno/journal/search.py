@@ -18,14 +18,14 @@ _MEMBERS, _DEPTH = 100, 4  # of nested inputs
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
-def storable(text: str) -> str:
+def database_text(text: str) -> str:
     """Replace the characters that a database's text can't hold."""
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def folded(text: str) -> str:
     """Return one spelling for all letter cases, widths, compositions and runs of spaces."""
-    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", storable(text)).casefold())
+    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", database_text(text)).casefold())
     dotted = caseless.replace("i\N{COMBINING DOT ABOVE}", "i").replace(
         "\N{LATIN SMALL LETTER DOTLESS I}", "i"
     )

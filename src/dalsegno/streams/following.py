@@ -13,7 +13,7 @@ from dalsegno.runtime.threads import in_thread
 from dalsegno.streams.events import StreamEvent
 from dalsegno.streams.translator import Translator, is_outdated
 
-POLL_INTERVAL = 0.1  # seconds
+_POLL_INTERVAL = 0.1  # seconds
 
 
 async def follow(journal: Journal, after: int, wait: float) -> AsyncGenerator[StreamEvent, None]:
@@ -38,7 +38,7 @@ async def follow(journal: Journal, after: int, wait: float) -> AsyncGenerator[St
         is_queued = run.status is Status.WAITING and run.is_due(current_clock().now())
         if not (is_owned or (is_queued and waited < wait)):
             break
-        waited = 0 if is_owned else waited + POLL_INTERVAL
-        await asyncio.sleep(POLL_INTERVAL)
+        waited = 0 if is_owned else waited + _POLL_INTERVAL
+        await asyncio.sleep(_POLL_INTERVAL)
         await journal.refresh()
     yield StreamEvent("output", run.run_id, run.seq, output=view.whole_output(run, is_owned=False))

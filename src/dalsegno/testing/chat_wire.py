@@ -16,9 +16,9 @@ from dalsegno.testing.wire import (
     IMAGE_TYPES,
     PDF_TYPES,
     Content,
-    Event,
     JsonBody,
-    WireFormat,
+    ServerEvent,
+    ServerFormat,
     check_rule,
     file_at_url,
     fragments,
@@ -50,7 +50,7 @@ _FINISHES = {
 _NON_SETTINGS = ("model", "messages", "tools", "tool_choice", "response_format", "stream", "stream_options")
 
 
-class OpenAIFormat(WireFormat):
+class OpenAIFormat(ServerFormat):
     """The errors that OpenAI's two formats share."""
 
     errors = _ERRORS
@@ -106,19 +106,19 @@ class ChatFormat(OpenAIFormat):
             }
         return answer
 
-    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[ServerEvent]:
         answer = self.reply(reply, body)
         (choice,), usage = answer.pop("choices"), answer.pop("usage", None)
         wants_usage = (body.get("stream_options") or {}).get("include_usage")
         head = answer | {"object": "chat.completion.chunk"} | ({"usage": None} if wants_usage else {})
 
-        def chunk(delta: JsonBody, carries: Content | None = None, finish: str | None = None) -> Event:
-            return Event.of(
+        def chunk(delta: JsonBody, carries: Content | None = None, finish: str | None = None) -> ServerEvent:
+            return ServerEvent.of(
                 head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}, carries
             )
 
         yield chunk({"role": "assistant", "content": "" if reply.text else None, "refusal": None})
-        yield Event(b": keep-alive\n\n")
+        yield ServerEvent(b": keep-alive\n\n")
         for piece in pieces(choice["message"].get("reasoning_content", "")):
             yield chunk({"reasoning_content": piece})
         for piece in pieces(reply.text):
@@ -132,8 +132,8 @@ class ChatFormat(OpenAIFormat):
                 )
         yield chunk({}, finish=choice["finish_reason"])
         if usage and wants_usage:
-            yield Event.of(head | {"choices": [], "usage": usage})
-        yield Event(b"data: [DONE]\n\n")
+            yield ServerEvent.of(head | {"choices": [], "usage": usage})
+        yield ServerEvent(b"data: [DONE]\n\n")
 
 
 def _parts(content: Any) -> list[JsonBody]:

@@ -18,13 +18,13 @@ from dalsegno.testing.script import (
     pieces,
     truncated,
 )
-from dalsegno.testing.wire import JsonBody, WireFormat
+from dalsegno.testing.wire import JsonBody, ServerFormat
 
 _CUTS = {Break.DROPPED: Cut.CLOSE, Break.STALLED: Cut.HANG}
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
-def deliver(response: ScriptedResponse, wire: WireFormat, body: JsonBody) -> Transmission | Cut:
+def deliver(response: ScriptedResponse, wire: ServerFormat, body: JsonBody) -> Transmission | Cut:
     """Encode `response` as the provider's answer to the request `body`."""
     if isinstance(response, BaseException):
         return _failure(classify(response), wire, body)
@@ -45,7 +45,7 @@ def raw(reply: HttpReply) -> Transmission:
     return Transmission(reply.status, headers | {k.lower(): v for k, v in reply.headers.items()}, [content])
 
 
-def _failure(failure: Failure, wire: WireFormat, body: JsonBody) -> Transmission | Cut:
+def _failure(failure: Failure, wire: ServerFormat, body: JsonBody) -> Transmission | Cut:
     match failure.kind:
         case Kind.CONNECTION | Kind.CONNECTION_LOST:
             return Cut.RESET
@@ -60,7 +60,7 @@ def _failure(failure: Failure, wire: WireFormat, body: JsonBody) -> Transmission
     return raw(wire.error(failure))
 
 
-def _whole(playback: Playback, wire: WireFormat, body: JsonBody) -> Transmission:
+def _whole(playback: Playback, wire: ServerFormat, body: JsonBody) -> Transmission:
     wait = playback.delay * len(pieces(playback.reply.text)[1:])
     if playback.fault is Break.OVERLOADED:
         response = raw(wire.error(Failure(Kind.OVERLOADED, "")))
@@ -72,7 +72,7 @@ def _whole(playback: Playback, wire: WireFormat, body: JsonBody) -> Transmission
     return Transmission(200, headers, [wait, sent], cut=cut)
 
 
-def _streamed(playback: Playback, wire: WireFormat, body: JsonBody) -> Transmission:
+def _streamed(playback: Playback, wire: ServerFormat, body: JsonBody) -> Transmission:
     events = list(wire.events(playback.reply, body))
     if playback.fault:
         last_piece = max((n for n, event in enumerate(events) if event.carries), default=0)

@@ -43,7 +43,7 @@ class Transmission:
     cut: Cut | None = None
 
 
-class Listener(socketserver.ThreadingTCPServer):
+class SocketServer(socketserver.ThreadingTCPServer):
     """A thread for each connection, so that a step may block."""
 
     daemon_threads = True
@@ -82,7 +82,7 @@ class Listener(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Listener
+    server: SocketServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

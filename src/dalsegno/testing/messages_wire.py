@@ -15,9 +15,9 @@ from dalsegno.testing.script import pieces
 from dalsegno.testing.wire import (
     IMAGE_TYPES,
     PDF_TYPES,
-    Event,
     JsonBody,
-    WireFormat,
+    ServerEvent,
+    ServerFormat,
     check_rule,
     decoded_file,
     fragments,
@@ -59,7 +59,7 @@ _THOUGHT = "Let me think."
 _SIGNED = "scripted-"
 
 
-class MessagesFormat(WireFormat):
+class MessagesFormat(ServerFormat):
     errors = _ERRORS
 
     def read(self, body: JsonBody) -> Request:
@@ -108,7 +108,7 @@ class MessagesFormat(WireFormat):
             answer["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         return answer
 
-    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[ServerEvent]:
         answer = self.reply(reply, body)
         begun: JsonBody = answer | {"content": [], "stop_reason": None}
         ended: JsonBody = {"delta": {"stop_reason": answer["stop_reason"], "stop_sequence": None}}
@@ -117,38 +117,38 @@ class MessagesFormat(WireFormat):
                 usage | {"output_tokens": 1},
                 {"output_tokens": usage["output_tokens"]},
             )
-        yield Event.of({"type": "message_start", "message": begun})
-        yield Event.of({"type": "ping"})
+        yield ServerEvent.of({"type": "message_start", "message": begun})
+        yield ServerEvent.of({"type": "ping"})
         arguments = (call.arguments for call in reply.tool_calls)
         for index, block in enumerate(answer["content"]):
             yield from _block_events(index, block, arguments)
-        yield Event.of({"type": "message_delta", **ended})
-        yield Event.of({"type": "message_stop"})
+        yield ServerEvent.of({"type": "message_delta", **ended})
+        yield ServerEvent.of({"type": "message_stop"})
 
     def error_body(self, code: str, message: str) -> JsonBody:
         return {"type": "error", "error": {"type": code, "message": message}}
 
 
-def _block_events(index: int, block: JsonBody, arguments: Iterator[str]) -> Iterator[Event]:
-    def start(**empty: object) -> Event:
-        return Event.of({"type": "content_block_start", "index": index, "content_block": block | empty})
+def _block_events(index: int, block: JsonBody, arguments: Iterator[str]) -> Iterator[ServerEvent]:
+    def start(**empty: object) -> ServerEvent:
+        return ServerEvent.of({"type": "content_block_start", "index": index, "content_block": block | empty})
 
     def delta(kind: str, **fields: str) -> JsonBody:
         return {"type": "content_block_delta", "index": index, "delta": {"type": f"{kind}_delta", **fields}}
 
     if block["type"] == "text":
         yield start(text="")
-        yield from (Event.of(delta("text", text=piece), "text") for piece in pieces(block["text"]))
+        yield from (ServerEvent.of(delta("text", text=piece), "text") for piece in pieces(block["text"]))
     elif block["type"] == "thinking":
         yield start(thinking="", signature="")
-        yield from (Event.of(delta("thinking", thinking=piece)) for piece in pieces(block["thinking"]))
-        yield Event.of(delta("signature", signature=block["signature"]))
+        yield from (ServerEvent.of(delta("thinking", thinking=piece)) for piece in pieces(block["thinking"]))
+        yield ServerEvent.of(delta("signature", signature=block["signature"]))
     else:
         yield start(input={})
         text = next(arguments)
         for fragment in ["", *fragments("" if text == "{}" else text)]:  # no arguments come as no JSON
-            yield Event.of(delta("input_json", partial_json=fragment), "arguments")
-    yield Event.of({"type": "content_block_stop", "index": index})
+            yield ServerEvent.of(delta("input_json", partial_json=fragment), "arguments")
+    yield ServerEvent.of({"type": "content_block_stop", "index": index})
 
 
 def _input(call: ToolCall) -> object:

@@ -16,8 +16,8 @@ from dalsegno.testing.script import pieces
 from dalsegno.testing.wire import (
     IMAGE_TYPES,
     PDF_TYPES,
-    Event,
     JsonBody,
+    ServerEvent,
     check_rule,
     file_at_url,
     fragments,
@@ -98,7 +98,7 @@ class ResponsesFormat(OpenAIFormat):
             }
         return answer
 
-    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[ServerEvent]:
         answer = self.reply(reply, body)
         begun: JsonBody = {"response": _begun(body)}
         events = [("created", begun), ("in_progress", begun)]
@@ -106,14 +106,14 @@ class ResponsesFormat(OpenAIFormat):
             events += [(kind, {"output_index": index, **fields}) for kind, fields in _item_events(item)]
         events.append((answer["status"], {"response": answer}))
         for number, (kind, fields) in enumerate(events):
-            event = Event.of({"type": f"response.{kind}", "sequence_number": number, **fields})
+            event = ServerEvent.of({"type": f"response.{kind}", "sequence_number": number, **fields})
             if "delta" in fields:
                 event = replace(event, carries="text" if kind == "output_text.delta" else "arguments")
             yield event
 
-    def overloaded_event(self, number: int) -> Event:
+    def overloaded_event(self, number: int) -> ServerEvent:
         _, code, message = self.errors[Kind.OVERLOADED]
-        return Event.of(
+        return ServerEvent.of(
             {"type": "error", "code": code, "message": message, "param": None, "sequence_number": number}
         )
 

@@ -10,13 +10,13 @@ from dalsegno.failures import Failure
 from dalsegno.models import AnthropicModel, Model, OpenAIModel
 from dalsegno.testing.chat_wire import ChatFormat
 from dalsegno.testing.delivery import deliver, raw
-from dalsegno.testing.listener import Cut, Listener, ReceivedRequest, Transmission
+from dalsegno.testing.listener import Cut, ReceivedRequest, SocketServer, Transmission
 from dalsegno.testing.messages_wire import MessagesFormat
 from dalsegno.testing.responses_wire import ResponsesFormat
 from dalsegno.testing.script import Responder, Script, Step, http
-from dalsegno.testing.wire import InvalidRequestError, WireFormat
+from dalsegno.testing.wire import InvalidRequestError, ServerFormat
 
-_FORMATS: dict[str, WireFormat] = {
+_FORMATS: dict[str, ServerFormat] = {
     "/chat/completions": ChatFormat(),
     "/responses": ResponsesFormat(),
     "/v1/messages": MessagesFormat(),
@@ -49,7 +49,7 @@ class ScriptedServer:
         self.rejections: list[str] = []
         self._script = Script(steps, respond)
         self._script_errors: list[BaseException] = []
-        self._listener: Listener | None = None
+        self._listener: SocketServer | None = None
 
     @property
     def url(self) -> str:
@@ -72,7 +72,7 @@ class ScriptedServer:
         return AnthropicModel(name, **{"base_url": self.url, "api_key": "scripted-api-key", **options})
 
     def __enter__(self) -> Self:
-        self._listener = Listener(self._answer)
+        self._listener = SocketServer(self._answer)
         _addresses.add(self.url.removeprefix("http://"))
         return self
 

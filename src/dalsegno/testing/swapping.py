@@ -80,8 +80,8 @@ class _Replacements:
     def __init__(self, what: str, given: Mapping[Any, Any]) -> None:
         self.what = what
         self.known: dict[str, None] = {}
-        self._given = {name_of(key): value for key, value in given.items()}
-        self._given_as_objects = {name_of(key) for key in given if not isinstance(key, str)}
+        self._given = {key_name(key): value for key, value in given.items()}
+        self._given_as_objects = {key_name(key) for key in given if not isinstance(key, str)}
 
     def get(self, *names: str) -> Any:
         self.known.update(dict.fromkeys(names))
@@ -98,7 +98,7 @@ class _Replacements:
         return f"no {self.what} is named {name!r}. {f'Did you mean {close[0]!r}?' if close else choices}"
 
 
-def name_of(key: Any) -> str:
+def key_name(key: Any) -> str:
     if isinstance(key, str):
         return key
     if isinstance(key, Agent):

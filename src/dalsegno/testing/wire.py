@@ -42,14 +42,14 @@ def sign(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Event:
+class ServerEvent:
     """A server-sent event. `carries` says what it has a piece of, if anything."""
 
     encoded: bytes
     carries: Content | None = None
 
     @classmethod
-    def of(cls, data: JsonBody, carries: Content | None = None) -> Event:
+    def of(cls, data: JsonBody, carries: Content | None = None) -> ServerEvent:
         return cls(json_event(data), carries)
 
 
@@ -77,7 +77,7 @@ def file_at_url(url: str, allowed: Collection[str], name: str | None = None) -> 
     return [decoded_file(head.removeprefix("data:"), data, allowed, name)]
 
 
-class WireFormat(ABC):
+class ServerFormat(ABC):
     # The HTTP status, the provider's error code and its message for each kind of failure.
     errors: ClassVar[Mapping[Kind, tuple[int, str, str]]]
 
@@ -90,15 +90,15 @@ class WireFormat(ABC):
         """Encode `reply` as the whole response to the request `body`."""
 
     @abstractmethod
-    def events(self, reply: Reply, body: JsonBody) -> Iterator[Event]:
+    def events(self, reply: Reply, body: JsonBody) -> Iterator[ServerEvent]:
         """Encode `reply` as the streamed response to the request `body`."""
 
     @abstractmethod
     def error_body(self, code: str, message: str) -> JsonBody: ...
 
-    def overloaded_event(self, number: int) -> Event:
+    def overloaded_event(self, number: int) -> ServerEvent:
         """The error that ends a stream after `number` events."""
-        return Event.of(self.error_body(*self.errors[Kind.OVERLOADED][1:]))
+        return ServerEvent.of(self.error_body(*self.errors[Kind.OVERLOADED][1:]))
 
     def accept(self, body: Any) -> Request:
         check_rule(isinstance(body, dict), "The request body is not a JSON object.")

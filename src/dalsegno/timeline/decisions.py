@@ -21,7 +21,7 @@ _MOST_FINDINGS = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class EarlierResult:
     """A tool's result, or an earlier task's output, that the task had when it asked."""
 
     name: str
@@ -45,7 +45,7 @@ class ReviewRecord:
     request: ReviewRequest
     gate: str
     task: str
-    findings: list[Finding]
+    findings: list[EarlierResult]
     earlier_findings: int
     closed_at: datetime | None = None
     action: Action | None = None
@@ -129,7 +129,9 @@ def _asked(state: RunState, gate: Gate, shows_inputs: bool) -> ReviewRecord:
         name for name in (started.after if started else ()) if state.tasks[name].phase is Phase.FINISHED
     ]
     calls = [call for call in task.calls if call.request and call.result and call.answer is not None]
-    findings = [Finding(name, None, view.task_output(state, name).raw) for name in earlier[-_MOST_FINDINGS:]]
+    findings = [
+        EarlierResult(name, None, view.task_output(state, name).raw) for name in earlier[-_MOST_FINDINGS:]
+    ]
     findings = [*findings, *map(_finding, calls[-_MOST_FINDINGS:])][-_MOST_FINDINGS:]
     inputs = {} if state.start.is_workflow else state.start.inputs
     description = render(started.description, inputs) if started and shows_inputs else ""
@@ -139,11 +141,11 @@ def _asked(state: RunState, gate: Gate, shows_inputs: bool) -> ReviewRecord:
     )
 
 
-def _finding(call: Call) -> Finding:
+def _finding(call: Call) -> EarlierResult:
     """The result is as the model was told it, which a reviewer may have edited or withheld."""
     assert call.request
     arguments = view.arguments_of(call) if call.intent else json_in(call.request.arguments)
-    return Finding(call.request.name, arguments, json_in(call.answer) or call.answer)
+    return EarlierResult(call.request.name, arguments, json_in(call.answer) or call.answer)
 
 
 def _closed(state: RunState, gate: Gate, record: ReviewRecord) -> ReviewRecord:

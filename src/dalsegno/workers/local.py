@@ -10,7 +10,7 @@ from dalsegno.journal.catalog import Catalog
 from dalsegno.journal.store import IndexEntry
 from dalsegno.runtime.threads import in_thread
 from dalsegno.workers.pool import NextCheck, RunPool
-from dalsegno.workers.service import POLL_INTERVAL, Service
+from dalsegno.workers.service import WORK_POLL_INTERVAL, Service
 
 log = logging.getLogger("dalsegno.worker")
 
@@ -54,6 +54,6 @@ class _Poller:
 
     def _on_done(self, entry: IndexEntry, active: asyncio.Task[NextCheck]) -> None:
         is_refused = not active.cancelled() and active.result().is_refused
-        pause = active.result().seconds if is_refused else POLL_INTERVAL
+        pause = active.result().seconds if is_refused else WORK_POLL_INTERVAL
         self._pauses[entry.run_id, entry.last] = time.monotonic() + pause
         self._worker.wake()

@@ -22,7 +22,7 @@ from dalsegno.workers.pool import RunPool
 
 DEFAULT_DRAIN = 20.0
 
-POLL_INTERVAL = 0.5
+WORK_POLL_INTERVAL = 0.5
 LAST_WRITES = 2.0  # seconds past the drain and the grace, to record the interruptions
 
 log = logging.getLogger("dalsegno.worker")
@@ -128,7 +128,7 @@ class Service(ABC):
                     log.info("The worker is looking for runs again.")
                 fault = None
             with suppress(TimeoutError):  # a slow store is polled less often
-                async with asyncio.timeout(min(POLL_INTERVAL + 4 * (time.monotonic() - began), 5)):
+                async with asyncio.timeout(min(WORK_POLL_INTERVAL + 4 * (time.monotonic() - began), 5)):
                     await self._woken.wait()
 
 

@@ -41,7 +41,7 @@ def _text(text: str) -> list[str]:
     return [f"  {line}" for line in text.split("\n")] if text else []
 
 
-def as_data(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     try:
         return json.loads(text or "{}")
     except (ValueError, RecursionError):

@@ -16,10 +16,10 @@ from dalsegno.spec.tools import AnyTool, as_tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.spec.verification import Done
 from dalsegno.testing.fake_functions import adapted
-from dalsegno.testing.replays.comparing import as_data
+from dalsegno.testing.replays.comparing import json_or_text
 from dalsegno.testing.replays.guardrails import passing_blocked
 from dalsegno.testing.replays.player import FindAsker, Player
-from dalsegno.testing.replays.script import Exchange
+from dalsegno.testing.replays.script import RecordedExchange
 
 
 class _Values(dict[str, Any]):
@@ -90,12 +90,14 @@ class FakeFunction:
     def _read(self, arguments: str) -> object:
         try:
             return (
-                self._original.signature.bind(arguments).chosen if self._given is None else as_data(arguments)
+                self._original.signature.bind(arguments).chosen
+                if self._given is None
+                else json_or_text(arguments)
             )
         except SchemaError:
-            return as_data(arguments)
+            return json_or_text(arguments)
 
-    def _result(self, tool: AnyTool, exchange: Exchange) -> Any:
+    def _result(self, tool: AnyTool, exchange: RecordedExchange) -> Any:
         result = exchange.result
         assert result
         if result.by_hand and result.value is None:

@@ -8,7 +8,7 @@ from typing import Any
 from dalsegno.engine.recordings.blocked import verdict_in
 from dalsegno.outputs import TaskOutput
 from dalsegno.spec.type_codecs import TypeCodec
-from dalsegno.testing.replays.comparing import as_data
+from dalsegno.testing.replays.comparing import json_or_text
 
 
 def blocking_again(guardrail: Callable[[TaskOutput], Any]) -> Callable[[TaskOutput], Any]:
@@ -26,7 +26,7 @@ def passing_blocked(codec: TypeCodec) -> TypeCodec:
         return data if verdict_in(data) else method(data)
 
     def from_json(text: str) -> Any:
-        data = as_data(text)
+        data = json_or_text(text)
         return data if verdict_in(data) else codec._from_json(text)
 
     passing = copy(codec)

@@ -18,8 +18,8 @@ from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.review import Decision
 from dalsegno.spec.tools import ask_human
 from dalsegno.testing.replays import comparing
-from dalsegno.testing.replays.comparing import are_equal, as_data, data_lines, diff, request_lines
-from dalsegno.testing.replays.script import Exchange, ExchangeKind, Script
+from dalsegno.testing.replays.comparing import are_equal, data_lines, diff, json_or_text, request_lines
+from dalsegno.testing.replays.script import ExchangeKind, RecordedExchange, ReplayScript
 
 _HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread can win its race again
 _LIVE_WAIT = 60  # real seconds
@@ -40,7 +40,7 @@ class ReplayStopped(BaseException):
 
 @dataclass(frozen=True)
 class Asker:
-    """The task that is asking. `subject` is as in `Exchange`, and `signature` is its step's."""
+    """The task that is asking. `subject` is as in `RecordedExchange`, and `signature` is its step's."""
 
     task: str
     subject: str
@@ -58,7 +58,7 @@ class Player:
         unchecked: By task, how its requests differ after a live task. It got the recorded answers anyway.
     """
 
-    def __init__(self, script: Script, live: Collection[str]) -> None:
+    def __init__(self, script: ReplayScript, live: Collection[str]) -> None:
         self.script, self._live = script, live
         self.has_gone_live = False
         self.external_tools: set[str] = set()
@@ -90,9 +90,9 @@ class Player:
 
     # Requests
 
-    async def find_request(self, asker: Asker, request: Request, *, is_external: bool) -> Exchange:
+    async def find_request(self, asker: Asker, request: Request, *, is_external: bool) -> RecordedExchange:
         described, candidates = self._describer.describe(request), self._candidates("model", asker)
-        pairs: list[tuple[Exchange, _Lines, _Lines]] = []
+        pairs: list[tuple[RecordedExchange, _Lines, _Lines]] = []
         for exchange in candidates:
             for recorded in exchange.requests:
                 then, now = _comparable(recorded, described, is_external)
@@ -106,11 +106,13 @@ class Player:
         await self._wait_if_cancelled(asker)
         return self._fail_for_request(asker, pairs)
 
-    def _has_signature(self, exchange: Exchange, asker: Asker) -> bool:
+    def _has_signature(self, exchange: RecordedExchange, asker: Asker) -> bool:
         step = self.script.run.steps.get(exchange.task)
         return self.has_gone_live or not step or step.started.signature in ("", asker.signature)
 
-    def _fail_for_request(self, asker: Asker, pairs: list[tuple[Exchange, "_Lines", "_Lines"]]) -> NoReturn:
+    def _fail_for_request(
+        self, asker: Asker, pairs: list[tuple[RecordedExchange, "_Lines", "_Lines"]]
+    ) -> NoReturn:
         cure = f"To try the real model on it, pass live=[{asker.task!r}]. {_EXPORT_AGAIN}"
         if not pairs:
             self.fail(f"Task {asker.task!r} makes a request to its model that the recording lacks.", cure)
@@ -135,7 +137,7 @@ class Player:
 
     def find_call(
         self, asker: Asker, tool: str, arguments: object, read: Callable[[str], object], *, by_model: bool
-    ) -> Exchange | None:
+    ) -> RecordedExchange | None:
         """`read` turns recorded arguments into the form of `arguments`."""
         now, is_own_choice = data_lines(redact_data(arguments)), self._chooses_freely(asker, by_model)
         candidates = self._calls_of(tool, asker, is_own_choice)
@@ -163,7 +165,7 @@ class Player:
         is_step = asker.subject in self.external_tools
         return self.has_gone_live and by_model and (is_step or self.is_live(asker.task, asker.subject))
 
-    def _calls_of(self, tool: str, asker: Asker, is_own_choice: bool) -> list[Exchange]:
+    def _calls_of(self, tool: str, asker: Asker, is_own_choice: bool) -> list[RecordedExchange]:
         """A live model may repeat a call, or make one that another task made."""
         own = [each for each in self._candidates("call", asker) if each.name == tool]
         others = (each for each in self.script.exchanges if each.kind == "call" and each.name == tool)
@@ -196,7 +198,7 @@ class Player:
 
     # Attempts
 
-    async def attempt(self, exchange: Exchange, asker: Asker, *, has_fallback: bool) -> None:
+    async def attempt(self, exchange: RecordedExchange, asker: Asker, *, has_fallback: bool) -> None:
         """Raise the next recorded failure, or take as long as the answer did.
 
         Args:
@@ -230,7 +232,7 @@ class Player:
                 run_time = sum(each.seconds for each in self.script.exchanges)
                 await current_clock().sleep(DEFAULT_TIMEOUT + run_time)
 
-    def _candidates(self, kind: ExchangeKind, asker: Asker) -> list[Exchange]:
+    def _candidates(self, kind: ExchangeKind, asker: Asker) -> list[RecordedExchange]:
         """The task's own come first. One that failed for good can fail again, if the policy tries more."""
         found = (
             each
@@ -239,7 +241,7 @@ class Player:
         )
         return sorted(found, key=lambda each: (each.is_over, each.task != asker.task))
 
-    def _take(self, exchange: Exchange, asker: Asker) -> Exchange:
+    def _take(self, exchange: RecordedExchange, asker: Asker) -> RecordedExchange:
         exchange.played_by = exchange.played_by or asker.task
         return exchange
 
@@ -265,7 +267,7 @@ def _comparable(recorded: RequestData, now: RequestData, is_external: bool) -> I
 
 
 def _recorded_lines(arguments: str) -> list[str]:
-    return data_lines(as_data(arguments))
+    return data_lines(json_or_text(arguments))
 
 
 def _likeness(recorded: Sequence[str], now: Sequence[str]) -> float:

@@ -20,7 +20,7 @@ from dalsegno.models import Message, ToolCall
 from dalsegno.testing.drills.recording import Recording
 from dalsegno.testing.drills.stores import StoredRun
 from dalsegno.testing.replays.comparing import request_lines
-from dalsegno.testing.replays.script import Script
+from dalsegno.testing.replays.script import ReplayScript
 
 _CURE = "Restore it, or export the run again."
 
@@ -28,7 +28,7 @@ _CURE = "Restore it, or export the run again."
 @dataclass(frozen=True)
 class RecordingFile:
     recording: Recording
-    script: Script
+    script: ReplayScript
     earlier: EarlierTurns
 
 
@@ -85,7 +85,7 @@ def _read(data: dict[str, Any]) -> RecordingFile:
     table = FileTable(files, files.__getitem__)
     turns = [_turn(turn, n, table) for n, turn in enumerate(data.get("earlier_turns", ()))]
     earlier = EarlierTurns(turns, int(data.get("turns_left_out", 0)))
-    return RecordingFile(recording, Script(recording, requests), earlier)
+    return RecordingFile(recording, ReplayScript(recording, requests), earlier)
 
 
 def _blanks(kind: str) -> dict[str, Any]:

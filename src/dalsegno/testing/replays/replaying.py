@@ -28,8 +28,8 @@ from dalsegno.testing.drills.virtual_time import VirtualClock
 from dalsegno.testing.replays.fakes import ReplayFakes
 from dalsegno.testing.replays.player import Asker, Player, ReplayStopped
 from dalsegno.testing.replays.reading import read_recording
-from dalsegno.testing.replays.script import Script
-from dalsegno.testing.swapping import name_of
+from dalsegno.testing.replays.script import ReplayScript
+from dalsegno.testing.swapping import key_name
 from dalsegno.validation import Validator
 from dalsegno.workflows.workflow import Workflow
 
@@ -87,7 +87,7 @@ async def areplay(
     run = read.recording.run
     pipeline.program.check_owns(run)
     player = Player(read.script, _live_names(live, pipeline, read.script))
-    fakes = ReplayFakes(player, {name_of(key): function for key, function in (tools or {}).items()})
+    fakes = ReplayFakes(player, {key_name(key): function for key, function in (tools or {}).items()})
     program = _fake_program(pipeline, fakes, read.earlier)
     runner = FakeRunner(
         program=program,
@@ -116,7 +116,7 @@ async def areplay(
     return ReplayOutput(**vars(output), unchecked=player.unchecked)
 
 
-def _live_names(live: Sequence[str | Task], pipeline: Pipeline, script: Script) -> list[str]:
+def _live_names(live: Sequence[str | Task], pipeline: Pipeline, script: ReplayScript) -> list[str]:
     """An ensemble's tasks are those of its code. A workflow's steps are known only from the recording."""
     tasks = pipeline.plan.tasks if isinstance(pipeline, Ensemble) else {}
     asking = [each for each in script.exchanges if each.kind == "model" and not tasks]

@@ -20,7 +20,7 @@ ExchangeKind = Literal["model", "call", "review"]
 
 
 @dataclass(eq=False)
-class Exchange:
+class RecordedExchange:
     """One thing that a task asked for, and how that went.
 
     Attributes:
@@ -71,7 +71,7 @@ class Exchange:
         return f"{what[self.kind]} in task {self.task!r}"
 
 
-class Script:
+class ReplayScript:
     """The exchanges of one run.
 
     Attributes:
@@ -81,13 +81,13 @@ class Script:
 
     def __init__(self, recording: Recording, requests: Mapping[int, RequestData]) -> None:
         self.run = run = recording.run
-        self._all: list[Exchange] = []
-        self._open: dict[object, Exchange] = {}
+        self._all: list[RecordedExchange] = []
+        self._open: dict[object, RecordedExchange] = {}
         self._handled: set[str] = set()  # the tasks whose failure the workflow's function went on past
         for row in recording.rows:
             self._read(decode_event(run.run_id, row), requests.get(row.seq))
         self.exchanges = [each for each in self._all if not run.tasks[each.task].is_dropped]
-        self.by_subject: defaultdict[tuple[ExchangeKind, str], list[Exchange]] = defaultdict(list)
+        self.by_subject: defaultdict[tuple[ExchangeKind, str], list[RecordedExchange]] = defaultdict(list)
         for each in self.exchanges:
             self.by_subject[each.kind, each.subject].append(each)
         abandoned = (name for name, step in run.steps.items() if step.is_abandoned)
@@ -134,13 +134,13 @@ class Script:
     def _with_inner(self, step: str) -> list[str]:
         return [step, *self.run.descendants(step)]
 
-    def _is_made_again(self, exchange: Exchange) -> bool:
+    def _is_made_again(self, exchange: RecordedExchange) -> bool:
         """A call whose outcome is still unknown is not, nor a step whose error its workflow has handled."""
         if exchange.call and exchange.call.is_unsettled:
             return False
         return exchange.task not in self._handled or self.run.tasks[exchange.task].is_over
 
-    def _drop(self, exchanges: list[Exchange]) -> None:
+    def _drop(self, exchanges: list[RecordedExchange]) -> None:
         self._all = [each for each in self._all if each not in exchanges]
         self._open = {key: each for key, each in self._open.items() if each not in exchanges}
 
@@ -149,20 +149,20 @@ class Script:
         if exchange := self._open.get(call_id):
             exchange.failures = [e for e in exchange.failures if e.failure.kind is not Kind.OUTCOME_UNKNOWN]
 
-    def _add(self, kind: ExchangeKind, task: str, **fields: Any) -> Exchange:
-        self._all.append(Exchange(kind, task, self.subject_of(task), **fields))
+    def _add(self, kind: ExchangeKind, task: str, **fields: Any) -> RecordedExchange:
+        self._all.append(RecordedExchange(kind, task, self.subject_of(task), **fields))
         return self._all[-1]
 
     def _asking(
         self, event: events.ModelReplied | events.AttemptFailed, request: RequestData | None
-    ) -> Exchange:
+    ) -> RecordedExchange:
         if (key := (event.task, event.scope)) not in self._open:
             is_inside = event.scope != events.ROOT and event.scope not in self.run.calls
             self._open[key] = self._add("model", event.task, is_optional=is_inside)
         self._open[key].requests += [request] if request else []
         return self._open[key]
 
-    def _calling(self, call_id: str) -> Exchange:
+    def _calling(self, call_id: str) -> RecordedExchange:
         if call_id not in self._open:
             call = self.run.calls[call_id]
             name = call.request.name if call.request else self._tool_of(call)

@@ -17,7 +17,7 @@ from dalsegno.runtime.threads import Overdue, result_of, run_sync, spawn
 from dalsegno.workers.pool import NextCheck, RunPool
 from dalsegno.workers.service import DEFAULT_DRAIN, LAST_WRITES, Service
 from dalsegno.workers.temporal.client import Temporal, require_postgres
-from dalsegno.workers.temporal.relay import Relay
+from dalsegno.workers.temporal.forwarder import Forwarder
 from dalsegno.workers.temporal.workflow import ACTIVITY, RunWorkflow
 
 HEARTBEAT_EVERY = 2.0
@@ -50,7 +50,7 @@ class TemporalWorker(Service):
         # Temporal hands a run on when its heartbeats stop, which they also do when Temporal itself restarts.
         # An owner that PostgreSQL still hears from is left to finish.
         self._pool = RunPool(self.pipeline, concurrency, is_lost=self._store.is_silent)
-        self._relay: Relay | None = None
+        self._forwarder: Forwarder | None = None
         self._polling: Future[None] | None = None
 
     async def _serve(self) -> None:
@@ -64,17 +64,17 @@ class TemporalWorker(Service):
 
     async def _poll(self) -> None:
         if self._polling and self._polling.done():
-            ended, self._polling, self._relay = self._polling, None, None
+            ended, self._polling, self._forwarder = self._polling, None, None
             async with self._temporal.guarded_request():
                 ended.result()
-        if self._relay is None:
+        if self._forwarder is None:
             queue = await self._temporal.queue(self._store, self.pipeline.name)
             await queue.check()
-            self._relay = Relay(self._store, self.pipeline.name, queue)
+            self._forwarder = Forwarder(self._store, self.pipeline.name, queue)
             self._polling = spawn(lambda: run_sync(self._run_sdk_worker(queue.name)))
             where = f"{self._store.location} and Temporal at {self._temporal.address}"
             log.info("Working on %r in %s, %d at a time.", self.pipeline.name, where, self.concurrency)
-        await self._relay.forward(has_free_slot=len(self._pool.run_ids) < self.concurrency)
+        await self._forwarder.forward(has_free_slot=len(self._pool.run_ids) < self.concurrency)
 
     async def _run_sdk_worker(self, queue: str) -> None:
         worker = Worker(

@@ -27,7 +27,7 @@ class _Notified:
     pause: float
 
 
-class Relay:
+class Forwarder:
     def __init__(self, store: Store, pipeline: str, queue: Queue) -> None:
         self._store, self._pipeline, self._queue = store, pipeline, queue
         self._check_at = time.monotonic() + CHECK_EVERY
