@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import datetime
 
 from dalsegno.outputs import ExitReason, Need, Selection, Stats, Status, Usage
 
@@ -13,6 +14,7 @@ NEEDS = {
     Need.WORKER: "queued",
 }
 
+MODEL_IS_TOLD = "The model is told this, and may repeat it to a customer."
 RESTART = (
     "A key was refused or out of quota. A worker reads its keys once, so restart any that began before "
     "the key changed."
@@ -88,3 +90,7 @@ def progress(stats: Stats) -> str:
 def left_out_text(selection: Selection) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in selection.left_out.items())
     return f"Left out: {reasons}." if reasons else ""
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"

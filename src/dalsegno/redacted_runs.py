@@ -5,7 +5,6 @@ A value that a run holds under a name such as `password` is hidden wherever else
 
 from __future__ import annotations
 
-import json
 from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -17,8 +16,9 @@ from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.errors import ReviewClosedError, StoreError
 from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
+from dalsegno.formatting import local_time
 from dalsegno.journal import events, threads, view
-from dalsegno.journal.codec import dumps
+from dalsegno.journal.codec import as_indented_text, dumps
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
 from dalsegno.journal.state import RunState
@@ -155,7 +155,7 @@ class RedactedRun:
     def outcome(self, request_id: str) -> str:
         """Who decided what on a closed review, and what has come of it."""
         record, found = self.review(request_id), self.changes(request_id)
-        when = f" at {record.closed_at.astimezone():%Y-%m-%d %H:%M:%S}" if record.closed_at else ""
+        when = f" at {local_time(record.closed_at)}" if record.closed_at else ""
         edit = f", changing {'; '.join(map(str, found))}" if found else ""
         return f"{record.verdict}{when}{edit}. {record.consequence}".rstrip()
 
@@ -177,7 +177,7 @@ class RedactedRun:
     def history_of(self, call_id: str) -> str:
         """Who has settled a call, and where it stands now."""
         settled = (each for each in self.settlements if each.call.id == call_id)
-        said = [f"{each.verdict} at {each.at.astimezone():%Y-%m-%d %H:%M:%S}." for each in settled]
+        said = [f"{each.verdict} at {local_time(each.at)}." for each in settled]
         if call := self._state.calls.get(call_id):
             said.append(self.redacted(f"The call {progress_of(call)}"))
         return " ".join(said) or f"The run has no call {call_id}."
@@ -303,7 +303,7 @@ def editable(request: ReviewRequest) -> Editable:
     elif request.tool_name == "ask_human":
         return Editable()
     else:
-        texts = _as_json(shown.arguments), _as_json(request.arguments)
+        texts = as_indented_text(shown.arguments), as_indented_text(request.arguments)
         data, schema = request.arguments, Schema.of(request.schema or {"type": "object"})
     # A type that writes its values in another form than it reads is left for the run to check.
     if schema is None or any(schema.problems(data)):
@@ -313,10 +313,6 @@ def editable(request: ReviewRequest) -> Editable:
 
 def editable_result(call: UnsettledCall) -> Editable:
     return Editable(Schema.of(call.result_schema) if call.result_schema else None)
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def _redacted_request(request: ReviewRequest) -> ReviewRequest:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from dalsegno.cli.terminal import preview, status_text, styled
 from dalsegno.errors import saved_tasks
-from dalsegno.formatting import counted, spent
+from dalsegno.formatting import counted, local_time, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text
@@ -114,7 +114,7 @@ def _ending_table(run: EnsembleOutput) -> Table:
     for call in run.unsettled_calls:
         details = f"{call.tool_name} {preview(as_text(call.arguments), 500)}\n"
         details += f"idempotency key {call.idempotency_key}"
-        table.add_row("Call", styled(f"{details}, started {call.started_at.astimezone():%Y-%m-%d %H:%M:%S}"))
+        table.add_row("Call", styled(f"{details}, started {local_time(call.started_at)}"))
     for review in run.pending_reviews:
         table.add_row("Review", request_text(review, with_deadline=True))
     table.add_row("Saved", styled(f"{saved_tasks(run.completed_outputs)} · {spent(run.usage)}"))

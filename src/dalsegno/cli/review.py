@@ -9,15 +9,13 @@ from dalsegno.cli.cards import change_lines, review_panel
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.terminal import console, preview, print_json, say, styled
 from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
-from dalsegno.formatting import counted
+from dalsegno.formatting import MODEL_IS_TOLD, counted
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.filters import age
 from dalsegno.outputs import Action, UnsettledCall
 from dalsegno.redacted_runs import RedactedRun, decide, editable_result
 from dalsegno.runs import Runs
 from dalsegno.spec.review import Decision
-
-_TOLD = "The model is told this, and may repeat it to a customer."
 
 
 def review(
@@ -29,9 +27,11 @@ def review(
     fields: Annotated[
         list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Edit one field, and keep the others.")
     ] = None,
-    revise: Annotated[str | None, Option(metavar="TEXT", help=f"Have the agent try again. {_TOLD}")] = None,
+    revise: Annotated[
+        str | None, Option(metavar="TEXT", help=f"Have the agent try again. {MODEL_IS_TOLD}")
+    ] = None,
     reject: Annotated[
-        str | None, Option(metavar="TEXT", help=f"Decline it, for this reason. {_TOLD}")
+        str | None, Option(metavar="TEXT", help=f"Decline it, for this reason. {MODEL_IS_TOLD}")
     ] = None,
     stop: Annotated[bool, Option("--stop", help="End the run.")] = False,
     request: Annotated[str | None, Option(metavar="ID", help="Which request, if it has had several.")] = None,

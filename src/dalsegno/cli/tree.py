@@ -8,7 +8,7 @@ from rich.tree import Tree
 
 from dalsegno.cli.lines import STYLES, item_line
 from dalsegno.cli.terminal import preview, status_text, styled
-from dalsegno.formatting import spent
+from dalsegno.formatting import local_time, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.items import TimelineItem
@@ -17,7 +17,6 @@ from dalsegno.timeline.tasks import OmittedSteps, StepSummary, TaskTimeline, has
 
 _LONGEST_DETAIL = 2000
 _LONGEST_IN_HEADING = 60
-_MOMENT = "%Y-%m-%d %H:%M:%S"
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def run_tree(shown: RedactedRun, *, verbose: bool, all_steps: bool = False, full
     run, first, last = shown.run, shown.entries[0].at.astimezone(), shown.entries[-1].at.astimezone()
     options = _Options(verbose, full, has_dates=first.date() != last.date())
     title = Text.assemble(styled(f"{run.pipeline} {run.run_id}  ", "bold"), status_text(run))
-    span = f"{first:{_MOMENT}} to {last:{_MOMENT}}" if options.has_dates else f"{first:{_MOMENT}}"
+    span = f"{local_time(first)} to {local_time(last)}" if options.has_dates else local_time(first)
     facts = [span, spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
     if verbose and not has_blocked_input(shown.entries):
@@ -89,7 +88,7 @@ def _add_items(task: Tree, items: Sequence[TimelineItem], options: _Options) -> 
                 delegates[request.id] = branch.add(styled(request.name, "bold"))
             branch = delegates[request.id]
         if options.has_dates and day != (day := at.date()):
-            branch.add(styled(f"{at:{_MOMENT}}", "bold dim"))
+            branch.add(styled(local_time(at), "bold dim"))
         node = branch.add(item_line(item, in_full=options.verbose))
         if options.verbose:
             _add_details(node, item.details, options)

@@ -59,7 +59,7 @@ def apply_action(runs: Runs, run_id: str, form: Form) -> Confirmation | None:
 def _decide(runs: Runs, detail: RunDetail, action: Action, form: Form, by: str | None) -> Confirmation | None:
     """A script sends its `text`, and is never asked to confirm. A card has inputs for each action."""
     if not form.get("review"):
-        raise _incomplete()
+        raise incomplete_form()
     request_id = f"{detail.run.run_id}:{form['review']}"
     detail.check_open(request_id)
     request, editable = detail.review(request_id).request, detail.editable(request_id)
@@ -128,9 +128,9 @@ def _unseen(detail: RunDetail, form: Form) -> list[events.JournalEvent]:
     """The events that came after the form's page was rendered."""
     seen = form.get("seen", "")
     if not (seen.isascii() and seen.isdigit() and len(seen) < 10):
-        raise _incomplete()
+        raise incomplete_form()
     return [entry.event for entry in detail.entries if entry.seq > int(seen)]
 
 
-def _incomplete() -> ValidationError:
+def incomplete_form() -> ValidationError:
     return ValidationError("The form is incomplete. Reload the page, and try again.")

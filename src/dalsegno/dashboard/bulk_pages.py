@@ -12,9 +12,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from dalsegno.dashboard.actions import incomplete_form
 from dalsegno.dashboard.filters import Address, chosen
 from dalsegno.dashboard.handlers import Handlers
-from dalsegno.errors import ValidationError
 from dalsegno.outputs import Selection
 from dalsegno.runs import Runs
 from dalsegno.validation import Validator
@@ -50,7 +50,7 @@ def _selection(text: str) -> Selection:
     try:
         runs = TypeAdapter(dict[str, int]).validate_json(text)
     except InvalidForm:
-        raise ValidationError("The form is incomplete. Reload the page, and try again.") from None
+        raise incomplete_form() from None
     with Validator() as problems:
         for run_id in runs:
             problems.identifier("run_id", run_id)

@@ -1,6 +1,5 @@
 """Render the pages. Stored text is always escaped."""
 
-import json
 import shlex
 from datetime import datetime
 from typing import Any
@@ -12,7 +11,7 @@ from markupsafe import Markup
 from dalsegno import formatting
 from dalsegno.dashboard import labels
 from dalsegno.failures import REDACTED
-from dalsegno.journal.codec import as_text
+from dalsegno.journal.codec import as_indented_text, as_text
 from dalsegno.runtime.clock import current_clock
 
 
@@ -22,10 +21,6 @@ def render_page(page: str, **values: Any) -> str:
 
 def run_url(run_id: str) -> str:
     return f"/run?{urlencode({'id': run_id})}"
-
-
-def _pretty(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def _seconds_until(moment: datetime) -> float:
@@ -53,7 +48,7 @@ _templates = Environment(
 _templates.globals.update(labels=labels, formatting=formatting, redacted=REDACTED)
 _templates.filters |= {
     "run_url": run_url,
-    "pretty": _pretty,
+    "pretty": as_indented_text,
     "as_text": as_text,
     "ago": _ago,
     "day": lambda moment: f"{moment.astimezone():%Y-%m-%d}",

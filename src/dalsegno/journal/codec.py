@@ -1,7 +1,7 @@
 """Convert events to JSON text and back. A stored name can only select one of the classes in `events`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import cache
@@ -96,3 +96,17 @@ def to_public(run_id: str, row: EventRow, event: JournalEvent, *, with_content: 
     if not with_content and data.get("failure"):
         data["failure"] = data["failure"].replace(partial_text=None, traceback=None)
     return Event(run_id, row.seq, moment(row.at), _NAMES[type(event)], json.loads(dumps(data)))
+
+
+def as_indented_text(value: Any) -> str:
+    """Like `as_text`, with a line for each member of an object or a list."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def leaf_texts(data: Any) -> Iterator[str]:
+    """Yield each string and number in JSON data, as text."""
+    if isinstance(data, dict | list):
+        for member in data.values() if isinstance(data, dict) else data:
+            yield from leaf_texts(member)
+    elif not isinstance(data, bool | None):
+        yield as_text(data)

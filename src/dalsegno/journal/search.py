@@ -1,14 +1,13 @@
 """The text in which a search looks for a run: its id, its labels and its short inputs, without secrets."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from itertools import accumulate, islice
 from typing import Any
 
 from dalsegno.failures import REDACTED, Kind, hiding_fields, redact_data
 from dalsegno.failures.data_redaction import json_in
+from dalsegno.journal.codec import leaf_texts
 from dalsegno.journal.state import Call, RunState
 
 SHORT = 500  # characters of one input
@@ -38,7 +37,7 @@ def words_of(run: RunState) -> str:
     if start.inputs or start.labels:
         with hiding_fields([start.inputs, *map(_data_of, run.calls.values())]):
             labels, inputs = redact_data([start.labels, None if _is_blocked(run) else _short(start.inputs)])
-        values = sorted(dict.fromkeys(_values(inputs)), key=len)
+        values = sorted(dict.fromkeys(leaf_texts(inputs)), key=len)
         sizes = accumulate(map(len, values))
         lines += [f"{key}={value}"[:_ALL_INPUTS] for key, value in labels.items()]
         lines += [value for value, size in zip(values, sizes, strict=True) if size <= _ALL_INPUTS]
@@ -68,11 +67,3 @@ def _short(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, list):
         return [_short(item, depth - 1) for item in value[:_MEMBERS]] if depth else None
     return None if isinstance(value, str) and len(value) > SHORT else value
-
-
-def _values(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list):
-        for member in data.values() if isinstance(data, dict) else data:
-            yield from _values(member)
-    elif not isinstance(data, bool | None):
-        yield data if isinstance(data, str) else json.dumps(data)

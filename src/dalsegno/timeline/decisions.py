@@ -15,7 +15,7 @@ from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import Action, ReviewRequest, UnsettledCall
 from dalsegno.spec.templates import render
-from dalsegno.timeline.items import DECISIONS
+from dalsegno.timeline.items import DECISIONS, settlement_text
 
 _MOST_FINDINGS = 8
 
@@ -87,8 +87,7 @@ def settlements(entries: Sequence[Entry]) -> Iterator[Settlement]:
             and state.calls[event.call].intent
         ):
             call = state.calls[event.call]
-            verdict = f"Settled as {'done' if event.done else 'not done'} by {event.by}"
-            yield Settlement(view.unsettled_call(call), entry.at, verdict, call.attempts)
+            yield Settlement(view.unsettled_call(call), entry.at, settlement_text(event), call.attempts)
         apply(state, event, entry.at.timestamp())
 
 

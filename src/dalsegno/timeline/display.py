@@ -11,7 +11,7 @@ from dalsegno.failures.data_redaction import json_in
 from dalsegno.files import File
 from dalsegno.files.references import FileTable
 from dalsegno.journal import events
-from dalsegno.journal.codec import as_text
+from dalsegno.journal.codec import as_text, leaf_texts
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.state import RunState
 from dalsegno.models import Message
@@ -55,7 +55,7 @@ class Display:
         quoted = {text.strip() for text in self._hidden if len(text.strip()) >= _SHORTEST_QUOTE}
         for parent in {state.tasks[name].parent for name in blocked_starts(entries)}:
             inputs = state.steps[parent].started.arguments if parent else state.start.inputs
-            quoted |= {text for text in _leaves(self.named(inputs)) if len(text) >= _SHORTEST_INPUT}
+            quoted |= {text for text in leaf_texts(self.named(inputs)) if len(text) >= _SHORTEST_INPUT}
         escaped = {json.dumps(text, ensure_ascii=only)[1:-1] for text in quoted for only in (True, False)}
         self._quotes = sorted(quoted | escaped, key=len, reverse=True)
 
@@ -119,11 +119,3 @@ def _unpassed_texts(entries: Sequence[Entry]) -> Iterator[str]:
         if not (answers and answers <= passed):
             texts = (text for reply in replies for text in (reply.text, reply.reasoning))
             yield from (text for text in texts if text and text not in passed)
-
-
-def _leaves(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list):
-        for each in data.values() if isinstance(data, dict) else data:
-            yield from _leaves(each)
-    elif not isinstance(data, bool | None):
-        yield str(data)

@@ -16,6 +16,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.failures import REDACTED
 from dalsegno.failures.restoration import UnrestorableError, restored
 from dalsegno.formatting import plain
+from dalsegno.journal.codec import as_indented_text
 from dalsegno.spec.recorded_schemas import Schema
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 from dalsegno.timeline.changes import Change, changes
@@ -152,7 +153,7 @@ def _put(data: Any, path: tuple[str, ...], value: Any) -> Any:
 def _text(value: Any) -> str:
     if value is NOTHING or value is None:
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    return as_indented_text(value)
 
 
 def _data_in(text: str, subject: str) -> Any:

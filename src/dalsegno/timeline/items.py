@@ -186,8 +186,7 @@ class ItemReader:
             case events.ReviewExpired():
                 return item("warn", "Nobody answered in time")
             case events.CallSettled():
-                title = f"Settled as {'done' if event.done else 'not done'} by {event.by}"
-                return item("person", title, f"call {event.call}")
+                return item("person", settlement_text(event), f"call {event.call}")
         return None
 
     def _follow_edit(self, edit: events.ReviewDecided) -> str:
@@ -325,3 +324,7 @@ def _traceback(failure: Failure, *, is_users_code: bool = False) -> dict[str, st
     if failure.traceback and (is_users_code or failure.category is Category.SEVERE):
         return {"traceback": failure.traceback.rstrip()}
     return {}
+
+
+def settlement_text(event: events.CallSettled) -> str:
+    return f"Settled as {'done' if event.done else 'not done'} by {event.by}"
