@@ -32,7 +32,7 @@ from dalsegno.spec.plan import UNNAMED
 from dalsegno.spec.review import Reviewer
 from dalsegno.streams import StreamEvent
 from dalsegno.streams.live import LiveStream, read_async, read_sync
-from dalsegno.validation import Validator
+from dalsegno.validation import Validator, check_keywords
 
 DEFAULT_CONCURRENCY = 8
 
@@ -208,8 +208,7 @@ class Pipeline:
         """The async version of `resume`."""
         with Validator() as problems:
             problems.identifier("run_id", run_id)
-            for name in options.keys() - _ResumeKeywords.__optional_keys__:
-                raise TypeError(f"resume() got an unexpected keyword argument {name!r}")
+            check_keywords("resume", options, _ResumeKeywords.__optional_keys__)
             allowed = ResumeOptions(**options)
             _check_on_change(problems, allowed.on_change)
             self.program.check_options(allowed, problems)

@@ -113,9 +113,13 @@ class RedactedRun:
             return []
         return resume_choices(self.exact, self._state) if self.is_workflow else [ResumeChoice()]
 
-    @property
-    def inputs(self) -> object:
-        return self.redacted(self._timeline.display.named(self._state.start.inputs))
+    @cached_property
+    def inputs(self) -> dict[str, Any] | None:
+        """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
+        if has_blocked_input(self.entries):
+            return None
+        named: dict[str, Any] = self._timeline.display.named(self._state.start.inputs)
+        return self.redacted(named)
 
     def to_dict(self) -> dict[str, Any]:
         """The failures are redacted again, since one may quote a secret of another task."""
@@ -136,11 +140,6 @@ class RedactedRun:
 
     def review(self, request_id: str) -> ReviewRecord:
         return self.redacted(replace(self.reviews[request_id], edit=None, refused_edit=None))
-
-    @cached_property
-    def review_inputs(self) -> dict[str, Any]:
-        """The inputs, unless a guardrail has stopped a task from starting, and so may have blocked them."""
-        return {} if has_blocked_input(self.entries) else cast(dict[str, Any], self.inputs)
 
     def editable(self, request_id: str) -> Editable:
         with self._hiding():

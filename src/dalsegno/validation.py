@@ -1,7 +1,7 @@
 """Validate the options that users give."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -104,3 +104,9 @@ def is_url(text: object) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+def check_keywords(function: str, options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Refuse an unknown name among `**options`, as Python does for a named parameter."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")

@@ -20,7 +20,7 @@ from dalsegno.journal import threads
 from dalsegno.journal.locations import Location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, TaskOutput
-from dalsegno.pipeline import checked_labels
+from dalsegno.pipeline import Pipeline, checked_labels
 from dalsegno.recovery import Recovery
 from dalsegno.runs import Runs
 from dalsegno.runtime.clock import Duration
@@ -32,7 +32,7 @@ from dalsegno.spec.review import Review, Reviewer
 from dalsegno.spec.task import Task
 from dalsegno.streams import StreamEvent
 from dalsegno.streams.live import LiveStream, read_async, read_sync
-from dalsegno.validation import Validator
+from dalsegno.validation import Validator, check_keywords
 
 
 class _ReplyOptions(TypedDict, total=False):
@@ -82,7 +82,7 @@ class Chat:
         deps: Callable[[], Any] | None = None,
         **options: Unpack[_ReplyOptions],
     ) -> None:
-        _check_names("Chat", options, _ReplyOptions.__optional_keys__)
+        check_keywords("Chat", options, _ReplyOptions.__optional_keys__)
         self.name = name
         self.pipeline: Ensemble = ChatPipeline(
             [Task("{text}", name=TASK, agent=agent, files=["files"], **options)],
@@ -161,7 +161,7 @@ class Chat:
         return turns[-1].run_id if turns else thread
 
     def _message(self, thread: str, text: str, options: _MessageOptions) -> _Message:
-        _check_names("send", options, _MessageOptions.__optional_keys__)
+        check_keywords("send", options, _MessageOptions.__optional_keys__)
         thread_id, message_id = self._thread_id(thread), options.get("message_id")
         with Validator() as problems:
             files = problems.items("files", options.get("files") or ())
@@ -198,6 +198,5 @@ class _Message:
     deps: Any
 
 
-def _check_names(function: str, options: Mapping[str, object], known: frozenset[str]) -> None:
-    for name in options.keys() - known:
-        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+def pipeline_of(given: Pipeline | Chat) -> Pipeline:
+    return given.pipeline if isinstance(given, Chat) else given

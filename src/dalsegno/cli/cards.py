@@ -27,7 +27,7 @@ def review_panel(
 
 def _background(shown: RedactedRun, request_id: str) -> Iterator[Text]:
     record = shown.review(request_id)
-    lines = [("Task", record.task), ("Inputs", shown.review_inputs)]
+    lines = [("Task", record.task), ("Inputs", shown.inputs)]
     lines += [(f"Found by {finding.name}", finding.result) for finding in record.findings]
     for label, value in lines:
         if value:

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from dalsegno.cli.endings import exit_code
+from dalsegno.cli.endings import exit_code, worst_exit_code
 from dalsegno.cli.failed_file import FailedFile, writing_failed
 from dalsegno.cli.item_files import ItemFile
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
@@ -75,7 +75,7 @@ def run_batch_file(pipeline: Pipeline, options: BatchOptions) -> int:
             console(stderr=True).print(styled(totals.summary()), soft_wrap=True)
             raise
     console(stderr=True).print(styled(totals.summary()), soft_wrap=True)
-    return min(totals.exit_codes - {0}, default=0)
+    return worst_exit_code(totals.exit_codes)
 
 
 def _copy_checked(pipeline: Pipeline, items: ItemFile, options: BatchOptions, copy: IO[str]) -> int:

@@ -34,6 +34,11 @@ def exit_code(run: EnsembleOutput, *, strict: bool) -> int:
     return _EXIT_CODES.get(run.exit_reason or run.status, 1) or int(strict and run.degraded)
 
 
+def worst_exit_code(codes: set[int]) -> int:
+    """Of the codes other than 0, a lower one is worse."""
+    return min(codes - {0}, default=0)
+
+
 @dataclass(frozen=True)
 class Commands:
     """Writes command lines that reach the same store as the one that is running."""

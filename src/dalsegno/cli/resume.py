@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from dalsegno.cli import options
-from dalsegno.cli.endings import Commands, exit_code
+from dalsegno.cli.endings import Commands, exit_code, worst_exit_code
 from dalsegno.cli.filters import with_filters
-from dalsegno.cli.run import run_and_report, store_of
-from dalsegno.cli.targets import load
+from dalsegno.cli.run import run_and_report
+from dalsegno.cli.targets import load, store_of
 from dalsegno.cli.terminal import console, preview, print_json, say, status_text, stdout_reserved, styled
 from dalsegno.engine.program import OnChange
 from dalsegno.errors import ValidationError
@@ -63,7 +63,7 @@ def resume(
     if run is None:
         outputs = _resume_all(pipeline, filters, dry_run, concurrency, on_change, retry_failed, as_json)
         codes = {exit_code(output, strict=strict) for output in outputs}
-        raise Exit(min(codes - {0}, default=0))
+        raise Exit(worst_exit_code(codes))
     run_id = pipeline.runs.find(run)
 
     def advance(e: Pipeline) -> EnsembleOutput:

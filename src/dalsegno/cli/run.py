@@ -15,7 +15,7 @@ from dalsegno.cli.each import BatchOptions, run_batch_file
 from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
-from dalsegno.cli.targets import load
+from dalsegno.cli.targets import load, store_of
 from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import Ensemble
@@ -154,11 +154,6 @@ def check(
         parts = {label: names for label, names in parts.items() if names or label == "Inputs"}
     for label, names in parts.items():
         say(f"  {label + ':':8}{', '.join(names) or 'none'}")
-
-
-def store_of(pipeline: Pipeline, option: str | None) -> str | None:
-    """The `--store` value that a command needs if it does not load the pipeline."""
-    return option or (None if pipeline.store is None else pipeline.runs.store.location)
 
 
 def _with_progress(pipeline: Pipeline) -> Pipeline:

@@ -17,16 +17,14 @@ if TYPE_CHECKING:
 
 
 def load(target: str, store: str | None) -> "Pipeline":
-    from dalsegno.chat import Chat  # the read-only commands don't need the engine
+    from dalsegno.chat.chat import Chat, pipeline_of  # the read-only commands don't need the engine
     from dalsegno.pipeline import Pipeline
 
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
         source, name = target, ""
-    defined = {
-        key: each.pipeline if isinstance(each, Chat) else each for key, each in vars(_import(source)).items()
-    }
-    found = {key: each for key, each in defined.items() if isinstance(each, Pipeline)}
+    defined = vars(_import(source))
+    found = {key: pipeline_of(each) for key, each in defined.items() if isinstance(each, Pipeline | Chat)}
     if not found:
         raise ValidationError(
             f"{source} defines no Ensemble or workflow. Assign one to a name at its top level."
@@ -68,3 +66,8 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[name] = module = util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def store_of(pipeline: "Pipeline", option: str | None) -> str | None:
+    """The `--store` value that a command needs if it does not load the pipeline."""
+    return option or (None if pipeline.store is None else pipeline.runs.store.location)

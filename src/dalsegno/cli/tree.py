@@ -13,7 +13,7 @@ from dalsegno.journal.codec import as_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.items import TimelineItem
 from dalsegno.timeline.states import TaskStatus
-from dalsegno.timeline.tasks import OmittedSteps, StepSummary, TaskTimeline, has_blocked_input
+from dalsegno.timeline.tasks import OmittedSteps, StepSummary, TaskTimeline
 
 _LONGEST_DETAIL = 2000
 _LONGEST_IN_HEADING = 60
@@ -33,7 +33,7 @@ def run_tree(shown: RedactedRun, *, verbose: bool, all_steps: bool = False, full
     span = f"{local_time(first)} to {local_time(last)}" if options.has_dates else local_time(first)
     facts = [span, spent(run.usage), *(f"{k}={v}" for k, v in run.labels.items())]
     tree = Tree(title + styled(f"\n{' · '.join(facts)}", "dim"), guide_style="dim")
-    if verbose and not has_blocked_input(shown.entries):
+    if verbose and shown.inputs is not None:
         tree.add(styled(f"inputs: {as_text(shown.inputs)}", "dim"))
     _add_tasks(tree, shown.tasks(all_steps=all_steps), options)
     return tree

@@ -10,7 +10,7 @@ from typer import Option
 
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
-from dalsegno.cli.targets import load
+from dalsegno.cli.targets import load, store_of
 from dalsegno.cli.terminal import console, print_json, say, styled
 from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import Status
@@ -52,7 +52,7 @@ def submit(
         print_json(run.to_dict())
         return
     say(run_id)
-    commands = Commands(None if pipeline.store is None else pipeline.runs.store.location)
+    commands = Commands(store_of(pipeline, None))
     if run.status is Status.FINISHED:
         _hint(f"It has already ended: {run.exit_reason}. To see it:", commands.line("show", run_id))
     else:

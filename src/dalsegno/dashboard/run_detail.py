@@ -11,7 +11,7 @@ from dalsegno.journal.entries import Entry, UnhandledFailure, unhandled_after
 from dalsegno.outputs import ExitReason, Status, effects_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.resumes import calls_to_waive
-from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, has_blocked_input
+from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline
 
 _ERRORS = {
     "MaxIterationsExceededError": "Looping agent",
@@ -106,11 +106,6 @@ class RunDetail(RedactedRun):
             if is_own and not isinstance(event, events.TaskFailed | events.StepFailed):
                 return event.call if isinstance(event, events.CallSettled) else None
         return None
-
-    @property
-    def inputs(self) -> object:
-        """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
-        return None if has_blocked_input(self.entries) else super().inputs
 
     def is_review_step(self, name: str) -> bool:
         """Whether this task is a `flow.review`."""

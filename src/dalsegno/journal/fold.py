@@ -78,6 +78,10 @@ def undo_id(call_id: str) -> str:
     return f"undo-{call_id}"
 
 
+def is_undo(call_id: str) -> bool:
+    return call_id.startswith(undo_id(""))
+
+
 def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
     match event:
         case events.RunStarted():
@@ -343,7 +347,7 @@ def _call_succeeded(
         result,
     )
     call.intent = call.intent or call.withdrawn_intent  # a late result overrules "retry"
-    if call.id.startswith(undo_id("")) or call.id in run.finished_calls:
+    if is_undo(call.id) or call.id in run.finished_calls:
         return
     run.finished_calls[call.id] = task.finished[event.signature] = call
     task.successes[event.signature] += 1

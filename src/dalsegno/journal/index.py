@@ -11,7 +11,7 @@ from typing import Any
 from dalsegno.failures import Kind
 from dalsegno.journal import counters, events, search, view
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.fold import apply, undo_id
+from dalsegno.journal.fold import apply, is_undo
 from dalsegno.journal.state import Phase, RunState, TaskState
 from dalsegno.journal.store import CURRENT_SUMMARY, Facts, IndexEntry, IndexRecord
 from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage
@@ -78,7 +78,7 @@ def _changes_one_task_at_most(event: events.JournalEvent) -> bool:
     if isinstance(event, events.RunResumed):
         return not event.kept
     if isinstance(event, events.CallSettled):  # an undo's call belongs to no task
-        return not event.call.startswith(undo_id(""))
+        return not is_undo(event.call)
     return isinstance(event, _BY_PEOPLE) or not isinstance(event, _ORDINARY)
 
 

@@ -16,7 +16,7 @@ from dalsegno.journal.codec import as_text, moment
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import CallVerdict, Purpose
-from dalsegno.journal.fold import undo_id
+from dalsegno.journal.fold import is_undo
 from dalsegno.outputs import Action, Usage
 from dalsegno.recovery.ladder import Move
 from dalsegno.timeline.changes import changes
@@ -243,7 +243,7 @@ def _call_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | No
             return item("plain", f"Calling {event.fallback or event.tool}", note, is_minor=True)
         case events.CallFinished():
             name = f"{event.fallback}, in place of {event.tool}," if event.fallback else event.tool
-            title = f"{name} was undone" if event.call.startswith(undo_id("")) else f"{name} returned"
+            title = f"{name} was undone" if is_undo(event.call) else f"{name} returned"
             note = duration(event.seconds) + " · late" * event.late + " · no side effect" * event.read_only
             return item("warn" if event.fallback else "good", title, note, details=_exchange(request, event))
         case events.CallVerified():

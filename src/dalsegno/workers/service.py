@@ -12,6 +12,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
 from dalsegno.chat import Chat
+from dalsegno.chat.chat import pipeline_of
 from dalsegno.engine.signals import GRACE
 from dalsegno.failures import EnsembleError, classify
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
@@ -38,7 +39,7 @@ class Service(ABC):
         concurrency: int = DEFAULT_CONCURRENCY,
         drain: Duration = DEFAULT_DRAIN,
     ) -> None:
-        pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
+        pipeline = pipeline_of(pipeline)
         with Validator(type(self).__name__) as problems:
             problems.instance(
                 "pipeline", pipeline, Pipeline, "an Ensemble, a workflow or a Chat", optional=False

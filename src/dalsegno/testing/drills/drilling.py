@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, TypedDict, Unpack
 
 from dalsegno.chat import Chat
+from dalsegno.chat.chat import pipeline_of
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunMismatchError, ValidationError, WorkflowError
 from dalsegno.journal.state import RunState
@@ -59,7 +60,7 @@ async def adrill(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> DrillReport:
     """The async version of `drill`."""
-    pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
+    pipeline = pipeline_of(pipeline)
     with Validator("drill") as problems:
         problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)
     chosen = _chosen(faults)

@@ -23,13 +23,12 @@ from dalsegno.testing.drills.fake_workflows import fake_workflow
 from dalsegno.testing.drills.fakes import Fakes, FindTask
 from dalsegno.testing.drills.injection import NotRecorded, current_trial
 from dalsegno.testing.drills.recording import Recording
+from dalsegno.testing.drills.virtual_time import HEAD_START
 from dalsegno.workflows import recorded_errors
 from dalsegno.workflows.external import ModelCall
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.workflow import Workflow
-
-_HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread can win its race again
 
 
 def fake_program(pipeline: Pipeline, recording: Recording, *, real_deps: bool) -> Program:
@@ -137,7 +136,7 @@ async def _has_result(planned: PlannedTask, find: FindTask, _: Context) -> bool:
         return True
     if not run.tasks[name].is_over:
         recording.note_not_drilled(name, "the workflow cancelled it in the run")
-        await asyncio.sleep(_HEAD_START)
+        await asyncio.sleep(HEAD_START)
         await current_clock().sleep(run.updated_at - run.started_at + DEFAULT_TIMEOUT)
         raise NotRecorded(name)
     if planned.output and (draft := run.tasks[name].draft) and name in trial.matcher.changed:

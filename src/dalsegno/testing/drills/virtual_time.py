@@ -20,6 +20,7 @@ from dalsegno.workflows.branches import current_branch
 
 T = TypeVar("T")
 
+HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread can win its race again
 _LEEWAY = 1.0  # real seconds, so that a slow machine does not set off a short timeout
 _ENDS_A_SLEEP = "_set_result_unless_cancelled"  # asyncio's callback. The drill's tests fail if it is renamed
 

@@ -17,11 +17,11 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.review import Decision
 from dalsegno.spec.tools import ask_human
+from dalsegno.testing.drills.virtual_time import HEAD_START
 from dalsegno.testing.replays import comparing
 from dalsegno.testing.replays.comparing import are_equal, data_lines, diff, json_or_text, request_lines
 from dalsegno.testing.replays.script import ExchangeKind, RecordedExchange, ReplayScript
 
-_HEAD_START = 0.05  # real seconds, in which a rival step that runs in a thread can win its race again
 _LIVE_WAIT = 60  # real seconds
 _UNRECORDED_PART = (
     "The journal has only a hash of the part that differs. It may be the model, a setting, a tool's "
@@ -227,7 +227,7 @@ class Player:
     async def _wait_if_cancelled(self, asker: Asker) -> None:
         """The workflow cancelled such a step in the run, and needs the time to do so again."""
         if asker.subject in self.script.cancelled:
-            await asyncio.sleep(_LIVE_WAIT if self._live else _HEAD_START)
+            await asyncio.sleep(_LIVE_WAIT if self._live else HEAD_START)
             if not self._live:
                 run_time = sum(each.seconds for each in self.script.exchanges)
                 await current_clock().sleep(DEFAULT_TIMEOUT + run_time)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 from dalsegno.chat import Chat
+from dalsegno.chat.chat import pipeline_of
 from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.task_list import TaskList
@@ -78,7 +79,7 @@ async def areplay(
     deps: Any = None,
 ) -> ReplayOutput:
     """The async twin of `replay`."""
-    pipeline = pipeline.pipeline if isinstance(pipeline, Chat) else pipeline
+    pipeline = pipeline_of(pipeline)
     with Validator("replay") as problems:
         problems.expect(isinstance(file, str | os.PathLike), "the file", file, "the path of a recording")
         problems.instance("the pipeline", pipeline, Pipeline, "an Ensemble or a workflow", optional=False)

@@ -12,6 +12,7 @@ from dalsegno.engine.recordings.requests import RequestData
 from dalsegno.failures import Kind
 from dalsegno.journal import events
 from dalsegno.journal.codec import decode_event, dumps
+from dalsegno.journal.fold import is_undo
 from dalsegno.journal.state import Call, Gate, Result
 from dalsegno.outputs import Action
 from dalsegno.testing.drills.recording import Recording
@@ -166,9 +167,8 @@ class ReplayScript:
         if call_id not in self._open:
             call = self.run.calls[call_id]
             name = call.request.name if call.request else self._tool_of(call)
-            is_undo = call_id.startswith("undo-")
-            about = {"name": name, "call": call, "arguments": self._arguments(call), "is_optional": is_undo}
-            self._open[call_id] = self._add("call", call.task, **about)
+            about = {"name": name, "call": call, "arguments": self._arguments(call)}
+            self._open[call_id] = self._add("call", call.task, is_optional=is_undo(call_id), **about)
         return self._open[call_id]
 
     def _tool_of(self, call: Call) -> str:
