@@ -1,12 +1,9 @@
 """The tables and statements of a store, in SQL that both SQLite and PostgreSQL accept."""
 
-import json
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dalsegno.errors import StoreError
@@ -14,8 +11,8 @@ from dalsegno.journal import sql_facts, sql_files
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
+from dalsegno.journal.sql_appends import TotalChanges, add_totals, try_append
 from dalsegno.journal.store import (
-    CURRENT_SUMMARY,
     Append,
     FailureSum,
     Group,
@@ -30,14 +27,6 @@ _PAGE = 50
 _MAX_IDS = 500  # in one statement
 _ENTRY = "r.number, r.run_id, r.last, r.started_at, r.updated_at, r.summary, r.owner, r.lapses_at"
 _NO_RECORD = IndexRecord("", (), {})
-
-
-@dataclass
-class _Changes:
-    """What a transaction adds to the two tables of totals."""
-
-    totals: Counter[tuple[int, int, str]] = field(default_factory=Counter)  # by span, start and name
-    failures: sql_facts.FailureChanges = field(default_factory=Counter)
 
 
 def schema(*, serial: str, key: str = "TEXT", compact: str = "") -> list[str]:
@@ -125,10 +114,10 @@ class SQLStore(Store):
             is_older = self._read_format(db) < FORMAT
         self._upgrade_index()
         if is_older:
-            changes = _Changes()
+            changes = TotalChanges()
             with self._transaction(write=True) as db:
                 sql_facts.drop_orphans(db, changes.failures)
-                _add(db, changes)
+                add_totals(db, changes)
 
     def _refuse_newer(self, stamp: int) -> None:
         if stamp > FORMAT:
@@ -169,20 +158,20 @@ class SQLStore(Store):
 
     def delete(self, lasts: Mapping[str, int], *, unless_exists: str | None = None) -> bool:
         self._upgrade_index()
-        changes, runs = _Changes(), sorted(lasts.items())
+        changes, runs = TotalChanges(), sorted(lasts.items())
         with self._transaction(write=True) as db:
             self._refuse_newer(stamp := self._read_format(db))
-            if not all(_append(db, Append(run_id, last, (), None), changes) for run_id, last in runs):
+            if not all(try_append(db, Append(run_id, last, (), None), changes) for run_id, last in runs):
                 return False
             if db.execute("SELECT 1 FROM runs WHERE run_id = ?", [unless_exists]).fetchall():
                 return False
             for run_id, last in runs:
-                _append(db, Append(run_id, last, (), _NO_RECORD), changes)
+                try_append(db, Append(run_id, last, (), _NO_RECORD), changes)
                 db.execute("DELETE FROM runs WHERE run_id = ?", [run_id])
                 db.execute("DELETE FROM events WHERE run_id = ?", [run_id])
             if stamp >= sql_files.SINCE_FORMAT:
                 sql_files.release_files(db, lasts)
-            _add(db, changes)
+            add_totals(db, changes)
             return True
 
     def scan(
@@ -255,18 +244,18 @@ class SQLStore(Store):
         Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
         self._upgrade_index()
-        changes = _Changes()
+        changes = TotalChanges()
         with self._transaction(write=True) as db:
             stamp = self._read_format(db)
             self._refuse_newer(stamp)
             in_order = sorted(enumerate(appends), key=lambda pair: pair[1].run_id)
-            results = {n: _append(db, append, changes) for n, append in in_order}
+            results = {n: try_append(db, append, changes) for n, append in in_order}
             added = [append for n, append in in_order if append.rows and results[n]]
             if stamp < FORMAT and added:
                 self._raise_format(db)
                 sql_facts.drop_orphans(db, changes.failures)
             sql_files.add_files(db, added)
-            _add(db, changes)
+            add_totals(db, changes)
         return [results[n] for n in range(len(appends))]
 
     def lasts(self, run_ids: Sequence[str]) -> list[int]:
@@ -327,93 +316,8 @@ _RESET = (
 )
 
 
-def _append(db: SQLConnection, append: Append, changes: _Changes) -> bool:
-    run_id, rows = append.run_id, append.rows
-    if rows and append.after == 0:
-        db.execute(
-            "INSERT INTO runs (run_id, last, started_at, updated_at) VALUES (?, 0, ?, 0) "
-            "ON CONFLICT DO NOTHING",
-            [run_id, rows[0].at],
-        )
-    expected: list[object]
-    if append.refreshes and append.record:
-        is_current, expected = "summary = ? AND owner = ?", [append.refreshes, append.record.owner]
-    else:
-        is_current, expected = "last = ?", [append.after]
-    moved = db.execute(  # this also locks the run's row
-        "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) "
-        f"WHERE run_id = ? AND {is_current}",
-        [len(rows), rows[-1].at if rows else None, run_id, *expected],
-    )
-    if not moved.rowcount:
-        return False
-    if append.record:
-        _replace_record(db, run_id, append.record, changes)
-    db.executemany(
-        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-        [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in rows],
-    )
-    return True
-
-
-def _replace_record(db: SQLConnection, run_id: str, new: IndexRecord, changes: _Changes) -> None:
-    [(number, started_at, summary, tags, counters, failures, words)] = db.execute(
-        "SELECT number, r.started_at, summary, tags, tallies, failures, words "
-        "FROM runs r LEFT JOIN facts USING (number) WHERE run_id = ?",
-        [run_id],
-    ).fetchall()
-    db.execute(
-        "UPDATE runs SET summary = ?, tags = ?, tallies = ?, owner = ?, lapses_at = ? WHERE number = ?",
-        [new.summary, json.dumps(new.tags), json.dumps(new.counters), new.owner, new.lapses_at, number],
-    )
-    had, has = set(_parsed(tags, run_id)), set(new.tags)
-    db.executemany("DELETE FROM tags WHERE tag = ? AND number = ?", [(tag, number) for tag in had - has])
-    db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, number) for tag in has - had])
-    difference = Counter(new.counters)
-    difference.subtract(_parsed(counters, run_id))
-    for span in PeriodLength:
-        period = span.value, span.floor(started_at)
-        for name, amount in difference.items():
-            changes.totals[*period, name] += amount
-    if new.facts:
-        earlier_words = words if summary.startswith(CURRENT_SUMMARY) else None
-        sql_facts.put_facts(db, number, started_at, new.facts, earlier_words)
-    else:
-        db.execute("DELETE FROM facts WHERE number = ?", [number])
-    if failures or (new.facts and new.facts.failures):
-        sql_facts.replace_failures(db, number, new.facts.failures if new.facts else (), changes.failures)
-
-
-def _parsed(text: str, run_id: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise StoreError(f"The index entry of run {run_id!r} is damaged. Run `dalsegno reindex`.") from None
-
-
 def _failure_sums(rows: Iterable[Sequence[Any]]) -> list[FailureSum]:
     return [
         FailureSum(kind, origin, source, bool(recovered), int(amount), first, last)
         for kind, origin, source, recovered, amount, first, last in rows
     ]
-
-
-def _add(db: SQLConnection, changes: _Changes) -> None:
-    _add_to(db, "totals", ("span", "start", "name"), changes.totals)
-    _add_to(
-        db, "failure_totals", ("span", "start", "kind", "origin", "source", "recovered"), changes.failures
-    )
-
-
-def _add_to(db: SQLConnection, table: str, key: Sequence[str], changes: Counter[Any]) -> None:
-    changed = sorted((*values, amount) for values, amount in changes.items() if amount)
-    if changed:
-        db.executemany(
-            f"INSERT INTO {table} VALUES ({'?, ' * len(key)}?) "
-            f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET amount = {table}.amount + excluded.amount",
-            changed,
-        )
-        db.executemany(
-            f"DELETE FROM {table} WHERE {' = ? AND '.join(key)} = ? AND amount = 0",
-            [change[:-1] for change in changed if change[-1] < 0],
-        )
