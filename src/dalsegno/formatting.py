@@ -77,10 +77,8 @@ def total_spent(stats: Stats) -> str:
 
 def progress(stats: Stats) -> str:
     """Format how far a batch has got with the runs that it has begun."""
-    completed, ended = (
-        stats.by_exit_reason.get(ExitReason.COMPLETED, 0),
-        stats.by_status.get(Status.FINISHED, 0),
-    )
+    completed = stats.by_exit_reason.get(ExitReason.COMPLETED, 0)
+    ended = stats.by_status.get(Status.FINISHED, 0)
     return (
         f"{completed:,} of {counted(stats.runs, 'run')} completed, {ended - completed:,} ended otherwise, "
         f"{stats.runs - ended:,} unfinished"

@@ -96,9 +96,13 @@ async def close_turn(journal: Journal) -> None:
                 run, ExitReason.ERROR, "Its process ended before it did.", escalate=True
             )
         last = ending or run.ending
-        is_harmless = not any(call.intent for call in run.calls.values())  # or a person should see to it
-        dismissal = endings.dismissal(run, last, "the thread's next message") if last and is_harmless else []
-        return [*decisions.expiries(run, now), *filter(None, [ending]), *dismissal, TurnClosed()]
+        events: list[JournalEvent] = [*decisions.expiries(run, now)]
+        if ending:
+            events.append(ending)
+        may_have_effects = any(call.intent for call in run.calls.values())
+        if last and not may_have_effects:  # a turn with side effects stays escalated
+            events += endings.dismissal(run, last, "the thread's next message")
+        return [*events, TurnClosed()]
 
     await journal.write_unowned(decide)
 

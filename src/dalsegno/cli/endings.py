@@ -31,7 +31,9 @@ _EXIT_CODES: dict[ExitReason | Status, int] = {
 
 
 def exit_code(run: EnsembleOutput, *, strict: bool) -> int:
-    return _EXIT_CODES.get(run.exit_reason or run.status, 1) or int(strict and run.degraded)
+    if strict and run.is_complete and run.degraded:
+        return 1
+    return _EXIT_CODES.get(run.exit_reason or run.status, 1)
 
 
 def worst_exit_code(codes: set[int]) -> int:

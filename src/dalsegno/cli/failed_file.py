@@ -23,7 +23,8 @@ class FailedFile:
         if layout and is_table(path):
             self._write = csv.writer(file, delimiter=layout.separator).writerow
             self._write(layout.headings)
-        file.write("[" * self._is_array)
+        if self._is_array:
+            file.write("[")
 
     def add(self, entry: Any, inputs: dict[str, Any], first_id: str, occurrence: int) -> None:
         """Equal items are told apart by their order, so the third of them needs two before it."""
@@ -31,13 +32,15 @@ class FailedFile:
             if self._write:
                 self._write(entry)
             else:
-                self._file.write("," * (self._is_array and bool(self._copies)) + json.dumps(inputs) + "\n")
+                comma = "," if self._is_array and self._copies else ""
+                self._file.write(f"{comma}{json.dumps(inputs)}\n")
             self._copies[first_id] += 1
         self.count += 1
         self._file.flush()
 
     def finish(self) -> None:
-        self._file.write("]\n" * self._is_array)
+        if self._is_array:
+            self._file.write("]\n")
 
 
 def is_table(path: Path) -> bool:

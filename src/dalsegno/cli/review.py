@@ -87,10 +87,8 @@ def _why_ambiguous(shown: RedactedRun, request_ids: list[str], by: str | None) -
     asked = shown.reviews[request_ids[0]]
     for earlier in reversed(shown.reviews.values()):
         if earlier.question != asked.question:
-            prompt, outcome = (
-                shown.review(earlier.request.id).request.prompt,
-                shown.outcome(earlier.request.id),
-            )
+            prompt = shown.review(earlier.request.id).request.prompt
+            outcome = shown.outcome(earlier.request.id)
             return f'Nothing was recorded, since you may mean the earlier review "{prompt}". {outcome}'
     return None
 

@@ -104,11 +104,8 @@ class TerminalReviewer:
             return text
         changes = shown.changes(request.id, text) if shown else redacted(target.changes(text))
         self._console.print(styled(change_lines(changes)))
-        return (
-            text
-            if (await self._ask(request, "Approve with this edit? (y/n)")).lower() in ("y", "yes")
-            else ""
-        )
+        answer = await self._ask(request, "Approve with this edit? (y/n)")
+        return text if answer.lower() in ("y", "yes") else ""
 
     async def _ask(self, request: ReviewRequest, prompt: str) -> str:
         if request.deadline:

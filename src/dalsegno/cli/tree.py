@@ -58,7 +58,8 @@ def _add_tasks(tree: Tree, tasks: Sequence[TaskTimeline | OmittedSteps], options
 
 def _heading(task: TaskTimeline, verbose: bool) -> Text:
     text = styled(f"{task.name or 'The workflow'}  ", "bold")
-    reason, style = "" if task.status is TaskStatus.SKIPPED else task.reason, STYLES[task.status.tone]
+    reason = "" if task.status is TaskStatus.SKIPPED else task.reason
+    style = STYLES[task.status.tone]
     if task.step:
         text += styled(task.status, style) + styled(f"  {_step_text(task.step)}")
         text += styled(f" → {reason if verbose else preview(reason)}" if reason else "", style)
@@ -87,7 +88,8 @@ def _add_items(task: Tree, items: Sequence[TimelineItem], options: _Options) -> 
             if request.id not in delegates:
                 delegates[request.id] = branch.add(styled(request.name, "bold"))
             branch = delegates[request.id]
-        if options.has_dates and day != (day := at.date()):
+        if options.has_dates and at.date() != day:
+            day = at.date()
             branch.add(styled(local_time(at), "bold dim"))
         node = branch.add(item_line(item, in_full=options.verbose))
         if options.verbose:

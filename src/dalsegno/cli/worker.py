@@ -108,7 +108,8 @@ def cancel(
     what = "Asked its process to stop." if after.status is Status.RUNNING else "Cancelled."
     if before.status is Status.FINISHED:
         what = f"It had already ended: {before.exit_reason}."
-        what += " Its escalation is dismissed." * (before.needs_human_review and not after.needs_human_review)
+        if before.needs_human_review and not after.needs_human_review:
+            what += " Its escalation is dismissed."
     commands = Commands(store).next_for(after, RedactedRun.read(runs, after.run_id).resume_choices)
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 
@@ -129,9 +130,10 @@ def worker_log() -> Iterator[logging.Logger]:
     logs = [logging.getLogger(f"dalsegno.{name}") for name in ("worker", "webhook")]
     handler = _ConsoleHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
-    for log in () if logging.getLogger().handlers else logs:
-        log.setLevel(logging.INFO)
-        log.addHandler(handler)
+    if not logging.getLogger().handlers:
+        for log in logs:
+            log.setLevel(logging.INFO)
+            log.addHandler(handler)
     try:
         yield logs[0]
     finally:

@@ -24,9 +24,10 @@ _MOST_CLOSED = 5
 
 @dataclass(frozen=True)
 class Card:
-    """
+    """A form about one review or call.
+
     Attributes:
-        draft_key: Under which a browser keeps what is typed.
+        draft_key: The key under which a browser keeps what is typed.
         typed: What its inputs start with in place of their own values, by their names.
     """
 

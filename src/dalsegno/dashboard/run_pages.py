@@ -55,7 +55,7 @@ class RunPages(Handlers):
         return response
 
     def _refusal(self, run_id: str, form: Form, error: EnsembleError) -> Response:
-        """A form that can be mended comes back as it was sent. Otherwise its text is handed back."""
+        """A form that can be corrected comes back as it was sent. Otherwise its text is handed back."""
         status = status_of(error)
         refusal = {"refusal": str(error), "is_late": status == 409, "unsent": actions.typed_in(form)}
         try:

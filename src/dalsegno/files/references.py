@@ -83,8 +83,9 @@ class FileTable:
         return [self.new[sha256] for sha256 in _HASH.findall(text) if sha256 in self.new] if self.new else []
 
     def release_stored(self) -> None:
-        for sha256 in [*filter(self._stored.__contains__, [*self.new])]:
-            self.new.pop(sha256, None)
+        for sha256 in list(self.new):
+            if sha256 in self._stored:
+                self.new.pop(sha256, None)
 
 
 _current: ContextVar[FileTable | None] = ContextVar("dalsegno_files", default=None)
@@ -113,6 +114,8 @@ def reference_to(value: object) -> dict[str, Any]:
 
 def file_from(value: object) -> File:
     """Validate a `File` for pydantic."""
-    if file := value if isinstance(value, File) else current_files().find(value):
+    if isinstance(value, File):
+        return value
+    if file := current_files().find(value):
         return file
     raise ValueError("it should be a dalsegno.File")

@@ -200,9 +200,8 @@ class TaskFailed(TaskEvent):
 
 # A workflow's steps. Each is a task, and has a task's events too.
 
-StepKind = Literal[
-    "ask", "call", "review", "run", "model"
-]  # "model" is one call of another framework's agent
+# "model" is one call of another framework's agent
+StepKind = Literal["ask", "call", "review", "run", "model"]
 
 
 @_event("step_started")

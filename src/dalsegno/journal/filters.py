@@ -88,8 +88,9 @@ def query_of(filters: Filters) -> Query:
 
 
 def _check(given: dict[str, Any]) -> None:
-    for name in filter(lambda name: name not in Filters.__optional_keys__, given):
-        raise TypeError(f"There is no filter {name!r}. Use: {', '.join(Filters.__annotations__)}.")
+    for name in given:
+        if name not in Filters.__optional_keys__:
+            raise TypeError(f"There is no filter {name!r}. Use: {', '.join(Filters.__annotations__)}.")
     with Validator() as problems:
         for name, value in given.items():
             if name in _CHOICES:

@@ -120,7 +120,8 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             run.cancelled_by = event.by
         case events.RunFinished():
             run.status, run.owner, run.ending = Status.FINISHED, None, event
-            run.final_seq = run.final_seq or run.seq * run.is_complete
+            if run.is_complete and not run.final_seq:
+                run.final_seq = run.seq
             _withdraw_gates(run)
 
 
@@ -340,12 +341,8 @@ def _call_succeeded(
     event: events.CallStarted | events.CallFinished,
     result: Result,
 ) -> None:
-    call.tool, call.fallback, call.signature, call.result = (
-        event.tool,
-        event.fallback,
-        event.signature,
-        result,
-    )
+    call.tool, call.fallback = event.tool, event.fallback
+    call.signature, call.result = event.signature, result
     call.intent = call.intent or call.withdrawn_intent  # a late result overrules "retry"
     if is_undo(call.id) or call.id in run.finished_calls:
         return

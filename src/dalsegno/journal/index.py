@@ -60,11 +60,8 @@ def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
         return deepcopy(run)
     after = copy(run)
     after.tasks, after.calls = defaultdict(TaskState, run.tasks), dict(run.calls)
-    after.finished_calls, after.gates, after.steps = (
-        dict(run.finished_calls),
-        dict(run.gates),
-        dict(run.steps),
-    )
+    after.finished_calls = dict(run.finished_calls)
+    after.gates, after.steps = dict(run.gates), dict(run.steps)
     if not all(isinstance(event, _BY_PEOPLE) for event in new):  # an ending withdraws the open reviews
         after.gates = {request_id: copy(gate) for request_id, gate in run.gates.items()}
     for name in {event.task for event in new if isinstance(event, _BY_PEOPLE)}:

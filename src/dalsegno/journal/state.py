@@ -224,9 +224,8 @@ class TaskState:
     def needs_a_person(self) -> bool:
         """Whether it went on past an expired review, or past a tool's bad key or spent quota."""
         kinds = {kind for call in self.unmet.values() for kind in call.kinds}
-        if (
-            self.is_over or self.went_on_without
-        ):  # `optional`, a `fallback` or an `except` may have covered a tool that stopped the task
+        # `optional`, a `fallback` or an `except` may have covered a tool that stopped the task
+        if self.is_over or self.went_on_without:
             unanswered = (call for call in self.calls if not call.result and call.answer is None)
             kinds |= {kind for call in unanswered for kind in call.final_failures}
         return self.unreviewed or (needs_operator(kinds) and not self.is_made_good)

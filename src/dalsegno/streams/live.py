@@ -48,7 +48,10 @@ class LiveStream:
             self.buffer.close()
 
     def _emit(self, event: StreamEvent) -> None:
-        (self.buffer.put if self._replayed is None else self._replayed.append)(event)
+        if self._replayed is None:
+            self.buffer.put(event)
+        else:
+            self._replayed.append(event)
 
 
 RunWith = Callable[[LiveStream], Awaitable[EnsembleOutput]]

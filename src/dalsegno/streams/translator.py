@@ -11,7 +11,10 @@ from dalsegno.streams.events import StreamEvent, StreamEventType
 
 _ENDINGS = (events.RunFinished, events.RunInterrupted, events.RunParked)
 _TASK_ENDINGS = (
-    *(events.TaskFinished, events.TaskSkipped, events.TaskDeclined, events.TaskFailed),
+    events.TaskFinished,
+    events.TaskSkipped,
+    events.TaskDeclined,
+    events.TaskFailed,
     events.ChildReturned,
 )
 

@@ -72,7 +72,8 @@ def names_in_agent(agent: object) -> Iterator[str]:
             values += value.values() if isinstance(value, dict) else value
         elif _is_foreign(value):
             with suppress(TypeError):  # it has slots
-                yield from (name for name in [vars(value).get("name")] if isinstance(name, str))
+                if isinstance(name := vars(value).get("name"), str):
+                    yield name
                 values += vars(value).values()
 
 

@@ -44,7 +44,9 @@ def references_of(workflow: Workflow) -> References:
             continue
         words = set(_words(function.__code__))
         found.words |= words
-        values = [*_variables(function, words), *[workflow.function] * (function is body)]
+        values = [*_variables(function, words)]
+        if function is body:
+            values.append(workflow.function)
         for value in _reachable(values, words, seen):
             if isinstance(value, Agent | Tool | Pipeline) or is_langchain_tool(value):
                 (found.direct if function is body else found.indirect).append(value)
@@ -52,7 +54,8 @@ def references_of(workflow: Workflow) -> References:
                 found.words.add(value)
             elif inspect.isroutine(value):
                 found.words.add(getattr(value, "__name__", ""))  # a `cached_property` has none
-                functions += [helper] if _is_own(helper := underlying_function(value), body) else []
+                if _is_own(helper := underlying_function(value), body):
+                    functions.append(helper)
     return found
 
 

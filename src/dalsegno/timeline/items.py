@@ -209,10 +209,7 @@ def _model_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | N
         case events.ModelReplied():
             calls = ", ".join(dict.fromkeys(call.name for call in event.tool_calls))
             verb = f"asked for {calls}" if calls else "answered" if entry.has_content else "replied"
-            caveats = ["fallback"] * event.fallback + ["context clipped"] * bool(event.clipped_to)
-            caveats += [f"{counted(event.dropped_turns, 'earlier turn')} not sent"] * bool(
-                event.dropped_turns
-            )
+            caveats = _caveats(event)
             note = " · ".join([*caveats, duration(event.seconds)])
             details, title = _given(thinking=event.reasoning, reply=event.text), f"{event.model} {verb}"
             return item("warn" if caveats else "good", title, note, usage=event.usage, details=details)
@@ -233,6 +230,17 @@ def _model_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | N
             paid = usage if usage.total_tokens != 0 or usage.cost else None
             return item("bad", title, move, failure.message, usage=paid, details=details)
     return None
+
+
+def _caveats(reply: events.ModelReplied) -> list[str]:
+    caveats = []
+    if reply.fallback:
+        caveats.append("fallback")
+    if reply.clipped_to:
+        caveats.append("context clipped")
+    if reply.dropped_turns:
+        caveats.append(f"{counted(reply.dropped_turns, 'earlier turn')} not sent")
+    return caveats
 
 
 def _call_item(entry: Entry, request: RequestedCall | None) -> TimelineItem | None:

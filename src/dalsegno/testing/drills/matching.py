@@ -58,7 +58,8 @@ class StepMatcher:
         self._names[step.task] = match.task if match else None
         if match:
             self._used.add(match.task)
-            self.changed |= {} if match.signature == step.signature else {match.task: None}
+            if match.signature != step.signature:
+                self.changed[match.task] = None
 
     def _find(self, step: StepStarted, parent: str | None) -> StepStarted | None:
         if exact := self._by_place.get((parent, _place(step))):

@@ -93,8 +93,10 @@ class TemporalWorker(Service):
             graceful_shutdown_timeout=timedelta(seconds=self.drain + GRACE + LAST_WRITES),
         )
         polling = asyncio.create_task(worker.run())
-        while not (await asyncio.wait([polling], timeout=0.1))[0] and not self._is_stopping:
-            pass
+        while True:
+            await asyncio.wait([polling], timeout=0.1)
+            if polling.done() or self._is_stopping:
+                break
         if not polling.done():
             await worker.shutdown()
         await polling
