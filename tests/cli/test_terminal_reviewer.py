@@ -67,3 +67,12 @@ def test_a_person_who_loses_a_race_is_told_who_won(converse):
         Runs().decide(Runs().get("r").pending_reviews[0].id, Decision.reject(), by="Bea")
 
     assert converse([480], ("later (l)", colleague), ("Rejected by Bea", "\n")) == []
+
+
+def test_a_user_with_no_name_in_the_system_can_decide(converse, monkeypatch):
+    def no_such_user():
+        raise KeyError("getpwuid(): uid not found")
+
+    monkeypatch.setattr("getpass.getuser", no_such_user)
+    assert converse([480], ("later (l)", "a\n")) == [480]
+    assert [e.data["by"] for e in Runs().events("r") if e.type == "review_decided"] == ["unknown"]

@@ -1,7 +1,6 @@
 """A reviewer that asks the user at the terminal."""
 
 import asyncio
-import getpass
 import os
 import sys
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.formatting import plain
 from dalsegno.outputs import Action, ReviewRequest
 from dalsegno.redacted_runs import RedactedRun, editable, redacted
-from dalsegno.runs import Runs
+from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.threads import Overdue, in_thread, result_of, spawn
 from dalsegno.spec.review import Decision
 
@@ -55,7 +54,7 @@ class TerminalReviewer:
                         return None
                     self._say_who_came_first(request)
                     raise
-                return decision and replace(decision, by=getpass.getuser())
+                return decision and replace(decision, by=person_named(None))
 
     def _say_who_came_first(self, request: ReviewRequest) -> None:
         if self._runs and (shown := RedactedRun.read(self._runs, request.run_id)).reviews[request.id].action:
