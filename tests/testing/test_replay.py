@@ -305,3 +305,17 @@ def test_a_damaged_or_newer_file_is_refused(file, change, message):
     recorded(shop(*STEPS, paid=["receipt 7"]), file)
     file.write_text(change(file.read_text()))
     assert message in str(fails(ValidationError, replay, file, shop()))
+
+
+def test_a_replay_that_outlasts_a_poll_of_its_journal_logs_no_error(file, monkeypatch, caplog):
+    async def slow_guardrail(output):
+        await asyncio.sleep(0.05)
+
+    def pipeline():
+        agent = Agent("Writer", model=ScriptedModel("Hello."))
+        return Ensemble([Task("Greet.", name="greet", agent=agent, output_guardrails=[slow_guardrail])])
+
+    Runs().export(pipeline().run().run_id, file)
+    monkeypatch.setattr("dalsegno.journal.polling.POLL_INTERVAL", 0.001)
+    assert replay(file, pipeline(), live=["greet"]).raw == "Hello."
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []

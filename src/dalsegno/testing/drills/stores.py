@@ -1,7 +1,7 @@
 """Reading the real store without touching it, and the scratch journal that trials write to."""
 
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
@@ -103,6 +103,9 @@ class ScratchStore:
 
     def last(self, run_id: str) -> Future[int]:
         return _done(len(self.rows))
+
+    def lasts(self, run_ids: Sequence[str]) -> list[int]:
+        return [len(self.rows)] * len(run_ids)
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:
         return self.rows[after:], len(self.rows)
