@@ -117,6 +117,20 @@ def test_is_error_is_an_unknown_outcome_whose_message_names_the_cure(server, fol
     assert calls(folder) == ["book"]
 
 
+def test_the_advice_names_mcp_only_for_an_mcp_tool(stdio, folder):
+    def book(berth: int):
+        raise RuntimeError("The receipt is out of stock")
+
+    (folder / "fault").write_text("The receipt is out of stock")
+    for handler, is_mcp in ((book, False), (stdio.tool("book"), True)):
+        pipeline = handling(handler)
+        for _ in ("the first run", "a resume"):
+            with pytest.raises(OutcomeUnknownError) as caught:
+                pipeline.run({"berth": 4}, run_id=f"advice-{is_mcp}")
+            assert ("MCP" in caught.value.problem) is is_mcp
+            assert ("refusals=[...]" in caught.value.problem) is not is_mcp
+
+
 def test_a_server_declares_refusals_for_its_tools_and_a_tool_can_take_that_back(folder):
     with MCPServer([*PROGRAM, folder], refusals=True) as server:
         for book, kind in [

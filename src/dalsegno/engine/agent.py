@@ -145,7 +145,7 @@ class AgentLoop:
         if call.result:  # the tool was changed after it ran; saying "not run" would invite a second effect
             return answered(verdict=CallVerdict.RESULT)
         if call.is_unsettled:
-            raise outcome_unknown(call)
+            raise outcome_unknown(call, tool=self._resolved_agent.tools.get(call.request.name))
         error = self._mistakes[kind] = too_many_mistakes(name, call.request.arguments, text)
         remedy: Remedy | None = remedy_for_mistake(kind)
         if kind == "tools_off" and not ((tool := self._resolved_agent.tools.get(name)) and tool.has_effect):

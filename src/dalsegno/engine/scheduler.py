@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from dalsegno.engine.gates import ending_at
 from dalsegno.engine.results import tool_of
@@ -12,7 +13,7 @@ from dalsegno.engine.stops import let_effects_finish, raised_by
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
-from dalsegno.errors import StoreError, TaskExecutionError
+from dalsegno.errors import OutcomeUnknownError, StoreError, TaskExecutionError
 from dalsegno.journal import decisions, endings
 from dalsegno.journal.polling import polled
 from dalsegno.journal.state import Call
@@ -73,8 +74,8 @@ class Scheduler:
             await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
         for name in names:
             state = self._run.tasks[name]
-            unknown = (outcome_unknown(call) for call in state.calls if self._needs_a_person(call))
-            if stop := next(unknown, None) or next(filter(None, map(ending_at, state.gates.values())), None):
+            unknown = (self._unverifiable(call) for call in state.calls if call.is_unsettled)
+            if stop := next(filter(None, chain(unknown, map(ending_at, state.gates.values()))), None):
                 self._stops[name] = stop
                 if isinstance(stop, TaskExecutionError):
                     await self._tasks[name].fail(stop)
@@ -82,12 +83,11 @@ class Scheduler:
                 self._stops.pop(name, None)
                 self._waiting.add(name)
 
-    def _needs_a_person(self, call: Call) -> bool:
-        if not call.is_unsettled:
-            return False
+    def _unverifiable(self, call: Call) -> OutcomeUnknownError | None:
+        """Return the error for an unsettled call, unless its tool has a `verify` function to settle it."""
         tool = tool_of(self._run, self._plan.tasks[call.task], call)
         attempted = tool and tool.attempted_in(call.intent)
-        return not (attempted and attempted.verify)
+        return None if attempted and attempted.verify else outcome_unknown(call, tool=tool)
 
     def _rejected(self) -> list[str]:
         """Return the rejected tasks that stop their dependants."""

@@ -10,6 +10,7 @@ from dalsegno.engine.call_reviews import as_recorded, review_call
 from dalsegno.engine.gates import ReviewQuestion, ask, ask_reviewer
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.meters import Stopwatch
+from dalsegno.engine.results import tool_of
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.engine.tool_calls import perform
@@ -91,7 +92,7 @@ class TaskRun:
             await self.scope.verify_latest()
         for call in self.scope.state.calls:
             if call.is_unsettled:
-                raise outcome_unknown(call)
+                raise outcome_unknown(call, tool=tool_of(self.scope.run, self._planned, call))
 
     async def _advance(self) -> None:
         """Take the next step that the journal does not have yet."""

@@ -14,25 +14,36 @@ from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of, unsettled_call
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.threads import in_thread
+from dalsegno.spec.foreign import is_mcp
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.spec.verification import Done, NotDone
 
-CURES = (
+_CURES = (
     "To need no person next time, give the tool idempotent=True if repeating it is harmless, "
-    "refusals=[...] for the errors that mean it did nothing (refusals=True for an MCP tool), "
-    "or a verify= function that looks the effect up."
+    "{}, or a verify= function that looks the effect up."
 )
+CURES = _CURES.format("refusals=[...] for the errors that mean it did nothing")
+_MCP_CURES = _CURES.format("refusals=True if its MCP server reports an error only when it did nothing")
 
 
-def outcome_unknown(call: Call, remark: str = "") -> OutcomeUnknownError:
-    """Build the error that asks a person. `remark` says why `verify` could not settle the call."""
+def cures_for(tool: AnyTool | None) -> str:
+    return _MCP_CURES if tool and is_mcp(tool.function) else CURES
+
+
+def outcome_unknown(call: Call, remark: str = "", *, tool: AnyTool | None = None) -> OutcomeUnknownError:
+    """Build the error that asks a person.
+
+    Args:
+        remark: Why `verify` could not settle the call.
+        tool: The tool that was called, if it is known, so that the advice fits it.
+    """
     open_call = unsettled_call(call)
     name, failure = open_call.tool_name, call.last_failure
     if failure is None or failure.kind is not Kind.OUTCOME_UNKNOWN:
         failure = Failure(Kind.OUTCOME_UNKNOWN, "It was started, and no result was recorded.", source=name)
     if not remark and call.intent and not call.intent.verifiable:
-        remark = CURES
+        remark = cures_for(tool and tool.attempted_in(call.intent))
     problem = f"{name!r} (call {call.id}) may or may not have taken effect. {failure.message}\n{remark}"
     return OutcomeUnknownError(failure, problem.rstrip(), tool_name=name, tool_input=open_call.arguments)
 
@@ -46,7 +57,7 @@ async def verify(scope: TaskScope, invocation: Invocation, recovery: Recovery) -
     call = invocation.call
     tool = invocation.tool.attempted_in(call.intent)
     if tool is None or tool.verifier is None:
-        raise outcome_unknown(call)
+        raise outcome_unknown(call, tool=invocation.tool)
     if not tool.verifier.signature.takes_context and _has_twin(scope.run, call, tool.verifier):
         raise outcome_unknown(
             call, "The run has an identical call, and a verify function needs the Context to tell them apart."

@@ -36,6 +36,11 @@ class ForeignFunction(ABC):
         return self.applied(arguments)()
 
 
+def is_mcp(function: object) -> bool:
+    """Whether this is a tool of an `MCPServer`, or a fake of one."""
+    return isinstance(function, ForeignFunction) and bool(function.reported_errors)
+
+
 class ForeignSignature(Signature):
     def __init__(self, function: ForeignFunction) -> None:
         self._foreign = function

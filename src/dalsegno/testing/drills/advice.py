@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from dalsegno.engine.unknown_outcomes import CURES
+from dalsegno.engine.unknown_outcomes import cures_for
 from dalsegno.errors import BudgetExceededError, RunMismatchError, WorkflowError
 from dalsegno.failures import Kind
 from dalsegno.models import Model
@@ -61,7 +61,7 @@ def _unknown_outcomes(recording: Recording, result: TrialResult) -> Iterator[str
     elif tool.idempotent_for is not None:
         yield "a hang or a wait outlasts idempotent_for. Shorten its timeout, or give it a verify= function."
     else:
-        yield f"a call that gets no clear answer waits for a person to settle it. {CURES}"
+        yield f"a call that gets no clear answer waits for a person to settle it. {cures_for(tool)}"
 
 
 def _function_raises(recording: Recording, result: TrialResult) -> Iterator[str]:

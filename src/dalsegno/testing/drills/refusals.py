@@ -6,7 +6,7 @@ A drill raises urllib's errors, and a tool lists those of its own HTTP client.
 from collections.abc import Iterator
 from urllib.error import HTTPError
 
-from dalsegno.spec.foreign import ForeignFunction
+from dalsegno.spec.foreign import is_mcp
 from dalsegno.spec.tools import AnyTool
 from dalsegno.testing.drills.faults import Bug
 
@@ -29,16 +29,15 @@ class ListedError(Exception):
 def is_listed(error: BaseException, tool: AnyTool) -> bool:
     """Whether the tool would raise this fault as a type that it lists among its refusals."""
     listed = tuple(tool.refusal_types)
-    is_mcp = isinstance(tool.function, ForeignFunction) and bool(tool.function.reported_errors)
     match error:
-        case HTTPError(code=status) if is_mcp:
+        case HTTPError(code=status) if is_mcp(tool.function):
             return status in _MCP_REFUSAL_STATUSES or bool(listed)
         case HTTPError(code=status):
             is_for_this_status = any(getattr(each, "status_code", None) == status for each in listed)
             return is_for_this_status or _covers(listed, _STATUS_ERRORS)
         case ConnectionRefusedError():
-            return is_mcp or _covers(listed, _CONNECT_ERRORS)
-    return isinstance(error, Bug) and isinstance(error, listed) and not is_mcp
+            return is_mcp(tool.function) or _covers(listed, _CONNECT_ERRORS)
+    return isinstance(error, Bug) and isinstance(error, listed) and not is_mcp(tool.function)
 
 
 def _covers(listed: tuple[type[BaseException], ...], names: frozenset[str]) -> bool:
