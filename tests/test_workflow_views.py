@@ -215,6 +215,17 @@ def test_a_long_run_is_cut_short_and_no_failed_or_waiting_step_is_hidden(dalsegn
     assert "look(n=100" in dalsegno("show r --all")
 
 
+def test_the_card_of_a_flow_review_shows_no_placeholder_task(dalsegno):
+    @workflow
+    async def asking(flow):
+        await flow.review("Go on?")
+
+    asking.run(run_id="r")
+    for text in dalsegno("show r"), page():
+        assert "Go on?" in text
+        assert "A person decides." not in text
+
+
 # Endings
 
 

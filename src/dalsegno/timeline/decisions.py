@@ -133,7 +133,11 @@ def _asked(state: RunState, gate: Gate, shows_inputs: bool) -> ReviewRecord:
     ]
     findings = [*findings, *map(_finding, calls[-_MOST_FINDINGS:])][-_MOST_FINDINGS:]
     inputs = {} if state.start.is_workflow else state.start.inputs
-    description = render(started.description, inputs) if started and shows_inputs else ""
+    step = state.steps.get(gate.request.task)
+    is_bare_review = step is not None and step.started.kind == "review"  # its task is only a placeholder
+    description = (
+        render(started.description, inputs) if started and shows_inputs and not is_bare_review else ""
+    )
     request = view.review_request(state, gate)
     return ReviewRecord(
         request, gate.request.gate, description, findings, len(earlier) + len(calls) - len(findings)
