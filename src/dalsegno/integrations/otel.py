@@ -153,10 +153,8 @@ class _RunSpans:
         if step.kind == "run":
             span.update_name(f"invoke_workflow {step.subject}")
             span.set_attributes({_OPERATION: "invoke_workflow", "gen_ai.workflow.name": step.subject})
-        elif step.kind != "ask":
-            span.update_name(
-                f"task {step.subject}"
-            )  # without the step's number, so that spans can be grouped
+        elif step.kind != "ask":  # named without the step's number, so that spans can be grouped
+            span.update_name(f"task {step.subject}")
 
     def _task(self, entry: Entry, name: str, role: str | None = None) -> _TaskSpans:
         """Get a task's spans. Any event opens them, since a task that is resumed does not start again."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from dalsegno.failures import Failure, Kind, classify, register_secret
 from dalsegno.models import transport
-from dalsegno.models.base import Finish, Model, OnText, Reply, Request
+from dalsegno.models.base import Finish, Model, OnText, Reply, Request, with_failure
 from dalsegno.models.connection import Provider, ProviderConfig, key_digest
 from dalsegno.models.extras import Extra, Extras
 from dalsegno.models.formats.attachments import files_of, refuse_pdfs
@@ -61,9 +61,7 @@ class Adapter(Model):
         self.model_id = name
         self.name = f"{self.provider.id}:{name}"
         self.timeout = self._default_timeout() if timeout is ... else seconds(timeout)
-        self._patience = (
-            DEFAULT_TIMEOUT if timeout is ... else self.timeout
-        )  # with a server that sends nothing
+        self._patience = DEFAULT_TIMEOUT if timeout is ... else self.timeout  # with a silent server
         self.requests_per_minute = requests_per_minute
         self.tokens_per_minute = tokens_per_minute
         self.price = price if price is None or isinstance(price, Price) else Price(*price)
@@ -172,7 +170,7 @@ class Adapter(Model):
                 raise failure
             if failure:
                 usage = usage_of(estimated(wire.count(whole), prompt_size, accumulator.size), tariff)
-                return Reply("".join(pieces), usage=usage, finish=Finish.OVERLOADED, failure=failure)
+                return with_failure(Reply("".join(pieces), usage=usage), failure)
         else:
             body = transport.decode_body(await response.aread())
         reply = wire.reply(body, sent, tariff, response.headers)
@@ -202,4 +200,4 @@ def _as_shown(reply: Reply, shown: str, on_text: OnText) -> Reply:
     if reply.finish is not Finish.COMPLETE or text.split() == shown.split():
         return reply
     failure = Failure(Kind.MALFORMED_OUTPUT, "The streamed text differs from the finished reply.")
-    return replace(reply, finish=Finish.OVERLOADED, failure=failure)
+    return with_failure(reply, failure)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -81,7 +81,7 @@ class Finish(StrEnum):
     TRUNCATED = "truncated"
     FILTERED = "filtered"  # refusals too
     MALFORMED = "malformed"
-    OVERLOADED = "overloaded"  # the provider gave up part-way
+    OVERLOADED = "overloaded"  # the provider gave up part-way, or the reply has a `failure`
 
 
 FLAWS = {
@@ -125,6 +125,11 @@ class Reply:
         if not self.text.strip() and not self.tool_calls:
             return Failure(Kind.MALFORMED_OUTPUT, "The reply was empty.")
         return None
+
+
+def with_failure(reply: Reply, failure: Failure) -> Reply:
+    """Mark a reply as broken off. `failure` says why, and the finish says only that it is no answer."""
+    return replace(reply, finish=Finish.OVERLOADED, failure=failure)
 
 
 class Model(ABC):

@@ -4,12 +4,12 @@ The checks are pure functions of a reply and its request. No failure's message q
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.models.base import Finish, Reply, Request
+from dalsegno.models.estimates import texts_of
 from dalsegno.models.repetition import repeats_to_the_end
 from dalsegno.models.settings import flattened, token_limit
 from dalsegno.models.text_calls import has_text_call
@@ -105,23 +105,15 @@ def _cut_reply(reply: Reply, request: Request) -> Failure | None:
 def _cut_prompt(reply: Reply, request: Request) -> Failure | None:
     """Some servers drop what does not fit their window, and show it only in the count of input tokens."""
     read = reply.usage.input_tokens or 0
-    if read < SMALLEST_WINDOW or sum(map(len, _texts(request))) < read * _CHARACTERS_PER_TOKEN:
+    if read < SMALLEST_WINDOW or sum(map(len, texts_of(request))) < read * _CHARACTERS_PER_TOKEN:
         return None
     if flattened(request.settings).get("context_management"):  # the user asked the server to shorten it
         return None
-    pieces = (piece for text in _texts(request) for piece in _PIECE.finditer(text))
+    pieces = (piece for text in texts_of(request) for piece in _PIECE.finditer(text))
     if next(islice(pieces, int(read * _PIECES_PER_TOKEN), None), None) is None:
         return None
     return Failure(
         Kind.CONTEXT_OVERFLOW,
-        f"The server read only {read:,} tokens of a prompt of {sum(map(len, _texts(request))):,} characters, "
+        f"The server read only {read:,} tokens of a prompt of {sum(map(len, texts_of(request))):,} characters, "
         "so it has cut the prompt to fit its context window.",
     )
-
-
-def _texts(request: Request) -> Iterator[str]:
-    yield request.system
-    for message in request.messages:
-        yield message.text
-        for call in message.tool_calls:
-            yield call.arguments

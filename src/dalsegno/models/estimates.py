@@ -1,5 +1,7 @@
 """Estimate a request's tokens before it is sent, with no tokenizer."""
 
+from collections.abc import Iterator
+
 from dalsegno.models.base import Request
 from dalsegno.models.settings import token_limit
 from dalsegno.models.streams import CHARACTERS_PER_TOKEN
@@ -7,11 +9,14 @@ from dalsegno.models.streams import CHARACTERS_PER_TOKEN
 
 def estimated_tokens(request: Request) -> int:
     """Count its text and its tools by their size, and its reply at the limit, if it has one."""
-    texts = [
-        request.system,
-        *(message.text for message in request.messages),
-        *(call.arguments for message in request.messages for call in message.tool_calls),
-        *(f"{tool.name} {tool.description} {tool.parameters}" for tool in request.tools),
-    ]
-    size = sum(len(text.encode(errors="replace")) for text in texts)
+    tools = (f"{tool.name} {tool.description} {tool.parameters}" for tool in request.tools)
+    size = sum(len(text.encode(errors="replace")) for text in (*texts_of(request), *tools))
     return 1 + size // CHARACTERS_PER_TOKEN + (token_limit(request.settings) or 0)
+
+
+def texts_of(request: Request) -> Iterator[str]:
+    yield request.system
+    for message in request.messages:
+        yield message.text
+        for call in message.tool_calls:
+            yield call.arguments

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from base64 import b64encode
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +15,8 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.addresses import ModelAddress
-from dalsegno.models.base import Message, Model, OnText, Reply, Request
+from dalsegno.models.base import UNREPORTED, Message, Model, OnText, Reply, Request
+from dalsegno.models.formats.attachments import base64_of, files_of
 from dalsegno.models.formats.chat import function_tool
 from dalsegno.models.formats.values import as_object, as_string
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
@@ -93,7 +93,7 @@ class LangChainModel(Model):
 
     def _conversation(self, request: Request) -> list[BaseMessage]:
         profile = clients.option_of(self.chat_model, "profile") or {}
-        for file in (file for message in request.messages for file in message.files):
+        for file in files_of(request):
             if profile.get("image_inputs" if file.is_image else "pdf_inputs") is False:
                 problem = f"This model's LangChain profile says that it takes no {file.media_type}"
                 raise Failure(Kind.BAD_REQUEST, f"{problem}, so it can't read {file.name!r}.")
@@ -140,7 +140,7 @@ class LangChainModel(Model):
     def _usage(self, message: AIMessage) -> Usage:
         counts = message.usage_metadata
         if not counts or not counts["input_tokens"]:
-            return Usage(1, None, None, None)
+            return UNREPORTED
         tokens, tariff = _count(counts, message.response_metadata), self.address.tariff
         return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
 
@@ -203,7 +203,7 @@ def _text_block(text: str) -> dict[str, Any]:
 
 
 def _file_block(file: File) -> dict[str, Any]:
-    data = {"base64": b64encode(file.data).decode(), "mime_type": file.media_type}
+    data = {"base64": base64_of(file), "mime_type": file.media_type}
     if file.is_image:
         return {"type": "image", **data}
     return {"type": "file", **data, "extras": {"filename": clean_text(file.name)}}

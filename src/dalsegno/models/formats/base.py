@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from dalsegno.failures import classify_response
 from dalsegno.failures.non_answers import error_inside
-from dalsegno.models.base import Reply, Request, ToolCall
+from dalsegno.models.base import Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.connection import ProviderConfig
+from dalsegno.models.dialects import Dialect
 from dalsegno.models.extras import Extras
 from dalsegno.models.formats.values import JsonObject
 from dalsegno.models.history import OWN_IDS
@@ -128,6 +129,19 @@ class WireFormat:
         except NotAReplyError as error:
             raise classify_response(200, headers, error.body) from None
         return with_fields(reply, usage=usage_of(self.count(body), tariff), max_tokens=sent.max_tokens)
+
+
+def offer_tools(
+    body: JsonObject, request: Request, dialect: Dialect, write: Callable[[ToolSchema], JsonObject]
+) -> None:
+    """Put the tools in a request of either of OpenAI's formats. With none, take out their settings."""
+    if request.tools:
+        body["tools"] = [write(tool) for tool in request.tools]
+    elif request.withheld_tools and dialect.lists_withheld_tools:
+        body |= {"tools": [write(tool) for tool in request.withheld_tools], "tool_choice": "none"}
+    else:
+        body.pop("tool_choice", None)
+        body.pop("parallel_tool_calls", None)
 
 
 def usage_of(tokens: Tokens, tariff: Tariff | None) -> Usage:

@@ -12,7 +12,7 @@ from dalsegno.models.dialects import Dialect, dialect_of
 from dalsegno.models.extras import Extra, Extras
 from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.formats.attachments import data_url, pdf_fields, with_files_after_results
-from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat
+from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat, offer_tools
 from dalsegno.models.formats.chat_stream import ChatAccumulator
 from dalsegno.models.formats.values import (
     JsonObject,
@@ -39,7 +39,9 @@ def write(request: Request, target: Target, extras: Extras) -> tuple[bytes, Sent
     dialect = dialect_of(target.connection, target.model)
     body = for_chat(request.settings, dialect.refused_settings, dialect.max_tokens_field)
     body["model"] = target.model
-    _offer_tools(body, request, dialect)
+    offer_tools(body, request, dialect, function_tool)
+    if "tools" in body and dialect.tools_need_no_reasoning:
+        body.setdefault("reasoning_effort", "none")
     mode = dialect.schema_mode if Extra.SCHEMA_MODE in extras else None
     if output := express(request.output_schema, mode, has_tools="tools" in body):
         # Strict mode has no optional properties, and to require one would override its default.
@@ -64,18 +66,6 @@ def write(request: Request, target: Target, extras: Extras) -> tuple[bytes, Sent
 
     with cached_conversation(request, target, request.system, begin) as conversation:
         return request_body(body, conversation.encoded), sent
-
-
-def _offer_tools(body: JsonObject, request: Request, dialect: Dialect) -> None:
-    if request.tools:
-        body["tools"] = [function_tool(tool) for tool in request.tools]
-    elif request.withheld_tools and dialect.lists_withheld_tools:
-        body |= {"tools": [function_tool(tool) for tool in request.withheld_tools], "tool_choice": "none"}
-    else:
-        body.pop("tool_choice", None)
-        body.pop("parallel_tool_calls", None)
-    if "tools" in body and dialect.tools_need_no_reasoning:
-        body.setdefault("reasoning_effort", "none")
 
 
 def function_tool(tool: ToolSchema) -> JsonObject:

@@ -66,9 +66,8 @@ def write(request: Request, target: Target, extras: Extras) -> tuple[bytes, Sent
     if output := express(request.output_schema, mode, has_tools=bool(tools)):
         schema = {"format": {"type": "json_schema", "schema": output.schema}}
         body["output_config"] = schema | as_object(body.get("output_config"))
-    may_be_long = (
-        is_claude and (token_limit(body) or 0) > MODEST_MAX_TOKENS
-    )  # too long for a silent connection
+    # A connection may not stay open in silence for as long as such a reply takes.
+    may_be_long = is_claude and (token_limit(body) or 0) > MODEST_MAX_TOKENS
     if extras.streams or (may_be_long and Extra.STREAM in extras):
         body["stream"] = True
     head = body.get("system"), body.get("tools")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from dalsegno.models.base import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models.conversation_cache import EncodedConversation, cached_conversation
-from dalsegno.models.dialects import Dialect, dialect_of
+from dalsegno.models.dialects import dialect_of
 from dalsegno.models.extras import Extra, Extras
 from dalsegno.models.finishes import read_finish
 from dalsegno.models.formats.attachments import data_url, pdf_fields
-from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat
+from dalsegno.models.formats.base import NotAReplyError, Sent, Target, WireFormat, offer_tools
 from dalsegno.models.formats.responses_stream import ResponsesAccumulator
 from dalsegno.models.formats.values import (
     JsonObject,
@@ -41,7 +41,10 @@ def write(request: Request, target: Target, extras: Extras) -> tuple[bytes, Sent
         **for_responses(request.settings, dialect.refused_settings),
         "model": target.model,
     }
-    _offer_tools(body, request, dialect)
+    offer_tools(body, request, dialect, _tool)
+    if "tools" in body and dialect.tools_need_no_reasoning and body.keys() & SAMPLING:
+        # These models take a temperature only without reasoning, as they take tools on Chat Completions.
+        body["reasoning"] = {"effort": "none"} | as_object(body.get("reasoning"))
     mode = dialect.schema_mode if Extra.SCHEMA_MODE in extras else None
     if output := express(request.output_schema, mode, has_tools="tools" in body):
         schema = {
@@ -70,19 +73,6 @@ def write(request: Request, target: Target, extras: Extras) -> tuple[bytes, Sent
     with cached_conversation(request, (target, "responses"), (opening, accepted), begin) as conversation:
         sent = Sent(origin, token_limit(body), usual_id=_CALL_ID if dialect.takes_own_ids else None)
         return request_body(body, conversation.encoded, "input"), sent
-
-
-def _offer_tools(body: JsonObject, request: Request, dialect: Dialect) -> None:
-    if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
-    elif request.withheld_tools and dialect.lists_withheld_tools:
-        body |= {"tools": [_tool(tool) for tool in request.withheld_tools], "tool_choice": "none"}
-    else:
-        body.pop("tool_choice", None)
-        body.pop("parallel_tool_calls", None)
-    if "tools" in body and dialect.tools_need_no_reasoning and body.keys() & SAMPLING:
-        # These models take a temperature only without reasoning, as they take tools on Chat Completions.
-        body["reasoning"] = {"effort": "none"} | as_object(body.get("reasoning"))
 
 
 def _tool(tool: ToolSchema) -> JsonObject:
