@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dalsegno.engine.meters import running
+from dalsegno.engine.ownership import Owner
 from dalsegno.engine.results import codec_of, typed
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import TaskScope
@@ -74,7 +75,7 @@ async def ask(scope: TaskScope, review: Review | None, question: ReviewQuestion[
         if gate is None and not await _should_ask(scope, review, request):
             return ReviewResult(Action.APPROVE)
         await scope.record(request)
-    await record_expiries(scope)
+    await record_expiries(scope.execution.owner)
     gate = scope.state.gates[question.gate]
     if gate.is_open:
         raise Parked(gate)
@@ -110,8 +111,8 @@ def _is_about_another_call(gate: Gate, question: ReviewQuestion[T]) -> bool:
     return bool(question.is_binding and may_go_ahead and (asked.tool != question.tool or has_new_defaults))
 
 
-async def record_expiries(scope: TaskScope) -> None:
-    await scope.execution.owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+async def record_expiries(owner: Owner) -> None:
+    await owner.write(lambda run: decisions.expiries(run, current_clock().now()))
 
 
 def ending_at(gate: Gate) -> Ended | ReviewTimeoutError | None:

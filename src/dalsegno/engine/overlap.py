@@ -75,14 +75,17 @@ async def _together(scope: TaskScope, calls: list[Call], answer: Callable[[Call]
 
 
 def _precedence(reason: BaseException) -> int:
-    """A reason that ends the run comes before one that a fallback may cover, and that before a review."""
-    ranks = (
-        isinstance(reason, StoreError),
-        isinstance(reason, OutcomeUnknownError),
-        not isinstance(reason, TaskExecutionError | Parked | SiblingStopped),
-        isinstance(reason, TaskExecutionError) and not reason.can_degrade,
-        isinstance(reason, TaskExecutionError),
-        isinstance(reason, SiblingStopped),
-        True,
-    )
-    return ranks.index(True)
+    """The lowest is raised: what ends the run, then what a fallback may cover, then a review."""
+    match reason:
+        case StoreError():
+            return 0
+        case OutcomeUnknownError():
+            return 1
+        case TaskExecutionError():
+            return 4 if reason.can_degrade else 3
+        case SiblingStopped():
+            return 5
+        case Parked():
+            return 6
+        case _:  # a cancel, the run's deadline or a bug
+            return 2

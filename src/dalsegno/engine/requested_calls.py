@@ -12,7 +12,7 @@ from dalsegno.engine.gates import ReviewQuestion, ReviewResult, ask
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.repeats import Repeat, find_repeat, review_of_repeat
 from dalsegno.engine.task_scope import TaskScope
-from dalsegno.engine.tool_calls import may_have_effect, perform
+from dalsegno.engine.tool_calls import has_only_read, may_have_effect, perform
 from dalsegno.errors import ToolExecutionError
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.events import CallAnswered, CallReused, CallVerdict
@@ -118,7 +118,7 @@ def _failed(invocation: Invocation, error: ToolExecutionError) -> CallAnswered:
         text=prompts.call_failed(failure),
         signature=invocation.signature,
         idempotent=tool.idempotent,
-        made_good_by=remedy_for(kinds, is_read_only=not (tool.has_effect or call.used_key or call.intent)),
+        made_good_by=remedy_for(kinds, is_read_only=has_only_read(tool, call)),
     )
 
 

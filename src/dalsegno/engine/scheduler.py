@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
-from dalsegno.engine.gates import ending_at
+from dalsegno.engine.gates import ending_at, record_expiries
 from dalsegno.engine.results import tool_of
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.stops import let_effects_finish, raised_by
@@ -14,7 +14,7 @@ from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, StoreError, TaskExecutionError
-from dalsegno.journal import decisions, endings
+from dalsegno.journal import endings
 from dalsegno.journal.polling import polled
 from dalsegno.journal.state import Call
 from dalsegno.runtime.clock import current_clock
@@ -71,7 +71,7 @@ class Scheduler:
     async def _enqueue(self, names: Collection[str]) -> None:
         """Queue idle tasks, unless an unsettled call, a stop or an expiry ends the run first."""
         if names and self._run.gates:
-            await self._owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+            await record_expiries(self._owner)
         for name in names:
             state = self._run.tasks[name]
             unknown = (self._unverifiable(call) for call in state.calls if call.is_unsettled)

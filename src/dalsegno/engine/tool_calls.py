@@ -11,12 +11,18 @@ from dalsegno.engine.unknown_outcomes import verify
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure, Kind, hiding_fields
 from dalsegno.journal.events import CallFinished, JournalEvent
+from dalsegno.journal.state import Call
 from dalsegno.recovery import Recovery
 from dalsegno.spec.tools import AnyTool
 
 
 def may_have_effect(tool: AnyTool) -> bool:
     return any(each.needs_intent for each in tool.chain)
+
+
+def has_only_read(tool: AnyTool, call: Call) -> bool:
+    """Whether a failed call was a lookup: its tool declares no side effect, and it has shown none."""
+    return not (tool.has_effect or call.used_key or call.intent)
 
 
 async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, *extra: JournalEvent) -> None:

@@ -123,7 +123,7 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
     task = run.tasks[TASK]
     model = run.definition["agents"][0]["model"] if run.definition else None
     is_admitted = task.started is not None  # or an input guardrail may have blocked its text
-    messages = _acceptable([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
+    messages = _without_refused([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
     return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped, amended_to)
@@ -140,11 +140,11 @@ def _messages(journal: Journal, task: TaskState, reviewed_tools: Collection[str]
     yield Message("user", text, files=files)
     conversation = task.conversations[ROOT]
     yield from (message for message in conversation.messages if message.tool_calls or message.role == "tool")
-    yield from (_last_word(journal, call, reviewed_tools) for call in conversation.unanswered)
+    yield from (_answer_to_open_call(journal, call, reviewed_tools) for call in conversation.unanswered)
     yield _reply(journal.state, task, conversation)
 
 
-def _acceptable(messages: list[Message], task: TaskState) -> tuple[Message, ...]:
+def _without_refused(messages: list[Message], task: TaskState) -> tuple[Message, ...]:
     """Take out what a model has refused, or it would refuse every later turn of the thread too."""
     failure, conversation = task.last_failure, task.conversations[ROOT]
     is_models = failure and not task.is_over and not conversation.unanswered
@@ -158,7 +158,7 @@ def _acceptable(messages: list[Message], task: TaskState) -> tuple[Message, ...]
     return tuple(messages)
 
 
-def _last_word(journal: Journal, call: Call, reviewed_tools: Collection[str]) -> Message:
+def _answer_to_open_call(journal: Journal, call: Call, reviewed_tools: Collection[str]) -> Message:
     """Answer a call that its turn left open, since providers refuse a call without a result."""
     assert call.request
     has_review = f"after-{call.id}" in journal.state.tasks[call.task].gates

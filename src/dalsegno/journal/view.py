@@ -28,9 +28,10 @@ def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     """Build the run's output, without its `effects`, which take time to redact."""
     output = without_outputs(run, is_owned=is_owned, now=now)
     drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
-    completed = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.FINISHED]
-    pending = [task_output(run, name) for name in drafted if run.tasks[name].phase is Phase.STARTED]
-    output = replace(output, completed_outputs=completed, pending_outputs=pending, missing=missing(run))
+    completed, pending = task_outputs(run, drafted, Phase.FINISHED), task_outputs(run, drafted, Phase.STARTED)
+    output = replace(
+        output, completed_outputs=completed, pending_outputs=pending, missing=missing(run, run.order)
+    )
     if not output.is_complete:
         return output
     if run.returned:
@@ -107,8 +108,12 @@ def _why_idle(
     return "Its process ended before it did.", f"{go_on}."
 
 
-def missing(run: RunState) -> dict[str, str]:
-    return {name: why for name in run.order if (why := run.tasks[name].why_missing)}
+def task_outputs(run: RunState, names: Iterable[str], phase: Phase) -> list[TaskOutput]:
+    return [task_output(run, name) for name in names if run.tasks[name].phase is phase]
+
+
+def missing(run: RunState, names: Iterable[str]) -> dict[str, str]:
+    return {name: why for name in names if (why := run.tasks[name].why_missing)}
 
 
 def open_gates(run: RunState, now: float) -> list[Gate]:

@@ -16,10 +16,9 @@ from dalsegno.streams.translator import Translator, is_outdated
 class LiveStream:
     """Carries one run's events to its reader, beginning with those that the journal already has."""
 
-    translator: Translator
-
     def __init__(self) -> None:
         self.buffer = StreamBuffer()
+        self.translator: Translator | None = None  # until `attach`
         self._replayed: list[StreamEvent] | None = None
 
     def attach(self, journal: Journal) -> None:
@@ -39,7 +38,7 @@ class LiveStream:
         try:
             output = await run(self)
         except BaseException:
-            if hasattr(self, "translator"):
+            if self.translator:
                 self.translator.take_back_unrecorded()
             raise
         else:

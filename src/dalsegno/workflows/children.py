@@ -102,7 +102,7 @@ class ChildRun(StepRun):
     def result(self) -> EnsembleOutput:
         run, prefix = self.run, f"{self.name}/"
         names = [name for name in run.descendants(self.name) if not run.tasks[name].is_dropped]
-        outputs = [view.task_output(run, name) for name in names if run.tasks[name].phase is Phase.FINISHED]
+        outputs = view.task_outputs(run, names, Phase.FINISHED)
         if plan := self._plan:
             outputs = [
                 results.typed(run, plan.tasks[o.task_name], o) for o in outputs if o.task_name in plan.tasks
@@ -123,9 +123,7 @@ class ChildRun(StepRun):
             parsed=final.parsed if final else None,
             effects=view.effects(run, (call for name in names for call in run.tasks[name].calls)),
             completed_outputs=[replace(o, task_name=o.task_name.removeprefix(prefix)) for o in outputs],
-            missing={
-                name.removeprefix(prefix): why for name in names if (why := run.tasks[name].why_missing)
-            },
+            missing={name.removeprefix(prefix): why for name, why in view.missing(run, names).items()},
             failures=[
                 each for each, site in zip(run.failures, run.failure_sites, strict=True) if site.task in own
             ],

@@ -5,19 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from dalsegno.engine import changes, results, rollback
-from dalsegno.engine.gates import ending_at
+from dalsegno.engine.gates import ending_at, record_expiries
 from dalsegno.engine.program import Program, Reconciliation, ResumeOptions
 from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.errors import (
     RunMismatchError,
     TaskExecutionError,
 )
-from dalsegno.journal import decisions
 from dalsegno.journal.events import EffectWaived, JournalEvent, TaskReset
 from dalsegno.journal.state import RunState
 from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput
-from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.definition import Definition
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
@@ -101,7 +99,7 @@ class WorkflowProgram(Program):
     async def execute(self, execution: Execution) -> TaskExecutionError | None:
         replay = Replay(execution)
         function = FunctionRun(self.function, replay, replace(execution, guard=replay))
-        await execution.owner.write(lambda run: decisions.expiries(run, current_clock().now()))
+        await record_expiries(execution.owner)
         for gate in replay.run.gates.values():
             if ending := ending_at(gate):
                 if isinstance(ending, TaskExecutionError):

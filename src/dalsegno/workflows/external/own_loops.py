@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import ToolExecutionError
 from dalsegno.models import Message, ToolCall
-from dalsegno.recovery.tool_failures import UnmetCall, remedy_for
 from dalsegno.spec.interception import watchers
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -212,10 +211,7 @@ class _LoopStepRun(RequestedStepRun):
         try:
             return await super().take()
         except ToolExecutionError as error:
-            call, tool = self._call, self._tool
-            is_read_only = not (tool.has_effect or call.used_key or call.intent)
-            remedy = remedy_for([error.failure.kind], is_read_only=is_read_only)
-            self._conduct.note_failure(self.name, UnmetCall(tool.name, self.step.signature, remedy, ()))
+            self._note_failure(error.failure)
             self._turn.failed.append(self._request)
             raise
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.engine import prompts
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.repeats import review_of_repeat
-from dalsegno.engine.tool_calls import may_have_effect
+from dalsegno.engine.tool_calls import has_only_read, may_have_effect
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Failure
 from dalsegno.journal.codec import as_text
@@ -154,6 +154,10 @@ class RequestedStepRun(StepRun):
             self._effects.lock.release()
         return None
 
+    def _note_failure(self, failure: Failure) -> None:
+        remedy = remedy_for([failure.kind], is_read_only=has_only_read(self._tool, self._call))
+        self._conduct.note_failure(self.name, UnmetCall(self._tool.name, self.step.signature, remedy, ()))
+
     def _invocation(self, call: Call) -> Invocation:
         return Invocation(
             call=call, tool=self._tool, values={}, shown=self._arguments.data, signature="", key=""
@@ -214,13 +218,11 @@ class ToolStepRun(RequestedStepRun):
         try:
             outcome: ToolOutcome = await super().take()
         except ToolExecutionError as error:
-            failure, call, tool = error.failure, self._call, self._tool
-            is_down = not tool.idempotent and is_out_of_service([failure.kind])
+            failure = error.failure
+            is_down = not self._tool.idempotent and is_out_of_service([failure.kind])
             if not error.can_degrade or failure.source is None or is_down:
                 raise
-            is_read_only = not (tool.has_effect or call.used_key or call.intent)
-            remedy = remedy_for([failure.kind], is_read_only=is_read_only)
-            self._conduct.note_failure(self.name, UnmetCall(tool.name, self.step.signature, remedy, ()))
+            self._note_failure(failure)
             self.replay.setbacks.note_told(self.name)
             return ToolOutcome(text=prompts.call_failed(failure), is_error=True, failure=failure)
         return outcome
