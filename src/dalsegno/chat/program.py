@@ -9,7 +9,7 @@ from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.task_list import TaskList
 from dalsegno.engine.task_scope import Execution
-from dalsegno.engine.turns import Turn, TurnReader
+from dalsegno.engine.turns import ChatTurn, TurnReader
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
 from dalsegno.journal import decisions, endings, threads
 from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
@@ -70,7 +70,7 @@ class ChatProgram(TaskList):
             error.then = f"go on with chat.resume({thread!r}), or send the next message"
         return error
 
-    def _earlier(self, turns: Sequence[Turn], number: int) -> EarlierTurns:
+    def _earlier(self, turns: Sequence[ChatTurn], number: int) -> EarlierTurns:
         """A thread only grows, so what did not fit this model at the last turn is not tried again."""
         before = [turn for turn in turns if threads.turn_number(turn.run_id) < number]
         deleted = number - 1 - len(before)

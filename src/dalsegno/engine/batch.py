@@ -37,7 +37,7 @@ from dalsegno.outputs import EnsembleOutput, ExitReason, Status
 from dalsegno.runtime.threads import AT_ONCE, iterate_sync, result_of
 
 Item = Mapping[str, Any]
-WINDOW = 2  # items held, as a multiple of `concurrency`
+ITEMS_PER_SLOT = 2  # items held, as a multiple of `concurrency`
 RAISE_THE_BUDGET = "Raise the batch's budget, then map the items again."
 
 
@@ -114,7 +114,7 @@ async def run_batch(
             source: AsyncIterator[Item] | None = _each(items)
             fault = None
             while source or window:
-                if not source or len(window) >= WINDOW * concurrency or (window and window[0].done()):
+                if not source or len(window) >= ITEMS_PER_SLOT * concurrency or (window and window[0].done()):
                     yield await asyncio.shield(window[0])
                     window.popleft()
                     continue
@@ -209,7 +209,7 @@ def run_batch_sync(
         while ahead:
             yield ahead.popleft()
 
-    read(WINDOW * concurrency)
+    read(ITEMS_PER_SLOT * concurrency)
     with closing(iterate_sync(start(taken()))) as outputs:
         for output in outputs:
             yield output

@@ -37,7 +37,7 @@ _UNREVIEWED = "The call ran, but the turn ended before a reviewer had passed its
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatTurn:
     """`model` and `dropped_turns` say how many earlier turns did not fit which model.
 
     Attributes:
@@ -63,10 +63,10 @@ class TurnReader:
     def __init__(self, reviewed_tools: Collection[str]) -> None:
         self._reviewed_tools = reviewed_tools  # those whose results a person has to pass
         self._lock = threading.Lock()
-        self._cache: OrderedDict[object, tuple[Turn, int]] = OrderedDict()
+        self._cache: OrderedDict[object, tuple[ChatTurn, int]] = OrderedDict()
         self._size = 0
 
-    def read(self, store: Store, thread_id: str) -> list[Turn]:
+    def read(self, store: Store, thread_id: str) -> list[ChatTurn]:
         """Return the thread's turns, oldest first. This blocks."""
         turns = []
         for entry in threads.turns_of(store, thread_id):
@@ -74,7 +74,7 @@ class TurnReader:
                 turns.append(self._turn(store, entry))
         return turns
 
-    def earlier(self, turns: Sequence[Turn], left_out: int) -> EarlierTurns:
+    def earlier(self, turns: Sequence[ChatTurn], left_out: int) -> EarlierTurns:
         """Return these turns for a model, with a note that does not grow with the thread."""
         numbers = [threads.turn_number(turn.run_id) for turn in turns]
         spans = ([n for _, n in span] for _, span in groupby(enumerate(numbers), lambda x: x[1] - x[0]))
@@ -86,7 +86,7 @@ class TurnReader:
         )
         return EarlierTurns([turn.messages for turn in turns], left_out, note)
 
-    def _turn(self, store: Store, entry: IndexEntry) -> Turn:
+    def _turn(self, store: Store, entry: IndexEntry) -> ChatTurn:
         key = store, entry.run_id, entry.number, entry.last, entry.updated_at
         with self._lock:
             if key in self._cache:
@@ -116,7 +116,7 @@ def as_noted(store: Store, run_id: str, note: Mapping[str, Any]) -> EarlierTurns
     return EarlierTurns(found, note.get("left_out", 0))
 
 
-def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
+def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> ChatTurn:
     run = journal.state
     if not run.start.is_turn:
         raise RunNotFoundError(f"Run {run.run_id!r} is no turn of a chat.")
@@ -126,7 +126,7 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> Turn:
     messages = _without_refused([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
-    return Turn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped, amended_to)
+    return ChatTurn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped, amended_to)
 
 
 def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:

@@ -27,8 +27,8 @@ def _blank_is_none(value: object) -> object:
     return None if isinstance(value, str) and not value.strip() else value
 
 
-Text = Annotated[str, AfterValidator(_clean)]
-OptionalText = Annotated[Text | None, BeforeValidator(_blank_is_none)]
+_Text = Annotated[str, AfterValidator(_clean)]
+_OptionalText = Annotated[_Text | None, BeforeValidator(_blank_is_none)]
 
 
 class _Result(BaseModel):
@@ -36,22 +36,22 @@ class _Result(BaseModel):
 
 
 class _Precise(_Result):
-    address: Text
+    address: _Text
     confidence: float = Field(ge=0, le=1)
-    city: OptionalText = None
+    city: _OptionalText = None
     latitude: float | None = Field(None, ge=-90, le=90)
     longitude: float | None = Field(None, ge=-180, le=180)
 
 
 class _Area(_Result):
-    city: Text
-    summary: Text
+    city: _Text
+    summary: _Text
 
 
 class _Query(_Result):
-    address: OptionalText
-    city: OptionalText
-    region: OptionalText = None
+    address: _OptionalText
+    city: _OptionalText
+    region: _OptionalText = None
 
 
 def precise_result(value: object) -> dict[str, Any]:

@@ -61,6 +61,6 @@ JSON = _compile(
 PYTHON = _compile(rf"^[ `]*+(?:print\()?{_NAME}{_PYTHON_ARGUMENTS}")
 
 # A call that is cut short before its name is whole. `name` is what there is of it.
-UNFINISHED = re.compile(
+CUT_SHORT = re.compile(
     rf"""{_OPENER}[\s\[{{]*+(?:["']\w*+["']?:?\s*+["']?|<\w*+=?)?(?P<name>[\w-]*+)\s*+\Z""", re.IGNORECASE
 )

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 from weakref import finalize
 
 from dalsegno.models.base import Message, Request
+from dalsegno.models.formats.values import JsonObject
 from dalsegno.models.history import HistoryNormalizer
 from dalsegno.models.transport import encode_turn
-
-Turn = dict[str, Any]
 
 
 class EncodedConversation:
@@ -23,8 +22,8 @@ class EncodedConversation:
     def __init__(
         self,
         normalizer: HistoryNormalizer,
-        write: Callable[[list[Message]], Iterable[Turn]],
-        opening: Iterable[Turn] = (),
+        write: Callable[[list[Message]], Iterable[JsonObject]],
+        opening: Iterable[JsonObject] = (),
     ) -> None:
         self.turns = list(opening)
         self.encoded = [*map(encode_turn, self.turns)]

@@ -90,7 +90,7 @@ def _candidates(text: str, tool_names: Collection[str]) -> Iterator[tuple[_Form,
             for pattern in patterns:
                 matches = (match for match in pattern.finditer(text) if match["name"] in named)
                 yield from ((form, match) for match in islice(matches, _MAX_CANDIDATES))
-    unfinished = call_syntax.UNFINISHED.search(text, max(0, len(text) - 200)) if tool_names else None
+    unfinished = call_syntax.CUT_SHORT.search(text, max(0, len(text) - 200)) if tool_names else None
     if not unfinished or _MID_SENTENCE.search(text, max(0, unfinished.start() - 2), unfinished.start()):
         return
     if any(name.startswith(unfinished["name"]) for name in tool_names):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from typing import Any
 
-Schema = dict[str, Any]
+from dalsegno.models.formats.values import JsonObject
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _REFUSED = (*_COMBINATORS, "not", "enum", "const", "$ref")
 _MAX_NODES = 200
 
 
-def plain_object(schema: Schema) -> Schema:
+def plain_object(schema: JsonObject) -> JsonObject:
     """Merge the root's branches into one object, which takes all the arguments that any branch takes.
 
     The description states the rule that this loses, and the tool still checks its arguments.
@@ -37,10 +37,10 @@ def plain_object(schema: Schema) -> Schema:
 
 
 class _Merger:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: JsonObject) -> None:
         self._root, self._nodes = root, 0
 
-    def merge(self, node: object) -> tuple[Schema, list[str]]:
+    def merge(self, node: object) -> tuple[JsonObject, list[str]]:
         """Return every property that a schema names, and those that it always requires."""
         self._nodes += 1
         if not isinstance(node, dict) or self._nodes > _MAX_NODES:  # recursion ends here too
@@ -66,7 +66,7 @@ class _Merger:
         return node
 
 
-def _either(branches: list[tuple[Schema, list[str]]]) -> tuple[Schema, list[str]]:
+def _either(branches: list[tuple[JsonObject, list[str]]]) -> tuple[JsonObject, list[str]]:
     choices: dict[str, list[object]] = {}
     for properties, _ in branches:
         for name, value in properties.items():
@@ -77,5 +77,5 @@ def _either(branches: list[tuple[Schema, list[str]]]) -> tuple[Schema, list[str]
     return merged, [name for name in first if all(name in required for _, required in branches)]
 
 
-def _listed(node: Schema, key: str) -> list[Any]:
+def _listed(node: JsonObject, key: str) -> list[Any]:
     return list(node[key]) if isinstance(node.get(key), list) else []

@@ -11,7 +11,7 @@ from typing import Any
 
 from dalsegno.spec.type_codecs import SchemaError
 
-Schema = dict[str, Any]
+_Schema = dict[str, Any]
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _SURE_FITS = ((str, "string"), (int, "integer"), (bool, "boolean"))
@@ -25,7 +25,7 @@ def load_arguments(text: str) -> Any:
         raise SchemaError(f"Invalid JSON: {error}") from None
 
 
-def read_arguments(sent: Any, schema: Schema) -> dict[str, Any]:
+def read_arguments(sent: Any, schema: _Schema) -> dict[str, Any]:
     """Return the arguments, with `null` read as none and JSON in a string decoded where no string fits.
 
     Raises:
@@ -42,7 +42,7 @@ def read_arguments(sent: Any, schema: Schema) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: _Schema) -> None:
         self._root = root
 
     def read(self, value: Any, schemas: list[Any], path: tuple[object, ...]) -> Any:
@@ -64,7 +64,7 @@ class _Reader:
             raise SchemaError(f"{'.'.join(map(str, path))}: {problem}".removeprefix(": "))
         return value
 
-    def _options(self, schema: Any, followed: tuple[str, ...]) -> Iterator[Schema]:
+    def _options(self, schema: Any, followed: tuple[str, ...]) -> Iterator[_Schema]:
         """Yield the plain schemas that `schema` stands for, through references and combinations."""
         if not isinstance(schema, dict):
             return
@@ -90,7 +90,7 @@ class _Reader:
         return target
 
 
-def _types(schema: Schema) -> list[str]:
+def _types(schema: _Schema) -> list[str]:
     if isinstance(declared := schema.get("type"), str | list):
         return [declared] if isinstance(declared, str) else list(map(str, declared))
     if values := [schema["const"]] if "const" in schema else _as_list(schema.get("enum")):
@@ -108,7 +108,7 @@ def _decoded(text: str, types: set[str]) -> Any:
     return value if isinstance(value, list | dict) and _TYPE_NAMES[type(value)] in types else text
 
 
-def _could_be(option: Schema, value: dict[str, Any]) -> bool:
+def _could_be(option: _Schema, value: dict[str, Any]) -> bool:
     """Whether an object has the required keys and the tag of this member of a union."""
     properties = _as_dict(option.get("properties")).items()
     tags = {key: each["const"] for key, each in properties if "const" in _as_dict(each)}
@@ -116,22 +116,22 @@ def _could_be(option: Schema, value: dict[str, Any]) -> bool:
     return has_required and all(value.get(key, tag) == tag for key, tag in tags.items())
 
 
-def _property(options: list[Schema], key: str) -> list[Any]:
+def _property(options: list[_Schema], key: str) -> list[Any]:
     if listed := [each["properties"][key] for each in options if key in _as_dict(each.get("properties"))]:
         return listed
     patterned = [schema for each in options for schema in _as_dict(each.get("patternProperties")).values()]
     return patterned + [each.get("additionalProperties") for each in options]
 
 
-def _item(options: list[Schema], index: int) -> list[Any]:
-    def item(option: Schema) -> Any:
+def _item(options: list[_Schema], index: int) -> list[Any]:
+    def item(option: _Schema) -> Any:
         by_position = _as_list(option.get("prefixItems") or option.get("items"))
         return by_position[index] if index < len(by_position) else option.get("items")
 
     return [item(option) for option in options]
 
 
-def _number_problem(value: object, options: list[Schema], types: set[str]) -> str | None:
+def _number_problem(value: object, options: list[_Schema], types: set[str]) -> str | None:
     wants_number = bool(types & {"number", "integer"}) and "any" not in types
     if isinstance(value, bool):
         return "Input should be a number, not a boolean" if wants_number and "boolean" not in types else None
@@ -158,5 +158,5 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _as_dict(value: object) -> Schema:
+def _as_dict(value: object) -> _Schema:
     return value if isinstance(value, dict) else {}

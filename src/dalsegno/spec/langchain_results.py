@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 
 
-def read_result(message: ToolMessage, returned: object) -> object:
+def read_tool_message(message: ToolMessage, returned: object) -> object:
     """Return the text, and any files in their place.
 
     Args:

@@ -16,7 +16,7 @@ from dalsegno.failures.exceptions import fault_behind
 from dalsegno.failures.lineage import names
 from dalsegno.runtime.threads import Aborted
 from dalsegno.spec.foreign import ForeignFunction
-from dalsegno.spec.langchain_results import read_result
+from dalsegno.spec.langchain_results import read_tool_message
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.type_codecs import SchemaError
 
@@ -197,7 +197,7 @@ class LangChainFunction(ForeignFunction):
         if message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
         has_artifact = self._tool.response_format == "content_and_artifact" and isinstance(returned, tuple)
-        return read_result(message, returned[0] if has_artifact else returned)
+        return read_tool_message(message, returned[0] if has_artifact else returned)
 
 
 def _is_async(tool: BaseTool) -> bool:

@@ -18,7 +18,7 @@ from itertools import count
 from dalsegno.workflows.branches import Activity, Branch, Branches, outside_the_function
 
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
-GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
+LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
 POLL_EVERY = 0.005
 SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
@@ -180,7 +180,7 @@ class Sequencer:
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:
             return Stall.TIMED_OUT
-        elif activity is Activity.WAITING and (self._has_given_up or now - self._moved_at >= GRACE):
+        elif activity is Activity.WAITING and (self._has_given_up or now - self._moved_at >= LOCK_GRACE):
             return Stall.WAITING
         return None
 

@@ -73,7 +73,7 @@ def shortened(request: RequestData, previous: RequestData) -> RequestData:
     return {**changed, **({"same_messages": same} if same else {}), "messages": request["messages"][same:]}
 
 
-def restored(short: RequestData, previous: RequestData) -> RequestData:
+def expanded(short: RequestData, previous: RequestData) -> RequestData:
     request = previous | short
     same = request.pop("same_messages", 0)
     return request | {"messages": [*previous.get("messages", [])[:same], *short["messages"]]}

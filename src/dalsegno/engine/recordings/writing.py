@@ -22,7 +22,7 @@ from dalsegno.journal.codec import as_text, dumps, encode_event
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.store import Store
 
-FORMAT = 1
+RECORDING_FORMAT = 1
 MARK = "dalsegno_recording"
 
 # A replay has no use for these. Some differ at each run, and a hash would let a short secret be guessed.
@@ -95,7 +95,7 @@ class _Writer:
         }
         self._add_signatures(optional["events"], dumps(optional))
         return {
-            MARK: FORMAT,
+            MARK: RECORDING_FORMAT,
             "journal_format": events.FORMAT,
             "run_id": first.run_id,
             "started_at": first.at.isoformat(),

@@ -23,7 +23,7 @@ from dalsegno.journal.store import Store
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.models.corrections import corrected
 
-Attempt = events.ModelReplied | events.AttemptFailed
+_Attempt = events.ModelReplied | events.AttemptFailed
 
 _NOT_NOTED = (
     "the system prompt",
@@ -52,7 +52,7 @@ def rebuild_requests(
     rebuilder = _Rebuilder(store, run)
     for entry in entries:
         event = entry.event
-        if isinstance(event, Attempt) and is_request(event):
+        if isinstance(event, _Attempt) and is_request(event):
             rebuilder.read_note(event)
             if only is None or entry.seq in only:
                 yield rebuilder.request(entry, event)
@@ -70,7 +70,7 @@ def rebuild_prompts(entries: Sequence[Entry], only: Container[int]) -> dict[int,
     latest: dict[tuple[str, str], tuple[str, Message]] = {}
     for entry in entries:
         event = entry.event
-        if isinstance(event, Attempt) and is_request(event):
+        if isinstance(event, _Attempt) and is_request(event):
             basis, key = rebuilder.read_note(event), (event.task, event.scope)
             if entry.seq in only:
                 opening = basis.build(Conversation())
@@ -109,7 +109,7 @@ class _Rebuilder:
             case events.ModelReplied():
                 del self._attempts[event.task, event.scope]
 
-    def read_note(self, event: Attempt) -> _Basis:
+    def read_note(self, event: _Attempt) -> _Basis:
         key, sent = (event.task, event.scope), event.sent or {}
         self._parts |= sent.get("parts", {})
         self._attempts[key] += 1
@@ -122,7 +122,7 @@ class _Rebuilder:
             self._bases[key] = self._unnoted_basis(event)
         return self._bases[key]
 
-    def request(self, entry: Entry, event: Attempt) -> SentRequest:
+    def request(self, entry: Entry, event: _Attempt) -> SentRequest:
         key, sent, task = (event.task, event.scope), event.sent or {}, self._run.tasks[event.task]
         basis, conversation = self._bases[key], task.conversations[event.scope]
         request, is_reply = basis.build(conversation), isinstance(event, events.ModelReplied)
@@ -145,7 +145,7 @@ class _Rebuilder:
             unknown=basis.unknown + (_NOT_NOTED_RETRY,) * may_differ,
         )
 
-    def _agents_basis(self, event: Attempt, sent: Mapping[str, Any]) -> _Basis:
+    def _agents_basis(self, event: _Attempt, sent: Mapping[str, Any]) -> _Basis:
         noted = self._parts[sent["agent"]]
         setup = AgentSetup(
             persona=Persona(*self._parts[noted["persona"]]),
@@ -163,7 +163,7 @@ class _Rebuilder:
         except RunNotFoundError:
             return _Basis(prompt.request, (_DELETED_TURNS,))
 
-    def _unnoted_basis(self, event: Attempt) -> _Basis:
+    def _unnoted_basis(self, event: _Attempt) -> _Basis:
         """A run from before the notes has its tasks' templates and its messages, and no more."""
         material = self._material(event.task, None)
         opening = self._opening(event, material, None)
@@ -189,7 +189,7 @@ class _Rebuilder:
         after = task.started.after if task.started else ()
         return TaskMaterial(run, name, inputs, self._files, after if sources is None else sources)
 
-    def _opening(self, event: Attempt, material: TaskMaterial, schema: dict[str, Any] | None) -> Message:
+    def _opening(self, event: _Attempt, material: TaskMaterial, schema: dict[str, Any] | None) -> Message:
         if call := self._run.calls.get(event.scope):
             return prompts.delegated_task(call)
         return prompts.opening(material, schema)

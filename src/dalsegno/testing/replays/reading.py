@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dalsegno.engine.context_window import EarlierTurns
-from dalsegno.engine.recordings.requests import RequestData, from_lines, restored
-from dalsegno.engine.recordings.writing import FORMAT, LEFT_OUT, MARK
+from dalsegno.engine.recordings.requests import RequestData, expanded, from_lines
+from dalsegno.engine.recordings.writing import LEFT_OUT, MARK, RECORDING_FORMAT
 from dalsegno.errors import StoreError, ValidationError
 from dalsegno.files.references import FileTable
 from dalsegno.journal import events
@@ -57,10 +57,10 @@ def _load(path: Path) -> dict[str, Any]:
         raise ValidationError(f"The recording {path} is not valid JSON ({error}). {_CURE}") from None
     if not isinstance(data, dict) or type(data.get(MARK)) is not int:
         raise ValidationError(f"{path} is not a recording. Make one with `dalsegno export RUN FILE`.")
-    if data[MARK] > FORMAT:
+    if data[MARK] > RECORDING_FORMAT:
         raise ValidationError(
             f"The recording {path} is from a newer dalsegno: it has format {data[MARK]}, and this one reads "
-            f"up to {FORMAT}. Upgrade dalsegno."
+            f"up to {RECORDING_FORMAT}. Upgrade dalsegno."
         )
     return data
 
@@ -75,7 +75,7 @@ def _read(data: dict[str, Any]) -> RecordingFile:
     for seq, event in enumerate(data["events"], 1):
         kind = event.pop("type")
         if "request" in event:
-            requests[seq] = previous = restored(event.pop("request"), previous)
+            requests[seq] = previous = expanded(event.pop("request"), previous)
             request_lines(previous)  # raises if it is malformed
         rows.append(EventRow(seq, at, data["journal_format"], kind, dumps(_blanks(kind) | event)))
     recording = Recording(StoredRun(data["run_id"], rows, files))
