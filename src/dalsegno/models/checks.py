@@ -112,8 +112,9 @@ def _cut_prompt(reply: Reply, request: Request) -> Failure | None:
     pieces = (piece for text in texts_of(request) for piece in _PIECE.finditer(text))
     if next(islice(pieces, int(read * _PIECES_PER_TOKEN), None), None) is None:
         return None
+    size = sum(map(len, texts_of(request)))
     return Failure(
         Kind.CONTEXT_OVERFLOW,
-        f"The server read only {read:,} tokens of a prompt of {sum(map(len, texts_of(request))):,} characters, "
+        f"The server read only {read:,} tokens of a prompt of {size:,} characters, "
         "so it has cut the prompt to fit its context window.",
     )
