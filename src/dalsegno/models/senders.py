@@ -8,6 +8,7 @@ session is not another's), or follows a redirect (which would take the prompt so
 import asyncio
 import base64
 import io
+import math
 import re
 import socket
 import ssl
@@ -28,6 +29,8 @@ _PER_CLIENT = 10
 _IDLE = 5  # seconds for which an unused connection is kept
 _MAX_HEADER = 100 * 1024
 _ONE_WRITE = 2**20  # bytes. aiohttp wants a longer body as a file
+_DENSE, _GATHER = 0.005, 0.02  # seconds: a shorter gap between a stream's packets, and the pause after it
+_SMALL = 16 * 1024  # bytes
 _SLICES = 10  # of the time to connect
 
 # Seconds of silence before a probe (macOS has its own name for it), seconds between probes, and their number.
@@ -87,9 +90,24 @@ class _Body(httpx2.AsyncByteStream):
         self._reply = reply
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        reply, now, previous = self._reply, asyncio.get_running_loop().time, -math.inf
+        is_stream = reply.content_type == "text/event-stream"
         with _translated():
-            while chunk := await self._reply.content.readany():
+            while chunk := await reply.content.readany():
+                is_dense = is_stream and now() - previous < _DENSE and len(chunk) < _SMALL
                 yield chunk
+                if is_dense:
+                    await self._let_gather()
+                previous = now()
+
+    async def _let_gather(self) -> None:
+        """Leave a fast model's next tokens in the socket for a moment. A wake-up costs more than a token."""
+        if transport := self._reply.connection and self._reply.connection.transport:
+            transport.pause_reading()
+            try:
+                await asyncio.sleep(_GATHER)
+            finally:
+                transport.resume_reading()
 
 
 class _Connector(aiohttp.TCPConnector):
