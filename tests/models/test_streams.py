@@ -118,6 +118,24 @@ def test_the_framing_makes_no_difference(api, newline):
     assert (failure, tuple(pieces), len(reply.tool_calls)) == (None, WORDS, 1)
 
 
+@pytest.mark.parametrize("ending", [(chunk("stop"), DONE), (DROP,)])
+def test_a_fast_stream_loses_no_word_and_leaves_its_connection_usable(ending):
+    words = [f"{n} " for n in range(60)]
+
+    async def main():
+        async with RawServer() as server:
+            model = server.model("chat")
+            for _ in range(2):
+                server.stream(*(each for word in words for each in (chunk(content=word), 0.001)), *ending)
+                _, failure, pieces = await outcome(model)
+                if DROP in ending:
+                    assert (failure.kind, pieces) == ("connection_lost", words[: len(pieces)])
+                else:
+                    assert (failure, pieces) == (None, words)
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("ending", [(), (DROP,), (DONE,), (b'data: {"ty',)])
 def test_a_stream_that_is_cut_anywhere_is_a_lost_connection(api, ending):
     async def main():
