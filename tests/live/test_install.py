@@ -29,6 +29,8 @@ NEEDS = {
     "temporal": ["-c", "import dalsegno.workers.temporal"],
     "langchain": ["-c", "import dalsegno.integrations.langchain"],
     "mcp": ["-c", "import dalsegno.integrations.mcp"],
+    "openai-agents": ["-c", "import dalsegno.integrations.openai_agents"],
+    "pydantic-ai": ["-c", "import dalsegno.integrations.pydantic_ai"],
     "otel": ["-c", "import dalsegno.integrations.otel"],
 }
 
@@ -63,6 +65,15 @@ def test_the_core_alone_runs_a_pipeline(installed, project):
         variables = {**os.environ, "OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "test-key"}
         done = run(installed / "dalsegno", "run", "flow.py:main", "--json", cwd=project, env=variables)
     assert json.loads(done.stdout)["raw"] == "Hello", done.stderr
+
+
+def test_the_research_example_runs_outside_the_checkout(installed, tmp_path):
+    shutil.copy(ROOT / "examples/research/pipeline.py", tmp_path)
+    commands = ["run pipeline.py -i topic=tides --run-id t", "review t --approve", "resume pipeline.py t"]
+    done = [run(installed / "dalsegno", *command.split(), cwd=tmp_path) for command in commands]
+    assert [each.returncode for each in done] == [5, 0, 0], [each.stderr for each in done]
+    (article,) = (tmp_path / ".dalsegno/articles.jsonl").read_text().splitlines()
+    assert json.loads(article)["text"].startswith("# Report")
 
 
 @pytest.mark.parametrize("extra", NEEDS)
