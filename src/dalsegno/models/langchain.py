@@ -17,6 +17,7 @@ from dalsegno.models import langchain_clients as clients
 from dalsegno.models.addresses import ModelAddress
 from dalsegno.models.base import UNREPORTED, Message, Model, OnText, Reply, Request
 from dalsegno.models.formats.attachments import base64_of, files_of
+from dalsegno.models.formats.base import usage_of
 from dalsegno.models.formats.chat import function_tool
 from dalsegno.models.formats.values import as_object, as_string
 from dalsegno.models.history import MISTRAL_ID, PLAIN_ID, HistoryNormalizer
@@ -141,8 +142,7 @@ class LangChainModel(Model):
         counts = message.usage_metadata
         if not counts or not counts["input_tokens"]:
             return UNREPORTED
-        tokens, tariff = _count(counts, message.response_metadata), self.address.tariff
-        return Usage(1, tokens.input, tokens.output, tariff(tokens) if tariff else None)
+        return usage_of(_count(counts, message.response_metadata), self.address.tariff)
 
 
 def _count(counts: UsageMetadata, metadata: Mapping[str, Any]) -> Tokens:

@@ -12,11 +12,11 @@ from dalsegno.failures import Failure, classify_response, register_secret
 from dalsegno.integrations.clients.api import Api, without
 from dalsegno.integrations.clients.relay import Relay
 from dalsegno.integrations.clients.upstream import Upstream
-from dalsegno.models import AnthropicModel, Finish, Message, OpenAIModel, Reply, transport
+from dalsegno.models import AnthropicModel, Message, OpenAIModel, Reply, transport
 from dalsegno.models.adapter import DEFAULT_TIMEOUT
 from dalsegno.models.addresses import model_address
 from dalsegno.models.anthropic import CLAUDE_TIMEOUT
-from dalsegno.models.base import OnText
+from dalsegno.models.base import OnText, with_failure
 from dalsegno.models.connection import ProviderConfig
 from dalsegno.models.dialects import dialect_of
 from dalsegno.models.formats.base import Sent, usage_of
@@ -114,7 +114,7 @@ class Sender(ExternalModel):
         usage = usage_of(
             estimated(wire.count(body), len(self._request.content), joiner.size), self.address.tariff
         )
-        return Reply(usage=usage, finish=Finish.OVERLOADED, failure=failure)
+        return with_failure(Reply(usage=usage), failure)
 
     def _reply(self, body: object, response: httpx2.Response) -> Reply:
         """The body is kept as text, so that no store reorders it, and without what is stored beside it."""
