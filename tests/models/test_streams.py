@@ -203,7 +203,7 @@ def test_a_stream_that_is_given_up_closes_its_socket(api, how):
 
 @pytest.mark.parametrize(("cut", "kind"), [(2, None), (5, "timeout")])
 def test_pings_keep_only_a_thinking_claude_alive(monkeypatch, cut, kind):
-    monkeypatch.setattr(adapter, "DEFAULT_TIMEOUT", 0.6)
+    monkeypatch.setattr(adapter, "REQUEST_TIMEOUT", 0.6)
     events, pings = STREAMS["messages"], [{"type": "ping"}, 0.05] * 16
     failure = play("messages", *events[:cut], *pings, *events[cut:], name="claude-opus-5")[1]
     assert (failure and failure.kind) == kind

@@ -25,7 +25,7 @@ from dalsegno.validation import Validator, is_url
 if TYPE_CHECKING:
     import httpx2
 
-DEFAULT_TIMEOUT = 600
+REQUEST_TIMEOUT = 600
 
 _OLLAMA_PORT = 11434
 
@@ -61,7 +61,7 @@ class Adapter(Model):
         self.model_id = name
         self.name = f"{self.provider.id}:{name}"
         self.timeout = self._default_timeout() if timeout is ... else seconds(timeout)
-        self._patience = DEFAULT_TIMEOUT if timeout is ... else self.timeout  # with a silent server
+        self._patience = REQUEST_TIMEOUT if timeout is ... else self.timeout  # with a silent server
         self.requests_per_minute = requests_per_minute
         self.tokens_per_minute = tokens_per_minute
         self.price = price if price is None or isinstance(price, Price) else Price(*price)
@@ -109,7 +109,7 @@ class Adapter(Model):
         """Choose the API for this request."""
 
     def _default_timeout(self) -> float:
-        return DEFAULT_TIMEOUT
+        return REQUEST_TIMEOUT
 
     def _check_server(self, request: Request, headers: Mapping[str, str]) -> None:
         """Refuse a request of which this server would drop a part. Before it answers, `headers` are empty."""

@@ -30,11 +30,11 @@ def is_chat_model(model: object) -> bool:
     return _is_a(_core(model), "BaseChatModel")
 
 
-def alternatives(model: Any) -> list[Any]:
+def wrapped_models(model: Any) -> list[Any]:
     """The models inside `with_retry` and `with_fallbacks`, in the order that LangChain would try them."""
     if _is_a(model, "RunnableWithFallbacks"):
-        return [each for inner in model.runnables for each in alternatives(inner)]
-    return alternatives(model.bound) if _is_a(model, "RunnableRetry") else [model]
+        return [each for inner in model.runnables for each in wrapped_models(inner)]
+    return wrapped_models(model.bound) if _is_a(model, "RunnableRetry") else [model]
 
 
 def name_of(model: object) -> str:

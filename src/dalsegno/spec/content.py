@@ -11,7 +11,7 @@ from dalsegno.errors import ValidationError
 from dalsegno.files import File
 from dalsegno.journal.envelopes import own_result
 
-Part = str | File
+ResultPart = str | File
 
 _MAY_BE_A_FILE = ("image/", "application/pdf", "application/octet-stream")
 
@@ -25,7 +25,7 @@ def is_partial(result: object) -> bool:
     return any(isinstance(part, _Gap) for part in (result if isinstance(result, list) else [result]))
 
 
-def decoded(data: str, media_type: str | None, name: str | None = None) -> Part:
+def decoded(data: str, media_type: str | None, name: str | None = None) -> ResultPart:
     """Return the file that the Base64 holds, or a note in its place if no model could take it."""
     if media_type and not media_type.lower().startswith(_MAY_BE_A_FILE):
         return left_out(name, media_type, "A model takes only text, images and PDFs.")
@@ -42,9 +42,9 @@ def left_out(name: str | None, media_type: str | None, reason: str) -> str:
     return _Gap(f"[The tool ran, but part of its result is left out: {what}. {reason}]")
 
 
-def joined(parts: Iterable[Part]) -> Part | list[Part]:
+def joined(parts: Iterable[ResultPart]) -> ResultPart | list[ResultPart]:
     """Join neighbouring texts. A single text or file is returned as it is, and several as a list."""
-    result: list[Part] = []
+    result: list[ResultPart] = []
     for is_file, group in groupby(parts, lambda part: isinstance(part, File)):
         run = list(group)
         result += run if is_file else [(_Gap if is_partial(run) else str)("\n".join(map(str, run)))]

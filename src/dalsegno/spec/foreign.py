@@ -84,7 +84,7 @@ class ForeignSignature(Signature):
         return self._foreign.applied(dict(values if is_own else self._matched(values)))
 
 
-def signature_of(function: Callable[..., Any], *, context_first: bool = False) -> Signature:
+def read_signature(function: Callable[..., Any], *, context_first: bool = False) -> Signature:
     if isinstance(function, ForeignFunction):
         return ForeignSignature(function)
     return Signature(function, context_first=context_first)

@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.files import File
-from dalsegno.spec.content import Part, decoded, joined, left_out
+from dalsegno.spec.content import ResultPart, decoded, joined, left_out
 
 if TYPE_CHECKING:
     from langchain_core.messages import ToolMessage
@@ -59,7 +59,7 @@ def _inline(block: dict[str, Any]) -> tuple[str, str | None] | None:
     return (str(data), media_type and str(media_type)) if is_inline else None
 
 
-def _part(block: File | dict[str, Any]) -> Part:
+def _part(block: File | dict[str, Any]) -> ResultPart:
     if isinstance(block, File):
         return block
     if inline := _inline(block):

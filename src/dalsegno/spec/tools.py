@@ -17,7 +17,7 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration
 from dalsegno.spec.context import Context
 from dalsegno.spec.docstrings import with_parameter_descriptions
-from dalsegno.spec.foreign import ForeignFunction, signature_of
+from dalsegno.spec.foreign import ForeignFunction, read_signature
 from dalsegno.spec.interception import expected_tool, interceptor, watchers
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
@@ -143,7 +143,7 @@ class Tool(Generic[P, R]):
     @cached_property
     def signature(self) -> Signature:
         """The function's parameters and return type."""
-        return signature_of(self.function)
+        return read_signature(self.function)
 
     @cached_property
     def schema(self) -> ToolSchema:
@@ -265,7 +265,7 @@ def as_tool(function: Callable[..., Any] | Invocable, **defaults: Unpack[_Option
 def as_handler(function: Callable[..., Any], **defaults: Unpack[_Options]) -> AnyTool:
     """Make a tool that the pipeline calls itself, so that `lambda c: ...` gets the `Context`."""
     handler = replace(as_tool(function, **defaults))
-    vars(handler)["signature"] = signature_of(handler.function, context_first=True)
+    vars(handler)["signature"] = read_signature(handler.function, context_first=True)
     return handler
 
 

@@ -33,11 +33,12 @@ from dalsegno.journal.events import (
 from dalsegno.journal.state import Phase
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows import drift, recorded_errors
+from dalsegno.workflows import drift
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.cancels import Cancellable
 from dalsegno.workflows.history import is_replayed
 from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.recorded_errors import error_from_data, error_to_data
 from dalsegno.workflows.replay import RetryWithheld
 from dalsegno.workflows.sequencer import Concession
 from dalsegno.workflows.step_lookup import look_up
@@ -153,7 +154,7 @@ class StepRun:
         reason = await raised_by(self._open_and_run())
         if isinstance(reason, RetryWithheld) and recorded and recorded.error:
             is_on_record = self.run.steps[self.name].error is not None
-            reason = None if is_on_record else recorded_errors.from_data(recorded.error)
+            reason = None if is_on_record else error_from_data(recorded.error)
         if reason := await raised_by(self._record_outcome(reason, inside.misuse)):
             self.replay.stop(reason)
         self._has_ended = reason is None
@@ -166,7 +167,7 @@ class StepRun:
         elif misuse and not ends_the_run(reason):
             raise self.function.misuse(*misuse.problems)
         elif isinstance(reason, TaskExecutionError) and not ends_the_run(reason):
-            await self.replay.record(StepFailed(task=self.name, error=recorded_errors.to_data(reason)))
+            await self.replay.record(StepFailed(task=self.name, error=error_to_data(reason)))
         elif isinstance(reason, ValidationError) and not isinstance(reason, TaskExecutionError):
             raise self.function.misuse(*reason.problems)
         else:
@@ -224,7 +225,7 @@ class StepRun:
             await self.replay.stop_here(Ended(lambda run: endings.rejected(run, [self.name])))
         if recorded.error and not state.is_over:
             self.replay.setbacks.note_failure(self.name, self.branch)
-            raise recorded_errors.from_data(recorded.error)
+            raise error_from_data(recorded.error)
         if state.draft:
             collect_secrets(state.draft.parsed)
             with hiding_fields(self.step.arguments), hiding(self.step.secrets):

@@ -13,7 +13,7 @@ from dalsegno.integrations.clients.api import Api, without
 from dalsegno.integrations.clients.relay import Relay
 from dalsegno.integrations.clients.upstream import Upstream
 from dalsegno.models import AnthropicModel, Message, OpenAIModel, Reply, transport
-from dalsegno.models.adapter import DEFAULT_TIMEOUT
+from dalsegno.models.adapter import REQUEST_TIMEOUT
 from dalsegno.models.addresses import model_address
 from dalsegno.models.anthropic import CLAUDE_TIMEOUT
 from dalsegno.models.base import OnText, with_failure
@@ -56,9 +56,9 @@ class Sender(ExternalModel):
         for key in keys:
             register_secret(key)
         self.address, self._server = model_address(sdk, self._model, url, "".join(keys)), _server(sdk, url)
-        self._patience = request.extensions.get("timeout", {}).get("read") or DEFAULT_TIMEOUT
+        self._patience = request.extensions.get("timeout", {}).get("read") or REQUEST_TIMEOUT
         self.name = f"{sdk}:{self._model}"
-        self.timeout = max(self._patience, CLAUDE_TIMEOUT if body.get("stream") else DEFAULT_TIMEOUT)
+        self.timeout = max(self._patience, CLAUDE_TIMEOUT if body.get("stream") else REQUEST_TIMEOUT)
         self.relay: Relay | None = None
         self.broke_with: Failure | None = None
 

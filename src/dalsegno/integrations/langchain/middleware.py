@@ -41,7 +41,7 @@ from dalsegno.integrations.langchain.tool_steps import answer_in_workflow
 from dalsegno.integrations.langchain.transcript import Transcript, labelled, messages_of, mistake_message
 from dalsegno.integrations.langchain.unrecorded_calls import perform_unrecorded
 from dalsegno.journal.locations import Location
-from dalsegno.models.langchain_clients import TIMEOUT, alternatives, is_chat_model
+from dalsegno.models.langchain_clients import TIMEOUT, is_chat_model, wrapped_models
 from dalsegno.models.langchain_replies import broken_reply
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
@@ -137,7 +137,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
             ask = partial(self._ask_in_workflow, *session_of(host, transcript))
         else:
             ask = partial(ask_unrecorded, recovery=self.recovery)
-        models = [*alternatives(request.model), *self.fallback_models]
+        models = [*wrapped_models(request.model), *self.fallback_models]
         history = with_shared_results(request.messages)
         added: list[Any] = []
         try:

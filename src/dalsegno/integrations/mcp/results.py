@@ -7,7 +7,7 @@ from typing import Any
 from mcp import types
 
 from dalsegno.journal.codec import as_text
-from dalsegno.spec.content import Part, decoded, joined
+from dalsegno.spec.content import ResultPart, decoded, joined
 
 
 def read_result(result: types.CallToolResult) -> object:
@@ -27,7 +27,7 @@ def read_error(result: types.CallToolResult) -> str:
     )
 
 
-def _part(block: types.ContentBlock) -> Part:
+def _part(block: types.ContentBlock) -> ResultPart:
     match block:
         case types.TextContent():
             return block.text

@@ -24,9 +24,9 @@ from dalsegno.testing.drills.fakes import Fakes, FindTask
 from dalsegno.testing.drills.injection import NotRecorded, current_trial
 from dalsegno.testing.drills.recording import Recording
 from dalsegno.testing.drills.virtual_time import HEAD_START
-from dalsegno.workflows import recorded_errors
 from dalsegno.workflows.external import ModelCall
 from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.recorded_errors import error_from_data
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.workflow import Workflow
 
@@ -102,7 +102,7 @@ class _StepTask(PlannedTask):
 
     def start(self) -> TaskStarted:
         if error := _recorded_error(self.find()):
-            raise recorded_errors.from_data(error)
+            raise error_from_data(error)
         return super().start()
 
 
