@@ -121,8 +121,9 @@ def test_a_search_neither_matches_nor_stores_a_secret(runs, monkeypatch):
     assert runs.list(search="learnt") == runs.list(search="by-its") == []
 
 
-def test_inputs_that_a_guardrail_blocked_are_not_searched(runs):
-    play(writer(input_guardrails=[lambda ctx: "No."]), "r", {"word": "swordfish"})
+@pytest.mark.parametrize("guardrail", [lambda ctx: "No.", lambda ctx: 1 / 0])
+def test_inputs_that_a_guardrail_did_not_pass_are_not_searched(runs, guardrail):
+    play(writer(input_guardrails=[guardrail]), "r", {"word": "swordfish"})
     assert runs.list(search="swordfish") == []
 
 

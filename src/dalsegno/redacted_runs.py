@@ -36,7 +36,7 @@ from dalsegno.timeline.items import TimelineItem
 from dalsegno.timeline.requests import RequestView, displayed, request_views
 from dalsegno.timeline.resumes import ResumeChoice, resume_choices
 from dalsegno.timeline.states import TaskStatus
-from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline, has_blocked_input
+from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline
 
 _T = TypeVar("_T")
 
@@ -116,7 +116,7 @@ class RedactedRun:
     @cached_property
     def inputs(self) -> dict[str, Any] | None:
         """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
-        if has_blocked_input(self.entries):
+        if self._state.has_blocked_input:
             return None
         named: dict[str, Any] = self._timeline.display.named(self._state.start.inputs)
         return self.redacted(named)
@@ -134,7 +134,7 @@ class RedactedRun:
     @cached_property
     def reviews(self) -> dict[str, ReviewRecord]:
         """Every review of the run by its id, not redacted. `review` gives one to show."""
-        shows_inputs = not has_blocked_input(self.entries)
+        shows_inputs = not self._state.has_blocked_input
         records = review_records(self.entries, current_clock().now(), shows_inputs=shows_inputs)
         return {record.request.id: record for record in records}
 

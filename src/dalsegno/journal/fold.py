@@ -148,7 +148,7 @@ def _withdraw_gates(run: RunState) -> None:
 def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
     match event:
         case events.TaskStarted():
-            task.phase, task.started = Phase.STARTED, event
+            task.phase, task.started, task.is_input_blocked = Phase.STARTED, event, False
             run.succeeded[event.task, CHECKS] = run.seq
             task.handler_call = _add_call(run, Call(event.call or f"{run.seq}.0", event.task))
             task.handler_call.given = (
@@ -159,7 +159,11 @@ def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None
         case events.TaskReset():
             for gate in task.gates.values():
                 gate.withdrawn = True
-            run.tasks[event.task] = TaskState(key_epoch=task.key_epoch + event.new_keys, parent=task.parent)
+            run.tasks[event.task] = TaskState(
+                key_epoch=task.key_epoch + event.new_keys,
+                parent=task.parent,
+                is_input_blocked=task.is_input_blocked,
+            )
             if step := run.steps.get(event.task):
                 run.steps[event.task] = StepState(step.started, step.started_seq)
         case events.TaskDrafted():
@@ -188,6 +192,7 @@ def _draft(run: RunState, task: TaskState, event: events.TaskDrafted) -> Draft:
 
 def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> None:
     task.last_failure = event.failure
+    task.is_input_blocked |= not task.started and event.error.startswith("Guardrail")
     for call in task.calls:
         call.recent_attempts.clear()
         if event.then == "stop" and call.answer is None:  # a resume climbs the ladder anew

@@ -5,7 +5,7 @@ import unicodedata
 from itertools import accumulate, islice
 from typing import Any
 
-from dalsegno.failures import REDACTED, Kind, hiding_fields, redact_data
+from dalsegno.failures import REDACTED, hiding_fields, redact_data
 from dalsegno.failures.data_redaction import json_in
 from dalsegno.journal.codec import leaf_texts
 from dalsegno.journal.state import Call, RunState
@@ -36,7 +36,9 @@ def words_of(run: RunState) -> str:
     start, lines = run.start, [run.run_id]
     if start.inputs or start.labels:
         with hiding_fields([start.inputs, *map(_data_of, run.calls.values())]):
-            labels, inputs = redact_data([start.labels, None if _is_blocked(run) else _short(start.inputs)])
+            labels, inputs = redact_data(
+                [start.labels, None if run.has_blocked_input else _short(start.inputs)]
+            )
         values = sorted(dict.fromkeys(leaf_texts(inputs)), key=len)
         sizes = accumulate(map(len, values))
         lines += [f"{key}={value}"[:_ALL_INPUTS] for key, value in labels.items()]
@@ -52,12 +54,6 @@ def _data_of(call: Call) -> list[object]:
         call.request and json_in(call.request.arguments),
         call.result and (json_in(call.result.value) or call.result.value),
     ]
-
-
-def _is_blocked(run: RunState) -> bool:
-    """Whether a guardrail has refused a task before it could start, and so maybe the inputs."""
-    unstarted = (task.last_failure for task in run.tasks.values() if not task.started)
-    return any(failure and failure.kind is Kind.CONTENT_FILTER for failure in unstarted)
 
 
 def _short(value: Any, depth: int = _DEPTH) -> Any:

@@ -194,6 +194,7 @@ class TaskState:
     handler_call: Call | None = None
     fallback_call: Call | None = None
     last_failure: Failure | None = None
+    is_input_blocked: bool = False  # a guardrail has kept it from starting, by a verdict or by raising
     gates: dict[str, Gate] = field(default_factory=dict)
 
     # By a call's signature:
@@ -291,6 +292,11 @@ class RunState:
     def start(self) -> RunStarted:
         assert self.started, "the journal is empty"
         return self.started
+
+    @property
+    def has_blocked_input(self) -> bool:
+        """A guardrail has kept a task from starting, so the inputs are neither shown nor searched."""
+        return any(task.is_input_blocked for task in self.tasks.values())
 
     @property
     def degraded(self) -> bool:

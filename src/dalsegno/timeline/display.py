@@ -29,17 +29,6 @@ def with_file_labels(message: Message) -> str:
     return "\n".join([message.text, *map(file_label, message.files)])
 
 
-def blocked_starts(entries: Iterable[Entry]) -> set[str]:
-    """Return the tasks that a guardrail has kept from starting."""
-    started, blocked = set(), set()
-    for entry in entries:
-        if isinstance(entry.event, events.TaskStarted):
-            started.add(entry.event.task)
-        elif isinstance(entry.event, events.TaskFailed) and entry.event.error.startswith("Guardrail"):
-            blocked.add(entry.event.task)
-    return blocked - started
-
-
 class Display:
     """Apply this before redaction, which would change the texts that it looks for.
 
@@ -53,7 +42,7 @@ class Display:
         self._files = FileTable(state.files)
         self._hidden = {text for run in (entries, *earlier) for text in _unpassed_texts(run)}
         quoted = {text.strip() for text in self._hidden if len(text.strip()) >= _SHORTEST_QUOTE}
-        for parent in {state.tasks[name].parent for name in blocked_starts(entries)}:
+        for parent in {task.parent for task in state.tasks.values() if task.is_input_blocked}:
             inputs = state.steps[parent].started.arguments if parent else state.start.inputs
             quoted |= {text for text in leaf_texts(self.named(inputs)) if len(text) >= _SHORTEST_INPUT}
         escaped = {json.dumps(text, ensure_ascii=only)[1:-1] for text in quoted for only in (True, False)}

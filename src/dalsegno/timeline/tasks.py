@@ -16,7 +16,7 @@ from dalsegno.journal.entries import Entry
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, Status, TaskOutput, Usage, call_text
 from dalsegno.spec.templates import render
-from dalsegno.timeline.display import Display, blocked_starts, with_file_labels
+from dalsegno.timeline.display import Display, with_file_labels
 from dalsegno.timeline.items import ItemReader, TimelineItem
 from dalsegno.timeline.running import running_items
 from dalsegno.timeline.selection import Detail, select_steps
@@ -262,15 +262,8 @@ class Timeline:
         if start.kind == "review":
             prompts = [gate.request.prompt for gate in task.gates.values()]
             return StepSummary("review", start.subject, prompt=prompts[-1] if prompts else "")
-        nested = (entry for each in self._state.descendants(name) for entry in self._entries[each])
-        return StepSummary(
-            start.kind, start.subject, {} if has_blocked_input(nested) else start.arguments or {}
-        )
-
-
-def has_blocked_input(entries: Iterable[Entry]) -> bool:
-    """Whether a guardrail has kept a task from starting. Its inputs must then not be shown."""
-    return bool(blocked_starts(entries))
+        is_blocked = any(self._state.tasks[each].is_input_blocked for each in self._state.descendants(name))
+        return StepSummary(start.kind, start.subject, {} if is_blocked else start.arguments or {})
 
 
 def _shortened(task: TaskTimeline, last: int | None) -> TaskTimeline:
