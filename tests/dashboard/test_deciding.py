@@ -124,6 +124,7 @@ def test_an_edit_is_recorded_with_its_change_and_the_call_as_made(start, command
         (["--set", "amount=lots"], "amount must be a number"),
         (["--set", "amount=NaN"], "amount must be a number"),
         (["--set", "amount="], "amount is missing."),
+        (["--set", "amount=1", "--set", "amount=2"], "--set got two values for 'amount'."),
         (["--set", "sum=1"], "Choose from: order, amount, note."),
         (["--edit", '{"order": "A", "amount": 1'], "not valid JSON: look at line 1"),
         (["--edit", '{"order": "A", "amount": 1, "to": 2}'], "There is no field to."),

@@ -59,7 +59,7 @@ def review(
     report = f"Recorded: {action}."
     if action is Action.EDIT:
         editable = shown.editable(request_id)
-        text = editable.from_fields(_pairs(fields)) if fields else editable.from_text(text)
+        text = editable.from_fields(options.pairs(fields, "--set")) if fields else editable.from_text(text)
         report += f"\n{change_lines(shown.changes(request_id, text))}" if editable.text else ""
     decide(runs, request_id, Decision(action, text), by)
     _report(report, RedactedRun.read(runs, shown.run.run_id), store, as_json)
@@ -102,12 +102,6 @@ def _print_requests(shown: RedactedRun, request_ids: list[str], store: str | Non
         output.print(styled(f"  {command}", "bold"), soft_wrap=True)
 
 
-def _pairs(fields: list[str]) -> dict[str, str]:
-    if not all("=" in each for each in fields):
-        raise ValidationError("Write --set as FIELD=VALUE.")
-    return dict(each.split("=", 1) for each in fields)
-
-
 def settle(
     run: options.RunId,
     done: Annotated[bool, Option("--done", help="The call took effect.")] = False,
@@ -137,7 +131,11 @@ def settle(
     target = _call_to_settle(shown, call, attempt, by)
     if target and (fields or result):
         editable = editable_result(target)
-        text = editable.from_fields(_pairs(fields)) if fields else editable.from_text(result or "")
+        text = (
+            editable.from_fields(options.pairs(fields, "--set"))
+            if fields
+            else editable.from_text(result or "")
+        )
         data = editable.data_in(text)
     elif fields:
         raise ValidationError("Name the call whose result this is with --call.")
