@@ -51,7 +51,11 @@ def polled(journal: Journal, on_poll: OnPoll) -> Iterator[None]:
     """Call `on_poll` each second of the block, with whether the store has events that the journal lacks."""
     key = asyncio.get_running_loop(), journal.store
     poller = _pollers[key] = _pollers.get(key) or _Poller(*key)
-    in_context = partial(copy_context().run, on_poll)  # with the run's own clock
+    context = copy_context()  # it has the run's own clock
+
+    def in_context(is_behind: bool) -> None:
+        context.run(on_poll, is_behind)
+
     poller.runs[in_context] = journal
     try:
         yield
