@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.contenders import ADAPTED, ALONE_AND_ADAPTED
 from benchmarks.harness import Harness, TrialError, interleaved
-from benchmarks.sections.turns import TURNS, trial
+from benchmarks.sections.turns import TURNS, profile_path, trial
 from benchmarks.tables import Target, print_heading, print_table, title
 
 
@@ -18,7 +18,7 @@ def report(harness: Harness) -> Iterator[Target]:
     )
     cpus = defaultdict(list)
     for name in interleaved(harness.among(*ALONE_AND_ADAPTED), rounds):
-        done = harness.trial(trial, name, runs=runs, profile=None)
+        done = harness.trial(trial, name, runs=runs, profile=profile_path(harness, name))
         if done.requests("run-") != runs * TURNS:
             raise TrialError(f"{name} made {done.requests('run-')} requests for {runs * TURNS} turns.")
         cpus[name] += [1000 * cost["cpu"] / TURNS for cost in done.result]

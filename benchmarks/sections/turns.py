@@ -34,7 +34,7 @@ def report(harness: Harness) -> Iterator[Target]:
     names = harness.among("dalsegno", "dalsegno-idempotent", "floor", "bare", *PLAIN_PEERS, *DURABLE_PEERS)
     cpus, walls, sent = defaultdict(list), defaultdict(list), {}
     for name in interleaved(names, rounds):
-        done = harness.trial(trial, name, runs=runs, profile=_profile_path(harness, name))
+        done = harness.trial(trial, name, runs=runs, profile=profile_path(harness, name))
         if done.requests("run-") != runs * TURNS:
             raise TrialError(f"{name} made {done.requests('run-')} requests for {runs * TURNS} turns.")
         cpus[name] += [1000 * cost["cpu"] / TURNS for cost in done.result]
@@ -58,7 +58,7 @@ def report(harness: Harness) -> Iterator[Target]:
         yield from _targets(cpu)
 
 
-def _profile_path(harness: Harness, name: str) -> str | None:
+def profile_path(harness: Harness, name: str) -> str | None:
     if harness.profiles is None:
         return None
     harness.profiles.mkdir(parents=True, exist_ok=True)

@@ -75,7 +75,8 @@ def _finish(message: AIMessage, *, has_calls: bool) -> tuple[Finish, str]:
 
 
 def _refusal(message: AIMessage) -> object:
-    blocks = [block for block in message.content if isinstance(block, dict)]
+    parts = message.content if isinstance(message.content, list) else []
+    blocks = [block for block in parts if isinstance(block, dict)]
     blocks += [block["value"] for block in blocks if block.get("type") == "non_standard"]
     refusals = (
         block.get("refusal") or "no reason given" for block in blocks if block.get("type") == "refusal"
