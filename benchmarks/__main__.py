@@ -65,7 +65,7 @@ def parse() -> argparse.Namespace:
         "--with", dest="only", nargs="+", default=[], choices=CONTENDERS, metavar="NAME", help="%(choices)s"
     )
     parser.add_argument("--quick", action="store_true", help="small sizes, to try the harness itself")
-    parser.add_argument("--profile", type=Path, metavar="FOLDER", help="where `turns` saves cProfile data")
+    parser.add_argument("--profile", type=Path, metavar="FOLDER", help="where to save cProfile data")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}. Choose from: {' '.join(SECTIONS)}")

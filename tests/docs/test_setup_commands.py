@@ -37,7 +37,7 @@ def test_every_extra_that_is_named_exists():
 
 
 def test_the_benchmarks_take_the_sections_and_options_that_are_shown():
-    (command,) = commands(block("benchmarks.md", "sh", 2))
+    (command,) = commands(block("CONTRIBUTING.md", "sh", 2))
     program, arguments = command.split(" -m benchmarks ")
     assert f"{program} -m benchmarks" in (ROOT / "Makefile").read_text()
     assert is_accepted_by_the_benchmarks(shlex.split(arguments))
