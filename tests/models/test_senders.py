@@ -13,12 +13,14 @@ import pytest
 from support.model_calls import completion, failure_of, request
 from workers.tls import TlsFront
 
+from dalsegno import Agent, Ensemble, Task, TaskExecutionError
 from dalsegno.failures import Failure, classify
 from dalsegno.models import Message, OpenAIModel, Request, senders, transport
-from dalsegno.testing import ScriptedServer, http
+from dalsegno.testing import FakeClock, ScriptedServer, http
 
 NAME = "temporal.test"  # the name in the certificate. It resolves to loopback here
 BODY = json.dumps(completion().body).encode()
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (len(BODY), BODY)  # with no last chunk
 
 
 def response(body=BODY, *headers, status=200):
@@ -39,7 +41,10 @@ def only_loopback(monkeypatch):
 
 @asynccontextmanager
 async def serving(*replies, tls=None):
-    """Yield a port and the heads of its requests. It closes after the last reply, and `None` is a hang."""
+    """Yield a port and the heads of its requests. It closes after the last reply, and `None` is a hang.
+
+    A reply that is a list is sent in those pieces.
+    """
     heads, left, writers = [], list(replies), []
 
     async def serve(reader, writer):
@@ -48,7 +53,10 @@ async def serving(*replies, tls=None):
             while left:
                 heads.append((await reader.readuntil(b"\r\n\r\n")).decode().lower())
                 await reader.readexactly(int(heads[-1].partition("content-length: ")[2].split()[0]))
-                writer.write(await reader.read() if left[0] is None else left[0])
+                reply = await reader.read() if left[0] is None else left[0]
+                for piece in reply if isinstance(reply, list) else [reply]:
+                    writer.write(piece)
+                    await asyncio.sleep(0.02 if isinstance(reply, list) else 0)
                 del left[0]
         writer.close()
 
@@ -97,12 +105,73 @@ async def outcome(model, text="Hi"):
         (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nnonsense\r\n", "connection_lost"),
         (response(b"No gzip", "Content-Encoding: gzip"), "malformed_output"),
         (response(b"Down.", status=503), "overloaded"),
+        ([b"HTTP/1.1 200 OK\r\n" + CHUNKED, b"HTTP/1.1 502 Bad Gateway\r\n\r\n"], "connection_lost"),
+        (response(BODY, "Content-Length: 5"), "connection_lost"),
+        (response(status=401)[:-5], "auth"),
+        (response(b"No gzip", "Content-Encoding: gzip", status=401), "auth"),
+        (b"HTTP/1.1 401 No\r\n" + CHUNKED + b"nonsense\r\n", "auth"),
     ],
 )
 def test_a_broken_reply_is_classified(exchange, reply, kind):
-    [failure], heads = exchange(reply)
+    [failure], heads = exchange(reply, timeout=5)
     assert (failure.kind, len(heads)) == (kind, 1)
     assert "api-version" not in failure.message
+
+
+def test_an_error_that_is_cut_off_keeps_its_headers(exchange):
+    [failure], _ = exchange(response(BODY, "Retry-After: 7", status=429)[:-5])
+    assert (failure.kind, failure.retry_after) == ("rate_limit", 7)
+
+
+TWICE = response(BODY, f"content-length: {len(BODY)}")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        TWICE,
+        [TWICE[:3], TWICE[3:50], TWICE[50:]],
+        b"HTTP/1.1 103 Early Hints\r\n\r\n" + TWICE,
+        b"HTTP/1.1 200 OK\r\nContent-Length: %d, %d\r\n\r\n%b" % (len(BODY), len(BODY), BODY),
+        b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n" + CHUNKED + b"0\r\n\r\n",
+    ],
+    ids=["twice", "in pieces", "after hints", "as a list", "with chunks"],
+)
+def test_a_reply_with_a_needless_length_is_read(exchange, reply):
+    replies, heads = exchange(reply, reply)
+    assert [each.text for each in replies] == [json.loads(BODY)["choices"][0]["message"]["content"]] * 2
+    assert len(heads) == 2
+
+
+@pytest.mark.parametrize(("status", "kind"), [(407, "auth"), (403, "auth"), (502, "connection")])
+def test_a_refused_tunnel_is_classified_by_its_status(monkeypatch, status, kind):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(response(b"", status=status))
+        writer.close()
+
+    async def main():
+        async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
+            monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+            return await outcome(OpenAIModel("m", base_url=f"https://{NAME}/v1", api_key="the-api-key"))
+
+    assert asyncio.run(main()).kind == kind
+
+
+def test_a_redirect_names_base_url_and_its_target_without_secrets(exchange):
+    [failure], _ = exchange(response(b"", f"Location: https://ann:pw@{NAME}/v2?sig=abc", status=308))
+    assert failure.message == (
+        "Redirects are not followed, so base_url must be the final address. "
+        f"The server redirects to 'https://{NAME}/v2'."
+    )
+
+
+def test_a_request_that_timed_out_is_not_said_to_be_running():
+    with socket.create_server(("127.0.0.1", 0)) as silent, FakeClock():
+        model = OpenAIModel("m", base_url=f"http://127.0.0.1:{silent.getsockname()[1]}/v1", timeout=0.1)
+        with pytest.raises(TaskExecutionError) as caught:
+            Ensemble([Task("Hi", agent=Agent("A", model=model))], store=":memory:").run()
+    assert caught.value.failure.message.endswith("No answer within 0.1 s.")
 
 
 def test_silence_is_a_timeout(exchange):

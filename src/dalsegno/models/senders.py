@@ -14,6 +14,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
@@ -22,12 +23,13 @@ import httpx2
 import yarl
 from aiohttp.http import HttpProcessingError
 
+from dalsegno.models.framing import MAX_HEAD, ReplyProtocol
+
 CONNECT_TIMEOUT = 10
 MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
 
 _PER_CLIENT = 10
 _IDLE = 5  # seconds for which an unused connection is kept
-_MAX_HEADER = 100 * 1024
 _ONE_WRITE = 2**20  # bytes. aiohttp wants a longer body as a file
 _DENSE, _GATHER = 0.005, 0.02  # seconds: a shorter gap between a stream's packets, and the pause after it
 _SMALL = 16 * 1024  # bytes
@@ -55,7 +57,7 @@ class DirectSender:
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,  # the response does it, a bounded piece at a time
-            max_field_size=_MAX_HEADER,
+            max_field_size=MAX_HEAD,
             max_headers=1_000,
         )
 
@@ -111,6 +113,10 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Connector(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._factory = partial(ReplyProtocol, loop=self._loop)  # type: ignore[assignment]
+
     async def _create_connection(self, req: Any, traces: Any, timeout: aiohttp.ClientTimeout) -> Any:
         """Time the connection in slices, so that a busy loop sees that it is made before it gives up."""
         loop, seconds = asyncio.get_running_loop(), min(CONNECT_TIMEOUT, timeout.sock_read or CONNECT_TIMEOUT)
@@ -145,7 +151,7 @@ def _translated() -> Iterator[None]:
 
 def _without_address(error: Exception) -> str:
     """Some errors quote the whole address, whose query may hold a key."""
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return error.message
     return re.sub(r"https?://\S+", "the server", str(error))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
+from dalsegno.failures.responses import classify_response
 from dalsegno.models.connection import Provider, ProviderConfig
 from dalsegno.models.surrogates import clean_text
 
@@ -46,7 +48,7 @@ def load_sdk(provider: Provider) -> ModuleType:
 async def post(
     connection: ProviderConfig, path: str, body: bytes, headers: Mapping[str, str], timeout: float
 ) -> AsyncIterator[httpx2.Response]:
-    """Send `body` once, and yield the response unread. Any status but 2xx raises the SDK's error."""
+    """Send `body` once, and yield the response unread. A 4xx or 5xx status raises the SDK's error."""
     import httpx2
 
     client = await _client_for(connection)
@@ -55,17 +57,45 @@ async def post(
     try:
         async with client.sender.send(request, timeout) as response:
             _limit_body(response)
+            if response.is_redirect:
+                raise _redirected(response)
             if not response.is_success:
-                await response.aread()
-                raise client.sdk_client._make_status_error_from_response(response)
+                raise client.sdk_client._make_status_error_from_response(await _read_error(response))
             has_yielded = True
             yield response
     except httpx2.RequestError as error:
         if has_yielded:
             raise
+        # A proxy's 5xx says that it could not reach the server, which is a failure to connect.
+        if isinstance(error, httpx2.ProxyError) and (status := re.match(r"4\d\d\b", str(error))):
+            message = "The proxy would not open a tunnel to the server. Check HTTPS_PROXY or ALL_PROXY."
+            raise classify_response(int(status[0]), None, message) from error
         if isinstance(error, httpx2.TimeoutException):
             raise client.sdk.APITimeoutError(request=request) from error
         raise client.sdk.APIConnectionError(request=request) from error
+
+
+async def _read_error(response: httpx2.Response) -> httpx2.Response:
+    """Read an error's body. If that is broken, the status and the headers still say what went wrong."""
+    import httpx2
+
+    try:
+        await response.aread()
+    except httpx2.RequestError:
+        response.headers.pop("content-encoding", None)
+        return httpx2.Response(response.status_code, headers=response.headers, request=response.request)
+    return response
+
+
+def _redirected(response: httpx2.Response) -> Failure:
+    """Show the new address without its login and its query, which may hold a key of any shape."""
+    location = re.sub(r"(?<=//)[^/?#]*@|[?#].*", "", response.headers.get("location", ""))
+    target = f" to {location!r}" if location else ""
+    return Failure(
+        Kind.BAD_REQUEST,
+        f"Redirects are not followed, so base_url must be the final address. The server redirects{target}.",
+        status_code=response.status_code,
+    )
 
 
 def is_stream(response: httpx2.Response) -> bool:

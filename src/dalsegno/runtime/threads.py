@@ -25,11 +25,18 @@ _AnyFuture = Future[T] | asyncio.Future[T]
 AT_ONCE = "do not wait for side effects"  # as the message of a run's cancellation
 STILL_RUNNING = "The function could not be stopped, and may still be running."
 
+# A coroutine that waits for a thread names one of these, as `to_thread` itself does.
+_THREAD_CALLS = {"run_in_executor", "wrap_future", "run_sync_in_worker_thread"}
 # A coroutine that names one of these may have handed work to a thread, or to a task that has.
-_DELEGATING_CALLS = frozenset(
-    {"to_thread", "run_in_executor", "wrap_future", "run_sync_in_worker_thread"}
-    | {"create_task", "ensure_future", "gather", "shield", "as_completed"}
-)
+_DELEGATING_CALLS = {
+    *_THREAD_CALLS,
+    "to_thread",
+    "create_task",
+    "ensure_future",
+    "gather",
+    "shield",
+    "as_completed",
+}
 
 
 class Overdue(TimeoutError):
@@ -192,8 +199,12 @@ async def call_within(
 
 
 def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
-    """Stop the call as far as Python can, and return whether its work may go on."""
-    may_outlive = task is not None and _may_outlive_a_cancel(task)
+    """Stop the call as far as Python can, and return whether its work may go on.
+
+    A caller with `on_abandon` guards against late work, so it is told of any that can't be ruled out.
+    """
+    calls = _DELEGATING_CALLS if on_abandon else _THREAD_CALLS
+    may_outlive = task is not None and _may_outlive_a_cancel(task, calls)
     if task:  # one that is cancelled before its first step sets no outcome
         task.cancel()
         task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
@@ -202,11 +213,11 @@ def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: 
     return task is None or may_outlive
 
 
-def _may_outlive_a_cancel(task: asyncio.Task[None]) -> bool:
+def _may_outlive_a_cancel(task: asyncio.Task[None], calls: set[str]) -> bool:
     """Whether the task's work may go on in a thread after the task is cancelled, as under `to_thread`."""
     awaited: object = task.get_coro()
     while inspect.iscoroutine(awaited):
-        if not _DELEGATING_CALLS.isdisjoint(awaited.cr_code.co_names):
+        if not calls.isdisjoint(awaited.cr_code.co_names):
             return True
         awaited = awaited.cr_await
     return False
