@@ -12,11 +12,11 @@ from support.external_agent import run_agent
 from support.histories import BLOCKED
 from support.pipelines import agent, solo
 
-from dalsegno import Chat, Decision, Ensemble, Review, Runs, Task, TaskExecutionError, workflow
+from dalsegno import Agent, Chat, Decision, Ensemble, Review, Runs, Task, TaskExecutionError, tool, workflow
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.dashboard import create_app
 from dalsegno.models import Reply, ToolCall
-from dalsegno.testing import ScriptedModel
+from dalsegno.testing import ScriptedModel, call
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +80,40 @@ def test_blocked_text_secrets_and_escapes_are_in_no_view(browser):
     assert "no guardrail has passed" in views[-1]
     for view in views:
         assert not re.search("QUUX|plum-orchard|\x1b|\\$file", view)
+
+
+PASSWORD = "tulipVase4410"
+
+
+def test_a_secret_of_one_turn_is_in_no_view_of_that_turn_or_the_next(browser, tmp_path):
+    @tool(idempotent=True)
+    def login(password: str) -> str:
+        return f"In with {password}."
+
+    model = ScriptedModel(call("login", password=PASSWORD), "You are in.", f"It was {PASSWORD}.")
+    chat = Chat(Agent("Porter", model=model, tools=[login]), name="c")
+    chat.send("t", f"Use {PASSWORD}")
+    chat.send("t", "What was it?")
+    for run_id in "c:t:1", "c:t:2":
+        last = Runs().requests(run_id)[-1]
+        assert last.messages[0].text == f"Use {PASSWORD}"
+        Runs().export(run_id, tmp_path / "turn.json")
+        views = [show(run_id, *words) for words in (["--full"], ["--requests"], ["--requests", "--json"])]
+        views += [(tmp_path / "turn.json").read_text(), json.dumps(last.to_dict())]
+        views += [browser.get(f"/run/event?id={run_id}&seq={last.seq}").text]
+        for view in views:
+            assert ("[redacted]" in view, PASSWORD in view) == (True, False)
+
+
+def test_a_secret_that_a_label_or_a_cause_quotes_is_in_no_list(browser):
+    task = Task("Go", handler=lambda ctx: "Gone.", review=Review("Go with {password}?"))
+    labels = {"note": f"x {PASSWORD}", "team": "blue"}
+    output = Ensemble([task]).run({"password": PASSWORD}, labels=labels, run_id="r")
+    views = [forked(["runs", *words]).stdout for words in ([], ["--json"])]
+    for view in [*views, browser.get("/runs").text, json.dumps(output.to_dict())]:
+        assert ("x [redacted]" in view, PASSWORD in view) == (True, False)
+    for label in labels.items():
+        assert [run.run_id for run in Runs().list(labels=dict([label]))] == ["r"]
 
 
 def test_an_input_that_a_later_guardrail_blocked_is_in_no_prompt(browser):

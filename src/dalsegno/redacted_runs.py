@@ -5,22 +5,24 @@ A value that a run holds under a name such as `password` is hidden wherever else
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import dropwhile, takewhile
+from itertools import dropwhile
 from typing import Any, Self, TypeVar, cast
 
 from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.errors import ReviewClosedError, StoreError
 from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.secrets import hiding_values
 from dalsegno.formatting import local_time
 from dalsegno.journal import events, threads, view
-from dalsegno.journal.codec import as_indented_text, dumps
+from dalsegno.journal.codec import as_indented_text
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
+from dalsegno.journal.run_secrets import secrets_in_events
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
 from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput, UnsettledCall
@@ -51,15 +53,25 @@ _KEPT = _IDENTIFIERS | _NOT_TEXT | _SCHEMAS
 
 @dataclass(frozen=True)
 class RedactedRun:
-    """One run, for a person to read. Only `exact` and `entries` hold its secrets, so never show those."""
+    """One run, for a person to read. Only its fields hold secrets, so never show those.
+
+    Attributes:
+        earlier: The events of each earlier turn of its chat, whose text and secrets the run may repeat.
+    """
 
     exact: EnsembleOutput
     entries: Sequence[Entry]
+    earlier: Sequence[Sequence[Entry]] = ()
 
     @classmethod
     def read(cls, runs: Runs, run_id: str) -> Self:
         entries = read_entries(runs.store, run_id)  # first, so a form never vouches for more than `run` shows
-        return cls(runs.get(run_id), entries)
+        return cls(runs.get(run_id), entries, threads.earlier_entries(runs.store, entries))
+
+    @classmethod
+    def of(cls, store: Store, output: EnsembleOutput) -> Self:
+        entries = read_entries(store, output.run_id)
+        return cls(output, entries, threads.earlier_entries(store, entries))
 
     @cached_property
     def run(self) -> EnsembleOutput:
@@ -85,18 +97,16 @@ class RedactedRun:
 
     def request_views(self, store: Store, only: Container[int] | None = None) -> list[RequestView]:
         with self._hiding():
-            return [*request_views(rebuild_requests(store, self.entries, only), self._request_display(store))]
+            return [*request_views(rebuild_requests(store, self.entries, only), self._request_display)]
 
     def request_dicts(self, store: Store) -> list[dict[str, Any]]:
         with self._hiding():
-            found, display = rebuild_requests(store, self.entries), self._request_display(store)
+            found, display = rebuild_requests(store, self.entries), self._request_display
             return [displayed(request, display).to_dict() for request in found]
 
-    def _request_display(self, store: Store) -> Display:
-        run_id = self.exact.run_id
-        turns = threads.turns_of(store, threads.thread_of(run_id)) if self._state.start.is_turn else []
-        earlier = takewhile(lambda turn: turn.run_id != run_id, turns)
-        return Display(self._state, self.entries, (read_entries(store, turn.run_id) for turn in earlier))
+    @property
+    def _request_display(self) -> Display:
+        return Display(self._state, self.entries, self.earlier)
 
     def steps_with(self, *statuses: TaskStatus) -> dict[str, TaskStatus]:
         """The workflow's steps that have one of these statuses. An ensemble has none."""
@@ -205,37 +215,11 @@ class RedactedRun:
         return Timeline(self.exact, self._state, self.entries)
 
     def _hiding(self) -> AbstractContextManager[None]:
-        return hiding_fields(self._data)
+        return hiding_values(self._secrets)
 
     @cached_property
-    def _data(self) -> list[object]:
-        """Repeats are left out, since `hiding_fields` stops at a limit and a loop could use that up."""
-        return list({dumps(each): each for each in self._secret_sources()}.values())
-
-    def _secret_sources(self) -> Iterator[object]:
-        """The run's inputs, labels, arguments and tool results.
-
-        An ensemble's outputs and a workflow's result declare no secret. A step's result does, since the
-        workflow may pass it on.
-        """
-        drafts = (entry.event for entry in self.entries if isinstance(entry.event, events.TaskDrafted))
-        outputs = set() if self.is_workflow else {draft.call for draft in drafts}
-        asked = (entry.event for entry in self.entries if isinstance(entry.event, events.ReviewRequested))
-        about_calls = {request.id for request in asked if request.call}
-        for entry in self.entries:
-            match event := entry.event:
-                case events.RunStarted():
-                    yield from (event.inputs, event.labels)
-                case events.CallStarted() | events.ReviewRequested() | events.StepStarted():
-                    yield event.arguments
-                case events.ReviewDecided() if event.id in about_calls:
-                    yield json_in(event.text)
-                case events.ModelReplied():
-                    yield from (json_in(call.arguments) for call in event.tool_calls)
-                case events.CallFinished() | events.CallSettled() | events.CallVerified():
-                    is_result = self.is_workflow and event.result == self.exact.parsed
-                    if event.call not in outputs and not is_result:
-                        yield json_in(event.result) or event.result
+    def _secrets(self) -> frozenset[str]:
+        return secrets_in_events(self.entries, self.earlier, self.exact.parsed)
 
 
 def decide(runs: Runs, request_id: str, decision: Decision, by: str | None) -> None:

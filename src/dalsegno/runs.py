@@ -7,6 +7,7 @@ import getpass
 import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Unpack
@@ -32,8 +33,10 @@ from dalsegno.journal.filters import Filters, query_of
 from dalsegno.journal.locations import Location, StoreHandle
 from dalsegno.journal.log import Journal, busy, not_found
 from dalsegno.journal.pruning import prune
+from dalsegno.journal.run_secrets import secrets_in_events
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
+from dalsegno.journal.threads import earlier_entries
 from dalsegno.outputs import (
     EnsembleOutput,
     Event,
@@ -98,7 +101,9 @@ class Runs:
 
         Like `events`, these are not redacted, and have any text that a guardrail blocked.
         """
-        return [*rebuild_requests(self.store, read_entries(self.store, run_id))]
+        entries = read_entries(self.store, run_id)
+        secrets = secrets_in_events(entries, earlier_entries(self.store, entries))
+        return [replace(request, _secrets=secrets) for request in rebuild_requests(self.store, entries)]
 
     def export(self, run_id: str, file: str | os.PathLike[str]) -> None:
         """Write a redacted recording of the run, which `dalsegno.testing.replay` plays as a test."""

@@ -44,6 +44,12 @@ PIPELINE = """
         open(f"seen{n}", "w").close()
         return n
 
+    def pay(n: int) -> str:
+        raise TimeoutError("The bank is silent. " * 20)
+
+    unsure = Ensemble([Task("Pay", handler=pay)], name="unsure")
+    gated = Ensemble([Task("Ask", handler=lambda ctx: "Hi.", review=Review("Fine?"))], name="gated")
+
     twins = Ensemble([Task("Once", handler=tool(once, idempotent=True))])
 """
 
@@ -115,6 +121,30 @@ def test_the_failed_file_reaches_the_second_of_two_equal_items(name):
     Path("bug").unlink()
     run(f"twins --each {name}")
     assert Runs().stats().by_exit_reason == {"completed": 5}
+
+
+def test_the_advice_on_the_failed_file_works_as_printed():
+    Path("in.csv").write_text("row\n1\n7\n")
+    Path("bug").touch()
+    _, said = run("main --each in.csv --failed 'my failed.csv'", expect=1)
+    _, said = run(f"main {said.rpartition('give: ')[2]}", expect=1)
+    Path("bug").unlink()
+    assert [line["raw"] for line in run(f"main {said.rpartition('give: ')[2]}")[0]] == ["7"]
+
+
+@pytest.mark.parametrize(("target", "code", "verb"), [("unsure", 1, "settle"), ("gated", 5, "review")])
+def test_items_that_need_a_person_are_counted_and_the_printed_commands_help(target, code, verb):
+    Path("in.csv").write_text("n\n1\n2\n")
+    command = f"{target} --each in.csv --store other.db"
+    lines, said = run(command, expect=code)
+    assert "2 items can't go on without a person" in said
+    assert " ".join(lines[0]["cause"].split()) in said
+    first, *_, listing = (shlex.split(x, comments=True)[1:] for x in said.splitlines() if x.startswith("  "))
+    assert all(line["run_id"] in forked(listing).stdout for line in lines)
+    assert (first[0], forked(first).returncode) == (verb, 0)
+    lines, said = run(command, expect=code)
+    assert [line["is_complete"] for line in lines] == [True, False]
+    assert "1 item can't go on" in said
 
 
 ORDERS = [["00100", 'Hé, "you"\nthere', 1250.5], ["01103", "", -4]]

@@ -288,3 +288,14 @@ def test_under_30_percent_faults_99_percent_end_right_and_none_silently_wrong(fr
     assert (endings["wrong"], set(world.effects)) == (0, {"30"})
     assert endings["right"] >= 0.99 * runs
     assert len(world.effects) <= runs < len(server.requests) / 3
+
+
+def test_a_request_is_shown_with_its_instructions_and_what_its_tools_do(framework, world, tmp_path):
+    with ScriptedServer(respond=clerk) as server:
+        desk(framework, server.url, world).run(run_id="r")
+    requests = Runs(tmp_path / "runs.db").requests("r")
+    assert [request.system for request in requests] == ["Be brief."] * 3
+    assert {each.description for each in requests[-1].tools} == {
+        "Look an order up.",
+        "Pay the customer back.",
+    }

@@ -1,6 +1,7 @@
 """`run --each` runs the pipeline for each item of a file, and prints a JSON line for each."""
 
 import json
+import shlex
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
@@ -11,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from dalsegno.cli.endings import exit_code, worst_exit_code
+from dalsegno.cli.endings import Commands, exit_code, worst_exit_code
 from dalsegno.cli.failed_file import FailedFile, writing_failed
 from dalsegno.cli.item_files import ItemFile
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
@@ -20,7 +21,7 @@ from dalsegno.engine.program import OnChange
 from dalsegno.engine.run_ids import RunIds
 from dalsegno.errors import RunMismatchError, ValidationError
 from dalsegno.formatting import counted, dollars, spent
-from dalsegno.outputs import EnsembleOutput, ExitReason, Usage
+from dalsegno.outputs import EnsembleOutput, ExitReason, Need, Usage
 from dalsegno.pipeline import Pipeline
 from dalsegno.spec.budget import Budget
 from dalsegno.tables import open_text
@@ -28,6 +29,7 @@ from dalsegno.tables import open_text
 MAX_PROBLEMS = 20
 
 _STOPPED = 3  # the exit code
+_WAITS_FOR = {Need.SETTLING: "an unknown outcome to settle", Need.REVIEW: "a review to answer"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class BatchOptions:
     max_cost: float | None
     failed: Path | None
     strict: bool
+    store: str | None
 
 
 class _Item(NamedTuple):
@@ -139,6 +142,13 @@ def _print_each(results: Generator[tuple[_Item, EnsembleOutput], None, None], to
             bar.update(counter, advance=1, description=str(totals))
 
 
+def _persons_part(output: EnsembleOutput) -> Need | None:
+    """Say what a person has to do before running the item again can help."""
+    if output.unsettled_calls and output.needs_human_review:
+        return Need.SETTLING
+    return Need.REVIEW if output.pending_reviews else None
+
+
 class _Totals:
     def __init__(self, total: int, options: BatchOptions, failed: FailedFile | None) -> None:
         self.total, self._options, self._failed = total, options, failed
@@ -147,6 +157,8 @@ class _Totals:
         self._labelled: Counter[str] = Counter()
         self._usage = Usage()
         self._first: dict[str, EnsembleOutput] = {}
+        self._needs: Counter[Need] = Counter()
+        self._first_with: dict[Need, EnsembleOutput] = {}
         self._left, self._is_capped = 0, False
 
     def add(self, item: _Item, output: EnsembleOutput) -> None:
@@ -161,6 +173,9 @@ class _Totals:
         self._is_capped |= is_held_back
         if not output.is_complete:
             self._first.setdefault(ending, output)
+        if need := _persons_part(output):
+            self._needs[need] += 1
+            self._first_with.setdefault(need, output)
         if self._failed and output.exit_reason in (ExitReason.ERROR, ExitReason.TIMEOUT):
             self._failed.add(*item)
 
@@ -174,17 +189,33 @@ class _Totals:
             f"{counted(self.total, 'item')}: {str(self) or 'none finished'} · {spent(self._usage)} in all"
         ]
         for ending, output in self._first.items():
-            lines.append(f"First {ending}: {output.run_id}. {preview(output.cause or '', 300)}")
-        if self._failed and self._failed.count:
-            lines.append(
-                f"{self._failed.path} has the {counted(self._failed.count, 'failed item')}. "
-                "To redo only those, give it to --each with the same options."
-            )
+            lines.append(f"First {ending}: {output.run_id}. {' '.join((output.cause or '').split())}")
+        for need in self._needs:
+            lines += self._how_to_meet(need)
         if self._is_capped:
             lines.append(self._after_the_cap())
+        elif self._needs:
+            others = self.total - self._endings["completed"] - self._needs.total()
+            rest = f" It goes on with the other {counted(others, 'unfinished item')} either way."
+            lines.append(f"After that, run the same command again.{rest if others else ''}")
         elif self._endings["completed"] < self.total:
             lines.append("Run the same command again to go on with what is unfinished.")
+        if self._failed and self._failed.count:
+            files = shlex.join(["--each", str(self._failed.path), "--failed", str(self._failed.next_path)])
+            lines.append(
+                f"{self._failed.path} has the {counted(self._failed.count, 'failed item')}. "
+                f"To redo only those, keep the other options and give: {files}"
+            )
         return "\n".join(lines)
+
+    def _how_to_meet(self, need: Need) -> list[str]:
+        commands, first, count = Commands(self._options.store), self._first_with[need], self._needs[need]
+        listing = commands.line("runs", "--pipeline", first.pipeline, "--need", need)
+        return [
+            f"{counted(count, 'item')} can't go on without a person, with {_WAITS_FOR[need]}:",
+            *(f"  {line}" for line in commands.next_for(first, ())),
+            *([f"  {listing}  # lists the others"] if count > 1 else []),
+        ]
 
     def _after_the_cap(self) -> str:
         left, cap = counted(self._left, "item"), dollars(self._options.max_cost or 0)

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -37,6 +38,12 @@ class FailedFile:
             self._copies[first_id] += 1
         self.count += 1
         self._file.flush()
+
+    @property
+    def next_path(self) -> Path:
+        """An unused name, for the items of this file that fail again."""
+        paths = (self.path.with_stem(f"{self.path.stem}-{n}") for n in count(2))
+        return next(path for path in paths if not path.exists())
 
     def finish(self) -> None:
         if self._is_array:

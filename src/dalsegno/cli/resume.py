@@ -14,7 +14,6 @@ from dalsegno.cli.terminal import console, preview, print_json, say, status_text
 from dalsegno.engine.program import OnChange
 from dalsegno.errors import ValidationError
 from dalsegno.formatting import RESTART, counted, left_out_text
-from dalsegno.journal.entries import read_entries
 from dalsegno.journal.filters import Filters
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
@@ -104,7 +103,7 @@ def _resume_all(
 
 
 def _report(runs: Runs, outputs: list[EnsembleOutput], selected: int, as_json: bool) -> None:
-    shown = [RedactedRun(output, read_entries(runs.store, output.run_id)) for output in outputs]
+    shown = [RedactedRun.of(runs.store, output) for output in outputs]
     if as_json:
         print_json([each.to_dict() for each in shown])
     else:

@@ -29,7 +29,6 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import redact_output
 from dalsegno.formatting import counted
-from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.outputs import EnsembleOutput, TaskOutput
 from dalsegno.pipeline import DEFAULT_CONCURRENCY, Pipeline
 from dalsegno.redacted_runs import RedactedRun
@@ -88,6 +87,7 @@ def run(
             max_cost=max_cost,
             failed=failed,
             strict=strict,
+            store=store_of(pipeline, store),
         )
         raise Exit(run_batch_file(pipeline, chosen))
     name = secrets.token_hex(6) if run_id is None else run_id
@@ -199,10 +199,9 @@ def run_and_report(
 
 
 def _redacted_run(pipeline: Pipeline, output: EnsembleOutput) -> RedactedRun:
-    entries: list[Entry] = []
     with suppress(StoreError):  # the ending is still worth printing
-        entries = read_entries(pipeline.runs.store, output.run_id)
-    return RedactedRun(output, entries)
+        return RedactedRun.of(pipeline.runs.store, output)
+    return RedactedRun(output, [])
 
 
 def _workflow_json(shown: RedactedRun) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import Failure, Kind
 from dalsegno.files.file import FileChangedError
+from dalsegno.journal.run_secrets import labels_without, secrets_in
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
 from dalsegno.runtime.threads import AT_ONCE, iterate_sync, result_of
@@ -149,7 +150,7 @@ async def _held_back(runner: Runner, run_id: str, start: _NewItemRun, why: str) 
             status=Status.WAITING,
             cause=f"Not started: {why}.",
             next_step=RAISE_THE_BUDGET,
-            labels=start.labels,
+            labels=labels_without(start.labels, secrets_in([start.inputs])),
         )
     output = await _run_item(runner, run_id, start, only_if_due=True)
     has_failed = output.exit_reason in (ExitReason.ERROR, ExitReason.TIMEOUT) and not output.unsettled_calls

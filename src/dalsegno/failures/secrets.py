@@ -52,12 +52,17 @@ def hiding(deps: object) -> AbstractContextManager[None]:
     `deps` is searched once, on entry, and none of its properties is run. The scope follows the context:
     into tasks and `asyncio.to_thread`, but not into a bare thread.
     """
-    return _scope(_secrets_in(deps))
+    return hiding_values(_secrets_in(deps))
 
 
 def hiding_fields(data: object) -> AbstractContextManager[None]:
     """Within this block, also hide the strings that JSON-like `data` holds in fields such as `password`."""
-    return _scope(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
+    return hiding_values(field_secrets(data))
+
+
+def field_secrets(data: object) -> frozenset[str]:
+    """Return every spelling of the strings that JSON-like `data` holds in fields such as `password`."""
+    return frozenset(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
 
 
 @contextmanager
@@ -85,7 +90,8 @@ def keep_hiding(texts: Iterable[str]) -> None:
 
 
 @contextmanager
-def _scope(secrets: Iterable[str]) -> Iterator[None]:
+def hiding_values(secrets: Iterable[str]) -> Iterator[None]:
+    """Within this block, also hide these strings."""
     token = _scoped.set(_scoped.get().union(secrets))
     try:
         yield

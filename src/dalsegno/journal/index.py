@@ -98,7 +98,7 @@ def record_of(run: RunState, *, is_owned: bool, now: float) -> IndexRecord:
         status=output.status,
         exit_reason=output.exit_reason,
         need=summary.need,
-        labels=output.labels,
+        labels=run.start.labels,
         pipeline=output.pipeline,
         degraded=output.degraded,
     )

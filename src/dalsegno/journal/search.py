@@ -5,10 +5,11 @@ import unicodedata
 from itertools import accumulate, islice
 from typing import Any
 
-from dalsegno.failures import REDACTED, hiding_fields, redact_data
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures import REDACTED, redact_data
+from dalsegno.failures.secrets import hiding_values
 from dalsegno.journal.codec import leaf_texts
-from dalsegno.journal.state import Call, RunState
+from dalsegno.journal.run_secrets import secrets_in_state
+from dalsegno.journal.state import RunState
 
 SHORT = 500  # characters of one input
 _ALL_INPUTS = 2_000  # characters; the shortest inputs go first
@@ -35,7 +36,7 @@ def words_of(run: RunState) -> str:
     """Return one line for each value. A search has no line break, so it can't span two."""
     start, lines = run.start, [run.run_id]
     if start.inputs or start.labels:
-        with hiding_fields([start.inputs, *map(_data_of, run.calls.values())]):
+        with hiding_values(secrets_in_state(run)):
             labels, inputs = redact_data(
                 [start.labels, None if run.has_blocked_input else _short(start.inputs)]
             )
@@ -44,16 +45,6 @@ def words_of(run: RunState) -> str:
         lines += [f"{key}={value}"[:_ALL_INPUTS] for key, value in labels.items()]
         lines += [value for value, size in zip(values, sizes, strict=True) if size <= _ALL_INPUTS]
     return "\n".join(folded(part) for line in lines for part in line.split(REDACTED))
-
-
-def _data_of(call: Call) -> list[object]:
-    """Return a call's arguments and result, which may declare an input to be a secret."""
-    return [
-        call.given,
-        call.intent and call.intent.arguments,
-        call.request and json_in(call.request.arguments),
-        call.result and (json_in(call.result.value) or call.result.value),
-    ]
 
 
 def _short(value: Any, depth: int = _DEPTH) -> Any:

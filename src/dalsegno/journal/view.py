@@ -11,6 +11,7 @@ from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.fold import undo_id
+from dalsegno.journal.run_secrets import labels_without, secrets_in_state, without_secrets
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (
     CallOutput,
@@ -52,6 +53,8 @@ def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOut
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
+    secrets = secrets_in_state(run) if run.start.labels or reviews else frozenset()
+    reviews = [replace(review, prompt=without_secrets(review.prompt, secrets)) for review in reviews]
     if ending:
         status, cause, step = Status.FINISHED, ending.cause, ending.next_step
         if not run.ending and not run.cancelled_by:
@@ -77,7 +80,7 @@ def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOut
         next_step=step,
         pending_reviews=reviews,
         unsettled_calls=unsettled,
-        labels=dict(run.start.labels),
+        labels=labels_without(run.start.labels, secrets),
     )
 
 

@@ -15,12 +15,15 @@ from dalsegno.engine.recordings.requests import RequestData, RequestDescriber, s
 from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.engine.requests.sent import SentRequest
 from dalsegno.errors import RunNotFoundError, ValidationError
-from dalsegno.failures import REDACTED, hiding_fields, redact_data, redact_output
+from dalsegno.failures import REDACTED, redact_data, redact_output
 from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.secrets import hiding_values
 from dalsegno.journal import events
 from dalsegno.journal.codec import as_text, dumps, encode_event
 from dalsegno.journal.entries import Entry, read_entries
+from dalsegno.journal.run_secrets import secrets_in
 from dalsegno.journal.store import Store
+from dalsegno.journal.threads import earlier_entries
 
 RECORDING_FORMAT = 1
 MARK = "dalsegno_recording"
@@ -47,7 +50,8 @@ _NO_SECRETS = {"definition", "sent", "schema", "result_schema", "provider_data"}
 
 def export(store: Store, run_id: str, file: str | os.PathLike[str]) -> None:
     entries = read_entries(store, run_id)
-    with hiding_fields([*{dumps(each): each for each in _content(entries)}.values()]):
+    runs = [entries, *earlier_entries(store, entries)]
+    with hiding_values(secret for run in runs for secret in secrets_in(_content(run))):
         text = json.dumps(_Writer(store, entries).recording(), indent=2, ensure_ascii=False)
     _write(Path(file), f"{text}\n".encode(errors="backslashreplace"))
 

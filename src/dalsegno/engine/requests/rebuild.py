@@ -33,7 +33,10 @@ _NOT_NOTED = (
 )
 _NOT_NOTED_RETRY = "any correction or clipping after an earlier failed attempt"
 _NOT_NOTED_CONTEXT = "any context that a task with no output passed on"
-_FRAMEWORKS_OWN = "the framework's settings other than the token limit, and parts that are not text or calls"
+_FRAMEWORKS_OWN = (
+    "the framework's settings other than the token limit, parts that are not text or calls, "
+    "and any tool parameters or later system messages that are not shown"
+)
 _DELETED_TURNS = "the earlier turns of the chat, of which some have been deleted since"
 
 

@@ -1,10 +1,11 @@
 """The record that `Runs.requests` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from dalsegno.failures import Failure, redact_data
+from dalsegno.failures.secrets import hiding_values
 from dalsegno.models import Message, Request
 
 
@@ -30,9 +31,14 @@ class SentRequest(Request):
     attempt: int
     failure: Failure | None
     unknown: tuple[str, ...]
+    _secrets: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # those of its run
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as JSON data, redacted. A file is given by its name, type and size."""
+        with hiding_values(self._secrets):
+            return self._data()
+
+    def _data(self) -> dict[str, Any]:
         content = {
             "system": self.system,
             "messages": [*map(_message_data, self.messages)],

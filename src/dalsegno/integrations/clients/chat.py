@@ -68,9 +68,11 @@ class Chat(Api):
     def offers(self, request: JsonObject) -> Iterator[Offer]:
         for tool in as_objects(request.get("tools")):
             kind = as_string(tool.get("type")) or "function"
-            name = as_string(as_object(tool.get(kind)).get("name")) or kind
+            spec = as_object(tool.get(kind))
             yield Offer(
-                name, "function" if kind == "function" else "freeform" if kind == "custom" else "provider"
+                as_string(spec.get("name")) or kind,
+                "function" if kind == "function" else "freeform" if kind == "custom" else "provider",
+                as_string(spec.get("description")),
             )
         if request.get("web_search_options") is not None:
             yield Offer("web_search", "provider")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from itertools import takewhile
 
 from dalsegno.integrations.clients.api import Api, plain_text, without
 from dalsegno.integrations.clients.offers import DeclaredTools
@@ -28,7 +29,8 @@ class Exchange:
         names = [offer.name for offer in offers if offer.kind == "function"]
         if api.previous_id(body):  # the provider may have kept the tools too
             names = sorted({*names, *declared.tools, *declared.idempotent})
-        request = _as_checked(api, body, names)
+        described = {offer.name: offer.description for offer in offers}
+        request = _as_checked(api, body, [ToolSchema(name, described.get(name, ""), {}) for name in names])
         tools = {name: tool for name, tool in declared.tools.items() if name not in declared.idempotent}
         key = [
             api.wire.path,
@@ -59,14 +61,16 @@ class Exchange:
         return body
 
 
-def _as_checked(api: Api, body: JsonObject, tool_names: list[str]) -> Request:
-    """The parts of a request that the checks on replies read."""
+def _as_checked(api: Api, body: JsonObject, tools: list[ToolSchema]) -> Request:
+    """The parts of a request that the checks on replies read, and that the journal notes."""
     output = as_object(body.get("text") or body.get("output_config")).get("format")
     output = output or as_object(body.get("response_format")).get("json_schema")
+    opening = takewhile(lambda turn: turn.get("role") in ("system", "developer"), api.turns(body))
+    system = [body.get("system") or body.get("instructions"), *(turn.get("content") for turn in opening)]
     return Request(
-        plain_text(body.get("system") or body.get("instructions")),
+        "\n\n".join(filter(None, map(plain_text, system))),
         tuple(api.messages(body)),
-        tuple(ToolSchema(name, "", {}) for name in tool_names),
+        tuple(tools),
         output_schema=as_object(as_object(output).get("schema")) or None,
         settings={"context_management": body.get("context_management") or body.get("truncation") == "auto"},
     )

@@ -66,7 +66,11 @@ class Messages(Api):
         for tool in (*as_objects(request.get("tools")), *added):
             kind = as_string(tool.get("type")) or "custom"
             name = as_string(tool.get("name") or tool.get("mcp_server_name")) or kind
-            yield Offer(name, "function" if kind.startswith(_RUN_BY_THE_LOOP) else "provider")
+            yield Offer(
+                name,
+                "function" if kind.startswith(_RUN_BY_THE_LOOP) else "provider",
+                as_string(tool.get("description")),
+            )
         for server in as_objects(request.get("mcp_servers")):
             yield Offer(as_string(server.get("name")), "provider")
 

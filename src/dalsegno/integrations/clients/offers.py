@@ -16,6 +16,7 @@ class Offer(NamedTuple):
 
     name: str
     kind: Literal["function", "provider", "freeform"] = "function"
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class DeclaredTools:
         return cls(found, tool_names(idempotent, problems))
 
     def objections(self, offers: Iterable[Offer]) -> Iterator[str]:
-        for name, kind in offers:
+        for name, kind, _ in offers:
             if kind == "freeform":
                 yield f"The calls of the tool {name!r} can't be checked. Offer it as a function tool."
             elif name in self.idempotent:

@@ -100,7 +100,9 @@ def _offers(holder: JsonObject) -> Iterator[Offer]:
             yield from _offers(tool)
         else:
             yield Offer(
-                name, "function" if kind == "function" else "freeform" if kind in _FREEFORM else "provider"
+                name,
+                "function" if kind == "function" else "freeform" if kind in _FREEFORM else "provider",
+                as_string(tool.get("description")),
             )
 
 

@@ -95,13 +95,13 @@ def _without_surrogates(message: AnyMessage) -> AnyMessage:
 
 
 def as_request(request: ModelRequest[Any]) -> Request:
-    """Describe the request for the checks and the journal: its messages, its tools' names and its limits."""
+    """Describe the request for the checks and the journal: its messages, its tools and its limits."""
     specs = format_specs(request)
     is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)
     return Request(
         system=str(request.system_message.text) if request.system_message else "",
         messages=tuple(map(_as_message, request.messages)),
-        tools=tuple(ToolSchema(name, "", {}) for name in _tool_names(request)),
+        tools=tuple(_tools(request)),
         output_schema=specs[0].json_schema if is_typed_text else None,
         settings=clients.settings_of(request.model, request.model_settings),
     )
@@ -120,7 +120,9 @@ def _as_message(message: AnyMessage) -> Message:
     return Message("assistant", text, tuple(calls))
 
 
-def _tool_names(request: ModelRequest[Any]) -> Iterator[str]:
+def _tools(request: ModelRequest[Any]) -> Iterator[ToolSchema]:
     for tool in request.tools:
-        if name := tool.name if isinstance(tool, BaseTool) else tool.get("function", tool).get("name"):
-            yield name
+        if isinstance(tool, BaseTool):
+            yield ToolSchema(tool.name, tool.description, {})
+        elif (spec := tool.get("function", tool)).get("name"):
+            yield ToolSchema(spec["name"], spec.get("description") or "", {})
