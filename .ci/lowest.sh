@@ -21,7 +21,7 @@ lowest_core() {
         # The tests that are left out call helpers of the SDKs in ways that these releases lack.
         lowest_test core -k 'not (streamed-async and (chat or responses)) and not through_its_thread' \
             tests/integrations/test_{clients,observability}.py \
-            tests/pipelines/test_{answers,docstrings,outputs}.py tests/models/test_{pricing,providers,transport}.py \
+            tests/pipelines/test_{answers,docstrings,outputs}.py tests/models/test_{pricing,providers,senders,transport}.py \
             tests/cli/test_commands.py tests/dashboard/test_{auth,command,deciding,metrics}.py \
             tests/stores/test_contract.py \
             tests/live/test_postgres.py::test_a_server_that_falls_silent_is_not_waited_for \
