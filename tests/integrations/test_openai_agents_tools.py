@@ -353,3 +353,13 @@ def test_a_secret_in_the_context_is_not_stored_and_a_replay_says_that_it_is_miss
         output = hosting(agent, context=context).resume("r")
     assert (context, output.degraded) == (Login(user="ann"), True)
     assert "open-sesame" not in str(Runs().store.read("r"))
+
+
+def test_a_lone_surrogate_from_a_tool_does_not_block_the_next_request():
+    @function_tool
+    def newest_file() -> str:
+        return b"caf\xe9.txt".decode(errors="surrogateescape")  # as `os.listdir` gives it
+
+    with ScriptedServer(call("newest_file"), call("newest_file"), "Found.") as server:
+        assert replayed(Agent("Clerk", model=model(server), tools=[newest_file])).raw == "Found."
+    assert ["caf\ufffd.txt" in text for text in told(server)] == [True, True]

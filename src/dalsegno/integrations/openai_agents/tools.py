@@ -23,6 +23,7 @@ from dalsegno.integrations.openai_agents.signatures import as_function_tool, dat
 from dalsegno.journal.envelopes import opened
 from dalsegno.models import ToolCall
 from dalsegno.models.sdk_clients import copy_with
+from dalsegno.models.surrogates import clean_data, clean_text
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.external import ExternalTool, declared_tool, on_loop, storable
@@ -111,7 +112,7 @@ async def _call(
     result, changes = opened(outcome.data)
     if not outcome.is_repeat:
         watch.restore(changes)
-    return signature.load(result) if outcome.text is None else outcome.text
+    return signature.load(clean_data(result)) if outcome.text is None else clean_text(outcome.text)
 
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
