@@ -30,10 +30,12 @@ from dalsegno import (
     Decision,
     Done,
     Failure,
+    MaxIterationsExceededError,
     OutcomeUnknownError,
     OutputParsingError,
     Recovery,
     Review,
+    ToolExecutionError,
     ValidationError,
     WorkflowError,
     tool,
@@ -433,3 +435,37 @@ def test_an_async_client_serves_runs_in_turn_and_in_threads():
         agent = create_agent(model, middleware=[RecoveryMiddleware()])
         outputs = [host.run(), host.run(), *pool.map(lambda _: host.run(), range(6))]
     assert ({output.raw for output in outputs}, len(server.requests)) == ({"Done."}, 8)
+
+
+@pytest.mark.parametrize(
+    ("reply", "ending"),
+    [(call("pay", amount=5), MaxIterationsExceededError), (call("pay", sum=5), ToolExecutionError)],
+)
+def test_an_agent_that_makes_no_progress_is_named_in_the_error(reply, ending):
+    with ScriptedServer(respond=lambda _: reply) as server:
+        agent = agent_of(server, bank()[0], name="Clerk")
+
+        @workflow
+        def host() -> None:
+            agent.invoke(QUESTION)
+
+        with pytest.raises(ending, match="Task 'Clerk' failed"):
+            host.run()
+
+
+@pytest.mark.parametrize("is_already_asked_for", [False, True])
+def test_an_async_tool_under_invoke_is_refused_and_is_no_unknown_outcome(is_already_asked_for):
+    @lc.tool
+    async def pay(amount: int) -> str:
+        """Pay."""
+        return "Paid."
+
+    with ScriptedServer(call("pay", amount=5), "Done.") as server:
+        agent = agent_of(server, pay, checkpointer=InMemorySaver())
+        if is_already_asked_for:
+            asyncio.run(agent.ainvoke(QUESTION, THREAD, interrupt_before=["tools"]))
+        with pytest.raises(ValidationError, match="'pay' is async"):
+            agent.invoke(None if is_already_asked_for else QUESTION, THREAD)
+        assert len(server.requests) == is_already_asked_for
+        messages = asyncio.run(agent.ainvoke(None, THREAD))["messages"]
+    assert [message.text for message in messages[-2:]] == ["Paid.", "Done."]

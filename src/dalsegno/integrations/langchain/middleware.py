@@ -25,7 +25,7 @@ from dalsegno.integrations.langchain.model_calls import (
     run_turn,
     with_reply,
 )
-from dalsegno.integrations.langchain.model_steps import ask_in_workflow, check_provider_tools
+from dalsegno.integrations.langchain.model_steps import agent_name, ask_in_workflow, check_provider_tools
 from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
@@ -35,6 +35,7 @@ from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
     check_declarations,
     check_outside_workflow,
+    check_sync,
     declaration_in,
 )
 from dalsegno.integrations.langchain.tool_steps import answer_in_workflow
@@ -107,6 +108,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
+        check_sync(request.tools)
         return _run_sync(partial(self._turn, request, lambda asking: _marked(handler(asking))))
 
     async def awrap_model_call(
@@ -120,6 +122,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         return await self._turn(request, ask)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        check_sync([request.tool])
         return _run_sync(partial(self._answer, request, handler))
 
     async def awrap_tool_call(
@@ -153,6 +156,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
                     return replace(response, result=added)
         except TaskExecutionError as error:
             error.effects = transcript.effects
+            if host and not error.task_name:  # no step has failed, as when the agent is in a loop
+                error.task_name = error.agent_role = agent_name()
             raise
 
     async def _ask_in_workflow(self, name: str, session: Session, rungs: Sequence[ModelRung]) -> Response:

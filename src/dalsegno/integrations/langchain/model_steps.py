@@ -76,7 +76,7 @@ async def ask_in_workflow(
         [ToolSchema(each.name, "", {}) for each in format_specs(request)],
     )
     call = ModelCall(
-        agent=ensure_config().get("metadata", {}).get("lc_agent_name") or "agent",
+        agent=agent_name(),
         request=replace(checked, tools=(*checked.tools, *formats)),
         models=[_Sender(rung, text, is_fallback=rung is not rungs[0]) for rung in rungs],
         key=_key(rungs[0].name, request, checked.settings),
@@ -97,6 +97,10 @@ async def ask_in_workflow(
     await text.finish(reply, call.agent)
     structured = _structured(reply, request) if data["is_structured"] else None
     return replace(with_reply(response, reply), structured_response=structured)
+
+
+def agent_name() -> str:
+    return ensure_config().get("metadata", {}).get("lc_agent_name") or "agent"
 
 
 def check_provider_tools(request: ModelRequest[Any], idempotent: Collection[str]) -> None:

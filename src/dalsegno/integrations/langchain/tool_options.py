@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from langchain_core.tools import BaseTool
 
+from dalsegno.errors import ValidationError
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import seconds
@@ -86,3 +87,13 @@ def check_outside_workflow(tool: AnyTool, problems: Validator, *, has_checkpoint
         problems.add(f"{who} takes the Context, {cure}")
     if not has_checkpointer and tool.verifier and tool.verifier.signature.takes_context:
         problems.add(f"{who} has a verify= that takes the Context, {cure}")
+
+
+def check_sync(tools: Iterable[object]) -> None:
+    """Refuse a tool that a sync run can't call. LangChain's own error would pass for an unknown outcome."""
+    for tool in tools:
+        if isinstance(tool, BaseTool) and vars(tool).get("coroutine") and not vars(tool).get("func"):
+            raise ValidationError(
+                f"The tool {tool.name!r} is async, so the agent's invoke and stream can't call it. Use "
+                "ainvoke or astream."
+            )
