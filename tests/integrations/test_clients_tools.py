@@ -15,10 +15,13 @@ from dalsegno import (
     AgentExecutionError,
     Decision,
     Failure,
+    Flow,
     OutcomeUnknownError,
     Review,
     Runs,
+    SyncFlow,
     ValidationError,
+    tool,
     workflow,
 )
 from dalsegno.integrations.clients import wrap
@@ -184,3 +187,59 @@ def test_a_rollback_undoes_the_loops_side_effects_and_asks_nothing(stream):
         fails(AgentExecutionError, host.run, run_id="r")
         host.rollback("r")
     assert (undone, len(server.requests)) == (["paid 5"], 2)
+
+
+def inside_a_tool(server, pay, answer=None):
+    def delegate() -> str:
+        return loop(CHAT, wrap(CHAT.client(server), tools=[pay]), answer or pay)
+
+    def host(flow: SyncFlow):
+        return flow.call(delegate)
+
+    return workflow(host)
+
+
+def test_a_loop_inside_a_tool_gets_the_same_side_effect_once():
+    pay, paid = paying()
+    with ScriptedServer(PAY, PAY, call("pay", amount=6), "Paid.") as server:
+        assert (inside_a_tool(server, pay).run().degraded, paid) == (True, [5, 6])
+    with ScriptedServer(PAY, "Paid.") as server:
+        assert not inside_a_tool(server, pay).run().degraded
+
+
+def test_an_async_loop_inside_a_tool_gets_the_same_side_effect_once():
+    paid = []
+
+    @tool
+    async def pay(amount: int) -> str:
+        paid.append(amount)
+        return "paid"
+
+    async def delegate() -> str:
+        return await async_loop(CHAT, wrap(CHAT.client(server, is_async=True), tools=[pay]), pay)
+
+    async def host(flow: Flow):
+        return await flow.call(delegate)
+
+    with ScriptedServer(PAY, PAY, "Paid.") as server:
+        assert (workflow(host).run().degraded, paid) == (True, [5])
+
+
+def test_a_loop_inside_a_tool_is_stopped_when_it_goes_round():
+    pay, paid = paying()
+    with ScriptedServer(*[PAY] * 20) as server:
+        error = fails(OutcomeUnknownError, inside_a_tool(server, pay).run)
+    assert ("in a loop" in str(error), paid) == (True, [5])
+
+
+@pytest.mark.parametrize(("error", "tries"), [(Failure("bad_request", "No."), 2), (TimeoutError(), 1)])
+def test_a_failure_that_a_loop_inside_a_tool_catches_degrades_the_run(error, tries):
+    tried = []
+
+    @tool
+    def pay(amount: int) -> str:
+        tried.append(amount)
+        raise error
+
+    with ScriptedServer(PAY, PAY, "Paid.") as server:
+        assert (inside_a_tool(server, pay, telling(pay)).run().degraded, len(tried)) == (True, tries)

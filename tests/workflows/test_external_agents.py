@@ -291,3 +291,39 @@ def test_an_adapter_may_keep_the_options_the_types_and_its_envelope_apart_from_t
     output = host.run()
     host.rollback(output.run_id)
     assert (output.parsed, undone) == ([[invoke({"amount": "5"}), False], [7, True]], ["paid"])
+
+
+@pytest.mark.parametrize("is_one_reply", [False, True])
+def test_an_agent_inside_a_tool_gets_the_same_effect_once(is_one_reply):
+    (pay, paid), twice = paying(), [call("pay", amount=5), call("pay", amount=5)]
+    inner = ScriptedModel(*([twice] if is_one_reply else twice), "Inner.")
+
+    async def delegate() -> str:
+        return await run_agent(inner, pay)
+
+    host = hosting(ScriptedModel(call("delegate"), http(401), "Outer."), delegate)
+    fails(AgentExecutionError, host.run, run_id="r")
+    assert (host.resume("r").degraded, paid) == (True, [5])
+    assert "Not run again" in told(inner)[1]
+
+
+def test_an_agent_inside_a_tool_is_stopped_in_a_loop():
+    (pay, paid), inner = paying(), ScriptedModel(*[call("pay", amount=5)] * 20, "Inner.")
+
+    async def delegate() -> str:
+        return await run_agent(inner, pay)
+
+    error = fails(OutcomeUnknownError, hosting(ScriptedModel(call("delegate")), delegate).run)
+    assert ("in a loop" in str(error), paid) == (True, [5])
+
+
+def test_a_refusal_that_an_agent_inside_a_tool_passes_over_degrades_the_run():
+    def pay(amount: int) -> str:
+        raise Failure("bad_request", "The card is closed.")
+
+    async def delegate() -> str:
+        return await run_agent(ScriptedModel(call("pay", amount=5), "Paid."), pay)
+
+    host = hosting(ScriptedModel(call("delegate"), http(401), "Outer."), delegate)
+    fails(AgentExecutionError, host.run, run_id="r")
+    assert host.resume("r").degraded

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import ValidationError
@@ -13,6 +14,7 @@ from dalsegno.workflows.branches import Branch
 
 if TYPE_CHECKING:
     from dalsegno.engine.task_scope import TaskScope
+    from dalsegno.workflows.external.own_loops import OwnLoops
     from dalsegno.workflows.function_run import FunctionRun
 
 
@@ -23,6 +25,8 @@ class InsideStep:
         is_retry: The step has failed before, and no later step is known to have followed.
         is_admitted: Its side effects need not wait for the history.
         misuse: The first call that was refused. The step's own error would hide its cure.
+        reports_of_undone_work: They are read once the step has succeeded, and degrade it.
+        own_loops: Is set once the step's code has used a wrapped client.
     """
 
     def __init__(
@@ -31,6 +35,14 @@ class InsideStep:
         self.name, self.branch, self.function, self.scope = name, branch, function, scope
         self.is_retry = self.is_admitted = False
         self.misuse: ValidationError | None = None
+        self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = []
+        self.own_loops: OwnLoops | None = None
+
+    def left_undone(self) -> Iterator[str]:
+        if self.misuse:  # the step's code has caught it
+            yield f"A call was refused: {self.misuse.problems[0]}"
+        for report in self.reports_of_undone_work:
+            yield from report()
 
     def substitute(self, original: Any) -> Any:
         return self.function.steps.substitute(original) if self.function else original
@@ -40,9 +52,12 @@ class InsideStep:
         outer: AnyTool | None = running_tool.get()
         is_spied_on = outer is not None and outer.name == tool.name  # its substitute is calling it
         replacement = tool if is_spied_on else self.substitute(tool)
-        return (
-            _call_as(replacement, args, kwargs) if replacement is not tool else tool.function(*args, **kwargs)
+        make = (
+            partial(tool.function, *args, **kwargs)
+            if replacement is tool
+            else partial(_call_as, replacement, args, kwargs)
         )
+        return self.own_loops.call_inside(tool, args, kwargs, make) if self.own_loops else make()
 
     def check_call(self, tool: AnyTool) -> None:
         outer: AnyTool | None = running_tool.get()

@@ -155,17 +155,17 @@ class StepRun:
         if isinstance(reason, RetryWithheld) and recorded and recorded.error:
             is_on_record = self.run.steps[self.name].error is not None
             reason = None if is_on_record else error_from_data(recorded.error)
-        if reason := await raised_by(self._record_outcome(reason, inside.misuse)):
+        if reason := await raised_by(self._record_outcome(reason, inside)):
             self.replay.stop(reason)
         self._has_ended = reason is None
 
-    async def _record_outcome(self, reason: BaseException | None, misuse: ValidationError | None) -> None:
+    async def _record_outcome(self, reason: BaseException | None, inside: InsideStep) -> None:
         """Record an error that is the function's to handle, and raise any other."""
         if reason is None:
-            if misuse:  # the step's code has caught it
-                await self.replay.record(left_undone(self.name, f"A call was refused: {misuse.problems[0]}"))
-        elif misuse and not ends_the_run(reason):
-            raise self.function.misuse(*misuse.problems)
+            if undone := [left_undone(self.name, each) for each in dict.fromkeys(inside.left_undone())]:
+                await self.replay.record(*undone)
+        elif inside.misuse and not ends_the_run(reason):
+            raise self.function.misuse(*inside.misuse.problems)
         elif isinstance(reason, TaskExecutionError) and not ends_the_run(reason):
             await self.replay.record(StepFailed(task=self.name, error=error_to_data(reason)))
         elif isinstance(reason, ValidationError) and not isinstance(reason, TaskExecutionError):

@@ -64,6 +64,12 @@ class Conduct:
         self._failed_steps.add(step)
         self._this_reply.add(step)
 
+    def note_refusal(self, unmet: UnmetCall) -> None:
+        """Note a refused call that was no step, so that no failed step stands for it."""
+        name = f"{self.turns}.{unmet.signature}"
+        self._unmet[name] = unmet
+        self._this_reply.add(name)
+
     def note_success(self, tool: str, signature: str) -> list[str]:
         """Return the failed steps that this success makes good."""
         before, self._unmet = self._unmet, still_unmet(self._unmet, tool, signature, self._this_reply)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -29,6 +29,10 @@ class Host:
 
     function: FunctionRun
     inside: InsideStep | None = None
+
+    def report_undone(self, report: Callable[[], Iterable[str]]) -> None:
+        """Have `report` asked, when the step or else the function ends, for reasons to degrade the run."""
+        (self.inside or self.function).reports_of_undone_work.append(report)
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """Return the object that adapters keep under this key for as long as this function runs."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import ToolExecutionError
 from dalsegno.models import Message, ToolCall
+from dalsegno.spec.canonical import canonical
+from dalsegno.spec.data import digest
 from dalsegno.spec.interception import watchers
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -24,7 +26,7 @@ from dalsegno.workflows.branches import Branch, current_branch
 from dalsegno.workflows.external.host import Host
 from dalsegno.workflows.external.model_step import ModelCall
 from dalsegno.workflows.external.session import Session
-from dalsegno.workflows.external.tool_step import RequestedStepRun, SideEffects
+from dalsegno.workflows.external.tool_step import RequestedStepRun
 from dalsegno.workflows.steps import StepRequest
 
 if TYPE_CHECKING:
@@ -38,10 +40,8 @@ def begin_turn(host: Host, call: ModelCall, tools: Mapping[str, AnyTool], previo
         tools: The `@tool`s whose calls are to be steps, by name.
         previous_id: The id of the reply that the request follows, if the provider keeps the history.
     """
-    if host.inside:  # its tool calls are plain calls
-        return Turn(None, Session(host), call, tools)
-    loops = host.shared(OwnLoops, partial(OwnLoops, host))
-    host.function.entry.own_loops = loops
+    loops = host.shared((OwnLoops, host.inside), partial(OwnLoops, host))
+    (host.inside or host.function.entry).own_loops = loops
     return loops.begin(call, tools, previous_id)
 
 
@@ -55,7 +55,7 @@ class Turn:
     """
 
     def __init__(
-        self, loops: OwnLoops | None, session: Session, call: ModelCall, tools: Mapping[str, AnyTool]
+        self, loops: OwnLoops, session: Session, call: ModelCall, tools: Mapping[str, AnyTool]
     ) -> None:
         self.session, self.tools, self.step = session, tools, session.ask(call)
         self.opening = hash((call.request.system, call.request.messages[:1]))
@@ -66,7 +66,7 @@ class Turn:
         self._loops = loops
 
     def receive(self, reply: Message, reply_id: str) -> None:
-        if self._loops and reply.tool_calls:
+        if reply.tool_calls:
             self.calls, self.moment = reply.tool_calls, self.branch.branches.tick()
             self.pending = [call for call in self.calls if call.name in self.tools]
             self._loops.add(self, reply_id)
@@ -78,7 +78,7 @@ class Turn:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """The branch is waiting for the step, which another task is taking for it."""
-        is_own = self._loops is not None and current_branch.get() is self.branch
+        is_own = not self.session.host.inside and current_branch.get() is self.branch
         self.branch.waits += is_own
         try:
             yield
@@ -97,7 +97,7 @@ class Turn:
 
 
 class OwnLoops:
-    """The loops of one function. A replay makes the same requests, and so builds the same state."""
+    """The loops of one function or step. A replay makes the same requests, and so builds the same state."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -105,8 +105,9 @@ class OwnLoops:
         self._unanswered: dict[Turn, None] = {}
         self._unrecorded: dict[str, None] = {}
         self._mistakes: dict[Turn, str] = {}
-        host.function.reports_of_undone_work.append(self._left_undone)
-        watchers.add(self)
+        if not host.inside:  # where a tool's calls are plain calls, none is missed as a step
+            host.report_undone(self._left_undone)
+            watchers.add(self)
 
     def add(self, turn: Turn, reply_id: str) -> None:
         self._unanswered[turn] = None
@@ -121,7 +122,7 @@ class OwnLoops:
             return Turn(self, Session(self._host), call, tools)
         self._close(earlier)
         if any(message.role == "user" for message in messages[last + 1 :]):
-            earlier.session.effects = SideEffects()
+            earlier.session.forget_effects()
         if last < 0:  # the provider has the calls that it answers
             asked = Message("assistant", "", earlier.calls)
             call = replace(call, request=replace(call.request, messages=(asked, *messages)))
@@ -176,6 +177,19 @@ class OwnLoops:
         (turn.pending if call in turn.pending else turn.failed).remove(call)
         return replace(step, run_with=partial(_LoopStepRun, turn, call))
 
+    def call_inside(
+        self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[[], Any]
+    ) -> Any:
+        """Make a call from inside a step. A side effect that the model has asked for is made once."""
+        given, inside = _by_name(tool, args, kwargs), self._host.inside
+        assert inside
+        requests = self._requests_for(tool.name, current_branch.get())
+        found = min(requests, key=lambda each: _differs(each[1], given), default=None)
+        if found is None:
+            return make()
+        identity = digest(tool.name, canonical(given, repr))
+        return found[0].session.own_calls.call(tool, identity, make, inside)
+
     def note_refusal(self, function: object) -> bool:
         """Return whether the model's own arguments are why a call was refused, which it may yet put right."""
         for turn, call in self._requests_for(getattr(function, "name", ""), current_branch.get()):
@@ -189,7 +203,7 @@ class OwnLoops:
         if self._host.function.is_closed:
             return
         for turn, call in self._requests_for(tool.name, None):
-            given = dict(zip(inspect.signature(tool).parameters, args, strict=False)) | kwargs
+            given = _by_name(tool, args, kwargs)
             if _bare(turn.tools[call.name]) is _bare(tool) and not _differs(call, given):
                 self._host.function.entry.refuse(
                     f"{tool.name} was called in a thread that does not know of the workflow, so it would be "
@@ -214,6 +228,10 @@ class _LoopStepRun(RequestedStepRun):
             self._note_failure(error.failure)
             self._turn.failed.append(self._request)
             raise
+
+
+def _by_name(tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(tool).parameters, args, strict=False)) | kwargs
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:

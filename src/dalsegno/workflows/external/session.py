@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dalsegno.engine.invocations import NoEffect
-from dalsegno.engine.prompts import call_failed
-from dalsegno.failures import classify
 from dalsegno.models import Message, ToolCall
-from dalsegno.recovery.ladder import diagnose_tool
-from dalsegno.runtime.clock import seconds
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.canonical import canonical
-from dalsegno.spec.content import is_partial
 from dalsegno.spec.data import digest
-from dalsegno.spec.interception import as_running_tool
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.planning import Planner
 from dalsegno.spec.task import Task
 from dalsegno.validation import Validator
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
-from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun, recorded_reply
+from dalsegno.workflows.external.inside_calls import InsideCalls, OwnCalls
+from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
 from dalsegno.workflows.external.tool_step import SideEffects, ToolOutcome, ToolStepRun
 from dalsegno.workflows.external.tools import ExternalTool
-from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.steps import StepRequest
 
 _ASK = Task("Ask the model.")
@@ -48,11 +40,16 @@ class Session:
     def __init__(self, host: Host, caller: Session | None = None) -> None:
         self.host, self.conduct = host, Conduct()
         self.effects: SideEffects = caller.effects if caller else SideEffects()
-        host.function.reports_of_undone_work.append(self.conduct.left_undone)
+        self._inside, self.own_calls = InsideCalls(self.conduct), OwnCalls(self.conduct)
+        host.report_undone(self.conduct.left_undone)
+
+    def forget_effects(self) -> None:
+        """A user has spoken again, so the same call is no repeat."""
+        self.effects, self.own_calls = SideEffects(), OwnCalls(self.conduct)
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""
-        self.host.function.reports_of_undone_work.append(lambda: [reason])
+        self.host.report_undone(lambda: [reason])
 
     def ask(self, call: ModelCall) -> PendingStep[Message]:
         """The result has the checked text, the calls, and the `provider_data` that `send` gave."""
@@ -64,13 +61,13 @@ class Session:
             planned=PlannedTask(name=call.agent, task=_ASK, external_role=call.agent, is_held=call.is_held),
             run_with=partial(ModelStepRun, call, self.conduct),
         )
-        return PendingStep(self.host, step, partial(_ask_inside, call))
+        return PendingStep(self.host, step, partial(self._inside.ask, call))
 
     def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
         """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
         run_with = partial(ToolStepRun, call, self.conduct, self.effects)
         step = with_fields(_tool_step(self._substitute(tool), call.arguments), run_with=run_with)
-        return PendingStep(self.host, step, partial(_call_inside, step))
+        return PendingStep(self.host, step, partial(self._inside.call, call, step))
 
     def run(
         self, name: str, key: object, function: Callable[[], Any], *, idempotent: bool
@@ -102,34 +99,3 @@ def _tool_step(external: ExternalTool, text: str) -> StepRequest:
         planned=with_fields(planned, arguments=arguments, goes_on_if_rejected=True),
         arguments=arguments.data,
     )
-
-
-async def _ask_inside(call: ModelCall, inside: InsideStep) -> Message:
-    assert inside.scope
-    conversation_id = f"inside-{secrets.token_hex(4)}"
-    await call.make(inside.scope, conversation_id)
-    return recorded_reply(inside.scope, conversation_id)
-
-
-async def _call_inside(step: StepRequest, inside: InsideStep) -> ToolOutcome:
-    """Make a plain call. Only a refusal is told to the model: any other error is the outer step's."""
-    tool, arguments, scope = step.planned.handler, step.planned.arguments, inside.scope
-    assert tool
-    assert arguments
-    assert scope
-    inside.check_call(tool)
-    try:
-        with as_running_tool(tool):
-            value = await call_within(
-                tool.signature.applied(arguments.values, scope.context), seconds(tool.timeout)
-            )
-    except Exception as error:
-        diagnosis = diagnose_tool(
-            error, classify(error), idempotent=tool.idempotent, refusals=tool.refusal_types
-        )
-        if not diagnosis.is_refusal:
-            raise
-        return ToolOutcome(text=call_failed(diagnosis.failure), is_error=True, failure=diagnosis.failure)
-    if is_partial(value) and inside.function:
-        inside.function.reports_of_undone_work.append(lambda: [f"The result of {tool.name!r} was left out."])
-    return ToolOutcome(tool.signature.returns.dump(value.result if isinstance(value, NoEffect) else value))
