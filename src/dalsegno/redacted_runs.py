@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import dropwhile
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.errors import ReviewClosedError, StoreError
-from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
+from dalsegno.failures import redact_data
 from dalsegno.failures.data_redaction import json_in
 from dalsegno.failures.secrets import hiding_values
 from dalsegno.formatting import local_time
@@ -25,7 +25,8 @@ from dalsegno.journal.fold import apply
 from dalsegno.journal.run_secrets import secrets_in_events
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Store
-from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput, UnsettledCall
+from dalsegno.outputs import EnsembleOutput, ReviewRequest, UnsettledCall
+from dalsegno.redacted_records import redacted
 from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.clock import current_clock
 from dalsegno.spec.recorded_schemas import Schema
@@ -41,14 +42,6 @@ from dalsegno.timeline.states import TaskStatus
 from dalsegno.timeline.tasks import OmittedSteps, TaskTimeline, Timeline
 
 _T = TypeVar("_T")
-
-# These are left as they are, because links, forms and commands find things by them.
-_IDENTIFIERS = {"id", "run_id", "pipeline", "task_name", "tool_name", "name", "idempotency_key", "call_id"}
-# These hold only dalsegno's own words and numbers.
-_NOT_TEXT = {"seq", "at", "tone", "status", "kind", "usage", "counts", "action", "closed_at", "gate"}
-# These are recorded without their defaults, and a parameter's name is no secret.
-_SCHEMAS = {"schema", "result_schema"}
-_KEPT = _IDENTIFIERS | _NOT_TEXT | _SCHEMAS
 
 
 @dataclass(frozen=True)
@@ -240,42 +233,6 @@ def pending_reviews(runs: Runs, limit: int) -> list[ReviewRequest]:
     return reviews
 
 
-def redacted(value: _T) -> _T:
-    """Copy a record, or a list of them, without the secrets in any of its fields."""
-    copy: Any
-    match value:
-        case None | int() | float():
-            copy = value
-        case str() | dict() | tuple() if not value:
-            copy = value
-        case Failure():
-            copy = value.replace()
-        case EnsembleOutput():
-            copy = _redacted_run(value)
-        case ReviewRequest():
-            copy = _redacted_request(value)
-        case TaskOutput():
-            copy = _redacted_output(value)
-        case list() if all(is_dataclass(item) or isinstance(item, Failure) for item in value):
-            copy = [*map(redacted, value)]
-        case _ if is_dataclass(value) and not isinstance(value, type):
-            copy = _redacted_fields(value)
-        case _:
-            copy = redact_data(value)
-    return cast(_T, copy)
-
-
-def _redacted_run(run: EnsembleOutput) -> EnsembleOutput:
-    """A run may have 100,000 outputs and effects, so this drops what no summary shows."""
-    arguments = redact_data([effect.arguments for effect in run.effects])
-    return replace(
-        _redacted_fields(replace(run, completed_outputs=[], effects=[], missing={})),
-        completed_outputs=[replace(output, raw="", parsed=None) for output in run.completed_outputs],
-        effects=[replace(e, arguments=a, result=None) for e, a in zip(run.effects, arguments, strict=True)],
-        missing={name: redact_data(why) for name, why in run.missing.items()},  # a task may be named "auth"
-    )
-
-
 def editable(request: ReviewRequest) -> Editable:
     """What an edit of this exact request replaces. An answer to `ask_human` replaces nothing."""
     shown = redacted(request)
@@ -296,22 +253,3 @@ def editable(request: ReviewRequest) -> Editable:
 
 def editable_result(call: UnsettledCall) -> Editable:
     return Editable(Schema.of(call.result_schema) if call.result_schema else None)
-
-
-def _redacted_request(request: ReviewRequest) -> ReviewRequest:
-    with hiding_fields(request.arguments):
-        shown = _redacted_fields(request)
-        if request.output and request.tool_name:  # a tool's result, which is not the run's output
-            return replace(shown, output=TaskOutput(request.task_name, redact_data(request.output.raw)))
-        return shown
-
-
-def _redacted_output(output: TaskOutput) -> TaskOutput:
-    """Prose loses only what is certainly a secret. JSON also loses its fields with secret-like names."""
-    clean = redact_output if json_in(output.raw) is None else redact_data
-    return replace(output, raw=clean(output.raw), parsed=None)
-
-
-def _redacted_fields(record: _T) -> _T:
-    names = [field.name for field in fields(record) if field.name not in _KEPT]  # type: ignore[arg-type]
-    return replace(record, **{name: redacted(getattr(record, name)) for name in names})  # type: ignore[type-var]

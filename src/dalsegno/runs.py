@@ -12,7 +12,6 @@ from functools import partial
 from itertools import islice
 from typing import Any, Unpack
 
-from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.engine.requests.sent import SentRequest
 from dalsegno.errors import (
     ReviewClosedError,
@@ -101,6 +100,8 @@ class Runs:
 
         Like `events`, these are not redacted, and have any text that a guardrail blocked.
         """
+        from dalsegno.engine.requests.rebuild import rebuild_requests  # a list of runs needs no engine
+
         entries = read_entries(self.store, run_id)
         secrets = secrets_in_events(entries, earlier_entries(self.store, entries))
         return [replace(request, _secrets=secrets) for request in rebuild_requests(self.store, entries)]

@@ -10,7 +10,8 @@ from dalsegno.cli.endings import request_text
 from dalsegno.cli.terminal import preview, styled
 from dalsegno.journal.codec import as_text
 from dalsegno.outputs import ReviewRequest
-from dalsegno.redacted_runs import RedactedRun, redacted
+from dalsegno.redacted_records import redacted
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.changes import Change
 
 _LONGEST_BACKGROUND = 500

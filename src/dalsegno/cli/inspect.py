@@ -11,7 +11,7 @@ from dalsegno.cli.terminal import console, preview, print_json, say, status_text
 from dalsegno.formatting import NEEDS, counted, dollars, progress, total_spent
 from dalsegno.journal.filters import Filters, age
 from dalsegno.outputs import FailureCount, Need, RunSummary, Stats, Status
-from dalsegno.redacted_runs import redacted
+from dalsegno.redacted_records import redacted
 from dalsegno.runs import Runs
 
 PAGE = 30

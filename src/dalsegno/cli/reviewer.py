@@ -14,7 +14,8 @@ from dalsegno.cli.terminal import console, preview, styled
 from dalsegno.errors import ValidationError
 from dalsegno.formatting import plain
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.redacted_runs import RedactedRun, editable, redacted
+from dalsegno.redacted_records import redacted
+from dalsegno.redacted_runs import RedactedRun, editable
 from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.threads import Overdue, in_thread, result_of, spawn
 from dalsegno.spec.review import Decision
