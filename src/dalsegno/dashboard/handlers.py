@@ -8,7 +8,7 @@ from starlette.responses import HTMLResponse, Response
 
 from dalsegno.dashboard.templating import render_page
 from dalsegno.errors import RunNotFoundError, StoreError, ValidationError
-from dalsegno.redacted_runs import redacted
+from dalsegno.redacted_records import redacted
 from dalsegno.runs import Runs
 from dalsegno.workers import Worker
 

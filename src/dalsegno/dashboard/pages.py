@@ -16,7 +16,8 @@ from dalsegno.dashboard.handlers import Handlers
 from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.errors import StoreError
 from dalsegno.outputs import Need
-from dalsegno.redacted_runs import pending_reviews, redacted
+from dalsegno.redacted_records import redacted
+from dalsegno.redacted_runs import pending_reviews
 
 _WINDOWS = {
     "1h": timedelta(hours=1),

@@ -14,7 +14,8 @@ from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.dashboard.templating import run_url
 from dalsegno.errors import ValidationError
 from dalsegno.failures import EnsembleError
-from dalsegno.redacted_runs import pending_reviews, redacted
+from dalsegno.redacted_records import redacted
+from dalsegno.redacted_runs import pending_reviews
 
 _INBOX = 100
 _LONGEST_EDIT, _MOST_FIELDS = 20_000_000, 2_000
