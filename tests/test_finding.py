@@ -397,3 +397,12 @@ def test_the_commands_find_count_resume_and_dismiss(tmp_path):
     assert Runs().stats().by_need == {}
     assert command("resume", str(target), "--all", "--retry-unknown").returncode == 2
     assert command("resume", str(target), "key-0", "--kind", "auth").returncode == 2
+
+
+def test_a_call_that_is_settled_as_done_counts_as_recovered_at_once(runs):
+    def charge(ctx):
+        raise TimeoutError
+
+    play(Ensemble([Task("Charge", handler=charge)]), "r")
+    runs.settle("r", done=True)
+    assert [(each.recovered, each.unrecovered) for each in runs.stats().failures] == [(1, 0)]

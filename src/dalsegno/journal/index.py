@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from dalsegno.failures import Kind
@@ -68,6 +68,10 @@ def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
         task = after.tasks[name] = deepcopy(after.tasks[name])
         after.calls |= {call.id: call for call in task.calls}
         after.gates |= {gate.request.id: gate for gate in task.gates.values()}
+        after.failure_sites = [
+            replace(site, call=after.calls.get(site.call.id, site.call)) if site.call else site
+            for site in after.failure_sites
+        ]
     return after
 
 
