@@ -29,7 +29,7 @@ lowest_core() {
 }
 
 lowest_frameworks() {
-    lowest_install frameworks --editable '.[langchain,locate,mcp,openai-agents,pydantic-ai]' \
+    lowest_install frameworks --editable '.[langchain,locate,mcp,openai-agents,pydantic-ai,ui]' \
         langgraph-checkpoint-sqlite 'pydantic-ai-slim[anthropic,mcp,openai]' &&
         lowest_test frameworks tests/integrations/test_{all_frameworks,mcp,pydantic_ai}.py \
             tests/integrations/test_langchain_{checkpoints,files,streams}.py \
