@@ -73,7 +73,7 @@ class InsideCalls:
         return replace(earlier, text=repeated(as_text(own_result(earlier.data))))
 
     async def _call(self, tool: AnyTool, step: StepRequest, inside: InsideStep) -> ToolOutcome:
-        outcome = await _plain_call(step, inside)
+        outcome = await _plain_call(tool, step, inside)
         if outcome.failure:
             self._conduct.note_refusal(_unmet(tool, step.signature, outcome.failure))
         else:
@@ -141,10 +141,9 @@ def _unmet(tool: AnyTool, signature: str, failure: Failure) -> UnmetCall:
     return UnmetCall(tool.name, signature, remedy, ())
 
 
-async def _plain_call(step: StepRequest, inside: InsideStep) -> ToolOutcome:
+async def _plain_call(tool: AnyTool, step: StepRequest, inside: InsideStep) -> ToolOutcome:
     """Make a plain call. Only a refusal is told to the model: any other error is the outer step's."""
-    tool, arguments, scope = step.planned.handler, step.planned.arguments, inside.scope
-    assert tool
+    arguments, scope = step.planned.arguments, inside.scope
     assert arguments
     assert scope
     inside.check_call(tool)
