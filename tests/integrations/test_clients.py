@@ -11,8 +11,9 @@ import httpx2
 import openai
 import pytest
 from pydantic import BaseModel
+from support.payments import paying
 from support.pipelines import fails
-from support.sdk_loops import APIS, async_loop, loop, paying, user
+from support.sdk_loops import APIS, async_loop, loop, user
 from support.sizes import thorough
 
 from dalsegno import AgentExecutionError, Budget, BudgetExceededError, ValidationError, tool, workflow

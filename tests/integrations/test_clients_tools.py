@@ -8,8 +8,9 @@ import httpx2
 import pytest
 from integrations.agents import sdk_loop
 from openai import OpenAI
+from support.payments import paying
 from support.pipelines import fails
-from support.sdk_loops import APIS, async_loop, loop, paying, user
+from support.sdk_loops import APIS, async_loop, loop, user
 
 from dalsegno import (
     AgentExecutionError,

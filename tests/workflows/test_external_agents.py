@@ -7,6 +7,7 @@ from functools import partial, wraps
 import pytest
 from pydantic import BaseModel
 from support.external_agent import run_agent
+from support.payments import paying
 from support.pipelines import agent, fails, kinds, solo
 
 from dalsegno import (
@@ -44,20 +45,6 @@ def hosting(model, *tools, prompt=lambda: "Go", **options):
 
 def told(model):
     return [message.text for message in model.requests[-1].messages if message.role == "tool"]
-
-
-def paying(*errors, **options):
-    paid, errors = [], list(errors)
-
-    def pay(amount: int) -> str:
-        if errors and isinstance(errors[0], Failure):
-            raise errors.pop(0)
-        paid.append(amount)
-        if errors:
-            raise errors.pop(0)
-        return f"paid {amount}"
-
-    return tool(pay, **options), paid
 
 
 def test_calls_are_steps_on_the_ladder_and_a_resume_repeats_none():
