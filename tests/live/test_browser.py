@@ -1,7 +1,6 @@
 """`dalsegno ui` in a real Chromium, with a real worker behind it."""
 
 import runpy
-import shutil
 import subprocess
 import sys
 import threading
@@ -10,7 +9,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from dalsegno import Decision, Ensemble, OutcomeUnknownError, Runs
 
@@ -52,15 +51,6 @@ class Served:
     @property
     def url(self):
         return self.link.partition("/?")[0]
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("There is no chromium on PATH. Source .ci/chromium.sh to install it.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
 
 
 @pytest.fixture

@@ -1,11 +1,10 @@
 """Deciding in a real Chromium, on SQLite and on PostgreSQL. Nothing unread may take a click or a key."""
 
 import re
-import shutil
 from contextlib import nullcontext, suppress
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from stores.servers import new_database
 from support.refunds import refunds
 
@@ -15,15 +14,6 @@ from dalsegno.testing import ScriptedModel
 
 pytestmark = pytest.mark.live
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("There is no chromium on PATH. Source .ci/chromium.sh to install it.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])

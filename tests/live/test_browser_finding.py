@@ -1,13 +1,12 @@
 """Finding, counting and acting on many runs, in a real Chromium, on both stores."""
 
-import shutil
 import threading
 import time
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from stores.servers import new_database
 from support.processes import PATIENCE
 
@@ -22,15 +21,6 @@ expect.set_options(timeout=30_000)
 BAD_KEY = Failure("auth", "The key was revoked.")
 LONG_NAME = "customer-support-" * 8 + "triage"
 PHONE = {"width": 360, "height": 740}
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("There is no chromium on PATH. Source .ci/chromium.sh to install it.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
 
 
 def play(runs, run_id, *steps, name="notes", spare=(), inputs=None, **labels):

@@ -1,11 +1,10 @@
 """Looking into a run in a real Chromium, on SQLite and on PostgreSQL."""
 
 import re
-import shutil
 from contextlib import nullcontext
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from stores.servers import new_database
 from support import histories
 
@@ -14,15 +13,6 @@ from dalsegno.dashboard import Dashboard
 
 pytestmark = pytest.mark.live
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("There is no chromium on PATH. Source .ci/chromium.sh to install it.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
