@@ -32,6 +32,7 @@ from dalsegno import (
     workflow,
 )
 from dalsegno.testing import ScriptedServer, call, dropped, http, truncated
+from dalsegno.workflows import sequencer
 
 MODULES = {
     "pydantic-ai": "pydantic_ai_agent",
@@ -186,10 +187,15 @@ def test_a_review_parks_for_a_restart(framework, world, fork, tmp_path):
     assert (output.raw, world.effects, len(server.requests)) == (ANSWER, ["20"], 3)
 
 
-def test_the_time_in_the_system_prompt_is_paid_for_again_and_repeats_no_effect(framework, world):
+@either_way
+@pytest.mark.timeout(60)
+def test_the_time_in_the_system_prompt_is_paid_for_again_and_repeats_no_effect(
+    framework, world, stream, monkeypatch
+):
+    monkeypatch.setattr(sequencer, "PATIENCE", 3600)  # the replay sees that the agent's tasks are blocked
     other_amount = call("refund", order="A-1", amount=31)
     with ScriptedServer(clerk, clerk, http(401), clerk, other_amount, respond=clerk) as server:
-        pipeline = desk(framework, server.url, world, has_clock=True)
+        pipeline = desk(framework, server.url, world, has_clock=True, stream=stream)
         fails(AgentExecutionError, pipeline.run, run_id="r")
         assert "amount=30" in str(fails(RunMismatchError, pipeline.resume, "r"))
         assert (pipeline.resume("r").raw, world.effects) == (ANSWER, ["30"])

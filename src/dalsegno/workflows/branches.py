@@ -21,6 +21,7 @@ from dalsegno.spec.data import digest
 from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.task_waits import (
     Awaited,
+    awaits_own_framework,
     future_awaited,
     gathered_by,
     has_been_awaited,
@@ -159,6 +160,8 @@ class Branches:
         if members := [future] if isinstance(future, asyncio.Task) else gathered_by(future):
             pending = [each for each in members if not each.done()]
             return Awaited.TASKS if pending and all(each in self.live for each in pending) else Awaited.OTHER
+        if awaits_own_framework(task, branch.parent and branch.parent.task):
+            return Awaited.TASKS
         kind = kind_awaited(task)
         return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind
 

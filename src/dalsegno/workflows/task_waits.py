@@ -1,9 +1,11 @@
 """Finds out what an asyncio task is waiting for. This is all the private state of asyncio that is read.
 
-tests/workflows/test_asyncio.py fails if any of it moves.
+tests/workflows/test_asyncio.py fails if any of it moves, and tests/integrations/test_all_frameworks.py if a
+framework's waits do.
 """
 
 import asyncio
+import gc
 import inspect
 from collections.abc import Iterator
 from contextvars import Context
@@ -27,6 +29,27 @@ _JOINS = {
 }
 _MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.LOCK}
 
+# An agent's run is several tasks, which its framework joins with events and queues that nobody else has.
+_FRAMEWORKS = (
+    "pydantic_ai.",
+    "pydantic_graph.",
+    "agents.run_internal.",
+    "agents.result",
+    "dalsegno.integrations.",
+)
+_HANDOVERS = {
+    ("asyncio.locks", "wait"),
+    ("asyncio.queues", "get"),
+    ("anyio._backends._asyncio", "wait"),
+    ("anyio._backends._asyncio", "__aexit__"),
+    ("anyio.streams.memory", "receive"),
+    ("anyio.streams.memory", "send"),
+}
+_OWN_HANDOVERS = {
+    ("agents.run_internal.tool_execution", "_await_invoke_task"),
+    ("langgraph._internal._queue", "wait"),
+}
+
 
 def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
     """`TASKS` stands for `wait`, `as_completed` and the end of a `TaskGroup`, if they have no timeout."""
@@ -39,11 +62,36 @@ def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
     return Awaited.OTHER
 
 
+def awaits_own_framework(task: asyncio.Task[Any], parent: asyncio.Task[Any] | None) -> bool:
+    """Whether it is an agent framework's, and waits for another task of the same run of the agent."""
+    places = _places(task)
+    if places and places[-1] in _OWN_HANDOVERS:
+        return True
+    if not places or places[-1] not in _HANDOVERS:
+        return False
+    callers = [place for place in places if place not in _HANDOVERS]
+    if not callers and parent:  # the task is only the wait, and belongs to the code that started it
+        callers = [place for place in _places(parent) if not place[0].startswith(("asyncio.", "anyio."))]
+    return bool(callers) and callers[-1][0].startswith(_FRAMEWORKS)
+
+
+def _places(task: asyncio.Task[Any]) -> list[tuple[str, str]]:
+    return [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in _frames(task)]
+
+
 def _frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
     awaited: object = task.get_coro()
-    while inspect.iscoroutine(awaited) and awaited.cr_frame:
-        yield awaited.cr_frame
-        awaited = awaited.cr_await
+    while True:
+        if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "anext_awaitable"):
+            awaited = gc.get_referents(awaited)[0]  # no attribute names the generator
+        elif inspect.isasyncgen(awaited) and awaited.ag_frame:
+            yield awaited.ag_frame
+            awaited = awaited.ag_await
+        elif inspect.iscoroutine(awaited) and awaited.cr_frame:
+            yield awaited.cr_frame
+            awaited = awaited.cr_await
+        else:
+            return
 
 
 def future_awaited(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
