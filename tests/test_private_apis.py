@@ -20,13 +20,10 @@ These uses are tested elsewhere:
 | LangGraph's `__pregel_durability` and `checkpoint_map` | `test_an_unknown_outcome_waits_for_a_person` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
-<<<<<<< HEAD
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |
 | aiohttp's `TCPConnector._create_connection` | `test_a_handshake_that_hangs_never_arrived` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
-=======
 | how pydantic makes a model's instance | `test_an_unknown_key_is_found_past_validators_*` |
->>>>>>> 7914242 (tmp)
 """
 
 import asyncio

@@ -1,6 +1,8 @@
 """Estimate a request's tokens before it is sent, with no tokenizer."""
 
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 
 from dalsegno.models.base import Request
 from dalsegno.models.settings import token_limit
@@ -15,8 +17,7 @@ def estimated_tokens(request: Request) -> int:
 
 
 def texts_of(request: Request) -> Iterator[str]:
-    yield request.system
-    for message in request.messages:
-        yield message.text
-        for call in message.tool_calls:
-            yield call.arguments
+    """The checks read these at each turn, so the pass over the history is in compiled code."""
+    calls = chain.from_iterable(map(attrgetter("tool_calls"), request.messages))
+    texts = map(attrgetter("text"), request.messages)
+    return chain([request.system], texts, map(attrgetter("arguments"), calls))

@@ -52,6 +52,9 @@ class ExternalNotes:
 
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
+        self._latest: dict[str, tuple[tuple[Message, ...], str]] = {}  # and its last name, by its first text
+        self._offer: tuple[str, str] = "", ""  # the latest, as JSON, and its name
+        self._unread: dict[str, list[_Place]] = {form: [] for form in _FORMS}  # without their form
         self._places: dict[int, _Place] = {}  # by the hash of the text
         self._replies = self._results = 0  # how many of each have their places
         self._has_inputs = False
@@ -59,21 +62,32 @@ class ExternalNotes:
     def note(self, run: RunState, request: Request) -> Note:
         for place in self._new_places(run):
             for form in ["text"] if place[0] == "reply" else _FORMS:
-                self._places.setdefault(hash(_text_at(run, [form, *place])), [form, *place])
-        note, last = Note(), ""
-        for message in request.messages:
+                self._unread[form].append(place)
+        note = Note()
+        last = self._add_messages(run, note, request.messages)
+        note.fields = {"external": self._add_offer(run, note, request), "last": last}
+        return note
+
+    def _add_messages(self, run: RunState, note: Note, messages: tuple[Message, ...]) -> str:
+        earlier, last = self._latest.get(messages[0].text, ((), ""))
+        if last not in run.request_parts or messages[: len(earlier)] != earlier:
+            earlier, last = (), ""
+        for message in messages[len(earlier) :]:
             key = last, message.role, message.text, message.tool_calls, message.tool_call_id, message.is_error
             name = self._names.get((key, message.files))
             if name is None or name not in run.request_parts:
                 name = self._names[key, message.files] = note.add(self._part(run, note, message, last))
             last = name
+        self._latest[messages[0].text] = messages, last
+        return last
+
+    def _add_offer(self, run: RunState, note: Note, request: Request) -> str:
         limit = given(max_tokens=token_limit(request.settings))
-        offer = note.add_offer(request.tools, request.output_schema, limit)
-        note.fields = {
-            "external": note.add({"system": self._text(run, note, request.system), **offer}),
-            "last": last,
-        }
-        return note
+        offer = dumps([request.system, [*map(vars, request.tools)], request.output_schema, limit])
+        if offer != self._offer[0] or self._offer[1] not in run.request_parts:
+            names = note.add_offer(request.tools, request.output_schema, limit)
+            self._offer = offer, note.add({"system": self._text(run, note, request.system), **names})
+        return self._offer[1]
 
     def _new_places(self, run: RunState) -> Iterator[_Place]:
         if not self._has_inputs:
@@ -101,8 +115,13 @@ class ExternalNotes:
     def _text(self, run: RunState, note: Note, text: str) -> str | _Place:
         if len(text) <= _SHORT:
             return text
-        place = self._places.get(hash(text))
-        return place if place and _text_at(run, place) == text else ["text", "part", note.add(text)]
+        for form, unread in self._unread.items():  # most texts are in the first form
+            for each in unread:
+                self._places.setdefault(hash(_text_at(run, [form, *each])), [form, *each])
+            unread.clear()
+            if (place := self._places.get(hash(text))) and _text_at(run, place) == text:
+                return place
+        return ["text", "part", note.add(text)]
 
 
 class ExternalReader:

@@ -61,6 +61,7 @@ class Turn:
         self.opening = hash((call.request.system, call.request.messages[:1]))
         self.branch, self.moment = current_branch.get() or session.host.function.root, 0
         self.calls: tuple[ToolCall, ...] = ()
+        self.marks: set[object] = set()
         self.pending: list[ToolCall] = []
         self.failed: list[ToolCall] = []
         self._loops = loops
@@ -68,6 +69,7 @@ class Turn:
     def receive(self, reply: Message, reply_id: str) -> None:
         if reply.tool_calls:
             self.calls, self.moment = reply.tool_calls, self.branch.branches.tick()
+            self.marks = _marks(self.calls)
             self.pending = [call for call in self.calls if call.name in self.tools]
             self._loops.add(self, reply_id)
 
@@ -111,7 +113,7 @@ class OwnLoops:
 
     def add(self, turn: Turn, reply_id: str) -> None:
         self._unanswered[turn] = None
-        for mark in {reply_id, *(mark for call in turn.calls for mark in _marks(call))}:
+        for mark in {reply_id, *turn.marks}:
             self._by_mark[mark].append(turn)
 
     def begin(self, call: ModelCall, tools: Mapping[str, AnyTool], previous_id: str) -> Turn:
@@ -130,13 +132,12 @@ class OwnLoops:
 
     def _answered(self, call: ModelCall, calls: tuple[ToolCall, ...], previous_id: str) -> Turn | None:
         """Find the reply whose calls a request answers. Servers reuse ids, so an id alone does not tell."""
-        marks = {mark for each in calls for mark in _marks(each)}
+        marks = _marks(calls)
         branch = current_branch.get() or self._host.function.root
         opening = hash((call.request.system, call.request.messages[:1]))
 
         def likeness(turn: Turn) -> tuple[object, ...]:
-            shared = marks.intersection(mark for each in turn.calls for mark in _marks(each))
-            return len(shared), turn.opening == opening, turn in self._unanswered, turn.moment
+            return len(marks & turn.marks), turn.opening == opening, turn in self._unanswered, turn.moment
 
         found = {turn for mark in marks or {previous_id} - {""} for turn in self._by_mark.get(mark, ())}
         return max((turn for turn in found if turn.is_seen_by(branch)), key=likeness, default=None)
@@ -241,9 +242,10 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
     return {}
 
 
-def _marks(call: ToolCall) -> tuple[object, object]:
-    """What a call is known by when it comes back in the history."""
-    return ("id", call.name, call.id), ("arguments", call.name, json.dumps(_arguments(call), sort_keys=True))
+def _marks(calls: tuple[ToolCall, ...]) -> set[object]:
+    """What calls are known by when they come back in the history."""
+    ids: set[object] = {("id", call.name, call.id) for call in calls}
+    return ids | {("arguments", call.name, digest(_arguments(call))) for call in calls}
 
 
 def _differs(call: ToolCall, given: Mapping[str, Any]) -> bool:

@@ -12,15 +12,13 @@ from dalsegno.runtime.threads import call_within
 from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
-from dalsegno.spec.planning import Planner
 from dalsegno.spec.task import Task
-from dalsegno.validation import Validator
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls, OwnCalls
 from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
 from dalsegno.workflows.external.tool_step import SideEffects, ToolOutcome, ToolStepRun
-from dalsegno.workflows.external.tools import ExternalTool
+from dalsegno.workflows.external.tools import ExternalTool, ToolPlans
 from dalsegno.workflows.steps import StepRequest
 
 _ASK = Task("Ask the model.")
@@ -66,7 +64,7 @@ class Session:
     def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
         """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
         run_with = partial(ToolStepRun, call, self.conduct, self.effects)
-        step = with_fields(_tool_step(self._substitute(tool), call.arguments), run_with=run_with)
+        step = with_fields(self._tool_step(self._substitute(tool), call.arguments), run_with=run_with)
         return PendingStep(self.host, step, partial(self._inside.call, call, step))
 
     def run(
@@ -75,8 +73,20 @@ class Session:
         """Take any other step of the framework's. `key` is JSON data that is equal for equal steps."""
         invoke = partial(_ignoring_arguments, function)
         tool = self._substitute(ExternalTool(name=name, invoke=invoke, idempotent=idempotent))
-        step = with_fields(_tool_step(tool, "{}"), signature=digest("call", name, key))
+        step = with_fields(self._tool_step(tool, "{}"), signature=digest("call", name, key))
         return PendingStep(self.host, step, lambda _: call_within(partial(tool.invoke, {}), None))
+
+    def _tool_step(self, tool: ExternalTool, text: str) -> StepRequest:
+        planned = self.host.shared(ToolPlans, ToolPlans).plan(tool)
+        assert planned.handler
+        arguments = planned.handler.signature.bind(text)
+        return StepRequest(
+            kind="call",
+            subject=tool.name,
+            signature=digest("call", tool.name, canonical(arguments.chosen, str)),
+            planned=with_fields(planned, arguments=arguments),
+            arguments=arguments.data,
+        )
 
     def _substitute(self, tool: ExternalTool) -> ExternalTool:
         substitute: ExternalTool = self.host.function.steps.substitute(tool)
@@ -85,17 +95,3 @@ class Session:
 
 async def _ignoring_arguments(function: Callable[[], Any], arguments: object) -> Any:
     return await call_within(function, None)
-
-
-def _tool_step(external: ExternalTool, text: str) -> StepRequest:
-    tool = external.as_tool()
-    arguments = tool.signature.bind(text)
-    with Validator() as problems:
-        planned = Planner([], [], False, problems).plan_call(tool)
-    return StepRequest(
-        kind="call",
-        subject=tool.name,
-        signature=digest("call", tool.name, canonical(arguments.chosen, str)),
-        planned=with_fields(planned, arguments=arguments, goes_on_if_rejected=True),
-        arguments=arguments.data,
-    )

@@ -10,9 +10,12 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from dalsegno.journal.envelopes import own_result
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.context import Context
 from dalsegno.spec.foreign import ForeignFunction, ForeignSignature
 from dalsegno.spec.interception import stand_in
+from dalsegno.spec.plan import PlannedTask
+from dalsegno.spec.planning import Planner
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
@@ -79,6 +82,28 @@ class ExternalTool:
             tool = replace(tool, timeout=self.timeout)
         vars(tool)["signature"] = _CallSignature(function, self)
         return tool
+
+
+class ToolPlans:
+    """Plans the task of each call. A tool's options are checked once, and again if they change."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, tuple[object, PlannedTask]] = {}
+
+    def plan(self, external: ExternalTool) -> PlannedTask:
+        function = _Function(external)
+        signature = _CallSignature(function, external)
+        options = (external.declared, external.options, external.idempotent, external.timeout)
+        basis = (*options, *external.refusals, signature.names)
+        earlier, planned = self._by_name.get(external.name, (None, None))
+        if planned is None or earlier != basis:
+            with Validator() as problems:
+                planned = Planner([], [], False, problems).plan_call(external.as_tool())
+            self._by_name[external.name] = basis, planned
+        assert planned.handler
+        tool = with_fields(planned.handler, function=function, signature=signature)
+        vars(tool)["chain"] = (tool, *planned.handler.chain[1:])
+        return with_fields(planned, handler=tool, goes_on_if_rejected=True)
 
 
 class _Function(ForeignFunction):
