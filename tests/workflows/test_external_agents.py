@@ -11,6 +11,7 @@ from support.payments import paying
 from support.pipelines import agent, fails, kinds, solo
 
 from dalsegno import (
+    Agent,
     AgentExecutionError,
     Budget,
     BudgetExceededError,
@@ -23,12 +24,14 @@ from dalsegno import (
     Review,
     RunMismatchError,
     Runs,
+    StoreError,
     ToolExecutionError,
     ValidationError,
     tool,
     workflow,
 )
 from dalsegno.journal.envelopes import enveloped
+from dalsegno.journal.sqlite import SQLiteStore
 from dalsegno.models import ToolCall
 from dalsegno.testing import ScriptedModel, call, http, truncated
 from dalsegno.workflows.external import ExternalTool, Session, current_host, storable
@@ -314,3 +317,33 @@ def test_a_refusal_that_an_agent_inside_a_tool_passes_over_degrades_the_run():
     host = hosting(ScriptedModel(call("delegate"), http(401), "Outer."), delegate)
     fails(AgentExecutionError, host.run, run_id="r")
     assert host.resume("r").degraded
+
+
+class LostAfterAResult(SQLiteStore):
+    """Takes no write after the first that has a call's result."""
+
+    is_lost = False
+
+    def append(self, append):
+        if self.is_lost:
+            raise StoreError("The disk is gone.")
+        self.is_lost = any(row.type == "call_finished" for row in append.rows)
+        return super().append(append)
+
+
+@pytest.mark.parametrize("step", ["call", "ask"])
+def test_what_an_agent_inside_a_tool_left_undone_is_recorded_with_the_tools_result(step, tmp_path):
+    pay, paid = paying(Failure("bad_request", "The card is closed."))
+
+    async def delegate() -> str:
+        return await run_agent(ScriptedModel(call("pay", amount=5), "Paid."), pay)
+
+    model = ScriptedModel(respond=lambda sent: "Done." if sent.messages[1:] else call("delegate"))
+
+    async def host(flow):
+        clerk = Agent("Clerk", model=model, tools=[delegate])
+        return await (flow.call(delegate) if step == "call" else flow.ask(clerk, "Go"))
+
+    fails(StoreError, workflow(host, store=LostAfterAResult(tmp_path / "s.db")).run, run_id="r")
+    tried = [*paid]
+    assert (workflow(host, store=tmp_path / "s.db").resume("r").degraded, paid) == (True, tried)

@@ -90,6 +90,7 @@ class TaskScope:
         self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
         self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
+        self.left_undone: Callable[[str], Sequence[JournalEvent]] = lambda _: ()  # goes with a call's result
         self.effect_lock = asyncio.Lock()  # delegates overlap, and their side effects must not
         self.has_stopped_call = False  # one of the calls that overlap has stopped the task
         self._overlaps = 0

@@ -41,7 +41,7 @@ async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, 
             verified = await verify(scope, invocation, recovery)
             tools = () if call.result else _still_to_try(invocation, verified, recovery)
         elif finished := await _climb(scope, invocation, tools, recovery):
-            await scope.record(finished, *extra)
+            await scope.record(finished, *extra, *scope.left_undone(call.id))
 
 
 async def _verify_if_unsettled(scope: TaskScope, invocation: Invocation, recovery: Recovery) -> None:

@@ -30,7 +30,7 @@ from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.interception import as_running_tool
+from dalsegno.spec.interception import as_running_tool, running_call
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -66,6 +66,7 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     async def attempt(self) -> CallFinished:
         self._scope.start_call(self._call)
+        running_call.set(self._call.id)
         with as_running_tool(self._tool):
             value = await call_within(
                 self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon
@@ -201,13 +202,14 @@ class EffectRung(ToolRung):
 
     def _record_late(self, attempt: int, outcome: Future[Any], ended: Future[None]) -> None:
         """Settle the call with a late result. This runs in a thread, perhaps long after the run has ended."""
+        undone = self._scope.left_undone(self._call.id)
 
         def settle(run: RunState) -> Sequence[JournalEvent]:
             call = run.calls[self._call.id]
             if call.result or call.attempts != attempt:
                 return []
             finished = replace(self._finished(outcome.result()), late=True)
-            return [finished, *follow_up(run, call, by="a late result")]
+            return [finished, *follow_up(run, call, by="a late result"), *undone]
 
         try:
             with suppress(StoreError, SchemaError):  # then the call stays unsettled

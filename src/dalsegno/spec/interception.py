@@ -46,6 +46,7 @@ class _Watchers:
 watchers = _Watchers()
 interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
 running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it
+running_call: ContextVar[str] = ContextVar("dalsegno_running_call", default="")  # its id in the journal
 
 
 @contextmanager

@@ -25,11 +25,11 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
 from dalsegno.workflows.function import Function
+from dalsegno.workflows.inside_steps import left_undone
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_entry import StepEntry
-from dalsegno.workflows.step_run import left_undone
 from dalsegno.workflows.steps import StepBuilder
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks

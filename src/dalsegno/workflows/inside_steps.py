@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import ValidationError
-from dalsegno.spec.interception import as_running_tool, running_tool
+from dalsegno.failures import Failure, Kind
+from dalsegno.journal.events import WorkLeftUndone
+from dalsegno.spec.interception import as_running_tool, running_call, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
 
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
 
 
+def left_undone(step: str, reason: str) -> WorkLeftUndone:
+    return WorkLeftUndone(step=step, failure=Failure(Kind.BAD_REQUEST, reason))
+
+
 class InsideStep:
     """The `Interceptor` while a step runs.
 
@@ -25,7 +31,6 @@ class InsideStep:
         is_retry: The step has failed before, and no later step is known to have followed.
         is_admitted: Its side effects need not wait for the history.
         misuse: The first call that was refused. The step's own error would hide its cure.
-        reports_of_undone_work: They are read once the step has succeeded, and degrade it.
         own_loops: Is set once the step's code has used a wrapped client.
     """
 
@@ -35,14 +40,23 @@ class InsideStep:
         self.name, self.branch, self.function, self.scope = name, branch, function, scope
         self.is_retry = self.is_admitted = False
         self.misuse: ValidationError | None = None
-        self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = []
+        self._reports: list[tuple[str, Callable[[], Iterable[str]]]] = []
+        self._told: set[str] = set()
         self.own_loops: OwnLoops | None = None
 
-    def left_undone(self) -> Iterator[str]:
-        if self.misuse:  # the step's code has caught it
-            yield f"A call was refused: {self.misuse.problems[0]}"
-        for report in self.reports_of_undone_work:
-            yield from report()
+    def report_undone(self, report: Callable[[], Iterable[str]]) -> None:
+        """Have `report` asked for reasons to degrade the step, once the running call has succeeded."""
+        self._reports.append((running_call.get(), report))
+
+    def note_undone(self, reason: str) -> None:
+        self.report_undone(lambda: [reason])
+
+    def left_undone(self, call_id: str | None = None) -> list[WorkLeftUndone]:
+        """Return what is still to be recorded, of one call or of the whole step."""
+        reports = (report for of, report in self._reports if call_id is None or of in (call_id, ""))
+        new = dict.fromkeys(each for report in reports for each in report() if each not in self._told)
+        self._told.update(new)
+        return [left_undone(self.name, each) for each in new]
 
     def substitute(self, original: Any) -> Any:
         return self.function.steps.substitute(original) if self.function else original
@@ -76,7 +90,9 @@ class InsideStep:
         """A step may do as it likes, since it is recorded as a whole."""
 
     def refuse(self, problem: str) -> NoReturn:
-        self.misuse = self.misuse or ValidationError(problem)
+        if not self.misuse:
+            self.misuse = ValidationError(problem)
+            self.note_undone(f"A call was refused: {problem}")  # in case the step's code catches it
         raise ValidationError(problem)
 
 

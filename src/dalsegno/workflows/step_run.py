@@ -20,7 +20,7 @@ from dalsegno.errors import (
     ValidationError,
     WorkflowUsageError,
 )
-from dalsegno.failures import Failure, Kind, hiding, hiding_fields
+from dalsegno.failures import hiding, hiding_fields
 from dalsegno.failures.secrets import collect_secrets, keep_hiding
 from dalsegno.journal import endings
 from dalsegno.journal.events import (
@@ -28,7 +28,6 @@ from dalsegno.journal.events import (
     StepFailed,
     TaskDrafted,
     TaskReset,
-    WorkLeftUndone,
 )
 from dalsegno.journal.state import Phase
 from dalsegno.runtime.records import with_fields
@@ -53,10 +52,6 @@ _STOPS = (OutcomeUnknownError, BudgetExceededError, ReviewTimeoutError, Workflow
 def ends_the_run(reason: BaseException) -> bool:
     """Any other failure of a step is the function's to handle."""
     return isinstance(reason, _STOPS) or not isinstance(reason, TaskExecutionError)
-
-
-def left_undone(step: str, reason: str) -> WorkLeftUndone:
-    return WorkLeftUndone(step=step, failure=Failure(Kind.BAD_REQUEST, reason))
 
 
 class StepRun:
@@ -130,6 +125,7 @@ class StepRun:
     async def _make(self) -> None:
         self.scope.is_interrupted = self._cancels.is_late
         inside = InsideStep(self.name, self.branch, self.function, self.scope)
+        self.scope.left_undone = inside.left_undone
         work = self.replay.start(self._work(inside), self.scope, inside)
         if self.step.has_effect:
             self.function.effects_under_way.add(work)
@@ -162,7 +158,7 @@ class StepRun:
     async def _record_outcome(self, reason: BaseException | None, inside: InsideStep) -> None:
         """Record an error that is the function's to handle, and raise any other."""
         if reason is None:
-            if undone := [left_undone(self.name, each) for each in dict.fromkeys(inside.left_undone())]:
+            if undone := inside.left_undone():
                 await self.replay.record(*undone)
         elif inside.misuse and not ends_the_run(reason):
             raise self.function.misuse(*inside.misuse.problems)

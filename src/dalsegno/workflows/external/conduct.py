@@ -31,6 +31,11 @@ class Conduct:
         self._failed_steps: set[str] = set()
         self._this_reply: set[str] = set()
 
+    @property
+    def latest_reply(self) -> object:
+        """Tells that reply from every other, of any agent."""
+        return self, self.turns
+
     def before_request(self, call: ModelCall) -> None:
         """Note the calls that the framework has sent back unmade. Raises if the agent is in a loop."""
         if self._latest:

@@ -31,8 +31,8 @@ class Host:
     inside: InsideStep | None = None
 
     def report_undone(self, report: Callable[[], Iterable[str]]) -> None:
-        """Have `report` asked, when the step or else the function ends, for reasons to degrade the run."""
-        (self.inside or self.function).reports_of_undone_work.append(report)
+        """Have `report` asked, when the call or else the function ends, for reasons to degrade the run."""
+        (self.inside.report_undone if self.inside else self.function.reports_of_undone_work.append)(report)
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """Return the object that adapters keep under this key for as long as this function runs."""

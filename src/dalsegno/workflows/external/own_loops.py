@@ -189,7 +189,7 @@ class OwnLoops:
         if found is None:
             return make()
         identity = digest(tool.name, canonical(given, repr))
-        return found[0].session.own_calls.call(tool, identity, make, inside)
+        return found[0].session.inside_calls.call_own(tool, identity, make, inside)
 
     def note_refusal(self, function: object) -> bool:
         """Return whether the model's own arguments are why a call was refused, which it may yet put right."""

@@ -15,9 +15,10 @@ from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
-from dalsegno.workflows.external.inside_calls import InsideCalls, OwnCalls
+from dalsegno.workflows.external.inside_calls import InsideCalls
 from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
-from dalsegno.workflows.external.tool_step import SideEffects, ToolOutcome, ToolStepRun
+from dalsegno.workflows.external.side_effects import SideEffects
+from dalsegno.workflows.external.tool_step import ToolOutcome, ToolStepRun
 from dalsegno.workflows.external.tools import ExternalTool, ToolPlans
 from dalsegno.workflows.steps import StepRequest
 
@@ -37,13 +38,15 @@ class Session:
 
     def __init__(self, host: Host, caller: Session | None = None) -> None:
         self.host, self.conduct = host, Conduct()
-        self.effects: SideEffects = caller.effects if caller else SideEffects()
-        self._inside, self.own_calls = InsideCalls(self.conduct), OwnCalls(self.conduct)
+        is_shared = caller and caller.host.inside is host.inside  # a step is one effect, whatever it holds
+        self.effects: SideEffects = caller.effects if caller and is_shared else SideEffects()
+        self.inside_calls = InsideCalls(self.conduct, self.effects)
         host.report_undone(self.conduct.left_undone)
 
     def forget_effects(self) -> None:
         """A user has spoken again, so the same call is no repeat."""
-        self.effects, self.own_calls = SideEffects(), OwnCalls(self.conduct)
+        self.effects = SideEffects()
+        self.inside_calls = InsideCalls(self.conduct, self.effects)
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""
@@ -59,13 +62,13 @@ class Session:
             planned=PlannedTask(name=call.agent, task=_ASK, external_role=call.agent, is_held=call.is_held),
             run_with=partial(ModelStepRun, call, self.conduct),
         )
-        return PendingStep(self.host, step, partial(self._inside.ask, call))
+        return PendingStep(self.host, step, partial(self.inside_calls.ask, call))
 
     def call(self, call: ToolCall, tool: ExternalTool) -> PendingStep[ToolOutcome]:
         """Make a call that the model asked for. Raises `SchemaError` at once for arguments that don't fit."""
         run_with = partial(ToolStepRun, call, self.conduct, self.effects)
         step = with_fields(self._tool_step(self._substitute(tool), call.arguments), run_with=run_with)
-        return PendingStep(self.host, step, partial(self._inside.call, call, step))
+        return PendingStep(self.host, step, partial(self.inside_calls.call, call, step))
 
     def run(
         self, name: str, key: object, function: Callable[[], Any], *, idempotent: bool

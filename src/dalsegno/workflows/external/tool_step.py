@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -24,15 +23,16 @@ from dalsegno.journal.events import (
     TaskDrafted,
     TaskFinished,
 )
-from dalsegno.journal.state import Call, Phase, RunState
+from dalsegno.journal.state import Call, Phase
 from dalsegno.models import ToolCall
 from dalsegno.outputs import Action
-from dalsegno.recovery.repeats import RepeatKind, classify_repeat
+from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.recovery.tool_failures import UnmetCall, is_out_of_service, remedy_for
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.arguments import load_arguments
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.external.conduct import Conduct
+from dalsegno.workflows.external.side_effects import Effect, SideEffects
 from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
 
@@ -62,40 +62,6 @@ class ToolOutcome:
     def is_repeat(self) -> bool:
         """Whether the call was not made, and the data is an earlier call's."""
         return bool(self.text and self.text.startswith(prompts.repeated("")))
-
-
-@dataclass(frozen=True)
-class _Asked:
-    step: str
-    call_id: str
-    reply: tuple[Conduct, int]
-
-
-class SideEffects:
-    """The side-effect steps of one agent's run and its delegates. They are made one at a time."""
-
-    def __init__(self) -> None:
-        self.lock = asyncio.Lock()
-        self._by_identity: defaultdict[str, list[_Asked]] = defaultdict(list)
-
-    def add(self, identity: str, asked: _Asked) -> None:
-        self._by_identity[identity].append(asked)
-
-    def find_repeat(self, run: RunState, identity: str, asked: _Asked) -> tuple[Call, RepeatKind] | None:
-        def effect_of(each: _Asked) -> Call | None:
-            call = run.tasks[each.step].handler_call if each.step in run.steps else None
-            return call if call and call.took_effect else None
-
-        def ended_at(each: _Asked) -> int:
-            return run.steps[each.step].ended_seq or run.seq
-
-        earlier = max(filter(effect_of, self._by_identity[identity]), key=ended_at, default=None)
-        if earlier is None or (call := effect_of(earlier)) is None:
-            return None
-        others = (each for group in self._by_identity.values() for each in group if effect_of(each))
-        is_resent = bool(asked.call_id) and (earlier.call_id, earlier.reply) == (asked.call_id, asked.reply)
-        is_latest = max(others, key=ended_at) is earlier
-        return call, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)
 
 
 class RequestedStepRun(StepRun):
@@ -131,10 +97,10 @@ class RequestedStepRun(StepRun):
         return result
 
     def on_found(self) -> None:
-        self._asked = _Asked(self.name, self._request.id, (self._conduct, self._conduct.turns))
         if may_have_effect(self._tool):
-            self._identity = self._arguments.identity(self._tool.name)
-            self._effects.add(self._identity, self._asked)
+            identity, reply = self._arguments.identity(self._tool.name), self._conduct.latest_reply
+            self._asked = Effect(identity, self._request.id, reply, self.name)
+            self._effects.add(self._asked)
 
     async def run_task(self) -> None:
         if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
@@ -165,14 +131,11 @@ class RequestedStepRun(StepRun):
 
     async def _answer_repeat(self, call: Call) -> bool:
         """Give a repeat the earlier result. If another side effect came between, a person is to decide."""
-        repeat = (
-            None
-            if self._tool.allow_repeats
-            else self._effects.find_repeat(self.run, self._identity, self._asked)
-        )
+        repeat = None if self._tool.allow_repeats else self._effects.find_repeat(self.run, self._asked)
         if repeat is None:
             return False
-        earlier, kind = repeat
+        earlier, kind = repeat[0].recorded_call(self.run), repeat[1]
+        assert earlier
         if kind is RepeatKind.HELD:
             self.scope.planned = replace(self.scope.planned, review_before=review_of_repeat(self._tool))
             return False
