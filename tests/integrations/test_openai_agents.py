@@ -1,6 +1,7 @@
 """Agents of the OpenAI Agents SDK in a workflow: their models, streams and options."""
 
 import asyncio
+from dataclasses import replace
 
 import agents
 import pytest
@@ -9,10 +10,20 @@ from integrations.openai_agents_support import APIS, hosting, model, replayed
 from openai import AsyncOpenAI
 from pydantic import BaseModel
 from support.sizes import thorough
+from support.workflows import crash_once, crashed, payments
 
-from dalsegno import AgentExecutionError, Budget, BudgetExceededError, Recovery, ValidationError, workflow
+from dalsegno import (
+    AgentExecutionError,
+    Budget,
+    BudgetExceededError,
+    Recovery,
+    ValidationError,
+    WorkflowError,
+    workflow,
+)
 from dalsegno.integrations.openai_agents import durable
-from dalsegno.testing import ScriptedServer, call, dropped, http, truncated, unfinished
+from dalsegno.models import Reply
+from dalsegno.testing import ScriptedServer, call, dropped, http, paced, truncated, unfinished
 
 pytestmark = pytest.mark.usefixtures("clock")
 ways = pytest.mark.parametrize("way", ["run", thorough("run_sync"), "run_streamed"])
@@ -186,6 +197,57 @@ def test_a_retry_that_differs_from_the_streamed_text_fails_and_a_resume_has_it(a
         assert flow.resume("r").raw == "".join(deltas(events)) == "High water is at six."
 
 
+@pytest.mark.parametrize("api", ["chat", thorough("responses")])
+@pytest.mark.parametrize("acts_on_it", [False, True])
+def test_a_stream_that_its_reader_cancels_is_recorded_and_replays_in_the_same_pieces(api, acts_on_it):
+    (pay, paid), fails = payments(), [False, True]
+
+    @workflow
+    async def first_word():
+        result = Runner.run_streamed(durable(Agent("Pilot", model=model(server, api))), "Go")
+        async for event in result.stream_events():
+            if words := deltas([event]):
+                result.cancel()
+                break
+        if acts_on_it:
+            await pay(words[0])
+        if fails.pop():
+            raise ValueError
+        return words[0]
+
+    with ScriptedServer(paced("High water at six.", 0.02), "Low water.") as server:
+        with pytest.raises(WorkflowError):
+            first_word.run(run_id="r")
+        output = first_word.resume("r")
+    assert (output.raw, output.degraded, output.usage.output_tokens) == ("High", False, 20)
+    assert (len(server.requests), paid) == (1, ["High"] * acts_on_it)
+
+
+def test_a_replay_starts_no_call_that_a_slow_reader_had_cancelled():
+    (pay, paid), crash = payments(), crash_once()
+
+    @workflow
+    async def careful():
+        result = Runner.run_streamed(durable(Agent("Clerk", model=model(server), tools=[pay])), "Go")
+        async for event in result.stream_events():
+            if deltas([event]):
+                await asyncio.sleep(0.05)
+                result.cancel()
+        crash()
+
+    with ScriptedServer(Reply("I will pay.", (call("pay", what="rent"),))) as server:
+        crashed(careful)
+        assert careful.resume("r").degraded
+    assert (paid, len(server.requests)) == ([], 1)
+
+
+def test_an_error_handlers_answer_is_degraded():
+    with ScriptedServer(call("tide", port="A")) as server:
+        agent = Agent("Pilot", model=model(server), tools=[tide])
+        output = hosting(agent, max_turns=1, error_handlers={"max_turns": lambda _: "I gave up."}).run()
+    assert (output.raw, output.degraded) == ("I gave up.", True)
+
+
 @pytest.mark.parametrize("is_guarded", [False, True])
 def test_the_workflows_stream_holds_back_what_a_guardrail_has_yet_to_see(is_guarded):
     @agents.output_guardrail
@@ -214,6 +276,15 @@ class LitellmModel(agents.OpenAIChatCompletionsModel):
             {"tools": [Agent("B", tools=[agents.LocalShellTool(print)]).as_tool("b", "")]},
             {},
             "LocalShellTool",
+        ),
+        (
+            {
+                "tools": [
+                    replace(function_tool(lambda: 0, failure_error_function=print), on_invoke_tool=print)
+                ]
+            },
+            {},
+            "failure_error_function",
         ),
         ({"tools": [print]}, {}, "function_tool"),
         ({"model": LitellmModel("m", None)}, {}, "LitellmModel"),

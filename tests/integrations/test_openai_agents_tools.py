@@ -2,14 +2,16 @@
 
 import asyncio
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import agents
+import mcp
 import pytest
 from agents import Agent, RunContextWrapper, Runner, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from integrations.openai_agents_support import hosting, model, replayed, told
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from pydantic import BaseModel, SecretStr
 from support.files import PNG
 from support.sizes import thorough
@@ -99,6 +101,28 @@ def test_a_mistake_is_told_to_the_model_and_is_no_step(mistake):
     with ScriptedServer(mistake, "Paid.") as server:
         output = replayed(Agent("Clerk", model=model(server), tools=[function_tool(pay)]))
     assert (output.degraded, paid, output.effects) == (True, [], [])
+
+
+@pytest.mark.parametrize(
+    ("amount", "needs_approval", "behavior"),
+    [("five", False, "stop_on_first_tool"), (5, True, "run_llm_again")],
+)
+def test_a_run_that_ends_on_a_call_that_was_not_made_is_degraded(amount, needs_approval, behavior):
+    pay, paid = paying()
+    tools = [function_tool(pay, needs_approval=needs_approval)]
+    with ScriptedServer(call("pay", amount=amount)) as server:
+        output = hosting(Agent("Clerk", model=model(server), tools=tools, tool_use_behavior=behavior)).run()
+    assert (output.degraded, paid) == (True, [])
+
+
+def test_a_wrapper_around_a_tools_invoker_does_not_hide_an_unknown_outcome():
+    inner = function_tool(paying(TimeoutError())[0])
+
+    async def logged(context, arguments):
+        return await inner.on_invoke_tool(context, arguments)
+
+    with ScriptedServer(call("pay", amount=5)) as server, pytest.raises(OutcomeUnknownError):
+        hosting(Agent("Clerk", model=model(server), tools=[replace(inner, on_invoke_tool=logged)])).run()
 
 
 def test_a_server_may_reuse_call_ids():
@@ -269,6 +293,62 @@ def test_needs_approval_goes_on_after_a_review_of_the_workflows(is_stored, is_de
         assert paid == [1]
         output = answer(host)
     assert (output.raw, output.degraded, paid, server.unused) == ("Paid.", False, [1, 5], [])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_pause_for_approval_does_not_let_the_model_repeat_a_side_effect(stream):
+    pay, paid = paying()
+
+    async def run(given):
+        if not stream:
+            return await Runner.run(agent, given)
+        result = Runner.run_streamed(agent, given)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    @workflow
+    async def host():
+        result = await run("Go")
+        while result.interruptions:
+            state = await agents.RunState.from_json(agent, result.to_state().to_json())
+            state.approve(state.get_interruptions()[0])
+            result = await run(state)
+
+    with ScriptedServer(call("pay", amount=5), call("pay", amount=5), "Paid.") as server:
+        agent = durable(Agent("Clerk", model=model(server), tools=[function_tool(pay, needs_approval=True)]))
+        assert host.run().degraded
+    assert (paid, server.unused) == ([5], [])
+
+
+def test_a_handoff_whose_arguments_do_not_fit_is_asked_for_again(clock):
+    seen = []
+    with ScriptedServer(
+        call("transfer_to_b", number="one"), call("transfer_to_b", number=1), "Done."
+    ) as server:
+        to_b = handoff(
+            Agent("B", model=model(server)), on_handoff=lambda _, each: seen.append(each), input_type=Receipt
+        )
+        assert replayed(Agent("A", model=model(server), handoffs=[to_b])).raw == "Done."
+    assert seen == [Receipt(number=1)]
+
+
+@pytest.mark.parametrize("error", [RequestTimeoutError, ConnectionClosedError])
+def test_an_idempotent_mcp_tool_is_retried_after_a_timeout_or_a_lost_connection(error, clock):
+    class Flaky(MCPServerStdio):
+        async def list_tools(self, *_):
+            return [mcp.types.Tool(name="tide", input_schema={"type": "object"})]
+
+        async def call_tool(self, *_, **__):
+            if errors:
+                raise errors.pop()
+            return mcp.types.CallToolResult(content=[mcp.types.TextContent(text="06:40")])
+
+    errors = [error(code=-32000, message="No reply.")]
+    with ScriptedServer(call("tide"), "At six.") as server:
+        agent = Agent("Pilot", model=model(server), mcp_servers=[Flaky({"command": "unused"})])
+        assert not hosting(agent, idempotent=["tide"]).run().degraded
+    assert "06:40" in str(told(server))
 
 
 @pytest.mark.thorough

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from agents import RunConfig
 
 from dalsegno.errors import ValidationError
 from dalsegno.integrations.openai_agents.context_changes import Watch
-from dalsegno.workflows.external import Session
+from dalsegno.workflows.external import Host, Session
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import DurableAgent
+    from dalsegno.integrations.openai_agents.streams import Reader
 
 
-@dataclass
 class AgentRun:
-    """One run, through all its handoffs.
+    """One run, through all its handoffs and its pauses for approval.
 
     Attributes:
         agent: The agent whose turn it is.
@@ -26,14 +26,31 @@ class AgentRun:
         is_guarded: A guardrail may yet reject the run, so the workflow's stream shows none of its text.
         restored: What a replay has put back in the context, for `Watch`.
         call_ids: The ids that the calls so far have had.
+        step_tools: The tools of the latest request whose calls become steps.
+        reader: Is set if the run is streamed.
     """
 
-    session: Session
-    agent: DurableAgent
-    config: RunConfig
-    is_guarded: bool
-    restored: dict[str, str]
-    call_ids: set[str] = field(default_factory=set)
+    def __init__(self, host: Host, caller: AgentRun | None) -> None:
+        self.session: Session = Session(host, caller.session if caller else None)
+        self.restored: dict[str, str] = caller.restored if caller else {}
+        self.call_ids: set[str] = set()
+        self.step_tools: Collection[str] = ()
+        host.report_undone(self._unmade_calls)
+
+    def go_on(self, agent: DurableAgent, config: RunConfig, caller: AgentRun | None) -> None:
+        """Begin the run, or the part of it that follows a pause."""
+        self.agent, self.config = agent, config
+        self.reader: Reader | None = None
+        guardrails = config.input_guardrails or config.output_guardrails or agent.input_guardrails
+        self.is_guarded: bool = bool(
+            guardrails or (caller and (caller.is_guarded or caller.agent.output_guardrails))
+        )
+
+    def _unmade_calls(self) -> Iterator[str]:
+        """The SDK may end a run on a call that was invalid, or that awaits approval."""
+        for call in self.session.conduct.unclaimed:
+            if call.name in self.step_tools:
+                yield f"The agent's run ended, and the model's call of {call.name!r} was not made."
 
     def watch(self, context: object) -> Watch:
         return Watch(context, self.session, self.restored)

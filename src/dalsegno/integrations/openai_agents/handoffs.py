@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from agents import Agent, Handoff, RunContextWrapper
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from dalsegno.failures import EnsembleError
 from dalsegno.integrations.openai_agents.agent_run import current_run
+from dalsegno.models import ToolCall
 from dalsegno.workflows.external import on_loop, storable
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ class DurableHandoff(Handoff[Any, Any]):
 
     async def _hand_off(self, context: RunContextWrapper[Any], text: str) -> Any:
         invoke = self._given.on_invoke_handoff
-        if not self._calls_back(text):
+        if not (self._options.get("on_handoff") and self._fits(text)):
             return self._family.view(await invoke(context, text))
         run, loop, name = current_run(), asyncio.get_running_loop(), self.tool_name
         watch = run.watch(context.context)
@@ -59,15 +61,20 @@ class DurableHandoff(Handoff[Any, Any]):
         watch.restore(changes if isinstance(changes, dict) else None)
         return self._family.view(self.target)
 
-    def _calls_back(self, text: str) -> bool:
-        """Whether `handoff` was given an `on_handoff`, and will get as far as calling it."""
+    def fails_on(self, call: ToolCall) -> bool:
+        """Whether the SDK would raise for the call's arguments, and tell the model nothing."""
+        return call.name == self.tool_name and not (self.failure_error_function or self._fits(call.arguments))
+
+    @property
+    def _options(self) -> Mapping[str, Any]:
+        """What `handoff` was given. It is empty for a `Handoff` of the user's own."""
         made_by_sdk = getattr(self._given.on_invoke_handoff, "args", ()) if self.target else ()
-        if not made_by_sdk:
-            return False
-        given = inspect.getclosurevars(made_by_sdk[0]).nonlocals
+        return inspect.getclosurevars(made_by_sdk[0]).nonlocals if made_by_sdk else {}
+
+    def _fits(self, text: str) -> bool:
         try:
-            if given["type_adapter"]:
-                given["type_adapter"].validate_json(text, strict=True)
+            if input_type := self._options.get("type_adapter"):
+                input_type.validate_json(text, strict=True)
         except ValidationError:
             return False
-        return given["on_handoff"] is not None
+        return True

@@ -7,6 +7,7 @@ from typing import Any
 from agents import FunctionTool
 from agents.mcp.util import MCPUtil
 
+from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.openai_agents.views import view_of
 
 
@@ -36,10 +37,19 @@ class _Server:
         return 0
 
     async def call_tool(self, *args: Any, **kwargs: Any) -> Any:
-        from dalsegno.integrations.mcp import faults  # which is slow to import
+        from mcp.shared.exceptions import (
+            ConnectionClosedError,
+            RequestTimeoutError,
+        )  # these are slow to import
+
+        from dalsegno.integrations.mcp import faults
         from dalsegno.integrations.mcp.results import read_error
 
-        result = await super().call_tool(*args, **kwargs)  # type: ignore[misc]
+        try:
+            result = await super().call_tool(*args, **kwargs)  # type: ignore[misc]
+        except (ConnectionClosedError, RequestTimeoutError) as error:
+            kind = Kind.TIMEOUT if isinstance(error, RequestTimeoutError) else Kind.CONNECTION_LOST
+            raise Failure(kind, str(error)) from error
         if result.is_error:
             raise faults.from_report(read_error(result))
         return result

@@ -46,18 +46,19 @@ class DurableModel(Model):
         return model_response(await self._ask(ModelRequest(*args, **kwargs), None))
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        relay = EventRelay()
+        relay = EventRelay(current_run())
         return relay.events(lambda: self._ask(ModelRequest(*args, **kwargs), relay))
 
     async def _ask(self, request: ModelRequest, relay: EventRelay | None) -> Message:
         run = current_run()
         sender = Sender(self.inner, request, relay, run)
+        run.step_tools = step_tools(request.tools)
         call = ModelCall(
             agent=run.agent.name,
             request=request.for_checks(),
             models=[sender],
             key=[sender.name, request.key()],
-            step_tools=step_tools(request.tools),
+            step_tools=run.step_tools,
             is_held=run.is_guarded or bool(run.agent.output_guardrails),
         )
         run.call_ids.update(each.id for message in call.request.messages for each in message.tool_calls)

@@ -74,13 +74,22 @@ def model_problems(model: object) -> list[str]:
     ]
 
 
+def has_own_invoker(tool: FunctionTool) -> bool:
+    return not type(tool.on_invoke_tool).__module__.startswith("agents.")
+
+
 def tool_problem(tool: Any, idempotent: Collection[str]) -> str | None:
-    is_mcp = getattr(tool, "_mcp_server_ref", None) is not None
-    if is_mcp and not type(tool.on_invoke_tool).__module__.startswith("agents."):
-        return (
-            f"The MCP tool {tool.name!r} has an on_invoke_tool of your own, which would hide the server's "
-            "errors. Call the server from a function tool."
-        )
+    if isinstance(tool, FunctionTool) and has_own_invoker(tool):
+        if tool._mcp_server_ref is not None:
+            return (
+                f"The MCP tool {tool.name!r} has an on_invoke_tool of your own, which would hide the "
+                "server's errors. Call the server from a function tool."
+            )
+        if tool._failure_error_function:
+            return (
+                f"The tool {tool.name!r} has an on_invoke_tool of your own, inside which its "
+                "failure_error_function would hide its errors. Wrap the function, under @function_tool."
+            )
     if isinstance(tool, FunctionTool | Tool):
         return None
     if not hasattr(tool, "name"):

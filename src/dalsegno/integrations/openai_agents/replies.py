@@ -65,7 +65,7 @@ def with_new_call_ids(reply: Message, used: set[str]) -> Message:
 def response_of(reply: Message) -> Response:
     body: dict[str, Any] = {
         "id": None,
-        **(reply.provider_data or {}),
+        **recordable(reply.provider_data or {}),
         "output": [],
         "object": "response",
         "status": "completed",

@@ -12,9 +12,11 @@ from typing import Any, TypeVar, cast
 from agents import (
     Agent,
     Model,
+    ModelResponse,
     ModelRetrySettings,
     ModelSettings,
     RunConfig,
+    RunErrorHandlerInput,
     RunResult,
     RunResultStreaming,
     RunState,
@@ -28,10 +30,13 @@ from dalsegno.integrations.openai_agents.agent import DurableAgent, durable_copy
 from dalsegno.integrations.openai_agents.agent_run import AgentRun, active_run
 from dalsegno.integrations.openai_agents.model import DurableModel, DurableProvider
 from dalsegno.integrations.openai_agents.refusals import check_run
+from dalsegno.integrations.openai_agents.streams import Reader
+from dalsegno.integrations.openai_agents.tools import resolved
 from dalsegno.validation import Validator
-from dalsegno.workflows.external import Session, current_host, find_host, tool_names
+from dalsegno.workflows.external import Host, current_host, find_host, tool_names
 
 A = TypeVar("A", bound=Agent[Any])
+R = TypeVar("R", RunResult, RunResultStreaming)
 
 
 def durable(agent: A, *, idempotent: Iterable[object] = (), refusals: Iterable[str] = ()) -> A:
@@ -59,23 +64,27 @@ class _Runner(AgentRunner):
         self._inner = inner
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> RunResult:
-        with _started(starting_agent, input, options) as agent:
-            return await self._inner.run(agent, input, **options)
+        with _started(starting_agent, input, options) as (agent, run):
+            return _kept(run, await self._inner.run(agent, input, **options))
 
     def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> RunResult:
-        with _started(starting_agent, input, options) as agent:
-            return self._inner.run_sync(agent, input, **options)
+        with _started(starting_agent, input, options) as (agent, run):
+            return _kept(run, self._inner.run_sync(agent, input, **options))
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> RunResultStreaming:
-        with _started(starting_agent, input, options) as agent:
+        with _started(starting_agent, input, options) as (agent, run):
             result = self._inner.run_streamed(agent, input, **options)
-        if isinstance(agent, DurableAgent):
-            vars(result)["stream_events"] = partial(_events, result.stream_events)
+        if run and result.run_loop_task:
+            result.run_loop_task.add_done_callback(lambda _: _kept(run, result))
+            run.reader = Reader(result, run.session.host)
+            vars(result).update(
+                cancel=run.reader.cancel, stream_events=partial(_events, result.stream_events)
+            )
         return result
 
 
 @contextmanager
-def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[Any]:
+def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tuple[Any, AgentRun | None]]:
     """Yield the agent to run. If it is durable, put the run's models on the journal in `options`."""
     caller = active_run.get()
     if caller and caller.session.host != find_host():  # the code is inside one of that run's steps
@@ -89,7 +98,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[Any
                 "This RunState belongs to an agent that is not durable, so its calls would not be recorded. "
                 "Take it from a run of durable(agent), or load it with that agent."
             )
-        yield agent
+        yield agent, None
         return
     host = current_host("A durable agent")
     config = options.get("run_config") or RunConfig()
@@ -97,21 +106,42 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[Any
     if caller and isinstance(config.model_provider, DurableProvider):  # an agent tool inherits it
         config = caller.config
     check_run(first, config, options, is_inside_step=bool(host.inside))
-    has_guardrails = config.input_guardrails or config.output_guardrails or first.input_guardrails
-    run = AgentRun(
-        Session(host, caller.session if caller else None),
-        first,
-        config,
-        is_guarded=bool(has_guardrails or (caller and (caller.is_guarded or caller.agent.output_guardrails))),
-        restored=caller.restored if caller else {},
-    )
+    paused = _paused(host, input._model_responses) if isinstance(input, RunState) else []
+    run = paused.pop() if paused else AgentRun(host, caller)
+    run.go_on(first, config, caller)
     options["run_config"] = _durable_config(config)
+    if handlers := options.get("error_handlers"):
+        options["error_handlers"] = {
+            kind: each and partial(_handle, run, each) for kind, each in handlers.items()
+        }
     token = active_run.set(run)
     try:
         with _own_errors():
-            yield first.family.view(agent)
+            yield first.family.view(agent), run
     finally:
         active_run.reset(token)
+
+
+def _paused(host: Host, responses: list[ModelResponse]) -> list[AgentRun]:
+    """The runs that await approval after these replies. A stored `RunState` is known only by its calls."""
+    items = (item for response in responses for item in response.output)
+    calls = [(item.call_id, item.name, item.arguments) for item in items if item.type == "function_call"]
+    return host.shared((AgentRun, id(host.inside), *calls), list)
+
+
+def _kept(run: AgentRun | None, result: R) -> R:
+    """Keep a run that may go on from its `RunState`, so that the rules on repeats span both parts."""
+    if run and result.interruptions:
+        _paused(run.session.host, result.raw_responses).append(run)
+    return result
+
+
+async def _handle(run: AgentRun, handler: Callable[..., Any], given: RunErrorHandlerInput[Any]) -> Any:
+    if (answer := await resolved(handler(given))) is not None:
+        run.session.note_undone(
+            f"An error handler answered for the agent, after {type(given.error).__name__}."
+        )
+    return answer
 
 
 def _durable_config(given: RunConfig) -> RunConfig:

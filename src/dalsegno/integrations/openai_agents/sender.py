@@ -6,13 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
 from openai import AsyncOpenAI, AsyncStream, BaseModel
 
+from dalsegno.engine.requests.notes import given
 from dalsegno.failures import Failure, Kind, classify, classify_response
 from dalsegno.integrations.openai_agents.agent_run import AgentRun
+from dalsegno.integrations.openai_agents.handoffs import DurableHandoff
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.streams import EventRelay
@@ -72,7 +75,8 @@ class Sender(ExternalModel):
             raise Failure(Kind.CONNECTION_LOST, _UNFINISHED)
         reply = tap.reply(self.address.tariff, data)
         calls = reply.tool_calls or (() if reply.text else hosted_calls(data))
-        return _typed(replace(reply, tool_calls=calls, provider_data=recordable(data)), request)
+        data = recordable(data) | given(pieces=self._relay and [*self._relay.pieces])
+        return _typed(replace(reply, tool_calls=calls, provider_data=data), request)
 
 
 _UNFINISHED = "The stream ended before the reply was finished."
@@ -87,7 +91,11 @@ def _classified(error: Exception) -> Failure:
 
 
 def _typed(reply: Reply, request: ModelRequest) -> Reply:
-    """An answer that does not fit `output_type` must not be recorded, or each replay would fail on it."""
+    """An answer or a handoff that does not fit its type must not be recorded, or each replay would fail."""
+    for handoff, call in product(request.handoffs, reply.tool_calls):
+        if isinstance(handoff, DurableHandoff) and handoff.fails_on(call) and not reply.flaw():
+            detail = f"its call of {call.name} does not fit the handoff's input_type"
+            return replace(reply, finish=Finish.MALFORMED, detail=detail)
     answer = split_thinking(reply.text)[1]
     if request.typed_output and answer and not (reply.tool_calls or reply.flaw()):
         try:

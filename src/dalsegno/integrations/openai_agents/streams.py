@@ -5,23 +5,50 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
+from agents import RunResultStreaming
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types import responses
 
-from dalsegno.integrations.openai_agents.agent_run import current_run
+from dalsegno.integrations.openai_agents.agent_run import AgentRun
 from dalsegno.integrations.openai_agents.replies import response_of
 from dalsegno.models import Message
 from dalsegno.models.base import OnText
-from dalsegno.workflows.external import DeliveredText
+from dalsegno.workflows.external import DeliveredText, Host
+from dalsegno.workflows.step_entry import running_loop
+
+
+class Reader:
+    """The code that reads a streamed run. It may stop at any text, and a replay must stop at the same."""
+
+    def __init__(self, result: RunResultStreaming, host: Host) -> None:
+        self._result, self._host = result, host
+        self.relay: EventRelay | None = None
+
+    def cancel(self, mode: Literal["immediate", "after_turn"] = "immediate") -> None:
+        """A reply that the reader has begun is finished, unless the reader's own task was cancelled."""
+        task = running_loop() and asyncio.current_task()
+        if self.relay and self.relay.pieces and not (self._host.inside or (task and task.cancelling())):
+            self.relay.must_finish = True
+            self._host.finish_anyway(self.relay.step)
+        type(self._result).cancel(self._result, mode)
+
+    async def catch_up(self) -> None:
+        await self._result._wait_for_turn_event_consumption()
 
 
 class EventRelay:
-    """Passes text on as it arrives. All else is built from the recorded reply, as in a replay."""
+    """Passes text on as it arrives. All else is built from the recorded reply, as in a replay.
 
-    def __init__(self) -> None:
-        self.delivered = DeliveredText()
+    Attributes:
+        pieces: The length of each piece of text that was passed on, so that a replay can cut the text alike.
+    """
+
+    def __init__(self, run: AgentRun) -> None:
+        self.delivered, self._run = DeliveredText(), run
+        self.pieces: list[int] = []
+        self.must_finish = False
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Any] = asyncio.Queue()
         self._numbers = count()
@@ -40,25 +67,34 @@ class EventRelay:
             if on_text:
                 on_text(event.delta)
             if piece := take(event.delta):
+                self.pieces.append(len(piece))
                 for each in self._text(event.item_id, event.output_index, piece):
                     self._loop.call_soon_threadsafe(self._queue.put_nowait, each)
 
         return on_event
 
     async def events(self, ask: Callable[[], Coroutine[Any, Any, Message]]) -> AsyncIterator[Any]:
-        step = asyncio.create_task(ask())
+        step = self.step = asyncio.create_task(ask())
         step.add_done_callback(lambda _: self._queue.put_nowait(None))
+        if reader := self._run.reader:
+            reader.relay = self
         try:
             while event := await self._queue.get():
                 yield event
         finally:
+            if self.must_finish:
+                await asyncio.shield(step)
             step.cancel()
         reply = step.result()
-        self.delivered.rest_of(reply.text, current_run().agent.name)
-        for event in self._rest(response_of(reply)):
+        self.delivered.rest_of(reply.text, self._run.agent.name)
+        response, lengths = response_of(reply), (reply.provider_data or {}).get("pieces", [])
+        for event in self._rest(response, iter(lengths[len(self.pieces) :])):
             yield event
+        if reader and reply.text:
+            await reader.catch_up()  # or a replay would start the calls before the reader could cancel
+        yield self._event(responses.ResponseCompletedEvent, "completed", response=response)
 
-    def _rest(self, response: responses.Response) -> Iterator[Any]:
+    def _rest(self, response: responses.Response, lengths: Iterator[int]) -> Iterator[Any]:
         self._response = response.model_copy(update={"output": [], "status": "in_progress", "usage": None})
         has_text, to_skip = bool(self.delivered.text), len(self.delivered.text)
         yield from self._opening()
@@ -70,8 +106,10 @@ class EventRelay:
                 has_text = False
                 for n, part in enumerate(item.content):
                     if part.type == "output_text":
-                        if piece := part.text[to_skip:]:
+                        start = to_skip
+                        while piece := part.text[start : start + next(lengths, len(part.text))]:
                             yield self._delta(piece, content_index=n, **place)
+                            start += len(piece)
                         to_skip = max(0, to_skip - len(part.text))
                         done: dict[str, Any] = {
                             "text": part.text,
@@ -92,7 +130,6 @@ class EventRelay:
             yield self._event(
                 responses.ResponseOutputItemDoneEvent, "output_item.done", item=item, output_index=index
             )
-        yield self._event(responses.ResponseCompletedEvent, "completed", response=response)
 
     def _opening(self) -> Iterator[Any]:
         if not self._is_open:

@@ -10,7 +10,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agents import AgentsException, FunctionTool, default_tool_error_function
+from agents import (
+    AgentsException,
+    FunctionTool,
+    RunConfig,
+    ToolErrorFormatterArgs,
+    default_tool_error_function,
+)
 from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
 
@@ -18,7 +24,7 @@ from dalsegno.errors import ToolExecutionError, ValidationError
 from dalsegno.failures import EnsembleError, Failure, Kind
 from dalsegno.integrations.openai_agents.agent_run import current_run
 from dalsegno.integrations.openai_agents.mcp_servers import on_durable_server, reported_errors
-from dalsegno.integrations.openai_agents.refusals import tool_problem
+from dalsegno.integrations.openai_agents.refusals import has_own_invoker, tool_problem
 from dalsegno.integrations.openai_agents.signatures import as_function_tool, data_or_text, signature_of
 from dalsegno.journal.envelopes import opened
 from dalsegno.models import ToolCall
@@ -50,9 +56,7 @@ def durable_tools(tools: list[Any], family: Family) -> list[Any]:
 
 
 def step_tools(offered: list[Any]) -> set[str]:
-    """Name the tools of which every valid call becomes a step."""
-    functions = (tool for tool in offered if isinstance(tool, FunctionTool) and not tool._is_agent_tool)
-    return {tool.name for tool in functions if not (tool.needs_approval or tool.tool_input_guardrails)}
+    return {tool.name for tool in offered if isinstance(tool, FunctionTool) and not tool._is_agent_tool}
 
 
 def tool_function(tool: FunctionTool) -> Callable[..., Any] | None:
@@ -70,12 +74,26 @@ def _offered(tool: FunctionTool, invoke: Callable[..., Awaitable[Any]]) -> Funct
 async def _needs_approval(tool: Any, context: Any, arguments: dict[str, Any], call_id: str) -> bool:
     """The SDK asks for approval if validation would change what the policy has seen, and so do we."""
     prepared = tool.on_invoke_tool.prepare_arguments(json.dumps(arguments), tool.name)
-    return not prepared.unchanged or bool(await _resolved(tool.needs_approval(context, arguments, call_id)))
+    return not prepared.unchanged or bool(await resolved(tool.needs_approval(context, arguments, call_id)))
 
 
-def _raising(tool: FunctionTool) -> FunctionTool:
+async def _unhandled(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
+    """Invoke the tool, and raise the error that the SDK would turn into its result."""
     bare = copy.copy(copy_with(tool, strict_json_schema=False))  # which binds the invoker to the copy
-    return set_function_tool_failure_error_function(bare, None)
+    set_function_tool_failure_error_function(bare, None)
+    if not has_own_invoker(tool):
+        return await bare.on_invoke_tool(context, text)
+    handled: list[ToolErrorFormatterArgs[Any]] = []  # by another tool's invoker, which this one may wrap
+    config = context.run_config
+    context.run_config = copy_with(config or RunConfig(), tool_error_formatter=handled.append)
+    try:
+        result = await bare.on_invoke_tool(context, text)
+    finally:
+        context.run_config = config
+    for each in handled:
+        if each.error and each.call_id == context.tool_call_id:
+            raise each.error
+    return result
 
 
 async def _call(
@@ -117,7 +135,7 @@ async def _call(
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
     try:
-        return await _raising(on_durable_server(tool)).on_invoke_tool(context, text)
+        return await _unhandled(on_durable_server(tool), context, text)
     except AgentsException as error:
         if type(error) is not AgentsException or not isinstance(cause := error.__cause__, Exception):
             raise
@@ -127,7 +145,7 @@ async def _invoke(tool: FunctionTool, context: ToolContext[Any], text: str) -> A
 async def _delegate(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
     """An agent tool is no step itself: the runner makes steps of its agent's calls."""
     try:
-        return await _raising(tool).on_invoke_tool(context, text)
+        return await _unhandled(tool, context, text)
     except EnsembleError:
         raise
     except Exception as error:
@@ -146,8 +164,8 @@ async def _told(
         if isinstance(error, Failure):
             raise ToolExecutionError(error, tool_name=tool.name, tool_input=context.tool_arguments)
         raise error
-    return text if word in (None, default_tool_error_function) else await _resolved(word(context, error))
+    return text if word in (None, default_tool_error_function) else await resolved(word(context, error))
 
 
-async def _resolved(value: Any) -> Any:
+async def resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value

@@ -34,6 +34,12 @@ class Host:
         """Have `report` asked, when the call or else the function ends, for reasons to degrade the run."""
         (self.inside.report_undone if self.inside else self.function.reports_of_undone_work.append)(report)
 
+    def finish_anyway(self, step: asyncio.Task[Any]) -> None:
+        """Keep the function from ending before the task, whose step a replay needs, has ended."""
+        if step.get_loop() is self.function.replay.loop:
+            self.function.effects_under_way.add(step)
+            step.add_done_callback(self.function.effects_under_way.discard)
+
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """Return the object that adapters keep under this key for as long as this function runs."""
         kept = self.function.kept_for_adapters
