@@ -4,16 +4,19 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelResponse, ModelRetry
+from pydantic_ai import Agent, BinaryContent, ModelResponse, ModelRetry
 from pydantic_ai.capabilities import BatchModelRequests, ModelFallback, NativeTool, RetryOnModelErrors
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as StandInModel
 from pydantic_ai.native_tools import WebSearchTool
+from pydantic_ai.retries import AsyncHTTPX2TenacityTransport
 from support.pydantic_agents import MODELS, agent_at, chat, hosting, paying, replayed, responses
 from support.sizes import thorough
 from support.workflows import Crash, crash_once
+from tenacity import stop_after_attempt
 
 from dalsegno import (
     AgentExecutionError,
@@ -128,12 +131,36 @@ def test_a_correction_follows_a_tools_result():
 
 
 def test_no_other_retries_multiply_with_the_ladders():
+    retrying = AsyncHTTPX2TenacityTransport(
+        {"stop": stop_after_attempt(3)}, validate_response=httpx2.Response.raise_for_status
+    )
     with ScriptedServer(respond=lambda _: http(503)) as server:
-        model = chat(server)
-        agent = Agent(model, capabilities=[RetryOnModelErrors(), Durability()])
+        model = chat(server, http_client=httpx2.AsyncClient(transport=retrying))
+        agent = Agent(
+            model, model_settings={"max_retries": 4}, capabilities=[RetryOnModelErrors(), Durability()]
+        )
         with pytest.raises(AgentExecutionError):
             hosting(agent, recovery=Recovery(attempts=2)).run()
     assert (len(server.requests), model.client.max_retries) == (2, 2)
+
+
+def test_the_provider_gets_what_it_would_without_us():
+    prompt = ["Pay for this.", BinaryContent(b"\x89PNG\r\n\x1a\n", media_type="image/png")]
+    settings = {"temperature": 0.5, "extra_body": {"top_k": 3}, "extra_headers": {"X-Team": "a"}}
+
+    async def ask(*capabilities):
+        with ScriptedServer(call("pay", amount=1), "Paid.") as server:
+            agent = Agent(
+                chat(server), instructions="Be brief.", tools=[paying()[0]], capabilities=capabilities
+            )
+            async with agent:
+                await agent.run(prompt, model_settings=settings)
+        return [[request.body, request.headers["x-team"]] for request in server.requests]
+
+    async def durably():
+        return await ask(Durability())
+
+    assert workflow(durably).run().parsed == asyncio.run(ask())
 
 
 @pytest.mark.parametrize("way", ["run", thorough("run_stream")])

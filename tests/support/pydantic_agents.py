@@ -14,8 +14,9 @@ from support.workflows import Crash, crash_once
 KEY = "scripted-api-key"
 
 
-def chat(server):
-    return OpenAIChatModel("gpt-4o-mini", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key=KEY))
+def chat(server, **options):
+    provider = OpenAIProvider(base_url=f"{server.url}/v1", api_key=KEY, **options)
+    return OpenAIChatModel("gpt-4o-mini", provider=provider)
 
 
 def responses(server):

@@ -15,6 +15,7 @@ C = TypeVar("C")
 _OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
 _owners: WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
+_unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -27,14 +28,33 @@ def copy_with(original: C, **changes: object) -> C:
 
 def for_one_attempt(client: Any, **options: object) -> Any:
     """Return a copy that makes no retries. If it is async, it works on the running event loop."""
-    if (http := for_this_loop(client._client)) is not client._client:
-        return client.with_options(max_retries=0, http_client=http, **options)
+    if (http := for_this_loop(_without_retries(client._client))) is not client._client:
+        return _copy(client, http_client=http, **options)
     plain = [each for each in vars(client).values() if isinstance(each, str | float)]
     settings = [options, plain, client.base_url, client.timeout, http]
     kept = _twins.get(client)  # a new copy's first request is slow
     if kept is None or kept[0] != settings:
-        kept = _twins[client] = settings, client.with_options(max_retries=0, **options)
+        kept = _twins[client] = settings, _copy(client, **options)
     return kept[1]
+
+
+def _copy(client: Any, **options: object) -> Any:
+    copy = client.with_options(max_retries=0, **options)
+    if type(copy).__name__ in ("AsyncOpenAI", "AsyncAzureOpenAI"):
+        from dalsegno.models.chat_resource import with_quick_chat  # which imports openai
+
+        return with_quick_chat(copy)
+    return copy
+
+
+def _without_retries(http: Any) -> Any:
+    """pydantic-ai has transports that retry, and they would multiply with the ladder."""
+    transport = getattr(http, "_transport", None)
+    if not (type(transport).__name__.endswith("TenacityTransport") and hasattr(http, "aclose")):
+        return http
+    if http not in _unwrapped:
+        _unwrapped[http] = copy_with(http, _transport=vars(transport)["wrapped"], aclose=_stay_open)
+    return _unwrapped[http]
 
 
 def for_this_loop(client: C) -> C:

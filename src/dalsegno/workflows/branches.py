@@ -160,7 +160,7 @@ class Branches:
         if members := [future] if isinstance(future, asyncio.Task) else gathered_by(future):
             pending = [each for each in members if not each.done()]
             return Awaited.TASKS if pending and all(each in self.live for each in pending) else Awaited.OTHER
-        if awaits_own_framework(task, branch.parent and branch.parent.task):
+        if awaits_own_framework(task, branch.parent.task if branch.parent else None):
             return Awaited.TASKS
         kind = kind_awaited(task)
         return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
 
-from dalsegno.models.sdk_clients import copy_with, for_one_attempt, for_this_loop
+from dalsegno.models.sdk_clients import copy_with, for_one_attempt
 
 
 def alternatives(model: Model) -> list[Model]:
@@ -24,16 +27,23 @@ def innermost(model: Model) -> Model:
     return innermost(model.wrapped) if isinstance(model, WrapperModel) else model
 
 
-def on_this_loop(model: Model) -> Model:
-    """Return one of the `alternatives` with an HTTP client that works on the running event loop."""
+def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
+    """Return one of the `alternatives` for the running event loop, and settings that turn its retries off."""
     model._refresh_http_client()  # the framework does this at the start of a run, unless the run is durable
     core = innermost(model)
-    sdk = core.provider and core.provider.client
-    http = getattr(sdk, "_client", None)
-    if for_this_loop(http) is http:
-        return model
-    provider = copy_with(core.provider, _client=for_one_attempt(sdk))
-    return _around(copy_with(core, _provider=provider), model)
+    no_retries: ModelSettings = {} if "max_retries" in core.unsupported_settings else {"max_retries": 0}
+    sdk: Any = core.provider and core.provider.client
+    if not (sdk and hasattr(sdk, "with_options") and getattr(core, "client", None) is sdk):
+        return model, no_retries
+    single = for_one_attempt(sdk)
+    is_users_class = not type(core).__module__.startswith("pydantic_ai.")  # whose state a copy would lose
+    if is_users_class and single._client is sdk._client:
+        return model, no_retries
+    copy: Any = copy_with(core, _provider=copy_with(core.provider, _client=single))
+    # With any number here, the framework would copy the client again.
+    return _around(copy, model), cast(
+        ModelSettings, {"max_retries": None} if copy.client is single else no_retries
+    )
 
 
 def _around(core: Model, model: Model) -> Model:

@@ -14,7 +14,7 @@ from pydantic_ai.settings import ModelSettings
 
 from dalsegno.failures import Failure, Kind, classify
 from dalsegno.integrations.pydantic_ai.messages import as_reply, finish_reason, with_correction
-from dalsegno.integrations.pydantic_ai.model_copies import innermost, on_this_loop
+from dalsegno.integrations.pydantic_ai.model_copies import for_attempt, innermost
 from dalsegno.integrations.pydantic_ai.streams import TextRelay
 from dalsegno.models import Finish, Reply
 from dalsegno.models.addresses import model_address
@@ -62,11 +62,9 @@ class Sender(ExternalModel):
         return reply
 
     async def _respond(self, correction: str | None, on_text: OnText | None) -> ai.ModelResponse:
-        request, settings = self._request, self._request.settings
+        request, (model, no_retries) = self._request, for_attempt(self._model)
+        settings = request.settings | no_retries
         messages = with_correction(request.messages, correction) if correction else request.messages
-        if "max_retries" not in self.core.unsupported_settings:
-            settings = {**settings, "max_retries": 0}
-        model = on_this_loop(self._model)
         if request.relay is None:
             return await model.request(messages, settings, request.parameters)
         async with model.request_stream(messages, settings, request.parameters, request.context) as stream:
