@@ -2,7 +2,7 @@
 
 `runner` starts an `agent_run` with a view of the user's `agent`, once `refusals` has checked it. The view's
 `model` makes each of the `requests` a step, through a `sender`, and builds `replies` and `streams` from the
-record. Its `tools`, `mcp_servers` and `handoffs` are steps too, with their `context_changes`.
+record. Its `tools`, `mcp_servers` and `handoffs` are steps too.
 """
 
 from dalsegno.extras import require

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from agents import RunConfig
 
 from dalsegno.errors import ValidationError
-from dalsegno.integrations.openai_agents.context_changes import Watch
 from dalsegno.workflows.external import Host, Session
+from dalsegno.workflows.external.context_changes import Watch
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import DurableAgent

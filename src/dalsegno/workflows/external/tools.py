@@ -151,11 +151,11 @@ class _Result(TypeCodec):
     """Stores any result, as the framework would accept it, and loads it as its declared type if it fits."""
 
     def __init__(self, declared: AnyTool | None) -> None:
-        vars(self).update(vars(_any_codec()))
+        vars(self).update(vars(any_codec()))
         self._declared = declared
 
     def dump(self, value: object) -> Any:
-        return _any_codec().dump(value)
+        return any_codec().dump(value)
 
     def fit(self, data: Any) -> Any:
         return data
@@ -166,9 +166,9 @@ class _Result(TypeCodec):
             if self._declared:
                 codec = self._declared.signature.returns
                 return codec.load(codec.fit(data))
-        return _any_codec().load(data)
+        return any_codec().load(data)
 
 
 @cache
-def _any_codec() -> TypeCodec:
+def any_codec() -> TypeCodec:
     return TypeCodec(Any)

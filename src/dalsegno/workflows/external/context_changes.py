@@ -1,4 +1,4 @@
-"""Record what a tool changes in the SDK's `context`, since a replay does not run the tool."""
+"""Record what a tool changes in its run's context or deps, since a replay does not run the tool."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 from dalsegno.failures import redact_data
-from dalsegno.integrations.openai_agents.signatures import any_data
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
-from dalsegno.workflows.external import Session
+from dalsegno.workflows.external.session import Session
+from dalsegno.workflows.external.tools import any_codec
 
 _MASK = "**********"  # how pydantic writes a `SecretStr`
 
@@ -86,7 +86,7 @@ def _snapshot(context: Any) -> dict[str, Any]:
     snapshot = {}
     for name, value in values.items():
         with suppress(SchemaError):  # a client or a connection is no data
-            data = any_data().dump(value)
+            data = any_codec().dump(value)
             snapshot[name] = f"{_MASK}{id(value)}" if data == _MASK else data  # so that a new one shows
     return snapshot
 
