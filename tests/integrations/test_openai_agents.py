@@ -146,6 +146,40 @@ def test_previous_response_id_is_replayed():
     assert [request.body["previous_response_id"] for request in server.requests] == ["resp_0"]
 
 
+def test_an_edit_to_the_history_is_sent_and_makes_a_new_request_of_the_replay():
+    notes, crash = iter(["Mind the rocks.", "Mind the sand."]), crash_once()
+
+    def add_note(data):
+        if len(data.model_data.input) > 1:
+            data.model_data.input[0]["content"][0]["text"] = next(notes)
+        return data.model_data
+
+    @workflow
+    async def host():
+        question = [{"role": "user", "content": [{"type": "input_text", "text": "When?"}]}]
+        result = await Runner.run(agent, question, run_config=RunConfig(call_model_input_filter=add_note))
+        crash()
+        return result.final_output
+
+    with ScriptedServer(call("tide", port="A"), "At six.", "At seven.") as server:
+        agent = durable(Agent("Pilot", model=model(server), tools=[tide]))
+        crashed(host)
+        assert host.resume("r").raw == "At seven."
+    sent = [request.body["messages"][0]["content"][0]["text"] for request in server.requests]
+    assert sent == ["When?", "Mind the rocks.", "Mind the sand."]
+
+
+@apis
+def test_a_lone_surrogate_in_a_prompt_is_replaced(api):
+    async def host():
+        agent = Agent("Pilot", instructions="In caf\udce9s", model=model(server, api))
+        return (await Runner.run(durable(agent), "To a caf\udce9")).final_output
+
+    with ScriptedServer("At six.") as server:
+        assert workflow(host).run().raw == "At six."
+    assert str(server.requests[0].body).count("caf\ufffd") == 2
+
+
 def test_one_agent_serves_many_runs_at_once():
     with ScriptedServer(respond=lambda request: request.messages[0].text.upper()) as server:
         agent = durable(Agent("Pilot", model=model(server)))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from agents import RunConfig
 
 from dalsegno.errors import ValidationError
+from dalsegno.integrations.openai_agents.history import History
 from dalsegno.workflows.external import Host, Session
 from dalsegno.workflows.external.context_changes import Watch
 
@@ -33,6 +34,7 @@ class AgentRun:
     def __init__(self, host: Host, caller: AgentRun | None) -> None:
         self.session: Session = Session(host, caller.session if caller else None)
         self.restored: dict[str, str] = caller.restored if caller else {}
+        self.history = History()
         self.call_ids: set[str] = set()
         self.step_tools: Collection[str] = ()
         host.report_undone(self._unmade_calls)

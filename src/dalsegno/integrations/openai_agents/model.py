@@ -51,15 +51,15 @@ class DurableModel(Model):
 
     async def _ask(self, request: ModelRequest, relay: EventRelay | None) -> Message:
         run = current_run()
-        sender = Sender(self.inner, request, relay, run)
-        run.step_tools = step_tools(request.tools)
+        history = run.history = run.history.extended_to(request.input, run.call_ids)
+        run.step_tools, checked = step_tools(request.tools), request.for_checks(history)
+        sender = Sender(self.inner, request.as_sent(history), relay, run)
         call = ModelCall(
             agent=run.agent.name,
-            request=request.for_checks(),
+            request=checked,
             models=[sender],
-            key=[sender.name, request.key()],
+            key=[sender.name, request.key(history, checked)],
             step_tools=run.step_tools,
             is_held=run.is_guarded or bool(run.agent.output_guardrails),
         )
-        run.call_ids.update(each.id for message in call.request.messages for each in message.tool_calls)
         return with_new_call_ids(await run.session.ask(call), run.call_ids)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from itertools import chain, count
 from typing import Annotated, Any
@@ -19,6 +18,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from dalsegno.models import Message, ToolCall
+from dalsegno.models.surrogates import clean_data
 
 _RECORDED = ("id", "model", "created_at", "output", "usage", "end_turn")
 _COUNTS = ("input_tokens", "output_tokens", "total_tokens", "input_tokens_details", "output_tokens_details")
@@ -93,7 +93,7 @@ def _items(reply: Message) -> list[ResponseOutputItem]:
 
 
 def _item(data: dict[str, Any]) -> ResponseOutputItem:
-    data = deepcopy(data)
+    data = clean_data(data)  # which copies it
     with suppress(ValidationError):  # `construct` takes any item, with any field missing, but is far slower
         return _USUAL_ITEM.validate_python(data)
     return Response.construct(output=[data]).output[0]

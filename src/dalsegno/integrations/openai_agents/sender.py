@@ -45,7 +45,7 @@ class Sender(ExternalModel):
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         request = self._request.corrected(correction) if correction else self._request
         try:
-            reply = await self._attempt(request.as_sent(), on_text)
+            reply = await self._attempt(request, on_text)
         except Exception as error:
             failure = _classified(error)
             if self._relay:

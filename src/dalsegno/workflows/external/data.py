@@ -49,6 +49,22 @@ def fingerprint(history: object) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
+class Fingerprint:
+    """The `fingerprint` of a list that only grows, and has no lone surrogates. Each item is hashed once."""
+
+    def __init__(self) -> None:
+        self._hash, self._separator = hashlib.sha256(b"["), b""
+
+    def add(self, item: object) -> None:
+        self._hash.update(self._separator + to_json(item, bytes_mode="base64", fallback=_class_name))
+        self._separator = b","
+
+    def text(self) -> str:
+        closed = self._hash.copy()
+        closed.update(b"]")
+        return closed.hexdigest()
+
+
 def is_broken(arguments: object) -> bool:
     """Whether a call's arguments are text that is no JSON object. Servers reject a history that has such."""
     try:
