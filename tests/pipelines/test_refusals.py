@@ -17,6 +17,7 @@ from dalsegno import (
     ToolExecutionError,
     ValidationError,
     tool,
+    workflow,
 )
 from dalsegno.testing import call
 
@@ -144,3 +145,45 @@ def test_a_timeout_says_when_the_function_may_still_be_running(how):
     error = fails(TaskExecutionError, solo(handler, ensemble={"recovery": Recovery.none()}, **options).run)
     release.set()
     assert ("may still be running" in str(error)) == (how != "async")
+
+
+INNER_CALLS = {
+    "a sync tool": lambda pay: pay(),
+    "an async tool": lambda pay: asyncio.run(tool(as_async(pay.function))()),
+    "a nested run": lambda pay: solo(pay, ensemble={"store": ":memory:"}).run(),
+}
+
+
+def as_async(function):
+    async def flaky():
+        return function()
+
+    return flaky
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("inner_call", INNER_CALLS.values(), ids=INNER_CALLS)
+def test_a_refusal_after_another_tools_side_effect_is_unknown(inner_call):
+    pay, paid = raising()
+
+    def order():
+        inner_call(pay)
+        raise Failure("rate_limit", "The warehouse is busy.")
+
+    @workflow
+    def shop(flow):
+        flow.call(order)
+
+    for runs, pipeline in enumerate([solo(order), shop], 1):
+        assert "refused after it had called flaky" in str(fails(OutcomeUnknownError, pipeline.run))
+        assert len(paid) == runs
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_refusal_after_a_lookup_or_another_tools_refusal_is_retried():
+    look_up, (pay, tries) = raising(idempotent=True)[0], raising(Failure("rate_limit", "Later."))
+
+    def order():
+        return look_up() + pay()
+
+    assert (solo(order).run().raw, len(tries)) == ("okok", 2)

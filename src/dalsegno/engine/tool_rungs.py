@@ -30,7 +30,7 @@ from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.interception import as_running_tool, running_call
+from dalsegno.spec.interception import as_running_tool, effects_inside, noting_effect, running_call
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -112,6 +112,7 @@ class EffectRung(ToolRung):
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
         self._may_have_acted = self._call.intent is not None  # before this resume
+        self._effects_inside: list[str] = []
 
     async def prepare(self) -> None:
         await self._scope.execution.guard.admit(self._invocation)
@@ -129,8 +130,21 @@ class EffectRung(ToolRung):
         if self._call.result or (self._tool.idempotent and self._call.is_unsettled):
             raise AttemptWithheld
 
+    async def attempt(self) -> CallFinished:
+        self._effects_inside = []
+        with noting_effect(self._tool):  # this run may be inside another's tool
+            token = effects_inside.set(self._effects_inside)
+            try:
+                return await super().attempt()
+            finally:
+                effects_inside.reset(token)
+
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         diagnosis = super().diagnose(error, failure)
+        if diagnosis.is_refusal and self._effects_inside and not self._tool.idempotent:
+            inner = ", ".join(dict.fromkeys(self._effects_inside))
+            message = f"It refused after it had called {inner}. [{failure.kind}] {failure.message}"
+            diagnosis = Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
         self.used_key = self._tool.idempotent and not self._has_only_read()
         self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
         if self._tool.verify and self._call.recent_attempts[self.name] >= self._recovery.attempts:

@@ -18,7 +18,7 @@ from dalsegno.runtime.clock import Duration
 from dalsegno.spec.context import Context
 from dalsegno.spec.docstrings import with_parameter_descriptions
 from dalsegno.spec.foreign import ForeignFunction, read_signature
-from dalsegno.spec.interception import expected_tool, interceptor, watchers
+from dalsegno.spec.interception import call_noting_effect, expected_tool, interceptor, watchers
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Signature, own_contexts
@@ -109,7 +109,7 @@ class Tool(Generic[P, R]):
         if workflow := interceptor.get():
             return workflow.call_tool(self, args, kwargs)  # type: ignore[no-any-return]
         watchers.check_bare_call(self, args, kwargs)
-        return self.function(*args, **kwargs)
+        return call_noting_effect(self, partial(self.function, *args, **kwargs))  # type: ignore[no-any-return]
 
     def _call_for_framework(self, context: Callable[[], Context], args: Any, kwargs: Any) -> Any:
         if not self._own_contexts:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import WorkLeftUndone
-from dalsegno.spec.interception import as_running_tool, running_call, running_tool
+from dalsegno.spec.interception import as_running_tool, call_noting_effect, running_call, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
 
@@ -71,6 +71,7 @@ class InsideStep:
             if replacement is tool
             else partial(_call_as, replacement, args, kwargs)
         )
+        make = partial(call_noting_effect, tool, make)
         return self.own_loops.call_inside(tool, args, kwargs, make) if self.own_loops else make()
 
     def check_call(self, tool: AnyTool) -> None:
