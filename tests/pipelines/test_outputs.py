@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 from support.pipelines import agent, fails, kinds, last_said, raising, solo
 
 from dalsegno import (
@@ -17,6 +17,7 @@ from dalsegno import (
     OutputParsingError,
     Recovery,
     Task,
+    ToolExecutionError,
     tool,
 )
 from dalsegno.testing import call, truncated
@@ -174,3 +175,27 @@ def test_running_out_of_turns_does_not_let_optional_cover_a_guardrail():
 def test_cut_off_text_that_no_guardrail_has_seen_is_withheld():
     ensemble = solo(agent(truncated("The PIN is 12")), output_guardrails=[lambda output: None])
     assert fails(AgentExecutionError, ensemble.run).failure.partial_text is None
+
+
+class Price(BaseModel):
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def from_dollars(cls, dollars):
+        return dollars * 100
+
+
+def test_an_answer_passes_through_its_types_validators_once():
+    ensemble = solo(agent('{"cents": 3}'), output_type=Price)
+
+    assert ensemble.run(run_id="r").parsed.cents == ensemble.resume("r").parsed.cents == 300
+
+
+def test_a_result_that_its_validators_would_change_again_is_refused():
+    def quote() -> Price:
+        return Price(cents=3)
+
+    error = fails(ToolExecutionError, solo(tool(quote, idempotent=True)).run)
+
+    assert "validators change it each time that it is read" in str(error)

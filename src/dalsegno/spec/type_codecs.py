@@ -28,6 +28,7 @@ _OPENING = re.compile(r"[\[{]")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets, within a sentence
 _MAX_CANDIDATES = 50
+_UNSTABLE = "its type's validators change it each time that it is read; they must leave a valid value alone"
 
 
 class SchemaError(Exception):
@@ -80,23 +81,35 @@ class TypeCodec:
         return self._adapter.json_schema()
 
     def dump(self, value: object) -> Any:
-        """Return the value as JSON data, after checking that `load` accepts it."""
+        """Return the value as JSON data, after checking that `load` gives it back."""
         try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
             _check_size(value)
-            data = self._dump(value)
+            checked, data = self._dump(value)
             _check_size(data)
-            self.load(data)
+            if not self._comes_back(checked, data):
+                raise SchemaError(_UNSTABLE)
         except Exception as error:
             raise SchemaError.of(error) from None
         return data
 
-    def _dump(self, value: object) -> Any:
+    def _dump(self, value: object) -> tuple[Any, Any]:
+        """Return the value as validated, and as JSON data."""
         try:
-            return self._data(self._adapter.validate_python(value, by_name=True))
+            return (checked := self._adapter.validate_python(value, by_name=True)), self._data(checked)
         except Exception:  # pydantic refuses a lone surrogate in a key, or in a string with constraints
             if (cleaned := clean_data(value)) == value:
                 raise
-        return self._data(self._adapter.validate_python(cleaned, by_name=True))
+        return (checked := self._adapter.validate_python(cleaned, by_name=True)), self._data(checked)
+
+    def _comes_back(self, value: object, data: Any) -> bool:
+        """Loading runs the type's validators again, and one such as `cents * 100` would change the value."""
+        loaded = self.load(data)
+        if self._annotation is Any:
+            return True
+        with suppress(Exception):  # an array has no single truth
+            if loaded == value:
+                return True
+        return clean_json(dumps(self._data(loaded))) == clean_json(dumps(data))
 
     def load(self, data: Any) -> Any:
         if self._annotation is Any or (self._annotation is str and isinstance(data, str)):
@@ -106,7 +119,7 @@ class TypeCodec:
     def fit(self, data: Any) -> Any:
         """Convert JSON data to this type's. Text that is not such a value is parsed like a model's reply."""
         try:
-            return self._data(self.load(data))
+            return self._stable(self.load(data), dumps(data))
         except SchemaError:
             if not isinstance(data, str):
                 raise
@@ -123,18 +136,21 @@ class TypeCodec:
             try:
                 value = self._from_json(candidate)
                 self.check_keys(candidate)
-                found.append(self._data(value))
+                found.append(self._stable(value, candidate))
             except SchemaError as error:
                 errors[len(candidate)] = error
         if len({dumps(each) for each in found}) > 1:
             raise SchemaError("it holds several different values, and only one is wanted")
         if found:
-            _check_size(found[0])
-            self.load(found[0])
             return found[0]
-        with suppress(SchemaError):
-            return self._data(self._from_json(dumps(text.strip())))  # a bare word, for an enum say
+        with suppress(SchemaError):  # a bare word, for an enum say
+            return self._stable(self._from_json(word := dumps(text.strip())), word)
         raise errors[max(errors)] if errors else SchemaError("it holds no complete JSON value")
+
+    def _stable(self, value: object, source: str) -> Any:
+        """Return data that loads as `value`: its own, or else that of the JSON which it was read from."""
+        _check_size(data := self._data(value))
+        return data if self._comes_back(value, data) else json.loads(clean_json(source))
 
     def check_keys(self, text: str) -> None:
         """Raise if JSON that fits the type has a key that the type ignored, and a field took its default."""
