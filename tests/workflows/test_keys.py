@@ -431,3 +431,31 @@ def test_an_approval_does_not_cover_another_text(key):
     texts[0] = "third"
     assert [each.output.raw for each in publishing.resume("r").pending_reviews] == ["third"]
     assert answer(publishing).raw == "third"
+
+
+def test_a_new_function_with_a_recorded_ones_name_repeats_no_side_effect():
+    sent = []
+
+    class Mail:
+        @staticmethod
+        def send(text):
+            sent.append("mail")
+
+    class Sms:
+        @staticmethod
+        def send(text):
+            sent.append("sms")
+
+    channels = [Mail]
+
+    @workflow
+    async def notify(flow: Flow):
+        for channel in channels:
+            await flow.call(channel.send, "Hello")
+        await flow.review("Done?")
+
+    notify.run(run_id="r")
+    channels.insert(0, Sms)
+
+    fails(RunMismatchError, answer, notify)
+    assert sent == ["mail"]

@@ -1,13 +1,15 @@
 """Tells apart equal steps that go to different objects, such as `ann.charge(5)` and `bob.charge(5)`.
 
-A receiver is a method's object, a closure's variables, or an agent. It can't count as an argument, since a
-long-lived client changes between resumes. So it decides only once a run has shown that there are several.
+A receiver is a method's object, a function with its closure, or an agent. It can't count as an argument,
+since a long-lived client changes between resumes. So it decides only once a run has shown that there are
+several.
 """
 
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from dalsegno.failures.secret_names import is_secret_field
@@ -29,7 +31,7 @@ class Receivers:
     def see(self, subject: str, receiver: object) -> str:
         """Note that a step is meant for this object, and return the object's digest."""
         if id(receiver) not in self._digests:
-            self._digests[id(receiver)] = receiver, digest(_plain_fields(receiver))[:12]
+            self._digests[id(receiver)] = receiver, digest(_plain_fields(receiver) or _origin(receiver))[:12]
         self._seen[subject].add(found := self._digests[id(receiver)][1])
         return found
 
@@ -62,3 +64,9 @@ def _plain_fields(receiver: object) -> dict[str, Any]:
         for name, value in fields.items()
         if type(value) in (str, int, bool) and name != "model" and not is_secret_field(name, value)
     }
+
+
+def _origin(receiver: object) -> dict[str, Any]:
+    """Where a function is defined, which tells `mail.send` from `sms.send`. A script's module name varies."""
+    code = getattr(inspect.unwrap(receiver), "__code__", None) if inspect.isfunction(receiver) else None
+    return {"file": Path(code.co_filename).name, "name": code.co_qualname} if code else {}
