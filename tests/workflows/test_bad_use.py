@@ -185,6 +185,10 @@ async def forgets_to_await(flow, pay):
     pay("rent").close()
 
 
+async def forgets_to_await_an_agent(flow, pay):
+    flow.ask(echo(), "forgot").close()
+
+
 async def leaves_a_task_at_work(flow, pay):
     async def later():
         await flow.ask(echo(delays={"slow": 30}), "slow")
@@ -200,6 +204,7 @@ async def leaves_a_task_at_work(flow, pay):
         (swallows_a_second_key, "was used twice"),
         (swallows_it_inside_a_step, "A call was refused: pay has a side effect"),
         (forgets_to_await, "'pay' was never awaited"),
+        (forgets_to_await_an_agent, "'Echo' was never awaited"),
         (leaves_a_task_at_work, "was in the step 'Echo'"),
     ],
 )

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from support.pipelines import fails, raising
+from support.pipelines import agent, fails, raising
 from support.workflows import answer, asked, crash_once, crashed, echo, payments
 
 from dalsegno import (
@@ -18,6 +18,7 @@ from dalsegno import (
     tool,
     workflow,
 )
+from dalsegno.testing import call
 
 
 def types(flow, run_id="r"):
@@ -421,3 +422,45 @@ def test_cancelling_arun_lets_the_side_effect_finish_and_leaves_the_run_resumabl
 
     asyncio.run(main())
     assert paid == ["rent", "gas"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "degraded"), [("agent", False), ("paying agent", True), ("paying child", True), ("review", True)]
+)
+def test_a_step_that_is_cancelled_with_work_half_done_degrades_the_run(kind, degraded):
+    (pay, _), stuck = payments(), asyncio.Event()
+
+    async def hang(_):
+        stuck.set()
+        await asyncio.Event().wait()
+
+    @workflow
+    async def child(flow: Flow):
+        await pay("rent")
+        await flow.ask(agent(hang), "Confirm")
+
+    steps = {
+        "agent": lambda flow: flow.ask(agent(hang), "Think"),
+        "paying agent": lambda flow: flow.ask(agent(call("pay", what="rent"), hang, tools=[pay]), "Pay"),
+        "paying child": lambda flow: flow.run(child),
+        "review": lambda flow: flow.review("Go on?"),
+    }
+
+    @workflow(reviewer=hang)
+    async def impatient(flow: Flow):
+        step = asyncio.create_task(steps[kind](flow))
+        await stuck.wait()
+        step.cancel()
+        await asyncio.wait([step])
+
+    output = impatient.run()
+
+    assert (output.is_complete, output.degraded) == (True, degraded)
+
+
+def test_an_agent_that_is_cancelled_before_it_starts_degrades_nothing():
+    @workflow
+    async def hasty(flow: Flow):
+        asyncio.create_task(flow.ask(echo(), "Never mind")).cancel()
+
+    assert not hasty.run().degraded

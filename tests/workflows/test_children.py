@@ -17,6 +17,7 @@ from dalsegno import (
     RunMismatchError,
     Task,
     ToolExecutionError,
+    ValidationError,
     tool,
     workflow,
 )
@@ -211,3 +212,11 @@ def test_an_effect_that_a_rollback_does_not_reach_is_a_failure():
 
     assert (len(paid), refunds, len(rollback.failures)) == (2, ["rent"], 1)
     assert "pay#2" in str(rollback.failures[0])
+
+
+def test_a_workflow_that_runs_itself_without_end_is_stopped():
+    @workflow
+    async def deeper(flow: Flow):
+        await flow.run(deeper)
+
+    assert "50 deep" in str(fails(ValidationError, deeper.run))

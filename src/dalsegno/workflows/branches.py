@@ -63,13 +63,16 @@ class Branch:
         self.has_taken_steps = self.is_one_step = self.is_abandoning = False
         self.step: StepRequest | None = None
 
-    def fork(self, coroutine: object) -> Branch:
+    def fork(self, coroutine: Any) -> Branch:
         label = _label(coroutine)
         self.counts[label] += 1
         branch = Branch(
             self.branches, self, f"{self.path}/{digest(label, self.counts[label])[:8]}", self.scope
         )
         branch.is_one_step = label[0] == _STEP
+        if branch.is_one_step:
+            taking = coroutine.cr_frame.f_locals
+            taking["self"].note_task(taking["step"])
         return branch
 
     def for_threads(self) -> Branch:

@@ -14,6 +14,7 @@ from dalsegno.journal.events import StepAbandoned
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import seconds
 from dalsegno.workflows.branches import Branch, outside_the_function
+from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import Concession, Stall
@@ -105,4 +106,11 @@ class Cancellable:
     async def _record(self) -> None:
         await self._replay.owner.write(lambda _: [])  # waits for a write that was under way
         if not (self._scope.state.is_over or self._replay.is_stopping):
-            await self._replay.record(StepAbandoned(task=self._name, has_effect=self._has_effect))
+            await self._replay.record(StepAbandoned(task=self._name, has_effect=self._leaves_work_undone()))
+
+    def _leaves_work_undone(self) -> bool:
+        """Whether the step is a side effect or a review, or is cut off after a side effect of its own."""
+        run, name = self._scope.run, self._name
+        is_review = name in run.steps and run.steps[name].started.kind == "review"
+        has_acted = any(effects_of(run, each) for each in (name, *run.descendants(name)))
+        return self._has_effect or is_review or has_acted

@@ -43,6 +43,7 @@ class FunctionRun:
     Args:
         parent: The step whose child this is, or "" for the run's own function.
         caller: The branch that took that step.
+        depth: How many functions it runs inside.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class FunctionRun:
         execution: Execution,
         parent: str = "",
         caller: Branch | None = None,
+        depth: int = 0,
     ) -> None:
         self.replay, self.execution, self.parent, self.name = replay, execution, parent, function.name
         self.root = Branch(replay.branches, caller, "", parent)
@@ -62,10 +64,10 @@ class FunctionRun:
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [self.entry.left_undone]
         self.kept_for_adapters: dict[object, Any] = {}
         self.is_closed = False
-        self._function, self._caller = function, caller
+        self._function, self._caller, self.depth = function, caller, depth
 
     def child(self, function: Function, execution: Execution, parent: str, caller: Branch) -> FunctionRun:
-        return FunctionRun(function, self.replay, execution, parent, caller)
+        return FunctionRun(function, self.replay, execution, parent, caller, self.depth + 1)
 
     async def run(self) -> Any:
         """What the function returned, as JSON data. Raises a `TaskExecutionError` if it failed."""

@@ -58,9 +58,13 @@ class StepEntry:
     def request(self, build: Build) -> Coroutine[Any, Any, Any]:
         """Check a step at once, and take it when it is awaited, on any event loop."""
         step = self._build(build)
-        if step.kind in ("review", "run") or step.declares_effect:
-            self._unawaited[id(step)] = step
+        self._unawaited[id(step)] = step
         return self.take(step)
+
+    def note_task(self, step: StepRequest) -> None:
+        """The step has been given to a task. If that is cancelled unstarted, only work is left undone."""
+        if not (step.kind in ("review", "run") or step.declares_effect):
+            self._unawaited.pop(id(step), None)
 
     async def take(self, step: StepRequest) -> Any:
         self._unawaited.pop(id(step), None)

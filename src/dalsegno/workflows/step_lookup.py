@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
 
 MAX_STEPS = 100_000
+MAX_DEPTH = 50
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         await replay.stop_here(drift.other_receiver_error(replay.run, step))
     if history.size >= MAX_STEPS:
         problem = f"It has taken {MAX_STEPS:,} steps, which is the limit. For many items, use map."
+        await replay.stop_here(function.misuse(problem))
+    if step.child and function.depth >= MAX_DEPTH:
+        problem = f"Its children are {MAX_DEPTH} deep, which is the limit. Write a loop instead."
         await replay.stop_here(function.misuse(problem))
     name = history.new_name(function.parent, step.planned.name)
     return Found(name, with_fields(start, task=name, replaces=history.find_replaced(start)))
