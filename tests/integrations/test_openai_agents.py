@@ -1,6 +1,7 @@
 """Agents of the OpenAI Agents SDK in a workflow: their models, streams and options."""
 
 import asyncio
+from base64 import b64encode
 from dataclasses import replace
 
 import agents
@@ -9,6 +10,7 @@ from agents import Agent, ModelSettings, RunConfig, Runner, function_tool
 from integrations.openai_agents_support import APIS, hosting, model, replayed
 from openai import AsyncOpenAI
 from pydantic import BaseModel
+from support.files import PNG
 from support.sizes import thorough
 from support.workflows import crash_once, crashed, payments
 
@@ -89,6 +91,26 @@ def test_no_other_retries_multiply_with_the_ladders(api):
         with pytest.raises(AgentExecutionError):
             hosting(agent, options={"recovery": Recovery.none()}).run()
     assert (len(server.requests), given._client.max_retries) == (1, 2)
+
+
+@apis
+@pytest.mark.parametrize("extra_body", [None, {"user": "ann"}])
+def test_the_provider_gets_what_it_would_without_us(api, extra_body):
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{b64encode(PNG).decode()}"}
+    question = [{"role": "user", "content": [{"type": "input_text", "text": "Här?"}, image]}]
+    settings = ModelSettings(temperature=0.5, extra_body=extra_body, extra_headers={"X-Team": "a"})
+
+    async def ask(wrap):
+        with ScriptedServer(call("tide", port="A"), "At six.") as server:
+            agent = Agent("Pilot", model=model(server, api), tools=[tide], model_settings=settings)
+            await Runner.run(wrap(agent), question)
+        headers = ("x-team", "content-type", "authorization")
+        return [[each.body, *(each.headers[name] for name in headers)] for each in server.requests]
+
+    async def durably():
+        return await ask(durable)
+
+    assert workflow(durably).run().parsed == asyncio.run(ask(lambda agent: agent))
 
 
 class OwnModel(agents.Model):

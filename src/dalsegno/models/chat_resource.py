@@ -1,18 +1,21 @@
-"""Spare the openai SDK its walk over the history of each Chat Completions request.
+"""Spare the openai SDK its walk over the history and the tools of each Chat Completions request.
 
 The SDK looks up the type of every field of every message, to rename or format it. No field of a message needs
 that. The SDK dumps a pydantic model in compiled code instead, so the history is given to it as one.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from openai import AsyncOpenAI
 from openai.resources.chat import AsyncCompletions
 from pydantic import RootModel
+from pydantic_core import PydanticSerializationError, to_json
 
 
-class _History(RootModel[Any]):
+class _List(RootModel[Any]):
     """It is still a sequence, for the tracing libraries that read the arguments of `create`."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -25,13 +28,28 @@ class _History(RootModel[Any]):
         return self.root[index]
 
 
+def quickly(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a `create`, with its lists of plain data in the form that is not walked."""
+    lists = (name for name in ("messages", "input", "tools") if isinstance(options.get(name), list))
+    return options | {name: _List(options[name]) for name in lists}
+
+
 class _Completions(AsyncCompletions):
     async def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
-        history: Any = _History([*messages])
-        return await super().create(messages=history, **options)
+        return await super().create(**quickly(options | {"messages": [*messages]}))
+
+
+def _build_request(build: Callable[..., Any], options: Any, **rest: Any) -> Any:
+    """Encode the body in compiled code too. Tracing libraries have read it by now."""
+    if options.extra_json is None and options.url in ("/chat/completions", "/responses"):
+        with suppress(PydanticSerializationError):  # the SDK's own error says more
+            options = options.model_copy(update={"json_data": to_json(options.json_data)})
+    return build(options, **rest)
 
 
 def with_quick_chat(copy: AsyncOpenAI) -> AsyncOpenAI:
     """`copy` is dalsegno's own copy of a client."""
     vars(copy.chat)["completions"] = _Completions(copy)
+    if type(copy) is AsyncOpenAI:  # Azure's client reads the body as it builds a request
+        vars(copy)["_build_request"] = partial(_build_request, copy._build_request)
     return copy

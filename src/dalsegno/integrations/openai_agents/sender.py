@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from itertools import product
-from typing import Any
 
 from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
-from openai import AsyncOpenAI, AsyncStream, BaseModel
+from openai import AsyncOpenAI
 
 from dalsegno.engine.requests.notes import given
 from dalsegno.failures import Failure, Kind, classify, classify_response
@@ -19,14 +15,12 @@ from dalsegno.integrations.openai_agents.handoffs import DurableHandoff
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.streams import EventRelay
+from dalsegno.integrations.openai_agents.tap import Tap
 from dalsegno.models import Reply
 from dalsegno.models.addresses import model_address
 from dalsegno.models.base import Finish, OnText
-from dalsegno.models.formats.base import Accumulator, NotAReplyError, Sent
-from dalsegno.models.formats.chat import CHAT
-from dalsegno.models.formats.responses import RESPONSES
-from dalsegno.models.pricing import Tariff
-from dalsegno.models.sdk_clients import copy_with, for_one_attempt, lost_with_its_loop
+from dalsegno.models.formats.base import NotAReplyError
+from dalsegno.models.sdk_clients import lost_with_its_loop
 from dalsegno.models.thinking import split_thinking
 from dalsegno.workflows.external import ExternalModel
 
@@ -58,7 +52,7 @@ class Sender(ExternalModel):
         return reply
 
     async def _attempt(self, request: ModelRequest, on_text: OnText | None) -> Reply:
-        tap = _Tap(self._model, self._client)
+        tap = Tap(self._model, self._client)
         try:
             if self._relay:
                 data = await tap.read_stream(request, self._relay.begin_attempt(on_text))
@@ -104,73 +98,3 @@ def _typed(reply: Reply, request: ModelRequest) -> Reply:
             detail = f"it does not fit the output_type {request.typed_output.name()}"
             return replace(reply, finish=Finish.MALFORMED, detail=detail)
     return reply
-
-
-class _Tap:
-    """Sees the provider's own reply to one attempt, since the SDK drops its finish reason.
-
-    Attributes:
-        model: The user's model. An OpenAI one is a copy, whose client makes no retries.
-    """
-
-    def __init__(self, model: Model, client: AsyncOpenAI | None) -> None:
-        self.model = model
-        self._format = RESPONSES
-        self._whole: object = None
-        self._stream: Accumulator | None = None
-        if client:
-            self.model = copy_with(model, _client=self._tapped(client))
-
-    def _tapped(self, client: AsyncOpenAI) -> AsyncOpenAI:
-        single = for_one_attempt(client)
-        post = partial(self._post, single.post)
-        copy: AsyncOpenAI = copy_with(single, post=post, with_options=lambda **_: copy)
-        for resource in ("chat", "responses"):  # each is cached, with its client's `post`
-            vars(copy).pop(resource, None)
-        return copy
-
-    async def _post(self, post: Any, path: str, **options: Any) -> Any:
-        answer = await post(path, **options)
-        self._format = CHAT if path.endswith(CHAT.path) else RESPONSES
-        if isinstance(answer, AsyncStream) and self._format is CHAT:
-            self._stream = CHAT.accumulator(Sent())
-            return _fed_to(self._stream, answer)
-        if not options.get("stream"):
-            self._whole = _data(answer) if isinstance(answer, BaseModel) else answer or ""
-        return answer
-
-    async def read_stream(self, request: ModelRequest, on_event: Any) -> dict[str, Any]:
-        joined = RESPONSES.accumulator(Sent())
-        events: Any = self.model.stream_response(**vars(request))
-        try:
-            async with aclosing(events):
-                async for event in events:
-                    joined.feed(_data(event))
-                    on_event(event)
-        finally:
-            self._stream = self._stream or joined
-        return joined.body()
-
-    @property
-    def is_unfinished(self) -> bool:
-        return bool(self._stream and not self._stream.is_finished)
-
-    @property
-    def body(self) -> object:
-        return self._stream.body() if self._stream and self._stream.is_finished else self._whole
-
-    def reply(self, tariff: Tariff | None, converted: object = None) -> Reply:
-        """A model of the user's own class shows only the reply as it has `converted` it."""
-        body = self.body
-        return self._format.reply(converted if body is None else body, Sent(), tariff)
-
-
-async def _fed_to(accumulator: Accumulator, chunks: AsyncStream[Any]) -> AsyncIterator[Any]:
-    async with chunks:
-        async for chunk in chunks:
-            accumulator.feed(_data(chunk))
-            yield chunk
-
-
-def _data(model: BaseModel) -> dict[str, Any]:
-    return model.to_dict(mode="json", warnings=False)
