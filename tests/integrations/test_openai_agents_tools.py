@@ -115,6 +115,12 @@ def test_a_run_that_ends_on_a_call_that_was_not_made_is_degraded(amount, needs_a
     assert (output.degraded, paid) == (True, [])
 
 
+def test_an_agent_tool_that_is_left_unapproved_degrades_the_run():
+    with ScriptedServer(call("clerk", input="Pay")) as server:
+        clerk = Agent("Clerk", model=model(server)).as_tool("clerk", "Pays.", needs_approval=True)
+        assert hosting(Agent("Boss", model=model(server), tools=[clerk])).run().degraded
+
+
 def test_a_wrapper_around_a_tools_invoker_does_not_hide_an_unknown_outcome():
     inner = function_tool(paying(TimeoutError())[0])
 

@@ -41,7 +41,7 @@ class AgentRun:
 
     def go_on(self, agent: DurableAgent, config: RunConfig, caller: AgentRun | None) -> None:
         """Begin the run, or the part of it that follows a pause."""
-        self.agent, self.config = agent, config
+        self.agent, self.config, self.is_paused = agent, config, False
         self.reader: Reader | None = None
         guardrails = config.input_guardrails or config.output_guardrails or agent.input_guardrails
         self.is_guarded: bool = bool(
@@ -50,6 +50,9 @@ class AgentRun:
 
     def _unmade_calls(self) -> Iterator[str]:
         """The SDK may end a run on a call that was invalid, or that awaits approval."""
+        if self.is_paused:
+            yield "The agent's run stopped for an approval, and was not continued."
+            return
         for call in self.session.conduct.unclaimed:
             if call.name in self.step_tools:
                 yield f"The agent's run ended, and the model's call of {call.name!r} was not made."

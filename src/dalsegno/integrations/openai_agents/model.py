@@ -30,8 +30,6 @@ class DurableProvider(ModelProvider):
 class DurableModel(Model):
     def __init__(self, inner: Model) -> None:
         self.inner: Model = inner.inner if isinstance(inner, DurableModel) else inner
-        if problems := model_problems(inner):
-            raise ValidationError(*problems)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "inner"), name)
@@ -50,6 +48,8 @@ class DurableModel(Model):
         return relay.events(lambda: self._ask(ModelRequest(*args, **kwargs), relay))
 
     async def _ask(self, request: ModelRequest, relay: EventRelay | None) -> Message:
+        if problems := model_problems(self.inner):
+            raise ValidationError(*problems)
         run = current_run()
         history = run.history = run.history.extended_to(request.input, run.call_ids)
         run.step_tools, checked = step_tools(request.tools), request.for_checks(history)

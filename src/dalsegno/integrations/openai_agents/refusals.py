@@ -88,7 +88,7 @@ def tool_problem(tool: Any, idempotent: Collection[str]) -> str | None:
         if tool._failure_error_function:
             return (
                 f"The tool {tool.name!r} has an on_invoke_tool of your own, inside which its "
-                "failure_error_function would hide its errors. Wrap the function, under @function_tool."
+                "failure_error_function would hide its errors. Make it with failure_error_function=None."
             )
     if isinstance(tool, FunctionTool | Tool):
         return None

@@ -132,6 +132,7 @@ def _paused(host: Host, responses: list[ModelResponse]) -> list[AgentRun]:
 def _kept(run: AgentRun | None, result: R) -> R:
     """Keep a run that may go on from its `RunState`, so that the rules on repeats span both parts."""
     if run and result.interruptions:
+        run.is_paused = True
         _paused(run.session.host, result.raw_responses).append(run)
     return result
 
