@@ -233,6 +233,17 @@ def deltas(events):
 
 
 @apis
+def test_a_replay_streams_the_same_events(api):
+    events = []
+    with ScriptedServer(Reply("I will look.", (call("tide", port="A"),)), "At six.") as server:
+        replayed(Agent("Pilot", model=model(server, api), tools=[tide]), "run_streamed", events=events)
+    raw = [each.data for each in events if each.type == "raw_response_event"]
+    seen = [(each.type, each.sequence_number, getattr(each, "delta", None)) for each in raw]
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    assert deltas(events) == ["I", " will", " look.", "At", " six."] * 2
+
+
+@apis
 @pytest.mark.parametrize("broken", [dropped, unfinished])
 def test_streamed_text_is_not_doubled_by_a_retry(api, broken):
     events = []
