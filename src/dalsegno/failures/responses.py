@@ -19,6 +19,21 @@ def classify_response(status: int, headers: Mapping[str, str] | None, body: obje
 
     `body` is parsed JSON, text or bytes. Under a 2xx status it may hold an error, a finish reason that
     is no answer, or nothing of use, which is `malformed_output`.
+
+    Messages are read in English and Chinese, and a spent balance also in Japanese, Korean, Russian, Spanish,
+    Portuguese, French and German. The numeric codes of Zhipu (Z.ai), MiniMax, Baidu and SiliconFlow count in
+    that vendor's field and status, if the message names no cause.
+
+    Echoed fields, quotations and text after a label such as `Prompt:` are ignored. A prompt that is echoed
+    with no such mark may change the kind of the failure, but never makes it a success.
+
+    `retry_after` is the first of these that can be read:
+
+    - the `retry-after-ms` header;
+    - `retry-after`, as seconds or as a date, measured against the reply's `date`;
+    - a field such as `retryDelay` or `resets_at`;
+    - a phrase such as "try again in 1m30s". A distant time with no zone gives a `quota` with no wait;
+    - the reset header of the limit that was hit.
     """
     body = parse_body(body)
     if status < 300:

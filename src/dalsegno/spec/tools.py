@@ -247,7 +247,8 @@ def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
             attempt has ended, `NotDone` does not count.
         allow_repeats: A model may have the same side effect several times in one task.
         timeout: For each attempt; 300 seconds by default. A sync function that overruns is left running.
-        fallback: A function to try next, with the same arguments.
+        fallback: A function to try next, with the same arguments. A plain one inherits `idempotent`,
+            `idempotent_for`, `refusals` and `timeout`.
         undo: Called by a rollback, with this tool's result.
         review: A person decides about each call.
         recovery: In place of the agent's or the pipeline's.

@@ -28,7 +28,11 @@ live_model: ContextVar[Model | None] = ContextVar("dalsegno_live_model", default
 
 
 class RealModelError(AssertionError):
-    """A test was about to use a model that may be real."""
+    """A test was about to use a model that may be real.
+
+    It is raised before a run's first step or, in a workflow, before the step that first names the model or
+    fallback. No `except` in the workflow catches it.
+    """
 
 
 class Sandbox:

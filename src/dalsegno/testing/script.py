@@ -91,33 +91,53 @@ def http(status: int, body: object = "", headers: Mapping[str, str] | None = Non
 
 
 def sse(*events: str | bytes | Mapping[str, Any]) -> HttpReply:
-    """A step that is a raw event stream. Each `str` or `bytes` is one chunk, and each dict a JSON event."""
+    """A step that is a raw event stream. Each `str` or `bytes` is one chunk, and each dict a JSON event.
+
+    Only a server takes it. An event is named after its `type`, if it has one.
+    """
     chunks = (json_event(event) if isinstance(event, Mapping) else event for event in events)
     return HttpReply(200, EventStream(tuple(c.encode() if isinstance(c, str) else bytes(c) for c in chunks)))
 
 
 def dropped(step: Step = "") -> Delivery:
-    """A step whose connection drops after the text and calls of `step`, before the finish."""
+    """A step whose connection drops after the text and calls of `step`, before the finish.
+
+    `ScriptedModel` raises `connection_lost`. A server that is not streaming sends half of the body.
+    """
     return Delivery(_checked(step), fault=Break.DROPPED)
 
 
 def stalled(step: Step = "") -> Delivery:
-    """A step that sends the text and calls of `step`, and then nothing until the model's `timeout`."""
+    """A step that sends the text and calls of `step`, and then nothing until the model's `timeout`.
+
+    `ScriptedModel` sleeps on the clock and raises `timeout`. A server that is not streaming sends half of the
+    body.
+    """
     return Delivery(_checked(step), fault=Break.STALLED)
 
 
 def unfinished(step: Step = "") -> Delivery:
-    """A step whose stream ends cleanly after the text and calls of `step`, with no finish."""
+    """A step whose stream ends cleanly after the text and calls of `step`, with no finish.
+
+    `ScriptedModel` raises `connection_lost`. A server that is not streaming sends a 200 with half of the
+    JSON.
+    """
     return Delivery(_checked(step), fault=Break.UNFINISHED)
 
 
 def overloaded(step: Step = "") -> Delivery:
-    """A step whose stream ends with the provider's "overloaded" error, after the text and calls of `step`."""
+    """A step whose stream ends with the provider's "overloaded" error, after the text and calls of `step`.
+
+    A server that is not streaming sends a 503, or Anthropic's 529.
+    """
     return Delivery(_checked(step), fault=Break.OVERLOADED)
 
 
 def paced(step: Step, delay: Duration) -> Delivery:
-    """A step that waits for `delay` (seconds or a `timedelta`) between the words of the text of `step`."""
+    """A step that waits for `delay` (seconds or a `timedelta`) between the words of the text of `step`.
+
+    `ScriptedModel` waits on the clock, and a server in real time. A reply that is not streamed takes as long.
+    """
     if not 0 <= seconds(delay) < math.inf:
         raise ValueError(f"The delay must be zero or more seconds, not {delay!r}.")
     return Delivery(_checked(step), delay=seconds(delay))

@@ -39,6 +39,28 @@ class ScriptedServer:
     A request that the real provider would refuse gets a 400 and uses no step. An error in the script
     itself, such as a request too many, gets a 400 too and is raised when the `with` block ends.
 
+    A request is checked for these rules:
+
+    - Always: each call has its result straight after it, ids are unique, tool names are valid, arguments are
+      JSON objects, and a file has the format's shape, valid Base64 and the type of its label.
+    - Responses: there are no unknown fields, items or parts. A strict schema requires every property and
+      allows no others. A reasoning model's reasoning item comes back unchanged, before its calls.
+    - Messages: no text is blank, `max_tokens` is set, there are at most four `cache_control` marks, and
+      signed thinking comes back with its history unchanged.
+    - By the start of the model's name: "gemini" needs thought signatures. "deepseek" needs
+      `reasoning_content`, and has no JSON-schema mode. "mistral" needs ids of nine letters or digits, no
+      unknown fields, and no user turn straight after a tool result.
+
+    A `Failure` step is sent as the provider's status and error body, with any `Retry-After`, except for
+    these:
+
+    - `content_filter` and `truncated` are a 200 with that finish reason, and `malformed_output` is broken
+      JSON.
+    - `timeout` hangs, as a `stalled` step does, so give the adapter a short `timeout`.
+    - `connection_lost` and `connection` reset the socket. For a real `connection`, call a stopped server.
+
+    It streams when the request asks. Each connection has its own thread, so a function may block.
+
     Attributes:
         requests: Every request so far, in order.
         rejections: Why each refused request was refused.

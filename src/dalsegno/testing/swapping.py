@@ -39,6 +39,13 @@ def swap(
 ) -> P:
     """Copy an ensemble, a workflow or a chat with these replacements, also in delegates and children.
 
+    A copy can be swapped again, and a workflow's copy can resume the original's runs. A fake function gets
+    the arguments that it names, or else the first ones in order.
+
+    A workflow's steps are known only as it takes them, so each name is looked for in its code. The name of an
+    agent, a `@tool` or a child that it refers to is accepted, and so is a key that is the object itself. Any
+    other name in its code, such as a plain function's, must be used by a step before the run completes.
+
     Args:
         model: Replaces every model and fallback model that `models` does not name.
         models: By an agent or its role, else by a model's name. A list is the agent's model and fallbacks.
