@@ -22,6 +22,8 @@ These uses are tested elsewhere:
 | httpx's `_transport`, `_mounts` and `_pool` | `test_a_client_serves_runs_on_different_event_loops_*` |
 | the SDK clients' `_client` | `test_the_clients_settings_hold_and_it_stays_as_it_was` |
 | LangGraph's `__pregel_durability` and `checkpoint_map` | `test_an_unknown_outcome_waits_for_a_person` |
+| `create_agent`'s frame | `test_langchains_retries_and_fallbacks_are_refused_by_name` |
+| `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |

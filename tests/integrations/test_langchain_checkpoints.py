@@ -36,6 +36,7 @@ from dalsegno import (
     Runs,
     StoreError,
     ToolExecutionError,
+    ValidationError,
     tool,
 )
 from dalsegno.dashboard import create_app
@@ -129,15 +130,14 @@ def test_equal_ids_of_threads_messages_and_calls_do_not_make_two_requests_one(as
     assert [shop.paid for shop in shops] == [[5], [5, 5, 5]]
 
 
-@pytest.mark.parametrize("durability", ["async", "exit"])
 @pytest.mark.parametrize(
     ("settlement", "expected"),
     [({"done": True, "result": "R-1"}, ("R-1", [5])), ({"retry": True}, ("receipt-2", [5, 5]))],
 )
-def test_an_unknown_outcome_waits_for_a_person(ask, durability, settlement, expected):
+def test_an_unknown_outcome_waits_for_a_person(ask, settlement, expected):
     shop = Shop(TimeoutError())
     with pytest.raises(OutcomeUnknownError, match=r"dalsegno settle lc-.*invoke\(None, config\)") as caught:
-        ask(shop, QUESTION, durability=durability)
+        ask(shop, QUESTION)
     with pytest.raises(OutcomeUnknownError):
         ask(shop, None)
     (run,) = Runs().list(need="settling")
@@ -146,6 +146,13 @@ def test_an_unknown_outcome_waits_for_a_person(ask, durability, settlement, expe
     Runs().settle(run.run_id, **settlement)
     assert (ask(shop, None), shop.paid) == expected
     assert Runs().get(run.run_id).is_complete
+
+
+def test_durability_exit_is_refused_before_a_side_effect(ask):
+    shop = Shop()
+    with pytest.raises(ValidationError, match='durability="exit"'):
+        ask(shop, QUESTION, durability="exit")
+    assert shop.paid == []
 
 
 def test_an_unknown_outcome_holds_a_call_that_is_worded_differently(ask):

@@ -215,7 +215,7 @@ def test_tokens_still_stream_and_a_stream_that_breaks_off_is_no_answer():
     agent = create_agent(model, middleware=[RecoveryMiddleware()])
     chunks = [chunk.text for chunk, _ in agent.stream(QUESTION, stream_mode="messages")]
     assert list(filter(None, chunks)) == ["At ", "06:40."]
-    with pytest.raises(AgentExecutionError, match="cut off"):
+    with pytest.raises(AgentExecutionError, match=r"connection_lost.*6 attempts"):
         list(agent.stream(QUESTION, stream_mode="messages"))
 
 

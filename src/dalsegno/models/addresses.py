@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from dalsegno.failures import register_secret
+from dalsegno.models.base import Model
 from dalsegno.models.connection import key_digest
 from dalsegno.models.openai import OpenAIModel
 from dalsegno.models.pricing import Tariff, listed_tariff
@@ -18,6 +19,25 @@ class ModelAddress:
     endpoint: Hashable | None = field(default=None, repr=False)
     served_by: tuple[str | None, str, int] | None = None
     tariff: Tariff | None = None
+
+
+class AddressedModel(Model):
+    """A model of another framework. A subclass sets `address` if it knows that."""
+
+    takes_files = True
+    address = ModelAddress()
+
+    @property
+    def endpoint(self) -> Hashable | None:
+        return self.address.endpoint
+
+    @property
+    def served_by(self) -> tuple[str | None, str, int] | None:
+        return self.address.served_by
+
+    @property
+    def has_price(self) -> bool:
+        return self.address.tariff is not None
 
 
 def model_address(provider: str, model: str, url: object, key: object) -> ModelAddress:

@@ -5,6 +5,8 @@ import re
 from dalsegno.failures.non_answers import FLAWED_FINISHES
 from dalsegno.models.base import FLAWS, Finish
 
+NO_REASON = "no finish reason"
+
 _CALLED = "tool_calls tool_call tool_use function_call"
 _COMPLETE = f"stop end_turn stop_sequence eos eos_token complete completed {_CALLED}"
 _BY_KIND = {kind: finish for finish, (kind, _) in FLAWS.items()}
@@ -23,7 +25,7 @@ def read_finish(reason: object, *, has_calls: bool) -> tuple[Finish, str]:
     """Return how a reply ended, and the detail to report. An unknown reason never counts as complete."""
     finish = known_finish(reason)
     if finish is None:
-        return Finish.TRUNCATED, f"unknown finish reason {reason!r}" if reason else "no finish reason"
+        return Finish.TRUNCATED, f"unknown finish reason {reason!r}" if reason else NO_REASON
     if finish is not Finish.COMPLETE:
         return finish, str(reason)
     if not has_calls and str(reason).lower() in _CALLED.split():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
@@ -14,8 +14,8 @@ from pydantic_core import to_jsonable_python
 from dalsegno.failures import Failure, Kind
 from dalsegno.files import File
 from dalsegno.models import langchain_clients as clients
-from dalsegno.models.addresses import ModelAddress
-from dalsegno.models.base import UNREPORTED, Message, Model, OnText, Reply, Request
+from dalsegno.models.addresses import AddressedModel, ModelAddress
+from dalsegno.models.base import UNREPORTED, Message, OnText, Reply, Request
 from dalsegno.models.formats.attachments import base64_of, files_of
 from dalsegno.models.formats.base import usage_of
 from dalsegno.models.formats.chat import function_tool
@@ -33,11 +33,10 @@ if TYPE_CHECKING:
     from langchain_core.messages import AIMessage, BaseMessage, UsageMetadata
 
 
-class LangChainModel(Model):
+class LangChainModel(AddressedModel):
     """The adapter that an `Agent` wraps around a LangChain chat model."""
 
     timeout = clients.TIMEOUT
-    takes_files = True
 
     def __init__(self, chat_model: Any) -> None:
         self.chat_model = chat_model
@@ -67,20 +66,8 @@ class LangChainModel(Model):
             return self._reply(await read(model, messages, on_text), request)
 
     @cached_property
-    def address(self) -> ModelAddress:
+    def address(self) -> ModelAddress:  # type: ignore[override]
         return clients.address_of(self.chat_model, self.name)
-
-    @property
-    def endpoint(self) -> Hashable | None:
-        return self.address.endpoint
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int] | None:
-        return self.address.served_by
-
-    @property
-    def has_price(self) -> bool:
-        return self.address.tariff is not None
 
     def __repr__(self) -> str:
         return f"<LangChainModel {self.name}>"
@@ -104,7 +91,7 @@ class LangChainModel(Model):
 
     def read(self, message: AIMessage) -> Reply:
         """Read one of this model's replies, with its cost."""
-        return replace(reply_from_message(message), usage=self._usage(message))
+        return reply_from_message(message, self._usage(message))
 
     def _reply(self, message: AIMessage, request: Request) -> Reply:
         return replace(

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.failures import Failure, Kind, classify_response
 from dalsegno.failures.lineage import raised_in
-from dalsegno.models.base import UNREPORTED, Finish, Reply, ToolCall
-from dalsegno.models.finishes import known_finish, read_finish
+from dalsegno.models.base import UNREPORTED, Finish, Reply, ToolCall, with_failure
+from dalsegno.models.finishes import NO_REASON, known_finish, read_finish
 from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.sdk_clients import lost_with_its_loop
 from dalsegno.outputs import Usage
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
+
+as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _REPEATED_REASON = re.compile(r"\A(\w{3,40}?)\1+\Z")  # LangChain joins a stream's chunks: "stopstop"
@@ -28,17 +30,22 @@ _PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_
 _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
 
 
-def reply_from_message(message: AIMessage) -> Reply:
-    """Read the text, calls, finish and token counts. Calls with unparsable arguments come last."""
-    calls = [
-        ToolCall(call["id"] or "", call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
-        for call in message.tool_calls
+def reply_from_message(message: AIMessage, usage: Usage = UNREPORTED) -> Reply:
+    calls = calls_in(message)
+    reply = Reply(
+        str(message.text), with_distinct_ids(calls), usage, *_finish(message, has_calls=bool(calls))
+    )
+    if reply.detail == NO_REASON and message.response_metadata.keys().isdisjoint(_REASON_KEYS):
+        return with_failure(reply, Failure(Kind.CONNECTION_LOST, "The stream ended before the reply did."))
+    return reply
+
+
+def calls_in(message: AIMessage) -> list[ToolCall]:
+    """Calls with unparsable arguments come last."""
+    calls = [ToolCall(c["id"] or "", c["name"], as_json(c["args"])) for c in message.tool_calls]
+    return calls + [
+        ToolCall(c["id"] or "", c["name"] or "", c["args"] or "") for c in message.invalid_tool_calls
     ]
-    calls += [ToolCall(c["id"] or "", c["name"] or "", c["args"] or "") for c in message.invalid_tool_calls]
-    finish, detail = _finish(message, has_calls=bool(calls))
-    counts = message.usage_metadata
-    usage = Usage(1, counts["input_tokens"], counts["output_tokens"], None) if counts else UNREPORTED
-    return Reply(str(message.text), with_distinct_ids(calls), usage, finish, detail)
 
 
 def with_text(content: str | list[Any], text: str) -> str | list[Any]:

@@ -92,7 +92,7 @@ def _merged(chunks: list[Any]) -> AIMessage:
         usage = next((chunk.usage_metadata for chunk in reversed(chunks) if chunk.usage_metadata), None)
     # LangChain completes arguments that are cut off, so `{"amount": 10` would pass for a call.
     calls = [
-        {"id": call["id"], "name": call["name"] or "", "args": _arguments(call["args"] or "{}")}
+        {"id": call["id"], "name": call["name"] or "", "args": parsed_arguments(call["args"] or "{}")}
         for call in whole.tool_call_chunks
     ]
     return AIMessage(
@@ -105,7 +105,7 @@ def _merged(chunks: list[Any]) -> AIMessage:
     )
 
 
-def _arguments(text: str) -> dict[str, Any] | str:
+def parsed_arguments(text: str) -> dict[str, Any] | str:
     """Return the arguments as an object, or as their text if they are none."""
     try:
         value = json.loads(text, strict=False)

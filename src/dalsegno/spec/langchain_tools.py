@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MCP_ADAPTERS = ("langchain.mcp.", "langchain_mcp_adapters.")
 _NORMALISER = "ToolNode._normalize_tool_response"
+
+
+class MCPReport(DoubtfulError):
+    """An MCP server says that a call failed, and not whether the tool had acted by then."""
 
 
 def is_langchain_tool(value: object) -> TypeGuard[BaseTool]:
@@ -88,13 +93,15 @@ def unconverted(tool: BaseTool, on_return: Callable[[Any], None] = lambda _: Non
     """Yield a copy of the tool to call. The block raises what its function raised, even if that was caught.
 
     LangChain and LangGraph turn some exceptions into text, and only an exception shows whether the tool
-    may have acted. The copy runs the tool's own methods, so a stateful tool keeps its changes.
+    may have acted. The copy runs the tool's own methods, so a stateful tool keeps its changes. Once
+    the function has raised, another middleware's retry gets that exception again, and does not run it.
     """
     raised: list[Exception] = []
 
     @contextmanager
     def recording() -> Iterator[None]:
-        raised.clear()
+        if raised:
+            raise raised[0]
         try:
             yield
         except SystemExit as error:  # it would end the event loop, since LangChain runs a tool as a task
@@ -133,13 +140,17 @@ def _translating_refusals(tool: BaseTool) -> Iterator[None]:
     """Turn a `ToolException`, with which a LangChain tool declines a call, into a refusal.
 
     The tool's error handler gives the message. LangChain's own plain `ValueError` is never a refusal: it
-    rejects what the tool returned.
+    rejects what the tool returned. Nor is the `ToolException` that its MCP tools make of every error.
     """
     from langchain_core.tools import ToolException
 
     try:
         yield
     except ToolException as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(_MCP_ADAPTERS):
+            report = MCPReport if error.__cause__ is None else DoubtfulError
+            raise report(fault_behind(error) or Failure(Kind.BAD_REQUEST, str(error)))  # noqa: B904
         handler = tool.handle_tool_error
         said = handler(error) if callable(handler) else handler if isinstance(handler, str) else None
         cause = fault_behind(error) or Failure(Kind.BAD_REQUEST, "")

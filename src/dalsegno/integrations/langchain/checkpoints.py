@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
@@ -31,6 +31,11 @@ _MAX_INPUTS = 10_000
 _users: WeakKeyDictionary[InMemorySaver, dict[str, tuple[object, RunnableConfig]]] = WeakKeyDictionary()
 
 
+def configurable() -> Mapping[str, Any]:
+    """What LangGraph says about the node that is running."""
+    return (var_child_runnable_config.get() or {}).get("configurable", {})
+
+
 @dataclass(frozen=True)
 class Thread:
     """The thread of the node that is running, at the checkpoint that the node began from."""
@@ -40,9 +45,8 @@ class Thread:
 
     @classmethod
     def current(cls) -> Thread | None:
-        configurable = ensure_config().get("configurable", {})
-        saver = configurable.get(CONFIG_KEY_CHECKPOINTER)
-        return cls(saver, configurable) if isinstance(saver, BaseCheckpointSaver) else None
+        saver = configurable().get(CONFIG_KEY_CHECKPOINTER)
+        return cls(saver, configurable()) if isinstance(saver, BaseCheckpointSaver) else None
 
     @property
     def id(self) -> str:
@@ -68,9 +72,18 @@ class Thread:
             "workflow's function."
         )
 
-    async def origin(self, request: str | None, *, is_async: bool) -> str | None:
-        """Return the id of the checkpoint whose input was the human message `request`, if there is one.
+    def check_durability(self) -> None:
+        """Refuse to save so late that an agent which is killed after a side effect has no way to go on."""
+        if self.configurable.get(_DURABILITY) == "exit":
+            raise ValidationError(
+                'With durability="exit", a kill leaves no checkpoint to go on from, so the side effects of '
+                'that turn would be made again. Leave the option out, or give durability="sync".'
+            )
 
+    async def origin(self, request: str | None, *, is_async: bool) -> _Input:
+        """Return the ids of the checkpoint whose input was the human message `request`, and of that message.
+
+        `request` is `None` if a summary has replaced the message.
         No other turn has that id, whatever its thread and its messages are called. This first waits until
         the checkpoints that hold the model's call are saved, so that a kill can't lose them.
         """
@@ -79,20 +92,19 @@ class Thread:
             saver = self.saver
             return await (saver.aget_tuple(config) if is_async else in_thread(saver.get_tuple, config))
 
-        is_saved_later = self.configurable.get(_DURABILITY) == "exit"
-        give_up = time.monotonic() + (0 if is_saved_later else PATIENCE)
+        give_up = time.monotonic() + PATIENCE
         for namespace in sorted(self.configurable["checkpoint_map"], reverse=True):  # the root comes last
             while not (saved := await read(self._at(namespace))) and time.monotonic() < give_up:
                 await asyncio.sleep(0.005)
         if saved is None:
             saved = await read({"configurable": {"thread_id": self.configurable["thread_id"]}})
-            if not (is_saved_later or (saved and _request_in(saved) == request)):
+            if not (saved and _request_in(saved) == request):
                 raise StoreError(
                     f"The checkpointer has not saved this turn of thread {self.id!r} within {PATIENCE:g} s, "
                     "so its side effect was not started. Check the checkpointer, then run the agent again."
                 )
-        found, brought = await _input_before(saved, read) if saved else (None, None)
-        return found if brought == request else None
+        found, brought = await _input_before(saved, read)
+        return (found, brought) if request in (brought, None) else (None, request)
 
     def _at(self, namespace: str) -> RunnableConfig:
         place = {"checkpoint_ns": namespace, "checkpoint_id": self.configurable["checkpoint_map"][namespace]}

@@ -17,6 +17,7 @@ from dalsegno.engine import prompts
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
 from dalsegno.integrations.langchain.checkpoints import Thread
+from dalsegno.integrations.langchain.framework_retries import StoppedNodes, check_other_middleware
 from dalsegno.integrations.langchain.model_calls import (
     ModelRung,
     Response,
@@ -27,6 +28,7 @@ from dalsegno.integrations.langchain.model_calls import (
 )
 from dalsegno.integrations.langchain.model_steps import agent_name, ask_in_workflow, check_provider_tools
 from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
+from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
 from dalsegno.integrations.langchain.sessions import check_loop_is_free, session_of
@@ -104,6 +106,12 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         self.max_iterations = max_iterations
         self.model_timeout, self.tool_timeout = seconds(model_timeout), seconds(tool_timeout)
         self._declared = {tool.name: tool for tool in tools}  # LangChain would register `self.tools`
+        self._stopped = StoppedNodes()
+
+    @property
+    def name(self) -> str:
+        check_other_middleware()  # `create_agent` calls nothing else of ours while it builds the agent
+        return super().name
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -134,6 +142,17 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         """Return a reply that the graph can act on, after any that were sent back for correction."""
         host, transcript = find_host(), self._transcript(request.state, request.tools)
         self._check_setting(request.tools, host)
+        with self._stopped.guarding(transcript):
+            ParallelCalls.check_outcomes(transcript.latest_reply)
+            return await self._ask(request, handler, host, transcript)
+
+    async def _ask(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[..., Any],
+        host: Host | None,
+        transcript: Transcript,
+    ) -> ModelResponse[Any]:
         ask: Callable[[Sequence[ModelRung]], Awaitable[Response]]
         if host:
             check_provider_tools(request, self.idempotent)
@@ -175,20 +194,24 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         thread = self._check_setting([tool], host)
         transcript = self._transcript(request.state, [*request.runtime.tools, tool])
         pending = PendingCall(request, tool, handler, self._options(tool, host), transcript)
-        if host:
-            return await answer_in_workflow(pending, session_of(host, transcript)[1])
-        if thread and pending.options.needs_intent:
-            return await answer_tool_call(pending, partial(self._recorder.perform, thread))
-        return await answer_tool_call(pending, perform_unrecorded)
+        with self._stopped.guarding(transcript):
+            if host:
+                return await answer_in_workflow(pending, session_of(host, transcript)[1])
+            if thread and pending.options.needs_intent:
+                return await answer_tool_call(pending, partial(self._recorder.perform, thread))
+            return await answer_tool_call(pending, perform_unrecorded)
 
     def _check_setting(self, tools: Iterable[object], host: Host | None) -> Thread | None:
         """Refuse what can't be honoured where the agent is running, and return its checkpointer's thread."""
         thread = Thread.current()
         if thread and not (host and host.inside):  # a step is recorded whole, whatever it keeps
             thread.check_for_workflow(host)
-        with Validator("RecoveryMiddleware") as problems:
-            for tool in () if host else tools:
-                if isinstance(tool, BaseTool) and (declared := self._declaration(tool)):
+        if not host:
+            options = [self._options(tool, None) for tool in tools if isinstance(tool, BaseTool)]
+            if thread and not all(each.idempotent for each in options):
+                thread.check_durability()
+            with Validator("RecoveryMiddleware") as problems:
+                for declared in filter(None, (each.declared for each in options)):
                     check_outside_workflow(declared, problems, has_checkpointer=bool(thread))
         return thread
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from inspect import iscoroutinefunction
+from operator import attrgetter
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
@@ -21,6 +21,7 @@ from dalsegno.errors import AgentExecutionError, TaskExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.replies import as_request, check_message, format_specs, messages_to_send
+from dalsegno.integrations.langchain.streams import Chunks, readers
 from dalsegno.integrations.langchain.transcript import (
     FORMAT_MISTAKE,
     Transcript,
@@ -29,11 +30,12 @@ from dalsegno.integrations.langchain.transcript import (
     labelled,
     mistake_message,
 )
+from dalsegno.models import Reply
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
 from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.langchain import LangChainModel
-from dalsegno.models.langchain_replies import classifying_broken_replies, reply_from_message
+from dalsegno.models.langchain_replies import as_json, calls_in, classifying_broken_replies
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
@@ -46,6 +48,7 @@ from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 Response = ModelResponse[Any]
 
 _codec = lru_cache(maxsize=64)(TypeCodec)
+_ANSWER_IN_TEXT = "That is not a tool. Give the answer as your reply's text, in the response format."
 _SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
 
 
@@ -56,7 +59,7 @@ class ModelRung(Rung[Response]):
         self.model = LangChainModel(request.model)
         self.name = self.model.name
         self.breaker = CircuitBreaker.of(request.model, self.model.endpoint)
-        self.received: AIMessage | None = None  # in the latest attempt, before any check
+        self.received: Reply | None = None  # in the latest attempt, without its thinking
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
         self.request, self._handler, self.timeout = request, handler, timeout
         self.checked_against = as_request(request)
@@ -64,6 +67,9 @@ class ModelRung(Rung[Response]):
         self._is_retry, self._loop_warning = False, loop_warning
 
     async def attempt(self) -> Response:
+        return await self.answer(Chunks())
+
+    async def answer(self, chunks: Chunks) -> Response:
         self.received = self.unparsed = None
         clients.hide_keys(self.request.model)
         is_async = iscoroutinefunction(self._handler)
@@ -74,12 +80,12 @@ class ModelRung(Rung[Response]):
             ),
         )
         try:
-            with classifying_broken_replies():
+            with classifying_broken_replies(), chunks.listening():
                 response: Response = await call_within(partial(self._handler, request), self.timeout)
         except StructuredOutputError as error:
             response = self._parse_without_thinking(error, request)
         else:
-            response = with_reply(response, self._checked(reply_in(response)))
+            response = with_reply(response, self._checked(chunks.unmended(reply_in(response))))
         reply = reply_in(response)
         if request.response_format and not reply.tool_calls and not reply.invalid_tool_calls:
             if response.structured_response is None:
@@ -94,8 +100,9 @@ class ModelRung(Rung[Response]):
         return Diagnosis(without_thinking(failure))
 
     def _checked(self, message: AIMessage) -> AIMessage:
-        self.received = message
-        message, checked = check_message(message, self.checked_against, is_retry=self._is_retry)
+        reply = self.model.read(message)
+        message, checked = check_message(message, reply, self.checked_against, is_retry=self._is_retry)
+        self.received = checked.reply
         if checked.failure:
             self._correction, self._is_retry = checked.correction or self._correction, True
             raise checked.failure
@@ -141,7 +148,7 @@ async def run_turn(
     rungs = [ModelRung(request.override(model=each), handler, timeout, loop_warning=warns) for each in models]
     response = await ask(rungs)
     reply = reply_in(response)
-    reply = _distinct(labelled(reply, loop_warning=True) if warns else reply, request.messages)
+    reply = _with_own_id(labelled(reply, loop_warning=True) if warns else reply, request.messages)
     reply, mistakes = _mistakes(reply, response, request)
     if not mistakes:
         return with_reply(response, reply), []
@@ -158,20 +165,14 @@ def with_reply(response: Response, reply: AIMessage) -> Response:
     return replace(response, result=[reply if each is original else each for each in response.result])
 
 
-def _distinct(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
-    """Return the reply with an id of its own, and one for each call.
-
-    The graph replaces a message whose id it knows, so a loop of those would never be seen. It runs a call
-    that has no id, and then fails on the result.
-    """
-    is_known = reply.id is not None and any(message.id == reply.id for message in history)
-    named = zip(
-        reply.tool_calls,
-        with_distinct_ids(reply_from_message(reply).tool_calls, keep_duplicates=False),
-        strict=False,
-    )
-    calls = [{**call, "id": distinct.id} for call, distinct in named]
-    return reply.model_copy(update={"id": str(uuid.uuid4()) if is_known else reply.id, "tool_calls": calls})
+def _with_own_id(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
+    """The graph replaces a message whose id it knows, so a loop of those would never be seen."""
+    if reply.id is None or reply.id not in map(attrgetter("id"), history):
+        return reply
+    reply = reply.model_copy(update={"id": str(uuid.uuid4())})
+    for reader in readers():
+        reader.seen.add(reply.id)  # it has had the text under the other id
+    return reply
 
 
 def _mistakes(
@@ -180,13 +181,13 @@ def _mistakes(
     """Return the reply with well-formed calls, and what is wrong with those that the graph would mishandle.
 
     The graph takes a reply with only unparsable calls for an answer, corrects a structured output without
-    end, passes a tool `true` for a number, and gives the error of a `return_direct` tool to the user. It
-    handles the other mistakes itself.
+    end, passes a tool `true` for a number, fails on the result of a call that has no id, and gives the error
+    of a `return_direct` tool to the user. It handles the other mistakes itself.
     """
-    mistakes = _format_mistakes(reply, response, request)
     tools = _tools_of(request)
     calls: list[ToolCall] = []
-    for call in reply_from_message(reply).tool_calls:
+    mistakes: dict[str | None, str] = {}
+    for call in with_distinct_ids(calls_in(reply), keep_duplicates=False):
         try:
             arguments = _read(call.arguments, tools.get(call.name))
         except SchemaError as error:
@@ -195,11 +196,29 @@ def _mistakes(
                 {"invalid_arguments": call.arguments},
             )
         calls.append(ToolCall(id=call.id, name=call.name or "unnamed", args=arguments, type="tool_call"))
-    if calls == reply.tool_calls:
-        return reply, mistakes
+    if request.response_format:
+        mistakes = _format_mistakes(calls, response, request) | mistakes
+    return reply if calls == reply.tool_calls else _with_calls(reply, calls), mistakes
+
+
+def _with_calls(reply: AIMessage, calls: list[ToolCall]) -> AIMessage:
+    """An integration sends back the copies of the calls in the content, so those have to change too."""
+    due = {call["id"]: call for call in calls}
+
+    def mended(block: Any) -> Any:
+        match block:
+            case {"type": "function_call", "call_id": call_id}:
+                return (call := due.pop(call_id, None)) and {**block, "arguments": as_json(call["args"])}
+            case {"type": "tool_use", "id": call_id}:
+                return (call := due.pop(call_id, None)) and {**block, "input": call["args"]}
+            case {"type": "tool_call" | "invalid_tool_call", "id": call_id}:
+                return (call := due.pop(call_id, None)) and {**block, **call}
+        return block
+
+    content = reply.content if isinstance(reply.content, str) else [*filter(None, map(mended, reply.content))]
     extras = {name: value for name, value in reply.additional_kwargs.items() if name != "tool_calls"}
-    fields = {"tool_calls": calls, "invalid_tool_calls": [], "additional_kwargs": extras}
-    return reply.model_copy(update=fields), mistakes
+    fields = {"content": content, "tool_calls": calls, "invalid_tool_calls": [], "additional_kwargs": extras}
+    return reply.model_copy(update=fields)
 
 
 def _read(text: str, tool: BaseTool | None) -> dict[str, Any]:
@@ -211,19 +230,18 @@ def _read(text: str, tool: BaseTool | None) -> dict[str, Any]:
 
 
 def _format_mistakes(
-    reply: AIMessage, response: Response, request: ModelRequest[Any]
+    calls: Sequence[ToolCall], response: Response, request: ModelRequest[Any]
 ) -> dict[str | None, str]:
     """Say what is wrong with each call that gives the `response_format`."""
-    if request.response_format and response.structured_response is None:
-        return {
+    specs = {spec.name: spec for spec in format_specs(request)}
+    answers = [call for call in calls if call["name"] in specs]
+    if response.structured_response is None:  # the graph would leave a call that it has not read unanswered
+        said: dict[str | None, str] = {
             each.tool_call_id: str(each.text) for each in response.result if isinstance(each, ToolMessage)
         }
-    specs = {spec.name: spec for spec in format_specs(request)}
-    return {
-        call["id"]: problem
-        for call in reply.tool_calls
-        if call["name"] in specs and (problem := _unknown_keys(specs[call["name"]], json.dumps(call["args"])))
-    }
+        return {**{call["id"]: _ANSWER_IN_TEXT for call in answers}, **said}
+    problems = ((call["id"], _unknown_keys(specs[call["name"]], as_json(call["args"]))) for call in answers)
+    return {call_id: problem for call_id, problem in problems if problem}
 
 
 def _unknown_keys(spec: Any, text: str) -> str | None:

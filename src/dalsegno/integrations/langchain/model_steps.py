@@ -18,7 +18,7 @@ from dalsegno.failures import Failure, classify
 from dalsegno.integrations.langchain.model_calls import ModelRung, Response, reply_in, with_reply
 from dalsegno.integrations.langchain.packing import pack, unpack
 from dalsegno.integrations.langchain.replies import format_specs
-from dalsegno.integrations.langchain.streamed_text import StreamedText
+from dalsegno.integrations.langchain.streams import StreamedText
 from dalsegno.integrations.langchain.transcript import format_error, labelled
 from dalsegno.models import Finish, Reply, ToolSchema
 from dalsegno.models import langchain_clients as clients
@@ -38,14 +38,13 @@ class _Sender(ExternalModel):
     def __init__(self, rung: ModelRung, text: StreamedText, *, is_fallback: bool) -> None:
         self.name, self.timeout = rung.name, rung.timeout
         self._rung, self._text, self._is_fallback = rung, text, is_fallback
-        self._model, self.address = rung.model, rung.model.address
+        self.address = rung.model.address
 
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         """The rung adds its own correction, which also covers the response format."""
         rung = self._rung
         try:
-            with self._text.attempt(on_text):
-                response = await rung.attempt()
+            response = await rung.answer(self._text.attempt(on_text))
         except Exception as error:
             self._text.delivered.note_failure(failure := classify(error))
             if rung.received is None or not isinstance(error, Failure):
@@ -53,13 +52,16 @@ class _Sender(ExternalModel):
             if rung.unparsed is not None:
                 missed = f"{_MISSED_FORMAT} {failure.message}"
                 failure = failure.replace(message=missed, partial_text=rung.unparsed)
-            return replace(self._model.read(rung.received), finish=Finish.MALFORMED, failure=failure)
-        data = {
+            return replace(rung.received, finish=Finish.MALFORMED, failure=failure)
+        data: dict[str, Any] = {
             "messages": pack([_without_parsed(each) for each in response.result]),
             "is_structured": response.structured_response is not None,
             "fallback": self._is_fallback,
         }
-        reply = self._model.read(reply_in(response))
+        if self._text.pieces:
+            data["pieces"] = self._text.pieces
+        assert rung.received
+        reply = rung.received
         is_only_media = not (reply.tool_calls or reply.text.strip())
         return replace(reply, text="(media)" if is_only_media else reply.text, provider_data=data)
 
@@ -85,7 +87,7 @@ async def ask_in_workflow(
         recovery=recovery,
     )
     try:
-        data = (await session.ask(call)).provider_data or {}
+        data = (await text.recorded(session.host, lambda: session.ask(call))).provider_data or {}
     except AgentExecutionError as error:
         if _MISSED_FORMAT not in error.failure.message:
             raise
@@ -94,7 +96,7 @@ async def ask_in_workflow(
         raise missed from None
     response: Response = ModelResponse(unpack(data["messages"]))
     reply = labelled(reply_in(response), fallback=data["fallback"], recovery_path=[])
-    await text.finish(reply, call.agent)
+    await text.finish(reply, data.get("pieces", []), call.agent)
     structured = _structured(reply, request) if data["is_structured"] else None
     return replace(with_reply(response, reply), structured_response=structured)
 

@@ -36,6 +36,13 @@ class ParallelCalls:
             weakref.finalize(reply, cls._by_reply.pop, id(reply))
         return calls
 
+    @classmethod
+    def check_outcomes(cls, reply: AIMessage) -> None:
+        """Raise an unknown outcome that another middleware has caught, so that the model does not go on."""
+        calls = cls._by_reply.get(id(reply))
+        if calls and any(isinstance(error, OutcomeUnknownError) for error in calls._errors):
+            raise calls._combined_error()
+
     def claim(self, keys: Collection[str], call_id: str | None) -> str | None:
         """Return the id of the first call that came with one of these keys."""
         with self._lock:

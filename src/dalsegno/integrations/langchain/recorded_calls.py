@@ -87,11 +87,13 @@ class CallRecorder:
     async def perform(self, thread: Thread, pending: PendingCall) -> Any:
         transcript, call = pending.transcript, pending.call
         origin = await thread.origin(transcript.request_id, is_async=pending.is_async)
-        turn = f"lc-{digest(thread.id, origin, transcript.request_id)[:16]}"
+        turn = f"lc-{digest(thread.id, *origin)[:16]}"
 
         def run_id_of(each: ToolCall) -> str:
-            number = transcript.times_asked_before(each, in_its_reply=pending.options.allow_repeats)
-            return f"{turn}-{digest(transcript.signature(each), number)[:12]}"
+            may_repeat = pending.options.allow_repeats
+            number = transcript.times_asked_before(each, in_its_reply=may_repeat)
+            since = [summary] if may_repeat and (summary := transcript.summary_id) else []
+            return f"{turn}-{digest(transcript.signature(each), number, *since)[:12]}"
 
         step = _RecordedStep(pending, transcript.arguments(call).chosen)
         labels = {"thread_id": thread.id, "turn": turn, "tool": call["name"]}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,20 +15,20 @@ from pydantic_core import PydanticSerializationError, to_json
 from dalsegno.engine.prompts import LOOP_WARNING
 from dalsegno.failures import Kind
 from dalsegno.integrations.langchain.transcript import label, labelled
-from dalsegno.models import Finish, Message, Request, ToolCall, ToolSchema
+from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import CheckedReply, check_model_reply
 from dalsegno.models.corrections import NO_ANSWER
-from dalsegno.models.langchain_replies import reply_from_message, with_text
+from dalsegno.models.langchain_replies import as_json, with_text
 from dalsegno.models.surrogates import clean_data
 
-_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 _MEDIA = {"image", "audio", "video", "file"}
 
 
-def check_message(message: AIMessage, request: Request, *, is_retry: bool) -> tuple[AIMessage, CheckedReply]:
-    """Check a reply, and return it with the thinking in its text moved to its label."""
-    reply = reply_from_message(message)
+def check_message(
+    message: AIMessage, reply: Reply, request: Request, *, is_retry: bool
+) -> tuple[AIMessage, CheckedReply]:
+    """Check the reply that was read from `message`, and return that with its thinking moved to its label."""
     checked = check_model_reply(reply, request, is_retry=is_retry)
     if checked.reply.text != reply.text:
         content = with_text(message.content, checked.reply.text)
@@ -116,7 +115,7 @@ def _as_message(message: AnyMessage) -> Message:
         )
     if "tool_calls" not in fields:
         return Message("user", text)
-    calls = (ToolCall(each["id"] or "", each["name"], _encode(each["args"])) for each in fields["tool_calls"])
+    calls = (ToolCall(each["id"] or "", each["name"], as_json(each["args"])) for each in fields["tool_calls"])
     return Message("assistant", text, tuple(calls))
 
 

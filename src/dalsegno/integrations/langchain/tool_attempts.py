@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
 from langchain_core.messages import ToolCall, ToolMessage
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, ToolException
 
 from dalsegno.engine import prompts
 from dalsegno.errors import ToolExecutionError
@@ -20,7 +21,7 @@ from dalsegno.integrations.langchain.tool_options import ToolOptions
 from dalsegno.integrations.langchain.tool_results import answer, message_in
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
-from dalsegno.spec.langchain_tools import unconverted
+from dalsegno.spec.langchain_tools import MCPReport, unconverted
 
 
 @dataclass
@@ -64,10 +65,18 @@ class PendingCall:
     def _judged(self, arguments: dict[str, Any]) -> Iterator[Attempt]:
         """Raise what the function raised, and doubt an error that it only returned."""
         attempt = Attempt(self.request)
-        with unconverted(self.tool, lambda value: setattr(attempt, "returned", value)) as tool:
-            call: ToolCall = {**self.call, "args": _copied(arguments)}
-            attempt.request = self.request.override(tool_call=call, tool=tool)
-            yield attempt
+        try:
+            with unconverted(self.tool, partial(setattr, attempt, "returned")) as tool:
+                call: ToolCall = {**self.call, "args": copied(arguments)}
+                attempt.request = self.request.override(tool_call=call, tool=tool)
+                yield attempt
+        except MCPReport as report:
+            from dalsegno.integrations.mcp.faults import from_report  # which is slow to import
+
+            said = str(report.__context__)
+            if ToolException not in self.options.refusals or isinstance(from_report(said), DoubtfulError):
+                raise
+            raise Failure(Kind.BAD_REQUEST, said) from None
         message = message_in(attempt.result, self.call["id"])
         if message and message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
@@ -85,8 +94,8 @@ class PendingCall:
         return labelled(told, failure=failure.kind.value, remedy=remedy)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """Copy the JSON data in arguments. An object that another middleware has injected is shared."""
     if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
-    return [_copied(each) for each in value] if type(value) is list else value
+        return {key: copied(each) for key, each in value.items()}
+    return [copied(each) for each in value] if type(value) is list else value

@@ -75,9 +75,13 @@ def messages_of(state: Any) -> Sequence[BaseMessage]:
 def request_id(messages: Sequence[object]) -> str | None:
     """Return the id of the last human message. A summary of the history is none."""
     for each in reversed(messages):
-        if isinstance(each, HumanMessage) and each.additional_kwargs.get("lc_source") != "summarization":
+        if isinstance(each, HumanMessage) and not _is_summary(each):
             return each.id
     return None
+
+
+def _is_summary(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == "summarization"
 
 
 @dataclass
@@ -161,6 +165,17 @@ class Transcript:
     @property
     def request_id(self) -> str | None:
         return request_id(self._messages)
+
+    @property
+    def request_text(self) -> str:
+        return next(
+            (str(each.text) for each in reversed(self._messages) if isinstance(each, HumanMessage)), ""
+        )
+
+    @property
+    def summary_id(self) -> str | None:
+        """The id of the summary that has replaced the earlier turns, and with them their calls."""
+        return next((each.id for each in self._messages if _is_summary(each)), None)
 
     @property
     def latest_reply(self) -> AIMessage:

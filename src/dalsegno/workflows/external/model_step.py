@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -11,8 +11,8 @@ from dalsegno.engine.model_calls import call_model
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.journal.events import ROOT, JournalEvent, TaskDrafted, TaskFinished
-from dalsegno.models import Message, Model, Reply, Request
-from dalsegno.models.addresses import ModelAddress
+from dalsegno.models import Message, Reply, Request
+from dalsegno.models.addresses import AddressedModel
 from dalsegno.models.base import OnText
 from dalsegno.models.corrections import without_correction
 from dalsegno.recovery import Recovery
@@ -25,27 +25,13 @@ if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
 
 
-class ExternalModel(Model):
+class ExternalModel(AddressedModel):
     """Makes one particular request through a framework or an SDK, with their own retries turned off.
 
-    A subclass sets `name`, and `address` if it knows that.
+    A subclass sets `name`.
     """
 
-    takes_files = True
-    address = ModelAddress()
     own_messages = 0  # how many of the request's messages are the framework's
-
-    @property
-    def endpoint(self) -> Hashable | None:
-        return self.address.endpoint
-
-    @property
-    def served_by(self) -> tuple[str | None, str, int] | None:
-        return self.address.served_by
-
-    @property
-    def has_price(self) -> bool:
-        return self.address.tariff is not None
 
     @abstractmethod
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:

@@ -1,0 +1,125 @@
+"""An agent with the middleware whose `messages` stream is read, in each provider's format."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from functools import partial
+
+import pytest
+from langchain.agents import create_agent
+from support.chat_models import anthropic, openai
+
+from dalsegno import Flow, WorkflowError, workflow
+from dalsegno.integrations.langchain import RecoveryMiddleware
+from dalsegno.testing import ScriptedServer, call, paced, unfinished
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+responses = partial(openai, model="gpt-5", use_responses_api=True)
+MODELS = [openai, responses, partial(responses, output_version="v1"), anthropic]
+QUESTION = {"messages": "Pay"}
+
+
+def shop(model):
+    paid = []
+
+    def pay(amount: int):
+        """Pay."""
+        paid.append(amount)
+        return "receipt"
+
+    return create_agent(model, [pay], middleware=[RecoveryMiddleware()]), paid
+
+
+def said(agent):
+    return [each.text for each, _ in agent.stream(QUESTION, stream_mode="messages") if each.type != "tool"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_broken_stream_is_retried_and_cut_arguments_are_not_completed(model):
+    script = unfinished(call("pay", amount=1)), call("pay", '{"amount": 10'), call("pay", amount=100), "Paid."
+    with ScriptedServer(*script) as server:
+        agent, paid = shop(model(server))
+        assert ("".join(said(agent)), paid, server.rejections) == ("Paid.", [100], [])
+
+
+@pytest.mark.parametrize("model", MODELS[1:3])
+def test_unparsable_arguments_leave_a_history_that_responses_takes(model):
+    with ScriptedServer(call("pay", '{"amount": '), call("pay", amount=100), "Paid.") as server:
+        agent, paid = shop(model(server))
+        agent.invoke(QUESTION)
+    assert (paid, server.rejections) == ([100], [])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_replay_gives_the_same_chunks(model):
+    readings = []
+
+    def read():
+        readings.append(said(agent))
+        assert len(readings) == 2
+
+    with ScriptedServer(call("pay", amount=5), "It is paid.") as server:
+        agent, paid = shop(model(server))
+        with pytest.raises(WorkflowError):
+            workflow(read).run(run_id="r")
+        workflow(read).resume("r")
+    assert (readings[0], paid) == (readings[1], [5])
+    assert [*filter(None, readings[1])] == ["It", " is", " paid."]
+
+
+async def first_word(stream):
+    async for chunk, _ in stream:
+        if chunk.text:
+            return chunk.text
+    return None
+
+
+async def first_word_and_close(stream):
+    async with aclosing(stream):
+        return await first_word(stream)
+
+
+@pytest.mark.parametrize("read", [first_word, first_word_and_close])
+def test_an_abandoned_reply_is_recorded_and_a_replay_stops_at_the_same_word(read):
+    posted, executions = [], []
+
+    def post(text: str):
+        posted.append(text)
+
+    @workflow
+    async def preview(flow: Flow):
+        executions.append(word := await read(agent.astream(QUESTION, stream_mode="messages")))
+        await flow.call(post, word)
+        assert len(executions) == 2
+
+    with ScriptedServer(paced("one two three", 0.03)) as server:
+        agent, _ = shop(openai(server))
+        with pytest.raises(WorkflowError):
+            preview.run(run_id="r")
+        assert not preview.resume("r").degraded
+    assert (executions, posted, len(server.requests)) == (["one", "one"], ["one"], 1)
+
+
+def test_a_function_that_returns_at_the_first_word_has_its_usage():
+    @workflow
+    async def preview():
+        return await first_word(agent.astream(QUESTION, stream_mode="messages"))
+
+    with ScriptedServer(paced("one two three", 0.03)) as server:
+        agent, _ = shop(openai(server))
+        output = preview.run()
+    assert (output.parsed, output.degraded, output.usage.output_tokens) == ("one", False, 20)
+
+
+def test_the_readers_timeout_does_not_wait_for_the_rest_of_the_reply():
+    @workflow
+    async def preview():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                async for chunk, _ in agent.astream(QUESTION, stream_mode="messages"):
+                    if chunk.text:
+                        limit.reschedule(0)
+
+    with ScriptedServer(paced("one two three four five six seven", 0.1)) as server:
+        agent, _ = shop(openai(server))
+        assert not preview.run().usage.output_tokens

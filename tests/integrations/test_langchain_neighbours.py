@@ -1,0 +1,162 @@
+"""The middleware beside LangChain's other middleware, its MCP tools and LangGraph's retries."""
+
+import asyncio
+from contextlib import suppress
+
+import fastmcp
+import pytest
+from langchain.agents import create_agent
+from langchain.agents import middleware as theirs
+from langchain.agents.structured_output import ProviderStrategy
+from langchain_core import tools as lc
+from langchain_core._api import suppress_langchain_beta_warning
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.types import RetryPolicy
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import BaseModel
+from support.chat_models import openai
+
+from dalsegno import AgentExecutionError, OutcomeUnknownError, ValidationError, tool, workflow
+from dalsegno.integrations.langchain import RecoveryMiddleware
+from dalsegno.testing import ScriptedServer, call, truncated
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+QUESTION = {"messages": "Pay"}
+PAY = call("pay", amount=5)
+
+
+def bank(fault=None):
+    paid = []
+
+    @lc.tool
+    def pay(amount: int):
+        """Pay."""
+        paid.append(amount)
+        if fault:
+            raise fault
+        return f"receipt {len(paid)}"
+
+    return pay, paid
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "other",
+    [
+        theirs.ModelRetryMiddleware(),
+        theirs.ToolRetryMiddleware(),
+        theirs.ModelFallbackMiddleware(FakeListChatModel(responses=[])),
+    ],
+)
+def test_langchains_retries_and_fallbacks_are_refused_by_name(other, order):
+    with pytest.raises(ValidationError, match=f"{other.name} can't be used"):
+        create_agent(FakeListChatModel(responses=[]), middleware=[other, RecoveryMiddleware()][::order])
+
+
+@theirs.wrap_tool_call
+def careless(request, handler):
+    for _ in range(3):
+        with suppress(Exception):
+            return handler(request)
+    return ToolMessage("It failed. Try again.", tool_call_id=request.tool_call["id"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_middleware_that_retries_and_catches_cannot_hide_an_unknown_outcome(order):
+    pay, paid = bank(KeyError("receipt"))
+    with ScriptedServer(PAY) as server, pytest.raises(OutcomeUnknownError):
+        create_agent(openai(server), [pay], middleware=[careless, RecoveryMiddleware()][::order]).invoke(
+            QUESTION
+        )
+    assert paid == [5]
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "is_hosted"),
+    [
+        (None, AgentExecutionError, False),
+        (None, AgentExecutionError, True),
+        (KeyError(), OutcomeUnknownError, False),
+    ],
+)
+def test_a_nodes_retry_policy_repeats_no_side_effect(fault, error, is_hosted):
+    pay, paid = bank(fault)
+    with ScriptedServer(
+        respond=lambda request: PAY if len(request.messages) == 1 else truncated("It")
+    ) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        policy = RetryPolicy(initial_interval=0, jitter=False)
+        graph = (
+            StateGraph(MessagesState).add_node("a", agent, retry_policy=policy).set_entry_point("a").compile()
+        )
+        for runs in (1, 2):
+            with pytest.raises(error):
+                workflow(lambda: graph.invoke(QUESTION), name="shop").run() if is_hosted else graph.invoke(
+                    QUESTION
+                )
+            assert paid == [5] * runs
+
+
+@pytest.mark.parametrize(
+    ("fault", "refusals", "is_refused"),
+    [
+        (ToolError("Declined."), [], False),
+        (ToolError("Declined."), [lc.ToolException], True),
+        (KeyError("receipt"), [lc.ToolException], False),
+    ],
+)
+def test_an_mcp_servers_error_is_no_refusal_unless_that_is_declared(fault, refusals, is_refused):
+    with suppress_langchain_beta_warning():
+        from langchain.mcp import as_langchain_tool
+    mcp = MCPServer("bank")
+
+    @mcp.tool()
+    async def pay(amount: int) -> str:
+        raise fault
+
+    async def run(server):
+        async with fastmcp.Client(mcp) as client:
+            remote = await as_langchain_tool((await client.list_tools())[0], client)
+            middleware = [RecoveryMiddleware(tools=[tool(remote, refusals=refusals)])]
+            with suppress(OutcomeUnknownError):
+                return await create_agent(openai(server), [remote], middleware=middleware).ainvoke(QUESTION)
+
+    with ScriptedServer(PAY, "It was declined.") as server:
+        state = asyncio.run(run(server))
+    assert (bool(state), len(server.requests)) == (is_refused, 1 + is_refused)
+
+
+@pytest.mark.parametrize(("allow_repeats", "each_turn"), [(False, 1), (True, 2)])
+def test_a_summary_neither_repeats_a_recorded_side_effect_nor_hides_a_new_one(allow_repeats, each_turn):
+    pay, paid = bank()
+    middleware = [
+        theirs.SummarizationMiddleware(
+            FakeListChatModel(responses=["So far."]), trigger=("messages", 4), keep=("messages", 2)
+        ),
+        RecoveryMiddleware(tools=[tool(pay, allow_repeats=allow_repeats)]),
+    ]
+    with ScriptedServer(*[PAY, call("pay", amount=6), PAY, "Paid."] * 2) as server:
+        agent = create_agent(openai(server), [pay], middleware=middleware, checkpointer=InMemorySaver())
+        for turns in (1, 2):
+            agent.invoke(QUESTION, {"configurable": {"thread_id": "1"}})
+            assert (paid.count(5), paid.count(6)) == (turns * each_turn, turns)
+
+
+def test_a_call_named_after_the_response_format_is_sent_back():
+    class Total(BaseModel):
+        amount: int
+
+    with ScriptedServer(call("Total", amount=5), '{"amount": 5}') as server:
+        agent = create_agent(
+            openai(server),
+            [bank()[0]],
+            response_format=ProviderStrategy(Total),
+            middleware=[RecoveryMiddleware()],
+        )
+        assert agent.invoke(QUESTION)["structured_response"] == Total(amount=5)
+    assert "as your reply's text" in server.requests[1].body["messages"][-1]["content"]
