@@ -318,8 +318,10 @@ class Stats(Record):
     Attributes:
         retrying: The running runs that have yet to get past a failed attempt, by its model or tool.
         known_usage: Like `usage`, but a run's unknown figure is left out instead of voiding the sum.
-        failures: Those with the most unrecovered come first.
-        periods: Every period of the time that was asked about, oldest first.
+        failures: For each `kind`, `origin` and `source`: `recovered`, `unrecovered`, `first_at` and
+            `last_at`. Those with the most unrecovered come first.
+        periods: Every period of the time that was asked about, oldest first. Each has its `start`, its
+            `runs` by exit reason, and how many are `degraded`.
     """
 
     runs: int

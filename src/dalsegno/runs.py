@@ -99,6 +99,10 @@ class Runs:
         """Return what each model was sent, with one request for each attempt that replied or failed.
 
         Like `events`, these are not redacted, and have any text that a guardrail blocked.
+
+        Each is a `Request` whose `settings` have no `api_key`, `extra_headers` or `extra_query`. It also has
+        `task`, `delegate`, `scope` (the id of the call to the delegate), `model`, `attempt` (from 1 for each
+        reply, over the fallbacks too), `failure`, `unknown`, and the `seq` and `at` of its event.
         """
         from dalsegno.engine.requests.rebuild import rebuild_requests  # a list of runs needs no engine
 

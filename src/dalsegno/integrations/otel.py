@@ -58,6 +58,26 @@ class Tracing:
     """A listener that makes a span of each run, task or step, model call and tool call.
 
     One instance serves any number of pipelines and runs. By default it uses the global tracer provider.
+
+    The spans have these attributes:
+
+    - A run: `gen_ai.workflow.name`, `dalsegno.run.id`, `dalsegno.status`, `dalsegno.exit_reason`,
+      `dalsegno.degraded`, `dalsegno.needs_human_review` and `dalsegno.steps.unreached`. Its events are
+      `dalsegno.run_raised` and `dalsegno.effect_waived`.
+    - A task or a step: `dalsegno.task.name`, `dalsegno.task.outcome`, any `gen_ai.agent.name` and, if it was
+      rejected, `dalsegno.task.stops_dependants`. Its events are reviews, corrections, repeated calls, the
+      findings of `verify`, and models that a circuit breaker skipped.
+    - A step also: `dalsegno.step.kind`, and `dalsegno.step.replaces` if it drifted. A cancelled one has the
+      outcome `abandoned`, and is no error. A child has `gen_ai.workflow.name`, and the `error.type` `_OTHER`
+      for an exception of its own.
+    - A request: `gen_ai.provider.name`, `gen_ai.request.model`, `server.address`, `server.port`,
+      `gen_ai.usage.input_tokens`, `gen_ai.usage.output_tokens`, `dalsegno.cost` and `dalsegno.fallback`. The
+      host decides the provider, and an unknown one is `custom`. A LangChain model with no address has
+      LangChain's name for it.
+    - A tool's attempt: `gen_ai.tool.name`, `gen_ai.tool.call.id`, and `dalsegno.tool.read_only` if an
+      idempotent tool had no side effect. A check has `dalsegno.check`.
+    - A failed attempt also: `dalsegno.recovery.move`, `dalsegno.recovery.wait` and any
+      `http.response.status_code`.
     """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:

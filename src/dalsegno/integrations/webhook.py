@@ -53,6 +53,14 @@ class Webhook:
     An alert names the run, the task and the kind of failure. It holds no prompt, output or failure text.
     It is sent from another thread, and one that can't be delivered is logged to `dalsegno.webhook`.
 
+    A review's alert has `event` ("review_requested"), `run_id`, `request_id`, `task`, `tool` and `deadline`.
+    A review that is decided or cancelled within a second causes none. In a workflow, `task` is the step, or
+    null if the workflow's own code raised.
+
+    Posts are retried by `recovery`, and follow no redirect. A retry may post twice, but a signed alert keeps
+    its `webhook-id`. An alert that finds 1,000 ahead of it is dropped and logged. At exit, the process waits
+    up to 5 s for its alerts.
+
     Args:
         url: Treated as a secret.
         secret: Signs each post as Standard Webhooks says. It is `whsec_` and then base64.

@@ -28,6 +28,14 @@ class AddressFile:
     Nothing is guessed. The number and the street must be a row's, and so must every other word of the
     address: its city, region, country or postcode.
 
+    The first four columns are required, and DISTRICT is used too. Matching ignores case, accents, usual
+    abbreviations and apartment numbers. An address that fits rows more than 300 m apart is no match.
+
+    The file may have commas, semicolons, tabs or bars, decimal commas, a BOM, title lines, empty rows,
+    headings such as Longitude or ZIP, and postcodes that lost their zeros. A row with no number, street or
+    coordinates, or at 0, 0, is left out. A bad coordinate, more values than headings, an unclosed quotation
+    mark or another encoding than the one named is an error.
+
     Raises:
         ValidationError: If the file can't be read, or could be misread.
     """

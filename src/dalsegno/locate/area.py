@@ -23,6 +23,10 @@ def describe_city(city: str, *, language: str = "en") -> dict[str, str] | None:
     """Facts about "Springfield" or "Springfield, IL", or `None` if no such city is known.
 
     Of several cities with one name it describes the largest, and names the others.
+
+    It matches an exact or alternate name, without case or accents. It narrows by country, and by state in the
+    US, Canada, Australia, the UK, Germany, South Korea and the larger states of India and Brazil. A Korean
+    message names the city in Korean if GeoNames has such a name, as it does for about a fifth of them.
     """
     found = gazetteer().find(city)
     if not found:

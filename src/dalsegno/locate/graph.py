@@ -66,16 +66,22 @@ def build_graph(
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """Build the assistant. Ask it with `invoke({"input": question})` or `ainvoke`.
 
-    The four functions may be sync or async.
+    The four functions may be sync or async. From a lookup, `None`, an empty value or a confidence under 0.5
+    is `not_found`, and any other shape is `malformed_output`. Only the fields below are kept, redacted. A
+    failing sink or parser is noted in `event_log` and `diagnostics["side_errors"]`, never in `last_error`.
 
     Args:
-        precise_lookup: From an address to `address`, `confidence`, and perhaps `city`, `latitude` and
-            `longitude`.
-        area_lookup: From a city to `city` and `summary`. The default is the GeoNames gazetteer.
-        parser: From a question to `address` and `city`. If it fails, the default parser is used.
-        event_sink: Gets each entry of `event_log`. Its failures never change the answer.
+        precise_lookup: From an address to `address`, `confidence` (0 to 1), and perhaps `city`, `latitude`
+            and `longitude`. The default fails as `service_unavailable`.
+        area_lookup: From a city, such as "Paris, Texas, United States", to `city` and `summary`.
+            The default is `describe_city`.
+        parser: From a question to `address`, `city` and perhaps `region`. If it fails, `parse_query` is used.
+        event_sink: Gets each entry of `event_log`: `node`, `event`, `detail`. Its failures never change the
+            answer.
         timeout: For each call of one of these.
         recovery: The backoff and the classifiers. The number of retries is the request's `max_retries`.
+        checkpointer: Lets a lookup call `interrupt`. Each question on a thread starts clean. It stores the
+            request first, so it raises for a value that it can't serialise.
     """
     with Validator("build_graph") as problems:
         problems.function("precise_lookup", precise_lookup, optional=True)

@@ -33,7 +33,7 @@ class ModelParser:
 
     The model can tell which of two cities is meant, or that "reading" is the town. It can't add a word,
     drop a house number or overrule a state. An answer that tries is a `Failure`, and the default parser
-    is used instead.
+    is used instead. For a Korean question the model can only confirm the default parser.
     """
 
     def __init__(self, model: str | Model) -> None:

@@ -40,6 +40,13 @@ class Nominatim:
     (https://operations.osmfoundation.org/policies/nominatim/). Its results are cached on disk, and
     requests to it are a second apart.
 
+    The cache lasts a week, in `dalsegno/nominatim.db` under `$XDG_CACHE_HOME` or `~/.cache`. All processes
+    that share it take turns. Any other server is neither paced nor cached. A message that shows the data
+    credits OpenStreetMap.
+
+    Nominatim answers a house number that doesn't exist with the street. So a hit counts only if it has the
+    number and the street that were asked for or, when no number was, if it is a single place of that name.
+
     Args:
         user_agent: Names your application to the server. The public server needs it.
         timeout: Seconds to wait for the server.

@@ -27,7 +27,13 @@ class ParsedQuery(TypedDict):
 
 
 def parse_query(question: str) -> ParsedQuery:
-    """Read an English or Korean question. A city that is in doubt is left out."""
+    """Read an English or Korean question. A city that is in doubt is left out.
+
+    Each name is judged by where it stands, and by the regions and postcodes around it, in any order. So "12
+    London Road, Manchester" is in Manchester, and "Cambridge 02139" in Massachusetts. "Salem or Portland"
+    gives no city, and nor does "Berlin, New Hampshire", which is too small to be known. No typo is corrected,
+    and any place name is taken for a city of that name: "Atlantis" is in South Africa.
+    """
     if not has_hangul(question):
         return _parse_english(question)
     words, asks_for_place = korean.strip_wording(unicodedata.normalize("NFC", question))

@@ -40,7 +40,18 @@ class FinalOutput(TypedDict):
 
 
 class LocationState(TypedDict, total=False):
-    """The graph's state. Each node returns the fields that it changes, and `prepare_request` sets all."""
+    """The graph's state. Each node returns the fields that it changes, and `prepare_request` sets all.
+
+    Attributes:
+        input, normalized_query, language, max_retries: The request.
+        address, city, region: What the parser found. `city` is GeoNames' name for it.
+        primary_result, fallback_result, location_result: Each lookup's result, and the one chosen.
+        primary_location_failed, fallback_location_failed: Whether each lookup's last call failed.
+        tool_errors, last_error: Each error has `operation`, `category`, `message` and `retryable`.
+        retry_count, retry_delays, last_failure: The retries so far, and what steers the next.
+        error_category, recovery_action, needs_human_review: The diagnosis.
+        event_log, final_output: The record and the answer.
+    """
 
     input: Any
     language: str

@@ -53,6 +53,8 @@ class DrillReport(Record):
     """Every trial of a drill, and what follows from them.
 
     Attributes:
+        trials: Each has `task`, `kind`, `name`, `number`, `fault`, `verdict`, `stopped_by`, `recovery_path`
+            and `assumed`.
         steps: How many calls of models, tools and handlers the recording has.
         notes: What was not drilled, or not as it was recorded.
     """
