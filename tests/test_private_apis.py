@@ -21,6 +21,10 @@ These uses are tested elsewhere:
 | the Agents SDK's `_mcp_tool_binding` and `_mcp_server_ref` | `test_a_prefetched_mcp_tools_error_is_seen_*` |
 | httpx's `_transport`, `_mounts` and `_pool` | `test_a_client_serves_runs_on_different_event_loops_*` |
 | the SDK clients' `_client` | `test_the_clients_settings_hold_and_it_stays_as_it_was` |
+| their `_build_request` | `test_a_lone_surrogate_is_replaced` |
+| their attributes, such as `_custom_headers` | `test_only_the_first_request_is_built_by_the_sdk_*` |
+| httpx's `_transport_for_url` | `test_the_proxy_that_the_client_found_is_used` |
+| httpx's `_build_redirect_request` | `test_a_redirect_is_followed_as_by_the_sdk` |
 | LangGraph's `__pregel_durability` and `checkpoint_map` | `test_an_unknown_outcome_waits_for_a_person` |
 | `create_agent`'s frame | `test_langchains_retries_and_fallbacks_are_refused_by_name` |
 | `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |

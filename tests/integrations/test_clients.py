@@ -1,8 +1,10 @@
 """A wrapped client's requests are steps, through each way in that its SDK has."""
 
 import asyncio
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import anthropic
@@ -19,7 +21,7 @@ from support.sizes import thorough
 from dalsegno import AgentExecutionError, Budget, BudgetExceededError, ValidationError, tool, workflow
 from dalsegno.errors import WorkflowError
 from dalsegno.integrations.clients import wrap
-from dalsegno.testing import ScriptedServer, call, dropped, http, sse, stalled, truncated
+from dalsegno.testing import ScriptedServer, call, dropped, http, paced, sse, stalled, truncated
 
 pytestmark = pytest.mark.usefixtures("clock")
 each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
@@ -148,6 +150,52 @@ def test_a_caller_that_stops_reading_still_has_the_reply_checked():
         client = wrap(CHAT.client(server), idempotent=["pay"])
         assert hosting(peek).run().raw == "One"
         assert fails(AgentExecutionError, hosting(peek).run).failure.kind == "truncated"
+
+
+@pytest.mark.parametrize("way", ["kept", "dropped", "async"])
+def test_a_side_effect_waits_until_the_stream_that_it_follows_is_recorded(way):
+    (pay, paid), options = paying(), CHAT.options(user(), stream=True)
+
+    def in_sync():
+        events = wrap(CHAT.client(server), idempotent=["pay"]).chat.completions.create(**options)
+        piece = next(filter(None, map(CHAT.piece, events)))
+        if way == "dropped":
+            del events
+            gc.collect()
+        return pay(len(piece))
+
+    async def in_async(flow):
+        async for event in await wrap(CHAT.client(server, True), idempotent=["pay"]).chat.completions.create(
+            **options
+        ):
+            if piece := CHAT.piece(event):
+                break
+        return await flow.call(pay, len(piece))
+
+    host = workflow(in_async if way == "async" else in_sync)
+    with ScriptedServer(paced(truncated("Three tw"), 0.02), paced("One two three.", 0.02)) as server:
+        assert (fails(AgentExecutionError, host.run, run_id="r").failure.kind, paid) == ("truncated", [])
+        assert (host.resume("r").degraded, paid) == (False, [3])
+
+
+def test_a_stream_that_is_left_open_is_still_recorded_and_checked():
+    @workflow
+    async def host():
+        client = wrap(CHAT.client(server, True))
+        async for _ in await client.chat.completions.create(**ASK, stream=True):
+            return
+
+    with ScriptedServer(paced("One two.", 0.02), paced(truncated("One tw"), 0.02)) as server:
+        assert [host.run().degraded for _ in range(2)] == [False, True]
+
+
+def test_a_loop_that_catches_a_streams_failure_is_degraded():
+    def read():
+        with suppress(AgentExecutionError):
+            list(wrap(CHAT.client(server)).chat.completions.create(**ASK, stream=True))
+
+    with ScriptedServer(dropped("One two"), "Four five.") as server:
+        assert hosting(read).run().degraded
 
 
 def test_thinking_and_citations_survive_a_stream():

@@ -62,19 +62,24 @@ class DirectSender:
         )
 
     @asynccontextmanager
-    async def send(self, request: httpx2.Request, timeout: float) -> AsyncIterator[httpx2.Response]:
+    async def send(
+        self, request: httpx2.Request, timeout: float, connect: float | None = None
+    ) -> AsyncIterator[httpx2.Response]:
+        connect = connect or min(CONNECT_TIMEOUT, timeout)
         url, headers, content = request.url, dict(request.headers.items()), request.content
         if url.userinfo:
             credentials = f"{url.username}:{url.password}".encode()
             headers["authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
         with _translated():
-            async with asyncio.timeout(CONNECT_TIMEOUT + timeout):  # aiohttp does not time its writes
+            async with asyncio.timeout(
+                max(connect, CONNECT_TIMEOUT) + timeout
+            ):  # aiohttp does not time its writes
                 reply = await self._session.post(
                     yarl.URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
                     data=content if len(content) <= _ONE_WRITE else io.BytesIO(content),
                     headers=headers,
                     allow_redirects=False,
-                    timeout=aiohttp.ClientTimeout(sock_read=timeout),
+                    timeout=aiohttp.ClientTimeout(sock_read=timeout, sock_connect=connect),
                 )
         try:
             yield httpx2.Response(
@@ -119,7 +124,7 @@ class _Connector(aiohttp.TCPConnector):
 
     async def _create_connection(self, req: Any, traces: Any, timeout: aiohttp.ClientTimeout) -> Any:
         """Time the connection in slices, so that a busy loop sees that it is made before it gives up."""
-        loop, seconds = asyncio.get_running_loop(), min(CONNECT_TIMEOUT, timeout.sock_read or CONNECT_TIMEOUT)
+        loop, seconds = asyncio.get_running_loop(), timeout.sock_connect or CONNECT_TIMEOUT
 
         tick: asyncio.TimerHandle
 
@@ -133,7 +138,7 @@ class _Connector(aiohttp.TCPConnector):
         async with asyncio.timeout(None) as timer:
             tick = loop.call_later(seconds / _SLICES, count_down, _SLICES - 1)
             try:
-                return await super()._create_connection(req, traces, timeout)
+                return await super()._create_connection(req, traces, aiohttp.ClientTimeout())
             finally:
                 tick.cancel()
 

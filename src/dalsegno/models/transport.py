@@ -27,6 +27,8 @@ from dalsegno.models.surrogates import clean_text
 if TYPE_CHECKING:
     import httpx2
 
+    from dalsegno.models.senders import DirectSender
+
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
@@ -39,9 +41,13 @@ _DECODER = json.JSONDecoder(strict=False)
 def load_sdk(provider: Provider) -> ModuleType:
     """Do the slow work that comes before a first request."""
     sdk = require(provider.id, extra=provider.id)
+    load_senders()
+    return sdk
+
+
+def load_senders() -> None:
     import_module("dalsegno.models.senders")
     _ssl_context()
-    return sdk
 
 
 @asynccontextmanager
@@ -56,7 +62,7 @@ async def post(
     has_yielded = False
     try:
         async with client.sender.send(request, timeout) as response:
-            _limit_body(response)
+            limited(response)
             if response.is_redirect:
                 raise _redirected(response)
             if not response.is_success:
@@ -106,7 +112,7 @@ def too_large() -> Failure:
     return Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
 
 
-def _limit_body(response: httpx2.Response) -> None:
+def limited(response: httpx2.Response) -> httpx2.Response:
     """Limit a response's size. httpx2 would read a body to its end, however long."""
     read, has_events = response.aiter_bytes, response.is_success and is_stream(response)
 
@@ -125,6 +131,7 @@ def _limit_body(response: httpx2.Response) -> None:
     response.aiter_bytes = read_some  # type: ignore[method-assign]
     if has_events:
         response.encoding = "utf-8-sig"
+    return response
 
 
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "messages") -> bytes:
@@ -205,6 +212,7 @@ class _LoopClients:
 
     def __init__(self) -> None:
         self.clients: dict[Hashable, _Client] = {}
+        self.direct: DirectSender | None = None  # for requests that a user's SDK client has built
         self.lifetime = self._live()
 
     async def _live(self) -> AsyncGenerator[None]:
@@ -216,12 +224,14 @@ class _LoopClients:
             _by_loop.pop(loop, None)
             for client in [*self.clients.values()]:
                 await client.sender.close()
+            if self.direct:
+                await self.direct.close()
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
 
 
-async def _client_for(connection: ProviderConfig) -> _Client:
+async def _of_this_loop() -> _LoopClients:
     loop = asyncio.get_running_loop()
     if loop not in _by_loop:
         for other in _by_loop.copy():
@@ -229,7 +239,20 @@ async def _client_for(connection: ProviderConfig) -> _Client:
                 _by_loop.pop(other, None)
         _by_loop[loop] = _LoopClients()
         await anext(_by_loop[loop].lifetime)
-    clients = _by_loop[loop].clients
+    return _by_loop[loop]
+
+
+async def direct_sender() -> DirectSender:
+    """Return the running loop's sender for requests that are built elsewhere, and need no proxy."""
+    if (here := await _of_this_loop()).direct is None:
+        from dalsegno.models.senders import DirectSender
+
+        here.direct = DirectSender(_ssl_context())
+    return here.direct
+
+
+async def _client_for(connection: ProviderConfig) -> _Client:
+    clients = (await _of_this_loop()).clients
     key = connection.provider.id, connection.url, connection.withheld_headers
     if key not in clients:
         clients[key] = _Client(connection)

@@ -137,7 +137,7 @@ class StepEntry:
         if self._replay.is_stopping:
             await self._replay.halt()
         if self.own_loops and step.kind == "call" and not step.run_with:
-            step = self.own_loops.link(step, branch)
+            step = await self.own_loops.link(step, branch)
         branch.has_taken_steps, branch.step = True, step
         try:
             with self._noting_refusal():

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from dalsegno.integrations.clients.offers import Offer
 from dalsegno.models import Message
-from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.formats.base import Accumulator, WireFormat
 from dalsegno.models.formats.values import JsonObject, as_objects, as_string
-from dalsegno.workflows.external import is_broken
+
+INSTRUCTING = ("system", "developer")  # the roles of turns that are instructions
 
 
 class Text(NamedTuple):
@@ -47,11 +46,14 @@ class Api(ABC):
     """One API.
 
     Attributes:
+        resource: The path of attributes from a client to the object that has its `create`.
         history: The request's field that holds the conversation.
         refused: The request's fields with which the promises can't be kept, and the cure for each.
         echoed: The fields that a reply copies from its request. They are not stored.
     """
 
+    sdk: ClassVar[str] = "openai"
+    resource: ClassVar[str]
     wire: ClassVar[WireFormat]
     joiner: ClassVar[type[Joiner]]
     history: ClassVar[str] = "messages"
@@ -61,11 +63,15 @@ class Api(ABC):
     numbers_events: ClassVar[bool] = False
 
     @abstractmethod
-    def messages(self, request: JsonObject) -> Iterator[Message]:
-        """Read the conversation, without its instructions."""
+    def messages(self, turns: list[JsonObject]) -> Iterator[Sequence[Message]]:
+        """Yield the messages of each turn. Instructions have none."""
 
     @abstractmethod
     def offers(self, request: JsonObject) -> Iterator[Offer]: ...
+
+    @abstractmethod
+    def mended(self, turn: JsonObject) -> JsonObject:
+        """Replace arguments that the loop has sent back broken. If there are none, return the turn."""
 
     @abstractmethod
     def text_fields(self, reply: JsonObject) -> list[tuple[JsonObject, str]]:
@@ -84,31 +90,13 @@ class Api(ABC):
             if request.get(name) and (name, request[name]) != ("n", 1):
                 yield f"A wrapped client does not take {name}=. {cure}"
 
-    def turns(self, request: JsonObject) -> list[JsonObject]:
-        given = request.get(self.history)
-        return [{"role": "user", "content": given}] if isinstance(given, str) else as_objects(given)
-
-    def mended(self, request: JsonObject) -> JsonObject:
-        """Replace arguments that the loop has sent back broken. If there are none, return the request."""
-        if not any(is_broken(call.get("arguments")) for call in self.calls_in(request)):
-            return request
-        request = deepcopy(request)
-        for call in self.calls_in(request):
-            if is_broken(call.get("arguments")):
-                call["arguments"] = "{}"
-        return request
-
-    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
-        """Find each object of the history that holds a call's `arguments` as text."""
+    def offers_added(self, turn: JsonObject) -> Iterator[Offer]:
+        """The tools that a turn of the history adds to the request's."""
         return iter(())
 
-    def corrected(self, request: JsonObject, correction: str) -> JsonObject:
-        """Some providers refuse a user's message straight after a tool's, so a turn is put between them."""
-        turns = self.turns(request)
-        between = [{"role": "assistant", "content": NO_ANSWER}] * bool(
-            turns and turns[-1].get("role") == "tool"
-        )
-        return request | {self.history: [*turns, *between, {"role": "user", "content": correction}]}
+    def may_go_on(self, turn: JsonObject) -> bool:
+        """Whether the next turn may belong to the same message."""
+        return False
 
     def text_of(self, reply: JsonObject) -> str:
         return "".join(as_string(holder.get(name)) for holder, name in self.text_fields(reply))
@@ -122,6 +110,13 @@ class Api(ABC):
 
 def plain_text(content: object) -> str:
     return as_string(content) or "".join(as_string(part.get("text")) for part in as_objects(content))
+
+
+def with_each(data: JsonObject, name: str, change: Callable[[JsonObject], JsonObject]) -> JsonObject:
+    """Change each object of a list in `data`. If all stay as they are, return `data`."""
+    before = as_objects(data.get(name))
+    after = [*map(change, before)]
+    return data if after == before else data | {name: after}
 
 
 def without(data: JsonObject, *names: str) -> JsonObject:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
-from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, without
+from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, with_each, without
 from dalsegno.integrations.clients.offers import Offer
 from dalsegno.models import Message, ToolCall
 from dalsegno.models.formats.base import Sent
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.chat_stream import ChatAccumulator
 from dalsegno.models.formats.values import JsonObject, as_json, as_object, as_objects, as_string
+from dalsegno.workflows.external import is_broken
 
 _THINKING = ("reasoning_content", "reasoning")
 
@@ -41,6 +42,7 @@ class _Joiner(Joiner, ChatAccumulator):
 
 
 class Chat(Api):
+    resource = "chat.completions"
     wire, joiner, last_line = CHAT, _Joiner, b"data: [DONE]\n\n"
     refused = MappingProxyType(
         {
@@ -50,20 +52,26 @@ class Chat(Api):
         }
     )
 
-    def messages(self, request: JsonObject) -> Iterator[Message]:
-        for turn in self.turns(request):
+    def messages(self, turns: list[JsonObject]) -> Iterator[Sequence[Message]]:
+        for turn in turns:
             text = plain_text(turn.get("content"))
             match turn.get("role"):
                 case "user":
-                    yield Message("user", text)
+                    yield [Message("user", text)]
                 case "assistant":
-                    yield Message("assistant", text, tuple(map(_call, as_objects(turn.get("tool_calls")))))
+                    yield [Message("assistant", text, tuple(map(_call, as_objects(turn.get("tool_calls")))))]
                 case "tool":
-                    yield Message("tool", text, tool_call_id=turn.get("tool_call_id"))
+                    yield [Message("tool", text, tool_call_id=turn.get("tool_call_id"))]
+                case _:
+                    yield []
 
-    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
-        calls = (call for turn in self.turns(request) for call in as_objects(turn.get("tool_calls")))
-        return (as_object(call.get("function")) for call in calls)
+    def mended(self, turn: JsonObject) -> JsonObject:
+        def mend(call: JsonObject) -> JsonObject:
+            function = as_object(call.get("function"))
+            is_whole = not is_broken(function.get("arguments"))
+            return call if is_whole else call | {"function": function | {"arguments": "{}"}}
+
+        return with_each(turn, "tool_calls", mend)
 
     def offers(self, request: JsonObject) -> Iterator[Offer]:
         for tool in as_objects(request.get("tools")):

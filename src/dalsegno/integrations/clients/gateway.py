@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from dalsegno.integrations.clients.api import Api
 from dalsegno.integrations.clients.chat import Chat
+from dalsegno.integrations.clients.envelope import Envelope
 from dalsegno.integrations.clients.exchange import Exchange
+from dalsegno.integrations.clients.history import History
 from dalsegno.integrations.clients.messages import Messages
 from dalsegno.integrations.clients.offers import DeclaredTools
 from dalsegno.integrations.clients.responses import Responses
-from dalsegno.integrations.clients.sender import Sender
 from dalsegno.integrations.clients.streams import byte_stream
 from dalsegno.integrations.clients.upstream import Upstream
 from dalsegno.models.formats.values import as_object
 
-_APIS: dict[str, tuple[Api, ...]] = {"openai": (Chat(), Responses()), "anthropic": (Messages(),)}
+APIS: dict[str, tuple[Api, ...]] = {"openai": (Chat(), Responses()), "anthropic": (Messages(),)}
+
+latest_envelope: ContextVar[Envelope | None] = ContextVar("dalsegno_envelope", default=None)
 
 
 class Gateway:
@@ -29,7 +33,7 @@ class Gateway:
         self._upstream: Upstream = (
             earlier._upstream if isinstance(earlier, Gateway) else Upstream(http_client)
         )
-        self._sdk, self._declared, self.is_async = sdk, declared, self._upstream.is_async
+        self._sdk, self.declared, self.is_async = sdk, declared, self._upstream.is_async
 
     def http_client(self) -> Any:
         """The SDKs take only the library's own class. This one has no connections: the user's has them."""
@@ -61,7 +65,7 @@ class Gateway:
             if exchange := self._exchange(request, options):
                 if exchange.is_streamed:
                     return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
-                return self._whole(request, exchange.content(exchange.turn.step.wait()))
+                return self._whole(request, exchange.body(exchange.turn.step.wait()))
         return self._upstream.send(request, **options)
 
     async def _send_async(self, request: Any, **options: Any) -> Any:
@@ -70,20 +74,19 @@ class Gateway:
                 if exchange.is_streamed:
                     stream = byte_stream(self._upstream.library, True)(exchange)
                     return self._streamed(request, await stream.begin())
-                return self._whole(request, exchange.content(await exchange.turn.step))
+                return self._whole(request, exchange.body(await exchange.turn.step))
         return await self._upstream.send(request, **options)
 
     def _exchange(self, request: Any, options: dict[str, Any]) -> Exchange | None:
-        api = next((api for api in _APIS[self._sdk] if request.url.path.endswith(api.wire.path)), None)
+        api = next((api for api in APIS[self._sdk] if request.url.path.endswith(api.wire.path)), None)
         if api is None or request.method != "POST":
             return None
         body = as_object(json.loads(request.content))
-        return Exchange(
-            api, body, Sender(self._sdk, api, self._upstream, request, body, options), self._declared
-        )
+        latest_envelope.set(envelope := Envelope(api, self._upstream, request, body, options))
+        return Exchange(envelope, History(api, body.get(api.history)), self.declared, request.content)
 
-    def _whole(self, request: Any, content: bytes) -> Any:
-        headers = {"content-type": "application/json"}
+    def _whole(self, request: Any, body: object) -> Any:
+        headers, content = {"content-type": "application/json"}, json.dumps(body).encode()
         return self._upstream.library.Response(200, headers=headers, content=content, request=request)
 
     def _streamed(self, request: Any, stream: object) -> Any:

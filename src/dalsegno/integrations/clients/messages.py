@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
-from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, without
+from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, with_each, without
 from dalsegno.integrations.clients.offers import Offer
 from dalsegno.models import Message, ToolCall
 from dalsegno.models.formats.messages import MESSAGES
@@ -30,7 +30,7 @@ class _Joiner(Joiner, MessagesAccumulator):
 
 
 class Messages(Api):
-    wire, joiner = MESSAGES, _Joiner
+    sdk, resource, wire, joiner = "anthropic", "messages", MESSAGES, _Joiner
     refused = MappingProxyType(
         {
             "resumption": "The rest of its reply would come unchecked. Leave it out.",
@@ -39,40 +39,28 @@ class Messages(Api):
         }
     )
 
-    def messages(self, request: JsonObject) -> Iterator[Message]:
-        for turn in self.turns(request):
-            content, blocks = turn.get("content"), as_objects(turn.get("content"))
-            if turn.get("role") == "assistant":
-                calls = (_call(block) for block in blocks if block.get("type") == "tool_use")
-                yield Message("assistant", plain_text(content), tuple(calls))
-            elif turn.get("role") == "user":
-                results = [block for block in blocks if block.get("type") == "tool_result"]
-                for each in results:
-                    yield Message(
-                        "tool", plain_text(each.get("content")), tool_call_id=each.get("tool_use_id")
-                    )
-                if not results or len(results) < len(blocks):
-                    yield Message("user", plain_text(content))
+    def messages(self, turns: list[JsonObject]) -> Iterator[Sequence[Message]]:
+        return ([*_messages_of(turn)] for turn in turns)
+
+    def mended(self, turn: JsonObject) -> JsonObject:
+        def mend(block: JsonObject) -> JsonObject:
+            is_broken = block.get("type") == "tool_use" and not isinstance(block.get("input"), dict)
+            return block | {"input": {}} if is_broken else block
+
+        return with_each(turn, "content", mend)
 
     def previous_id(self, request: JsonObject) -> str:
         return as_string(as_object(request.get("thread")).get("previous_message_id"))
 
     def offers(self, request: JsonObject) -> Iterator[Offer]:
-        notices = (turn for turn in self.turns(request) if turn.get("role") == "system")
-        changes = (
-            as_object(block.get("tool")) for turn in notices for block in as_objects(turn.get("content"))
-        )
-        added = (as_object(each["definition"]) for each in changes if "definition" in each)
-        for tool in (*as_objects(request.get("tools")), *added):
-            kind = as_string(tool.get("type")) or "custom"
-            name = as_string(tool.get("name") or tool.get("mcp_server_name")) or kind
-            yield Offer(
-                name,
-                "function" if kind.startswith(_RUN_BY_THE_LOOP) else "provider",
-                as_string(tool.get("description")),
-            )
+        yield from map(_offer, as_objects(request.get("tools")))
         for server in as_objects(request.get("mcp_servers")):
             yield Offer(as_string(server.get("name")), "provider")
+
+    def offers_added(self, turn: JsonObject) -> Iterator[Offer]:
+        blocks = as_objects(turn.get("content")) if turn.get("role") == "system" else ()
+        changes = (as_object(block.get("tool")) for block in blocks)
+        return (_offer(as_object(each["definition"])) for each in changes if "definition" in each)
 
     def text_fields(self, reply: JsonObject) -> list[tuple[JsonObject, str]]:
         return [(block, "text") for block in as_objects(reply.get("content")) if block.get("type") == "text"]
@@ -92,6 +80,28 @@ class Messages(Api):
         ending = without(reply, *_KNOWN_AT_THE_START)
         yield ending | {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
+
+
+def _messages_of(turn: JsonObject) -> Iterator[Message]:
+    content, blocks = turn.get("content"), as_objects(turn.get("content"))
+    if turn.get("role") == "assistant":
+        calls = (_call(block) for block in blocks if block.get("type") == "tool_use")
+        yield Message("assistant", plain_text(content), tuple(calls))
+    elif turn.get("role") == "user":
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        for each in results:
+            yield Message("tool", plain_text(each.get("content")), tool_call_id=each.get("tool_use_id"))
+        if not results or len(results) < len(blocks):
+            yield Message("user", plain_text(content))
+
+
+def _offer(tool: JsonObject) -> Offer:
+    kind = as_string(tool.get("type")) or "custom"
+    return Offer(
+        as_string(tool.get("name") or tool.get("mcp_server_name")) or kind,
+        "function" if kind.startswith(_RUN_BY_THE_LOOP) else "provider",
+        as_string(tool.get("description")),
+    )
 
 
 def _call(block: JsonObject) -> ToolCall:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from types import MappingProxyType
 
-from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text
+from dalsegno.integrations.clients.api import INSTRUCTING, Api, Hold, Joiner, Part, Text, plain_text
 from dalsegno.integrations.clients.offers import Offer
 from dalsegno.models import Message, ToolCall
 from dalsegno.models.formats.base import Sent
 from dalsegno.models.formats.responses import RESPONSES
 from dalsegno.models.formats.responses_stream import ResponsesAccumulator
 from dalsegno.models.formats.values import JsonObject, as_json, as_object, as_objects, as_string
+from dalsegno.workflows.external import is_broken
 
 _FREEFORM = ("custom", "computer", "computer_use_preview", "local_shell", "shell", "apply_patch")
 
@@ -40,6 +41,7 @@ class _Joiner(Joiner, ResponsesAccumulator):
 
 class Responses(Api):
     wire, joiner, history, numbers_events = RESPONSES, _Joiner, "input", True
+    resource = "responses"
     echoed = ("instructions", "tools")
     refused = MappingProxyType(
         {
@@ -49,30 +51,36 @@ class Responses(Api):
         }
     )
 
-    def messages(self, request: JsonObject) -> Iterator[Message]:
-        items = (each for each in self.turns(request) if each.get("role") not in ("system", "developer"))
-        for role, group in groupby(items, _role):
+    def messages(self, turns: list[JsonObject]) -> Iterator[Sequence[Message]]:
+        for role, group in groupby(turns, _role):
+            items = list(group)
             if role == "assistant":
-                said = list(group)
-                text = "".join(plain_text(each.get("content")) for each in said if "role" in each)
-                calls = (_call(each) for each in said if each.get("type") == "function_call")
-                yield Message("assistant", text, tuple(calls))
+                text = "".join(plain_text(each.get("content")) for each in items if "role" in each)
+                calls = (_call(each) for each in items if each.get("type") == "function_call")
+                yield [Message("assistant", text, tuple(calls))]
+                yield from ([] for _ in items[1:])
             elif role == "tool":
-                for each in group:
-                    yield Message("tool", plain_text(each.get("output")), tool_call_id=each.get("call_id"))
+                for each in items:
+                    yield [Message("tool", plain_text(each.get("output")), tool_call_id=each.get("call_id"))]
             else:
-                yield from (Message("user", plain_text(each.get("content"))) for each in group)
+                for each in items:
+                    yield [] if role in INSTRUCTING else [Message("user", plain_text(each.get("content")))]
 
-    def calls_in(self, request: JsonObject) -> Iterator[JsonObject]:
-        return (item for item in self.turns(request) if item.get("type") == "function_call")
+    def may_go_on(self, turn: JsonObject) -> bool:
+        return _role(turn) == "assistant"
+
+    def mended(self, turn: JsonObject) -> JsonObject:
+        is_call = turn.get("type") == "function_call"
+        return turn | {"arguments": "{}"} if is_call and is_broken(turn.get("arguments")) else turn
 
     def previous_id(self, request: JsonObject) -> str:
         return as_string(request.get("previous_response_id"))
 
     def offers(self, request: JsonObject) -> Iterator[Offer]:
-        added = (each for each in self.turns(request) if each.get("type") in _ADDING_TOOLS)
-        for holder in (request, *added):
-            yield from _offers(holder)
+        return _offers(request)
+
+    def offers_added(self, turn: JsonObject) -> Iterator[Offer]:
+        return _offers(turn if turn.get("type") in _ADDING_TOOLS else {})
 
     def text_fields(self, reply: JsonObject) -> list[tuple[JsonObject, str]]:
         messages = (item for item in as_objects(reply.get("output")) if item.get("type") == "message")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import queue
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 from dalsegno.integrations.clients.exchange import Exchange
-from dalsegno.models import Message
 from dalsegno.runtime.threads import spawn
 
 
@@ -19,19 +19,18 @@ class BlockingStream:
     """Takes the step in a thread, while the caller reads. A failure before any text is raised at once."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self._chunks = exchange, queue.SimpleQueue[bytes | None]()
-        exchange.turn.step.check_may_block()
+        self._turn, self._chunks = exchange.turn, queue.SimpleQueue[bytes | None]()
+        self._turn.step.check_may_block()
         exchange.relay_to(self._chunks.put)
-        self._step: Future[Message] | None = spawn(exchange.turn.step.wait)
+        self._step: Future[None] = spawn(lambda: exchange.finish_stream(self._turn.step.wait()))
         self._step.add_done_callback(lambda _: self._chunks.put(None))
+        self._turn.stream_began(self._step)
         self._first = self._next()
 
     def _next(self) -> bytes | None:
         self._reader = threading.get_ident()
-        chunk = self._chunks.get()
-        if chunk is None and self._step:
+        if (chunk := self._chunks.get()) is None:
             self.close()
-            return self._next()
         return chunk
 
     def __iter__(self) -> Iterator[bytes]:
@@ -44,43 +43,45 @@ class BlockingStream:
         """A caller that stops reading still waits for the reply, since a replay needs it."""
         if threading.get_ident() != self._reader:  # the garbage collector, on a thread that the step may need
             return
-        step, self._step = self._step, None
-        if step:
-            self._exchange.finish_stream(step.result())
-            self._chunks.put(None)
+        if isinstance(sys.exception(), GeneratorExit):  # the stream was dropped, so an error would be lost
+            wait([self._step])
+        elif self._turn.stream_ended():
+            self._step.result()
 
 
 class AsyncStream:
     """Takes the step in a task, while the caller reads."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self._chunks = exchange, asyncio.Queue[bytes | None]()
+        self._turn, self._chunks = exchange.turn, asyncio.Queue[bytes | None]()
         self._loop = asyncio.get_running_loop()
         exchange.relay_to(self._put)
-        self._step: asyncio.Task[Message] | None = self._loop.create_task(self._streamed_step())
+        self._step = self._loop.create_task(self._streamed_step(exchange))
         self._step.add_done_callback(lambda _: self._put(None))
+        self._turn.stream_began(self._step)
+        self._turn.session.host.finish_anyway(self._step)
 
     async def begin(self) -> AsyncStream:
         """Wait for the first text, so that a failure before it is raised at once."""
         self._first = await self._next()
         return self
 
-    async def _streamed_step(self) -> Message:
-        return await self._exchange.turn.step
+    async def _streamed_step(self, exchange: Exchange) -> None:
+        exchange.finish_stream(await exchange.turn.step)
 
     def _put(self, chunk: bytes | None) -> None:
         self._loop.call_soon_threadsafe(self._chunks.put_nowait, chunk)
 
     async def _next(self) -> bytes | None:
+        self._reader = asyncio.current_task()
         try:
-            with self._exchange.turn.waiting():
+            with self._turn.waiting():
                 chunk = await self._chunks.get()
         except asyncio.CancelledError:
             await self.aclose()
             raise
-        if chunk is None and self._step:
+        if chunk is None:
             await self.aclose()
-            return await self._next()
         return chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -91,14 +92,13 @@ class AsyncStream:
 
     async def aclose(self) -> None:
         """A caller that stops reading still waits for the reply, since a replay needs it."""
-        step, self._step = self._step, None
-        if step is None:
-            return
         caller = asyncio.current_task()
         if caller and caller.cancelling():
-            step.cancel()
-        self._exchange.finish_stream(await step)
-        self._put(None)
+            self._step.cancel()
+        if caller is not self._reader:  # the loop, which closes a stream that was left by `break`
+            await asyncio.wait([self._step])
+        elif self._turn.stream_ended():
+            await self._step
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Send a request through the user's own HTTP client, sync or async, from the run's event loop."""
+"""Send a request as the user's own HTTP client would, sync or async, from the run's event loop."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import asyncio
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dalsegno.models import transport
 from dalsegno.models.sdk_clients import for_this_loop
 from dalsegno.runtime.threads import spawn
 
 if TYPE_CHECKING:
     import httpx2
+
+_MADE_BY_AN_SDK = ("SyncHttpxClientWrapper", "AsyncHttpxClientWrapper")
 
 
 class Upstream:
@@ -25,22 +28,50 @@ class Upstream:
         names = (kind.__module__.partition(".")[0] for kind in type(client).__mro__)
         self.library: Any = sys.modules[next(name for name in names if name in ("httpx2", "httpx"))]
         self.is_async = isinstance(client, self.library.AsyncClient)
+        self.is_sdks_own = self.library.__name__ == "httpx2" and type(client).__name__ in _MADE_BY_AN_SDK
+        if self.is_sdks_own:
+            transport.load_senders()
 
     def send(self, request: Any, **options: Any) -> Any:
         return for_this_loop(self.client).send(request, **options)
 
-    def post(
-        self, original: Any, content: bytes | None, options: dict[str, Any]
-    ) -> AbstractAsyncContextManager[httpx2.Response]:
-        """Send the request once, with other content if that is given, and yield the response unread."""
-        request = original
-        if content is not None:
-            headers = [each for each in original.headers.raw if each[0].lower() != b"content-length"]
-            request = self.library.Request(
-                "POST", original.url, headers=headers, content=content, extensions=original.extensions
-            )
-        send = partial(self.send, request, **options | {"stream": True})
-        return _post(send) if self.is_async else _post_in_thread(send)
+
+class Route:
+    """Where a request goes, with which headers and timeouts.
+
+    Attributes:
+        is_direct: It goes as our own models' requests do. The SDK has made the HTTP client, and no hook,
+            login or proxy would apply there.
+    """
+
+    def __init__(self, upstream: Upstream, request: Any, options: dict[str, Any], patience: float) -> None:
+        self._upstream, self._options, self._patience = upstream, options | {"stream": True}, patience
+        self._url, self._extensions, client = request.url, request.extensions, upstream.client
+        self.headers = request.headers.copy()
+        self.headers.pop("content-length", None)
+        self.is_direct = (
+            upstream.is_sdks_own
+            and not (client.auth or options.get("auth") or any(client.event_hooks.values()))
+            and client._transport_for_url(request.url) is client._transport
+        )
+
+    @asynccontextmanager
+    async def post(self, content: bytes) -> AsyncIterator[httpx2.Response]:
+        """Send the content once, and yield the response unread."""
+        upstream = self._upstream
+        request = upstream.library.Request(
+            "POST", self._url, headers=self.headers, content=content, extensions=self._extensions
+        )
+        if self.is_direct and not upstream.client.is_closed:
+            connect = self._extensions.get("timeout", {}).get("connect")
+            async with (await transport.direct_sender()).send(request, self._patience, connect) as response:
+                if not (response.has_redirect_location and upstream.client.follow_redirects):
+                    yield transport.limited(response)
+                    return
+                request = upstream.client._build_redirect_request(request, response)
+        send = partial(upstream.send, request, **self._options)
+        async with _post(send) if upstream.is_async else _post_in_thread(send) as response:
+            yield transport.limited(response)
 
 
 @asynccontextmanager
@@ -85,12 +116,6 @@ async def _post_in_thread(send: Callable[[], Any]) -> AsyncIterator[httpx2.Respo
 def _decoded(response: Any, chunks: AsyncIterator[bytes]) -> httpx2.Response:
     import httpx2
 
-    async def content() -> AsyncIterator[bytes]:
-        async for chunk in chunks:
-            yield chunk
-        if response.headers.get("content-type", "").startswith("text/event-stream"):
-            yield b"\n\n"  # some servers do not end their last event
-
     headers = [each for each in response.headers.raw if each[0].lower() != b"content-encoding"]
     request = httpx2.Request("POST", "/")
-    return httpx2.Response(response.status_code, headers=headers, content=content(), request=request)
+    return httpx2.Response(response.status_code, headers=headers, content=chunks, request=request)

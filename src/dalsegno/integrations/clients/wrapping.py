@@ -6,12 +6,15 @@ Every helper of both SDKs ends in one `send` of a JSON request, and builds its o
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
 from dalsegno.errors import ValidationError
-from dalsegno.integrations.clients.gateway import Gateway
+from dalsegno.integrations.clients.gateway import APIS, Gateway
 from dalsegno.integrations.clients.offers import DeclaredTools
+from dalsegno.integrations.clients.shortcut import Shortcut
+from dalsegno.models.surrogates import clean_data
 from dalsegno.validation import Validator
 
 Client = TypeVar("Client")
@@ -54,11 +57,28 @@ def _wrapped(client: Any, sdk: str, declared: DeclaredTools) -> Any:
     gateway, copy = Gateway(client._client, sdk, declared), type(client).copy
     wrapped = copy(client, http_client=gateway.http_client())
     wrapped.request = gateway.around(wrapped.request)
+    wrapped._build_request = _without_surrogates(wrapped._build_request)
+    for api in APIS[sdk]:
+        resource = attrgetter(api.resource)(wrapped)
+        resource.create = Shortcut(wrapped, resource, api, gateway).create()
     # A copy is wrapped again, since it may have been given another HTTP client.
     wrapped.copy = wrapped.with_options = lambda **changes: _wrapped(copy(wrapped, **changes), sdk, declared)
     if sdk == "openai":
         wrapped.responses.connect = wrapped.beta.responses.connect = _refuse_websocket
     return wrapped
+
+
+def _without_surrogates(build: Callable[..., Any]) -> Callable[..., Any]:
+    """The SDKs can't encode a lone surrogate, which a tool's result may hold."""
+
+    def build_request(options: Any, **more: Any) -> Any:
+        try:
+            return build(options, **more)
+        except UnicodeEncodeError:
+            options.json_data, options.extra_json = clean_data((options.json_data, options.extra_json))
+            return build(options, **more)
+
+    return build_request
 
 
 def _refuse_websocket(*args: object, **options: object) -> NoReturn:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from dalsegno.journal.envelopes import enveloped
+from dalsegno.models.sdk_clients import copy_with
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest, exceeded_limit
@@ -58,6 +59,12 @@ class Fingerprint:
     def add(self, item: object) -> None:
         self._hash.update(self._separator + to_json(item, bytes_mode="base64", fallback=_class_name))
         self._separator = b","
+
+    def followed_by(self, encoded: bytes) -> Fingerprint:
+        """Return a new one, for the list with one more item that `to_json` has encoded."""
+        longer = copy_with(self, _hash=self._hash.copy(), _separator=b",")
+        longer._hash.update(self._separator + encoded)
+        return longer
 
     def text(self) -> str:
         closed = self._hash.copy()

@@ -6,10 +6,12 @@ steps belong together, so that is read from what each request answers, and from 
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import ToolExecutionError
 from dalsegno.models import Message, ToolCall
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.interception import watchers
@@ -76,6 +79,17 @@ class Turn:
     def withdraw(self) -> None:
         """The loop will not get the reply after all."""
         self.pending = []
+        self.session.note_undone("The loop has read the text of a reply that then failed.")
+
+    def stream_began(self, step: Future[None] | asyncio.Task[None]) -> None:
+        """The loop may read text that is not yet checked or recorded, until `step` has ended."""
+        ended = Future[BaseException | None]()
+        step.add_done_callback(lambda _: ended.set_result(None if step.cancelled() else step.exception()))
+        self.moment, self._loops.open_streams[self] = self.branch.branches.tick(), ended
+
+    def stream_ended(self) -> bool:
+        """The loop is about to learn how the step has ended. Return whether that is news."""
+        return self._loops.open_streams.pop(self, None) is not None
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -107,6 +121,7 @@ class OwnLoops:
         self._unanswered: dict[Turn, None] = {}
         self._unrecorded: dict[str, None] = {}
         self._mistakes: dict[Turn, str] = {}
+        self.open_streams: dict[Turn, Future[BaseException | None]] = {}
         if not host.inside:  # where a tool's calls are plain calls, none is missed as a step
             host.report_undone(self._left_undone)
             watchers.add(self)
@@ -168,15 +183,24 @@ class OwnLoops:
                 calls = (*turn.pending, *turn.failed)
                 yield from ((turn, call) for call in calls if call.name == name)
 
-    def link(self, step: StepRequest, branch: Branch) -> StepRequest:
+    async def _await_streams(self, branch: Branch) -> None:
+        """A side effect may rest on a stream's text. So it waits for that reply, and fails if it does."""
+        for turn, ended in [*self.open_streams.items()]:
+            if turn.is_seen_by(branch):
+                error = await asyncio.shield(asyncio.wrap_future(ended))
+                if turn.stream_ended() and error:
+                    raise error
+
+    async def link(self, step: StepRequest, branch: Branch) -> StepRequest:
         """If a model has asked for this step, have the rules for a model's calls apply to it."""
-        requests = self._requests_for(step.subject, branch)
-        found = min(requests, key=lambda each: _differs(each[1], step.arguments or {}), default=None)
+        if step.has_effect:
+            await self._await_streams(branch)
+        found = _closest([*self._requests_for(step.subject, branch)], step.arguments or {})
         if found is None:
             return step
         turn, call = found
         (turn.pending if call in turn.pending else turn.failed).remove(call)
-        return replace(step, run_with=partial(_LoopStepRun, turn, call))
+        return with_fields(step, run_with=partial(_LoopStepRun, turn, call))
 
     def call_inside(
         self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[[], Any]
@@ -184,8 +208,7 @@ class OwnLoops:
         """Make a call from inside a step. A side effect that the model has asked for is made once."""
         given, inside = _by_name(tool, args, kwargs), self._host.inside
         assert inside
-        requests = self._requests_for(tool.name, current_branch.get())
-        found = min(requests, key=lambda each: _differs(each[1], given), default=None)
+        found = _closest([*self._requests_for(tool.name, current_branch.get())], given)
         if found is None:
             return make()
         identity = digest(tool.name, canonical(given, repr))
@@ -246,6 +269,12 @@ def _marks(calls: tuple[ToolCall, ...]) -> set[object]:
     """What calls are known by when they come back in the history."""
     ids: set[object] = {("id", call.name, call.id) for call in calls}
     return ids | {("arguments", call.name, digest(_arguments(call))) for call in calls}
+
+
+def _closest(requests: list[tuple[Turn, ToolCall]], given: Mapping[str, Any]) -> tuple[Turn, ToolCall] | None:
+    if len(requests) > 1:
+        return min(requests, key=lambda each: _differs(each[1], given))
+    return requests[0] if requests else None
 
 
 def _differs(call: ToolCall, given: Mapping[str, Any]) -> bool:

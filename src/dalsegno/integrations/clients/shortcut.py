@@ -1,0 +1,140 @@
+"""Make a loop's next request without the SDK, which would read and encode the whole history again.
+
+A `create` whose other arguments are those of the one before goes in the envelope that the SDK built for that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import wraps
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from dalsegno.integrations.clients.api import Api, without
+from dalsegno.integrations.clients.envelope import Envelope
+from dalsegno.integrations.clients.exchange import Exchange
+from dalsegno.integrations.clients.gateway import Gateway, latest_envelope
+from dalsegno.integrations.clients.history import History
+from dalsegno.integrations.clients.snapshots import NotPlainError, Snapshot
+from dalsegno.models import Message
+
+_CLIENTS = {"OpenAI", "AzureOpenAI", "Anthropic"}  # others may sign a request's body
+_INERT = {"_client", "_otel", "_lazy_tracer", "request", "_build_request", "copy", "with_options"}
+_RESPONSE_IDS = ("_request_id", "_workspace_id")  # the SDKs set these from the response's headers
+
+
+class _Precedent(NamedTuple):
+    """A request that went through the SDK: what it was made of, and what came of it."""
+
+    given: Snapshot
+    settings: dict[str, Any]
+    envelope: Envelope
+    reply: BaseModel
+
+
+_precedent: ContextVar[tuple[Shortcut, _Precedent] | None] = ContextVar("dalsegno_precedent", default=None)
+
+
+class Shortcut:
+    """Serves the `create` of one resource of a wrapped client."""
+
+    def __init__(self, client: Any, resource: Any, api: Api, gateway: Gateway) -> None:
+        self._client, self._resource, self._api, self._gateway = client, resource, api, gateway
+
+    def create(self) -> Callable[..., Any]:
+        resource = self._resource
+
+        def in_sync(**arguments: Any) -> Any:
+            if known := self._like_the_last(arguments):
+                return _typed(*known, known[0].turn.step.wait())
+            remember = self._remembering(arguments)
+            return remember(type(resource).create(resource, **arguments))
+
+        async def in_async(**arguments: Any) -> Any:
+            if known := self._like_the_last(arguments):
+                return _typed(*known, await known[0].turn.step)
+            remember = self._remembering(arguments)
+            return remember(await type(resource).create(resource, **arguments))
+
+        return wraps(resource.create)(in_async if self._gateway.is_async else in_sync)
+
+    def _like_the_last(self, arguments: dict[str, Any]) -> tuple[Exchange, BaseModel] | None:
+        owner, last = _precedent.get() or (None, None)
+        if not (last and owner is self and self._api.history in arguments):
+            return None
+        if not (last.given.matches(self._given(arguments)) and last.settings == vars(self._client)):
+            return None
+        try:
+            history = History(self._api, arguments[self._api.history])
+        except NotPlainError:
+            return None
+        return Exchange(last.envelope, history, self._gateway.declared), last.reply
+
+    def _remembering(self, arguments: dict[str, Any]) -> Callable[[Any], Any]:
+        """Note what the SDK is about to be given. The function takes its reply, and returns it."""
+        given, settings = None, dict(vars(self._client))
+        with suppress(NotPlainError):
+            given = Snapshot(self._given(arguments))
+        latest_envelope.set(None)
+
+        def remember(reply: Any) -> Any:
+            envelope = latest_envelope.get()
+            is_whole = isinstance(reply, BaseModel) and self._api.history not in (
+                arguments.get("extra_body") or ()
+            )
+            if given and envelope and is_whole and self._builds_alike(envelope):
+                now = vars(self._client)  # the SDK fills in some of its own at the first request
+                filled = {name: each for name, each in now.items() if name in ("_platform", "_lazy_tracer")}
+                _precedent.set((self, _Precedent(given, settings | filled, envelope, reply)))
+            return reply
+
+        return remember
+
+    def _given(self, arguments: dict[str, Any]) -> object:
+        client = self._client
+        return without(arguments, self._api.history), client._custom_headers, client._custom_query
+
+    def _builds_alike(self, envelope: Envelope) -> bool:
+        """Whether equal arguments make equal requests, and nothing expects to see them in the SDK.
+
+        That is not so with a key that is fetched, a hook, middleware, tracing or a patched method.
+        """
+        client, kind = self._client, type(self._client)
+        methods = (type(self._resource).create, kind.request, client.request)
+        settings = (each for name, each in vars(client).items() if name not in _INERT)
+        return (
+            envelope.route.is_direct
+            and "traceparent" not in envelope.route.headers
+            and getattr(client, "_open_telemetry", {}).get("propagation", True)
+            and not client._strict_response_validation
+            and kind.__name__.removeprefix("Async") in _CLIENTS
+            and all(map(_is_unpatched, methods))
+            and all(map(_is_constant, settings))
+        )
+
+
+def _is_unpatched(method: object) -> bool:
+    homes = ("openai.", "anthropic.", "dalsegno.")
+    return type(method) is FunctionType and method.__globals__["__name__"].startswith(homes)
+
+
+def _is_constant(setting: object) -> bool:
+    """Whether it is data, a class or one of the client's resources."""
+    is_resource = type(setting).__module__.startswith(("openai.resources", "anthropic.resources"))
+    if is_resource or isinstance(setting, type | frozenset) or type(setting).__name__ in ("URL", "Timeout"):
+        return True
+    with suppress(NotPlainError):
+        return bool(Snapshot(setting))
+    return False
+
+
+def _typed(exchange: Exchange, like: BaseModel, reply: Message) -> BaseModel:
+    typed = type(like).model_construct(**exchange.body(reply))
+    for name in _RESPONSE_IDS:
+        if name in vars(like) or name in (like.__pydantic_private__ or ()):
+            setattr(typed, name, None)
+    return typed
