@@ -257,6 +257,17 @@ def test_drift_ends_the_command_with_2_and_its_waiver_works(dalsegno):
     assert "  Analyst#2: failed, caught: scripted: bad_request: No hopeless.\n" in text
 
 
+def test_the_calls_to_waive_are_recorded_as_data():
+    shop.run({"count": 3}, run_id="r")
+    CODE["order"] = "PRIVATE-2"
+    with pytest.raises(RunMismatchError) as caught:
+        answer(shop)
+
+    (payment,) = (effect.call_id for effect in caught.value.effects if effect.tool_name == "pay")
+    assert caught.value.unreached_calls == (payment,)
+    assert shop.runs.events("r")[-1].data["unreached_calls"] == [payment]
+
+
 def test_a_mismatch_that_ends_no_run_is_reported_as_itself(dalsegno):
     dalsegno("run SHOP -i count=3 --run-id r", expect=5)
     assert "no side effect '1.1' to waive" in dalsegno("resume SHOP r --waive 1.1", expect=2)

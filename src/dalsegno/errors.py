@@ -303,7 +303,13 @@ class RunBusyError(StoreError):
 
 
 class RunMismatchError(StoreError):
-    """The inputs or the code differ from what the run has recorded, or the run can no longer go on."""
+    """The inputs or the code differ from what the run has recorded, or the run can no longer go on.
+
+    Attributes:
+        unreached_calls: The ids of the side effects that a workflow's code no longer reaches, for `waive`.
+    """
+
+    unreached_calls: tuple[str, ...] = ()
 
 
 class ReviewClosedError(StoreError):

@@ -113,7 +113,7 @@ class RunDetail(RedactedRun):
         return step is not None and step.started.kind == "review"
 
     def _fault(self) -> str:
-        if calls_to_waive(self.exact):
+        if calls_to_waive(self._state):
             return "Changed code"
         if failure := self._failure:
             return _ERRORS.get(failure.error) or labels.fault(failure.kind or "")

@@ -52,7 +52,8 @@ def rejected(run: RunState, names: Sequence[str], unrun: Sequence[str] = ()) -> 
         "retry_failed=True (--retry-failed)" if run.start.is_workflow else f"from_task={names[0]!r} (--from)"
     )
     step = f"Nothing more is due. To ask again, resume with {option}."
-    return finished(run, ExitReason.USER_EXIT_EARLY, cause, step)
+    ending = finished(run, ExitReason.USER_EXIT_EARLY, cause, step)
+    return replace(ending, needs_retry_failed=run.start.is_workflow)
 
 
 def out_of_time(run: RunState) -> RunFinished:

@@ -125,6 +125,8 @@ class RunFinished(JournalEvent):
     degraded: bool = False
     needs_human_review: bool = False
     usage: Usage = _NOTHING
+    unreached_calls: tuple[str, ...] = ()  # side effects that a workflow's code no longer reaches
+    needs_retry_failed: bool = False  # a workflow's plain resume would end in the same way
 
 
 @_event("turn_closed")

@@ -1,13 +1,16 @@
 """The errors of a workflow whose code no longer fits its journal."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dalsegno.engine.invocations import Invocation
 from dalsegno.errors import RunMismatchError
 from dalsegno.failures import redact_data
+from dalsegno.journal import endings
+from dalsegno.journal.events import RunFinished
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of
-from dalsegno.outputs import call_text
+from dalsegno.outputs import ExitReason, call_text
 from dalsegno.workflows.steps import StepRequest
 
 _SHOWN = 5
@@ -21,10 +24,11 @@ _AFTER_RETRY = (
 )
 
 
-def cause_and_advice(error: RunMismatchError) -> tuple[str, str]:
+def ending_for(run: RunState, error: RunMismatchError) -> RunFinished:
     """The last line of each of these errors is its advice."""
     cause, _, advice = error.args[0].rpartition("\n")
-    return cause or advice, advice
+    ending = endings.finished(run, ExitReason.ERROR, cause or advice, advice, escalate=True)
+    return replace(ending, unreached_calls=error.unreached_calls)
 
 
 def unreached_effects_error(
@@ -41,7 +45,9 @@ def unreached_effects_error(
         f"{_AFTER_RETRY if run.retries_failed else _SAME_CALL} To go on without the recorded call, "
         f"resume with waive={[call.id for call in recorded]!r} (--waive).",
     ]
-    return RunMismatchError("\n".join(lines))
+    error = RunMismatchError("\n".join(lines))
+    error.unreached_calls = tuple(call.id for call in recorded)
+    return error
 
 
 def changed_effect_error(run: RunState, name: str, step: StepRequest) -> RunMismatchError:

@@ -22,7 +22,6 @@ from dalsegno.journal import endings
 from dalsegno.journal.events import RunFinished, RunRaised, RunReturned
 from dalsegno.journal.polling import polled
 from dalsegno.journal.state import RunState
-from dalsegno.outputs import ExitReason
 from dalsegno.runtime.threads import AT_ONCE
 from dalsegno.workflows import drift
 from dalsegno.workflows.branches import watching_tasks
@@ -121,8 +120,7 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
     returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
     await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
     if mismatch and not isinstance(error, OutcomeUnknownError):
-        cause, advice = drift.cause_and_advice(mismatch)
-        await owner.write(lambda run: [endings.finished(run, ExitReason.ERROR, cause, advice, escalate=True)])
+        await owner.write(lambda run: [drift.ending_for(run, mismatch)])
         raise mismatch
     ending = stops.ending_for(replay.run, reasons, error)
     if error and replay.run.start.goes_on_by:
@@ -131,7 +129,8 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
         option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
         error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
         if option:
-            ending = replace(ending, next_step=f"{error.advice}, then resume the run with --retry-failed.")
+            step = f"{error.advice}, then resume the run with --retry-failed."
+            ending = replace(ending, next_step=step, needs_retry_failed=True)
     await owner.write(lambda run: [ending if error else stops.ending_for(run, reasons, None)])
     return error
 
