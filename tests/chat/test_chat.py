@@ -330,3 +330,24 @@ def test_a_result_that_no_reviewer_has_passed_is_not_sent_later():
     Runs().cancel(error.run_id)
     chat.send("t", "Well?")
     assert "90000" not in str(sent(clerk))
+
+
+def test_a_turns_row_search_words_and_error_hide_an_earlier_turns_secret():
+    secret = "plum-Orchard-42"
+
+    def log_in(password: str) -> str:
+        return "Welcome."
+
+    def note(text: str) -> str:
+        raise RuntimeError(f"Can't save {text}")
+
+    steps = call("log_in", password=secret), "You are in.", "Hello.", call("note", text=secret)
+    chat = Chat(agent(*steps, tools=[log_in, note]))
+    chat.send("ann", "Log me in")
+    chat.send("ann", f"Remember {secret} for me", labels={"hint": secret})
+    error = fails(OutcomeUnknownError, chat.send, "ann", "Note it down")
+
+    assert "Can't save [redacted]" in str(error)
+    assert secret not in repr([chat.runs.list(), error.output.to_dict()])
+    assert chat.runs.list(search="orchard") == []
+    assert [run.run_id for run in chat.runs.list(search="remember")] == ["chat:ann:2"]

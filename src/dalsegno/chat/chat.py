@@ -188,7 +188,7 @@ class Chat:
                 await close_turn(await in_thread(Journal.load, runner.store, turns[-1].run_id))
             number = threads.turn_number(turns[-1].run_id) + 1 if turns else 1
             run_id = threads.turn_id(message.thread_id, number)
-        return await runner.run(run_id, message.start, ResumeOptions())
+        return await runner.run(run_id, replace(message.start, earlier=turns), ResumeOptions())
 
 
 @dataclass(frozen=True)

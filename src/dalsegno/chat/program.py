@@ -11,7 +11,9 @@ from dalsegno.engine.task_list import TaskList
 from dalsegno.engine.task_scope import Execution
 from dalsegno.engine.turns import ChatTurn, TurnReader
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
+from dalsegno.failures.secrets import collect_values
 from dalsegno.journal import decisions, endings, threads
+from dalsegno.journal.codec import leaf_texts
 from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
@@ -25,8 +27,14 @@ from dalsegno.validation import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class NewTurn(NewRun):
+    earlier: Sequence[ChatTurn] = ()
+
     def event(self, program: Program, owner: str | None) -> RunStarted:
-        return replace(super().event(program, owner), is_turn=True)
+        """The index sees one run at a time, so a turn records the earlier secrets that it quotes."""
+        texts = [*leaf_texts(self.inputs), *self.labels, *self.labels.values()]
+        known = {secret for turn in self.earlier for secret in turn.secrets}
+        quoted = sorted(secret for secret in known if any(secret in text for text in texts))
+        return replace(super().event(program, owner), is_turn=True, quoted_secrets=tuple(quoted))
 
     def check(self, run: RunState, program: Program) -> None:
         if run.start.labels.get("message_id") != self.labels["message_id"]:
@@ -63,6 +71,7 @@ class ChatProgram(TaskList):
         if journal.state.start.is_turn:
             run_id = journal.state.run_id
             turns = await in_thread(self.turns.read, journal.store, threads.thread_of(run_id))
+            collect_values(secret for turn in turns for secret in turn.secrets)
             execution = replace(execution, earlier=self._earlier(turns, threads.turn_number(run_id)))
         error = await super().execute(execution)
         if error and journal.state.start.is_turn:

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +20,7 @@ from dalsegno.journal.entries import read_entries
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.fold import apply
 from dalsegno.journal.log import Journal
+from dalsegno.journal.run_secrets import secrets_in_state
 from dalsegno.journal.state import Call, Conversation, Phase, RunState, TaskState
 from dalsegno.journal.store import IndexEntry, Store
 from dalsegno.models import Message
@@ -42,6 +43,7 @@ class ChatTurn:
 
     Attributes:
         amended_to: Its last event, unless that is the one that completed or closed it. A rollback adds more.
+        secrets: The values that it holds in fields such as `password`, which later turns may quote.
     """
 
     run_id: str
@@ -50,6 +52,7 @@ class ChatTurn:
     model: str | None
     dropped_turns: int
     amended_to: int | None
+    secrets: frozenset[str] = field(repr=False)
 
     @property
     def size(self) -> int:
@@ -126,7 +129,8 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> ChatTurn:
     messages = _without_refused([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
-    return ChatTurn(run.run_id, run.start.labels.get("message_id"), messages, model, dropped, amended_to)
+    message_id = run.start.labels.get("message_id")
+    return ChatTurn(run.run_id, message_id, messages, model, dropped, amended_to, secrets_in_state(run))
 
 
 def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:

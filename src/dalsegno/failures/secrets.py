@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
@@ -77,8 +77,14 @@ def collecting_secrets() -> Iterator[None]:
 
 def collect_secrets(data: object, objects: object = None) -> None:
     """Hide what `hiding_fields(data)` and `hiding(objects)` would, until the collecting block ends."""
-    if (data or objects is not None) and (collected := _collected.get()) is not None:
-        collected |= dict.fromkeys([*islice(_secret_fields(data), _MAX_FIELD_SECRETS), *_secrets_in(objects)])
+    if data or objects is not None:
+        collect_values(chain(islice(_secret_fields(data), _MAX_FIELD_SECRETS), _secrets_in(objects)))
+
+
+def collect_values(secrets: Iterable[str]) -> None:
+    """Hide these strings until the collecting block ends. If there are too many, the first ones go."""
+    if (collected := _collected.get()) is not None:
+        collected |= dict.fromkeys(secrets)
         for oldest in list(collected)[:-_MAX_FIELD_SECRETS] if len(collected) > _MAX_FIELD_SECRETS else ():
             del collected[oldest]
 

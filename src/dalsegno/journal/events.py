@@ -74,6 +74,7 @@ class RunStarted(JournalEvent):
     definition: dict[str, Any] | None = content(default=None)  # unknown for a run of format 1
     is_workflow: bool = False  # its tasks are the steps that its function takes
     is_turn: bool = False  # of a chat. Its id names its thread
+    quoted_secrets: tuple[str, ...] = content(default=())  # of earlier turns, in its inputs or labels
     goes_on_by: str | None = None  # what a person does in place of a resume, which no worker can do
 
 

@@ -20,7 +20,10 @@ def secrets_in_events(
     entries: Sequence[Entry], earlier: Iterable[Sequence[Entry]], result: object = None
 ) -> frozenset[str]:
     """Return the secrets of a run, and of the `earlier` turns of its chat. `result` is a workflow's."""
-    return secrets_in(_sources(entries, result)).union(*(secrets_in(_sources(t, None)) for t in earlier))
+    starts = (entry.event for entry in entries[:1] if isinstance(entry.event, events.RunStarted))
+    return secrets_in(_sources(entries, result)).union(
+        *(start.quoted_secrets for start in starts), *(secrets_in(_sources(turn, None)) for turn in earlier)
+    )
 
 
 def secrets_in(sources: Iterable[object]) -> frozenset[str]:
@@ -30,7 +33,8 @@ def secrets_in(sources: Iterable[object]) -> frozenset[str]:
 
 def secrets_in_state(run: RunState) -> frozenset[str]:
     """Return the secrets of a run's inputs and calls, for a caller that does not have its events."""
-    return field_secrets([run.start.inputs, *map(_data_of, run.calls.values())])
+    own = field_secrets([run.start.inputs, *map(_data_of, run.calls.values())])
+    return own.union(run.start.quoted_secrets)
 
 
 def without_secrets(text: str, secrets: Collection[str]) -> str:

@@ -42,6 +42,7 @@ LEFT_OUT = {
         "traceback",
         "next_step",
     ),
+    *("quoted_secrets",),
     *("signature", "identity", "receiver", "key", "schema", "schema_digest", "result_schema", "branch"),
 }
 _REDACTED_TOO = {"failure", "cause"}
