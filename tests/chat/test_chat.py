@@ -14,6 +14,7 @@ from dalsegno import (
     Agent,
     AgentExecutionError,
     Chat,
+    Context,
     Decision,
     Failure,
     GuardrailViolationError,
@@ -351,3 +352,32 @@ def test_a_turns_row_search_words_and_error_hide_an_earlier_turns_secret():
     assert secret not in repr([chat.runs.list(), error.output.to_dict()])
     assert chat.runs.list(search="orchard") == []
     assert [run.run_id for run in chat.runs.list(search="remember")] == ["chat:ann:2"]
+
+
+def test_a_message_whose_reply_was_blocked_stays_in_the_thread():
+    clerk = agent("555-1", "555-2", "555-3", "Write to us.")
+    chat = Chat(clerk, output_guardrails=[lambda output: "No numbers." if "555" in output.raw else None])
+    fails(GuardrailViolationError, chat.send, "ann", "How do I reach you?")
+    chat.send("ann", "Well?")
+
+    assert clerk.model.requests[-1].messages[0].text == "How do I reach you?"
+
+
+@pytest.mark.parametrize(("failures", "is_told"), [(1, False), (99, True)])
+def test_a_later_turn_is_told_of_a_failed_call_that_may_have_taken_effect(failures, is_told):
+    keys = []
+
+    @tool(idempotent=True)
+    def charge(ctx: Context, amount: int) -> str:
+        keys.append(ctx.idempotency_key)
+        if len(keys) <= failures:
+            raise TimeoutError
+        return "charged"
+
+    clerk = agent(call("charge", amount=5), "That is all.", "Let me check.", tools=[charge])
+    chat = Chat(clerk)
+    chat.send("ann", "Pay")
+    chat.send("ann", "Try again")
+
+    last_reply = clerk.model.requests[-1].messages[-2].text
+    assert ('may have taken effect: charge({"amount": 5})' in last_reply) is is_told

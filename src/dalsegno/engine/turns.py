@@ -12,10 +12,11 @@ from typing import Any
 from dalsegno.engine import prompts
 from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.requests.notes import given
-from dalsegno.errors import RunNotFoundError
-from dalsegno.failures import Kind
+from dalsegno.errors import AgentExecutionError, RunNotFoundError
+from dalsegno.failures import Kind, redact_data
 from dalsegno.files import File
 from dalsegno.journal import threads, view
+from dalsegno.journal.codec import as_text
 from dalsegno.journal.entries import read_entries
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.fold import apply
@@ -151,7 +152,9 @@ def _messages(journal: Journal, task: TaskState, reviewed_tools: Collection[str]
 def _without_refused(messages: list[Message], task: TaskState) -> tuple[Message, ...]:
     """Take out what a model has refused, or it would refuse every later turn of the thread too."""
     failure, conversation = task.last_failure, task.conversations[ROOT]
-    is_models = failure and not task.is_over and not conversation.unanswered
+    is_models = task.last_error == AgentExecutionError.__name__ and not (
+        task.is_over or conversation.unanswered
+    )
     if not (failure and is_models and failure.kind in _REFUSALS):
         return tuple(messages)
     accepted = max((n + 1 for n, message in enumerate(messages) if message.tool_calls), default=0)
@@ -181,7 +184,8 @@ def _answer_to_open_call(journal: Journal, call: Call, reviewed_tools: Collectio
 
 def _reply(run: RunState, task: TaskState, conversation: Conversation) -> Message:
     reply = task.draft.raw if task.draft and task.phase is Phase.FINISHED else None
-    if reply is not None and not (run.rolled_back or task.fallback_call):
+    in_doubt = _calls_in_doubt(task)
+    if reply is not None and not (run.rolled_back or task.fallback_call or in_doubt):
         return conversation.messages[-1] if conversation.answer == reply else Message("assistant", reply)
     effects = [
         f"{each.tool_name}({json.dumps(each.arguments, ensure_ascii=False)}){', since undone' * each.undone}"
@@ -190,5 +194,17 @@ def _reply(run: RunState, task: TaskState, conversation: Conversation) -> Messag
     notes = [
         "[This turn ended without a reply.]" if reply is None else reply,
         *([f"[Side effects of this turn: {'; '.join(effects)}.]"] if effects else []),
+        *([f"[These calls failed, and may have taken effect: {'; '.join(in_doubt)}.]"] if in_doubt else []),
     ]
     return Message("assistant", "\n".join(notes))
+
+
+def _calls_in_doubt(task: TaskState) -> list[str]:
+    """Describe the failed calls that a provider may have acted on. A later turn's have other keys."""
+    done = {call.intent.key for call in task.calls if call.intent and call.result}
+    described = {
+        call.intent.key: f"{call.intent.tool}({as_text(redact_data(view.arguments_of(call)))})"
+        for call in task.calls
+        if call.intent and call.used_key and call.intent.key not in done
+    }
+    return [*described.values()]

@@ -191,7 +191,7 @@ def _draft(run: RunState, task: TaskState, event: events.TaskDrafted) -> Draft:
 
 
 def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> None:
-    task.last_failure = event.failure
+    task.last_failure, task.last_error = event.failure, event.error
     task.is_input_blocked |= not task.started and event.error.startswith("Guardrail")
     for call in task.calls:
         call.recent_attempts.clear()

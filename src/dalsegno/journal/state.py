@@ -194,6 +194,7 @@ class TaskState:
     handler_call: Call | None = None
     fallback_call: Call | None = None
     last_failure: Failure | None = None
+    last_error: str = ""  # the class of the error that had that failure
     is_input_blocked: bool = False  # a guardrail has kept it from starting, by a verdict or by raising
     gates: dict[str, Gate] = field(default_factory=dict)
 
