@@ -381,3 +381,13 @@ def test_a_later_turn_is_told_of_a_failed_call_that_may_have_taken_effect(failur
 
     last_reply = clerk.model.requests[-1].messages[-2].text
     assert ('may have taken effect: charge({"amount": 5})' in last_reply) is is_told
+
+
+def test_a_chat_never_sees_another_chats_thread_by_accident():
+    Chat(agent("You earn 5.", role="Payroll")).send("ann", "What do I earn?")
+    seller = agent("Hello.", role="Seller")
+
+    assert "Give each Chat its own name" in str(fails(RunMismatchError, Chat(seller).send, "ann", "Hi"))
+    assert "colon" in str(fails(ValidationError, Chat, seller, name="chat:ann"))
+    assert seller.model.requests == []
+    assert Chat(seller, name="chat").send("ann", "Hi").run_id == "chat:ann:2"

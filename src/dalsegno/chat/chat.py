@@ -14,7 +14,7 @@ from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.program import ResumeOptions
 from dalsegno.engine.turns import TASK
 from dalsegno.ensemble import Ensemble
-from dalsegno.errors import RunNotFoundError
+from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
 from dalsegno.files import File
 from dalsegno.journal import threads
 from dalsegno.journal.locations import Location
@@ -33,6 +33,8 @@ from dalsegno.spec.task import Task
 from dalsegno.streams import StreamEvent
 from dalsegno.streams.live import LiveStream, read_async, read_sync
 from dalsegno.validation import Validator, check_keywords
+
+UNNAMED = "chat"
 
 
 class _ReplyOptions(TypedDict, total=False):
@@ -72,7 +74,7 @@ class Chat:
         self,
         agent: Agent,
         *,
-        name: str = "chat",
+        name: str | None = None,
         store: Location = None,
         agents: Sequence[Agent] = (),
         recovery: Recovery | None = None,
@@ -83,10 +85,12 @@ class Chat:
         **options: Unpack[_ReplyOptions],
     ) -> None:
         check_keywords("Chat", options, _ReplyOptions.__optional_keys__)
-        self.name = name
+        self._is_named, self.name = name is not None, UNNAMED if name is None else name
+        if isinstance(name, str) and ":" in name:
+            raise ValidationError(f"The chat's name {name!r} has a colon. Give it one without.")
         self.pipeline: Ensemble = ChatPipeline(
             [Task("{text}", name=TASK, agent=agent, files=["files"], **options)],
-            name=name,
+            name=self.name,
             store=store,
             agents=agents,
             recovery=recovery,
@@ -180,6 +184,11 @@ class Chat:
         runner = replace(await in_thread(self.pipeline.runner, message.deps), stream=stream)
         assert isinstance(runner.program, ChatProgram)
         turns = await in_thread(runner.program.turns.read, runner.store, message.thread_id)
+        if turns and not self._is_named and turns[-1].role != runner.program.definition["agents"][0]["role"]:
+            raise RunMismatchError(
+                f"The thread {message.start.labels['thread']!r} belongs to an unnamed chat with the agent "
+                f"{turns[-1].role!r}. Give each Chat its own name, or name={UNNAMED!r} to share the thread."
+            )
         message_id = message.start.labels["message_id"]
         run_id = next((turn.run_id for turn in turns if turn.message_id == message_id), None)
         if run_id is None:

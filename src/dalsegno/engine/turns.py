@@ -50,6 +50,7 @@ class ChatTurn:
     run_id: str
     message_id: str | None
     messages: tuple[Message, ...]
+    role: str | None
     model: str | None
     dropped_turns: int
     amended_to: int | None
@@ -125,13 +126,13 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> ChatTurn:
     if not run.start.is_turn:
         raise RunNotFoundError(f"Run {run.run_id!r} is no turn of a chat.")
     task = run.tasks[TASK]
-    model = run.definition["agents"][0]["model"] if run.definition else None
+    agent = run.definition["agents"][0] if run.definition else {}
     is_admitted = task.started is not None  # or an input guardrail may have blocked its text
     messages = _without_refused([*_messages(journal, task, reviewed_tools)], task) if is_admitted else ()
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
-    message_id = run.start.labels.get("message_id")
-    return ChatTurn(run.run_id, message_id, messages, model, dropped, amended_to, secrets_in_state(run))
+    message_id, role, model = run.start.labels.get("message_id"), agent.get("role"), agent.get("model")
+    return ChatTurn(run.run_id, message_id, messages, role, model, dropped, amended_to, secrets_in_state(run))
 
 
 def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:
@@ -152,10 +153,8 @@ def _messages(journal: Journal, task: TaskState, reviewed_tools: Collection[str]
 def _without_refused(messages: list[Message], task: TaskState) -> tuple[Message, ...]:
     """Take out what a model has refused, or it would refuse every later turn of the thread too."""
     failure, conversation = task.last_failure, task.conversations[ROOT]
-    is_models = task.last_error == AgentExecutionError.__name__ and not (
-        task.is_over or conversation.unanswered
-    )
-    if not (failure and is_models and failure.kind in _REFUSALS):
+    is_models = task.last_error == AgentExecutionError.__name__ and not conversation.unanswered
+    if task.is_over or not (failure and is_models and failure.kind in _REFUSALS):
         return tuple(messages)
     accepted = max((n + 1 for n, message in enumerate(messages) if message.tool_calls), default=0)
     for n, message in enumerate(messages[accepted:-1], accepted):
