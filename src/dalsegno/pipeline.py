@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, TypedDict, Unpack
 
 from dalsegno.engine.batch import Item, run_batch, run_batch_sync
-from dalsegno.engine.batch_budget import BatchMeter
+from dalsegno.engine.batch_budget import BatchMeter, NamedBatchMeter
 from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.many_resumes import resume_each
 from dalsegno.engine.meters import running
@@ -21,7 +21,7 @@ from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import ValidationError
 from dalsegno.journal.filters import Filters
 from dalsegno.journal.locations import Location, StoreHandle
-from dalsegno.outputs import EnsembleOutput, RollbackOutput, Selection, Usage
+from dalsegno.outputs import EnsembleOutput, RollbackOutput, Selection
 from dalsegno.recovery import Recovery
 from dalsegno.runs import Runs
 from dalsegno.runtime.threads import in_thread, run_sync
@@ -235,7 +235,8 @@ class Pipeline:
     ) -> list[EnsembleOutput]:
         """Resume each matching run that has ended and needs no decision. Return the outputs, failed ones too.
 
-        A run that changes before its turn is left alone, and has no output here.
+        A run that changes before its turn is left alone, and has no output here. One whose batch has spent
+        its budget is left alone too, and its output's `next_step` says so.
 
         Args:
             selection: What `resumable` returned, in place of filters.
@@ -335,8 +336,10 @@ class Pipeline:
         """The async version of `map`."""
         _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
         labels = _batch_labels(labels, batch, deps, on_change)
-        meter = BatchMeter(budget, await in_thread(self._spent_by, batch)) if budget else None
-        runner = replace(await in_thread(self.runner, deps), shared_meter=meter)
+        runner, meter = await in_thread(self.runner, deps), None
+        if budget:
+            meter = NamedBatchMeter(budget, runner.store, self.name, batch) if batch else BatchMeter(budget)
+        runner = replace(runner, shared_meter=meter)
         await in_thread(runner.check)
         outputs = run_batch(
             runner,
@@ -352,9 +355,6 @@ class Pipeline:
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output
-
-    def _spent_by(self, batch: str | None) -> Usage:
-        return self.runs.stats(pipeline=self.name, batch=batch).usage if batch else Usage()
 
     def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
         return NewRun.accepted(self.program, {} if inputs is None else inputs, labels=checked_labels(labels))

@@ -1,7 +1,7 @@
 import pytest
-from support.pipelines import agent
+from support.pipelines import agent, fails
 
-from dalsegno import Budget, Ensemble, Runs, Task
+from dalsegno import Budget, BudgetExceededError, Ensemble, Failure, Runs, Task
 from dalsegno.testing import ScriptedModel
 
 ITEMS = [{"n": n} for n in range(20)]
@@ -53,3 +53,35 @@ def test_items_past_the_deadline_are_not_stored(clock):
     outputs = list(ensemble.map(ITEMS, budget=Budget(deadline=10), concurrency=1))
     assert len(Runs().list()) == 3
     assert {each.cause for each in outputs[3:]} == {"Not started: the budget's deadline has passed."}
+
+
+def after_an_outage(cost):
+    """A capped batch whose six items have all failed at their second request, and cost $0.001 each."""
+    first = agent(model=ScriptedModel(respond=lambda request: "ok"))
+    second = agent(model=ScriptedModel(*[Failure("bad_request", "No.")] * 6, respond=lambda request: "ok"))
+    ensemble = Ensemble([Task("{n}", agent=first), Task("{n}", agent=second)])
+    list(ensemble.map(ITEMS[:6], batch="jan", budget=Budget(max_cost=cost)))
+    return ensemble
+
+
+def test_every_resume_keeps_to_its_batchs_cap():
+    ensemble = after_an_outage(0.008)
+
+    outputs = ensemble.resume_all(concurrency=1)
+
+    assert [each.is_complete for each in outputs] == [True] * 2 + [False] * 4
+    assert "Raise the batch's budget" in outputs[-1].next_step
+    assert "bad_request" in Runs().get(outputs[-1].run_id).cause
+    assert "Map the batch with a higher budget" in str(
+        fails(BudgetExceededError, ensemble.resume, outputs[-1].run_id)
+    )
+    assert Runs().stats().usage.cost == pytest.approx(0.008)
+    assert all(each.is_complete for each in ensemble.map(ITEMS[:6], batch="jan"))
+
+
+def test_two_callers_of_one_batch_share_its_budget():
+    (ensemble, model), budget = asking(), Budget(max_cost=0.01)
+    callers = [ensemble.map(ITEMS[n::2], batch="jan", budget=budget, concurrency=1) for n in range(2)]
+
+    assert len(list(zip(*callers, strict=True))) == 10
+    assert 10 <= len(model.requests) <= 11

@@ -16,7 +16,8 @@ from dalsegno.cli.endings import Commands, exit_code, worst_exit_code
 from dalsegno.cli.failed_file import FailedFile, writing_failed
 from dalsegno.cli.item_files import ItemFile
 from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
-from dalsegno.engine.batch import RAISE_THE_BUDGET, NotStarted
+from dalsegno.engine.batch import NotStarted
+from dalsegno.engine.batch_budget import RAISE_THE_BUDGET
 from dalsegno.engine.program import OnChange
 from dalsegno.engine.run_ids import RunIds
 from dalsegno.errors import RunMismatchError, ValidationError

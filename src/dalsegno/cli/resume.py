@@ -11,6 +11,7 @@ from dalsegno.cli.filters import with_filters
 from dalsegno.cli.run import run_and_report
 from dalsegno.cli.targets import load, store_of
 from dalsegno.cli.terminal import console, preview, print_json, say, status_text, stdout_reserved, styled
+from dalsegno.engine.batch_budget import RAISE_THE_BUDGET
 from dalsegno.engine.program import OnChange
 from dalsegno.errors import ValidationError
 from dalsegno.formatting import RESTART, counted, left_out_text
@@ -112,6 +113,10 @@ def _report(runs: Runs, outputs: list[EnsembleOutput], selected: int, as_json: b
     endings = Counter[str](output.exit_reason or output.status for output in outputs)
     endings["left alone, since they had changed"] = selected - len(outputs)
     _tell(", ".join(f"{count:,} {ending}" for ending, count in endings.items() if count))
+    if capped := sum(output.next_step == RAISE_THE_BUDGET for output in outputs):
+        _tell(
+            f"A batch's cap held back {counted(capped, 'run')}. To go on, give `run --each` a higher --max-cost."
+        )
 
 
 @with_filters

@@ -16,9 +16,9 @@ from collections.abc import (
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
-from dalsegno.engine.batch_budget import BatchMeter
+from dalsegno.engine.batch_budget import RAISE_THE_BUDGET, BatchMeter
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey, RunIds
 from dalsegno.engine.runner import NewRun, Runner
@@ -39,7 +39,6 @@ from dalsegno.runtime.threads import AT_ONCE, iterate_sync, result_of
 
 Item = Mapping[str, Any]
 ITEMS_PER_SLOT = 2  # items held, as a multiple of `concurrency`
-RAISE_THE_BUDGET = "Raise the batch's budget, then map the items again."
 
 
 class NotStarted(EnsembleOutput):
@@ -56,6 +55,7 @@ class _NewItemRun(NewRun):
 
     batch: str | None
     on_change: OnChange
+    is_item: ClassVar[bool] = True
 
     def check(self, run: RunState, program: Program) -> None:
         super().check(run, program)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from dalsegno.errors import BudgetExceededError
+from dalsegno.journal.events import BatchLimits
 from dalsegno.outputs import Usage
 from dalsegno.runtime.clock import Duration, current_clock, seconds
 from dalsegno.spec.budget import Budget
@@ -50,21 +51,31 @@ def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> Iterator[Non
 
 
 class Meter:
-    """Tracks one budget. A call counts from its start, so parallel branches can't exceed it together."""
+    """Tracks one budget. A call counts from its start, so parallel branches can't exceed it together.
+
+    Attributes:
+        batch_limits: What a run records of this budget, so that it holds in every resume.
+    """
+
+    advice: str | None = None
+    batch_limits: BatchLimits | None = None
 
     def __init__(self, budget: Budget, spent: Usage) -> None:
         self.budget = budget
         self.stopwatch = Stopwatch(budget.deadline)
         self._spent = spent
 
+    async def refresh(self) -> None:
+        """Take in what other processes have spent of this budget. A run's own has only its owner."""
+
     def check_room(self) -> None:
         self.check_enforceable()
         self.check_calls()
-        _check_limit("max_tokens", self.budget.max_tokens, self._spent.total_tokens)
-        _check_limit("max_cost", self.budget.max_cost, self._spent.cost)
+        self._check_limit("max_tokens", self.budget.max_tokens, self._spent.total_tokens)
+        self._check_limit("max_cost", self.budget.max_cost, self._spent.cost)
 
     def check_calls(self) -> None:
-        _check_limit("max_model_calls", self.budget.max_model_calls, self._spent.model_calls)
+        self._check_limit("max_model_calls", self.budget.max_model_calls, self._spent.model_calls)
 
     def check_enforceable(self) -> None:
         for name, limit, used in (
@@ -83,7 +94,7 @@ class Meter:
     def charge(self, usage: Usage) -> None:
         self._spent += Usage(0, usage.input_tokens, usage.output_tokens, usage.cost)
 
-
-def _check_limit(name: str, limit: float | None, used: float | None) -> None:
-    if limit is not None and used is not None and round(used, 9) >= limit:  # in any order of summing
-        raise BudgetExceededError(f"the budget is spent: {name} is {limit:.10g}, and {used:.10g} used")
+    def _check_limit(self, name: str, limit: float | None, used: float | None) -> None:
+        if limit is not None and used is not None and round(used, 9) >= limit:  # in any order of summing
+            problem = f"the budget is spent: {name} is {limit:.10g}, and {used:.10g} used"
+            raise BudgetExceededError(problem, self.advice)

@@ -52,6 +52,8 @@ class _ModelRung(MeasuredRung[ModelReplied]):
         return self.usage.total_tokens
 
     async def prepare(self) -> None:
+        for meter in self._scope.execution.meters:
+            await meter.refresh()
         self._scope.checkpoint()
         if not self._can_take:  # no request is made
             self.begin()

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from dalsegno.engine import rollback
+from dalsegno.engine.batch_budget import NamedBatchMeter
 from dalsegno.engine.dispatcher import EventDispatcher, Listener
 from dalsegno.engine.meters import Meter
 from dalsegno.engine.ownership import Claim, owning
@@ -30,6 +31,7 @@ from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
@@ -46,6 +48,7 @@ class NewRun:
     labels: dict[str, str]
     files: Collection[File] = ()  # those that the inputs refer to
     goes_on_by: str | None = None
+    is_item: ClassVar[bool] = False  # of `map`, which brings its own budget or none
 
     @classmethod
     def accepted(cls, program: Program, inputs: Mapping[str, Any], **fields: Any) -> Self:
@@ -120,7 +123,10 @@ class Runner:
         self, run_id: str, start: NewRun | None, options: ResumeOptions
     ) -> EnsembleOutput:
         async with self._opened(run_id, start) as journal:
-            return await self._claim_and_run(journal, start, options)
+            is_metered = self.shared_meter or (start and start.is_item)
+            meter = None if is_metered else NamedBatchMeter.of_run(self.store, journal.state)
+            runner = replace(self, shared_meter=meter) if meter else self
+            return await runner._claim_and_run(journal, start, options)
 
     async def _claim_and_run(
         self, journal: Journal, start: NewRun | None, options: ResumeOptions
@@ -186,9 +192,9 @@ class Runner:
         self, start: NewRun | None, options: ResumeOptions, run: RunState, owner: str | None
     ) -> list[JournalEvent]:
         """Return the events with which `owner` starts or resumes the run, or none if it has nothing to do."""
-        program = self.program
+        program, limits = self.program, self.shared_meter.batch_limits if self.shared_meter else None
         if start and not run.started:
-            return [start.event(program, owner)]
+            return [with_fields(start.event(program, owner), batch_limits=limits)]
         program.check_owns(run)
         if start:
             start.check(run, program)
@@ -207,6 +213,7 @@ class Runner:
             retry_failed=options.retry_failed,
             by_worker=options.only_if_due,
             took_over=options.take_over,
+            batch_limits=limits,
         )
         retried = run.unsettled if options.retry_unknown else []
         settled = [CallSettled(task=c.task, call=c.id, done=False, by="retry_unknown") for c in retried]

@@ -63,6 +63,15 @@ class JournalEvent:
 # The run
 
 
+@dataclass(frozen=True)
+class BatchLimits:
+    """The budget of a named batch, which all of its runs share."""
+
+    max_tokens: int | None = None
+    max_model_calls: int | None = None
+    max_cost: float | None = None
+
+
 @_event("run_started")
 class RunStarted(JournalEvent):
     pipeline: str
@@ -76,6 +85,7 @@ class RunStarted(JournalEvent):
     is_turn: bool = False  # of a chat. Its id names its thread
     quoted_secrets: tuple[str, ...] = content(default=())  # of earlier turns, in its inputs or labels
     goes_on_by: str | None = None  # what a person does in place of a resume, which no worker can do
+    batch_limits: BatchLimits | None = None
 
 
 @_event("run_resumed")
@@ -88,6 +98,7 @@ class RunResumed(JournalEvent):
     retry_failed: bool = False  # a workflow's failed steps are tried afresh
     by_worker: bool = False  # so nobody has watched it go on
     took_over: bool = False  # the last owner may still be alive
+    batch_limits: BatchLimits | None = None
 
 
 @_event("rollback_started")

@@ -86,7 +86,7 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
     match event:
         case events.RunStarted():
             run.started, run.started_at, run.order, run.owner = event, at, list(event.tasks), event.owner
-            run.definition = event.definition
+            run.definition, run.batch_limits = event.definition, event.batch_limits
             if event.owner is None:
                 run.status, run.has_new_input = Status.WAITING, True
         case events.ResumeRequested():
@@ -133,7 +133,7 @@ def _run_resumed(run: RunState, event: events.RunResumed) -> None:
     run.definition, run.returned = event.definition or run.definition, None
     if not run.start.is_workflow:
         run.order = list(event.tasks)
-    run.retries_failed, run.claimed_seq = event.retry_failed, run.seq
+    run.retries_failed, run.claimed_seq, run.batch_limits = event.retry_failed, run.seq, event.batch_limits
     run.tasks.pop("", None)  # the labels of a workflow's function, which it earns anew
     for name in event.kept:
         run.tasks[name].is_kept = True

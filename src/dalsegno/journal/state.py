@@ -12,6 +12,7 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import (
+    BatchLimits,
     CallStarted,
     ModelReplied,
     ReviewDecided,
@@ -266,6 +267,7 @@ class RunState:
     displaced_owners: frozenset[str] = frozenset()  # those that were replaced while they may have been alive
 
     definition: dict[str, Any] | None = None  # as of its latest start or resume
+    batch_limits: BatchLimits | None = None  # likewise
     order: list[str] = field(default_factory=list)
     tasks: defaultdict[str, TaskState] = field(default_factory=lambda: defaultdict(TaskState))
     calls: dict[str, Call] = field(default_factory=dict)
