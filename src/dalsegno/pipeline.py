@@ -57,6 +57,7 @@ class Pipeline:
         store: A path, ":memory:" or a postgresql:// URL. By default `$DALSEGNO_STORE`, else
             `runs.db` in the project's nearest `.dalsegno` folder.
         deps: Makes the `deps` of each run that is given none, as in the command.
+        loaded_from: The file or module that the command took it from. Its runs record that, for hints.
     """
 
     name: str = UNNAMED
@@ -67,6 +68,7 @@ class Pipeline:
     listeners: Sequence[Listener] = ()
     store: Location = field(default=None, repr=False)
     deps: Callable[[], Any] | None = field(default=None, repr=False)
+    loaded_from: str | None = field(default=None, repr=False)
     program: Program = field(init=False, repr=False)
     _store: StoreHandle = field(init=False, repr=False)
 
@@ -372,6 +374,7 @@ class Pipeline:
             listeners=self.listeners,
             deps=deps,
             make_deps=self.deps,
+            target=self.loaded_from,
         )
 
 

@@ -111,6 +111,11 @@ class RedactedRun:
         return self.redacted(self._timeline.reason(name))
 
     @property
+    def target(self) -> str | None:
+        """Where its pipeline is defined, if the command started it."""
+        return self._state.start.target
+
+    @property
     def resume_choices(self) -> list[ResumeChoice]:
         if self._state.is_closed:
             return []

@@ -254,3 +254,14 @@ def test_a_reader_that_leaves_ends_the_command_quietly(line):
     with os.fdopen(writer) as closed:
         done = subprocess.run([*COMMAND, *line.split()], stdout=closed, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_a_command_that_loads_no_pipeline_names_the_runs_target(monkeypatch):
+    dalsegno("run flow.py:gated -i text=hi --run-id r", expect=5)
+    assert "dalsegno resume flow.py:gated r" in dalsegno("show r").stdout
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    resume = dalsegno("review r --approve").stdout.splitlines()[-1].strip()
+
+    assert dalsegno(resume.removeprefix("dalsegno ")).stdout == "hi\n"

@@ -48,7 +48,7 @@ class BatchOptions:
     max_cost: float | None
     failed: Path | None
     strict: bool
-    store: str | None
+    commands: Commands
 
 
 class _Item(NamedTuple):
@@ -210,7 +210,7 @@ class _Totals:
         return "\n".join(lines)
 
     def _how_to_meet(self, need: Need) -> list[str]:
-        commands, first, count = Commands(self._options.store), self._first_with[need], self._needs[need]
+        commands, first, count = self._options.commands, self._first_with[need], self._needs[need]
         listing = commands.line("runs", "--pipeline", first.pipeline, "--need", need)
         return [
             f"{counted(count, 'item')} can't go on without a person, with {_WAITS_FOR[need]}:",

@@ -1,9 +1,11 @@
 """How a run's ending reads at the terminal: its cause, what is saved, and the exact command to go on."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
 from rich.panel import Panel
@@ -46,8 +48,13 @@ class Commands:
     """Writes command lines that reach the same store as the one that is running."""
 
     store: str | None
-    target: str = "TARGET"
+    target: str
     next_command: str = "resume"
+
+    @classmethod
+    def for_run(cls, store: str | None, shown: RedactedRun) -> "Commands":
+        """For a command that loads no pipeline. A file under the working folder has its short path."""
+        return cls(store, (shown.target or "TARGET").removeprefix(f"{Path.cwd()}{os.sep}"))
 
     def line(self, *words: str) -> str:
         return shlex.join(

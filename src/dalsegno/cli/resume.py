@@ -114,9 +114,7 @@ def _report(runs: Runs, outputs: list[EnsembleOutput], selected: int, as_json: b
     endings["left alone, since they had changed"] = selected - len(outputs)
     _tell(", ".join(f"{count:,} {ending}" for ending, count in endings.items() if count))
     if capped := sum(output.next_step == RAISE_THE_BUDGET for output in outputs):
-        _tell(
-            f"A batch's cap held back {counted(capped, 'run')}. To go on, give `run --each` a higher --max-cost."
-        )
+        _tell(f"A batch's cap held back {counted(capped, 'run')}. Give `run --each` a higher --max-cost.")
 
 
 @with_filters

@@ -98,7 +98,9 @@ def _print_requests(shown: RedactedRun, request_ids: list[str], store: str | Non
     for request_id in request_ids:
         request = shown.reviews[request_id].request
         output.print(review_panel(request, shown, f"Review of {request.task_name}", with_deadline=True))
-        command = Commands(store).line("review", shown.run.run_id, "--request", request_id, "--approve")
+        command = Commands.for_run(store, shown).line(
+            "review", shown.run.run_id, "--request", request_id, "--approve"
+        )
         output.print(styled(f"  {command}", "bold"), soft_wrap=True)
 
 
@@ -191,7 +193,7 @@ def _report(what: str, shown: RedactedRun, store: str | None, as_json: bool) -> 
     if as_json:
         print_json(shown.to_dict())
         return
-    commands = Commands(store).next_for(shown.run, shown.resume_choices)
+    commands = Commands.for_run(store, shown).next_for(shown.run, shown.resume_choices)
     say(what)
     if not (shown.resume_choices or shown.run.is_complete):
         say(shown.run.next_step or "")

@@ -74,6 +74,7 @@ def run(
             "--max-cost and --failed go with --each. To cap one run, give the pipeline a Budget."
         )
     pipeline = load(target, store)
+    commands = Commands(store_of(pipeline, store), target)
     if each:
         chosen = BatchOptions(
             path=each,
@@ -87,11 +88,10 @@ def run(
             max_cost=max_cost,
             failed=failed,
             strict=strict,
-            store=store_of(pipeline, store),
+            commands=commands,
         )
         raise Exit(run_batch_file(pipeline, chosen))
     name = secrets.token_hex(6) if run_id is None else run_id
-    commands = Commands(store_of(pipeline, store), target)
     run_and_report(
         pipeline, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
     )

@@ -40,7 +40,7 @@ def show(
     else:
         screen.print(run_tree(shown, verbose=verbose or full, all_steps=all_steps, full=full))
         if not shown.run.is_complete:
-            print_ending(screen, shown, Commands(store))
+            print_ending(screen, shown, Commands.for_run(store, shown))
 
 
 def _print_request(screen: Console, view: RequestView) -> None:

@@ -24,6 +24,9 @@ def load(target: str, store: str | None) -> "Pipeline":
     if not (source and name.isidentifier()):  # no name, or the colon of a Windows drive
         source, name = target, ""
     defined = vars(_import(source))
+    loaded_from = (
+        f"{Path(source).resolve()}{target.removeprefix(source)}" if source.endswith(".py") else target
+    )
     found = {key: pipeline_of(each) for key, each in defined.items() if isinstance(each, Pipeline | Chat)}
     if not found:
         raise ValidationError(
@@ -36,7 +39,7 @@ def load(target: str, store: str | None) -> "Pipeline":
         raise ValidationError(
             f"{source} has {f'no Ensemble or workflow {name!r}' if name else 'several'}. Use {choices}."
         )
-    return replace(found[name], store=store) if store is not None else found[name]
+    return replace(found[name], store=found[name].store if store is None else store, loaded_from=loaded_from)
 
 
 def _import(source: str) -> ModuleType:

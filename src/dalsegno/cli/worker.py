@@ -52,7 +52,7 @@ def submit(
         print_json(run.to_dict())
         return
     say(run_id)
-    commands = Commands(store_of(pipeline, None))
+    commands = Commands(store_of(pipeline, None), target)
     if run.status is Status.FINISHED:
         _hint(f"It has already ended: {run.exit_reason}. To see it:", commands.line("show", run_id))
     else:
@@ -110,7 +110,8 @@ def cancel(
         what = f"It had already ended: {before.exit_reason}."
         if before.needs_human_review and not after.needs_human_review:
             what += " Its escalation is dismissed."
-    commands = Commands(store).next_for(after, RedactedRun.read(runs, after.run_id).resume_choices)
+    shown = RedactedRun.read(runs, after.run_id)
+    commands = Commands.for_run(store, shown).next_for(after, shown.resume_choices)
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 
 

@@ -25,6 +25,7 @@ class Handlers:
 
     def _page(self, name: str, status: int = 200, **values: Any) -> Response:
         served = self._worker.pipeline.name if self._worker else None
+        values["served_from"] = self._worker.pipeline.loaded_from if self._worker else None
         return HTMLResponse(
             render_page(name, store=self._runs.store.location, served=served, **values), status
         )

@@ -90,6 +90,7 @@ class Runner:
     listeners: Sequence[Listener]
     deps: Any
     make_deps: Callable[[], Any] | None
+    target: str | None = None
     shared_meter: Meter | None = None
     stream: LiveStream | None = None
 
@@ -194,7 +195,7 @@ class Runner:
         """Return the events with which `owner` starts or resumes the run, or none if it has nothing to do."""
         program, limits = self.program, self.shared_meter.batch_limits if self.shared_meter else None
         if start and not run.started:
-            return [with_fields(start.event(program, owner), batch_limits=limits)]
+            return [with_fields(start.event(program, owner), batch_limits=limits, target=self.target)]
         program.check_owns(run)
         if start:
             start.check(run, program)

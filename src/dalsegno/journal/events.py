@@ -85,6 +85,7 @@ class RunStarted(JournalEvent):
     is_turn: bool = False  # of a chat. Its id names its thread
     quoted_secrets: tuple[str, ...] = content(default=())  # of earlier turns, in its inputs or labels
     goes_on_by: str | None = None  # what a person does in place of a resume, which no worker can do
+    target: str | None = content(default=None)  # its pipeline's file or module, if the command started it
     batch_limits: BatchLimits | None = None
 
 

@@ -42,7 +42,7 @@ LEFT_OUT = {
         "traceback",
         "next_step",
     ),
-    *("quoted_secrets", "batch_limits"),
+    *("quoted_secrets", "batch_limits", "target"),
     *("signature", "identity", "receiver", "key", "schema", "schema_digest", "result_schema", "branch"),
 }
 _REDACTED_TOO = {"failure", "cause"}
