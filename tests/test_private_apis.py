@@ -26,6 +26,7 @@ These uses are tested elsewhere:
 | httpx's `_transport_for_url` | `test_the_proxy_that_the_client_found_is_used` |
 | httpx's `_build_redirect_request` | `test_a_redirect_is_followed_as_by_the_sdk` |
 | LangGraph's `__pregel_durability` and `checkpoint_map` | `test_an_unknown_outcome_waits_for_a_person` |
+| `ChatOpenAI._get_request_payload` | `test_chat_openai_converts_each_message_once` |
 | `create_agent`'s frame | `test_langchains_retries_and_fallbacks_are_refused_by_name` |
 | `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |

@@ -5,10 +5,13 @@ LangChain has no common interface for these, so they are found by their shape.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import chain
+from operator import is_
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, SecretStr
@@ -60,16 +63,21 @@ def address_of(model: object, name: str) -> ModelAddress:
 def settings_of(model: object, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a reply is checked against: the model's own, its bound ones, then `given`."""
     core = _core(model)
-    own = {name: getattr(core, name, None) for name in (*TOKEN_LIMITS, "context_management", "extra_body")}
+    own = {name: _field(core, name) for name in (*TOKEN_LIMITS, "context_management", "extra_body")}
     bound = getattr(model, "kwargs", {}) if model is not core else {}
     layers = (own, getattr(core, "model_kwargs", None) or {}, bound, given)
     return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
 
+def options_of(model: object, names: Iterable[str]) -> list[Any]:
+    """Return for each name a bound argument, else the model's field of that name, else `None`."""
+    core = _core(model)
+    bound = getattr(model, "kwargs", {}) if model is not core else {}
+    return [bound.get(name, _field(core, name)) for name in names]
+
+
 def option_of(model: object, name: str) -> Any:
-    """Return a bound argument, else the model's field of that name, else `None`."""
-    bound = getattr(model, "kwargs", {}) if _is_a(model, "RunnableBinding") else {}
-    return bound.get(name, getattr(_core(model), name, None))
+    return options_of(model, [name])[0]
 
 
 def hide_keys(model: object) -> None:
@@ -78,6 +86,37 @@ def hide_keys(model: object) -> None:
             register_secret(part.get_secret_value())
     for client in _sdk_clients(model):
         register_secret(getattr(client, "api_key", None))
+
+
+class ModelCopy:
+    """Keeps a model's copy for one attempt, since making one and first calling it take a millisecond."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._clients = model, _sdk_clients(model)
+        self._fields = self._fields_now()
+        self._latest: tuple[list[Any], Any] | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether nobody has set a field of the model, or its client's key or address."""
+        now = self._fields_now()
+        return len(now) == len(self._fields) and all(map(is_, now, self._fields))
+
+    def get(self, *, is_async: bool) -> Any:
+        twins = [_without_retries(client, is_async) for client in self._clients]
+        latest = self._latest
+        if not (latest and twins and latest[0] == twins):
+            hide_keys(self._model)
+            latest = self._latest = twins, without_retries(self._model, is_async=is_async)
+        return latest[1]
+
+    def _fields_now(self) -> list[object]:
+        layers = (self._model, _core(self._model))
+        private = (getattr(each, "__pydantic_private__", None) or {} for each in layers)
+        fields = [*chain.from_iterable(each.values() for each in (*map(vars, layers), *private))]
+        return fields + [
+            getattr(each, name, None) for each in self._clients for name in ("api_key", "base_url")
+        ]
 
 
 def without_retries(model: _T, *, is_async: bool) -> _T:
@@ -102,6 +141,10 @@ def without_retries(model: _T, *, is_async: bool) -> _T:
     private = copy.__pydantic_private__ or {}
     for name, value in changes.items():
         (private if name in private else vars(copy))[name] = value
+    if type(model) is getattr(sys.modules.get("langchain_openai"), "ChatOpenAI", None):
+        from dalsegno.models.langchain_chat_openai import ChatOpenAI
+
+        object.__setattr__(copy, "__class__", ChatOpenAI)
     return copy
 
 
@@ -111,7 +154,9 @@ def _without_retries(part: Any, is_async: bool) -> object:
         is_idle = not is_async and _is_a(part, "AsyncAPIClient")
         return part if is_idle else for_one_attempt(part, timeout=part.timeout or TIMEOUT)
     if _is_a(part, "SyncAPIResource", "AsyncAPIResource") and _is_sdk_client(part._client):
-        return type(part)(_without_retries(part._client, is_async))
+        client: Any = _without_retries(part._client, is_async)
+        is_chat = type(part).__module__.startswith("openai.resources.chat.completions")
+        return client.chat.completions if is_chat else type(part)(client)
     if _is_a(part, "BaseClient") and hasattr(getattr(part, "_endpoint", None), "_needs_retry"):
         # botocore fixes a client's retries when it is built, and offers no copy.
         return copy_with(part, _endpoint=copy_with(part._endpoint, _needs_retry=lambda *_, **__: False))
@@ -136,6 +181,17 @@ def _parts(model: object) -> dict[str, Any]:
 
 def _core(model: Any) -> Any:
     return _core(model.bound) if _is_a(model, "RunnableBinding") else model
+
+
+def _field(model: object, name: str) -> Any:
+    """A missing attribute is slow on pydantic's models."""
+    kind: type = type(model)
+    return getattr(model, name, None) if name in _attributes(kind) else vars(model).get(name)
+
+
+@lru_cache(maxsize=512)
+def _attributes(kind: type) -> frozenset[str]:
+    return frozenset(dir(kind))
 
 
 def _is_a(value: object, *class_names: str) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial, wraps
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, TypeGuard
+from weakref import WeakKeyDictionary
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import DoubtfulError, Failure, Kind
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MCP_ADAPTERS = ("langchain.mcp.", "langchain_mcp_adapters.")
 _NORMALISER = "ToolNode._normalize_tool_response"
+_parameters: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 class MCPReport(DoubtfulError):
@@ -40,7 +42,12 @@ def parameters_of(tool: BaseTool) -> dict[str, Any]:
     """Return the JSON schema of the arguments that a model gives."""
     from langchain_core.utils.function_calling import convert_to_openai_function
 
-    parameters: dict[str, Any] = convert_to_openai_function(tool).get("parameters", {})
+    schema = tool.tool_call_schema  # LangChain builds it anew when the tool changes
+    is_class = isinstance(schema, type)
+    if not (parameters := _parameters.get(schema) if is_class else None):
+        parameters = convert_to_openai_function(tool).get("parameters", {})
+        if is_class:
+            _parameters[schema] = parameters
     return parameters
 
 
@@ -123,6 +130,7 @@ def unconverted(tool: BaseTool, on_return: Callable[[Any], None] = lambda _: Non
             on_return(returned := await tool._arun(*args, **kwargs))
             return returned
 
+    getattr(tool, "_injected_args_keys", None)  # it is slow and cached, so each copy should find it there
     copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
     vars(copy).update(_run=run, _arun=arun)
     with _translating_refusals(tool):

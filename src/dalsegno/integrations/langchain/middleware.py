@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,19 +17,19 @@ from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
 from dalsegno.integrations.langchain.checkpoints import Thread
 from dalsegno.integrations.langchain.framework_retries import StoppedNodes, check_other_middleware
+from dalsegno.integrations.langchain.history import History
 from dalsegno.integrations.langchain.model_calls import (
+    KnownModels,
     ModelRung,
     Response,
+    Turn,
     ask_unrecorded,
-    reply_in,
-    run_turn,
-    with_reply,
+    for_the_graph,
 )
 from dalsegno.integrations.langchain.model_steps import agent_name, ask_in_workflow, check_provider_tools
 from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
-from dalsegno.integrations.langchain.repeats import with_duplicates_marked, with_shared_results
 from dalsegno.integrations.langchain.sessions import check_loop_is_free, session_of
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_options import (
@@ -54,7 +53,7 @@ from dalsegno.spec.langchain_tools import check_arguments
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
-from dalsegno.workflows.external import Host, Session, find_host, tool_names
+from dalsegno.workflows.external import Host, find_host, tool_names
 
 T = TypeVar("T")
 
@@ -106,7 +105,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         self.max_iterations = max_iterations
         self.model_timeout, self.tool_timeout = seconds(model_timeout), seconds(tool_timeout)
         self._declared = {tool.name: tool for tool in tools}  # LangChain would register `self.tools`
-        self._stopped = StoppedNodes()
+        self._stopped, self._models = StoppedNodes(), KnownModels()
+        self._known_options: dict[str, tuple[object, ToolOptions]] = {}
 
     @property
     def name(self) -> str:
@@ -117,26 +117,26 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         check_sync(request.tools)
-        return _run_sync(partial(self._turn, request, lambda asking: _marked(handler(asking))))
+        return _run_sync(partial(self._turn, request, handler))
 
-    async def awrap_model_call(
+    # LangChain traces a hook that is an `async def` from another thread, at four hand-offs a turn even if
+    # tracing is off. These two only return their coroutines.
+
+    def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
-    ) -> ModelResponse[Any]:
-        async def ask(asking: ModelRequest[Any]) -> ModelResponse[Any]:
-            return _marked(await handler(asking))
+    ) -> Coroutine[Any, Any, ModelResponse[Any]]:
+        return self._turn(request, partial(_awaiting, handler))
 
-        return await self._turn(request, ask)
+    def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Coroutine[Any, Any, Any]:
+        return self._answer(request, partial(_awaiting, handler))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         check_sync([request.tool])
         return _run_sync(partial(self._answer, request, handler))
-
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
-    ) -> Any:
-        return await self._answer(request, partial(_awaiting, handler))
 
     async def _turn(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> ModelResponse[Any]:
         """Return a reply that the graph can act on, after any that were sent back for correction."""
@@ -156,32 +156,28 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         ask: Callable[[Sequence[ModelRung]], Awaitable[Response]]
         if host:
             check_provider_tools(request, self.idempotent)
-            ask = partial(self._ask_in_workflow, *session_of(host, transcript))
+            ask = partial(ask_in_workflow, *session_of(host, transcript), recovery=self._given_recovery)
         else:
             ask = partial(ask_unrecorded, recovery=self.recovery)
-        models = [*wrapped_models(request.model), *self.fallback_models]
-        history = with_shared_results(request.messages)
+        models = [*map(self._models.get, (*wrapped_models(request.model), *self.fallback_models))]
         added: list[Any] = []
         try:
             while True:
                 transcript.check_progress(self.recovery.corrections, self.max_iterations)
-                asking = request.override(messages=[*history, *added])
-                response, sent_back = await run_turn(
-                    asking, handler, models, ask, self.model_timeout, transcript
+                history = History([*request.messages, *added])
+                turn = Turn(request, history, handler, self.model_timeout, transcript.needs_loop_warning)
+                response, sent_back = for_the_graph(
+                    await ask([ModelRung(turn, *each) for each in models]), turn
                 )
                 transcript = transcript.extended([*response.result, *sent_back])
                 added += [*(_with_status(each, transcript) for each in response.result), *sent_back]
                 if not sent_back:
-                    return replace(response, result=added)
+                    return ModelResponse(added, response.structured_response)
         except TaskExecutionError as error:
             error.effects = transcript.effects
             if host and not error.task_name:  # no step has failed, as when the agent is in a loop
                 error.task_name = error.agent_role = agent_name()
             raise
-
-    async def _ask_in_workflow(self, name: str, session: Session, rungs: Sequence[ModelRung]) -> Response:
-        response = await ask_in_workflow(session, rungs, self._given_recovery)
-        return with_reply(response, labelled(reply_in(response), session=name))
 
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         call, tool, host = request.tool_call, request.tool, find_host()
@@ -229,8 +225,13 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _options(self, tool: BaseTool, host: Host | None) -> ToolOptions:
         recovery = self._given_recovery or (host.function.execution.recovery if host else self.recovery)
-        options = ToolOptions(recovery, self.tool_timeout, idempotent=tool.name in self.idempotent)
-        return options.declared_by(declared) if (declared := self._declaration(tool)) else options
+        declared = self._declaration(tool)
+        basis, options = self._known_options.get(tool.name, (None, None))
+        if options is None or basis != (recovery, declared):
+            options = ToolOptions(recovery, self.tool_timeout, idempotent=tool.name in self.idempotent)
+            options = options.declared_by(declared) if declared else options
+            self._known_options[tool.name] = (recovery, declared), options
+        return options
 
 
 def retry_on(error: BaseException) -> bool:
@@ -246,13 +247,6 @@ def retry_on(error: BaseException) -> bool:
 async def _awaiting(handler: Callable[[Any], Awaitable[Any]], request: object) -> Any:
     """Shows that the handler is async, whatever LangChain has wrapped it in."""
     return await handler(request)
-
-
-def _marked(response: ModelResponse[Any]) -> ModelResponse[Any]:
-    marked = [
-        with_duplicates_marked(each) if isinstance(each, AIMessage) else each for each in response.result
-    ]
-    return replace(response, result=marked)
 
 
 def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:

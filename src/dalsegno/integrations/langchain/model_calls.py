@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from inspect import iscoroutinefunction
 from operator import attrgetter
@@ -19,23 +20,25 @@ from langchain_core.tools import BaseTool
 from dalsegno.engine import prompts
 from dalsegno.errors import AgentExecutionError, TaskExecutionError
 from dalsegno.failures import Failure, Kind
+from dalsegno.integrations.langchain.history import History
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
-from dalsegno.integrations.langchain.replies import as_request, check_message, format_specs, messages_to_send
-from dalsegno.integrations.langchain.streams import Chunks, readers
+from dalsegno.integrations.langchain.repeats import with_duplicates_marked
+from dalsegno.integrations.langchain.replies import as_request, check_message, format_specs
+from dalsegno.integrations.langchain.streams import Chunks, handlers, readers
 from dalsegno.integrations.langchain.transcript import (
     FORMAT_MISTAKE,
-    Transcript,
     error_message,
     format_error,
     labelled,
     mistake_message,
 )
 from dalsegno.models import Reply
-from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import without_thinking
 from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.langchain import LangChainModel
+from dalsegno.models.langchain_clients import ModelCopy, options_of
 from dalsegno.models.langchain_replies import as_json, calls_in, classifying_broken_replies
+from dalsegno.models.langchain_streams import with_stream_usage
 from dalsegno.models.surrogates import clean_json
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.breaker import CircuitBreaker
@@ -47,45 +50,72 @@ from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 Response = ModelResponse[Any]
 
+_MAX_MODELS = 16
 _codec = lru_cache(maxsize=64)(TypeCodec)
 _ANSWER_IN_TEXT = "That is not a tool. Give the answer as your reply's text, in the response format."
 _SIBLING_IS_INVALID = "Not run, because another call of this turn was invalid. Make it again."
 
 
+class KnownModels:
+    """What is known about the latest few chat models. A middleware may make one for each request."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[LangChainModel, ModelCopy]] = {}
+
+    def get(self, model: BaseChatModel) -> tuple[LangChainModel, ModelCopy]:
+        known = self._by_id.get(id(model))
+        if not (known and known[1].is_current):
+            known = LangChainModel(model), ModelCopy(model)
+            self._by_id = dict([*self._by_id.items(), (id(model), known)][-_MAX_MODELS:])
+        return known
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request for the model's next reply. `handler` is LangChain's, which sends it."""
+
+    request: ModelRequest[Any]
+    history: History
+    handler: Callable[..., Any]
+    timeout: float
+    has_loop_warning: bool
+
+
 class ModelRung(Rung[Response]):
-    def __init__(
-        self, request: ModelRequest[Any], handler: Callable[..., Any], timeout: float, *, loop_warning: bool
-    ) -> None:
-        self.model = LangChainModel(request.model)
-        self.name = self.model.name
-        self.breaker = CircuitBreaker.of(request.model, self.model.endpoint)
+    def __init__(self, turn: Turn, model: LangChainModel, copy: ModelCopy) -> None:
+        self.turn, self.model, self._copy, self.name = turn, model, copy, model.name
+        self.checked_against = as_request(turn.request, model.chat_model, turn.history)
         self.received: Reply | None = None  # in the latest attempt, without its thinking
         self.unparsed: str | None = None  # the latest reply, if it did not fit `response_format`
-        self.request, self._handler, self.timeout = request, handler, timeout
-        self.checked_against = as_request(request)
         self._correction: str | None = None  # of this model's latest reply that was no answer
-        self._is_retry, self._loop_warning = False, loop_warning
+        self._is_retry = False
 
     async def attempt(self) -> Response:
-        return await self.answer(Chunks())
+        response: Response = await call_within(partial(self.answer, Chunks()), self.turn.timeout)
+        return response
 
     async def answer(self, chunks: Chunks) -> Response:
+        """Make one attempt, with no timeout."""
         self.received = self.unparsed = None
-        clients.hide_keys(self.request.model)
-        is_async = iscoroutinefunction(self._handler)
-        request = self.request.override(
-            model=clients.without_retries(self.request.model, is_async=is_async),
-            messages=messages_to_send(
-                self.request.messages, self._correction, loop_warning=self._loop_warning
-            ),
+        turn, is_async = self.turn, iscoroutinefunction(self.turn.handler)
+        model = self._copy.get(is_async=is_async)
+        is_told_to = any(options_of(model, ("streaming", "stream"))) or turn.request.model_settings.get(
+            "stream"
         )
+        may_stream = is_told_to or handlers()
+        request = turn.request.override(
+            model=with_stream_usage(model) if may_stream else model,
+            messages=turn.history.to_send(self._correction, loop_warning=turn.has_loop_warning),
+        )
+        send = partial(turn.handler, request)
         try:
-            with classifying_broken_replies(), chunks.listening():
-                response: Response = await call_within(partial(self._handler, request), self.timeout)
+            with classifying_broken_replies(), chunks.listening() if may_stream else nullcontext():
+                response: Response = await (send() if is_async else call_within(send, None))
         except StructuredOutputError as error:
             response = self._parse_without_thinking(error, request)
         else:
-            response = with_reply(response, self._checked(chunks.unmended(reply_in(response))))
+            reply = with_duplicates_marked(chunks.unmended(reply_in(response)))
+            response = with_reply(response, self._checked(reply))
         reply = reply_in(response)
         if request.response_format and not reply.tool_calls and not reply.invalid_tool_calls:
             if response.structured_response is None:
@@ -127,6 +157,8 @@ class ModelRung(Rung[Response]):
 
 
 async def ask_unrecorded(rungs: Sequence[ModelRung], recovery: Recovery) -> Response:
+    for rung in rungs:
+        rung.breaker = CircuitBreaker.of(rung.model.chat_model, rung.model.endpoint)
     ladder: LoggedLadder[Response] = LoggedLadder(recovery)
     outcome = await ladder.result(rungs)
     if isinstance(outcome, Failure):
@@ -135,20 +167,11 @@ async def ask_unrecorded(rungs: Sequence[ModelRung], recovery: Recovery) -> Resp
     return with_reply(outcome.value, reply)
 
 
-async def run_turn(
-    request: ModelRequest[Any],
-    handler: Callable[..., Any],
-    models: Sequence[BaseChatModel],
-    ask: Callable[[Sequence[ModelRung]], Awaitable[Response]],
-    timeout: float,
-    transcript: Transcript,
-) -> tuple[Response, list[ToolMessage]]:
-    """Get the model's next reply. If the graph can't act on it, also return the answers that send it back."""
-    warns = transcript.needs_loop_warning
-    rungs = [ModelRung(request.override(model=each), handler, timeout, loop_warning=warns) for each in models]
-    response = await ask(rungs)
-    reply = reply_in(response)
-    reply = _with_own_id(labelled(reply, loop_warning=True) if warns else reply, request.messages)
+def for_the_graph(response: Response, turn: Turn) -> tuple[Response, list[ToolMessage]]:
+    """Return the reply, and if the graph can't act on it, the answers that send it back."""
+    request, reply = turn.request, reply_in(response)
+    reply = labelled(reply, loop_warning=True) if turn.has_loop_warning else reply
+    reply = _with_own_id(reply, turn.history.messages)
     reply, mistakes = _mistakes(reply, response, request)
     if not mistakes:
         return with_reply(response, reply), []
@@ -162,7 +185,8 @@ def reply_in(response: Response) -> AIMessage:
 
 def with_reply(response: Response, reply: AIMessage) -> Response:
     original = reply_in(response)
-    return replace(response, result=[reply if each is original else each for each in response.result])
+    result = [reply if each is original else each for each in response.result]
+    return ModelResponse(result, response.structured_response)
 
 
 def _with_own_id(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategyBinding
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 
 from dalsegno.errors import AgentExecutionError, ValidationError
@@ -23,10 +22,10 @@ from dalsegno.integrations.langchain.transcript import format_error, labelled
 from dalsegno.models import Finish, Reply, ToolSchema
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.base import OnText
-from dalsegno.models.langchain_streams import with_stream_usage
 from dalsegno.recovery import Recovery
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.langchain_tools import parameters_of
-from dalsegno.workflows.external import ExternalModel, ModelCall, Session, fingerprint, key_data
+from dalsegno.workflows.external import ExternalModel, ModelCall, Session, key_data
 
 _MISSED_FORMAT = "The reply misses response_format."
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "reasoning", "reasoning_effort", "thinking")
@@ -36,7 +35,7 @@ class _Sender(ExternalModel):
     """Gives the engine each of a rung's replies, also a rejected one, which has been paid for."""
 
     def __init__(self, rung: ModelRung, text: StreamedText, *, is_fallback: bool) -> None:
-        self.name, self.timeout = rung.name, rung.timeout
+        self.name, self.timeout = rung.name, rung.turn.timeout
         self._rung, self._text, self._is_fallback = rung, text, is_fallback
         self.address = rung.model.address
 
@@ -63,25 +62,20 @@ class _Sender(ExternalModel):
         assert rung.received
         reply = rung.received
         is_only_media = not (reply.tool_calls or reply.text.strip())
-        return replace(reply, text="(media)" if is_only_media else reply.text, provider_data=data)
+        return with_fields(reply, text="(media)" if is_only_media else reply.text, provider_data=data)
 
 
 async def ask_in_workflow(
-    session: Session, rungs: Sequence[ModelRung], recovery: Recovery | None
+    name: str, session: Session, rungs: Sequence[ModelRung], recovery: Recovery | None
 ) -> Response:
-    """Return the reply as the journal has it."""
-    request, text = rungs[0].request, StreamedText()
-    for rung in rungs:
-        rung.request = rung.request.override(model=with_stream_usage(rung.request.model))
-    checked, formats = (
-        rungs[0].checked_against,
-        [ToolSchema(each.name, "", {}) for each in format_specs(request)],
-    )
+    """Return the reply as the journal has it, labelled with the name of its session."""
+    request, checked, text = rungs[0].turn.request, rungs[0].checked_against, StreamedText()
+    formats = [ToolSchema(each.name, "", {}) for each in format_specs(request)]
     call = ModelCall(
         agent=agent_name(),
-        request=replace(checked, tools=(*checked.tools, *formats)),
+        request=with_fields(checked, tools=(*checked.tools, *formats)),
         models=[_Sender(rung, text, is_fallback=rung is not rungs[0]) for rung in rungs],
-        key=_key(rungs[0].name, request, checked.settings),
+        key=_key(rungs[0]),
         step_tools={tool.name for tool in request.tools if isinstance(tool, BaseTool)},
         is_held=bool(request.response_format),
         recovery=recovery,
@@ -95,14 +89,14 @@ async def ask_in_workflow(
         missed.task_name = error.task_name
         raise missed from None
     response: Response = ModelResponse(unpack(data["messages"]))
-    reply = labelled(reply_in(response), fallback=data["fallback"], recovery_path=[])
+    reply = labelled(reply_in(response), fallback=data["fallback"], recovery_path=[], session=name)
     await text.finish(reply, data.get("pieces", []), call.agent)
     structured = _structured(reply, request) if data["is_structured"] else None
-    return replace(with_reply(response, reply), structured_response=structured)
+    return ModelResponse(with_reply(response, reply).result, structured)
 
 
 def agent_name() -> str:
-    return ensure_config().get("metadata", {}).get("lc_agent_name") or "agent"
+    return (var_child_runnable_config.get() or {}).get("metadata", {}).get("lc_agent_name") or "agent"
 
 
 def check_provider_tools(request: ModelRequest[Any], idempotent: Collection[str]) -> None:
@@ -122,6 +116,8 @@ def _is_function(tool: dict[str, Any]) -> bool:
 
 def _without_parsed(message: BaseMessage) -> BaseMessage:
     """The SDK's own parse of a typed answer says no more than the text."""
+    if "parsed" not in message.additional_kwargs:
+        return message
     extras = {name: value for name, value in message.additional_kwargs.items() if name != "parsed"}
     return message.model_copy(update={"additional_kwargs": extras})
 
@@ -134,16 +130,12 @@ def _structured(reply: AIMessage, request: ModelRequest[Any]) -> Any:
     return ProviderStrategyBinding.from_schema_spec(next(iter(specs.values()))).parse(reply)
 
 
-def _key(name: str, request: ModelRequest[Any], settings: object) -> Any:
-    """Describe the request without its ids. The results of one reply count in any order."""
-    messages: list[object] = []
-    for kind, group in groupby(request.messages, key=lambda message: message.type):
-        described = [[kind, each.name, each.content, _calls(each)] for each in group]
-        messages += sorted(described, key=repr) if kind == "tool" and len(described) > 1 else described
-    model = request.model
+def _key(rung: ModelRung) -> Any:
+    """Describe the request without its ids."""
+    request, model = rung.turn.request, rung.model.chat_model
     key = [
-        [name, settings, [clients.option_of(model, option) for option in _SAMPLING]],
-        [request.system_message and request.system_message.content, fingerprint(messages)],
+        [rung.name, rung.checked_against.settings, clients.options_of(model, _SAMPLING)],
+        [request.system_message and request.system_message.content, rung.turn.history.fingerprint()],
         [
             [tool.name, tool.description, parameters_of(tool)] if isinstance(tool, BaseTool) else tool
             for tool in request.tools
@@ -151,7 +143,3 @@ def _key(name: str, request: ModelRequest[Any], settings: object) -> Any:
         [request.tool_choice, [spec.json_schema for spec in format_specs(request)]],
     ]
     return key_data(key)
-
-
-def _calls(message: BaseMessage) -> list[object]:
-    return [(call["name"], call["args"]) for call in vars(message).get("tool_calls", ())]

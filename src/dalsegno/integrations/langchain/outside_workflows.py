@@ -22,7 +22,7 @@ async def answer_tool_call(pending: PendingCall, perform: Callable[[PendingCall]
         return told
     try:
         async with parallel.running(has_effect=has_effect):
-            result = add_label(await perform(pending), call, edit=transcript.edit_of(call))
+            result = add_label(await perform(pending), call, **transcript.edit_of(call))
             message = message_in(result, call["id"])
             if has_effect and (message is None or message.status != "error"):
                 parallel.effects.append(effect_of(call, message))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import groupby
-
 from langchain.agents.middleware import ToolCallRequest
-from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 
 from dalsegno.engine import prompts
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
-from dalsegno.integrations.langchain.transcript import Transcript, label, labelled
+from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
 
 _HELD = (
@@ -44,23 +41,6 @@ def answer_repeat(
     if result is not None:
         return _not_run(call, prompts.repeated(result.text), kind)
     return _not_run(call, _SAME_REPLY, kind, same_as=twin["id"])
-
-
-def with_shared_results(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """Give each call that was in its reply twice the other one's result, which was not known at the time."""
-    if not any("same_as" in label(message) for message in messages):
-        return [*messages]
-    shared: list[AnyMessage] = []
-    for _, group in groupby(messages, key=lambda message: message.type):
-        turn = list(group)
-        results = {each.tool_call_id: each for each in turn if isinstance(each, ToolMessage)}
-        for message in turn:
-            if other := results.get(label(message).get("same_as", "")):
-                text = str(other.text) if other.status == "error" else prompts.repeated(other.text)
-                shared.append(message.model_copy(update={"content": text, "status": other.status}))
-            else:
-                shared.append(message)
-    return shared
 
 
 def with_duplicates_marked(reply: AIMessage) -> AIMessage:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage
 from langchain_core.tools import BaseTool
-from pydantic_core import PydanticSerializationError, to_json
 
-from dalsegno.engine.prompts import LOOP_WARNING
 from dalsegno.failures import Kind
-from dalsegno.integrations.langchain.transcript import label, labelled
-from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
+from dalsegno.integrations.langchain.history import History
+from dalsegno.integrations.langchain.transcript import labelled
+from dalsegno.models import Finish, Reply, Request, ToolSchema
 from dalsegno.models import langchain_clients as clients
 from dalsegno.models.checks import CheckedReply, check_model_reply
-from dalsegno.models.corrections import NO_ANSWER
-from dalsegno.models.langchain_replies import as_json, with_text
-from dalsegno.models.surrogates import clean_data
+from dalsegno.models.langchain_replies import with_text
 
 _MEDIA = {"image", "audio", "video", "file"}
 
@@ -40,35 +37,6 @@ def check_message(
     return message, checked
 
 
-def messages_to_send(
-    history: Sequence[AnyMessage], correction: str | None, *, loop_warning: bool
-) -> list[AnyMessage]:
-    """Return the history as the model is sent it, with this attempt's warning and correction at the end.
-
-    Both stay out of the agent's state, but are sent again before the reply that they led to, since the
-    signature of that reply's thinking covers them.
-    """
-    messages: list[AnyMessage] = []
-
-    def add(correction: str | None, loop_warning: bool) -> None:
-        if loop_warning and messages and isinstance(messages[-1], ToolMessage):
-            messages[-1] = _with_loop_warning(messages[-1])
-        if correction:  # some providers refuse a user's message after a tool's, or two in a row
-            messages.extend([AIMessage(NO_ANSWER), HumanMessage(correction)])
-
-    for message in history:
-        entries = label(message)
-        if "correction" in entries or "loop_warning" in entries:
-            add(entries.get("correction"), entries.get("loop_warning", False))
-        messages.append(message)
-    add(correction, loop_warning)
-    try:
-        to_json([(each.content, vars(each).get("tool_calls")) for each in messages], fallback=id)
-    except PydanticSerializationError:
-        return [*map(_without_surrogates, messages)]
-    return messages
-
-
 def format_specs(request: ModelRequest[Any]) -> list[Any]:
     """Return LangChain's description of each type that `response_format` allows."""
     match request.response_format:
@@ -81,42 +49,17 @@ def format_specs(request: ModelRequest[Any]) -> list[Any]:
     return []
 
 
-def _with_loop_warning(result: ToolMessage) -> ToolMessage:
-    content, block = result.content, {"type": "text", "text": LOOP_WARNING}
-    warned = f"{content}\n\n{LOOP_WARNING}" if isinstance(content, str) else [*content, block]
-    return result.model_copy(update={"content": warned})
-
-
-def _without_surrogates(message: AnyMessage) -> AnyMessage:
-    fields = {name: getattr(message, name) for name in ("content", "tool_calls") if hasattr(message, name)}
-    cleaned = clean_data(fields)
-    return message if cleaned == fields else message.model_copy(update=cleaned)
-
-
-def as_request(request: ModelRequest[Any]) -> Request:
+def as_request(request: ModelRequest[Any], model: object, history: History) -> Request:
     """Describe the request for the checks and the journal: its messages, its tools and its limits."""
     specs = format_specs(request)
     is_typed_text = specs and not isinstance(request.response_format, ToolStrategy)
     return Request(
         system=str(request.system_message.text) if request.system_message else "",
-        messages=tuple(map(_as_message, request.messages)),
+        messages=history.view(),
         tools=tuple(_tools(request)),
         output_schema=specs[0].json_schema if is_typed_text else None,
-        settings=clients.settings_of(request.model, request.model_settings),
+        settings=clients.settings_of(model, request.model_settings),
     )
-
-
-def _as_message(message: AnyMessage) -> Message:
-    text = message.content if isinstance(message.content, str) else str(message.text)
-    fields = vars(message)  # `isinstance` and a missing attribute are slow on pydantic's models
-    if "tool_call_id" in fields:
-        return Message(
-            "tool", text, tool_call_id=fields["tool_call_id"], is_error=fields["status"] == "error"
-        )
-    if "tool_calls" not in fields:
-        return Message("user", text)
-    calls = (ToolCall(each["id"] or "", each["name"], as_json(each["args"])) for each in fields["tool_calls"])
-    return Message("assistant", text, tuple(calls))
 
 
 def _tools(request: ModelRequest[Any]) -> Iterator[ToolSchema]:

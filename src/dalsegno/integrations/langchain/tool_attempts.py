@@ -20,6 +20,7 @@ from dalsegno.integrations.langchain.ladder import advice
 from dalsegno.integrations.langchain.tool_options import ToolOptions
 from dalsegno.integrations.langchain.tool_results import answer, message_in
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
+from dalsegno.models.langchain_messages import copied
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
 from dalsegno.spec.langchain_tools import MCPReport, unconverted
 
@@ -92,10 +93,3 @@ class PendingCall:
         told = answer(call, prompts.call_failed(failure), status="error")
         remedy = remedy_for([failure.kind], is_read_only=idempotent)
         return labelled(told, failure=failure.kind.value, remedy=remedy)
-
-
-def copied(value: Any) -> Any:
-    """Copy the JSON data in arguments. An object that another middleware has injected is shared."""
-    if type(value) is dict:
-        return {key: copied(each) for key, each in value.items()}
-    return [copied(each) for each in value] if type(value) is list else value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from langchain_core.tools import BaseTool
 
@@ -51,9 +52,18 @@ class ToolOptions:
             declared=tool,
         )
 
+    @cached_property
+    def as_tool(self) -> AnyTool:
+        """A tool with these options, for the engine, which never calls its function."""
+        tool = self.declared or Tool(_never_called)
+        return replace(tool, idempotent=self.idempotent, timeout=self.timeout, recovery=self.recovery)
+
     @property
     def needs_intent(self) -> bool:
         return not self.idempotent or bool(self.declared and self.declared.takes_own_context)
+
+
+def _never_called() -> None: ...
 
 
 def declaration_in(tool: BaseTool | None) -> AnyTool | None:

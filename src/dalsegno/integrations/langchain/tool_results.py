@@ -56,6 +56,6 @@ def from_data(data: Any, call: ToolCall, history: Sequence[BaseMessage]) -> Any:
 
 
 def add_label(result: Any, call: ToolCall, **entries: object) -> Any:
-    if message := message_in(result, call["id"]):
+    if entries and (message := message_in(result, call["id"])):
         message.response_metadata["dalsegno"] = label(message) | entries
     return result

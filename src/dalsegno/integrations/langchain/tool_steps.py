@@ -20,7 +20,7 @@ from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import arguments_as_data, check_arguments, parameters_of, parse_arguments
-from dalsegno.spec.tools import AnyTool, Tool
+from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.external import ExternalTool, Session, ToolOutcome
 from dalsegno.workflows.inside_steps import InsideStep
 
@@ -41,7 +41,7 @@ class ToolStep:
             name=name,
             invoke=self._ainvoke if pending.is_async else self._invoke,
             parameters=parameters_of(pending.tool),
-            check=lambda arguments: check_arguments(pending.tool, self._whole(arguments)),
+            check=self._check,
             typed=lambda arguments: parse_arguments(pending.tool, self._whole(arguments)).values,
             declared=pending.options.declared if self._is_called_by_langchain else None,
             options=self.options(),
@@ -50,11 +50,7 @@ class ToolStep:
         return await session.call(call, tool)
 
     def options(self) -> AnyTool:
-        options = self.pending.options
-        tool = options.declared or Tool(self._invoke)
-        return replace(
-            tool, idempotent=options.idempotent, timeout=options.timeout, recovery=options.recovery
-        )
+        return self.pending.options.as_tool
 
     @property
     def _is_called_by_langchain(self) -> bool:
@@ -79,6 +75,10 @@ class ToolStep:
             message.content = text
         labels = {"fallback": outcome.used_fallback, "partial": outcome.is_partial}
         return results.add_label(result, call, **{name: True for name in labels if labels[name]})
+
+    def _check(self, arguments: dict[str, Any]) -> None:
+        if arguments != self.arguments:  # the middleware has checked the request's own
+            check_arguments(self.pending.tool, self._whole(arguments))
 
     def _whole(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the request's own value, which may be any object, for each that was not edited."""
@@ -131,4 +131,4 @@ class ToolStep:
 async def answer_in_workflow(pending: PendingCall, session: Session) -> Any:
     call, step = pending.call, ToolStep(pending, arguments_as_data(pending.call["args"]))
     result = step.for_the_graph(await step.take(session))
-    return results.add_label(result, call, edit=pending.transcript.edit_of(call))
+    return results.add_label(result, call, **pending.transcript.edit_of(call))

@@ -7,10 +7,10 @@ checkpoint and survives an interrupt.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -89,7 +89,7 @@ class _Turn:
     """One model turn, and the results of its calls."""
 
     reply: AIMessage
-    results: dict[str | None, ToolMessage] = field(default_factory=dict)
+    results: dict[str | None, ToolMessage]
 
     @property
     def answered(self) -> list[tuple[ToolCall, ToolMessage]]:
@@ -101,11 +101,6 @@ class _Turn:
     def made(self) -> list[tuple[ToolCall, ToolMessage]]:
         """The answered calls as they were made, after any edit by a person or by another middleware."""
         return [(call | label(result).get("edit", {}), result) for call, result in self.answered]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether every call was made as asked, and succeeded."""
-        return all(each.status != "error" and not label(each) for each in self.results.values())
 
     @property
     def said(self) -> list[str]:
@@ -133,14 +128,18 @@ class Transcript:
         self._parsed: dict[tuple[str, int], tuple[object, Arguments]] = {}
 
     @cached_property
-    def _turns(self) -> list[_Turn]:
+    def _since_request(self) -> Sequence[BaseMessage]:
         messages = self._messages
         start = next((n for n in reversed(range(len(messages))) if isinstance(messages[n], HumanMessage)), 0)
-        return _turns_of(messages[start:])
+        return messages[start:]
+
+    @cached_property
+    def _turns(self) -> list[_Turn]:
+        return [*_newest_turns(self._since_request)][::-1]
 
     def _latest_turns(self, is_alike: Callable[[_Turn], object]) -> list[_Turn]:
         """Streaks and loops lie at the end, so the turns before them are not read at each request."""
-        return [*takewhile(is_alike, reversed(self._turns))][::-1]
+        return [*takewhile(is_alike, _newest_turns(self._since_request))][::-1]
 
     def extended(self, messages: Sequence[BaseMessage]) -> Transcript:
         longer = Transcript([*self._messages, *messages], self._tools.values(), self._has_effect)
@@ -149,7 +148,8 @@ class Transcript:
 
     def check_progress(self, corrections: int, max_iterations: int) -> None:
         """Raise if the model should not be asked again."""
-        streaks, exhausted, turns = MistakeStreaks(corrections), None, len(self._turns)
+        streaks, exhausted = MistakeStreaks(corrections), None
+        turns = [isinstance(each, AIMessage) for each in self._since_request].count(True)
         for each in self._latest_turns(lambda turn: turn.mistakes):
             exhausted = streaks.add_turn(each.mistakes)
         if exhausted:
@@ -177,7 +177,7 @@ class Transcript:
         """The id of the summary that has replaced the earlier turns, and with them their calls."""
         return next((each.id for each in self._messages if _is_summary(each)), None)
 
-    @property
+    @cached_property
     def latest_reply(self) -> AIMessage:
         latest = next(
             (each for each in reversed(self._messages) if isinstance(each, AIMessage | HumanMessage)), None
@@ -250,8 +250,9 @@ class Transcript:
         )
 
     def edit_of(self, call: ToolCall) -> dict[str, Any]:
-        """Return the call's name and arguments, if a person or another middleware has changed them."""
-        return {} if call in self.latest_reply.tool_calls else {"name": call["name"], "args": call["args"]}
+        """Return a label with the call's name and arguments, if a person or a middleware has changed them."""
+        is_edited = call not in self.latest_reply.tool_calls
+        return {"edit": {"name": call["name"], "args": call["args"]}} if is_edited else {}
 
     def times_asked_before(self, call: ToolCall, *, in_its_reply: bool) -> int:
         """Count the identical calls that the journal has had, and with `in_its_reply` those ahead of it."""
@@ -262,7 +263,7 @@ class Transcript:
 
     def has_twin(self, call: ToolCall, verifier: AnyTool) -> bool:
         """Whether `verifier` could take another call for this one, also one before the last human message."""
-        turns = _turns_of(self._messages)
+        turns = _newest_turns(self._messages)
         earlier = [call for each in turns for call, result in each.made if result.status != "error"]
         beside = [each for each in self.pending_effects if each["id"] != call["id"]]
         others = (self.arguments(each).data for each in (*earlier, *beside) if each["name"] == call["name"])
@@ -279,8 +280,11 @@ class Transcript:
     @cached_property
     def _state(self) -> TaskState:
         """What a task of an ensemble would have recorded of these turns."""
-        state = TaskState(marked_degraded=any(label(each.reply).get("fallback") for each in self._turns))
-        for turn, each in enumerate(dropwhile(lambda each: each.is_plain, self._turns)):
+        state = TaskState()
+        if all(map(_is_plain, self._since_request)):
+            return state
+        for turn, each in enumerate(self._turns):
+            state.marked_degraded |= label(each.reply).get("fallback", False)
             exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
             for call_id, (call, result) in exchanges.items():
                 entries, name = label(result), call["name"]
@@ -300,7 +304,8 @@ class Transcript:
     @cached_property
     def _loops(self) -> LoopDetector:
         loops = LoopDetector()
-        alike = self._latest_turns(lambda turn: turn.said == self._turns[-1].said)
+        said = next((turn.said for turn in _newest_turns(self._since_request)), None)
+        alike = self._latest_turns(lambda turn: turn.said == said)
         for each in alike if len(alike) > 1 else ():
             loops.add_turn(
                 (self._loop_key(call, result), _result_text(result)) for call, result in each.answered
@@ -315,14 +320,21 @@ class Transcript:
         return [(call, result) for call, result in turn.made if call["name"] in self._tools or label(result)]
 
 
-def _turns_of(messages: Iterable[BaseMessage]) -> list[_Turn]:
-    turns: list[_Turn] = []
-    for message in messages:
-        if isinstance(message, AIMessage):
-            turns.append(_Turn(message))
-        elif isinstance(message, ToolMessage) and turns:
-            turns[-1].results[message.tool_call_id] = message
-    return turns
+def _newest_turns(messages: Sequence[BaseMessage]) -> Iterator[_Turn]:
+    results: dict[str | None, ToolMessage] = {}
+    for message in reversed(messages):
+        if isinstance(message, ToolMessage):
+            results.setdefault(message.tool_call_id, message)
+        elif isinstance(message, AIMessage):
+            yield _Turn(message, results)
+            results = {}
+
+
+def _is_plain(message: BaseMessage) -> bool:
+    """Whether it is a reply of the first model, or the whole result of a call that was made as asked."""
+    entries = message.response_metadata.get("dalsegno")
+    is_marked = entries and (entries.get("fallback") or "partial" in entries or "repeat" in entries)
+    return not is_marked and message.__dict__.get("status") != "error"
 
 
 def _uncorrected(kind: str, call: ToolCall, result: ToolMessage) -> TaskExecutionError:
