@@ -3,6 +3,7 @@
 import io
 import itertools
 
+import anthropic
 import httpx2
 import openai
 import pytest
@@ -62,6 +63,23 @@ def test_only_the_first_request_is_built_by_the_sdk_and_all_are_as_it_builds_the
     data = [each.model_dump(exclude={"tools", "instructions"}, exclude_unset=True) for each in seen]
     assert data[:4] == data[4:]
     assert [(type(each), each._request_id) for each in seen[:4]] == [(type(seen[-1]), None)] * 4
+
+
+@each_api
+def test_a_later_stream_skips_the_sdk_too(api):
+    def ask(client):
+        history = user()
+        for _ in range(2):
+            with api.endpoint(client).create(**api.options(history, stream=True, metadata=omit)) as events:
+                read.append((type(events), [*filter(None, map(api.piece, events))]))
+            history += [{"role": "assistant", "content": "Fine."}, *user("More")]
+            if len(read) == 1:
+                client._client.build_request = None  # so that the SDK can build no other
+
+    read, omit = [], (anthropic if api is MESSAGES else openai).omit
+    wrapped, plain = both_ways(api, ask, "One two.", "Three four.")
+    assert [body[api.history] for _, body, _ in wrapped] == [body[api.history] for _, body, _ in plain]
+    assert read[:2] == read[2:]
 
 
 def edit_text(client, history, options):

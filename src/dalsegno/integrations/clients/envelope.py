@@ -28,7 +28,7 @@ class Envelope:
     def __init__(
         self, api: Api, upstream: Upstream, request: Any, body: JsonObject, options: JsonObject
     ) -> None:
-        self.api, self.fields = api, without(body, api.history)
+        self.api, self.request, self.fields = api, request, without(body, api.history)
         self.model, self.offers = as_string(body.get("model")), [*api.offers(body)]
         self.patience: float = request.extensions.get("timeout", {}).get("read") or REQUEST_TIMEOUT
         self.route = Route(upstream, request, options, self.patience)

@@ -43,7 +43,7 @@ class Exchange:
         )
         tools = {name: tool for name, tool in declared.tools.items() if name not in declared.idempotent}
         key = [api.wire.path, without(fields, *_SHAPES_NO_REPLY), history.fingerprint]
-        self._envelope, self._sender = envelope, Sender(envelope, history, content)
+        self.envelope, self._sender = envelope, Sender(envelope, history, content)
         call = ModelCall(agent=_STEP_NAME, request=request, models=[self._sender], key=key, step_tools=tools)
         self.is_streamed = bool(fields.get("stream"))
         self.turn: Turn = begin_turn(host, call, tools, previous_id)
@@ -55,7 +55,7 @@ class Exchange:
         return body
 
     def relay_to(self, put: Callable[[bytes], None]) -> None:
-        self._sender.relay = Relay(self._envelope.api, self._envelope.fields, put)
+        self._sender.relay = Relay(self.envelope.api, self.envelope.fields, put)
 
     def finish_stream(self, reply: Message) -> None:
         assert self._sender.relay

@@ -60,21 +60,27 @@ class Gateway:
 
         return in_async if self.is_async else in_sync
 
+    def answer(self, exchange: Exchange) -> Any:
+        """Take the step, and return the reply's body or else a response that streams it."""
+        if exchange.is_streamed:
+            return self._streamed(exchange, byte_stream(self._upstream.library, False)(exchange))
+        return exchange.body(exchange.turn.step.wait())
+
+    async def answer_async(self, exchange: Exchange) -> Any:
+        if exchange.is_streamed:
+            return self._streamed(exchange, await byte_stream(self._upstream.library, True)(exchange).begin())
+        return exchange.body(await exchange.turn.step)
+
     def _send(self, request: Any, **options: Any) -> Any:
         with _packed():
             if exchange := self._exchange(request, options):
-                if exchange.is_streamed:
-                    return self._streamed(request, byte_stream(self._upstream.library, False)(exchange))
-                return self._whole(request, exchange.body(exchange.turn.step.wait()))
+                return self._response(request, self.answer(exchange))
         return self._upstream.send(request, **options)
 
     async def _send_async(self, request: Any, **options: Any) -> Any:
         with _packed():
             if exchange := self._exchange(request, options):
-                if exchange.is_streamed:
-                    stream = byte_stream(self._upstream.library, True)(exchange)
-                    return self._streamed(request, await stream.begin())
-                return self._whole(request, exchange.body(await exchange.turn.step))
+                return self._response(request, await self.answer_async(exchange))
         return await self._upstream.send(request, **options)
 
     def _exchange(self, request: Any, options: dict[str, Any]) -> Exchange | None:
@@ -85,12 +91,14 @@ class Gateway:
         latest_envelope.set(envelope := Envelope(api, self._upstream, request, body, options))
         return Exchange(envelope, History(api, body.get(api.history)), self.declared, request.content)
 
-    def _whole(self, request: Any, body: object) -> Any:
-        headers, content = {"content-type": "application/json"}, json.dumps(body).encode()
+    def _response(self, request: Any, answer: Any) -> Any:
+        if not isinstance(answer, dict):
+            return answer
+        headers, content = {"content-type": "application/json"}, json.dumps(answer).encode()
         return self._upstream.library.Response(200, headers=headers, content=content, request=request)
 
-    def _streamed(self, request: Any, stream: object) -> Any:
-        headers = {"content-type": "text/event-stream"}
+    def _streamed(self, exchange: Exchange, stream: object) -> Any:
+        headers, request = {"content-type": "text/event-stream"}, exchange.envelope.request
         return self._upstream.library.Response(200, headers=headers, stream=stream, request=request)
 
 

@@ -8,22 +8,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from dalsegno.integrations.clients.api import Api, without
+from dalsegno.integrations.clients.api import Api
 from dalsegno.integrations.clients.envelope import Envelope
 from dalsegno.integrations.clients.exchange import Exchange
 from dalsegno.integrations.clients.gateway import Gateway, latest_envelope
 from dalsegno.integrations.clients.history import History
 from dalsegno.integrations.clients.snapshots import NotPlainError, Snapshot
-from dalsegno.models import Message
 
 _CLIENTS = {"OpenAI", "AzureOpenAI", "Anthropic"}  # others may sign a request's body
 _INERT = {"_client", "_otel", "_lazy_tracer", "request", "_build_request", "copy", "with_options"}
+_LEFT_OUT = ("Omit", "NotGiven")
 _RESPONSE_IDS = ("_request_id", "_workspace_id")  # the SDKs set these from the response's headers
 
 
@@ -33,7 +33,7 @@ class _Precedent(NamedTuple):
     given: Snapshot
     settings: dict[str, Any]
     envelope: Envelope
-    reply: BaseModel
+    typed: Callable[[Any], Any]  # makes the SDK's type of the gateway's answer
 
 
 _precedent: ContextVar[tuple[Shortcut, _Precedent] | None] = ContextVar("dalsegno_precedent", default=None)
@@ -50,19 +50,21 @@ class Shortcut:
 
         def in_sync(**arguments: Any) -> Any:
             if known := self._like_the_last(arguments):
-                return _typed(*known, known[0].turn.step.wait())
+                exchange, typed = known
+                return typed(self._gateway.answer(exchange))
             remember = self._remembering(arguments)
             return remember(type(resource).create(resource, **arguments))
 
         async def in_async(**arguments: Any) -> Any:
             if known := self._like_the_last(arguments):
-                return _typed(*known, await known[0].turn.step)
+                exchange, typed = known
+                return typed(await self._gateway.answer_async(exchange))
             remember = self._remembering(arguments)
             return remember(await type(resource).create(resource, **arguments))
 
         return wraps(resource.create)(in_async if self._gateway.is_async else in_sync)
 
-    def _like_the_last(self, arguments: dict[str, Any]) -> tuple[Exchange, BaseModel] | None:
+    def _like_the_last(self, arguments: dict[str, Any]) -> tuple[Exchange, Callable[[Any], Any]] | None:
         owner, last = _precedent.get() or (None, None)
         if not (last and owner is self and self._api.history in arguments):
             return None
@@ -72,7 +74,7 @@ class Shortcut:
             history = History(self._api, arguments[self._api.history])
         except NotPlainError:
             return None
-        return Exchange(last.envelope, history, self._gateway.declared), last.reply
+        return Exchange(last.envelope, history, self._gateway.declared), last.typed
 
     def _remembering(self, arguments: dict[str, Any]) -> Callable[[Any], Any]:
         """Note what the SDK is about to be given. The function takes its reply, and returns it."""
@@ -82,21 +84,23 @@ class Shortcut:
         latest_envelope.set(None)
 
         def remember(reply: Any) -> Any:
-            envelope = latest_envelope.get()
-            is_whole = isinstance(reply, BaseModel) and self._api.history not in (
-                arguments.get("extra_body") or ()
-            )
-            if given and envelope and is_whole and self._builds_alike(envelope):
+            envelope, typed = latest_envelope.get(), _maker_of(reply, self._client)
+            is_replaced = self._api.history in (arguments.get("extra_body") or ())
+            if given and envelope and typed and not is_replaced and self._builds_alike(envelope):
                 now = vars(self._client)  # the SDK fills in some of its own at the first request
                 filled = {name: each for name, each in now.items() if name in ("_platform", "_lazy_tracer")}
-                _precedent.set((self, _Precedent(given, settings | filled, envelope, reply)))
+                _precedent.set((self, _Precedent(given, settings | filled, envelope, typed)))
             return reply
 
         return remember
 
     def _given(self, arguments: dict[str, Any]) -> object:
-        client = self._client
-        return without(arguments, self._api.history), client._custom_headers, client._custom_query
+        given = {
+            name: each
+            for name, each in arguments.items()
+            if name != self._api.history and type(each).__name__ not in _LEFT_OUT
+        }
+        return given, self._client._custom_headers, self._client._custom_query
 
     def _builds_alike(self, envelope: Envelope) -> bool:
         """Whether equal arguments make equal requests, and nothing expects to see them in the SDK.
@@ -132,9 +136,20 @@ def _is_constant(setting: object) -> bool:
     return False
 
 
-def _typed(exchange: Exchange, like: BaseModel, reply: Message) -> BaseModel:
-    typed = type(like).model_construct(**exchange.body(reply))
-    for name in _RESPONSE_IDS:
-        if name in vars(like) or name in (like.__pydantic_private__ or ()):
+def _maker_of(reply: Any, client: Any) -> Callable[[Any], Any] | None:
+    """It keeps no reference to the reply, since a stream is closed when its reader drops it."""
+    kind = type(reply)
+    if kind.__name__ in ("Stream", "AsyncStream"):
+        stream = partial(kind, cast_to=reply._cast_to, client=client, options=reply._options)
+        return lambda response: stream(response=response)
+    if not isinstance(reply, BaseModel):  # a raw response
+        return None
+    ids = [name for name in _RESPONSE_IDS if hasattr(reply, name)]
+
+    def whole(body: dict[str, Any]) -> Any:
+        typed = kind.model_construct(**body)
+        for name in ids:
             setattr(typed, name, None)
-    return typed
+        return typed
+
+    return whole
