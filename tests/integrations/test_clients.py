@@ -1,7 +1,6 @@
 """A wrapped client's requests are steps, through each way in that its SDK has."""
 
 import asyncio
-import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -161,7 +160,6 @@ def test_a_side_effect_waits_until_the_stream_that_it_follows_is_recorded(way):
         piece = next(filter(None, map(CHAT.piece, events)))
         if way == "dropped":
             del events
-            gc.collect()
         return pay(len(piece))
 
     async def in_async(flow):

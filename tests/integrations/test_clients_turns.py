@@ -2,17 +2,20 @@
 
 import io
 import itertools
+import socket
 
 import anthropic
 import httpx2
 import openai
 import pytest
 from support.payments import paying
+from support.pipelines import fails
 from support.sdk_loops import APIS, loop, user
+from support.sizes import thorough
 
-from dalsegno import workflow
+from dalsegno import AgentExecutionError, Recovery, workflow
 from dalsegno.integrations.clients import wrap
-from dalsegno.models import ToolCall
+from dalsegno.models import ToolCall, senders, transport
 from dalsegno.testing import ScriptedServer, call, http
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -225,7 +228,7 @@ def test_a_redirect_is_followed_as_by_the_sdk():
 
 
 @each_api
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("stream", [False, thorough(True)], ids=["whole", "streamed"])
 def test_a_lone_surrogate_is_replaced(api, stream):
     def ask():
         client = wrap(api.client(server), idempotent=["pay"])
@@ -246,3 +249,25 @@ def test_arguments_that_are_no_json_go_back_as_an_empty_object(api):
 
     with ScriptedServer(ToolCall("c1", "pay", '{"amount": '), "Sorry.") as server:
         assert run(ask).raw == "Sorry."
+
+
+def failure_at(client):
+    def host():
+        loop(CHAT, wrap(client, idempotent=["pay"]), None)
+
+    return fails(AgentExecutionError, workflow(host, recovery=Recovery.none()).run).failure
+
+
+def test_the_clients_time_to_connect_holds(monkeypatch):
+    monkeypatch.setattr(senders, "CONNECT_TIMEOUT", 3600)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url, timeout = f"https://127.0.0.1:{silent.getsockname()[1]}", httpx2.Timeout(3600, connect=0.05)
+        client = openai.OpenAI(base_url=url, api_key="the-test-api-key", timeout=timeout)
+        assert failure_at(client).kind == "connection"
+
+
+@pytest.mark.parametrize("make", [CHAT.client, with_its_own_http_client])
+def test_a_reply_is_read_only_up_to_the_limit(make, monkeypatch):
+    monkeypatch.setattr(transport, "MAX_BODY", 100)
+    with ScriptedServer("Long enough.") as server:
+        assert "The reply is over" in failure_at(make(server)).message

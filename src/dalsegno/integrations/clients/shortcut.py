@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -140,8 +140,8 @@ def _maker_of(reply: Any, client: Any) -> Callable[[Any], Any] | None:
     """It keeps no reference to the reply, since a stream is closed when its reader drops it."""
     kind = type(reply)
     if kind.__name__ in ("Stream", "AsyncStream"):
-        stream = partial(kind, cast_to=reply._cast_to, client=client, options=reply._options)
-        return lambda response: stream(response=response)
+        parts = {"cast_to": reply._cast_to, "client": client, "options": reply._options}
+        return lambda response: kind(response=response, **parts)
     if not isinstance(reply, BaseModel):  # a raw response
         return None
     ids = [name for name in _RESPONSE_IDS if hasattr(reply, name)]
