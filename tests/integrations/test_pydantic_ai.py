@@ -3,12 +3,19 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx2
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, BinaryContent, ModelResponse, ModelRetry
-from pydantic_ai.capabilities import BatchModelRequests, ModelFallback, NativeTool, RetryOnModelErrors
+from pydantic_ai import Agent, BinaryContent, ModelResponse, ModelRetry, PromptedOutput
+from pydantic_ai.capabilities import (
+    BatchModelRequests,
+    ModelFallback,
+    NativeTool,
+    ProcessHistory,
+    RetryOnModelErrors,
+)
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as StandInModel
 from pydantic_ai.native_tools import WebSearchTool
@@ -29,7 +36,7 @@ from dalsegno import (
     workflow,
 )
 from dalsegno.integrations.pydantic_ai import Durability
-from dalsegno.testing import ScriptedServer, call, dropped, http, paced, truncated, unfinished
+from dalsegno.testing import ScriptedServer, call, dropped, http, paced, stalled, truncated, unfinished
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -191,7 +198,8 @@ def test_a_reply_that_fallback_on_rejects_goes_to_the_next_model(as_capability):
             )
         )
         output = replayed(agent)
-    assert (output.raw, output.degraded) == ("Hello.", True)
+    assert (output.raw, output.degraded, len(first.requests)) == ("Hello.", True, 1)
+    assert output.usage.cost == pytest.approx(2 * (100 * 0.15 + 20 * 0.6) / 1e6)
 
 
 class City(BaseModel):
@@ -204,6 +212,23 @@ def test_typed_output_comes_from_an_output_tool(way):
     with ScriptedServer(call("final_result", name="Oslo", people=7)) as server:
         output = replayed(agent_at(server, output_type=City), way)
     assert (output.parsed, output.degraded) == ({"name": "Oslo", "people": 7}, False)
+
+
+class Dish(BaseModel):
+    allergens: list[str] = []
+
+
+@pytest.mark.parametrize(
+    ("output_type", "answer"),
+    [
+        (Dish, lambda dish: call("final_result", **dish)),
+        (list[Dish], lambda dish: call("final_result", response=[dish])),
+        (PromptedOutput(Dish), lambda dish: f"```json\n{json.dumps(dish)}\n```"),
+    ],
+)
+def test_a_misspelt_key_of_an_output_goes_back_to_the_model(output_type, answer):
+    with ScriptedServer(answer({"Allergens": ["nuts"]}), answer({"allergens": ["nuts"]})) as server:
+        assert "nuts" in hosting(agent_at(server, output_type=output_type)).run().raw
 
 
 def test_output_that_a_validator_sends_back_is_replayed():
@@ -259,25 +284,94 @@ def test_one_agent_serves_runs_in_turn_and_in_threads():
     assert ({output.raw for output in outputs}, len(server.requests)) == ({"Done."}, 11)
 
 
-@pytest.mark.parametrize("cancels", [False, True])
-def test_a_reader_who_stops_early_is_replayed(cancels):
-    crash = crash_once()
+async def by_break(agent, debounce=None):
+    async with agent.run_stream("Go") as result:
+        async for text in result.stream_text(debounce_by=debounce):
+            return text
+    return None
+
+
+async def by_debounced_break(agent):
+    return await by_break(agent, 0.03)
+
+
+async def by_cancel(agent):
+    async with agent.run_stream("Go") as result:
+        text = await anext(result.stream_text(debounce_by=None))
+        await result.cancel()
+    return text
+
+
+async def by_leaving_the_events(agent):
+    async with agent.run_stream_events("Go") as events:
+        async for event in events:
+            if event.event_kind == "part_delta":
+                return event.delta.content_delta
+    return None
+
+
+@pytest.mark.parametrize("stop", [by_break, by_debounced_break, by_cancel, by_leaving_the_events])
+def test_a_reader_who_stops_early_reads_the_same_in_a_replay(stop):
+    crash, read = crash_once(), []
 
     async def peek():
-        async with agent.run_stream("Go") as result:
-            async for _ in result.stream_text(delta=True, debounce_by=None):
-                if not cancels:
-                    break
-                await result.cancel()
-        answer = await agent.run("Go on")
+        read.append(await stop(agent))
+        answer = await agent.run(f"Go on from {read[-1]}")
         crash()
         return answer.output
 
-    with ScriptedServer(paced("One two three.", 0.02), "Next.") as server:
+    with ScriptedServer(paced("One two three four five six seven eight.", 0.02), "Next.") as server:
         agent = agent_at(server)
         with pytest.raises(Crash):
             workflow(peek).run(run_id="r")
         assert workflow(peek).resume("r").raw == "Next."
+    assert read[0] == read[1]
+    assert "eight" not in read[0]
+
+
+@pytest.mark.parametrize("debounce", [None, 0.01])
+def test_a_timeout_around_a_stream_does_not_wait_for_its_end(debounce):
+    async def peek():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit, agent.run_stream("Go") as result:
+                async for _ in result.stream_text(debounce_by=debounce):
+                    limit.reschedule(0)
+
+    with ScriptedServer(stalled("One two.")) as server:
+        agent = agent_at(server)
+        workflow(peek).run(run_id="r")
+    assert "step_abandoned" in [event.type for event in Runs().events("r")]
+
+
+@pytest.mark.parametrize("prompt", ["Old.", ["Old."]])
+def test_a_history_that_is_edited_in_place_is_another_request(prompt):
+    crash, edits = crash_once(), iter(["Old.", "New."])
+
+    def edit(messages):
+        if len(messages) > 1:
+            [part] = messages[0].parts
+            if isinstance(part.content, list):
+                part.content[0] = next(edits)
+            else:
+                part.content = next(edits)
+        return messages
+
+    async def ask():
+        answer = await agent.run(prompt)
+        crash()
+        return answer.output
+
+    with ScriptedServer(call("pay", amount=1), "First.", "Second.") as server:
+        agent = agent_at(server, paying()[0], capabilities=[ProcessHistory(edit)])
+        with pytest.raises(Crash):
+            workflow(ask).run(run_id="r")
+        assert workflow(ask).resume("r").raw == "Second."
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_half_a_reply_that_was_not_streamed_is_asked_for_again(model):
+    with ScriptedServer(unfinished("Half of it."), "Whole.") as server:
+        assert hosting(Agent(model(server), capabilities=[Durability()])).run().raw == "Whole."
 
 
 def test_the_model_may_be_given_to_the_run_or_overridden():
@@ -314,6 +408,7 @@ def test_outside_a_workflow_it_is_refused():
         (None, {"openai_native_tools": [{"type": "file_search"}]}, "file_search"),
         (None, {"openai_conversation_id": "auto"}, "openai_conversation_id"),
         (None, {"openai_background": True}, "openai_background"),
+        (None, {"extra_body": {"conversation": "conv_1"}}, "extra_body.conversation"),
         (BatchModelRequests(), {}, "BatchModelRequests"),
     ],
 )

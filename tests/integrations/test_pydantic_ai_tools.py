@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 
 import pytest
 from mcp.server import MCPServer
@@ -335,3 +336,31 @@ def test_a_capabilitys_durable_operation_is_a_step(idempotent, effects):
     with ScriptedServer("Done.") as server:
         agent = Agent(chat(server), capabilities=[Audit(), Durability(idempotent=idempotent)])
         assert (len(replayed(agent).effects), noted) == (effects, [2])
+
+
+@dataclass
+class Shop:
+    cart: list[str]
+
+
+@pytest.mark.parametrize("as_deps", [Shop, lambda cart: cart])
+def test_what_a_tool_changes_in_the_deps_is_changed_again_in_a_replay(as_deps):
+    crash, added = crash_once(), []
+
+    def add(ctx: RunContext, item: str) -> str:
+        added.append(item)
+        getattr(ctx.deps, "cart", ctx.deps).append(item)
+        if item == "ink":
+            raise ModelRetry("That is the last one.")
+        return "Added."
+
+    async def shop():
+        await agent.run("Go", deps=as_deps(cart := []))
+        crash()
+        return cart
+
+    with ScriptedServer(call("add", item="ink"), call("add", item="pen"), "Done.") as server:
+        agent = agent_at(server, add)
+        with pytest.raises(Crash):
+            workflow(shop).run(run_id="r")
+        assert workflow(shop).resume("r").parsed == added == ["ink", "pen"]

@@ -123,6 +123,8 @@ class Branches:
         self._by_path.pop((branch.scope, branch.path), None)
         if branch.path and (task.cancelled() or task.cancelling()):
             self._cancelled.add((branch.scope, branch.path))
+        if branch.path and has_been_awaited(task):  # the task's context has the branch, which is a cycle
+            branch.task = None
         self._on_change()
 
     def activity(self) -> Activity:

@@ -1,8 +1,8 @@
 """Make a pydantic-ai agent's model and tool calls steps of a workflow.
 
-`durability` starts an `agent_run`, and wraps the agent's `model` and `tools`. A request is a step that is
-known by its `keys`, checked by `refusals` and made by a `sender`. `messages`, `streams` and `results`
-translate to the record and back.
+`durability` starts an `agent_run`, and wraps the agent's `model` and `tools`. Each of the `requests` is a
+step, checked by `refusals` and made by a `sender`. `replies`, `streams` and `results` translate to the record
+and back.
 """
 
 from dalsegno.extras import require

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from dalsegno.integrations.pydantic_ai.requests import History
+from dalsegno.workflows.branches import Branch, current_branch
 from dalsegno.workflows.external import Host, Session, on_loop
 
 _DEFAULT_RETRIES = 1  # pydantic-ai's
@@ -22,7 +24,18 @@ class AgentRun:
     session: Session
     idempotent: frozenset[str]
     refusals: frozenset[str]
+    restored: dict[str, str]  # what a replay has put back in the deps, for `Watch`
+    history: History = field(default_factory=History)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    branch: Branch | None = field(default_factory=current_branch.get)
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the code that runs the agent is cancelled, and not just a task of the framework's."""
+        branch = self.branch
+        while branch and not _is_cancelled(branch.task):
+            branch = branch.parent
+        return branch is not None
 
     async def on_own_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await a step's work on the agent's loop, to which its dependencies and MCP sessions belong."""
@@ -31,6 +44,12 @@ class AgentRun:
             return await function()
 
         return await on_loop(self.loop, work())
+
+
+def _is_cancelled(task: asyncio.Task[Any] | None) -> bool:
+    """`run_stream_events` runs the agent in a task of its own, and cancels that when the reader leaves."""
+    name = getattr(task and task.get_coro(), "__qualname__", "")
+    return bool(task and task.cancelling()) and not name.startswith("AgentRunEvents.")
 
 
 def tool_retries(given: int, host: Host | None) -> int:

@@ -22,12 +22,13 @@ from pydantic_ai.durable_exec import (
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.native_tools import AbstractNativeTool
+from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
-from dalsegno.integrations.pydantic_ai.keys import stable
 from dalsegno.integrations.pydantic_ai.model import journaled
-from dalsegno.integrations.pydantic_ai.refusals import check_capabilities
+from dalsegno.integrations.pydantic_ai.refusals import check_capabilities, check_keys
+from dalsegno.integrations.pydantic_ai.requests import operation_key
 from dalsegno.integrations.pydantic_ai.tools import JournaledToolset, ToolStep, executing
 from dalsegno.validation import Validator
 from dalsegno.workflows.external import Session, current_host, find_host, tool_names
@@ -96,7 +97,8 @@ class Durability(BaseDurabilityCapability[Any]):
 
         def start() -> AgentRun:
             session = Session(host, caller.run.session if caller else None)
-            return AgentRun(self.name, session, self._idempotent, self._refusals)
+            restored = caller.run.restored if caller else {}
+            return AgentRun(self.name, session, self._idempotent, self._refusals, restored)
 
         return host.shared((Durability, host.inside, ctx.run_id), start)
 
@@ -124,6 +126,19 @@ class Durability(BaseDurabilityCapability[Any]):
             manager.default_max_retries = tool_retries(manager.default_max_retries, find_host())
         request_context.model = await journaled(request_context, self._run_of(ctx), ctx)
         return request_context
+
+    async def wrap_output_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: str | dict[str, Any],
+        handler: Callable[[str | dict[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        value = await handler(output)
+        if not ctx.partial_output:
+            check_keys(output, output_context)
+        return value
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         carrier = super().get_wrapper_toolset(self._carrier)
@@ -206,6 +221,6 @@ class _Backend(JournalCallableOperationBackend[ToolStep | None]):
         if isinstance(operation_id, CapabilityOperationId):
             name = f"{operation_id.capability_id}.{operation_id.operation}"
         run = _running.get()
-        key = stable([each for each in cache_key if not isinstance(each, RunContext)])
+        key = operation_key([each for each in cache_key if not isinstance(each, RunContext)])
         work = partial(run.on_own_loop, body)
         return await run.session.run(name, key, work, idempotent=name in run.idempotent)

@@ -24,12 +24,13 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
-from dalsegno.integrations.pydantic_ai.keys import request_key, stable
-from dalsegno.integrations.pydantic_ai.messages import as_request, as_response
 from dalsegno.integrations.pydantic_ai.model_copies import alternatives, innermost
 from dalsegno.integrations.pydantic_ai.refusals import check_request
+from dalsegno.integrations.pydantic_ai.replies import as_response
+from dalsegno.integrations.pydantic_ai.requests import as_request, operation_key, options_key
 from dalsegno.integrations.pydantic_ai.sender import AgentRequest, Sender
 from dalsegno.integrations.pydantic_ai.streams import RelayedResponse, TextRelay
+from dalsegno.models import Message
 from dalsegno.workflows.external import ModelCall
 
 
@@ -70,9 +71,8 @@ class JournaledModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ai.ModelResponse:
-        return await self._ask(
-            self._call(AgentRequest(messages, model_settings or {}, model_request_parameters))
-        )
+        request = AgentRequest(messages, model_settings or {}, model_request_parameters)
+        return as_response(await self._run.session.ask(self._call(request)))
 
     @asynccontextmanager
     async def request_stream(
@@ -90,11 +90,27 @@ class JournaledModel(WrapperModel):
         step = asyncio.create_task(self._ask(call))
         try:
             yield RelayedResponse(step, relay, parameters, first.model_name, self._run.name)
-        except asyncio.CancelledError:
-            step.cancel()
-            raise
-        finally:  # a reader who stops early has acted on the text, so a replay needs the reply on record
-            await asyncio.gather(step, return_exceptions=True)
+        finally:
+            relay.has_reader = False
+            await self._finish(step, has_read=relay.taken > 0)
+
+    async def _finish(self, step: asyncio.Task[Message], *, has_read: bool) -> None:
+        """A reader who stops early has acted on the text, so a replay needs the reply on record.
+
+        A debounce stops by cancelling its own task, more than once. Only a cancel of the agent's run counts.
+        """
+        task, cancel = asyncio.current_task(), None
+        while not step.done():
+            is_needed = has_read and not self._run.session.host.inside
+            if self._run.is_cancelled or (task and task.cancelling() and not is_needed):
+                step.cancel()
+            try:
+                await asyncio.wait([step])
+            except asyncio.CancelledError as error:
+                cancel = error
+        _ = step.cancelled() or step.exception()  # the run has it, so asyncio need not log it
+        if cancel:
+            raise cancel
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
@@ -104,7 +120,7 @@ class JournaledModel(WrapperModel):
             response = await self.wrapped.compact_messages(context, instructions=instructions)
             return ai.ModelMessagesTypeAdapter.dump_python([response], mode="json")
 
-        run, key = self._run, stable([self.model_id, request_context.messages, instructions])
+        run, key = self._run, operation_key([self.model_id, request_context.messages, instructions])
         data = await run.session.run(f"{run.name}.compact", key, compact, idempotent=True)
         [response] = ai.ModelMessagesTypeAdapter.validate_python(data)
         assert isinstance(response, ai.ModelResponse)
@@ -115,16 +131,17 @@ class JournaledModel(WrapperModel):
         wanted, first = request.parameters, senders[0]
         for each in senders:
             check_request(each.core, each.settings, wanted, self._run.idempotent)
+        messages, fingerprint = self._run.history.read(request.messages)
         return ModelCall(
             agent=self._run.name,
-            request=as_request(request.messages, first.settings, wanted),
+            request=as_request(messages, first.settings, wanted),
             models=senders,
-            key=request_key(first.name, request.messages, first.settings, wanted),
+            key=[options_key(first.name, first.settings, wanted), fingerprint],
             step_tools={
                 t.name for t in wanted.function_tools if t.kind == "function" and t.durable is not False
             },
             is_held=wanted.output_mode != "text",
         )
 
-    async def _ask(self, call: ModelCall) -> ai.ModelResponse:
-        return as_response(await self._run.session.ask(call))
+    async def _ask(self, call: ModelCall) -> Message:
+        return await self._run.session.ask(call)

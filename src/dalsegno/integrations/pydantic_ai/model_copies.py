@@ -32,10 +32,11 @@ def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
     model._refresh_http_client()  # the framework does this at the start of a run, unless the run is durable
     core = innermost(model)
     no_retries: ModelSettings = {} if "max_retries" in core.unsupported_settings else {"max_retries": 0}
-    sdk: Any = core.provider and core.provider.client
-    if not (sdk and hasattr(sdk, "with_options") and getattr(core, "client", None) is sdk):
+    sdk: Any = getattr(core, "client", None)
+    if not (hasattr(sdk, "with_options") and core.provider and core.provider.client is sdk):
         return model, no_retries
     single = for_one_attempt(sdk)
+    _ = core.profile  # it is worked out once for the model, and not again for each copy
     is_users_class = not type(core).__module__.startswith("pydantic_ai.")  # whose state a copy would lose
     if is_users_class and single._client is sdk._client:
         return model, no_retries

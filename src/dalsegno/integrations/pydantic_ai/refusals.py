@@ -1,14 +1,20 @@
-"""Refuse the options with which a replay could repeat an effect, or miss a reply."""
+"""Refuse the options with which a replay could repeat an effect or miss a reply, and a misread output."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, cast
 
-from pydantic_ai import RunContext
+from pydantic import TypeAdapter
+from pydantic_ai import ModelRetry, RunContext
 from pydantic_ai.capabilities import BatchModelRequests
 from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.output import OutputContext
+from pydantic_core import from_json, to_json
 
+from dalsegno.spec.unknown_keys import UnknownKeys
 from dalsegno.validation import Validator
 
 _ONLY_LISTS_TOOLS = "tool_search"
@@ -26,14 +32,18 @@ def check_capabilities(ctx: RunContext[Any]) -> None:
 def check_request(
     model: Model, settings: Mapping[str, Any], wanted: ModelRequestParameters, idempotent: Collection[str]
 ) -> None:
+    if not (settings or wanted.native_tools):
+        return
+    if isinstance(body := settings.get("extra_body"), Mapping):
+        settings = {**settings, **{f"extra_body.{name}": value for name, value in body.items()}}
     with Validator() as problems:
         for option in (name for name, value in settings.items() if value):
-            if option.endswith("_conversation_id"):
+            if option.endswith(("_conversation_id", ".conversation")):
                 problems.add(
                     f"With {option}, the provider would add each retry and each rejected reply to its "
                     "conversation. Remove the setting, and pass message_history."
                 )
-            elif option.endswith("_background"):
+            elif option.endswith(("_background", ".background")):
                 problems.add(
                     f"With {option}, a retry would start a second job beside the first. Remove the setting."
                 )
@@ -57,3 +67,27 @@ def _provider_run_tools(
         resolved = model.prepare_request(None, wanted)[1]  # a local tool may stand in for one
         names += [tool.unique_id for tool in resolved.native_tools if type(tool).__name__ not in idempotent]
     return [name for name in names if name not in idempotent and name != _ONLY_LISTS_TOOLS]
+
+
+def check_keys(output: str | dict[str, Any], context: OutputContext) -> None:
+    """Send back a valid output if its type ignored a key, and gave a field its default."""
+    if context.object_def is None or context.has_function:
+        return
+    unknown, output_type = [], cast(Any, context.output_type)
+    with suppress(Exception):  # a validator may need the run's context, and the framework has passed it
+        data = output
+        if isinstance(data, str):  # which may be in a code block
+            data = from_json(data[data.find("{") : data.rfind("}") + 1])
+        if key := context.tool_def and context.tool_def.outer_typed_dict_key:
+            data = dict(data)[key]
+        unknown = _unknown_keys(output_type).find(to_json(data).decode())
+    if unknown:
+        keys = ", ".join(key[:80] for key in unknown[:10])
+        raise ModelRetry(
+            f"The output has keys that the schema does not ({keys}), and leaves out some that it does."
+        )
+
+
+@lru_cache(maxsize=256)
+def _unknown_keys(output_type: Any) -> UnknownKeys:
+    return UnknownKeys(TypeAdapter(output_type).core_schema)

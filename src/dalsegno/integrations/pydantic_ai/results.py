@@ -53,23 +53,18 @@ def _with_files_named(value: Any) -> Any:
     return f"[{value.kind} {value.identifier}]" if is_multi_modal_content(value) else value
 
 
-def stored(own: Any, encoded: dict[str, Any], usage: object) -> Any:
-    """`encoded` is the result of the framework's operation, and `usage` what the tool's delegates used."""
-    envelope = {"operation": encoded, "usage": usage} if usage or encoded != _NOTHING else None
-    data = storable(own, envelope)
+def stored(own: Any, encoded: dict[str, Any], **beside: object) -> Any:
+    """`encoded` is the result of the framework's operation."""
+    is_plain = encoded == _NOTHING and not any(beside.values())
+    data = storable(own, None if is_plain else {"operation": encoded, **beside})
     return NoEffect(data) if encoded["kind"] in _PUT_OFF else data
 
 
-def encoded(data: Any) -> object:
-    envelope = opened(data)[1]
-    return envelope["operation"] if envelope else _NOTHING
-
-
-def usage_in(data: Any) -> object:
-    envelope = opened(data)[1]
-    return envelope and envelope["usage"]
+def envelope_of(data: Any) -> dict[str, Any]:
+    envelope: dict[str, Any] = opened(data)[1] or {"operation": _NOTHING}
+    return envelope
 
 
 def restored(data: Any, decoded: Any) -> Any:
-    """`decoded` is what the framework has made of `encoded(data)`."""
+    """`decoded` is what the framework has made of its operation's result."""
     return _with_files_kept(opened(data)[0], []) if decoded is None else decoded

@@ -13,8 +13,9 @@ from pydantic_ai.models.fallback import ResponseRejected
 from pydantic_ai.settings import ModelSettings
 
 from dalsegno.failures import Failure, Kind, classify
-from dalsegno.integrations.pydantic_ai.messages import as_reply, finish_reason, with_correction
 from dalsegno.integrations.pydantic_ai.model_copies import for_attempt, innermost
+from dalsegno.integrations.pydantic_ai.replies import as_reply, finish_reason
+from dalsegno.integrations.pydantic_ai.requests import with_correction
 from dalsegno.integrations.pydantic_ai.streams import TextRelay
 from dalsegno.models import Finish, Reply
 from dalsegno.models.addresses import model_address
@@ -23,7 +24,7 @@ from dalsegno.models.sdk_clients import lost_with_its_loop
 from dalsegno.outputs import Usage
 from dalsegno.workflows.external import ExternalModel
 
-_NO_REPLY = (exceptions.ModelEmptyResponseError, exceptions.ModelInvalidResponseError, ResponseRejected)
+_NO_REPLY = (exceptions.ModelEmptyResponseError, exceptions.ModelInvalidResponseError)
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,12 @@ class Sender(ExternalModel):
         try:
             reply = self._read(await self._respond(correction, on_text))
         except Exception as error:
-            cause = _underlying(error)
-            if relay:
-                relay.delivered.note_failure(classify(cause))
-            raise cause from cause.__cause__
-        if relay:
-            relay.delivered.note_failure(reply.flaw())
-        return reply
+            if not isinstance(cause := _underlying(error), ResponseRejected):
+                if relay:
+                    relay.delivered.note_failure(classify(cause))
+                raise cause from cause.__cause__
+            reply = self._rejected(error)
+        return relay.noted(reply) if relay else reply
 
     async def _respond(self, correction: str | None, on_text: OnText | None) -> ai.ModelResponse:
         request, (model, no_retries) = self._request, for_attempt(self._model)
@@ -76,12 +76,21 @@ class Sender(ExternalModel):
         reason = finish_reason(response, is_invented=is_chat)
         if reason is None and self.core.provider is None:  # a function or a test model need not give one
             reason = "stop"
-        limit = self.settings.get("max_tokens")
-        reply = replace(as_reply(response, self._usage(response), reason), max_tokens=limit)
-        if reason is None and self._request.relay and reply.finish is not Finish.COMPLETE:
+        reply = as_reply(response, self._usage(response), reason, self.settings.get("max_tokens"))
+        may_be_stream = self._request.relay or not is_chat  # Anthropic's model streams a long reply by itself
+        if reason is None and may_be_stream and reply.finish is not Finish.COMPLETE:
             unfinished = Failure(Kind.CONNECTION_LOST, "The stream ended before the reply was finished.")
             return replace(reply, failure=unfinished)
         return reply
+
+    def _rejected(self, group: Any) -> Reply:
+        """The reply was paid for. The user wants the next model, and not this one again."""
+        attempt = group.attempts[-1]
+        response = ai.ModelResponse(
+            [], usage=attempt.usage, model_name=attempt.model_name, provider_name=attempt.provider_name
+        )
+        failure = Failure(Kind.CONTENT_FILTER, "The reply was rejected by fallback_on.")
+        return Reply(usage=self._usage(response), failure=failure)
 
     def _usage(self, response: ai.ModelResponse) -> Usage:
         used = response.usage
@@ -105,4 +114,6 @@ def _underlying(error: Exception) -> Exception:
         return Failure(Kind.CONTENT_FILTER, error.message)
     if isinstance(error, _NO_REPLY) or type(error) is exceptions.UnexpectedModelBehavior:
         return Failure(Kind.MALFORMED_OUTPUT, getattr(error, "message", str(error)))
+    if type(error) is exceptions.ModelAPIError and isinstance(error.__cause__, ValueError):  # a broken body
+        return Failure(Kind.MALFORMED_OUTPUT, error.message)
     return error

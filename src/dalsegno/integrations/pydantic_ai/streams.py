@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 
 from pydantic_ai import messages as ai
 from pydantic_ai.models import CompletedStreamedResponse, ModelRequestParameters, StreamedResponse
 
-from dalsegno.integrations.pydantic_ai.messages import text_of
+from dalsegno.integrations.pydantic_ai.replies import as_response, text_of
+from dalsegno.models import Message, Reply
 from dalsegno.models.base import OnText
 from dalsegno.workflows.external import DeliveredText
+
+_TIME_TO_LEAVE = 3  # seconds for a reader's debounce to pass the text on, in a replay
 
 
 class TextRelay:
@@ -21,6 +25,8 @@ class TextRelay:
     Attributes:
         pieces: The text to deliver, and then `None`.
         lead: The parts, such as thinking, that came before the first text.
+        sizes: The length of each piece so far.
+        taken: How many pieces the reader has taken.
     """
 
     def __init__(self) -> None:
@@ -28,6 +34,8 @@ class TextRelay:
         self.lead: list[ai.ModelResponsePart] = []
         self._loop = asyncio.get_running_loop()
         self.delivered = DeliveredText()
+        self.sizes: list[int] = []
+        self.taken, self.has_reader = 0, True
 
     async def follow(self, stream: StreamedResponse, on_text: OnText | None) -> None:
         """Read one attempt. No text is delivered that follows a call."""
@@ -40,7 +48,14 @@ class TextRelay:
             if piece and not is_after_call and (new := take(piece)):
                 if is_first:
                     self.lead = _before_text(stream.get().parts)
+                self.sizes.append(len(new))
                 self._loop.call_soon_threadsafe(self.pieces.put_nowait, new)
+
+    def noted(self, reply: Reply) -> Reply:
+        """Add how the text was cut and where its reader left, so that a replay can give it the same."""
+        self.delivered.note_failure(reply.flaw())
+        cuts = {"pieces": [*self.sizes]} | ({} if self.has_reader else {"left_after": self.taken})
+        return replace(reply, provider_data={**(reply.provider_data or {}), **cuts})
 
     def rest_of(self, response: ai.ModelResponse, agent: str) -> Iterator[str | ai.ModelResponsePart]:
         """Yield what has not been delivered. Raises if the response does not begin with what has."""
@@ -72,7 +87,7 @@ class RelayedResponse(CompletedStreamedResponse):
 
     def __init__(
         self,
-        step: asyncio.Task[ai.ModelResponse],
+        step: asyncio.Task[Message],
         relay: TextRelay,
         parameters: ModelRequestParameters,
         model_name: str,
@@ -85,19 +100,38 @@ class RelayedResponse(CompletedStreamedResponse):
         step.add_done_callback(lambda _: relay.pieces.put_nowait(None))
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
-        lead = None
-        while (piece := await self._relay.pieces.get()) is not None and not self._is_closed:
-            if lead is None:
-                for part in (lead := self._relay.lead):
-                    yield self._added(part)
+        relay = self._relay
+        async for piece in self._pieces():
+            if self._is_closed:
+                return
+            for part in () if relay.taken else relay.lead:
+                yield self._added(part)
+            relay.taken += 1
             yield self._added(piece)
         if self._is_closed:
             return
-        response = self._step.result()
+        response = as_response(self._step.result())
         for each in self._relay.rest_of(response, self._agent):
             if each:
                 yield self._added(each)
         self.response, self.state = response, response.state
+
+    async def _pieces(self) -> AsyncIterator[str]:
+        """Yield the text as it arrives or, if the reply was on record, as it arrived."""
+        relay = self._relay
+        while (piece := await relay.pieces.get()) is not None:
+            yield piece
+        if relay.sizes or self._is_closed:
+            return
+        reply = self._step.result()
+        cuts, relay.lead = reply.provider_data or {}, _before_text(as_response(reply).parts)
+        for start, end in pairwise([0, *accumulate(cuts.get("pieces", ()))]):
+            if piece := reply.text[start:end]:
+                relay.delivered.text += piece
+                yield piece
+            if relay.taken == cuts.get("left_after"):  # it is to leave again, unless its code has changed
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(relay.pieces.get(), _TIME_TO_LEAVE)
 
     def _added(self, new: str | ai.ModelResponsePart) -> ai.ModelResponseStreamEvent:
         parts = self._parts_manager

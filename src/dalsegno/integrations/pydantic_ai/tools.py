@@ -28,11 +28,11 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.failures.refusals import DoubtfulError
 from dalsegno.integrations.pydantic_ai import results
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
-from dalsegno.integrations.pydantic_ai.messages import as_sent
+from dalsegno.integrations.pydantic_ai.replies import as_sent
 from dalsegno.models import ToolCall
-from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.external import ExternalTool, ToolOutcome, as_data, declared_tool, find_host
+from dalsegno.workflows.external.context_changes import Watch
 
 _RETRY_PREFIX = "ModelRetry: "  # how a failure's message names the exception
 
@@ -120,7 +120,10 @@ class ToolStep:
         tool: ToolsetTool[Any],
     ) -> None:
         self._run, self._function, self._values = execution.run, function, arguments
-        self._ctx, self._tool, self._declared = ctx, tool, _declared(tool)
+        schema = _function_schema(tool)
+        self._ctx, self._tool, self._declared = ctx, tool, declared_tool(getattr(schema, "function", None))
+        deps = ctx.deps if getattr(schema, "takes_ctx", True) else None
+        self._watch = Watch(deps, self._run.session, self._run.restored)
         self._call = asked = as_sent(execution.call)
         if arguments != execution.arguments:  # a hook or a wrapper has made another call of it
             name = asked.name if asked.name.endswith(name) else name
@@ -144,10 +147,15 @@ class ToolStep:
             pending = self._run.session.call(self._call, tool)
         except SchemaError as error:
             raise ModelRetry(f"The arguments are not valid: {error}") from None
-        self._outcome = await pending
-        if usage := results.usage_in(self._outcome.data):
+        self._outcome = outcome = await pending
+        envelope = results.envelope_of(outcome.data)
+        if outcome.failure:
+            await self._watch.record_failed(tool.name, [self._call.id, self._call.arguments])
+        elif not outcome.is_repeat:
+            self._watch.restore(envelope.get("deps"))
+        if usage := envelope.get("usage"):
             self._ctx.usage.incr(JSON_CODEC.load(RunUsage, usage))
-        return results.encoded(self._outcome.data)
+        return envelope["operation"]
 
     def told(self, decoded: Any) -> Any:
         """Return what the model is to get, or raise the framework's exception for a call that failed."""
@@ -162,14 +170,14 @@ class ToolStep:
         self._sent, self._result = arguments, None
         self._usage = copy(before := copy(self._ctx.usage))
         try:
-            encoded = await self._run.on_own_loop(operation)
+            with self._watch:
+                encoded = await self._run.on_own_loop(operation)
         except _Raised as raised:
             error = raised.args[0]
         else:
-            used = self._usage - before
-            return results.stored(
-                self._result, encoded, JSON_CODEC.dump(RunUsage, used) if used.requests else None
-            )
+            has_delegated = self._usage.requests > before.requests
+            used = JSON_CODEC.dump(RunUsage, self._usage - before) if has_delegated else None
+            return results.stored(self._result, encoded, usage=used, deps=self._watch.changes)
         raise self._before_conversion(error)
 
     async def call_function(self, _: dict[str, Any], ctx: RunContext[Any]) -> Any:
@@ -213,8 +221,7 @@ class ToolStep:
         return error if self._is_idempotent else DoubtfulError(Failure(Kind.UNEXPECTED, error.message))
 
 
-def _declared(tool: ToolsetTool[Any]) -> AnyTool | None:
+def _function_schema(tool: ToolsetTool[Any]) -> object:
     while source := getattr(tool, "source_tool", None):  # a dynamic toolset may return a combined one
         tool = source
-    schema = getattr(tool.call_func, "__self__", None) if isinstance(tool, FunctionToolsetTool) else None
-    return declared_tool(getattr(schema, "function", None))
+    return getattr(tool.call_func, "__self__", None) if isinstance(tool, FunctionToolsetTool) else None

@@ -16,6 +16,7 @@ from dalsegno.workflows.external.session import Session
 from dalsegno.workflows.external.tools import any_codec
 
 _MASK = "**********"  # how pydantic writes a `SecretStr`
+_ITEMS = "[items]"  # the one field of a context that is a list
 
 Changes = dict[str, dict[str, Any]]  # by field: the digest of what it `was`, and its `value`. No secrets.
 
@@ -79,6 +80,8 @@ def _is_secret(name: str, value: object) -> bool:
 def _snapshot(context: Any) -> dict[str, Any]:
     if isinstance(context, MutableMapping):
         values = context
+    elif isinstance(context, list):
+        values = {_ITEMS: context}
     elif is_dataclass(context):
         values = {each.name: getattr(context, each.name, None) for each in fields(context)}
     else:
@@ -92,9 +95,20 @@ def _snapshot(context: Any) -> dict[str, Any]:
 
 
 def _assign(context: Any, name: str, data: Any) -> None:
-    if isinstance(context, MutableMapping):
-        context[name] = data
+    if name == _ITEMS:
+        context[:] = data
         return
+    is_mapping = isinstance(context, MutableMapping)
     with suppress(Exception):  # a field with no type, or with one that its value does not fit
-        data = TypeCodec(get_type_hints(type(context))[name]).load(data)
-    object.__setattr__(context, name, data)
+        if not is_mapping:
+            data = TypeCodec(get_type_hints(type(context))[name]).load(data)
+    held: Any = context.get(name) if is_mapping else getattr(context, name, None)
+    if type(held) is type(data) is list:  # the caller may hold it too
+        held[:] = data
+    elif type(held) is type(data) and type(held) in (dict, set):
+        held.clear()
+        held.update(data)
+    elif is_mapping:
+        context[name] = data
+    else:
+        object.__setattr__(context, name, data)

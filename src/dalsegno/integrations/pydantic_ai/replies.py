@@ -1,70 +1,29 @@
-"""Translate between pydantic-ai's messages and those that the checks and the journal read."""
+"""Translate pydantic-ai's response to the reply that is checked and recorded, and back."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_ai import messages as ai
-from pydantic_ai.models import ModelRequestParameters
 
-from dalsegno.models import Finish, Message, Reply, Request, ToolCall, ToolSchema
-from dalsegno.models.corrections import NO_ANSWER
+from dalsegno.models import Finish, Message, Reply, ToolCall
 from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.surrogates import clean_data
 from dalsegno.models.thinking import split_thinking
 from dalsegno.outputs import Usage
 
 _REUSED = "_again"
-_SENT_AS_TEXT = (ai.SystemPromptPart, ai.UserPromptPart, ai.RetryPromptPart)
-
-
-def as_request(
-    messages: Sequence[ai.ModelMessage], settings: Mapping[str, Any], wanted: ModelRequestParameters
-) -> Request:
-    tools = (*wanted.function_tools, *wanted.output_tools)
-    return Request(
-        system="\n\n".join(part.content for part in wanted.instruction_parts or ()),
-        messages=tuple(each for message in _since_compaction(messages) for each in _as_messages(message)),
-        tools=tuple(ToolSchema(t.name, t.description or "", t.parameters_json_schema) for t in tools),
-        output_schema=wanted.output_object.json_schema if wanted.output_object else None,
-        settings={
-            "max_tokens": settings.get("max_tokens"),
-            "context_management": any(v for k, v in settings.items() if k.endswith("context_management")),
-        },
-    )
-
-
-def _since_compaction(messages: Sequence[ai.ModelMessage]) -> Sequence[ai.ModelMessage]:
-    """A provider does not read what it has compacted."""
-    marked = (n for n, m in enumerate(messages) for part in m.parts if isinstance(part, ai.CompactionPart))
-    return messages[max(marked, default=0) :]
-
-
-def _as_messages(message: ai.ModelMessage) -> Iterator[Message]:
-    if isinstance(message, ai.ModelResponse):
-        yield Message("assistant", text_of(message), _calls_of(message))
-        return
-    for part in message.parts:
-        if isinstance(part, ai.ToolReturnPart):
-            text = part.content if isinstance(part.content, str) else part.model_response_str()
-            yield Message("tool", text, tool_call_id=part.tool_call_id)
-        elif isinstance(part, ai.RetryPromptPart) and part.tool_name:
-            yield Message("tool", part.model_response(), tool_call_id=part.tool_call_id)
-        elif isinstance(part, _SENT_AS_TEXT):
-            pieces = [part.content] if isinstance(part.content, str) else part.content
-            yield Message("user", "\n".join(each for each in pieces if isinstance(each, str)))
 
 
 def text_of(response: ai.ModelResponse) -> str:
     return "".join(part.content for part in response.parts if isinstance(part, ai.TextPart))
 
 
-def _calls_of(response: ai.ModelResponse) -> tuple[ToolCall, ...]:
+def calls_of(response: ai.ModelResponse) -> tuple[ToolCall, ...]:
     return tuple(map(_as_call, response.tool_calls))
 
 
@@ -78,16 +37,9 @@ def as_sent(part: ai.ToolCallPart) -> ToolCall:
     return replace(_as_call(part), id=part.tool_call_id.partition(_REUSED)[0])
 
 
-def with_correction(messages: list[ai.ModelMessage], correction: str) -> list[ai.ModelMessage]:
-    """Some providers refuse a user's message straight after a tool's, so a turn is put between them."""
-    follows_tool = any(each.role == "tool" for each in _as_messages(messages[-1]))
-    between = [ai.ModelResponse([ai.TextPart(NO_ANSWER)])] if follows_tool else []
-    return [*messages, *between, ai.ModelRequest([ai.UserPromptPart(correction)])]
-
-
-def as_reply(response: ai.ModelResponse, usage: Usage, reason: str | None) -> Reply:
+def as_reply(response: ai.ModelResponse, usage: Usage, reason: str | None, max_tokens: int | None) -> Reply:
     """`reason` is why the reply ended, in the provider's or the framework's word."""
-    text, calls = text_of(response), _calls_of(response)
+    text, calls = text_of(response), calls_of(response)
     finish, detail = read_finish(reason, has_calls=bool(calls))
     if response.state == "suspended":  # the framework asks for the rest
         finish, detail = Finish.COMPLETE, ""
@@ -98,6 +50,7 @@ def as_reply(response: ai.ModelResponse, usage: Usage, reason: str | None) -> Re
         usage=usage,
         finish=finish,
         detail=detail,
+        max_tokens=max_tokens,
         provider_data=_outline(response),
         reasoning="\n\n".join(filter(None, thoughts)),
     )
