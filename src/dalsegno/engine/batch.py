@@ -35,7 +35,7 @@ from dalsegno.files.file import FileChangedError
 from dalsegno.journal.run_secrets import labels_without, secrets_in
 from dalsegno.journal.state import RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status
-from dalsegno.runtime.threads import AT_ONCE, iterate_sync, result_of
+from dalsegno.runtime.threads import AT_ONCE, iterate_sync
 
 Item = Mapping[str, Any]
 ITEMS_PER_SLOT = 2  # items held, as a multiple of `concurrency`
@@ -143,7 +143,7 @@ async def _run_within(meter: BatchMeter, runner: Runner, run_id: str, start: _Ne
 
 async def _held_back(runner: Runner, run_id: str, start: _NewItemRun, why: str) -> EnsembleOutput:
     """Report an item for which there is no budget. A run that has ended keeps its own ending."""
-    if not await result_of(runner.store.last(run_id)):
+    if not await runner.store.last(run_id):
         return NotStarted(
             run_id=run_id,
             pipeline=runner.program.name,

@@ -27,7 +27,8 @@ _MILESTONES = (
     *(events.StepStarted, events.StepAbandoned, events.ChildReturned),
     *(events.ReviewRequested, events.ReviewDecided),
 )
-_LEVELS = dict.fromkeys(_WARNINGS, logging.WARNING) | dict.fromkeys(_MILESTONES, logging.INFO)
+_LEVELS = dict.fromkeys(events.TYPES.values(), logging.DEBUG)
+_LEVELS |= dict.fromkeys(_WARNINGS, logging.WARNING) | dict.fromkeys(_MILESTONES, logging.INFO)
 _LOGGED = (
     *("task", "kind", "subject", "replaces", "model", "tool"),
     *("exit_reason", "degraded", "move", "wait", "then", "verdict", "action"),
@@ -49,8 +50,15 @@ class EventDispatcher:
     def has_listeners(self) -> bool:
         return bool(self._listeners) or log.isEnabledFor(logging.INFO)
 
-    async def emit(self, row: EventRow, event: events.JournalEvent) -> None:
-        self._log(row, event)
+    async def emit(self, entries: Sequence[tuple[EventRow, events.JournalEvent]]) -> None:
+        for row, event in entries:
+            has_failed = type(event) is events.RunFinished and event.exit_reason is ExitReason.ERROR
+            if log.isEnabledFor(level := logging.ERROR if has_failed else _LEVELS[type(event)]):
+                self._log(level, self._public(row, event))
+            if self._listeners:
+                await self._tell_listeners(row, event)
+
+    async def _tell_listeners(self, row: EventRow, event: events.JournalEvent) -> None:
         for listener in tuple(self._listeners):
             public = self._public(row, event)
             try:
@@ -65,19 +73,12 @@ class EventDispatcher:
             event = replace(event, cause=_DRIFTED_CALL.sub("", event.cause))
         return to_public(self._run_id, row, event, with_content=False)
 
-    def _log(self, row: EventRow, event: events.JournalEvent) -> None:
-        has_failed = isinstance(event, events.RunFinished) and event.exit_reason is ExitReason.ERROR
-        level = logging.ERROR if has_failed else _LEVELS.get(type(event), logging.DEBUG)
-        if log.isEnabledFor(level):
-            public = self._public(row, event)
-            words = [
-                public.type,
-                *(f"{name}={public.data[name]}" for name in _LOGGED if public.data.get(name)),
-            ]
-            if failure := public.data.get("failure"):
-                words.append(f"| {Failure.from_dict(failure)}")
-            line = " ".join(" ".join(words).split())  # a provider's message may have several
-            log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": public})
+    def _log(self, level: int, public: Event) -> None:
+        words = [public.type, *(f"{name}={public.data[name]}" for name in _LOGGED if public.data.get(name))]
+        if failure := public.data.get("failure"):
+            words.append(f"| {Failure.from_dict(failure)}")
+        line = " ".join(" ".join(words).split())  # a provider's message may have several
+        log.log(level, "Run %s: %s", self._run_id, line, extra={"dalsegno_event": public})
 
     def report_side_error(self, source: str, error: Exception) -> None:
         failure = classify(error).replace(source=source)

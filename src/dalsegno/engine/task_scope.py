@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -29,6 +28,7 @@ from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.state import Call, RunState, TaskState
 from dalsegno.models import Message, Model
 from dalsegno.recovery import Recovery
+from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import STILL_RUNNING, in_thread
 from dalsegno.spec.context import WatchedContext
 from dalsegno.spec.data import digest
@@ -87,7 +87,7 @@ class TaskScope:
         self.stopwatch = Stopwatch(planned.task.timeout)
         self.bad_edits = 0
         self.is_interrupted = False
-        self.abandoned: Future[Any] | None = None  # the latest call that we stopped waiting for
+        self.abandoned: Promise[Any] | None = None  # the latest call that we stopped waiting for
         self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
         self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
         self.left_undone: Callable[[str], Sequence[JournalEvent]] = lambda _: ()  # goes with a call's result

@@ -27,6 +27,7 @@ from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
+from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
@@ -102,7 +103,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         result = self._invocation.stored(self._tool, value.result if isinstance(value, NoEffect) else value)
         return CallFinished(**self._about, result=result, seconds=self.seconds, partial=is_partial(value))
 
-    def _on_abandon(self, outcome: Future[Any]) -> None:
+    def _on_abandon(self, outcome: Promise[Any]) -> None:
         self._scope.abandoned = outcome
 
 
@@ -204,7 +205,7 @@ class EffectRung(ToolRung):
         is_ours = self._call.intent_owner == self._scope.execution.owner.token
         return [withdrawal] if is_ours and is_only_attempt and not self._call.result else []
 
-    def _on_abandon(self, outcome: Future[Any]) -> None:
+    def _on_abandon(self, outcome: Promise[Any]) -> None:
         super()._on_abandon(outcome)
         if self._tool.idempotent:  # a late result would change the key of the model's next try
             return
@@ -214,7 +215,7 @@ class EffectRung(ToolRung):
         in_context = partial(copy_context().run, record)
         outcome.add_done_callback(lambda _: start_daemon(in_context))
 
-    def _record_late(self, attempt: int, outcome: Future[Any], ended: Future[None]) -> None:
+    def _record_late(self, attempt: int, outcome: Promise[Any], ended: Future[None]) -> None:
         """Settle the call with a late result. This runs in a thread, perhaps long after the run has ended."""
         undone = self._scope.left_undone(self._call.id)
 

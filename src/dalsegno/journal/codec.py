@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
@@ -14,8 +14,7 @@ from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
 
 
-@dataclass(frozen=True)
-class EventRow:
+class EventRow(NamedTuple):
     """An event as it is stored."""
 
     seq: int
@@ -44,8 +43,8 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_
 
 
 def dumps(value: object) -> str:
-    # A lone surrogate becomes its JSON escape.
-    return _ENCODER.encode(value).encode("utf-8", "backslashreplace").decode()
+    text = _ENCODER.encode(value)  # a lone surrogate becomes its JSON escape below
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def as_text(value: Any) -> str:

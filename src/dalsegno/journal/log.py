@@ -11,8 +11,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
 from dalsegno.errors import RunBusyError, RunNotFoundError, StoreError
 from dalsegno.files import File
@@ -24,17 +25,17 @@ from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.threads import detached, in_thread, result_of
+from dalsegno.runtime.futures import detached
+from dalsegno.runtime.threads import in_thread
 
 Decide = Callable[[RunState], Sequence[JournalEvent]]
-Observer = Callable[[EventRow, JournalEvent], Awaitable[None]]
 _Entry = tuple[EventRow, JournalEvent]
+Observer = Callable[[Sequence[_Entry]], Awaitable[None]]
 
 STAGED_FOR = 0.25  # seconds, at most
 
 
-@dataclass(frozen=True)
-class _Staged:
+class _Staged(NamedTuple):
     event: JournalEvent
     at: float
     seq: int  # the number that the state gave it
@@ -51,7 +52,7 @@ class Journal:
     """One process's handle on a run's events.
 
     Attributes:
-        observer: Is called with each event written here, and with those that others write while this process
+        observer: Is called with the events written here, and with those that others write while this process
             owns the run. Another owner reports its own events.
         on_applied: Is called with every event, read or written, when the state has just taken it in.
         files: The run's files. Those that a new event refers to are stored in its commit.
@@ -92,15 +93,15 @@ class Journal:
 
     async def refresh(self) -> None:
         """Read the events that others have written. Usually there are none, and runs share that query."""
-        if await result_of(self.store.last(self.state.run_id)) != self.stored:
-            await detached(self._catch_up)
+        if await self.store.last(self.state.run_id) != self.stored:
+            await detached(self._catch_up())
 
     async def write(self, decide: Decide) -> None:
         """Append the events that `decide` returns for the latest state. It may be called again, or raise.
 
         Cancelling the caller does not cancel the write, so a result that was paid for is recorded.
         """
-        await detached(partial(self._write, decide))
+        await detached(self._write(decide))
 
     async def stage(self, decide: Decide) -> None:
         """Apply events that only start a task, and store them with the next write or after `STAGED_FOR`."""
@@ -137,7 +138,7 @@ class Journal:
 
         self._flush = None
         if self._staged:
-            self._flushing = asyncio.create_task(flush())
+            detached(flush())
 
     async def _catch_up(self) -> None:
         async with self._lock:
@@ -156,8 +157,8 @@ class Journal:
         finally:
             self._staged = self._staged if self.state.owner == self.token else []
             self.state.seq += len(self._staged)
-        if self.token and self.token == self.state.owner:
-            await self._notify(entries)
+        if self.observer and self.token and self.token == self.state.owner:
+            await self.observer(entries)
 
     async def _try(self, decide: Decide, *, flush: bool = False) -> bool:
         run, now = self.state, self._clock.now()
@@ -168,31 +169,29 @@ class Journal:
         staged = [each.as_entry(seq) for seq, each in enumerate(self._staged, after + 1)]
         entries, files = self._encode(events, now)
         contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}
-        append = Append(run.run_id, after, [row for row, _ in (*staged, *entries)], record, contents)
-        if not await result_of(self.store.append(append)):
+        append = Append(run.run_id, after, [row for row, _ in staged + entries], record, contents)
+        if not await self.store.append(append):
             return False
         self._staged = []
         for _, event in entries:
             self._apply(event, now)
         if files:
             self.files.release_stored()
-        await self._notify([*staged, *entries])
+        if self.observer:
+            await self.observer(staged + entries)
         return True
 
     def _encode(self, events: Sequence[JournalEvent], now: float) -> tuple[list[_Entry], list[File]]:
         """Number the events. Each that refers to a new file is followed by a `FileStored`."""
         entries: list[_Entry] = []
         files: dict[str, File] = {}
-
-        def add(event: JournalEvent) -> EventRow:
-            entries.append((encode_event(event, self.state.seq + len(entries) + 1, now), event))
-            return entries[-1][0]
-
+        numbers = count(self.state.seq + 1)
         for event in events:
-            for file in self.files.new_in(add(event).data):
+            entries.append((row := encode_event(event, next(numbers), now), event))
+            for file in self.files.new_in(row.data):
                 if file.sha256 not in files and file.sha256 not in self.state.files:
-                    files[file.sha256] = file
-                    add(FileStored(sha256=file.sha256, size=file.size))
+                    files[file.sha256], stored = file, FileStored(sha256=file.sha256, size=file.size)
+                    entries.append((encode_event(stored, next(numbers), now), stored))
         return entries, [*files.values()]
 
     def _apply(self, event: JournalEvent, at: float) -> None:
@@ -215,11 +214,6 @@ class Journal:
         if run.seq != last:
             raise damaged(run.run_id, min(run.seq, last) + 1)
         return entries
-
-    async def _notify(self, entries: list[_Entry]) -> None:
-        if self.observer:
-            for row, event in entries:
-                await self.observer(row, event)
 
 
 def busy(run: RunState) -> RunBusyError:

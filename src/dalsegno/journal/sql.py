@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -22,6 +21,7 @@ from dalsegno.journal.store import (
     Query,
     Store,
 )
+from dalsegno.runtime.futures import Promise
 
 _PAGE = 50
 _MAX_IDS = 500  # in one statement
@@ -133,10 +133,10 @@ class SQLStore(Store):
     def _lock_tables(self, db: SQLConnection) -> None:
         """Keep other writers out until this transaction ends, where writing does not do so anyway."""
 
-    def append(self, append: Append) -> Future[bool]:
+    def append(self, append: Append) -> Promise[bool]:
         return self._appends.submit(append, self._commit)
 
-    def last(self, run_id: str) -> Future[int]:
+    def last(self, run_id: str) -> Promise[int]:
         return self._last_reads.submit(run_id, self.lasts)
 
     def read(self, run_id: str, after: int = 0) -> tuple[list[EventRow], int]:

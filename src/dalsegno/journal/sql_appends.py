@@ -48,7 +48,7 @@ def try_append(db: SQLConnection, append: Append, changes: TotalChanges) -> bool
         _replace_record(db, run_id, append.record, changes)
     db.executemany(
         "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-        [(run_id, row.seq, row.at, row.format, row.type, row.data) for row in rows],
+        [(run_id, *row) for row in rows],
     )
     return True
 

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
 from dalsegno.journal.codec import EventRow
+from dalsegno.runtime.futures import Promise
 
 CURRENT_SUMMARY = '{"index":2,'  # how a summary begins, unless its record is an older release's
 
@@ -138,11 +138,11 @@ class Store(ABC):
     location: str  # safe to print
 
     @abstractmethod
-    def append(self, append: Append) -> Future[bool]:
-        """Start an append. The future is true once the rows are durable, and false if `after` is outdated."""
+    def append(self, append: Append) -> Promise[bool]:
+        """Start an append. The result is true once the rows are durable, and false if `after` is outdated."""
 
     @abstractmethod
-    def last(self, run_id: str) -> Future[int]:
+    def last(self, run_id: str) -> Promise[int]:
         """Start a query for the number of the run's last event, which is 0 if there is no such run."""
 
     @abstractmethod

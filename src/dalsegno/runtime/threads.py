@@ -8,19 +8,17 @@ import contextvars
 import inspect
 import sys
 import threading
-from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
-from weakref import WeakKeyDictionary
 
 from dalsegno.runtime.daemons import start_daemon, work_queue
+from dalsegno.runtime.futures import AnyFuture, Promise, until_done
 
 T = TypeVar("T")
-OnAbandon = Callable[[Future[Any]], None] | None
-_AnyFuture = Future[T] | asyncio.Future[T]
+OnAbandon = Callable[[Promise[Any]], None] | None
 
 AT_ONCE = "do not wait for side effects"  # as the message of a run's cancellation
 STILL_RUNNING = "The function could not be stopped, and may still be running."
@@ -51,18 +49,24 @@ def _overdue(timeout: float | None, remark: str = "") -> Overdue:
     return Overdue(f"No answer within {timeout:g} s. {remark}".rstrip())
 
 
-def spawn(function: Callable[[], T], start: Callable[[Callable[[], None]], None] = start_daemon) -> Future[T]:
+def spawn(function: Callable[[], T]) -> Future[T]:
     """Call `function` in another thread, with the caller's context variables."""
     future: Future[T] = _pending()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    start(partial(contextvars.copy_context().run, work))
+    start_daemon(_job(function, future))
     return future
+
+
+def _job(function: Callable[[], T], outcome: AnyFuture[T]) -> Callable[[], None]:
+    return partial(contextvars.copy_context().run, _call_into, function, outcome)
+
+
+def _call_into(function: Callable[[], T], outcome: AnyFuture[T]) -> None:
+    try:
+        value = function()
+    except BaseException as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(value)
 
 
 def wait_for(future: Future[Any]) -> None:
@@ -71,73 +75,19 @@ def wait_for(future: Future[Any]) -> None:
         pass
 
 
-async def result_of(future: Future[T], timeout: float | None = None) -> T:
+async def result_of(future: AnyFuture[T], timeout: float | None = None) -> T:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
-    await _until_done(future, timeout)
+    await until_done(future, timeout)
     if not future.done():
         raise _overdue(timeout)
     return future.result()
 
 
-class _Alarms:
-    """What other threads have for one loop to call. Those of one commit share one wake-up of the loop."""
-
-    def __init__(self) -> None:
-        self._due: deque[Callable[[], None]] = deque()
-        self._is_announced = False
-
-    def add(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], None]) -> None:
-        self._due.append(wake)
-        if not self._is_announced or loop.is_closed():
-            self._is_announced = True
-            try:
-                loop.call_soon_threadsafe(self._ring)
-            except RuntimeError:  # the loop has closed
-                self._due.clear()
-
-    def _ring(self) -> None:
-        self._is_announced = False
-        while self._due:
-            self._due.popleft()()
-
-
-_alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarms] = WeakKeyDictionary()
-
-
-async def _until_done(future: Future[Any], timeout: float | None) -> None:
-    loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
-    alarms = _alarms.get(loop) or _alarms.setdefault(loop, _Alarms())
-    woken = loop.create_future()
-
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
-    def on_done(_: object) -> None:
-        if threading.get_ident() != loop_thread:
-            alarms.add(loop, wake)
-        elif not loop.is_closed():
-            wake()
-
-    future.add_done_callback(on_done)
-    alarm = None if timeout is None else loop.call_later(timeout, wake)
-    try:
-        await woken
-    finally:
-        if alarm:
-            alarm.cancel()
-
-
 async def in_thread(function: Callable[..., T], *args: object) -> T:
     """Make a blocking call that is expected to be short."""
-    return await result_of(spawn(partial(function, *args), work_queue.add))
-
-
-async def detached(function: Callable[[], Awaitable[T]]) -> T:
-    """Await `function()` in a task of its own, which goes on if the caller is cancelled."""
-    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    _start(function, answer)
-    return await answer
+    outcome: Promise[T] = Promise()
+    work_queue.add(_job(partial(function, *args), outcome))
+    return await outcome
 
 
 async def insulated(function: Callable[[], Awaitable[T]]) -> T:
@@ -146,7 +96,7 @@ async def insulated(function: Callable[[], Awaitable[T]]) -> T:
     A second cancel, which some frameworks send at every turn of the loop, ends only the caller's wait. It
     reaches the task if its message is `AT_ONCE`.
     """
-    outcome: Future[T] = _pending()
+    outcome: Promise[T] = Promise()
     task = _start(function, outcome)
     try:
         await asyncio.shield(task)
@@ -174,13 +124,12 @@ async def call_within(
         Overdue: After `timeout` seconds.
         Aborted: The function called `sys.exit`, or let out the cancellation of some task of its own.
     """
-    outcome: Future[Any]
-    if inspect.iscoroutinefunction(function):
-        task = _start(function, outcome := _pending())
-    else:
-        task, outcome = None, spawn(function)
+    outcome: Promise[Any] = Promise()
+    task = _start(function, outcome) if inspect.iscoroutinefunction(function) else None
+    if task is None:
+        start_daemon(_job(function, outcome))
     try:
-        await _until_done(outcome, timeout)
+        await until_done(outcome, timeout)
     except asyncio.CancelledError:
         _abandon(outcome, task, on_abandon)
         raise
@@ -198,7 +147,7 @@ async def call_within(
     return value
 
 
-def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
+def _abandon(outcome: Promise[Any], task: asyncio.Task[None] | None, on_abandon: OnAbandon) -> bool:
     """Stop the call as far as Python can, and return whether its work may go on.
 
     A caller with `on_abandon` guards against late work, so it is told of any that can't be ruled out.
@@ -209,7 +158,7 @@ def _abandon(outcome: Future[Any], task: asyncio.Task[None] | None, on_abandon: 
         task.cancel()
         task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
     if on_abandon:
-        on_abandon(_pending() if may_outlive else outcome)
+        on_abandon(Promise() if may_outlive else outcome)
     return task is None or may_outlive
 
 
@@ -233,20 +182,18 @@ def _pending() -> Future[Any]:
     return future
 
 
-def _start(function: Callable[[], Awaitable[T]], answer: _AnyFuture[T]) -> asyncio.Task[None]:
-    """Start a task that puts its result or exception in `answer`, so `SystemExit` can't stop the loop."""
+def _start(function: Callable[[], Awaitable[T]], outcome: AnyFuture[T]) -> asyncio.Task[None]:
+    """Start a task that puts its result or exception in `outcome`, so `SystemExit` can't stop the loop."""
+    return asyncio.get_running_loop().create_task(_await_into(function, outcome))
 
-    async def work() -> None:
-        try:
-            value = await function()
-        except BaseException as error:
-            if not answer.done():
-                answer.set_exception(error)
-        else:
-            if not answer.done():
-                answer.set_result(value)
 
-    return asyncio.create_task(work())
+async def _await_into(function: Callable[[], Awaitable[T]], outcome: AnyFuture[T]) -> None:
+    try:
+        value = await function()
+    except BaseException as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(value)
 
 
 class _DaemonExecutor(ThreadPoolExecutor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from dalsegno.integrations.langchain.tool_results import answer
 from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.journal.codec import as_text
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
+from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.context import Context
 from dalsegno.spec.verification import Done
@@ -31,7 +31,7 @@ class _ToolRung(Rung[Any]):
     def __init__(self, pending: PendingCall) -> None:
         self.name, self._pending = pending.call["name"], pending
         self.attempts = 0
-        self.abandoned: Future[Any] | None = None  # done when an attempt that timed out has really ended
+        self.abandoned: Promise[Any] | None = None  # done when an attempt that timed out has really ended
 
     async def attempt(self) -> Any:
         pending, self.attempts, self.abandoned = self._pending, self.attempts + 1, None
@@ -46,9 +46,9 @@ class _ToolRung(Rung[Any]):
         has_attempts_left = self.attempts < options.recovery.attempts  # a `NotDone` starts another climb
         return replace(diagnosis, may_retry=diagnosis.may_retry and has_attempts_left)
 
-    def _on_abandon(self, outcome: Future[Any]) -> None:
+    def _on_abandon(self, outcome: Promise[Any]) -> None:
         """An async call is never seen to end, since LangChain may have handed its work to a thread."""
-        self.abandoned = Future() if self._pending.is_async else outcome
+        self.abandoned = Promise() if self._pending.is_async else outcome
 
 
 async def perform_unrecorded(pending: PendingCall) -> Any:
@@ -72,7 +72,7 @@ async def perform_unrecorded(pending: PendingCall) -> Any:
     return pending.failed(Failure(Kind.UNAVAILABLE, f"{problem} The last: {last}", source=rung.name))
 
 
-async def _verify(pending: PendingCall, abandoned: Future[Any] | None) -> Finding:
+async def _verify(pending: PendingCall, abandoned: Promise[Any] | None) -> Finding:
     """Raises `Inconclusive` if a person has to settle it, with no message if the tool has no `verify`."""
     call, options, verifier = pending.call, pending.options, pending.options.verifier
     if verifier is None:

@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from dalsegno.journal.sqlite import MEMORY, SQLiteStore
 from dalsegno.journal.store import Append, Store
 from dalsegno.outputs import ExitReason
 from dalsegno.runs import Runs
+from dalsegno.runtime.futures import Promise
 
 T = TypeVar("T")
 
@@ -94,14 +94,14 @@ class ScratchStore:
         self.rows = list(rows)
         self._files = dict(files or {})
 
-    def append(self, append: Append) -> Future[bool]:
+    def append(self, append: Append) -> Promise[bool]:
         is_next = append.after == len(self.rows)
         if is_next:
             self.rows += append.rows
             self._files |= append.files
         return _done(is_next)
 
-    def last(self, run_id: str) -> Future[int]:
+    def last(self, run_id: str) -> Promise[int]:
         return _done(len(self.rows))
 
     def lasts(self, run_ids: Sequence[str]) -> list[int]:
@@ -123,7 +123,7 @@ class ScratchStore:
         return False  # a resume only ever follows an ending or a crash
 
 
-def _done(value: T) -> Future[T]:
-    future: Future[T] = Future()
+def _done(value: T) -> Promise[T]:
+    future: Promise[T] = Promise()
     future.set_result(value)
     return future

@@ -1,0 +1,166 @@
+"""Await the results of other threads cheaply. Every commit and every call of a tool passes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+
+
+class Promise(Generic[T]):
+    """A `concurrent.futures.Future` that can be awaited and can't be cancelled, and so needs no lock.
+
+    Cancelling a task that awaits it ends only that task's wait.
+    """
+
+    __slots__ = ("_callbacks", "_outcome")
+
+    def __init__(self) -> None:
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._callbacks: list[Callable[[Promise[T]], object]] = []
+
+    def set_result(self, value: T) -> None:
+        self._outcome = value, None
+        self._call_back()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._outcome = None, error
+        self._call_back()
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def add_done_callback(self, callback: Callable[[Promise[T]], object]) -> None:
+        self._callbacks.append(callback)
+        if self._outcome:
+            self._call_back()
+
+    def exception(self) -> BaseException | None:
+        return self._outcome[1] if self._outcome else None
+
+    def result(self) -> T:
+        """Return the value or raise the error. This blocks until there is one."""
+        while not self._outcome:
+            ended = threading.Event()
+            self.add_done_callback(partial(_set, ended))
+            ended.wait()
+        if (error := self._outcome[1]) is not None:
+            raise error
+        return self._outcome[0]  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self._outcome:
+            yield from _Waker(self).woken
+        return self.result()
+
+    def _call_back(self) -> None:
+        """Two threads may be here at once. `pop` is atomic, so each callback goes to one of them."""
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            callback(self)
+
+
+def _set(event: threading.Event, _: object) -> None:
+    event.set()
+
+
+AnyFuture = Future[T] | Promise[T]
+
+
+async def until_done(future: AnyFuture[Any], timeout: float | None) -> None:
+    """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
+    waker = _Waker(future)
+    timer = None if timeout is None else waker.loop.call_later(timeout, waker.wake)
+    try:
+        await waker.woken
+    finally:
+        if timer:
+            timer.cancel()
+
+
+class _Waker:
+    """Completes `woken`, a future of the running loop, when a future of any thread is done."""
+
+    __slots__ = ("_thread", "loop", "woken")
+
+    def __init__(self, future: AnyFuture[Any]) -> None:
+        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self.woken = self.loop.create_future()
+        future.add_done_callback(self._on_done)
+
+    def wake(self) -> None:
+        if not self.woken.done():
+            self.woken.set_result(None)
+
+    def _on_done(self, _: object) -> None:
+        loop = self.loop
+        if threading.get_ident() != self._thread:
+            (_alarms.get(loop) or _alarms.setdefault(loop, _Alarms())).add(loop, self.wake)
+        elif not loop.is_closed():
+            self.wake()
+
+
+class _Alarms:
+    """What other threads have for one loop to call. Those of one commit share one wake-up of the loop."""
+
+    def __init__(self) -> None:
+        self._due: deque[Callable[[], None]] = deque()
+        self._is_announced = False
+
+    def add(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], None]) -> None:
+        self._due.append(wake)
+        if not self._is_announced or loop.is_closed():
+            self._is_announced = True
+            try:
+                loop.call_soon_threadsafe(self._ring)
+            except RuntimeError:  # the loop has closed
+                self._due.clear()
+
+    def _ring(self) -> None:
+        self._is_announced = False
+        while self._due:
+            self._due.popleft()()
+
+
+_alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarms] = WeakKeyDictionary()
+
+
+def detached(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    """Start `work` at once. It goes on to its end even if the returned future is cancelled.
+
+    It runs in no task, which would cost as much as a write itself. So it can't use `asyncio.timeout`.
+    """
+    runner = _Detached(work)
+    runner.advance()
+    return runner.answer
+
+
+class _Detached(Generic[T]):
+    __slots__ = ("_context", "_work", "answer")
+
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self._work, self._context = work, copy_context()
+        self.answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def advance(self, _: object = None) -> None:
+        try:
+            awaited = self._context.run(self._work.send, None)
+        except StopIteration as end:
+            if not self.answer.done():
+                self.answer.set_result(end.value)
+        except BaseException as error:
+            if not self.answer.done():
+                self.answer.set_exception(error)
+        else:
+            awaited.add_done_callback(self.advance)
