@@ -212,7 +212,7 @@ class RedactedRun:
     def _timeline(self) -> Timeline:
         return Timeline(self.exact, self._state, self.entries)
 
-    def _hiding(self) -> AbstractContextManager[None]:
+    def _hiding(self) -> AbstractContextManager[object]:
         return hiding_values(self._secrets)
 
     @cached_property

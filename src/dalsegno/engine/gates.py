@@ -30,6 +30,7 @@ from dalsegno.journal.state import Call, Gate
 from dalsegno.outputs import Action, ReviewRequest
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock, seconds
+from dalsegno.runtime.records import record
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.review import Decision, Review
@@ -56,7 +57,7 @@ class ReviewQuestion(Generic[T]):
     read_edit: Callable[[str], Awaitable[T]] | None = None
 
 
-@dataclass(frozen=True)
+@record
 class ReviewResult(Generic[T]):
     action: Action
     text: str = ""
@@ -179,16 +180,18 @@ async def ask_reviewer(scope: TaskScope, gate: Gate) -> bool:
         return is_resolved()
     deadline = math.inf if gate.request.deadline is None else gate.request.deadline
     decision: object = None
-    has_answered = False
-    async with scope.until(deadline - clock.now(), is_resolved):
+
+    async def consult() -> None:
+        nonlocal decision
         try:
-            with running([meter.stopwatch for meter in scope.execution.meters], "person"):
+            with running(scope.execution.deadlines, "person"):
                 decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
         except Exception as error:
             if is_control_signal(error):
                 raise
             scope.execution.dispatcher.report_side_error("reviewer", error)
-        has_answered = True
+
+    has_answered = await scope.until(deadline - clock.now(), is_resolved, consult)
     if not has_answered and not scope.run.cancelled_by:  # the timer ran out, whatever the wall clock says
         await scope.execution.owner.write(
             lambda run: decisions.expiries(run, deadline) if gate.is_open else []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dalsegno.journal.state import Call
+from dalsegno.runtime.records import keyword_record
 from dalsegno.spec.context import Context
 from dalsegno.spec.tools import AnyTool
 
@@ -16,7 +17,7 @@ class NoEffect:
     result: Any
 
 
-@dataclass(frozen=True, kw_only=True)
+@keyword_record
 class Invocation:
     """A tool, its arguments and their place in the journal.
 

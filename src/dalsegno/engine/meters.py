@@ -1,8 +1,8 @@
 """Track the time and the usage that a run has spent against its budget."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Literal
 
 from dalsegno.errors import BudgetExceededError
@@ -27,6 +27,8 @@ class Stopwatch:
 
     @property
     def left(self) -> float:
+        if self.limit == math.inf:
+            return math.inf
         is_counting = self._users["task"] or (self._users["function"] and not self._users["person"])
         return self.limit - self._used - (self._clock.monotonic() - self._since if is_counting else 0)
 
@@ -39,15 +41,21 @@ class Stopwatch:
             self._users[use] += number
 
 
-@contextmanager
-def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> Iterator[None]:
-    for stopwatch in stopwatches:
-        stopwatch.add_users(use, 1)
-    try:
-        yield
-    finally:
-        for stopwatch in stopwatches:
-            stopwatch.add_users(use, -1)
+class _Running:
+    def __init__(self, stopwatches: Sequence[Stopwatch], use: Use) -> None:
+        self._stopwatches, self._use = stopwatches, use
+
+    def __enter__(self) -> None:
+        for stopwatch in self._stopwatches:
+            stopwatch.add_users(self._use, 1)
+
+    def __exit__(self, *error: object) -> None:
+        for stopwatch in self._stopwatches:
+            stopwatch.add_users(self._use, -1)
+
+
+def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> AbstractContextManager[None]:
+    return _Running(stopwatches, use)
 
 
 class Meter:

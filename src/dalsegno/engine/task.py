@@ -79,8 +79,7 @@ class TaskRun:
         if scope.state.fallback_call:
             scope.stopwatch = Stopwatch(None)  # the fallback may be covering for the task's timeout
         try:
-            async with scope.working():
-                await self._advance()
+            await scope.timed(self._advance)
         except (Ended, Parked, TaskExecutionError) as reason:
             if not isinstance(reason, OutcomeUnknownError):
                 await self._check_settled(may_verify=isinstance(reason, TaskExecutionError))

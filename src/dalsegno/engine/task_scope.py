@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from dalsegno.engine.context_window import EarlierTurns
@@ -64,6 +64,14 @@ class Execution:
     external_notes: ExternalNotes = field(default_factory=ExternalNotes)
     stream: Translator | None = None
     check_models: Callable[[Sequence[Model], Sequence[Meter]], None]
+
+    @cached_property
+    def deadlines(self) -> list[Stopwatch]:
+        """The stopwatches of the budgets that have a deadline."""
+        return [meter.stopwatch for meter in self.meters if meter.stopwatch.limit < math.inf]
+
+    def time_left(self) -> float:
+        return min(each.left for each in self.deadlines) if self.deadlines else math.inf
 
     async def record_start(self, *events: JournalEvent) -> None:
         """Record the start of a task. It shares the next commit, unless someone is to be told at once."""
@@ -153,10 +161,7 @@ class TaskScope:
     # Time, and other reasons to stop
 
     def time_left(self) -> float:
-        return min(self.stopwatch.left, self._run_time_left())
-
-    def _run_time_left(self) -> float:
-        return min((meter.stopwatch.left for meter in self.execution.meters), default=math.inf)
+        return min(self.stopwatch.left, self.execution.time_left())
 
     def checkpoint(self) -> None:
         """Raise if no further call should start."""
@@ -181,7 +186,7 @@ class TaskScope:
     def _why_stop(self) -> BaseException:
         if self.run.cancelled_by:
             return Ended(partial(endings.cancelled, by=self.run.cancelled_by))
-        if self._run_time_left() <= self.stopwatch.left:
+        if self.execution.time_left() <= self.stopwatch.left:
             return Ended(endings.out_of_time)
         return self._timed_out()
 
@@ -193,21 +198,17 @@ class TaskScope:
             return ToolExecutionError(failure, tool_name=self.planned.handler.name, tool_input={})
         return AgentExecutionError(failure)
 
-    @asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
-        """Time the block, and interrupt it at the timeout. A cancel lets a side effect finish first."""
-
-        def is_cancelled() -> bool:
-            return bool(self.run.cancelled_by) and not self.is_in_effect
-
-        with running([self.stopwatch, *(meter.stopwatch for meter in self.execution.meters)]):
+    async def timed(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Await `work`, and interrupt it at the timeout. A cancel lets a side effect finish first."""
+        with running([self.stopwatch, *self.execution.deadlines]):
             self.checkpoint()
-            async with self.until(self.time_left(), is_cancelled):
-                yield
-                return
-            await self.record()  # waits for a write that was under way
-            if not self.state.is_over:
-                raise self._why_stop()
+            if not await self.until(self.time_left(), self._is_cancelled, work):
+                await self.record()  # waits for a write that was under way
+                if not self.state.is_over:
+                    raise self._why_stop()
+
+    def _is_cancelled(self) -> bool:
+        return bool(self.run.cancelled_by) and not self.is_in_effect
 
     @contextmanager
     def timeout_paused(self) -> Iterator[None]:
@@ -227,21 +228,24 @@ class TaskScope:
             left = self.time_left()
             self._timer[0].reschedule(None if left == math.inf else asyncio.get_running_loop().time() + left)
 
-    @asynccontextmanager
-    async def until(self, limit: float, condition: Callable[[], bool]) -> AsyncIterator[None]:
-        """Leave the block quietly after `limit` seconds, or when a `wake_if_due` finds `condition` true."""
+    async def until(
+        self, limit: float, condition: Callable[[], bool], work: Callable[[], Awaitable[None]]
+    ) -> bool:
+        """Return whether `work` ended within `limit` seconds, and before `wake_if_due` found `condition`."""
         timer = asyncio.timeout(None if limit == math.inf else limit)
         try:
             async with timer:
                 self._timer = timer, condition
-                yield
+                await work()
+                return True
         except TimeoutError:
             if not timer.expired():
                 raise
+            return False
         finally:
             self._timer = None
 
     def wake_if_due(self) -> None:
-        """End the `until` block if its condition now holds, as it may after others wrote to the journal."""
+        """End the wait of `until` if its condition now holds, as it may after others wrote to the journal."""
         if self._timer and not self._timer[0].expired() and self._timer[1]():
             self._timer[0].reschedule(0)

@@ -8,7 +8,7 @@ from typing import Any
 from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
 from dalsegno.failures.secret_names import is_secret_field
 from dalsegno.failures.secret_options import secret_options
-from dalsegno.failures.secrets import hiding_fields
+from dalsegno.failures.secrets import field_secrets, hiding_fields
 
 
 def redact_data(value: Any) -> Any:
@@ -19,6 +19,12 @@ def redact_data(value: Any) -> Any:
     """
     with hiding_fields(value):
         return _copy(value, _Cleaned(current_redactor().text).__getitem__, by_name=True)
+
+
+def redact_each(values: Iterable[Any]) -> list[Any]:
+    """Return `redact_data` of each value. Those with no secret field of their own share the work."""
+    clean = _Cleaned(current_redactor().text).__getitem__
+    return [redact_data(each) if field_secrets(each) else _copy(each, clean, by_name=True) for each in values]
 
 
 def redact_output(value: Any) -> Any:
@@ -50,18 +56,20 @@ def json_in(text: object) -> Any:
 
 
 def _copy(value: Any, clean: Callable[[str], str], *, by_name: bool) -> Any:
-    if by_name and (data := json_in(value)) is not None:
-        with suppress(RecursionError):  # then it is redacted as text
-            hidden = _copy(data, clean, by_name=True)
-            return value if hidden == data else json.dumps(hidden, ensure_ascii=False)
+    if type(value) in (int, float, bool):
+        return value
     if isinstance(value, str):
+        if by_name and (data := json_in(value)) is not None:
+            with suppress(RecursionError):  # then it is redacted as text
+                hidden = _copy(data, clean, by_name=True)
+                return value if hidden == data else json.dumps(hidden, ensure_ascii=False)
         cleaned = clean(value)
         return value if cleaned == value else cleaned  # a member of a string enum stays one
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         fields = _without_secret_fields(value) if by_name else value
         members = [_copy(member, clean, by_name=by_name) for member in fields.values()]
         return dict(zip(_clean_keys(fields, clean), members, strict=True))
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = _without_secret_items(value) if by_name else value
         copied = [_copy(item, clean, by_name=by_name) for item in items]
         return copied if isinstance(value, list) else tuple(copied)

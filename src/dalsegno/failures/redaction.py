@@ -38,6 +38,9 @@ _KEY_SHAPES = {  # the prefixes of a sort of key, and what follows them
     "eyJ": r"(?<!-eyJ)[\w-]{8,}+\.[\w-]++\.[\w-]*",  # JSON Web Token
 }
 _KEY_PREFIXES = {prefix: rest for prefixes, rest in _KEY_SHAPES.items() for prefix in prefixes.split()}
+# Most prefixes have one of these characters, and looking for a single character is quicker still.
+_BY_MARK = {mark: [prefix for prefix in _KEY_PREFIXES if mark in prefix] for mark in "_-A"}
+_UNMARKED = [prefix for prefix in _KEY_PREFIXES if _BY_MARK.keys().isdisjoint(prefix)]
 _ANY_SHAPE = "|".join(re.escape(prefix) + rest for prefix, rest in _KEY_PREFIXES.items())
 _KEY = (
     rf"(?a)(?:(?<!\w)|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{_ANY_SHAPE})"
@@ -107,12 +110,13 @@ class Redactor:
         if "-----" in text:
             text = re.sub(_PRIVATE_KEY, REDACTED, text)
         text = _without_values(text, self._secrets)
-        text = blanked(text, [*self._fragments.anywhere(text), *self._fragments.at_cuts(text)])
+        if fragments := self._fragments.anywhere(text) + self._fragments.at_cuts(text):
+            text = blanked(text, fragments)
         folded = text.casefold()
         for pattern, replacement, is_possible in (
             (_URL_LOGIN, REDACTED, "://" in text),
             (_URL_PATH, REDACTED, _holds(text, ("/services/", "/api/webhooks/", "/bot"))),
-            (_KEY, REDACTED, _holds(text, _KEY_PREFIXES)),
+            (_KEY, REDACTED, _has_key_prefix(text)),
             (_QUERY, _AFTER_LEAD, "=" in text),
             (_COOKIE, _AFTER_LEAD, "cook" in folded),
             (_HEADER_TUPLE, _AFTER_LEAD, _holds(folded, ("',", '",'))),
@@ -121,7 +125,8 @@ class Redactor:
         ):
             if is_possible:
                 text = re.sub(pattern, replacement, text)
-        text = blanked(text, secret_options(text))
+        if options := [*secret_options(text)]:
+            text = blanked(text, options)
         if _holds(folded, ("bearer", "bas")):
             text = re.sub(_SCHEME, _without_credential, text)
         return re.sub(_PAIR, _without_value, text) if _holds(folded, _NAME_PARTS) else text
@@ -130,14 +135,15 @@ class Redactor:
         """Remove only what is certainly a secret, since this text is somebody's result."""
         if self._is_bare_word(text):
             return text
-        text = re.sub(_PRIVATE_KEY, _without_key_block, text)
+        if "-----" in text:
+            text = re.sub(_PRIVATE_KEY, _without_key_block, text)
         present = [secret for secret in self._secrets if secret in text]
         text = _without_values(text, [s for s in present if is_registered(s) or not _is_everyday(s)])
         text = blanked(text, [(a, b) for a, b in self._fragments.anywhere(text) if looks_random(text[a:b])])
         if "://" in text:
             text = re.sub(_URL_PASSWORD, _without_url_password, text)
             text = re.sub(_URL_PATH, _without_random, text)
-        return re.sub(_KEY, _without_random, text) if _holds(text, _KEY_PREFIXES) else text
+        return re.sub(_KEY, _without_random, text) if _has_key_prefix(text) else text
 
     def _is_bare_word(self, text: str) -> bool:
         """Whether the text is too short for a key or a fragment, and too plain to give a secret a place."""
@@ -149,6 +155,13 @@ _redactor_for = lru_cache(maxsize=32)(Redactor)
 
 def _holds(text: str, literals: Iterable[str]) -> bool:
     return any(map(text.__contains__, literals))
+
+
+def _has_key_prefix(text: str) -> bool:
+    for mark, prefixes in _BY_MARK.items():
+        if mark in text and _holds(text, prefixes):
+            return True
+    return _holds(text, _UNMARKED)
 
 
 def blanked(text: str, spans: Iterable[TextRange]) -> str:

@@ -30,30 +30,34 @@ class Fragments:
         self._heads = {part[:size] for part in parts for size in range(_AT_A_CUT, MIN_FRAGMENT)}
         self._tails = {part[-size:] for part in parts for size in range(_AT_A_CUT, MIN_FRAGMENT)}
 
-    def anywhere(self, text: str) -> Iterator[TextRange]:
+    def anywhere(self, text: str) -> list[TextRange]:
         """Find the long fragments. A plain word is skipped, since it reveals nothing about a secret."""
-        starts = (
-            start
-            for sample in range(0, len(text) if self._long else 0, _STRIDE)
-            if text[sample : sample + _SAMPLE] in self._samples
+        if not self._long:
+            return []
+        samples = self._samples
+        spans = [
+            (start, start + MIN_FRAGMENT)
+            for sample in range(0, len(text), _STRIDE)
+            if text[sample : sample + _SAMPLE] in samples
             for start in range(max(0, sample - _STRIDE + 1), sample + 1)
             if text[start : start + MIN_FRAGMENT] in self._long
-        )
-        for start, end in merged((start, start + MIN_FRAGMENT) for start in starts):
-            if not is_word(text[start:end].strip(" -_")):
-                yield start, end
+        ]
+        return [(start, end) for start, end in merged(spans) if not is_word(text[start:end].strip(" -_"))]
 
-    def at_cuts(self, text: str) -> Iterator[TextRange]:
+    def at_cuts(self, text: str) -> list[TextRange]:
         """The short starts and ends of secrets that touch an ellipsis. "Testing..." is no such start."""
-        for cut in _ELLIPSIS.finditer(text) if self._heads else ():
+        found: list[TextRange] = []
+        has_cuts = self._heads and ("..." in text or "…" in text or "***" in text)
+        for cut in _ELLIPSIS.finditer(text) if has_cuts else ():
             start, end = cut.span()
             is_inside_a_value = bool(text[start - 1 : start].strip() and text[end : end + 1].strip())
             for size in range(_AT_A_CUT, MIN_FRAGMENT):
                 head, tail = text[max(0, start - size) : start], text[end : end + size]
                 if head in self._heads and (is_inside_a_value or not is_word(head)):
-                    yield start - len(head), start
+                    found.append((start - len(head), start))
                 if tail in self._tails and (is_inside_a_value or not is_word(tail)):
-                    yield end, end + len(tail)
+                    found.append((end, end + len(tail)))
+        return found
 
 
 def merged(spans: Iterable[TextRange]) -> list[TextRange]:

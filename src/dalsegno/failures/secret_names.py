@@ -30,10 +30,13 @@ def is_secret_name(name: str) -> bool:
 
 def is_secret_field(name: str, value: object) -> bool:
     """Whether this field is a secret. Under an ambiguous name, the value has to look like one."""
+    is_named = is_secret_name(name)
+    if not (is_named or name.lower() == "pwd"):
+        return False
     if value is None or isinstance(value, bool) or value in ("", [], {}):
         return False
-    if not is_secret_name(name):
-        return name.lower() == "pwd" and not str(value).startswith("/")
+    if not is_named:
+        return not str(value).startswith("/")
     if not _AMBIGUOUS_NAME.fullmatch(_snake_case(name)):
         return True
     return isinstance(value, str) and (looks_random(value) or _looks_like_a_password(value))

@@ -6,14 +6,14 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice, repeat
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
+from dalsegno.context_vars import Setting
 from dalsegno.failures.secret_names import is_secret_field, is_secret_name
 
 _MIN_LENGTH = 6
@@ -29,6 +29,9 @@ _PLACEHOLDER = re.compile(
     re.I,
 )
 _URL_PASSWORD = re.compile(r"[\w+.-]{1,30}://[^\s/:@]*:([^\s/]+)@")
+
+_SCALARS = {int, float, bool, type(None)}
+_NOTHING_TO_HIDE = nullcontext()
 
 _registered: set[str] = set()
 _leaked: set[str] = set()  # of some run's `deps`, and found in what that run handed back
@@ -46,46 +49,42 @@ def register_secret(value: str | None) -> None:
         _registered.update(_spellings(value))
 
 
-def hiding(deps: object) -> AbstractContextManager[None]:
+def hiding(deps: object) -> AbstractContextManager[object]:
     """Within this block, also hide the strings that `deps` holds under secret-like names.
 
     `deps` is searched once, on entry, and none of its properties is run. The scope follows the context:
     into tasks and `asyncio.to_thread`, but not into a bare thread.
     """
-    return hiding_values(_secrets_in(deps))
+    return hiding_values(() if deps is None else [*_secrets_in(deps)])
 
 
-def hiding_fields(data: object) -> AbstractContextManager[None]:
+def hiding_fields(data: object) -> AbstractContextManager[object]:
     """Within this block, also hide the strings that JSON-like `data` holds in fields such as `password`."""
-    return hiding_values(field_secrets(data))
+    return hiding_values(_secret_fields(data))
 
 
 def field_secrets(data: object) -> frozenset[str]:
     """Return every spelling of the strings that JSON-like `data` holds in fields such as `password`."""
-    return frozenset(islice(_secret_fields(data), _MAX_FIELD_SECRETS))
+    return frozenset(_secret_fields(data))
 
 
-@contextmanager
-def collecting_secrets() -> Iterator[None]:
+def collecting_secrets() -> AbstractContextManager[object]:
     """Within this block, `collect_secrets` has an effect, also across tasks."""
-    token = _collected.set({})
-    try:
-        yield
-    finally:
-        _collected.reset(token)
+    return Setting(_collected, {})
 
 
-def collect_secrets(data: object, objects: object = None) -> None:
-    """Hide what `hiding_fields(data)` and `hiding(objects)` would, until the collecting block ends."""
-    if data or objects is not None:
-        collect_values(chain(islice(_secret_fields(data), _MAX_FIELD_SECRETS), _secrets_in(objects)))
+def collect_secrets(data: object, objects: object = None) -> list[str]:
+    """Hide and return what `hiding_fields(data)` and `hiding(objects)` would, until the collecting ends."""
+    if found := _secret_fields(data) + ([] if objects is None else [*_secrets_in(objects)]):
+        collect_values(found)
+    return found
 
 
 def collect_values(secrets: Iterable[str]) -> None:
     """Hide these strings until the collecting block ends. If there are too many, the first ones go."""
     if (collected := _collected.get()) is not None:
         collected |= dict.fromkeys(secrets)
-        for oldest in list(collected)[:-_MAX_FIELD_SECRETS] if len(collected) > _MAX_FIELD_SECRETS else ():
+        for oldest in list(collected)[:-_MAX_FIELD_SECRETS]:
             del collected[oldest]
 
 
@@ -95,32 +94,22 @@ def keep_hiding(texts: Iterable[str]) -> None:
         _leaked.update(secret for text in texts for secret in secrets if secret in text)
 
 
-@contextmanager
-def hiding_values(secrets: Iterable[str]) -> Iterator[None]:
+def hiding_values(secrets: Collection[str]) -> AbstractContextManager[object]:
     """Within this block, also hide these strings."""
-    token = _scoped.set(_scoped.get().union(secrets))
-    try:
-        yield
-    finally:
-        _scoped.reset(token)
+    if not secrets:
+        return _NOTHING_TO_HIDE
+    return Setting(_scoped, _scoped.get().union(secrets))
 
 
 def known_secrets() -> frozenset[str]:
     """Every spelling of every secret that is known here and now."""
-    stored = os.environ._data  # type: ignore[attr-defined]  # decoding every variable would cost far more
-    environment = _in_environment(tuple(stored.copy().items()))
     found_on_the_way = () if _only_given.get() else (*_leaked, *(_collected.get() or ()))
-    return _scoped.get().union(_registered, environment, found_on_the_way)
+    return _scoped.get().union(_registered, _environment.secrets(), found_on_the_way)
 
 
-@contextmanager
-def only_given_secrets() -> Iterator[None]:
+def only_given_secrets() -> AbstractContextManager[object]:
     """Within this block, what is redacted does not depend on what runs have come across so far."""
-    token = _only_given.set(True)
-    try:
-        yield
-    finally:
-        _only_given.reset(token)
+    return Setting(_only_given, True)
 
 
 def is_registered(secret: str) -> bool:
@@ -128,17 +117,29 @@ def is_registered(secret: str) -> bool:
     return secret in _registered
 
 
-@lru_cache(maxsize=1)
-def _in_environment(variables: tuple[tuple[str | bytes, str | bytes], ...]) -> set[str]:
-    secrets: set[str] = set()
-    for name, value in (map(os.fsdecode, variable) for variable in variables):
-        if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
-            secrets.update(_secrets_of(value, is_secret_name(name)))
-    return secrets
+class _Environment:
+    """Searches the environment again only when it has changed."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, set[str]] = None, set()
+
+    def secrets(self) -> set[str]:
+        stored = os.environ._data  # type: ignore[attr-defined]  # decoding every variable would cost far more
+        variables, secrets = self._latest
+        if variables != stored:
+            variables, secrets = (copy := stored.copy()), set()
+            for name, value in (map(os.fsdecode, variable) for variable in copy.items()):
+                if not name.endswith("APPLICATION_CREDENTIALS"):  # a path
+                    secrets.update(_secrets_of(value, is_secret_name(name)))
+            self._latest = variables, secrets
+        return secrets
+
+
+_environment = _Environment()
 
 
 def _secrets_of(value: str, is_secret: bool) -> set[str]:
-    if url := _URL_PASSWORD.match(value):
+    if "@" in value and (url := _URL_PASSWORD.match(value)):
         return _spellings(url[1]) | _spellings(unquote(url[1]))
     return _spellings(re.sub(r"^(?i:bearer|basic|token) ", "", value)) if is_secret else set()
 
@@ -152,22 +153,26 @@ def _spellings(value: str) -> set[str]:
     return {value, quote(encoded, safe=""), quote_plus(encoded), json.dumps(value)[1:-1], repr(value)[1:-1]}
 
 
-def _secret_fields(data: object) -> Iterator[str]:
-    pending = deque([("", data)])
-    while pending:
-        name, value = pending.popleft()
+def _secret_fields(data: object) -> list[str]:
+    """Breadth first, up to the limit."""
+    found: list[str] = []
+    pending: list[tuple[object, object]] = [("", data)]
+    for name, value in pending:  # which grows meanwhile
+        if type(value) in _SCALARS:
+            continue
         if isinstance(value, str):
-            yield from _secrets_of(value, is_secret_field(name, value))
-        elif isinstance(value, Mapping):
-            pending.extend((str(key), member) for key, member in value.items())
-        elif isinstance(value, list | tuple):
-            pending.extend((name, item) for item in value)
+            found += _secrets_of(value, is_secret_field(str(name), value))
+            if len(found) >= _MAX_FIELD_SECRETS:
+                return found[:_MAX_FIELD_SECRETS]
+        elif isinstance(value, (list, tuple)):
+            pending += zip(repeat(name), value)
+        elif isinstance(value, (dict, Mapping)):
+            pending += value.items()
+    return found
 
 
 def _secrets_in(deps: object) -> Iterator[str]:
     """Breadth first, so that the bounds cut off what is deepest."""
-    if deps is None:
-        return
     pending = deque([(deps, False, 0)])
     seen: dict[tuple[int, bool], object] = {}  # holds the objects, so that no id is used twice
     while pending and len(seen) < _MAX_OBJECTS:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from dalsegno.context_vars import Setting
 from dalsegno.files.file import REFERENCE_KEYS, File
 
 _HASH = re.compile(r'"\$file":"([0-9a-f]{64})"')
@@ -88,21 +89,16 @@ class FileTable:
                 self.new.pop(sha256, None)
 
 
-_current: ContextVar[FileTable | None] = ContextVar("dalsegno_files", default=None)
+_current: ContextVar[FileTable] = ContextVar("dalsegno_files")
 
 
 def current_files() -> FileTable:
     """Return the table of the run that the caller works for. Outside a run it is a new, empty one."""
-    return _current.get() or FileTable()
+    return _current.get(None) or FileTable()
 
 
-@contextmanager
-def using_files(table: FileTable) -> Iterator[FileTable]:
-    token = _current.set(table)
-    try:
-        yield table
-    finally:
-        _current.reset(token)
+def using_files(table: FileTable) -> AbstractContextManager[FileTable]:
+    return Setting(_current, table)
 
 
 def reference_to(value: object) -> dict[str, Any]:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
 from dalsegno.journal.events import FORMAT, TYPES, JournalEvent
 from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
+
+T = TypeVar("T")
 
 
 class EventRow(NamedTuple):
@@ -45,6 +47,13 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_
 def dumps(value: object) -> str:
     text = _ENCODER.encode(value)  # a lone surrogate becomes its JSON escape below
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def copied(data: T) -> T:
+    """Copy JSON data. `deepcopy` is several times slower."""
+    if isinstance(data, dict):
+        return {key: copied(member) for key, member in data.items()}  # type: ignore[return-value]
+    return [copied(item) for item in data] if isinstance(data, list) else data  # type: ignore[return-value]
 
 
 def as_text(value: Any) -> str:

@@ -18,7 +18,7 @@ def opened(data: Any) -> tuple[Any, Any]:
 
 
 def own_result(data: Any) -> Any:
-    return opened(data)[0]
+    return data[_RESULT] if _is_enveloped(data) else data
 
 
 def _is_enveloped(data: Any) -> bool:

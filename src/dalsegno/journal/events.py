@@ -50,7 +50,7 @@ def _event(stored_name: str | None = None) -> Callable[[type[_T]], type[_T]]:
         cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` spends time generating one
         if stored_name:
             TYPES[stored_name] = cls
-        return dataclass(frozen=True, kw_only=True, eq=False)(cls)
+        return dataclass(kw_only=True, eq=False)(cls)  # like a `record`, frozen only for the type checker
 
     return declare
 

@@ -1,8 +1,9 @@
 """Apply each event to a run's state. Live runs, resumes and readers all go through `apply`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
 from dalsegno.files.references import FileTable
@@ -27,13 +28,11 @@ from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, Status, Usage
 from dalsegno.recovery.ladder import Move
 from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
+from dalsegno.runtime.records import with_fields
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
 _CLOSED = "Nothing is due: its thread has gone on with a later message."
-_PROGRESS = events.ModelReplied | events.CallFinished | events.CallVerified | events.TaskFinished
-_TASK_ENDINGS = (
-    events.TaskFinished | events.TaskDeclined | events.TaskSkipped | events.TaskFailed | events.ChildReturned
-)
+_PROGRESS = {events.ModelReplied, events.CallFinished, events.CallVerified, events.TaskFinished}
 _SUCCESSES = (
     CallVerdict.RESULT,
     CallVerdict.DELEGATED,
@@ -44,34 +43,15 @@ _SUCCESSES = (
 
 
 def apply(run: RunState, event: events.JournalEvent, at: float) -> None:
-    run.seq, run.updated_at = run.seq + 1, at
-    if isinstance(event, _PROGRESS):
+    run.seq, run.updated_at, kind = run.seq + 1, at, type(event)
+    if kind in _PROGRESS:
         run.crashes = 0
-    match event:
-        case _ if isinstance(event, STEP_EVENTS):
-            apply_step_event(run, event)
-        case events.ModelReplied():
-            _model_replied(run, run.tasks[event.task], event)
-        case events.ModelTold():
-            _model_told(run, run.tasks[event.task], event)
-        case events.AttemptFailed():
-            _attempt_failed(run, run.tasks[event.task], event)
-        case events.CallAnswered():
-            _call_answered(run, run.tasks[event.task], event)
-        case events.CallEvent():
-            _call_event(run, run.tasks[event.task], event, at)
-        case events.ReviewRequested() | events.ReviewDecided() | events.ReviewExpired():
-            _review_event(run, run.tasks[event.task], event)
-        case events.TaskFailed():
-            _task_failed(run, run.tasks[event.task], event)
-        case events.TaskEvent():
-            _task_event(run, run.tasks[event.task], event)
-        case _:
-            _run_event(run, event, at)
-    if isinstance(event, _TASK_ENDINGS):
-        note_ending(run, event.task)
-    elif isinstance(event, events.CallStarted | events.ReviewRequested) and not run.rolled_back:
-        note_retry(run, event.task)
+    if kind in STEP_EVENTS:
+        apply_step_event(run, event)
+    elif isinstance(event, events.TaskEvent):
+        _BY_TYPE[kind](run, run.tasks[event.task], event)
+    else:
+        _run_event(run, event, at)
 
 
 def undo_id(call_id: str) -> str:
@@ -145,38 +125,41 @@ def _withdraw_gates(run: RunState) -> None:
             gate.withdrawn = True
 
 
-def _task_event(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
+def _task_started(run: RunState, task: TaskState, event: events.TaskStarted) -> None:
+    task.phase, task.started, task.is_input_blocked = Phase.STARTED, event, False
+    run.succeeded[event.task, CHECKS] = run.seq
+    task.handler_call = _add_call(run, Call(event.call or f"{run.seq}.0", event.task))
+    task.handler_call.given = run.steps[event.task].started.arguments if event.task in run.steps else None
+
+
+def _task_reset(run: RunState, task: TaskState, event: events.TaskReset) -> None:
+    for gate in task.gates.values():
+        gate.withdrawn = True
+    run.tasks[event.task] = TaskState(
+        key_epoch=task.key_epoch + event.new_keys, parent=task.parent, is_input_blocked=task.is_input_blocked
+    )
+    if step := run.steps.get(event.task):
+        run.steps[event.task] = StepState(step.started, step.started_seq)
+
+
+def _task_drafted(run: RunState, task: TaskState, event: events.TaskDrafted) -> None:
+    task.draft, task.definition = _draft(run, task, event), run.definition
+    run.succeeded[event.task, None] = run.seq
+    if task.draft.call:
+        task.draft.call.is_blocked = False
+    task.marked_degraded |= event.no_result or task.fallback_call is not None
+
+
+def _task_ended(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
     match event:
-        case events.TaskStarted():
-            task.phase, task.started, task.is_input_blocked = Phase.STARTED, event, False
-            run.succeeded[event.task, CHECKS] = run.seq
-            task.handler_call = _add_call(run, Call(event.call or f"{run.seq}.0", event.task))
-            task.handler_call.given = (
-                run.steps[event.task].started.arguments if event.task in run.steps else None
-            )
-        case events.TaskSkipped():
-            task.phase, task.why_missing = Phase.SKIPPED, "it was skipped, since its condition did not hold"
-        case events.TaskReset():
-            for gate in task.gates.values():
-                gate.withdrawn = True
-            run.tasks[event.task] = TaskState(
-                key_epoch=task.key_epoch + event.new_keys,
-                parent=task.parent,
-                is_input_blocked=task.is_input_blocked,
-            )
-            if step := run.steps.get(event.task):
-                run.steps[event.task] = StepState(step.started, step.started_seq)
-        case events.TaskDrafted():
-            task.draft, task.definition = _draft(run, task, event), run.definition
-            run.succeeded[event.task, None] = run.seq
-            if task.draft.call:
-                task.draft.call.is_blocked = False
-            task.marked_degraded |= event.no_result or task.fallback_call is not None
         case events.TaskFinished():
             task.phase, run.succeeded[event.task, None] = Phase.FINISHED, run.seq
+        case events.TaskSkipped():
+            task.phase, task.why_missing = Phase.SKIPPED, "it was skipped, since its condition did not hold"
         case events.TaskDeclined():
             task.phase, task.why_missing = Phase.DECLINED, f"a reviewer declined it: {event.reason}"
             task.marked_degraded, task.draft, task.stops_dependants = True, None, event.stops
+    note_ending(run, event.task)
 
 
 def _draft(run: RunState, task: TaskState, event: events.TaskDrafted) -> Draft:
@@ -210,6 +193,7 @@ def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> No
         task.fallback_call = None  # a resume gives the task itself another chance
     if event.call_again:
         task.handler_call = _new_call(run, event.task)
+    note_ending(run, event.task)
 
 
 def _new_call(
@@ -299,19 +283,25 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
             call.intent = call.intent if call.tries_in_doubt else None
 
 
-def _call_event(run: RunState, task: TaskState, event: events.CallEvent, at: float) -> None:
+def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None:
     call = run.calls[event.call]
     match event:
         case events.CallStarted():
             if event.result_schema is not None:
                 run.result_schemas[event.fallback or event.tool] = event.result_schema
             elif schema := run.result_schemas.get(event.fallback or event.tool):
-                event = replace(event, result_schema=schema)
-            call.intent, call.intent_at, call.intent_owner, call.last_failure = event, at, run.owner, None
-            task.key_first_used.setdefault(event.key, at)
+                event = with_fields(event, result_schema=schema)
+            call.intent, call.intent_at, call.intent_owner, call.last_failure = (
+                event,
+                run.updated_at,
+                run.owner,
+                None,
+            )
+            task.key_first_used.setdefault(event.key, run.updated_at)
             call.attempts += 1
             call.recent_attempts[event.fallback or event.tool] += 1
             call.tries_in_doubt += 1
+            note_retry(run, event.task)
         case events.CallFinished():
             if event.read_only:
                 call.intent, call.withdrawn_intent, call.is_read_only = None, None, True
@@ -414,6 +404,7 @@ def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> No
             if (earlier := task.gates.get(event.gate)) and earlier.is_open:  # its call has changed
                 earlier.withdrawn = True
             run.gates[event.id] = task.gates[event.gate] = Gate(event)
+            note_retry(run, event.task)
         case events.ReviewDecided():
             run.gates[event.id].decision, run.has_new_input = event, True
             if event.action is Action.REVISE:
@@ -424,3 +415,18 @@ def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> No
             if gate.request.on_timeout == "continue":
                 task.unreviewed = True
                 task.recovery_path.append("unreviewed")
+
+
+_BY_TYPE: dict[type[events.JournalEvent], Callable[[RunState, TaskState, Any], None]] = {
+    events.TaskStarted: _task_started,
+    events.TaskReset: _task_reset,
+    events.TaskDrafted: _task_drafted,
+    events.TaskFailed: _task_failed,
+    **dict.fromkeys([events.TaskFinished, events.TaskSkipped, events.TaskDeclined], _task_ended),
+    events.ModelReplied: _model_replied,
+    events.ModelTold: _model_told,
+    events.AttemptFailed: _attempt_failed,
+    **dict.fromkeys(events.CallEvent.__subclasses__(), _call_event),
+    events.CallAnswered: _call_answered,
+    **dict.fromkeys([events.ReviewRequested, events.ReviewDecided, events.ReviewExpired], _review_event),
+}

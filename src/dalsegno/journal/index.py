@@ -40,13 +40,16 @@ _LOSSES = {  # by the step of a recovery path
 
 _BY_PEOPLE = events.ReviewRequested | events.ReviewDecided | events.ReviewExpired | events.CallSettled
 _ORDINARY = events.TaskEvent | events.TimeRead | events.RunReturned | events.RunRaised | events.WorkLeftUndone
+_ROUTINE = {
+    cls for cls in events.TYPES.values() if issubclass(cls, _ORDINARY) and not issubclass(cls, _BY_PEOPLE)
+}
 _SUMMARY = [field.name for field in fields(RunSummary) if field.name not in ("run_id", "started_at")]
 _OF_OUTPUT = [field.name for field in fields(RunSummary) if field.name in EnsembleOutput.__annotations__]
 
 
 def record_after(run: RunState, new: Sequence[events.JournalEvent], now: float) -> IndexRecord | None:
     """Return the record after `new` is appended, or `None` to skip the work for an owner's routine events."""
-    if run.owner and all(isinstance(e, _ORDINARY) and not isinstance(e, _BY_PEOPLE) for e in new):
+    if run.owner and _ROUTINE.issuperset(map(type, new)):
         return None
     after = _copy_for(run, new)
     for event in new:

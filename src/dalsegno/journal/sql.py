@@ -248,15 +248,17 @@ class SQLStore(Store):
         with self._transaction(write=True) as db:
             stamp = self._read_format(db)
             self._refuse_newer(stamp)
-            in_order = sorted(enumerate(appends), key=lambda pair: pair[1].run_id)
-            results = {n: try_append(db, append, changes) for n, append in in_order}
-            added = [append for n, append in in_order if append.rows and results[n]]
+            results, added = [False] * len(appends), []
+            for _, n in sorted([(append.run_id, n) for n, append in enumerate(appends)]):
+                results[n] = try_append(db, appends[n], changes)
+                if results[n] and appends[n].rows:
+                    added.append(appends[n])
             if stamp < FORMAT and added:
                 self._raise_format(db)
                 sql_facts.drop_orphans(db, changes.failures)
             sql_files.add_files(db, added)
             add_totals(db, changes)
-        return [results[n] for n in range(len(appends))]
+        return results
 
     def lasts(self, run_ids: Sequence[str]) -> list[int]:
         found: dict[str, int] = {}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import StoreError
@@ -16,12 +15,12 @@ if TYPE_CHECKING:
     from dalsegno.journal.sql import SQLConnection
 
 
-@dataclass
 class TotalChanges:
     """What a transaction adds to the two tables of totals."""
 
-    totals: Counter[tuple[int, int, str]] = field(default_factory=Counter)  # by span, start and name
-    failures: sql_facts.FailureChanges = field(default_factory=Counter)
+    def __init__(self) -> None:
+        self.totals: dict[tuple[int, int, str], int] = defaultdict(int)  # by span, start and name
+        self.failures: sql_facts.FailureChanges = defaultdict(int)
 
 
 def try_append(db: SQLConnection, append: Append, changes: TotalChanges) -> bool:
@@ -89,13 +88,14 @@ def _parsed(text: str, run_id: str) -> Any:
 
 
 def add_totals(db: SQLConnection, changes: TotalChanges) -> None:
-    _add_to(db, "totals", ("span", "start", "name"), changes.totals)
-    _add_to(
-        db, "failure_totals", ("span", "start", "kind", "origin", "source", "recovered"), changes.failures
-    )
+    if changes.totals:
+        _add_to(db, "totals", ("span", "start", "name"), changes.totals)
+    if changes.failures:
+        key = "span", "start", "kind", "origin", "source", "recovered"
+        _add_to(db, "failure_totals", key, changes.failures)
 
 
-def _add_to(db: SQLConnection, table: str, key: Sequence[str], changes: Counter[Any]) -> None:
+def _add_to(db: SQLConnection, table: str, key: Sequence[str], changes: dict[Any, int]) -> None:
     changed = sorted((*values, amount) for values, amount in changes.items() if amount)
     if changed:
         db.executemany(

@@ -7,7 +7,6 @@ failures by the period in which they happened.
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from dalsegno.journal.store import CURRENT_SUMMARY, Facts, FailureRow, PeriodLen
 if TYPE_CHECKING:
     from dalsegno.journal.sql import SQLConnection
 
-FailureChanges = Counter[tuple[int, int, str, str, str, int]]  # by span, start of the period and `_SORT`
+FailureChanges = dict[tuple[int, int, str, str, str, int], int]  # by span, start of the period and `_SORT`
 Statement = tuple[str, list[Any]]
 
 # An index on this condition finds each record that an older release wrote, before the upgrade or since.

@@ -128,10 +128,11 @@ class SQLiteStore(SQLStore):
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        with self._translated(), self._mutex:
-            db = self._connection()
-            with self._guard.transaction(db, write=write):
+        try:
+            with self._mutex, self._guard.transaction(db := self._connection(), write=write):
                 yield db
+        except (sqlite3.Error, OSError) as error:
+            raise self._store_error(error) from None
 
     def _read_format(self, db: SQLConnection) -> int:
         return int(db.execute("PRAGMA user_version", []).fetchall()[0][0])
@@ -187,12 +188,14 @@ class SQLiteStore(SQLStore):
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            advice = _ADVICE.get(_code(error), _DAMAGED)
-            raise StoreError(f"The store {self.location} ({error}) {advice}") from None
-        except OSError as error:
+        except (sqlite3.Error, OSError) as error:
+            raise self._store_error(error) from None
+
+    def _store_error(self, error: sqlite3.Error | OSError) -> StoreError:
+        if isinstance(error, OSError):
             advice = _SYSTEM_ADVICE.get(error.errno, _UNWRITABLE)
-            raise StoreError(f"The store {self.location} ({error.strerror}) {advice}") from None
+            return StoreError(f"The store {self.location} ({error.strerror}) {advice}")
+        return StoreError(f"The store {self.location} ({error}) {_ADVICE.get(_code(error), _DAMAGED)}")
 
 
 class _Forks:

@@ -107,23 +107,26 @@ class LockGuard:
             unlock(self._file, _LOG_IN_USE)
 
     def _preventing(self, byte: int) -> AbstractContextManager[None]:
-        return _holding(self._index, byte, self._timeout, shared=True)
+        return _Holding(self._index, byte, self._timeout, shared=True)
 
     def _exclusive(self, byte: int, timeout: float) -> AbstractContextManager[None]:
         """Lock a byte exclusively. A read-only file takes only a shared lock, but is never written to."""
-        return _holding(self._file, byte, timeout, shared=self._is_read_only)
+        return _Holding(self._file, byte, timeout, shared=self._is_read_only)
 
 
-@contextmanager
-def _holding(fd: int | None, byte: int, timeout: float, *, shared: bool) -> Iterator[None]:
-    if fd is None:
-        yield
-        return
-    _wait_for(fd, byte, timeout, shared=shared)
-    try:
-        yield
-    finally:
-        unlock(fd, byte)
+class _Holding:
+    """Holds a byte's lock for a block, if there is a file."""
+
+    def __init__(self, fd: int | None, byte: int, timeout: float, *, shared: bool) -> None:
+        self._fd, self._byte, self._timeout, self._is_shared = fd, byte, timeout, shared
+
+    def __enter__(self) -> None:
+        if self._fd is not None and not try_lock(self._fd, self._byte, shared=self._is_shared):
+            _wait_for(self._fd, self._byte, self._timeout, shared=self._is_shared)
+
+    def __exit__(self, *error: object) -> None:
+        if self._fd is not None:
+            unlock(self._fd, self._byte)
 
 
 def _wait_for(fd: int, byte: int, timeout: float, *, shared: bool) -> None:

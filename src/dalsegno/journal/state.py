@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal
 
 from dalsegno.failures import Failure, Kind
@@ -25,11 +26,15 @@ from dalsegno.journal.events import (
 from dalsegno.models import Message, ToolCall
 from dalsegno.outputs import Action, ExitReason, Status, Usage
 from dalsegno.recovery.tool_failures import UnmetCall, needs_operator
+from dalsegno.runtime.records import record
 
 CHECKS = "checks"  # the scope of a task's guardrails and verify functions
 
 # A spent budget and an expired review are counted under kinds of their own, apart from providers' faults.
 OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
+
+_UNUSED = Usage()
+_counts: Callable[[], dict[str, int]] = partial(defaultdict, int)
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
@@ -45,7 +50,7 @@ def clipped(messages: list[Message], limit: int) -> list[Message]:
     ]
 
 
-@dataclass(frozen=True)
+@record
 class Result:
     value: Any
     by_hand: bool = False  # a person settled the call with this value or none, or `verify` did with none
@@ -75,7 +80,7 @@ class Call:
     intent_owner: str | None = None  # who made the latest attempt
     used_key: bool = False  # an attempt of an idempotent tool has shown that it has a side effect
     is_read_only: bool = False  # it took the `Context`, and finished without reading its idempotency key
-    recent_attempts: Counter[str] = field(default_factory=Counter)  # by tool, since its task last failed
+    recent_attempts: dict[str, int] = field(default_factory=_counts)  # by tool, since its task last failed
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
@@ -107,7 +112,7 @@ class Conversation:
     repairing: bool = False
     clipped_to: int | None = None  # as its latest clip left them, for a chat's earlier turns
     dropped_turns: int = 0
-    delegated: Counter[str] = field(default_factory=Counter)  # by tool name
+    delegated: dict[str, int] = field(default_factory=_counts)  # by tool name
 
     @property
     def unanswered(self) -> list[Call]:
@@ -141,7 +146,7 @@ class Gate:
         return self.decision is not None and self.decision.action is Action.STOP
 
 
-@dataclass(frozen=True)
+@record
 class Draft:
     id: int
     raw: str
@@ -174,6 +179,9 @@ class Phase(Enum):
     MISSING = auto()  # optional, and failed
 
 
+_NOT_OVER = (Phase.UNSTARTED, Phase.STARTED)
+
+
 @dataclass
 class TaskState:
     key_epoch: int = 0  # how often `from_task` has asked for new idempotency keys
@@ -190,7 +198,7 @@ class TaskState:
     is_kept: bool = False  # it keeps the prompt that it began with, which the code no longer has
     draft: Draft | None = None
 
-    conversations: defaultdict[str, Conversation] = field(default_factory=lambda: defaultdict(Conversation))
+    conversations: defaultdict[str, Conversation] = field(default_factory=partial(defaultdict, Conversation))
     calls: list[Call] = field(default_factory=list)
     handler_call: Call | None = None
     fallback_call: Call | None = None
@@ -201,7 +209,7 @@ class TaskState:
 
     # By a call's signature:
     effects: dict[str, Call] = field(default_factory=dict)  # those that took place; also by identity
-    successes: Counter[str] = field(default_factory=Counter)
+    successes: dict[str, int] = field(default_factory=_counts)
     finished: dict[str, Call] = field(default_factory=dict)
     reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
 
@@ -209,14 +217,14 @@ class TaskState:
     unmet: dict[str, UnmetCall] = field(default_factory=dict)  # by the call's id
     key_first_used: dict[str, float] = field(default_factory=dict)  # when, by idempotency key
 
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = _UNUSED
     recovery_path: list[str] = field(default_factory=list)
     marked_degraded: bool = False
     unreviewed: bool = False
 
     @property
     def is_over(self) -> bool:
-        return self.phase not in (Phase.UNSTARTED, Phase.STARTED)
+        return self.phase not in _NOT_OVER
 
     @property
     def degraded(self) -> bool:
@@ -279,7 +287,7 @@ class RunState:
     # Event numbers, by task and scope: a conversation's latest reply, CHECKS' latest pass, `None`'s output.
     succeeded: dict[tuple[str, str | None], int] = field(default_factory=dict)
     claimed_seq: int = 0  # of its latest resume or rollback
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = _UNUSED
     files: set[str] = field(default_factory=set)  # the hashes of those that the store keeps for it
     replies: list[ModelReplied] = field(default_factory=list)
     request_parts: set[str] = field(default_factory=set)  # the names of those in its events' `sent`

@@ -5,15 +5,15 @@ from dataclasses import replace
 from dalsegno.journal import events
 from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
 
-STEP_EVENTS = (
-    events.StepStarted
-    | events.StepFailed
-    | events.StepAbandoned
-    | events.StepMadeGood
-    | events.ChildReturned
-    | events.RunReturned
-    | events.TimeRead
-)
+STEP_EVENTS = {
+    events.StepStarted,
+    events.StepFailed,
+    events.StepAbandoned,
+    events.StepMadeGood,
+    events.ChildReturned,
+    events.RunReturned,
+    events.TimeRead,
+}
 
 
 def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
@@ -33,6 +33,7 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             task, result = run.tasks[event.task], Result(event.result)
             task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
             _returned(run, event.task, event.unreached)
+            note_ending(run, event.task)
         case events.RunReturned():
             run.returned = Result(event.result)
             _returned(run, "", event.unreached)
@@ -48,7 +49,7 @@ def note_ending(run: RunState, name: str) -> None:
 
 def note_retry(run: RunState, name: str) -> None:
     """A failed step that has begun a side effect or a review again must go on from there."""
-    while name:
+    while name and not run.rolled_back:
         if (step := run.steps.get(name)) and step.error:
             run.steps[name] = replace(step, error=None)
         name = run.tasks[name].parent

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dalsegno.journal.codec import EventRow
 from dalsegno.runtime.futures import Promise
+from dalsegno.runtime.records import record
 
 CURRENT_SUMMARY = '{"index":2,'  # how a summary begins, unless its record is an older release's
 
@@ -115,7 +116,7 @@ class IndexEntry:
     lapses_at: float | None
 
 
-@dataclass(frozen=True)
+@record
 class Append:
     """Rows to add if the run's last event is still number `after`. A `record` replaces the run's.
 

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from dalsegno.failures import redact_data
-from dalsegno.journal.codec import dumps, moment
+from dalsegno.failures.data_redaction import redact_each
+from dalsegno.journal.codec import copied, dumps, moment
 from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.fold import undo_id
@@ -36,7 +36,7 @@ def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     if not output.is_complete:
         return output
     if run.returned:
-        return replace(output, raw=run.returned.raw, parsed=deepcopy(run.returned.value))
+        return replace(output, raw=run.returned.raw, parsed=copied(run.returned.value))
     if completed and completed[-1].task_name == run.order[-1]:
         return replace(output, raw=completed[-1].raw, parsed=completed[-1].parsed)
     return output
@@ -127,7 +127,7 @@ def task_output(run: RunState, name: str, raw: str | None = None, parsed: object
     """Build the task's output from its draft, or from a candidate's `raw` and `parsed` if they are given."""
     task = run.tasks[name]
     if raw is None and task.draft:
-        raw, parsed = task.draft.raw, deepcopy(task.draft.parsed)
+        raw, parsed = task.draft.raw, copied(task.draft.parsed)
     is_call = name in run.steps and run.steps[name].started.kind == "call"
     return (CallOutput if is_call else TaskOutput)(
         task_name=name,
@@ -144,7 +144,7 @@ def review_request(run: RunState, gate: Gate) -> ReviewRequest:
     asked = gate.request
     output = None
     if asked.call and (result := run.calls[asked.call].result):
-        output = TaskOutput(asked.task, result.raw, deepcopy(result.value))
+        output = TaskOutput(asked.task, result.raw, copied(result.value))
     elif not asked.call and run.tasks[asked.task].draft:
         output = task_output(run, asked.task)
     return ReviewRequest(
@@ -154,11 +154,11 @@ def review_request(run: RunState, gate: Gate) -> ReviewRequest:
         prompt=asked.prompt,
         output=output,
         tool_name=asked.tool,
-        arguments=deepcopy(asked.arguments),
+        arguments=copied(asked.arguments),
         deadline=None if asked.deadline is None else moment(asked.deadline),
         actions=asked.actions,
         problem=asked.problem,
-        schema=deepcopy(asked.schema),
+        schema=copied(asked.schema),
     )
 
 
@@ -166,22 +166,24 @@ def unsettled_call(call: Call) -> UnsettledCall:
     intent = call.intent
     assert intent
     tool, arguments = intent.fallback or intent.tool, redact_data(arguments_of(call))
-    schema = deepcopy(intent.result_schema) or None
+    schema = copied(intent.result_schema) or None
     return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema)
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
     """Return the effects of these calls, or of all. Calls that share an idempotency key count as one."""
+    given = run.finished_calls.values() if calls is None else calls
+    made = [(call, call.intent, call.result) for call in given if call.intent and call.result]
+    shown = redact_each(
+        [arguments_of(call), None if call.is_blocked else own_result(result.value)]
+        for call, _, result in made
+    )
     found = {}
-    for call in run.finished_calls.values() if calls is None else calls:
-        if call.intent and call.result:
-            arguments, result = redact_data(
-                [arguments_of(call), None if call.is_blocked else own_result(call.result.value)]
-            )
-            undo = run.calls.get(undo_id(call.id))
-            is_undone = bool(undo and undo.result)
-            effect = Effect(call.task, call.fallback or call.tool, arguments, result, is_undone, call.id)
-            found[call.intent.key if call.intent.repeatable else call.id] = effect
+    for (call, intent, _), (arguments, result) in zip(made, shown, strict=True):
+        undo = run.calls.get(undo_id(call.id))
+        is_undone = bool(undo and undo.result)
+        effect = Effect(call.task, call.fallback or call.tool, arguments, result, is_undone, call.id)
+        found[intent.key if intent.repeatable else call.id] = effect
     return list(found.values())
 
 
@@ -199,5 +201,5 @@ def arguments_of(call: Call) -> dict[str, Any]:
     """Return the exact arguments of a call that has an intent."""
     assert call.intent
     if call.intent.arguments is not None:
-        return deepcopy(call.intent.arguments)
-    return json.loads(call.request.arguments.strip() or "{}") if call.request else deepcopy(call.given or {})
+        return copied(call.intent.arguments)
+    return json.loads(call.request.arguments.strip() or "{}") if call.request else copied(call.given or {})

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, Protocol, TypeVar
@@ -175,7 +174,9 @@ class Ladder(Generic[T]):
         attempt = overdue = 0
         while True:
             attempt += 1
-            async with self._turn(rung, breaker):
+            share = Share(rung.estimated_tokens()) if rung.tokens_per_minute else None
+            try:
+                await self._wait_for_turn(rung, breaker, share)
                 try:
                     value = await rung.attempt()
                 except Exception as error:
@@ -187,6 +188,9 @@ class Ladder(Generic[T]):
                     if breaker:
                         breaker.succeeded()
                     return (value,)
+            finally:
+                if share and rung.breaker:
+                    rung.breaker.tokens.settle(share, rung.used_tokens())
 
             failure = diagnosis.failure
             if breaker:
@@ -208,28 +212,19 @@ class Ladder(Generic[T]):
             failure.kind, "Passed over: it failed this way just now.", source=rung.name
         )
 
-    @asynccontextmanager
-    async def _turn(self, rung: Rung[T], breaker: CircuitBreaker | None) -> AsyncIterator[None]:
+    async def _wait_for_turn(
+        self, rung: Rung[T], breaker: CircuitBreaker | None, share: Share | None
+    ) -> None:
         """Wait until the rung may make one attempt. The user's own pace is no part of `max_wait`."""
         if breaker and 0 < (hold := breaker.hold(self._clock.monotonic())) <= self._wait_left():
             await self._sleep(hold)
-        if not (rung.breaker and rung.tokens_per_minute):
-            await self._prepare_at_pace(rung)
-            yield
-            return
-        pace, share = rung.breaker.tokens, Share(rung.estimated_tokens())
-        try:
-            await pace.wait_for_room(share, rung.tokens_per_minute, self._clock)
-            await self._prepare_at_pace(rung)
-            share.lapses_at = self._clock.monotonic() + WINDOW
-            yield
-        finally:
-            pace.settle(share, rung.used_tokens())
-
-    async def _prepare_at_pace(self, rung: Rung[T]) -> None:
+        if share and rung.breaker and rung.tokens_per_minute:
+            await rung.breaker.tokens.wait_for_room(share, rung.tokens_per_minute, self._clock)
         if rung.breaker and (queue := rung.breaker.reserve(self._clock.monotonic(), rung.per_minute)):
             await self._clock.sleep(queue)
         await rung.prepare()
+        if share:
+            share.lapses_at = self._clock.monotonic() + WINDOW
 
     def _wait_left(self) -> float:
         return min(self.recovery.wait_left(self._waited), self.time_left())

@@ -76,9 +76,10 @@ def _set(event: threading.Event, _: object) -> None:
 
 
 AnyFuture = Future[T] | Promise[T]
+_Waitable = AnyFuture[Any] | asyncio.Future[Any]
 
 
-async def until_done(future: AnyFuture[Any], timeout: float | None) -> None:
+async def until_done(future: _Waitable, timeout: float | None = None) -> None:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
     waker = _Waker(future)
     timer = None if timeout is None else waker.loop.call_later(timeout, waker.wake)
@@ -94,7 +95,7 @@ class _Waker:
 
     __slots__ = ("_thread", "loop", "woken")
 
-    def __init__(self, future: AnyFuture[Any]) -> None:
+    def __init__(self, future: _Waitable) -> None:
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self.woken = self.loop.create_future()
         future.add_done_callback(self._on_done)

@@ -1,14 +1,27 @@
-"""Copy a frozen record quickly, for code that does so at every step."""
+"""Make and copy records quickly, for code that does so at every step."""
 
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import TypeVar, dataclass_transform
 
 T = TypeVar("T")
 
 
-def with_fields(record: T, /, **changes: object) -> T:
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(cls: type[T]) -> type[T]:
+    """Declare a dataclass that only the type checker freezes, since a frozen one is far slower to make."""
+    return dataclass(cls)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+def keyword_record(cls: type[T]) -> type[T]:
+    """A `record` whose fields are given by name."""
+    return dataclass(kw_only=True)(cls)
+
+
+def with_fields(original: T, /, **changes: object) -> T:
     """`dataclasses.replace` without `__init__`, so only for a class with no checks or cached properties."""
-    if not changes.keys() <= vars(record).keys():
-        raise TypeError(f"{type(record).__name__} lacks one of the fields {', '.join(changes)}")
-    copy = object.__new__(type(record))
-    vars(copy).update(vars(record), **changes)
+    copy, fields = object.__new__(type(original)), original.__dict__ | changes
+    if len(fields) != len(original.__dict__):
+        raise TypeError(f"{type(original).__name__} lacks one of the fields {', '.join(changes)}")
+    object.__setattr__(copy, "__dict__", fields)
     return copy

@@ -22,6 +22,8 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
     """Return the canonical data: sets sorted, and no trailing zeros. `other` converts what is not data."""
     if type(value) in _PLAIN:
         return value
+    if type(value) is dict:
+        return _from_mapping(value, other)
     if isinstance(value, Enum):
         return canonical(value.value, other)
     if isinstance(value, float) and value.is_integer():
@@ -31,12 +33,16 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
     if isinstance(value, File):
         return reference_to(value)
     if isinstance(value, Mapping):
-        return {_key(key, other): canonical(each, other) for key, each in value.items()}
+        return _from_mapping(value, other)
     if isinstance(value, list | tuple):
         return [canonical(each, other) for each in value]
     if isinstance(value, set | frozenset):
         return sorted((canonical(each, other) for each in value), key=digest)
     return _from_object(value, other)
+
+
+def _from_mapping(value: Mapping[Any, Any], other: Callable[[Any], Any]) -> dict[str, Any]:
+    return {k if type(k) is str else _key(k, other): canonical(each, other) for k, each in value.items()}
 
 
 def _from_object(value: Any, other: Callable[[Any], Any]) -> Any:

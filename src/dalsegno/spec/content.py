@@ -22,7 +22,11 @@ class _Gap(str):
 
 def is_partial(result: object) -> bool:
     result = own_result(result)
-    return any(isinstance(part, _Gap) for part in (result if isinstance(result, list) else [result]))
+    return (
+        any(isinstance(part, _Gap) for part in result)
+        if isinstance(result, list)
+        else isinstance(result, _Gap)
+    )
 
 
 def decoded(data: str, media_type: str | None, name: str | None = None) -> ResultPart:

@@ -29,21 +29,23 @@ def exceeded_limit(value: object, *, any_type: bool = False) -> str | None:
         any_type: Look inside all that pydantic would write out, and count an iterator as endless.
     """
     text = values = 0
-    level: list[object] = [value]
+    level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for item in level:
-            if isinstance(item, str | bytes):
+            if isinstance(item, (str, bytes)):
                 text += len(item)
             elif isinstance(item, int) and abs(item) >= _TOO_LARGE:
                 return f"has a number of over {MAX_DIGITS:,} digits"
-            elif isinstance(item, dict | list | tuple) or (any_type and type(item) not in _SCALARS):
-                if (parts := item if isinstance(item, dict | list | tuple) else _parts(item)) is None:
+            elif (is_data := isinstance(item, (dict, list, tuple))) or (
+                any_type and type(item) not in _SCALARS
+            ):
+                if (parts := item if is_data else _parts(item)) is None:
                     verb = "is" if item is value else "holds"
                     return f"{verb} an iterator, which may never end; return a list"
                 if (values := values + _length(parts)) > MAX_VALUES:
                     return f"has over {MAX_VALUES:,} values"
-                below += [*parts, *parts.values()] if isinstance(parts, Mapping) else parts
+                below += [*parts, *parts.values()] if isinstance(parts, (dict, Mapping)) else parts
         if text > MAX_TEXT:
             return f"has over {MAX_TEXT:,} characters"
         if not below:

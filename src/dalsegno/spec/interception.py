@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -80,14 +80,20 @@ def call_noting_effect(tool: Any, call: Callable[[], Any]) -> Any:
         return call()
 
 
-@contextmanager
-def as_running_tool(tool: Any) -> Iterator[None]:
-    token, bytes_token = running_tool.set(tool), keeps_bytes.set(True)
-    try:
-        yield
-    finally:
-        running_tool.reset(token)
-        keeps_bytes.reset(bytes_token)
+class _RunningTool:
+    def __init__(self, tool: Any) -> None:
+        self._tool = tool
+
+    def __enter__(self) -> None:
+        self._tokens = running_tool.set(self._tool), keeps_bytes.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        running_tool.reset(self._tokens[0])
+        keeps_bytes.reset(self._tokens[1])
+
+
+def as_running_tool(tool: Any) -> AbstractContextManager[None]:
+    return _RunningTool(tool)
 
 
 # The `@tool` that a framework is about to call as the running step, and the maker of its `Context`.

@@ -5,7 +5,7 @@ import json
 import typing
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, partial
 from inspect import Parameter
 from types import MethodType
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from dalsegno.files.references import current_files
 from dalsegno.models.surrogates import clean_json
+from dalsegno.runtime.records import record
 from dalsegno.spec.arguments import load_arguments, read_arguments
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-@dataclass(frozen=True)
+@record
 class Arguments:
     """A call's arguments: as the function takes them, as JSON data, and without those at their default."""
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
-from dalsegno.spec.data import exceeded_limit
+from dalsegno.spec.data import MAX_TEXT, exceeded_limit
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -82,6 +82,8 @@ class TypeCodec:
 
     def dump(self, value: object) -> Any:
         """Return the value as JSON data, after checking that `load` gives it back."""
+        if type(value) is str and self._annotation in (str, Any) and len(value) <= MAX_TEXT:
+            return value
         try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
             _check_size(value)
             checked, data = self._dump(value)
@@ -112,7 +114,9 @@ class TypeCodec:
         return clean_json(dumps(self._data(loaded))) == clean_json(dumps(data))
 
     def load(self, data: Any) -> Any:
-        if self._annotation is Any or (self._annotation is str and isinstance(data, str)):
+        if isinstance(data, str) and self._annotation in (str, Any):
+            return data
+        if self._annotation is Any:
             return current_files().with_files(deepcopy(data))
         return current_files().with_files(self._from_json(dumps(data)))
 

@@ -5,7 +5,6 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import BoundArguments, Parameter
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from dalsegno.errors import ValidationError
 from dalsegno.failures import REDACTED, redact_output
 from dalsegno.failures.secrets import only_given_secrets
+from dalsegno.runtime.records import record
 from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import exceeded_limit
@@ -66,7 +66,7 @@ class CallSignature(Signature):
         return partial(self._function, *call.args, **call.kwargs)
 
 
-@dataclass(frozen=True)
+@record
 class JsonForm:
     """A value as JSON data, without secrets. `flaw` says why that does not identify it."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
@@ -58,7 +58,7 @@ class Branch:
         self.branches, self.parent, self.path, self.scope = branches, parent, path, scope
         self.born: float = branches.tick()
         self.task: asyncio.Task[Any] | None = None
-        self.counts: Counter[object] = Counter()
+        self.counts: dict[object, int] = defaultdict(int)
         self.waits = self.live_children = self.cancels_put_off = 0
         self.has_taken_steps = self.is_one_step = self.is_abandoning = False
         self.step: StepRequest | None = None

@@ -38,7 +38,7 @@ class Cancellable:
         """In a replay, wait for the cancel that came before. This returns if it can't come or is overdue."""
         planned = self._scope.planned
         timeout = planned.task.timeout or (planned.handler.timeout if planned.handler else DEFAULT_TIMEOUT)
-        with self._replay.busy():
+        with self._replay.busy:
             await self._replay.sequencer.hold(
                 self._branch,
                 lambda: self._replay.is_stopping,

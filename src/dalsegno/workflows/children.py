@@ -85,7 +85,7 @@ class ChildRun(StepRun):
         resets = changes.reconcile(self.run, plan, ResumeOptions(), recorded).events
         await self.replay.record(*resets)
         self.replay.history.reach(self.name, with_descendants=True)
-        with self.replay.busy():
+        with self.replay.busy:
             stops = await Scheduler(execution, plan).run()
         for stop in filter(ends_the_run, stops):
             self.replay.stop(stop)

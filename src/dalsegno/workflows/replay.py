@@ -21,8 +21,9 @@ from dalsegno.workflows.branches import Branch, Branches, outside_the_function
 from dalsegno.workflows.drift import unreached_effects_error
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
-from dalsegno.workflows.sequencer import Concession, Sequencer
+from dalsegno.workflows.sequencer import Busy, Concession, Sequencer
 from dalsegno.workflows.setbacks import Setbacks
+from dalsegno.workflows.watch import Watch
 
 
 class RetryWithheld(BaseException):
@@ -45,17 +46,16 @@ class Replay(EffectGuard):
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
         self.owner, self.run, self.is_dry = execution.owner, execution.owner.journal.state, is_dry
         self.loop = asyncio.get_running_loop()
-        self.changed = asyncio.Event()
-        self.branches = Branches(self.changed.set)
+        self.watch, self.busy = Watch(), Busy()
+        self.branches = Branches(self.watch.check)
         self.history = History(self.run, self.branches)
-        self.sequencer = Sequencer(self.history.moments(), self.branches, lambda: self._busy > 0, self._stuck)
+        self.sequencer = Sequencer(self.history.moments(), self.branches, self.busy, self._stuck)
         self.stops: list[BaseException] = []
         self.running: dict[asyncio.Task[Any], TaskScope] = {}
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
         self.has_ended = False
-        self._busy = 0
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
         self._held: dict[str, Invocation] = {}  # by task
@@ -70,7 +70,7 @@ class Replay(EffectGuard):
     def stop(self, reason: BaseException) -> None:
         is_known = isinstance(reason, BudgetExceededError) and BudgetExceededError in map(type, self.stops)
         self.stops += [] if is_known else [reason]
-        self.changed.set()
+        self.watch.check()
 
     async def stop_here(self, reason: BaseException) -> NoReturn:
         """End the run from one of the function's branches. Only the first misuse is reported."""
@@ -97,7 +97,7 @@ class Replay(EffectGuard):
     def _came_to_rest(self, task: asyncio.Task[Any]) -> None:
         del self.running[task]
         self.in_flight.discard(task)
-        self.changed.set()
+        self.watch.check()
 
     @contextmanager
     def awaiting_function(self) -> Iterator[None]:
@@ -105,20 +105,11 @@ class Replay(EffectGuard):
         task = asyncio.current_task()
         assert task
         self.in_flight.discard(task)
-        self.changed.set()
+        self.watch.check()
         try:
             yield
         finally:
             self.in_flight.add(task)
-
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        """While a step is at work, its branch may yet reach anything."""
-        self._busy += 1
-        try:
-            yield
-        finally:
-            self._busy -= 1
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
         """Check each model once, when it is first used. Steps go on in the order in which they came."""
@@ -134,8 +125,10 @@ class Replay(EffectGuard):
     async def admit(self, invocation: Invocation) -> None:
         inside = interceptor.get()
         assert isinstance(inside, InsideStep)
+        if not (self._unsettled or self.history.unreached_effects or self.stops):
+            return
         self._held[invocation.call.task] = invocation
-        self._busy -= 1
+        self.busy.steps -= 1
         try:
             stall = await self.sequencer.hold(
                 inside.branch,
@@ -143,7 +136,7 @@ class Replay(EffectGuard):
                 concession=lambda _: Concession.RETRY if inside.is_retry else None,
             )
         finally:
-            self._busy += 1
+            self.busy.steps += 1
             del self._held[invocation.call.task]
         if self.is_stopping:
             raise asyncio.CancelledError

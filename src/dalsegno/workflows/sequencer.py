@@ -51,12 +51,23 @@ class _Wait:
     deadline: float = math.inf
 
 
+class Busy:
+    """Counts the steps that are at work inside its `with` blocks. Their branches may yet reach anything."""
+
+    steps = 0
+
+    def __enter__(self) -> None:
+        self.steps += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.steps -= 1
+
+
 class Sequencer:
     """Lives on the run's event loop.
 
     Args:
         moments: What the journal has of each step's start and result, in order.
-        is_busy: Whether a step is at work.
         on_stuck: Called when only waits are left that can't be given up.
     """
 
@@ -64,10 +75,10 @@ class Sequencer:
         self,
         moments: Sequence[Moment],
         branches: Branches,
-        is_busy: Callable[[], bool],
+        busy: Busy,
         on_stuck: Callable[[], None],
     ) -> None:
-        self._moments, self._branches, self._is_busy, self._on_stuck = moments, branches, is_busy, on_stuck
+        self._moments, self._branches, self._busy, self._on_stuck = moments, branches, busy, on_stuck
         self._positions = {moment: n for n, moment in enumerate(moments)}
         self._passed: set[Moment] = set()
         self._next = 0  # the first moment that the replay has not passed
@@ -85,7 +96,7 @@ class Sequencer:
         self._turns, self._holds, self._on_stuck = [], {}, lambda: None
 
     def mark_passed(self, moments: Iterable[Moment]) -> None:
-        self._passed.update(moment for moment in moments if moment in self._positions)
+        self._passed |= self._positions.keys() & moments
         self._moved_at = time.monotonic()
         self._release_next()
 
@@ -176,7 +187,7 @@ class Sequencer:
         activity = self._branches.activity()
         if activity is Activity.BLOCKED:
             return Stall.BLOCKED
-        if self._is_busy():
+        if self._busy.steps > 0:
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:
             return Stall.TIMED_OUT

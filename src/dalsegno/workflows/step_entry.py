@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -100,9 +99,12 @@ class StepEntry:
         )
 
     def _build(self, build: Build) -> StepRequest:
-        called = build.args[0] if isinstance(build, partial) and build.args else None
-        with self._noting_refusal(called), using_files(self.function.execution.owner.journal.files):
-            return build()
+        try:
+            with using_files(self._replay.owner.journal.files):
+                return build()
+        except ValidationError as error:
+            self._note_refusal(error, build.args[0] if isinstance(build, partial) and build.args else None)
+            raise
 
     def _branch(self) -> Branch:
         """Raises a `ValidationError` where no step may be taken."""
@@ -140,25 +142,22 @@ class StepEntry:
             step = await self.own_loops.link(step, branch)
         branch.has_taken_steps, branch.step = True, step
         try:
-            with self._noting_refusal():
-                run_with = step.run_with or (ChildRun if step.child else StepRun)
-                return await run_with(self.function, step, branch).take()
+            run_with = step.run_with or (ChildRun if step.child else StepRun)
+            return await run_with(self.function, step, branch).take()
+        except ValidationError as error:
+            self._note_refusal(error)
+            raise
         finally:
             branch.step = None
 
     def refuse(self, problem: str) -> NoReturn:
-        with self._noting_refusal():
-            raise ValidationError(problem)
+        self._note_refusal(error := ValidationError(problem))
+        raise error
 
-    @contextmanager
-    def _noting_refusal(self, called: object = None) -> Iterator[None]:
-        try:
-            yield
-        except ValidationError as error:
-            is_models_mistake = self.own_loops and self.own_loops.note_refusal(called)
-            if not (isinstance(error, TaskExecutionError) or is_models_mistake):
-                self._refusals[f"A step was refused: {' '.join(error.problems)}"] = None
-            raise
+    def _note_refusal(self, error: ValidationError, called: object = None) -> None:
+        is_models_mistake = self.own_loops and self.own_loops.note_refusal(called)
+        if not (isinstance(error, TaskExecutionError) or is_models_mistake):
+            self._refusals[f"A step was refused: {' '.join(error.problems)}"] = None
 
     def _too_late(self) -> BaseException:
         if self.function.root.task and not self.function.root.task.done():

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dalsegno.journal.events import StepStarted
-from dalsegno.runtime.records import with_fields
+from dalsegno.runtime.records import record, with_fields
 from dalsegno.workflows import drift, sequencer
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.history import effects_of
@@ -20,7 +19,7 @@ MAX_STEPS = 100_000
 MAX_DEPTH = 50
 
 
-@dataclass(frozen=True)
+@record
 class Found:
     """A step's name, and its start if that has yet to be recorded."""
 
@@ -31,7 +30,10 @@ class Found:
 async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> Found:
     replay, history, receivers = function.replay, function.replay.history, function.steps.receivers
     start = _start_of(function, step, branch)
-    if name := history.find(start, receivers) or await _find_moved(function, start, branch):
+    name = history.find(start, receivers)
+    if name is None and history.has_equal(start):
+        name = await _find_moved(function, start, branch)
+    if name:
         recorded = replay.run.steps[name].started
         receivers.note_match(start, recorded)
         history.reach(name)

@@ -20,8 +20,7 @@ from dalsegno.errors import (
     ValidationError,
     WorkflowUsageError,
 )
-from dalsegno.failures import hiding, hiding_fields
-from dalsegno.failures.secrets import collect_secrets, keep_hiding
+from dalsegno.failures.secrets import collect_secrets, hiding_values, keep_hiding
 from dalsegno.journal import endings
 from dalsegno.journal.events import (
     JournalEvent,
@@ -30,6 +29,7 @@ from dalsegno.journal.events import (
     TaskReset,
 )
 from dalsegno.journal.state import Phase
+from dalsegno.runtime.futures import until_done
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
@@ -62,7 +62,7 @@ class StepRun:
 
     async def take(self) -> Any:
         """Return the step's result, or raise its error."""
-        collect_secrets(self.step.arguments, self.step.secrets)
+        self._secrets = collect_secrets(self.step.arguments, self.step.secrets)
         found = await look_up(self.function, self.step, self.branch)
         self.name, self._start = found.name, found.start
         self.scope = TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
@@ -89,7 +89,8 @@ class StepRun:
     def _pass_over(self) -> None:
         """The replay has no need to enter a child whose outcome is on record."""
         covered = self.replay.history.reach(self.name, with_descendants=True)
-        self.replay.sequencer.mark_passed((name, at) for name in covered[1:] for at in ("started", "ended"))
+        if inner := covered[1:]:
+            self.replay.sequencer.mark_passed((name, at) for name in inner for at in ("started", "ended"))
 
     async def _await_cancel(self) -> None:
         """The function cancelled this step and went on. It takes the same path only if it does so again."""
@@ -131,7 +132,7 @@ class StepRun:
             self.function.effects_under_way.add(work)
             work.add_done_callback(self.function.effects_under_way.discard)
         try:
-            await asyncio.wait([work])
+            await until_done(work)
         except asyncio.CancelledError:
             if self.replay.is_stopping:
                 raise
@@ -171,7 +172,7 @@ class StepRun:
 
     async def _open_and_run(self) -> None:
         self._start = self._start and self.replay.setbacks.followed_by(self._start, self.branch)
-        with self.replay.busy():
+        with self.replay.busy:
             await self.replay.check_models(self.step.models, self.function.execution)
             opening = [*self._opening()]
             if self._is_plain_start():
@@ -208,7 +209,7 @@ class StepRun:
         return ()
 
     async def run_task(self) -> None:
-        with self.replay.busy():
+        with self.replay.busy:
             await TaskRun(self.scope).run()
 
     # Its outcome
@@ -224,7 +225,7 @@ class StepRun:
             raise error_from_data(recorded.error)
         if state.draft:
             collect_secrets(state.draft.parsed)
-            with hiding_fields(self.step.arguments), hiding(self.step.secrets):
+            with hiding_values(self._secrets):
                 keep_hiding([state.draft.raw])  # a result may quote its call's secret
         try:
             return self.result()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from dalsegno.journal.events import StepKind
 from dalsegno.models import Model
 from dalsegno.pipeline import Pipeline
 from dalsegno.runtime.clock import Duration
-from dalsegno.runtime.records import with_fields
+from dalsegno.runtime.records import keyword_record, with_fields
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 StepKey = str | int | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keyword_record
 class StepRequest:
     """One step, before it is known whether the journal has it.
 
@@ -260,7 +260,9 @@ def _bound(call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
 
 
 def _checked(key: StepKey) -> str | None:
+    if key is None:
+        return None
     text = str(key) if type(key) is int else key
     with Validator() as problems:
-        problems.identifier("key", text, optional=True)
-    return None if text is None else str(text)
+        problems.identifier("key", text)
+    return str(text)

@@ -1,7 +1,6 @@
 """Watches over a workflow's function while it runs, and records how the run ends."""
 
 import asyncio
-import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -39,9 +38,9 @@ async def supervise(
         returned.append(await call())
 
     message: tuple[Any, ...] = ()
-    with watching_tasks(), running([meter.stopwatch for meter in execution.meters], "function"):
+    with watching_tasks(), running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
-        function.add_done_callback(lambda _: replay.changed.set())
+        function.add_done_callback(lambda _: replay.watch.check())
         try:
             await _watch(
                 replay, execution, lambda: (function.done() or replay.is_stopping) and not replay.in_flight
@@ -71,12 +70,15 @@ async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], boo
         nonlocal is_behind
         is_behind |= has_news
         _wake_steps(replay)
-        if has_news or replay.run.cancelled_by:
-            replay.changed.set()
+        replay.watch.check()
+
+    def has_work() -> bool:
+        must_stop = not replay.stops and (bool(replay.run.cancelled_by) or execution.time_left() <= 0)
+        return is_behind or must_stop or is_over()
 
     with polled(replay.owner.journal, on_poll):
         while not is_over():
-            time_left = min((meter.stopwatch.left for meter in execution.meters), default=math.inf)
+            time_left = execution.time_left()
             if not replay.is_stopping and replay.run.cancelled_by:
                 replay.stop(Ended(lambda run: endings.cancelled(run, run.cancelled_by or "")))
             elif not replay.is_stopping and time_left <= 0:
@@ -87,17 +89,7 @@ async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], boo
                     await replay.owner.journal.refresh()
                 _wake_steps(replay)
             else:
-                await _next_change(replay, time_left)
-
-
-async def _next_change(replay: Replay, time_left: float) -> None:
-    replay.changed.clear()
-    alarm = replay.loop.call_later(time_left, replay.changed.set) if 0 < time_left < math.inf else None
-    try:
-        await replay.changed.wait()
-    finally:
-        if alarm:
-            alarm.cancel()
+                await replay.watch.until(has_work, time_left)
 
 
 def _wake_steps(replay: Replay) -> None:

@@ -52,7 +52,7 @@ _NO_SECRETS = {"definition", "sent", "schema", "result_schema", "provider_data"}
 def export(store: Store, run_id: str, file: str | os.PathLike[str]) -> None:
     entries = read_entries(store, run_id)
     runs = [entries, *earlier_entries(store, entries)]
-    with hiding_values(secret for run in runs for secret in secrets_in(_content(run))):
+    with hiding_values([secret for run in runs for secret in secrets_in(_content(run))]):
         text = json.dumps(_Writer(store, entries).recording(), indent=2, ensure_ascii=False)
     _write(Path(file), f"{text}\n".encode(errors="backslashreplace"))
 

@@ -108,7 +108,7 @@ class ModelStepRun(StepRun):
         return reply
 
     async def run_task(self) -> None:
-        with self.replay.busy():
+        with self.replay.busy:
             await _ModelTask(self.scope, self._call).run()
 
     def result(self) -> Message:

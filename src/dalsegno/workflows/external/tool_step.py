@@ -107,7 +107,7 @@ class RequestedStepRun(StepRun):
             return await super().run_task()
         call = self._call
         is_new = not (call.intent or call.result)
-        with self.replay.busy():
+        with self.replay.busy:
             if is_new:  # the call that this one repeats may be one that the replay has yet to reach
                 await self.replay.admit(self._invocation(call))
             await self._effects.lock.acquire()
