@@ -204,11 +204,13 @@ def test_a_replay_does_not_wait_for_a_cancel_that_cannot_come():
     assert (job.resume("r").is_complete, asked(worker)[4:]) == (True, ["bad", "slow"])
 
 
-def test_a_replay_that_runs_ahead_of_a_deadline_waits_for_it():
+@pytest.mark.parametrize("stall", [0, 0.1], ids=["idle loop", "loop held up past the deadline"])
+def test_a_replay_that_runs_ahead_of_a_deadline_waits_for_it(stall):
     pay, paid = payments(0.1)
 
     @workflow
     async def job(flow: Flow):
+        asyncio.get_running_loop().call_later(0.22, time.sleep, stall if paid else 0)
         with suppress(TimeoutError):
             async with asyncio.timeout(0.25):
                 while True:

@@ -108,6 +108,8 @@ def has_been_awaited(task: asyncio.Task[Any]) -> bool:
 
 
 def timer_contexts(loop: asyncio.AbstractEventLoop) -> list[Context] | None:
-    """The context in which each pending timer was set. It is `None` for a loop that is not asyncio's own."""
-    timers = getattr(loop, "_scheduled", None)
-    return None if timers is None else [timer._context for timer in timers if not timer.cancelled()]
+    """The context of each timer that has yet to fire. It is `None` for a loop that is not asyncio's own."""
+    if (pending := getattr(loop, "_scheduled", None)) is None:
+        return None
+    due = [handle for handle in list(vars(loop)["_ready"]) if isinstance(handle, asyncio.TimerHandle)]
+    return [timer._context for timer in (*pending, *due) if not timer.cancelled()]
