@@ -9,6 +9,7 @@ These uses are tested elsewhere:
 | botocore's `_endpoint._needs_retry` | `test_botocores_retries_are_off_too` |
 | `BaseTool._run` and `_arun` | `test_a_tool_that_handles_its_errors_cannot_hide_an_unknown_outcome` |
 | `ChatAnthropic._make_message_chunk_from_anthropic_event` | `test_a_stream_gives_what_the_whole_reply_does` |
+| `json.encoder.c_make_encoder` | every test that writes an event; the stored fixtures pin its output |
 | `os.environ._data` | every test of a secret in the environment |
 | the Agents SDK's `AgentRunner` | `test_a_model_from_anywhere_is_recorded` |
 | its models' `_client` and `_get_request_settings` | `test_a_cut_off_reply_is_no_answer_and_is_paid_for` |

@@ -172,7 +172,7 @@ class AgentLoop:
         """Count the answered calls of a delegate, and the others that are under way."""
         started = (each for each in self.conversation.unanswered if each.id in self._delegated)
         under_way = sum(each is not but and each.request.name == name for each in started if each.request)
-        return self.conversation.delegated[name] + under_way
+        return self.conversation.delegated.get(name, 0) + under_way
 
     async def _check_progress(self) -> None:
         """After a turn's calls, stop a model that keeps making one mistake or is in a loop."""

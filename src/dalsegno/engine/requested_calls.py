@@ -84,7 +84,7 @@ def _invocation(scope: TaskScope, call: Call, tool: AnyTool, arguments: Argument
     signature = arguments.signature(tool.name)
     arguments = as_recorded(scope, call, tool, arguments)
     # Counting only successes gives the key of a call that timed out to the model's next try at it.
-    key = call.intent.key if call.intent else scope.key(signature, scope.state.successes[signature])
+    key = call.intent.key if call.intent else scope.key(signature, scope.state.successes.get(signature, 0))
     return Invocation(
         call=call,
         tool=tool,

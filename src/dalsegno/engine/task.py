@@ -56,7 +56,7 @@ class TaskRun:
         try:
             await self._run_until_over()
         finally:
-            self.scope.forget_files()
+            self.scope.let_go()
 
     async def _run_until_over(self) -> None:
         scope = self.scope
@@ -189,7 +189,7 @@ class TaskRun:
         uncalled = {
             name: delegate.agent.role
             for name, delegate in resolved_agent.delegates.items()
-            if delegate.agent.role in constraints.required and not self._loop.conversation.delegated[name]
+            if delegate.agent.role in constraints.required and name not in self._loop.conversation.delegated
         }
         if uncalled:
             await self._loop.tell(Purpose.REMINDER, prompts.reminder(uncalled))

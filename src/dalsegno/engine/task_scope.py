@@ -84,6 +84,16 @@ class Execution:
 class TaskScope:
     """Holds what one task needs to run. `siblings` are the tasks whose outputs it may see, by name."""
 
+    bad_edits = 0
+    is_interrupted = False
+    has_stopped_call = False  # one of the calls that overlap has stopped the task
+    abandoned: Promise[Any] | None = None  # the latest call that we stopped waiting for
+    verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
+    has_only_read: Callable[[], bool] | None = None  # of its latest call that has an intent
+    left_undone: Callable[[str], Sequence[JournalEvent]] | None = None  # goes with a call's result
+    _overlaps = 0
+    _timer: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
+
     def __init__(
         self, execution: Execution, planned: PlannedTask, siblings: Mapping[str, PlannedTask] | None = None
     ) -> None:
@@ -93,17 +103,12 @@ class TaskScope:
         self.name = planned.name
         self.run: RunState = execution.owner.journal.state
         self.stopwatch = Stopwatch(planned.task.timeout)
-        self.bad_edits = 0
-        self.is_interrupted = False
-        self.abandoned: Promise[Any] | None = None  # the latest call that we stopped waiting for
-        self.verify_latest: Callable[[], Awaitable[object]] | None = None  # settles its latest call
-        self.has_only_read: Callable[[], bool] = lambda: False  # of its latest call that has an intent
-        self.left_undone: Callable[[str], Sequence[JournalEvent]] = lambda _: ()  # goes with a call's result
-        self.effect_lock = asyncio.Lock()  # delegates overlap, and their side effects must not
-        self.has_stopped_call = False  # one of the calls that overlap has stopped the task
-        self._overlaps = 0
         self._loaded: dict[File, File] = {}
-        self._timer: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
+
+    @cached_property
+    def effect_lock(self) -> asyncio.Lock:
+        """Delegates overlap, and their side effects must not."""
+        return asyncio.Lock()
 
     @property
     def state(self) -> TaskState:
@@ -113,7 +118,8 @@ class TaskScope:
     def is_in_effect(self) -> bool:
         """Whether an attempt at a side effect is under way."""
         token = self.execution.owner.token
-        return any(call.is_in_flight(token) for call in self.state.calls) and not self.has_only_read()
+        is_in_flight = any(call.is_in_flight(token) for call in self.state.calls)
+        return is_in_flight and not (self.has_only_read and self.has_only_read())
 
     async def record(self, *events: JournalEvent) -> None:
         await self.execution.owner.write(lambda _: events)
@@ -134,8 +140,14 @@ class TaskScope:
             for each in messages
         )
 
-    def forget_files(self) -> None:
+    def let_go(self) -> None:
+        """Drop the task's files. Once it is over, drop what refers back here, which only a GC could free."""
         self._loaded.clear()
+        if self.state.is_over and not self.abandoned:
+            self.verify_latest = self.has_only_read = self.left_undone = None
+
+    def undone_by(self, call: Call) -> Sequence[JournalEvent]:
+        return self.left_undone(call.id) if self.left_undone else ()
 
     def start_call(self, call: Call) -> None:
         if self.execution.stream:

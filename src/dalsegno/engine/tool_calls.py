@@ -41,7 +41,7 @@ async def perform(scope: TaskScope, invocation: Invocation, recovery: Recovery, 
             verified = await verify(scope, invocation, recovery)
             tools = () if call.result else _still_to_try(invocation, verified, recovery)
         elif finished := await _climb(scope, invocation, tools, recovery):
-            await scope.record(finished, *extra, *scope.left_undone(call.id))
+            await scope.record(finished, *extra, *scope.undone_by(call))
 
 
 async def _verify_if_unsettled(scope: TaskScope, invocation: Invocation, recovery: Recovery) -> None:
@@ -72,7 +72,7 @@ async def _climb(
 def _still_to_try(invocation: Invocation, verified: AnyTool, recovery: Recovery) -> Sequence[AnyTool]:
     """Return the tools to try after a `NotDone`: the same one if it has attempts left, and its fallbacks."""
     call, chain = invocation.call, invocation.tool.chain
-    attempts = call.recent_attempts[verified.name]
+    attempts = call.recent_attempts.get(verified.name, 0)
     if attempts < recovery.attempts:
         return chain[chain.index(verified) :]
     if recovery.fall_back and (fallbacks := chain[chain.index(verified) + 1 :]):

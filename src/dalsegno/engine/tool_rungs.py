@@ -148,7 +148,7 @@ class EffectRung(ToolRung):
             diagnosis = Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
         self.used_key = self._tool.idempotent and not self._has_only_read()
         self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
-        if self._tool.verify and self._call.recent_attempts[self.name] >= self._recovery.attempts:
+        if self._tool.verify and self._call.recent_attempts.get(self.name, 0) >= self._recovery.attempts:
             diagnosis = replace(diagnosis, may_retry=False)  # it has made some of them on earlier climbs
         self._may_have_acted |= not self.refused and diagnosis.failure.kind in _MAY_HAVE_ACTED
         # Only this tool's provider knows the key, so a fallback could have the effect a second time.
@@ -217,7 +217,7 @@ class EffectRung(ToolRung):
 
     def _record_late(self, attempt: int, outcome: Promise[Any], ended: Future[None]) -> None:
         """Settle the call with a late result. This runs in a thread, perhaps long after the run has ended."""
-        undone = self._scope.left_undone(self._call.id)
+        undone = self._scope.undone_by(self._call)
 
         def settle(run: RunState) -> Sequence[JournalEvent]:
             call = run.calls[self._call.id]

@@ -12,6 +12,7 @@ from dalsegno.failures import Failure
 from dalsegno.journal.events import FORMAT, TYPES, JournalEvent
 from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
+from dalsegno.runtime.json_writer import json_writer
 
 T = TypeVar("T")
 
@@ -41,11 +42,11 @@ def _plain(value: object) -> dict[str, Any]:
     return value.to_dict() if isinstance(value, Failure) else vars(value)
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain)
+_encode = json_writer(json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain))
 
 
 def dumps(value: object) -> str:
-    text = _ENCODER.encode(value)  # a lone surrogate becomes its JSON escape below
+    text = _encode(value)  # a lone surrogate becomes its JSON escape below
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 

@@ -179,7 +179,7 @@ def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> No
     for call in task.calls:
         call.recent_attempts.clear()
         if event.then == "stop" and call.answer is None:  # a resume climbs the ladder anew
-            call.final_failures = []
+            call.final_failures = ()
         call.is_blocked |= event.blocked and call.request is None and not task.draft
     if not any(str(failure) == str(event.failure) for failure in reversed(run.failures)):
         _failed(run, event.task, event.failure)
@@ -215,6 +215,10 @@ def _failed(
     kind = OWN_KINDS.get((failure.kind, failure.source or ""), failure.kind)
     run.failures.append(failure)
     run.failure_sites.append(FailureSite(task, kind, "task", source or task, run.seq, run.updated_at, call))
+
+
+def _count(counts: dict[str, int], key: str) -> None:
+    counts[key] = counts.get(key, 0) + 1
 
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
@@ -275,7 +279,7 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= event.used_key
-        call.final_failures += [] if event.move is Move.RETRY else [failure.kind]
+        call.final_failures += () if event.move is Move.RETRY else (failure.kind,)
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
         elif event.refused:
@@ -299,7 +303,7 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
             )
             task.key_first_used.setdefault(event.key, run.updated_at)
             call.attempts += 1
-            call.recent_attempts[event.fallback or event.tool] += 1
+            _count(call.recent_attempts, event.fallback or event.tool)
             call.tries_in_doubt += 1
             note_retry(run, event.task)
         case events.CallFinished():
@@ -342,7 +346,7 @@ def _call_succeeded(
     if is_undo(call.id) or call.id in run.finished_calls:
         return
     run.finished_calls[call.id] = task.finished[event.signature] = call
-    task.successes[event.signature] += 1
+    _count(task.successes, event.signature)
     task.marked_degraded |= event.fallback is not None
     _make_good(task, call, event.tool, event.signature)
     if call.intent:
@@ -384,7 +388,8 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
         task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
     elif not is_error and not call.result:  # a result was counted when it was recorded
         _make_good(task, call, event.tool, event.signature)
-    conversation.delegated[event.tool] += event.verdict is CallVerdict.DELEGATED
+    if event.verdict is CallVerdict.DELEGATED:
+        _count(conversation.delegated, event.tool)
     task.marked_degraded |= event.verdict in (CallVerdict.DECLINED, CallVerdict.REPEATED)
 
 

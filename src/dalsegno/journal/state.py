@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -34,7 +34,6 @@ CHECKS = "checks"  # the scope of a task's guardrails and verify functions
 OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
 
 _UNUSED = Usage()
-_counts: Callable[[], dict[str, int]] = partial(defaultdict, int)
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
@@ -74,13 +73,13 @@ class Call:
     signature: str = ""  # known once it has a result
     attempts: int = 0
     last_failure: Failure | None = None
-    final_failures: list[Kind] = field(default_factory=list)  # the tool's, then each fallback's
+    final_failures: tuple[Kind, ...] = ()  # the tool's, then each fallback's
     intent: CallStarted | None = None  # stays for as long as the side effect may have happened
     intent_at: float = 0
     intent_owner: str | None = None  # who made the latest attempt
     used_key: bool = False  # an attempt of an idempotent tool has shown that it has a side effect
     is_read_only: bool = False  # it took the `Context`, and finished without reading its idempotency key
-    recent_attempts: dict[str, int] = field(default_factory=_counts)  # by tool, since its task last failed
+    recent_attempts: dict[str, int] = field(default_factory=dict)  # by tool, since its task last failed
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
@@ -112,7 +111,7 @@ class Conversation:
     repairing: bool = False
     clipped_to: int | None = None  # as its latest clip left them, for a chat's earlier turns
     dropped_turns: int = 0
-    delegated: dict[str, int] = field(default_factory=_counts)  # by tool name
+    delegated: dict[str, int] = field(default_factory=dict)  # by tool name
 
     @property
     def unanswered(self) -> list[Call]:
@@ -209,7 +208,7 @@ class TaskState:
 
     # By a call's signature:
     effects: dict[str, Call] = field(default_factory=dict)  # those that took place; also by identity
-    successes: dict[str, int] = field(default_factory=_counts)
+    successes: dict[str, int] = field(default_factory=dict)
     finished: dict[str, Call] = field(default_factory=dict)
     reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
 

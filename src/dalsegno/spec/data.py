@@ -11,6 +11,7 @@ from typing import Any
 from dalsegno.errors import ValidationError
 from dalsegno.files import File
 from dalsegno.files.references import reference_to
+from dalsegno.runtime.json_writer import json_writer
 
 MAX_DEPTH = 100
 MAX_TEXT = 16_000_000  # characters
@@ -19,7 +20,7 @@ MAX_DIGITS = 4_000  # Python will not write out a much longer number
 
 _TOO_LARGE = 10**MAX_DIGITS
 _SCALARS = (int, float, bool, type(None))
-_CANONICAL = json.JSONEncoder(sort_keys=True)
+_canonical_json = json_writer(json.JSONEncoder(sort_keys=True))
 
 
 def exceeded_limit(value: object, *, any_type: bool = False) -> str | None:
@@ -124,4 +125,4 @@ def _fault(item: object) -> str:
 
 def digest(*parts: object) -> str:
     """Hash JSON data. Stored signatures and keys are made with this, so it must never change."""
-    return hashlib.sha256(_CANONICAL.encode(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(_canonical_json(parts).encode()).hexdigest()[:32]

@@ -25,6 +25,10 @@ from dalsegno.workflows.sequencer import Busy, Concession, Sequencer
 from dalsegno.workflows.setbacks import Setbacks
 from dalsegno.workflows.watch import Watch
 
+# Steps that queue for the journal to record their start. The rest of a wide `gather` waits before the engine
+# has set anything up for it, so the first results come early and memory stays flat.
+MAX_STARTING = 100
+
 
 class RetryWithheld(BaseException):
     """A failed step is not tried again, since the recorded side effects lie on the path of its error.
@@ -56,6 +60,7 @@ class Replay(EffectGuard):
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
         self.has_ended = False
+        self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
         self._held: dict[str, Invocation] = {}  # by task
@@ -113,8 +118,6 @@ class Replay(EffectGuard):
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
         """Check each model once, when it is first used. Steps go on in the order in which they came."""
-        if not models:
-            return
         async with self._checking:
             if unchecked := [model for model in models if id(model) not in self._checked_models]:
                 await in_thread(execution.check_models, unchecked, execution.meters)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.engine.results import codec_of
@@ -65,8 +66,6 @@ class StepRun:
         self._secrets = collect_secrets(self.step.arguments, self.step.secrets)
         found = await look_up(self.function, self.step, self.branch)
         self.name, self._start = found.name, found.start
-        self.scope = TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
-        self._cancels = Cancellable(self.replay, self.scope, self.branch)
         self.on_found()
         if self.replay.is_dry:
             await self._look()
@@ -82,7 +81,15 @@ class StepRun:
         return await self._outcome()
 
     def on_found(self) -> None:
-        """The step has its name and its scope, and has not been waited for."""
+        """The step has its name, and has not been waited for."""
+
+    @cached_property
+    def scope(self) -> TaskScope:
+        return TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
+
+    @cached_property
+    def _cancels(self) -> Cancellable:
+        return Cancellable(self.replay, self.scope, self.branch)
 
     # Replaying it
 
@@ -173,12 +180,13 @@ class StepRun:
     async def _open_and_run(self) -> None:
         self._start = self._start and self.replay.setbacks.followed_by(self._start, self.branch)
         with self.replay.busy:
-            await self.replay.check_models(self.step.models, self.function.execution)
-            opening = [*self._opening()]
-            if self._is_plain_start():
-                await self.function.execution.record_start(*opening)
-            else:
-                await self.replay.record(*opening)
+            async with self.replay.starting:
+                if self.step.models:
+                    await self.replay.check_models(self.step.models, self.function.execution)
+                record = (
+                    self.function.execution.record_start if self._is_plain_start() else self.replay.record
+                )
+                await record(*self._opening())
         await self.run_task()
 
     def _is_plain_start(self) -> bool:

@@ -111,5 +111,7 @@ def timer_contexts(loop: asyncio.AbstractEventLoop) -> list[Context] | None:
     """The context of each timer that has yet to fire. It is `None` for a loop that is not asyncio's own."""
     if (pending := getattr(loop, "_scheduled", None)) is None:
         return None
-    due = [handle for handle in list(vars(loop)["_ready"]) if isinstance(handle, asyncio.TimerHandle)]
+    due: list[Any] = [
+        handle for handle in list(vars(loop)["_ready"]) if isinstance(handle, asyncio.TimerHandle)
+    ]
     return [timer._context for timer in (*pending, *due) if not timer.cancelled()]
