@@ -33,6 +33,7 @@ from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within, in_thread, insulated
+from dalsegno.runtime.turns import take_turn
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
 from dalsegno.spec.review import Reviewer
@@ -118,6 +119,7 @@ class Runner:
 
         Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
         """
+        await take_turn()
         return await insulated(partial(self._run_to_ending, run_id, start, options))
 
     async def _run_to_ending(
