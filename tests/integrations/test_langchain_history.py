@@ -39,16 +39,18 @@ async def editing(request, handler):
 @wrap_model_call
 async def copying(request, handler):
     return await handler(
-        request.override(model=request.model.model_copy(update={"seed": len(request.messages)}))
+        request.override(model=request.model.model_copy(update={"max_tokens": 500 + len(request.messages)}))
     )
 
 
-@pytest.mark.parametrize("name", ["gpt-4o-mini", "o3"])
-def test_the_requests_are_those_of_langchain_alone(name):
+@pytest.mark.parametrize(
+    "options", [{}, {"model": "o3"}, {"streaming": True, "stream_usage": True}, {"use_responses_api": True}]
+)
+def test_the_requests_are_those_of_langchain_alone(options):
     def bodies(*middleware):
         with ScriptedServer(*SCRIPT) as server:
             agent = create_agent(
-                openai(server, model=name), [look], system_prompt="Be brief.", middleware=middleware
+                openai(server, **options), [look], system_prompt="Be brief.", middleware=middleware
             )
             asyncio.run(agent.ainvoke({"messages": [HumanMessage([{"type": "text", "text": "Look"}])]}))
         return [each.body for each in server.requests]

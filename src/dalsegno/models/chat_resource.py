@@ -7,12 +7,14 @@ that. The SDK dumps a pydantic model in compiled code instead, so the history is
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from openai import AsyncOpenAI
-from openai.resources.chat import AsyncCompletions
+from openai import AsyncOpenAI, OpenAI
+from openai.resources.chat import AsyncCompletions, Completions
 from pydantic import RootModel
 from pydantic_core import PydanticSerializationError, to_json
+
+C = TypeVar("C", OpenAI, AsyncOpenAI)
 
 
 class _List(RootModel[Any]):
@@ -39,6 +41,11 @@ class _Completions(AsyncCompletions):
         return await super().create(**quickly(options | {"messages": [*messages]}))
 
 
+class _SyncCompletions(Completions):
+    def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
+        return super().create(**quickly(options | {"messages": [*messages]}))
+
+
 def _build_request(build: Callable[..., Any], options: Any, **rest: Any) -> Any:
     """Encode the body in compiled code too. Tracing libraries have read it by now."""
     if options.extra_json is None and options.url in ("/chat/completions", "/responses"):
@@ -47,9 +54,11 @@ def _build_request(build: Callable[..., Any], options: Any, **rest: Any) -> Any:
     return build(options, **rest)
 
 
-def with_quick_chat(copy: AsyncOpenAI) -> AsyncOpenAI:
+def with_quick_chat(copy: C) -> C:
     """`copy` is dalsegno's own copy of a client."""
-    vars(copy.chat)["completions"] = _Completions(copy)
-    if type(copy) is AsyncOpenAI:  # Azure's client reads the body as it builds a request
+    vars(copy.chat)["completions"] = (
+        _SyncCompletions(copy) if isinstance(copy, OpenAI) else _Completions(copy)
+    )
+    if type(copy) in (OpenAI, AsyncOpenAI):  # Azure's client reads the body as it builds a request
         vars(copy)["_build_request"] = partial(_build_request, copy._build_request)
     return copy

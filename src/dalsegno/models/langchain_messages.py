@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NOT_SENT = ("artifact", "usage_metadata")
+_NOT_SENT = ("id", "type", "artifact", "usage_metadata", "response_metadata")
 
 
 class PerMessage(Generic[T]):
@@ -32,6 +32,7 @@ class PerMessage(Generic[T]):
     def _add(self, message: BaseMessage, make: Callable[[Any], T]) -> T:
         key, known, made = id(message), self._known, make(message)
         fields = {name: copied(value) for name, value in vars(message).items() if name not in _NOT_SENT}
+        fields["response_metadata"] = dict(message.response_metadata)  # its entries are only ever replaced
         known[key] = fields.items(), made, weakref.ref(message, lambda _: known.pop(key, None))
         return made
 

@@ -40,7 +40,7 @@ def for_one_attempt(client: Any, **options: object) -> Any:
 
 def _copy(client: Any, **options: object) -> Any:
     copy = client.with_options(max_retries=0, **options)
-    if type(copy).__name__ in ("AsyncOpenAI", "AsyncAzureOpenAI"):
+    if type(copy).__name__ in ("OpenAI", "AzureOpenAI", "AsyncOpenAI", "AsyncAzureOpenAI"):
         from dalsegno.models.chat_resource import with_quick_chat  # which imports openai
 
         return with_quick_chat(copy)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
@@ -21,7 +22,6 @@ from dalsegno.integrations.langchain.history import History
 from dalsegno.integrations.langchain.model_calls import (
     KnownModels,
     ModelRung,
-    Response,
     Turn,
     ask_unrecorded,
     for_the_graph,
@@ -30,7 +30,7 @@ from dalsegno.integrations.langchain.model_steps import agent_name, ask_in_workf
 from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
-from dalsegno.integrations.langchain.sessions import check_loop_is_free, session_of
+from dalsegno.integrations.langchain.sessions import check_loop_is_free, run_in_workflow, session_of
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
@@ -48,7 +48,7 @@ from dalsegno.models.langchain_replies import broken_reply
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
-from dalsegno.runtime.threads import call_within, run_sync
+from dalsegno.runtime.threads import run_sync
 from dalsegno.spec.langchain_tools import check_arguments
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -153,12 +153,13 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         host: Host | None,
         transcript: Transcript,
     ) -> ModelResponse[Any]:
-        ask: Callable[[Sequence[ModelRung]], Awaitable[Response]]
         if host:
             check_provider_tools(request, self.idempotent)
-            ask = partial(ask_in_workflow, *session_of(host, transcript), recovery=self._given_recovery)
-        else:
-            ask = partial(ask_unrecorded, recovery=self.recovery)
+        ask = (
+            partial(ask_in_workflow, *session_of(host, transcript), recovery=self._given_recovery)
+            if host
+            else partial(ask_unrecorded, recovery=self.recovery)
+        )
         models = [*map(self._models.get, (*wrapped_models(request.model), *self.fallback_models))]
         added: list[Any] = []
         try:
@@ -166,9 +167,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
                 transcript.check_progress(self.recovery.corrections, self.max_iterations)
                 history = History([*request.messages, *added])
                 turn = Turn(request, history, handler, self.model_timeout, transcript.needs_loop_warning)
-                response, sent_back = for_the_graph(
-                    await ask([ModelRung(turn, *each) for each in models]), turn
-                )
+                response = await ask([ModelRung(turn, *each) for each in models])
+                response, sent_back = for_the_graph(response, turn)
                 transcript = transcript.extended([*response.result, *sent_back])
                 added += [*(_with_status(each, transcript) for each in response.result), *sent_back]
                 if not sent_back:
@@ -260,11 +260,12 @@ def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:
 def _run_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     if host := find_host():
         check_loop_is_free(host)
+        return run_in_workflow(work())
     return run_sync(work())
 
 
 async def _answer_unknown(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
     """LangChain tells the model which tools there are."""
-    result = await call_within(partial(handler, request), None)
+    result = await handler(request) if iscoroutinefunction(handler) else handler(request)
     is_error = isinstance(result, ToolMessage) and result.status == "error"
     return mistake_message(request.tool_call, "unknown_tool", str(result.text)) if is_error else result

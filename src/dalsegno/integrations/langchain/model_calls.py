@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from inspect import iscoroutinefunction
 from operator import attrgetter
 from typing import Any
@@ -80,6 +80,10 @@ class Turn:
     timeout: float
     has_loop_warning: bool
 
+    @cached_property
+    def is_async(self) -> bool:
+        return iscoroutinefunction(self.handler)
+
 
 class ModelRung(Rung[Response]):
     def __init__(self, turn: Turn, model: LangChainModel, copy: ModelCopy) -> None:
@@ -97,12 +101,10 @@ class ModelRung(Rung[Response]):
     async def answer(self, chunks: Chunks) -> Response:
         """Make one attempt, with no timeout."""
         self.received = self.unparsed = None
-        turn, is_async = self.turn, iscoroutinefunction(self.turn.handler)
+        turn, is_async = self.turn, self.turn.is_async
         model = self._copy.get(is_async=is_async)
-        is_told_to = any(options_of(model, ("streaming", "stream"))) or turn.request.model_settings.get(
-            "stream"
-        )
-        may_stream = is_told_to or handlers()
+        flags = [*options_of(model, ("streaming", "stream")), turn.request.model_settings.get("stream")]
+        may_stream = True in flags or handlers()
         request = turn.request.override(
             model=with_stream_usage(model) if may_stream else model,
             messages=turn.history.to_send(self._correction, loop_warning=turn.has_loop_warning),

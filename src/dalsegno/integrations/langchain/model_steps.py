@@ -69,7 +69,11 @@ async def ask_in_workflow(
     name: str, session: Session, rungs: Sequence[ModelRung], recovery: Recovery | None
 ) -> Response:
     """Return the reply as the journal has it, labelled with the name of its session."""
-    request, checked, text = rungs[0].turn.request, rungs[0].checked_against, StreamedText()
+    request, checked, text = (
+        rungs[0].turn.request,
+        rungs[0].checked_against,
+        StreamedText(is_async=rungs[0].turn.is_async),
+    )
     formats = [ToolSchema(each.name, "", {}) for each in format_specs(request)]
     call = ModelCall(
         agent=agent_name(),
@@ -81,7 +85,7 @@ async def ask_in_workflow(
         recovery=recovery,
     )
     try:
-        data = (await text.recorded(session.host, lambda: session.ask(call))).provider_data or {}
+        data = (await text.recorded(session.host, session.ask(call))).provider_data or {}
     except AgentExecutionError as error:
         if _MISSED_FORMAT not in error.failure.message:
             raise

@@ -25,32 +25,29 @@ _SCALARS = {each.__name__: each for each in (bytes, date, datetime, time, timede
 _packed_classes: WeakValueDictionary[str, type] = WeakValueDictionary()  # a local class has no other address
 
 
-def pack(value: object, history: Sequence[BaseMessage] = ()) -> Any:
+def pack(value: Any, history: Sequence[BaseMessage] = ()) -> Any:
     """A message of `history` is stored as its distance from the end, since a replay has its own."""
-    places = {each.id: n for n, each in enumerate(reversed(history))}
-
-    def packed(item: Any) -> Any:
-        kind = type(item)
-        if item is None or kind in (str, int, float, bool):
-            return item
-        if isinstance(item, BaseMessage) and item.id in places and item == history[-1 - places[item.id]]:
-            return {_TYPE: "history", "value": places[item.id]}
-        if isinstance(item, list):
-            return [*map(packed, item)]
-        if isinstance(item, dict):
-            if _TYPE not in item and all(isinstance(key, str) for key in item):
-                return {key: packed(each) for key, each in item.items()}
-            return {_TYPE: "dict", "value": [[packed(key), packed(each)] for key, each in item.items()]}
-        if kind in _COLLECTIONS.values():
-            return {_TYPE: kind.__name__, "value": [*map(packed, item)]}
-        if kind in _SCALARS.values():
-            return {_TYPE: kind.__name__, "value": as_data(item)}
-        if (parts := _parts(item)) is None:
-            return as_data(item)
-        _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
-        return {_TYPE: name, "value": packed(parts)}
-
-    return packed(value)
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool):
+        return value
+    if isinstance(value, list):
+        return [pack(each, history) for each in value]
+    if isinstance(value, dict):
+        if _TYPE not in value and all(isinstance(key, str) for key in value):
+            return {key: pack(each, history) for key, each in value.items()}
+        return {_TYPE: "dict", "value": pack([*map(list, value.items())], history)}
+    if isinstance(value, BaseMessage):
+        for distance, each in enumerate(reversed(history)):
+            if each.id == value.id and each == value:
+                return {_TYPE: "history", "value": distance}
+    if kind in _COLLECTIONS.values():
+        return {_TYPE: kind.__name__, "value": pack([*value], history)}
+    if kind in _SCALARS.values():
+        return {_TYPE: kind.__name__, "value": as_data(value)}
+    if (parts := _parts(value)) is None:
+        return as_data(value)
+    _packed_classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
+    return {_TYPE: name, "value": pack(parts, history)}
 
 
 def _parts(value: Any) -> dict[str, Any] | None:

@@ -76,7 +76,7 @@ _step: ContextVar[_RecordedStep] = ContextVar("dalsegno_langchain_step")
 
 
 async def _one_call() -> dict[str, Any]:
-    outcome = await _step.get().take(Session(current_host("The call")))
+    outcome = await _step.get().of(Session(current_host("The call")))
     return {**vars(outcome), "failure": outcome.failure and outcome.failure.to_dict()}
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from dalsegno.integrations.langchain.transcript import Transcript, label
 from dalsegno.workflows.branches import current_branch
 from dalsegno.workflows.external import Host, Session
 from dalsegno.workflows.step_entry import running_loop
+
+T = TypeVar("T")
 
 _BLOCKED_AFTER = 3.0  # seconds
 
@@ -22,6 +26,16 @@ def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
         return name, sessions[name]
     name = secrets.token_hex(4)
     return name, sessions.setdefault(name, Session(host))
+
+
+def run_in_workflow(work: Coroutine[Any, Any, T]) -> T:
+    """Run a hook of a sync agent. It blocks on its step and never suspends, so it needs no event loop."""
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise AssertionError("A hook of a sync agent has suspended.")
 
 
 def check_loop_is_free(host: Host) -> None:

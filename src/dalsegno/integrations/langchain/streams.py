@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from dalsegno.models.base import OnText
 from dalsegno.models.langchain_replies import with_text
 from dalsegno.models.langchain_streams import parsed_arguments
 from dalsegno.workflows.branches import current_branch
-from dalsegno.workflows.external import DeliveredText, Host
+from dalsegno.workflows.external import DeliveredText, Host, PendingStep
 
 T = TypeVar("T")
 
@@ -83,8 +83,8 @@ class StreamedText:
             that a reader who stopped halfway stops at the same place.
     """
 
-    def __init__(self) -> None:
-        self.delivered, self._has_reader = DeliveredText(), bool(readers())
+    def __init__(self, *, is_async: bool) -> None:
+        self.delivered, self._has_reader, self._is_async = DeliveredText(), bool(readers()), is_async
         self.pieces: list[int] = []
         self._is_whole = False  # the reader has all of the latest attempt
 
@@ -100,11 +100,13 @@ class StreamedText:
 
         return Chunks(on_chunk, is_quiet=self._has_reader and not is_shown)
 
-    async def recorded(self, host: Host, ask: Callable[[], Awaitable[T]]) -> T:
+    async def recorded(self, host: Host, asking: PendingStep[T]) -> T:
         """Take the step. It is finished even if the reader leaves halfway, since a replay needs its text."""
+        if not self._is_async:  # LangGraph waits for its threads
+            return asking.wait()
         if not self._has_reader or host.inside:
-            return await ask()
-        step = asyncio.ensure_future(ask())
+            return await asking
+        step = asyncio.ensure_future(asking)
         try:
             await asyncio.wait([step])
         except asyncio.CancelledError:
@@ -123,7 +125,8 @@ class StreamedText:
             content = with_text(reply.content, rest)
             unbilled = reply.model_copy(update={"content": content, "usage_metadata": None})
             due = pieces[len(self.pieces) :]
-            await _Saying(message=unbilled, pieces=due, disable_streaming=not due).ainvoke([])
+            saying = _Saying(message=unbilled, pieces=due, disable_streaming=not due)
+            await saying.ainvoke([]) if self._is_async else saying.invoke([])
 
 
 def _was_cancelled_by_the_graph() -> bool:
@@ -151,6 +154,10 @@ class _Saying(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=self.message)])
 
     async def _astream(self, *args: Any, **options: Any) -> AsyncIterator[ChatGenerationChunk]:
+        for chunk in self._stream():
+            yield chunk
+
+    def _stream(self, *args: Any, **options: Any) -> Iterator[ChatGenerationChunk]:
         message, text = self.message, str(self.message.text)
         cuts = [0, *accumulate(self.pieces if self.pieces[-1] else self.pieces[:-1])]
         for start, end in pairwise(cuts):

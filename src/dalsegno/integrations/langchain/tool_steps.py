@@ -21,7 +21,7 @@ from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import arguments_as_data, check_arguments, parameters_of, parse_arguments
 from dalsegno.spec.tools import AnyTool
-from dalsegno.workflows.external import ExternalTool, Session, ToolOutcome
+from dalsegno.workflows.external import ExternalTool, PendingStep, Session, ToolOutcome
 from dalsegno.workflows.inside_steps import InsideStep
 
 
@@ -35,7 +35,7 @@ class ToolStep:
     def __init__(self, pending: PendingCall, arguments: dict[str, Any]) -> None:
         self.pending, self.arguments = pending, arguments
 
-    async def take(self, session: Session) -> ToolOutcome:
+    def of(self, session: Session) -> PendingStep[ToolOutcome]:
         pending, name = self.pending, self.pending.call["name"]
         tool = ExternalTool(
             name=name,
@@ -47,7 +47,7 @@ class ToolStep:
             options=self.options(),
         )
         call = ToolCall(pending.transcript.id_as_sent(pending.call), name, json.dumps(self.arguments))
-        return await session.call(call, tool)
+        return session.call(call, tool)
 
     def options(self) -> AnyTool:
         return self.pending.options.as_tool
@@ -130,5 +130,6 @@ class ToolStep:
 
 async def answer_in_workflow(pending: PendingCall, session: Session) -> Any:
     call, step = pending.call, ToolStep(pending, arguments_as_data(pending.call["args"]))
-    result = step.for_the_graph(await step.take(session))
+    taking = step.of(session)
+    result = step.for_the_graph(await taking if pending.is_async else taking.wait())
     return results.add_label(result, call, **pending.transcript.edit_of(call))
