@@ -39,7 +39,8 @@ class Sender(ExternalModel):
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         request = self._request.corrected(correction) if correction else self._request
         try:
-            reply = await self._attempt(request, on_text)
+            with Tap(self._model, self._client) as tap:
+                reply = await self._attempt(tap, request, on_text)
         except Exception as error:
             failure = _classified(error)
             if self._relay:
@@ -51,8 +52,7 @@ class Sender(ExternalModel):
             self._relay.delivered.note_failure(reply.flaw())
         return reply
 
-    async def _attempt(self, request: ModelRequest, on_text: OnText | None) -> Reply:
-        tap = Tap(self._model, self._client)
+    async def _attempt(self, tap: Tap, request: ModelRequest, on_text: OnText | None) -> Reply:
         try:
             if self._relay:
                 data = await tap.read_stream(request, self._relay.begin_attempt(on_text))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from functools import partial
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, cast
 
 from agents import Model
 from openai import AsyncOpenAI, AsyncStream, BaseModel
@@ -39,23 +39,22 @@ class Tap:
         self._whole: object = None
         self._stream: Accumulator | None = None
         if client:
-            self.model = copy_with(model, _client=self._tapped(client))
+            self.model = copy_with(model, _client=_tapped(for_one_attempt(client)))
 
-    def _tapped(self, client: AsyncOpenAI) -> AsyncOpenAI:
-        single = for_one_attempt(client)
-        post = partial(self._post, single.post)
-        copy: AsyncOpenAI = copy_with(single, post=post, with_options=lambda **_: copy)
-        vars(copy).pop("chat", None)  # each resource is cached, with its client's `post`
-        vars(copy)["responses"] = _Responses(copy)
-        return with_quick_chat(copy)
+    def __enter__(self) -> Tap:
+        self._token = _current.set(self)
+        return self
 
-    async def _post(self, post: Any, path: str, **options: Any) -> Any:
-        answer = await post(path, **options)
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    def see(self, path: str, answer: Any, *, is_streamed: bool) -> Any:
+        """Take what the client has got, and return what the model is to get."""
         self._format = CHAT if path.endswith(CHAT.path) else RESPONSES
         if isinstance(answer, AsyncStream) and self._format is CHAT:
             self._stream = CHAT.accumulator(Sent())
             return _fed_to(self._stream, answer)
-        if not options.get("stream"):
+        if not is_streamed:
             self._whole = _data(answer) if isinstance(answer, BaseModel) else answer or ""
         return answer
 
@@ -83,6 +82,24 @@ class Tap:
         """A model of the user's own class shows only the reply as it has `converted` it."""
         body = self.body
         return self._format.reply(converted if body is None else body, Sent(), tariff)
+
+
+_current: ContextVar[Tap] = ContextVar("dalsegno_openai_agents_tap")
+
+
+def _tapped(single: AsyncOpenAI) -> AsyncOpenAI:
+    """Return a copy of dalsegno's own client that shows each reply to the current tap. It is made once."""
+
+    async def post(path: str, **options: Any) -> Any:
+        tap, answer = _current.get(None), await single.post(path, **options)
+        return tap.see(path, answer, is_streamed=bool(options.get("stream"))) if tap else answer
+
+    if "_tapped" not in vars(single):
+        copy: AsyncOpenAI = copy_with(single, post=post, with_options=lambda **_: copy)
+        vars(copy).pop("chat", None)  # each resource is cached, with its client's `post`
+        vars(copy)["responses"] = _Responses(copy)
+        vars(single)["_tapped"] = with_quick_chat(copy)
+    return cast(AsyncOpenAI, vars(single)["_tapped"])
 
 
 async def _fed_to(accumulator: Accumulator, chunks: AsyncStream[Any]) -> AsyncIterator[Any]:
