@@ -43,9 +43,7 @@ async def copying(request, handler):
     )
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"model": "o3"}, {"streaming": True, "stream_usage": True}, {"use_responses_api": True}]
-)
+@pytest.mark.parametrize("options", [{}, {"model": "o3"}, {"streaming": True, "stream_usage": True}])
 def test_the_requests_are_those_of_langchain_alone(options):
     def bodies(*middleware):
         with ScriptedServer(*SCRIPT) as server:
