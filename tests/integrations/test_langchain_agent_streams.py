@@ -10,7 +10,7 @@ from support.chat_models import anthropic, openai
 
 from dalsegno import Flow, WorkflowError, workflow
 from dalsegno.integrations.langchain import RecoveryMiddleware
-from dalsegno.testing import ScriptedServer, call, paced, unfinished
+from dalsegno.testing import ScriptedServer, call, overloaded, paced, unfinished
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -36,7 +36,8 @@ def said(agent):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_broken_stream_is_retried_and_cut_arguments_are_not_completed(model):
-    script = unfinished(call("pay", amount=1)), call("pay", '{"amount": 10'), call("pay", amount=100), "Paid."
+    broken = unfinished(call("pay", amount=1)), overloaded(call("pay", amount=2))
+    script = *broken, call("pay", '{"amount": 10'), call("pay", amount=100), "Paid."
     with ScriptedServer(*script) as server:
         agent, paid = shop(model(server))
         assert ("".join(said(agent)), paid, server.rejections) == ("Paid.", [100], [])
@@ -123,3 +124,19 @@ def test_the_readers_timeout_does_not_wait_for_the_rest_of_the_reply():
     with ScriptedServer(paced("one two three four five six seven", 0.1)) as server:
         agent, _ = shop(openai(server))
         assert not preview.run().usage.output_tokens
+
+
+def test_a_runs_connections_close_with_its_event_loop():
+    """Or the client would close them when it is collected, and log that the loop is closed."""
+    with ScriptedServer("Paid.") as server:
+        model = openai(server)
+        agent, pool = shop(model)[0], model.root_async_client._client._transport._pool
+
+        @workflow
+        async def ask():
+            await agent.ainvoke(QUESTION)
+            connections.extend(pool.connections)
+
+        connections = []
+        ask.run()
+        assert [each.is_closed() for each in connections] == [True]

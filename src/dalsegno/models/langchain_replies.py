@@ -27,6 +27,7 @@ _REPEATED_REASON = re.compile(r"\A(\w{3,40}?)\1+\Z")  # LangChain joins a stream
 _ALWAYS_GIVE_REASON = ("openai", "anthropic")
 # Where the integrations take a reply apart, and where LangChain picks the first of its choices.
 _PARSERS = {"_create_chat_result", "_construct_lc_result_from_responses_api", "_format_output"}
+_EVENT_PARSER = "langchain_openai._convert_responses_chunk_to_generation_chunk"
 _PICKERS = {"langchain_core.invoke", "langchain_core.ainvoke"}
 
 
@@ -97,6 +98,10 @@ def broken_reply(error: BaseException) -> Failure | None:
         return lost
     if not isinstance(error, ValueError | LookupError | TypeError | AttributeError):
         return None
+    if type(error) is ValueError and raised_in(error) == _EVENT_PARSER:  # the provider's error event
+        code, _, message = str(error).partition(": ")
+        body: object = {"code": code, "message": message} if code.isidentifier() else str(error)
+        return classify_response(200, {}, {"error": body})
     in_parser = any(frame.f_code.co_name in _PARSERS for frame, _ in traceback.walk_tb(error.__traceback__))
     if in_parser and type(error) is ValueError and error.args:
         body = error.args[0]

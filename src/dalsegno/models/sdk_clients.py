@@ -5,6 +5,8 @@ The openai, anthropic and groq SDKs, among others, have clients of one shape, ar
 
 import asyncio
 import threading
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,7 +15,7 @@ from dalsegno.failures import Failure, Kind
 C = TypeVar("C")
 
 _OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
-_owners: WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = WeakKeyDictionary()
+_owners: WeakKeyDictionary[Any, tuple[asyncio.AbstractEventLoop, object]] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 _unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _lock = threading.Lock()
@@ -67,15 +69,28 @@ def for_this_loop(client: C) -> C:
         return client
     loop, parts = asyncio.get_running_loop(), vars(client)
     with _lock:
-        if (owner := _owners.setdefault(client, loop)).is_closed():
-            for transport in (parts["_transport"], *parts["_mounts"].values()):
-                if hasattr(transport, "_pool"):
-                    transport._pool._connections = []
-            owner = _owners[client] = loop
+        owner, _ = _owners.get(client, (None, None))
+        if owner is None or owner.is_closed():
+            transports = (parts["_transport"], *parts["_mounts"].values())
+            pools = [each._pool for each in transports if hasattr(each, "_pool")]
+            for pool in pools if owner else ():  # a loop that is closed by hand closes no generators
+                pool._connections = []
+            owner, _ = _owners[client] = loop, (lifetime := _closing_with_the_loop(pools))
+            with suppress(StopIteration):
+                anext(lifetime).send(None)
     if owner is loop:
         return client
     mounts = {pattern: _unpooled(transport) for pattern, transport in parts["_mounts"].items()}
     return copy_with(client, _transport=_unpooled(parts["_transport"]), _mounts=mounts, aclose=_stay_open)
+
+
+async def _closing_with_the_loop(pools: list[Any]) -> AsyncGenerator[None, None]:
+    """A client that is collected later would close its connections on another loop, which fails."""
+    try:
+        yield
+    finally:
+        for pool in pools:
+            await pool.aclose()
 
 
 async def _stay_open() -> None:
