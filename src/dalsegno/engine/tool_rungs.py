@@ -68,10 +68,10 @@ class ToolRung(MeasuredRung[CallFinished]):
     async def attempt(self) -> CallFinished:
         self._scope.start_call(self._call)
         running_call.set(self._call.id)
+        function = self._function
+        del self._function  # it may refer to this rung, and a cycle would keep its arguments
         with as_running_tool(self._tool):
-            value = await call_within(
-                self._function, seconds(self._tool.timeout), on_abandon=self._on_abandon
-            )
+            value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
             await in_thread(self._load_files, finished.result)

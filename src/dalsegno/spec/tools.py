@@ -153,11 +153,15 @@ class Tool(Generic[P, R]):
             return as_written
         return with_parameter_descriptions(as_written, self.signature.hints)
 
-    @cached_property
+    @property
     def chain(self) -> tuple[AnyTool, ...]:
         """This tool, then its fallbacks. A plain function gets this tool's options."""
+        return (self, *self._fallbacks)
+
+    @cached_property
+    def _fallbacks(self) -> tuple[AnyTool, ...]:
         if self.fallback is None:
-            return (self,)
+            return ()
         fallback = as_tool(
             self.fallback,
             idempotent=self.idempotent,
@@ -165,7 +169,7 @@ class Tool(Generic[P, R]):
             refusals=self.refusal_types,
             timeout=self.timeout,
         )
-        return (self, *fallback.chain)
+        return fallback.chain
 
     @cached_property
     def verifier(self) -> AnyTool | None:

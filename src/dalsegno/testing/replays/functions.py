@@ -50,7 +50,7 @@ class FakeFunction:
         """The engine calls a tool only through its signature, so the copies differ in that alone."""
         chain = tuple(map(self._copy, self._original.chain))
         for n, each in enumerate(chain):
-            vars(each)["chain"] = chain[n:]
+            vars(each)["_fallbacks"] = chain[n + 1 :]
         return chain[0]
 
     def _copy(self, original: AnyTool) -> AnyTool:

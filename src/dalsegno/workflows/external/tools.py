@@ -102,7 +102,7 @@ class ToolPlans:
             self._by_name[external.name] = basis, planned
         assert planned.handler
         tool = with_fields(planned.handler, function=function, signature=signature)
-        vars(tool)["chain"] = (tool, *planned.handler.chain[1:])
+        vars(tool)["_fallbacks"] = planned.handler.chain[1:]
         return with_fields(planned, handler=tool, goes_on_if_rejected=True)
 
 
