@@ -31,6 +31,8 @@ These uses are tested elsewhere:
 | `create_agent`'s frame | `test_langchains_retries_and_fallbacks_are_refused_by_name` |
 | `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
+| the name of its task in `AgentRunEvents` | `test_a_reader_who_stops_early_reads_the_same_in_a_replay` |
+| the frames in which frameworks' tasks wait for each other | `test_the_time_in_the_system_prompt_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |
 | aiohttp's `TCPConnector._create_connection` | `test_a_handshake_that_hangs_never_arrived` |

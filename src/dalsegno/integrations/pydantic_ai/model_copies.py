@@ -41,10 +41,9 @@ def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
     if is_users_class and single._client is sdk._client:
         return model, no_retries
     copy: Any = copy_with(core, _provider=copy_with(core.provider, _client=single))
-    # With any number here, the framework would copy the client again.
-    return _around(copy, model), cast(
-        ModelSettings, {"max_retries": None} if copy.client is single else no_retries
-    )
+    if copy.client is single:  # with any number, the framework would copy the client again
+        no_retries = cast(ModelSettings, {"max_retries": None})
+    return _around(copy, model), no_retries
 
 
 def _around(core: Model, model: Model) -> Model:
