@@ -93,12 +93,15 @@ def _text(content: object) -> str | None:
 
 
 def _find(body: object, paths: tuple[_Path, ...]) -> object:
-    return next((value for path in paths if (value := _at(body, path))), None)
+    for path in paths:
+        if value := _at(body, path):
+            return value
+    return None
 
 
 def _at(value: object, path: _Path) -> object:
     for step in path:
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):
             value = value.get(step)
         elif isinstance(value, list) and value and isinstance(step, int):
             value = value[step]

@@ -26,13 +26,13 @@ class _Poller:
 
     def _ask(self) -> None:
         asked = dict(self.runs)
-        answer = spawn(partial(self._store.lasts, [journal.state.run_id for journal in asked.values()]))
+        run_ids = [journal.state.run_id for journal in asked.values()]
 
-        def hand_over(_: object) -> None:
+        def hand_over(answer: Future[list[int]]) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._report, asked, answer)
 
-        answer.add_done_callback(hand_over)
+        spawn(partial(self._store.lasts, run_ids)).add_done_callback(hand_over)
 
     def _report(self, asked: dict[OnPoll, Journal], answer: Future[list[int]]) -> None:
         if self.runs:

@@ -14,7 +14,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
@@ -24,6 +24,7 @@ import yarl
 from aiohttp.http import HttpProcessingError
 
 from dalsegno.models.framing import MAX_HEAD, ReplyProtocol
+from dalsegno.models.transport import Post
 
 CONNECT_TIMEOUT = 10
 MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
@@ -63,33 +64,35 @@ class DirectSender:
 
     @asynccontextmanager
     async def send(
-        self, request: httpx2.Request, timeout: float, connect: float | None = None
+        self, request: Post, timeout: float, connect: float | None = None
     ) -> AsyncIterator[httpx2.Response]:
         connect = connect or min(CONNECT_TIMEOUT, timeout)
-        url, headers, content = request.url, dict(request.headers.items()), request.content
-        if url.userinfo:
-            credentials = f"{url.username}:{url.password}".encode()
-            headers["authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+        (address, login, empty), content = _target(request.url), request.content
         with _translated():
-            async with asyncio.timeout(
-                max(connect, CONNECT_TIMEOUT) + timeout
-            ):  # aiohttp does not time its writes
+            # aiohttp does not time its writes.
+            async with asyncio.timeout(max(connect, CONNECT_TIMEOUT) + timeout):
                 reply = await self._session.post(
-                    yarl.URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
+                    address,
                     data=content if len(content) <= _ONE_WRITE else io.BytesIO(content),
-                    headers=headers,
+                    headers={**request.headers, "authorization": login} if login else request.headers,
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(sock_read=timeout, sock_connect=connect),
                 )
         try:
-            yield httpx2.Response(
-                reply.status, headers=reply.raw_headers, stream=_Body(reply), request=request
-            )
+            yield httpx2.Response(reply.status, headers=reply.raw_headers, stream=_Body(reply), request=empty)
         finally:
             reply.release()  # this closes a connection whose reply has not been read to its end
 
     async def close(self) -> None:
         await self._session.close()
+
+
+@lru_cache(maxsize=64)
+def _target(url: httpx2.URL) -> tuple[yarl.URL, str | None, httpx2.Request]:
+    """Return the address for aiohttp, the header for its login, and an empty request for its responses."""
+    address = yarl.URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True)
+    credentials = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+    return address, f"Basic {credentials}" if url.userinfo else None, httpx2.Request("POST", url)
 
 
 class _Body(httpx2.AsyncByteStream):
@@ -170,13 +173,13 @@ class ProxySender:
         self._free: asyncio.LifoQueue[httpx2.AsyncClient] = asyncio.LifoQueue()  # once for each free place
 
     @asynccontextmanager
-    async def send(self, request: httpx2.Request, timeout: float) -> AsyncIterator[httpx2.Response]:
+    async def send(self, post: Post, timeout: float) -> AsyncIterator[httpx2.Response]:
         if self._free.empty() and len(self._clients) * _PER_CLIENT < MAX_REQUESTS:
             no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
             self._clients.append(httpx2.AsyncClient(verify=self._tls, cookies=no_cookies))
             for _ in range(_PER_CLIENT):
                 self._free.put_nowait(self._clients[-1])
-        limits = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT))
+        request, limits = post.for_httpx(), httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT))
         request.extensions = {"timeout": limits.as_dict(), "trace": _watch_connections}
         client = await self._free.get()
         try:

@@ -11,18 +11,19 @@ import asyncio
 import json
 import re
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.responses import classify_response
 from dalsegno.models.connection import Provider, ProviderConfig
 from dalsegno.models.surrogates import clean_text
+from dalsegno.runtime.json_writer import json_writer
 
 if TYPE_CHECKING:
     import httpx2
@@ -33,7 +34,7 @@ MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
 
-_LENIENT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_write_leniently = json_writer(json.JSONEncoder(ensure_ascii=False, separators=(",", ":")))
 _STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -62,13 +63,14 @@ async def post(
     has_yielded = False
     try:
         async with client.sender.send(request, timeout) as response:
-            limited(response)
-            if response.is_redirect:
-                raise _redirected(response)
-            if not response.is_success:
-                raise client.sdk_client._make_status_error_from_response(await _read_error(response))
-            has_yielded = True
-            yield response
+            with limited(response):
+                if response.is_redirect:
+                    raise _redirected(response)
+                if not response.is_success:
+                    response.request = request.for_httpx()
+                    raise client.sdk_client._make_status_error_from_response(await _read_error(response))
+                has_yielded = True
+                yield response
     except httpx2.RequestError as error:
         if has_yielded:
             raise
@@ -77,8 +79,8 @@ async def post(
             message = "The proxy would not open a tunnel to the server. Check HTTPS_PROXY or ALL_PROXY."
             raise classify_response(int(status[0]), None, message) from error
         if isinstance(error, httpx2.TimeoutException):
-            raise client.sdk.APITimeoutError(request=request) from error
-        raise client.sdk.APIConnectionError(request=request) from error
+            raise client.sdk.APITimeoutError(request=request.for_httpx()) from error
+        raise client.sdk.APIConnectionError(request=request.for_httpx()) from error
 
 
 async def _read_error(response: httpx2.Response) -> httpx2.Response:
@@ -112,8 +114,9 @@ def too_large() -> Failure:
     return Failure(Kind.MALFORMED_OUTPUT, f"The reply is over {MAX_BODY // 2**20} MiB.")
 
 
-def limited(response: httpx2.Response) -> httpx2.Response:
-    """Limit a response's size. httpx2 would read a body to its end, however long."""
+@contextmanager
+def limited(response: httpx2.Response) -> Iterator[httpx2.Response]:
+    """Limit a response's size within the block. httpx2 would read a body to its end, however long."""
     read, has_events = response.aiter_bytes, response.is_success and is_stream(response)
 
     async def read_some(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
@@ -131,7 +134,10 @@ def limited(response: httpx2.Response) -> httpx2.Response:
     response.aiter_bytes = read_some  # type: ignore[method-assign]
     if has_events:
         response.encoding = "utf-8-sig"
-    return response
+    try:
+        yield response
+    finally:
+        del response.aiter_bytes  # or only the garbage collector could free the reply and its request
 
 
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "messages") -> bytes:
@@ -145,7 +151,7 @@ def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "
 
 def encode_turn(turn: object) -> bytes:
     """Encode a turn. Data from the server goes back unchanged, even a NaN."""
-    return _encoded(_LENIENT.encode(turn))
+    return _encoded(_write_leniently(turn))
 
 
 def _encoded(text: str) -> bytes:
@@ -162,6 +168,19 @@ def decode_body(content: bytes) -> object:
     except (ValueError, RecursionError):
         return text
     return data
+
+
+class Post(NamedTuple):
+    """A request. httpx2's own is slow to make, and only its errors and proxies need one."""
+
+    url: httpx2.URL
+    headers: Mapping[str, str]
+    content: bytes
+
+    def for_httpx(self) -> httpx2.Request:
+        import httpx2
+
+        return httpx2.Request("POST", self.url, headers=self.headers, content=self.content)
 
 
 class _Client:
@@ -192,19 +211,19 @@ class _Client:
         has_proxy = not connection.is_loopback and getproxies().keys() & {"http", "https", "all"}
         self.sender = (ProxySender if has_proxy else DirectSender)(_ssl_context())
 
-    def request(
-        self, connection: ProviderConfig, path: str, body: bytes, extra: Mapping[str, str]
-    ) -> httpx2.Request:
-        import httpx2
-
+    def request(self, connection: ProviderConfig, path: str, body: bytes, extra: Mapping[str, str]) -> Post:
         headers = self._headers | {"content-type": "application/json"}
         if connection.key:
             headers["authorization"] = f"Bearer {connection.key}"
         if connection.wants_key_header:
             headers["api-key"] = connection.key
-        headers |= {name.lower(): value for name, value in extra.items()}
-        sent = {name: value for name, value in headers.items() if not isinstance(value, self.sdk.Omit)}
-        return httpx2.Request("POST", self._url_of(path), headers=sent, content=body)
+        if extra:
+            import httpx2
+
+            headers |= {name.lower(): value for name, value in extra.items()}
+            sent = {name: value for name, value in headers.items() if not isinstance(value, self.sdk.Omit)}
+            headers = dict(httpx2.Headers(sent))  # which refuses what is no header
+        return Post(self._url_of(path), headers, body)
 
 
 class _LoopClients:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.models import transport
@@ -58,20 +58,32 @@ class Route:
     @asynccontextmanager
     async def post(self, content: bytes) -> AsyncIterator[httpx2.Response]:
         """Send the content once, and yield the response unread."""
-        upstream = self._upstream
-        request = upstream.library.Request(
-            "POST", self._url, headers=self.headers, content=content, extensions=self._extensions
-        )
+        upstream, redirect = self._upstream, None
         if self.is_direct and not upstream.client.is_closed:
             connect = self._extensions.get("timeout", {}).get("connect")
-            async with (await transport.direct_sender()).send(request, self._patience, connect) as response:
+            post, sender = (
+                transport.Post(self._url, self._plain_headers, content),
+                await transport.direct_sender(),
+            )
+            async with sender.send(post, self._patience, connect) as response:
                 if not (response.has_redirect_location and upstream.client.follow_redirects):
-                    yield transport.limited(response)
+                    with transport.limited(response):
+                        yield response
                     return
-                request = upstream.client._build_redirect_request(request, response)
-        send = partial(upstream.send, request, **self._options)
+                redirect = upstream.client._build_redirect_request(self._request(content), response)
+        send = partial(upstream.send, redirect or self._request(content), **self._options)
         async with _post(send) if upstream.is_async else _post_in_thread(send) as response:
-            yield transport.limited(response)
+            with transport.limited(response):
+                yield response
+
+    @cached_property
+    def _plain_headers(self) -> dict[str, str]:
+        return dict(self.headers.items())
+
+    def _request(self, content: bytes) -> Any:
+        return self._upstream.library.Request(
+            "POST", self._url, headers=self.headers, content=content, extensions=self._extensions
+        )
 
 
 @asynccontextmanager
