@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from dalsegno.failures import Category, Failure, Kind, is_control_signal, is_refusal
 from dalsegno.recovery.breaker import CircuitBreaker
-from dalsegno.recovery.pace import WINDOW, Share
+from dalsegno.recovery.pace import Share
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import Aborted, Overdue
 
@@ -224,7 +224,7 @@ class Ladder(Generic[T]):
             await self._clock.sleep(queue)
         await rung.prepare()
         if share:
-            share.lapses_at = self._clock.monotonic() + WINDOW
+            share.mark_sent(self._clock)
 
     def _wait_left(self) -> float:
         return min(self.recovery.wait_left(self._waited), self.time_left())

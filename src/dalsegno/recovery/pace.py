@@ -1,5 +1,6 @@
 """Keep the tokens that are sent to one endpoint within an allowance for any 60 seconds."""
 
+import asyncio
 import math
 import threading
 from dataclasses import dataclass
@@ -17,6 +18,15 @@ class Share:
     estimate: int
     used: int | None = None
     lapses_at: float = math.inf
+
+    def mark_sent(self, clock: Clock) -> None:
+        """The request leaves in the loop's next turn, which is a while later on a busy loop."""
+
+        def stamp() -> None:
+            self.lapses_at = clock.monotonic() + WINDOW
+
+        stamp()
+        asyncio.get_running_loop().call_soon(stamp)
 
 
 class TokenPace:
