@@ -51,8 +51,13 @@ def test_unparsable_arguments_leave_a_history_that_responses_takes(model):
     assert (paid, server.rejections) == ([100], [])
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_replay_gives_the_same_chunks(model):
+def said_in_events(agent):
+    return [text for each in agent.stream_events(QUESTION, version="v3").messages for text in each.text]
+
+
+@pytest.mark.filterwarnings("ignore:.*v3")
+@pytest.mark.parametrize(("model", "said"), [*((each, said) for each in MODELS), (openai, said_in_events)])
+def test_a_replay_gives_the_same_chunks(model, said):
     readings = []
 
     def read():

@@ -30,20 +30,33 @@ class _List(RootModel[Any]):
         return self.root[index]
 
 
+class PlainList(list[Any]):
+    """A list that holds only JSON data, so that even the dump can be left out."""
+
+
+class _Dumped(_List):
+    def model_dump(self, **_: Any) -> Any:
+        return self.root
+
+
 def quickly(options: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of a `create`, with its lists of plain data in the form that is not walked."""
     lists = (name for name in ("messages", "input", "tools") if isinstance(options.get(name), list))
-    return options | {name: _List(options[name]) for name in lists}
+    return options | {name: _unwalked(options[name]) for name in lists}
+
+
+def _unwalked(items: Iterable[Any]) -> _List:
+    return (_Dumped if isinstance(items, PlainList) else _List)([*items])
 
 
 class _Completions(AsyncCompletions):
     async def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
-        return await super().create(**quickly(options | {"messages": [*messages]}))
+        return await super().create(messages=_unwalked(messages), **quickly(options))
 
 
 class _SyncCompletions(Completions):
     def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
-        return super().create(**quickly(options | {"messages": [*messages]}))
+        return super().create(messages=_unwalked(messages), **quickly(options))
 
 
 def _build_request(build: Callable[..., Any], options: Any, **rest: Any) -> Any:

@@ -1,10 +1,12 @@
 """Spare `ChatOpenAI` the conversion of its whole history for each Chat Completions request."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import langchain_openai
 
+from dalsegno.models.chat_resource import PlainList
 from dalsegno.models.langchain_messages import PerMessage
 
 _converted: defaultdict[str, PerMessage[list[Any]]] = defaultdict(PerMessage)  # by the model's name
@@ -22,4 +24,4 @@ class ChatOpenAI(langchain_openai.ChatOpenAI):
             return whole([message], **options)["messages"]
 
         converted = _converted[self.model_name].map(convert, input_)
-        return payload | {"messages": [part for parts in converted for part in parts]}
+        return payload | {"messages": PlainList(chain.from_iterable(converted))}

@@ -24,7 +24,7 @@ from dalsegno.integrations.langchain.history import History
 from dalsegno.integrations.langchain.ladder import LoggedLadder, advice
 from dalsegno.integrations.langchain.repeats import with_duplicates_marked
 from dalsegno.integrations.langchain.replies import as_request, check_message, format_specs
-from dalsegno.integrations.langchain.streams import Chunks, handlers, readers
+from dalsegno.integrations.langchain.streams import Chunks, handlers, mark_as_shown
 from dalsegno.integrations.langchain.transcript import (
     FORMAT_MISTAKE,
     error_message,
@@ -196,8 +196,7 @@ def _with_own_id(reply: AIMessage, history: Sequence[BaseMessage]) -> AIMessage:
     if reply.id is None or reply.id not in map(attrgetter("id"), history):
         return reply
     reply = reply.model_copy(update={"id": str(uuid.uuid4())})
-    for reader in readers():
-        reader.seen.add(reply.id)  # it has had the text under the other id
+    mark_as_shown(reply)
     return reply
 
 

@@ -35,6 +35,12 @@ def readers() -> list[Any]:
     return [each for each in handlers() if "langgraph.StreamMessagesHandler" in names(each)]
 
 
+def mark_as_shown(reply: AIMessage) -> None:
+    """Keep the graph from streaming a reply whole, whose text the reader has had under another id."""
+    for reader in readers():
+        reader.seen.add(reply.id)
+
+
 class Chunks(BaseCallbackHandler):
     """Listens to one attempt."""
 
@@ -127,6 +133,7 @@ class StreamedText:
             due = pieces[len(self.pieces) :]
             saying = _Saying(message=unbilled, pieces=due, disable_streaming=not due)
             await saying.ainvoke([]) if self._is_async else saying.invoke([])
+            mark_as_shown(reply)
 
 
 def _was_cancelled_by_the_graph() -> bool:
@@ -141,7 +148,7 @@ def _was_cancelled_by_the_graph() -> bool:
 
 
 class _Saying(BaseChatModel):
-    """Puts a message in the stream. The graph then leaves out the reply with the same id."""
+    """Puts a message in the stream."""
 
     message: AIMessage
     pieces: list[int]
