@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 
 from openai import AsyncOpenAI, OpenAI
 from openai.resources.chat import AsyncCompletions, Completions
-from pydantic import RootModel
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic import RootModel, TypeAdapter
+from pydantic_core import PydanticSerializationError
 
 C = TypeVar("C", OpenAI, AsyncOpenAI)
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class _List(RootModel[Any]):
@@ -30,11 +32,9 @@ class _List(RootModel[Any]):
         return self.root[index]
 
 
-class PlainList(list[Any]):
-    """A list that holds only JSON data, so that even the dump can be left out."""
+class _Messages(_List):
+    """A framework has just built them, so they are not copied. The body's encoder dumps any model in them."""
 
-
-class _Dumped(_List):
     def model_dump(self, **_: Any) -> Any:
         return self.root
 
@@ -42,28 +42,27 @@ class _Dumped(_List):
 def quickly(options: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of a `create`, with its lists of plain data in the form that is not walked."""
     lists = (name for name in ("messages", "input", "tools") if isinstance(options.get(name), list))
-    return options | {name: _unwalked(options[name]) for name in lists}
-
-
-def _unwalked(items: Iterable[Any]) -> _List:
-    return (_Dumped if isinstance(items, PlainList) else _List)([*items])
+    return options | {name: _List(options[name]) for name in lists}
 
 
 class _Completions(AsyncCompletions):
     async def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
-        return await super().create(messages=_unwalked(messages), **quickly(options))
+        history: Any = _Messages([*messages])
+        return await super().create(messages=history, **quickly(options))
 
 
 class _SyncCompletions(Completions):
     def create(self, *, messages: Iterable[Any], **options: Any) -> Any:
-        return super().create(messages=_unwalked(messages), **quickly(options))
+        history: Any = _Messages([*messages])
+        return super().create(messages=history, **quickly(options))
 
 
 def _build_request(build: Callable[..., Any], options: Any, **rest: Any) -> Any:
     """Encode the body in compiled code too. Tracing libraries have read it by now."""
     if options.extra_json is None and options.url in ("/chat/completions", "/responses"):
         with suppress(PydanticSerializationError):  # the SDK's own error says more
-            options = options.model_copy(update={"json_data": to_json(options.json_data)})
+            body = _ANY.dump_json(options.json_data, by_alias=True, exclude_unset=True)
+            options = options.model_copy(update={"json_data": body})
     return build(options, **rest)
 
 

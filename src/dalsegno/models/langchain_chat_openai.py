@@ -6,7 +6,6 @@ from typing import Any
 
 import langchain_openai
 
-from dalsegno.models.chat_resource import PlainList
 from dalsegno.models.langchain_messages import PerMessage
 
 _converted: defaultdict[str, PerMessage[list[Any]]] = defaultdict(PerMessage)  # by the model's name
@@ -24,4 +23,4 @@ class ChatOpenAI(langchain_openai.ChatOpenAI):
             return whole([message], **options)["messages"]
 
         converted = _converted[self.model_name].map(convert, input_)
-        return payload | {"messages": PlainList(chain.from_iterable(converted))}
+        return payload | {"messages": [*chain.from_iterable(converted)]}
