@@ -54,26 +54,41 @@ class Branch:
         step: The step that it is in.
     """
 
-    def __init__(self, branches: Branches, parent: Branch | None, path: str, scope: str) -> None:
-        self.branches, self.parent, self.path, self.scope = branches, parent, path, scope
+    task: asyncio.Task[Any] | None = None
+    step: StepRequest | None = None
+    waits = live_children = cancels_put_off = 0
+    has_taken_steps = is_one_step = is_abandoning = False
+    _place: tuple[object, int]  # its label and its count, of which its part of the path is made
+
+    def __init__(self, branches: Branches, parent: Branch | None, path: str | None, scope: str) -> None:
+        self.branches, self.parent, self._path, self.scope = branches, parent, path, scope
         self.born: float = branches.tick()
-        self.task: asyncio.Task[Any] | None = None
         self.counts: dict[object, int] = defaultdict(int)
-        self.waits = self.live_children = self.cancels_put_off = 0
-        self.has_taken_steps = self.is_one_step = self.is_abandoning = False
-        self.step: StepRequest | None = None
+
+    @property
+    def path(self) -> str:
+        """It is made when first read, since most of a framework's tasks take no step."""
+        unnamed, known = [], self
+        while known._path is None and known.parent:
+            unnamed.append(known)
+            known = known.parent
+        path = known._path or ""
+        for branch in reversed(unnamed):
+            path = branch._path = f"{path}/{digest(*branch._place)[:8]}"
+        return path
 
     def fork(self, coroutine: Any) -> Branch:
-        label = _label(coroutine)
+        label, branch = _label(coroutine), Branch(self.branches, self, None, self.scope)
         self.counts[label] += 1
-        branch = Branch(
-            self.branches, self, f"{self.path}/{digest(label, self.counts[label])[:8]}", self.scope
-        )
-        branch.is_one_step = label[0] == _STEP
-        if branch.is_one_step:
-            taking = coroutine.cr_frame.f_locals
+        branch._place = label, self.counts[label]
+        if label[0] == _STEP:
+            branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
             taking["self"].note_task(taking["step"])
         return branch
+
+    @property
+    def is_root(self) -> bool:
+        return self._path == ""
 
     def for_threads(self) -> Branch:
         """The branch of all the threads that this one starts by hand. Nothing shows when they are blocked."""
@@ -94,14 +109,19 @@ class Branch:
 
 
 class Branches:
-    """The live branches of one execution. `on_change` is called when one ends."""
+    """The live branches of one execution.
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    Args:
+        on_change: Is called when one ends.
+        has_history: There are recorded steps, so `may_come_for` may be asked.
+    """
+
+    def __init__(self, on_change: Callable[[], None], *, has_history: bool) -> None:
         self.live: dict[asyncio.Task[Any], Branch] = {}
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
         self.tick = count().__next__
-        self._on_change = on_change
+        self._on_change, self._has_history = on_change, has_history
 
     def start_root(self, coroutine: Coroutine[Any, Any, Any], branch: Branch) -> asyncio.Task[Any]:
         """Run a function's body. Its branch has the empty path, also in a child."""
@@ -110,7 +130,9 @@ class Branches:
         return self.track(asyncio.Task(coroutine, context=context), branch)
 
     def track(self, task: asyncio.Task[Any], branch: Branch) -> asyncio.Task[Any]:
-        branch.task, self.live[task], self._by_path[branch.scope, branch.path] = task, branch, branch
+        branch.task, self.live[task] = task, branch
+        if self._has_history:
+            self._by_path[branch.scope, branch.path] = branch
         if branch.parent:
             branch.parent.live_children += 1
         task.add_done_callback(self._ended)
@@ -120,10 +142,13 @@ class Branches:
         branch = self.live.pop(task)
         if branch.parent:
             branch.parent.live_children -= 1
-        self._by_path.pop((branch.scope, branch.path), None)
-        if branch.path and (task.cancelled() or task.cancelling()):
-            self._cancelled.add((branch.scope, branch.path))
-        if branch.path and has_been_awaited(task):  # the task's context has the branch, which is a cycle
+        if self._has_history:
+            self._by_path.pop((branch.scope, branch.path), None)
+            if branch.path and (task.cancelled() or task.cancelling()):
+                self._cancelled.add((branch.scope, branch.path))
+        if not branch.is_root and has_been_awaited(
+            task
+        ):  # the task's context has the branch, which is a cycle
             branch.task = None
         self._on_change()
 
@@ -221,7 +246,7 @@ def _label(coroutine: object) -> tuple[object, ...]:
     code, values = coroutine.cr_code, coroutine.cr_frame.f_locals
     if code.co_qualname == "StepEntry.take":  # the task is one step
         return _STEP, values["step"].key or values["step"].signature
-    return (code.co_name, *(_plain(values[name]) for name in code.co_varnames if name in values))
+    return (code.co_name, *[_plain(values[name]) for name in code.co_varnames if name in values])
 
 
 def _plain(value: object) -> object:

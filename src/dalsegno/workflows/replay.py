@@ -51,7 +51,7 @@ class Replay(EffectGuard):
         self.owner, self.run, self.is_dry = execution.owner, execution.owner.journal.state, is_dry
         self.loop = asyncio.get_running_loop()
         self.watch, self.busy = Watch(), Busy()
-        self.branches = Branches(self.watch.check)
+        self.branches = Branches(self.watch.check, has_history=bool(self.run.steps))
         self.history = History(self.run, self.branches)
         self.sequencer = Sequencer(self.history.moments(), self.branches, self.busy, self._stuck)
         self.stops: list[BaseException] = []
