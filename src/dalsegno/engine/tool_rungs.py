@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from inspect import isawaitable
 from typing import Any
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine.attempts import MeasuredRung
 from dalsegno.engine.invocations import Invocation, NoEffect
 from dalsegno.engine.task_scope import TaskScope
@@ -133,12 +134,12 @@ class EffectRung(ToolRung):
 
     async def attempt(self) -> CallFinished:
         self._effects_inside = []
-        with noting_effect(self._tool):  # this run may be inside another's tool
-            token = effects_inside.set(self._effects_inside)
-            try:
-                return await super().attempt()
-            finally:
-                effects_inside.reset(token)
+        is_nested = effects_inside.get() is not None  # this run is inside another's tool
+        with (
+            noting_effect(self._tool) if is_nested else nullcontext(),
+            Setting(effects_inside, self._effects_inside),
+        ):
+            return await super().attempt()
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         diagnosis = super().diagnose(error, failure)

@@ -8,6 +8,7 @@ A forked child shares its parent's OFD locks, so it must close the descriptors t
 import os
 import struct
 import sys
+from functools import lru_cache
 
 if sys.platform == "win32":
     import msvcrt
@@ -23,18 +24,19 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+    _OFD_SETLK = 90 if sys.platform == "darwin" else 37  # a Python built on an old system lacks the constant
+
     def _lock(fd: int, offset: int, shared: bool) -> None:
-        _set(fd, offset, fcntl.F_RDLCK if shared else fcntl.F_WRLCK)
+        fcntl.fcntl(fd, _OFD_SETLK, _flock(offset, fcntl.F_RDLCK if shared else fcntl.F_WRLCK))
 
     def unlock(fd: int, offset: int) -> None:
-        _set(fd, offset, fcntl.F_UNLCK)
+        fcntl.fcntl(fd, _OFD_SETLK, _flock(offset, fcntl.F_UNLCK))
 
-    def _set(fd: int, offset: int, kind: int) -> None:
-        """Call F_OFD_SETLK with a `struct flock`. A Python built on an old system lacks the constant."""
+    @lru_cache(maxsize=32)
+    def _flock(offset: int, kind: int) -> bytes:
         if sys.platform == "darwin":
-            fcntl.fcntl(fd, 90, struct.pack("qqihh", offset, 1, 0, kind, os.SEEK_SET))
-        else:
-            fcntl.fcntl(fd, 37, struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, 1, 0))
+            return struct.pack("qqihh", offset, 1, 0, kind, os.SEEK_SET)
+        return struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, 1, 0)
 
 
 def try_lock(fd: int, offset: int, *, shared: bool = False) -> bool:

@@ -25,8 +25,8 @@ from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.futures import detached
-from dalsegno.runtime.threads import in_thread, result_of
+from dalsegno.runtime.futures import detached, promptly
+from dalsegno.runtime.threads import in_thread
 
 Decide = Callable[[RunState], Sequence[JournalEvent]]
 _Entry = tuple[EventRow, JournalEvent]
@@ -170,7 +170,7 @@ class Journal:
         entries, files = self._encode(events, now)
         contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}
         append = Append(run.run_id, after, [row for row, _ in staged + entries], record, contents)
-        if not await result_of(self.store.append(append)):
+        if not await promptly(self.store.append(append)):
             return False
         self._staged = []
         for _, event in entries:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
@@ -58,7 +59,7 @@ class Promise(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._outcome:
-            yield from _Waker(self).woken
+            yield from until_done(self).__await__()
         return self.result()
 
     def _call_back(self) -> None:
@@ -76,40 +77,31 @@ def _set(event: threading.Event, _: object) -> None:
 
 
 AnyFuture = Future[T] | Promise[T]
-_Waitable = AnyFuture[Any] | asyncio.Future[Any]
 
 
-async def until_done(future: _Waitable, timeout: float | None = None) -> None:
+async def until_done(future: AnyFuture[Any], timeout: float | None = None) -> None:
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
-    waker = _Waker(future)
-    timer = None if timeout is None else waker.loop.call_later(timeout, waker.wake)
+    loop = asyncio.get_running_loop()
+    wake = partial(_complete, woken := loop.create_future())
+    future.add_done_callback(partial(_call_on_loop, loop, threading.get_ident(), wake))
+    timer = None if timeout is None else loop.call_later(timeout, wake)
     try:
-        await waker.woken
+        await woken
     finally:
         if timer:
             timer.cancel()
 
 
-class _Waker:
-    """Completes `woken`, a future of the running loop, when a future of any thread is done."""
+def _complete(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
-    __slots__ = ("_thread", "loop", "woken")
 
-    def __init__(self, future: _Waitable) -> None:
-        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self.woken = self.loop.create_future()
-        future.add_done_callback(self._on_done)
-
-    def wake(self) -> None:
-        if not self.woken.done():
-            self.woken.set_result(None)
-
-    def _on_done(self, _: object) -> None:
-        loop = self.loop
-        if threading.get_ident() != self._thread:
-            (_alarms.get(loop) or _alarms.setdefault(loop, _Alarms())).add(loop, self.wake)
-        elif not loop.is_closed():
-            self.wake()
+def _call_on_loop(loop: asyncio.AbstractEventLoop, thread: int, call: Callable[[], None], _: object) -> None:
+    if threading.get_ident() != thread:
+        (_alarms.get(loop) or _alarms.setdefault(loop, _Alarms())).add(loop, call)
+    elif not loop.is_closed():
+        call()
 
 
 class _Alarms:
@@ -147,6 +139,13 @@ def detached(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     return runner.answer
 
 
+@types.coroutine
+def promptly(future: AnyFuture[T]) -> Generator[Any, None, T]:
+    """Await a future of any thread in `detached` work, which goes on as soon as the loop hears of it."""
+    yield future
+    return future.result()
+
+
 class _Detached(Generic[T]):
     __slots__ = ("_context", "_work", "answer")
 
@@ -164,4 +163,8 @@ class _Detached(Generic[T]):
             if not self.answer.done():
                 self.answer.set_exception(error)
         else:
-            awaited.add_done_callback(self.advance)
+            if isinstance(awaited, asyncio.Future):
+                awaited.add_done_callback(self.advance)
+            else:
+                loop, thread = self.answer.get_loop(), threading.get_ident()
+                awaited.add_done_callback(partial(_call_on_loop, loop, thread, self.advance))

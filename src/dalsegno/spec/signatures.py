@@ -114,6 +114,8 @@ class Signature:
             underlying_function(function), localns={"Context": Context}, include_extras=True
         )
         self._signature = _whole_signature(function)
+        kinds = {p.kind for p in self._signature.parameters.values()}
+        self._is_all_positional = kinds <= {Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD}
         bound = function.keywords if isinstance(function, partial) else {}
         parameters = [p for p in self._signature.parameters.values() if p.name not in bound]
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -220,14 +222,17 @@ class Signature:
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
         """Return the function with all its arguments bound."""
-        call = self._signature.bind_partial()
-        call.arguments.update({**self._matched(values), **{name: context() for name in self._contexts}})
+        filled = {**self._matched(values), **{name: context() for name in self._contexts}}
         args, kwargs = self._rest.get(Parameter.VAR_POSITIONAL), self._rest.get(Parameter.VAR_KEYWORD)
         if args and not self.names:  # a wrapper that passes on whatever it gets
-            call.arguments[args] = (
-                (context(),) if self._is_handler and not self._contexts else (*values.values(),)
-            )
+            filled[args] = (context(),) if self._is_handler and not self._contexts else (*values.values(),)
         elif kwargs and (not self.names or values.keys() & self.names):
-            call.arguments[kwargs] = {name: value for name, value in values.items() if name not in self.names}
+            filled[kwargs] = {name: value for name, value in values.items() if name not in self.names}
+        return self._bound_to(filled)
+
+    def _bound_to(self, values: dict[str, Any]) -> Callable[[], Any]:
+        if self._is_all_positional and values.keys() == self._signature.parameters.keys():
+            return partial(self._function, *map(values.get, self._signature.parameters))
+        call = inspect.BoundArguments(self._signature, values)
         call.apply_defaults()
         return partial(self._function, *call.args, **call.kwargs)

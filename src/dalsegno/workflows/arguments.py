@@ -5,8 +5,8 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from functools import cached_property, partial
-from inspect import BoundArguments, Parameter
+from functools import cached_property
+from inspect import Parameter
 from typing import Any
 
 from dalsegno.errors import ValidationError
@@ -17,6 +17,8 @@ from dalsegno.spec.canonical import canonical, secret_in
 from dalsegno.spec.context import Context
 from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.signatures import Arguments, Signature
+
+_IMMUTABLE = (str, int, float, bool)
 
 
 class CallSignature(Signature):
@@ -51,19 +53,16 @@ class CallSignature(Signature):
 
     def copied(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Copy data, since a replay would not repeat a change to it. Share clients, `deps` and defaults."""
+        return {
+            name: value if type(value) in _IMMUTABLE or self._is_shared(value) else deepcopy(value)
+            for name, value in values.items()
+        }
 
-        def is_shared(value: object) -> bool:
-            if type(value) in (str, int, float, bool):  # it can't change
-                return True
-            return any(value is each for each in self._shared) or not _is_all_data(value)
-
-        return {name: value if is_shared(value) else deepcopy(value) for name, value in values.items()}
+    def _is_shared(self, value: object) -> bool:
+        return any(value is each for each in self._shared) or not _is_all_data(value)
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
-        filled = {**values, **{name: context() for name in self._contexts}}
-        call = BoundArguments(self._signature, filled)
-        call.apply_defaults()
-        return partial(self._function, *call.args, **call.kwargs)
+        return self._bound_to({**values, **{name: context() for name in self._contexts}})
 
 
 @record

@@ -53,6 +53,8 @@ class InsideStep:
 
     def left_undone(self, call_id: str | None = None) -> list[WorkLeftUndone]:
         """Return what is still to be recorded, of one call or of the whole step."""
+        if not self._reports:
+            return []
         reports = (report for of, report in self._reports if call_id is None or of in (call_id, ""))
         new = dict.fromkeys(each for report in reports for each in report() if each not in self._told)
         self._told.update(new)

@@ -30,7 +30,6 @@ from dalsegno.journal.events import (
     TaskReset,
 )
 from dalsegno.journal.state import Phase
-from dalsegno.runtime.futures import until_done
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
@@ -134,12 +133,12 @@ class StepRun:
         self.scope.is_interrupted = self._cancels.is_late
         inside = InsideStep(self.name, self.branch, self.function, self.scope)
         self.scope.left_undone = inside.left_undone
-        work = self.replay.start(self._work(inside), self.scope, inside)
+        at_rest = self.replay.loop.create_future()  # a turn of the loop sooner than the task's own callbacks
+        work = self.replay.start(self._work(inside, at_rest), self.scope, inside)
         if self.step.has_effect:
             self.function.effects_under_way.add(work)
-            work.add_done_callback(self.function.effects_under_way.discard)
         try:
-            await until_done(work)
+            await at_rest
         except asyncio.CancelledError:
             if self.replay.is_stopping:
                 raise
@@ -151,17 +150,22 @@ class StepRun:
             if not self._has_ended:
                 await self.replay.halt()
 
-    async def _work(self, inside: InsideStep) -> None:
+    async def _work(self, inside: InsideStep, at_rest: asyncio.Future[None]) -> None:
         """Runs outside the function's own tasks, so that no cancel of theirs cuts a side effect short."""
         recorded = None if self._start else self.run.steps[self.name]
         inside.is_retry = bool(recorded and recorded.error and not (recorded.is_followed or self.step.child))
-        reason = await raised_by(self._open_and_run())
-        if isinstance(reason, RetryWithheld) and recorded and recorded.error:
-            is_on_record = self.run.steps[self.name].error is not None
-            reason = None if is_on_record else error_from_data(recorded.error)
-        if reason := await raised_by(self._record_outcome(reason, inside)):
-            self.replay.stop(reason)
-        self._has_ended = reason is None
+        try:
+            reason = await raised_by(self._open_and_run())
+            if isinstance(reason, RetryWithheld) and recorded and recorded.error:
+                is_on_record = self.run.steps[self.name].error is not None
+                reason = None if is_on_record else error_from_data(recorded.error)
+            if reason := await raised_by(self._record_outcome(reason, inside)):
+                self.replay.stop(reason)
+            self._has_ended = reason is None
+        finally:
+            self.function.effects_under_way.discard(asyncio.current_task(self.replay.loop))
+            if not at_rest.done():
+                at_rest.set_result(None)
 
     async def _record_outcome(self, reason: BaseException | None, inside: InsideStep) -> None:
         """Record an error that is the function's to handle, and raise any other."""

@@ -238,8 +238,8 @@ def _planned_call(function: Any, deps: object) -> PlannedTask:
 def _check_own_key(
     call: PlannedTask, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: str | None
 ) -> None:
-    names = call.handler.signature.names if call.handler else []
-    if key is not None and "key" in names[len(args) :] and "key" not in kwargs:
+    names = call.handler.signature.names if call.handler and key is not None else []
+    if "key" in names[len(args) :] and "key" not in kwargs:
         raise ValidationError(
             f"{call.name} has a parameter named key, and flow.call takes key= as the step's name. Pass the "
             f"function's own by position, or with partial({call.name}, key=...)."
