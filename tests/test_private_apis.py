@@ -18,7 +18,7 @@ These uses are tested elsewhere:
 | its `_model_responses` | `test_a_pause_for_approval_does_not_let_the_model_repeat_*` |
 | its `_wait_for_turn_event_consumption` | `test_a_replay_starts_no_call_that_a_slow_reader_*` |
 | its `_failure_error_function` | `test_what_a_replay_could_not_honour_is_refused_unsent` |
-| the openai client's `_build_request` | `test_the_provider_gets_what_it_would_without_us` |
+| openai's `_build_request` and `_prepare_url` | `test_the_provider_gets_what_it_would_without_us` |
 | the Agents SDK's `_mcp_tool_binding` and `_mcp_server_ref` | `test_a_prefetched_mcp_tools_error_is_seen_*` |
 | httpx's `_transport`, `_mounts` and `_pool` | `test_a_client_serves_runs_on_different_event_loops_*` |
 | the SDK clients' `_client` | `test_the_clients_settings_hold_and_it_stays_as_it_was` |

@@ -29,6 +29,7 @@ _MILESTONES = (
 )
 _LEVELS = dict.fromkeys(events.TYPES.values(), logging.DEBUG)
 _LEVELS |= dict.fromkeys(_WARNINGS, logging.WARNING) | dict.fromkeys(_MILESTONES, logging.INFO)
+_MAY_WARN = {*_WARNINGS, events.RunFinished}
 _LOGGED = (
     *("task", "kind", "subject", "replaces", "model", "tool"),
     *("exit_reason", "degraded", "move", "wait", "then", "verdict", "action"),
@@ -51,7 +52,10 @@ class EventDispatcher:
         return bool(self._listeners) or log.isEnabledFor(logging.INFO)
 
     async def emit(self, entries: Sequence[tuple[EventRow, events.JournalEvent]]) -> None:
+        is_heard = self.has_listeners
         for row, event in entries:
+            if not (is_heard or type(event) in _MAY_WARN):
+                continue
             has_failed = type(event) is events.RunFinished and event.exit_reason is ExitReason.ERROR
             if log.isEnabledFor(level := logging.ERROR if has_failed else _LEVELS[type(event)]):
                 self._log(level, self._public(row, event))

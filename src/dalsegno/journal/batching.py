@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 from dalsegno.errors import StoreError
@@ -17,31 +18,33 @@ class Batcher(Generic[Q, A]):
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
-        self._queue: list[tuple[Q, Promise[A]]] = []
+        self._requests: list[Q] = []
+        self._promises: list[Promise[A]] = []
         self._serving = False
 
     def submit(self, request: Q, serve: Callable[[Sequence[Q]], list[A]]) -> Promise[A]:
         promise: Promise[A] = Promise()
         with self._mutex:
-            self._queue.append((request, promise))
+            self._requests.append(request)
+            self._promises.append(promise)
             if not self._serving:
-                start_daemon(lambda: self._drain(serve))
+                start_daemon(partial(self._drain, serve))
                 self._serving = True
         return promise
 
     def _drain(self, serve: Callable[[Sequence[Q]], list[A]]) -> None:
-        while batch := self._take():
+        while True:
+            with self._mutex:
+                requests, promises = self._requests, self._promises
+                if not requests:
+                    self._serving = False
+                    return
+                self._requests, self._promises = [], []
             try:
-                answers = serve([request for request, _ in batch])
+                answers = serve(requests)
             except Exception as error:
-                for _, promise in batch:  # each run adds its own outputs to its error
+                for promise in promises:  # each run adds its own outputs to its error
                     promise.set_exception(StoreError(str(error)))
             else:
-                for (_, promise), answer in zip(batch, answers, strict=True):
+                for promise, answer in zip(promises, answers, strict=True):
                     promise.set_result(answer)
-
-    def _take(self) -> list[tuple[Q, Promise[A]]]:
-        with self._mutex:
-            batch, self._queue = self._queue, []
-            self._serving = bool(batch)
-            return batch

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields
 from datetime import UTC, datetime
 from functools import cache
+from itertools import compress
+from operator import ne
 from typing import Any, NamedTuple, TypeVar
 
 from dalsegno.errors import StoreError
@@ -63,8 +65,8 @@ def as_text(value: Any) -> str:
 
 
 def encode_event(event: JournalEvent, seq: int, at: float) -> EventRow:
-    defaults = _DEFAULTS[type(event)]
-    given = {name: value for name, value in vars(event).items() if value != defaults[name]}
+    values, defaults = vars(event), _DEFAULTS[type(event)]
+    given = dict(compress(values.items(), map(ne, values.values(), map(defaults.__getitem__, values))))
     return EventRow(seq, at, FORMAT, _NAMES[type(event)], dumps(given))
 
 

@@ -10,7 +10,7 @@ import secrets
 import threading
 from pathlib import Path
 
-from dalsegno.journal.file_locks import try_lock, unlock
+from dalsegno.journal.file_locks import ByteLock
 
 # For each file, the bytes that this process has locked, and the one descriptor that holds those locks.
 _mutex = threading.Lock()
@@ -45,7 +45,7 @@ class FileLockOwners:
                 _held[self._path] = opened, set()
             fd, ours = _held[self._path]
             owner = f"{os.getpid()}:{secrets.randbits(48)}"
-            if fd is not None and not try_lock(fd, _offset(owner)):
+            if fd is not None and not ByteLock(fd, _offset(owner)).try_take():
                 raise BlockingIOError(errno.EAGAIN, "its file of owners is locked")
             ours.add(_offset(owner))
         return owner
@@ -55,7 +55,7 @@ class FileLockOwners:
             fd, ours = _held.get(self._path, (None, set()))
             ours.discard(_offset(owner))
             if fd is not None:
-                unlock(fd, _offset(owner))
+                ByteLock(fd, _offset(owner)).release()
                 if not ours:
                     del _held[self._path]
                     os.close(fd)
@@ -68,9 +68,9 @@ class FileLockOwners:
             if self._path is None or not self._path.exists():
                 return False
             with self._path.open("rb", buffering=0) as file:
-                if not try_lock(file.fileno(), offset, shared=True):
+                if not (lock := ByteLock(file.fileno(), offset, shared=True)).try_take():
                     return True
-                unlock(file.fileno(), offset)
+                lock.release()
                 return False
 
 

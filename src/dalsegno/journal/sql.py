@@ -244,12 +244,11 @@ class SQLStore(Store):
         Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
         self._upgrade_index()
-        changes = TotalChanges()
+        changes, results, added = TotalChanges(), [False] * len(appends), []
+        order = sorted(range(len(appends)), key=lambda n: appends[n].run_id) if appends[1:] else [0]
         with self._transaction(write=True) as db:
-            stamp = self._read_format(db)
-            self._refuse_newer(stamp)
-            results, added = [False] * len(appends), []
-            for _, n in sorted([(append.run_id, n) for n, append in enumerate(appends)]):
+            self._refuse_newer(stamp := self._read_format(db))
+            for n in order:
                 results[n] = try_append(db, appends[n], changes)
                 if results[n] and appends[n].rows:
                     added.append(appends[n])

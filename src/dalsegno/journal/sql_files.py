@@ -24,7 +24,7 @@ def file_schema(*, blob: str) -> list[str]:
 def add_files(db: SQLConnection, appends: Iterable[Append]) -> None:
     """Counting a use locks the file's row, so no other transaction can delete it meanwhile."""
     uses = [(sha256, append.run_id, data) for append in appends for sha256, data in append.files.items()]
-    for sha256, run_id, data in sorted(uses, key=lambda use: use[0]):
+    for sha256, run_id, data in sorted(uses):
         db.execute("INSERT INTO run_files VALUES (?, ?)", [run_id, sha256])
         if not db.execute("UPDATE files SET uses = uses + 1 WHERE sha256 = ?", [sha256]).rowcount:
             db.execute(

@@ -14,10 +14,10 @@ import sqlite3
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from dalsegno.journal.file_locks import try_lock, unlock
+from dalsegno.journal.file_locks import ByteLock
 
 # In the database file, on the page that SQLite keeps free for locks.
 _LOG_IN_USE = 2**30 + 2  # a connection that closes deletes the log unless somebody shares this
@@ -44,6 +44,7 @@ class LockGuard:
         self._file: int | None = None
         self._index: int | None = None
         self._is_read_only = False
+        self._prepare_locks()
 
     @contextmanager
     def connecting(self) -> Iterator[None]:
@@ -51,6 +52,7 @@ class LockGuard:
         if self._path and self._file is None:
             self._is_read_only = not _is_writable(self._path)
             self._file = os.open(self._path, os.O_RDONLY if self._is_read_only else os.O_RDWR)
+            self._prepare_locks()
         with self._exclusive(_CONNECTING, self._timeout):
             if Path(f"{self._path}-wal").exists():
                 self._keep_log()
@@ -68,19 +70,20 @@ class LockGuard:
             self._keep_log()
             if self._index is None:
                 self._index = os.open(f"{self._path}-shm", os.O_RDONLY)
-            _wait_for(self._index, _RESET, self._timeout, shared=True)
+                self._prepare_locks()
+            _wait_for(ByteLock(self._index, _RESET, shared=True), self._timeout)
 
     @contextmanager
     def transaction(self, db: sqlite3.Connection, *, write: bool) -> Iterator[None]:
         """Run a transaction. Writers take turns and make the checkpoints. Readers delay only checkpoints."""
         if write:
-            with self._exclusive(_WRITING, self._timeout), db:
+            with self._writing, db:
                 db.execute("BEGIN IMMEDIATE")
-                with self._preventing(_RECOVER):
+                with self._no_recovery:
                     yield
-                    db.commit()
+                    db.execute("COMMIT")
         else:
-            with self._preventing(_CHECKPOINT), self._preventing(_RESTART), db:
+            with self._no_checkpoint, self._no_restart, db:
                 db.execute("BEGIN")
                 yield
 
@@ -97,41 +100,48 @@ class LockGuard:
             if fd is not None:
                 os.close(fd)
         self._file = self._index = None
+        self._prepare_locks()
+
+    def _prepare_locks(self) -> None:
+        self._writing = self._exclusive(_WRITING, self._timeout)
+        self._no_recovery, self._no_checkpoint, self._no_restart = (
+            _holding(self._index, byte, self._timeout, shared=True)
+            for byte in (_RECOVER, _CHECKPOINT, _RESTART)
+        )
 
     def _keep_log(self) -> None:
         if _LOSES_LOCKS and self._file is not None:
-            _wait_for(self._file, _LOG_IN_USE, self._timeout, shared=True)
+            _wait_for(ByteLock(self._file, _LOG_IN_USE, shared=True), self._timeout)
 
     def _release_log(self) -> None:
         if _LOSES_LOCKS and self._file is not None:
-            unlock(self._file, _LOG_IN_USE)
-
-    def _preventing(self, byte: int) -> AbstractContextManager[None]:
-        return _Holding(self._index, byte, self._timeout, shared=True)
+            ByteLock(self._file, _LOG_IN_USE).release()
 
     def _exclusive(self, byte: int, timeout: float) -> AbstractContextManager[None]:
         """Lock a byte exclusively. A read-only file takes only a shared lock, but is never written to."""
-        return _Holding(self._file, byte, timeout, shared=self._is_read_only)
+        return _holding(self._file, byte, timeout, shared=self._is_read_only)
+
+
+def _holding(fd: int | None, byte: int, timeout: float, *, shared: bool) -> AbstractContextManager[None]:
+    """Return what holds the byte for a block, as often as it is entered."""
+    return nullcontext() if fd is None else _Holding(ByteLock(fd, byte, shared=shared), timeout)
 
 
 class _Holding:
-    """Holds a byte's lock for a block, if there is a file."""
-
-    def __init__(self, fd: int | None, byte: int, timeout: float, *, shared: bool) -> None:
-        self._fd, self._byte, self._timeout, self._is_shared = fd, byte, timeout, shared
+    def __init__(self, lock: ByteLock, timeout: float) -> None:
+        self._lock, self._timeout = lock, timeout
 
     def __enter__(self) -> None:
-        if self._fd is not None and not try_lock(self._fd, self._byte, shared=self._is_shared):
-            _wait_for(self._fd, self._byte, self._timeout, shared=self._is_shared)
+        if not self._lock.try_take():
+            _wait_for(self._lock, self._timeout)
 
     def __exit__(self, *error: object) -> None:
-        if self._fd is not None:
-            unlock(self._fd, self._byte)
+        self._lock.release()
 
 
-def _wait_for(fd: int, byte: int, timeout: float, *, shared: bool) -> None:
+def _wait_for(lock: ByteLock, timeout: float) -> None:
     give_up, pause = time.monotonic() + timeout, 0.0005
-    while not try_lock(fd, byte, shared=shared):
+    while not lock.try_take():
         if time.monotonic() > give_up:
             raise BlockingIOError(errno.EAGAIN, "database is locked")
         time.sleep(pause := min(2 * pause, 0.02))

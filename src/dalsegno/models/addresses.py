@@ -42,15 +42,14 @@ class AddressedModel(Model):
 
 def model_address(provider: str, model: str, url: object, key: object) -> ModelAddress:
     """`url` and `key` are the SDK client's, or `None`. The key is hidden from now on."""
-    key = key if isinstance(key, str) else ""
-    register_secret(key)
-    return _address(provider, model, str(url or "").rstrip("/"), key_digest(key))
+    return _address(provider, model, str(url or "").rstrip("/"), key if isinstance(key, str) else "")
 
 
 @lru_cache(maxsize=256)
 def _address(provider: str, model: str, url: str, key: str) -> ModelAddress:
     """The endpoint is the one that dalsegno's own model has there, so they share a breaker."""
+    register_secret(key)
     tariff = listed_tariff(model, url, provider)
     if not is_url(url):
         return ModelAddress(tariff=tariff)
-    return ModelAddress((url, model, key), OpenAIModel("any", base_url=url).served_by, tariff)
+    return ModelAddress((url, model, key_digest(key)), OpenAIModel("any", base_url=url).served_by, tariff)

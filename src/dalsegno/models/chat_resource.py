@@ -6,7 +6,7 @@ that. The SDK dumps a pydantic model in compiled code instead, so the history is
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from openai import AsyncOpenAI, OpenAI
@@ -72,5 +72,6 @@ def with_quick_chat(copy: C) -> C:
         _SyncCompletions(copy) if isinstance(copy, OpenAI) else _Completions(copy)
     )
     if type(copy) in (OpenAI, AsyncOpenAI):  # Azure's client reads the body as it builds a request
+        vars(copy)["_prepare_url"] = lru_cache(maxsize=8)(copy._prepare_url)
         vars(copy)["_build_request"] = partial(_build_request, copy._build_request)
     return copy

@@ -1,6 +1,7 @@
 """Replace lone surrogates with U+FFFD. UTF-8 can't hold them, so providers and pydantic refuse them."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
@@ -19,10 +20,13 @@ def clean_json(text: str) -> str:
 
 def clean_data(value: Any) -> Any:
     """Clean the strings and keys of plain containers."""
-    if type(value) is str:
-        return clean_text(value)
-    if type(value) is dict:
-        return {clean_data(key): clean_data(item) for key, item in value.items()}
-    if type(value) in (list, tuple, set, frozenset):
-        return type(value)(map(clean_data, value))
-    return value
+    kind = type(value)
+    if kind is dict:
+        return dict(zip(_each_cleaned(value), _each_cleaned(value.values()), strict=True))
+    if kind in (list, tuple, set, frozenset):
+        return kind(_each_cleaned(value))
+    return clean_text(value) if kind is str else value
+
+
+def _each_cleaned(items: Iterable[Any]) -> list[Any]:
+    return [each if type(each) is str and each.isascii() else clean_data(each) for each in items]

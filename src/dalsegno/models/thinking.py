@@ -53,7 +53,8 @@ def split_thinking(text: str) -> tuple[str, str]:
         thought, text = block if len(thoughts) < _MAX_BLOCKS else (text, "")
         thoughts.append(thought.strip())
         text = text.lstrip()
-    return "\n\n".join(filter(None, thoughts)), _ANSWER_MARKERS.sub(lambda match: match[1].strip(), text)
+    marked = _ANSWER_MARKERS.match(text)
+    return "\n\n".join(filter(None, thoughts)), marked[1].strip() if marked else text
 
 
 class ThinkingFilter:

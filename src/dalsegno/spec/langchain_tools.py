@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial, wraps
+from functools import cached_property, lru_cache, partial, wraps
 from traceback import walk_tb
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeGuard
 from weakref import WeakKeyDictionary
 
@@ -130,6 +132,9 @@ def unconverted(tool: BaseTool, on_return: Callable[[Any], None] = lambda _: Non
             on_return(returned := await tool._arun(*args, **kwargs))
             return returned
 
+    for wrapper, method in (run, tool._run), (arun, tool._arun):  # LangChain reads these at each call
+        if inspect.ismethod(method):
+            vars(wrapper)["__signature__"] = _method_signature(method.__func__)
     getattr(tool, "_injected_args_keys", None)  # it is slow and cached, so each copy should find it there
     copy = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
     vars(copy).update(_run=run, _arun=arun)
@@ -141,6 +146,11 @@ def unconverted(tool: BaseTool, on_return: Callable[[Any], None] = lambda _: Non
                 raise
         if raised:
             raise raised[0]
+
+
+@lru_cache(maxsize=256)
+def _method_signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object()))
 
 
 @contextmanager
