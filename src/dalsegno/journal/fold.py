@@ -185,7 +185,7 @@ def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> No
         _failed(run, event.task, event.failure)
     if event.then == "fall_back":
         task.fallback_call = _new_call(run, event.task)
-        task.recovery_path.append(f"task_fallback:{event.failure.kind}")
+        task.recovery_path += (f"task_fallback:{event.failure.kind}",)
     elif event.then == "go_on":
         task.phase, task.marked_degraded, task.draft = Phase.MISSING, True, None
         task.why_missing = f"it is optional, and failed ({event.failure.kind})"
@@ -236,10 +236,10 @@ def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -
     if event.clipped_to:
         conversation.messages, task.marked_degraded = clipped(conversation.messages, event.clipped_to), True
         conversation.clipped_to = event.clipped_to
-        task.recovery_path.append("clipped")
+        task.recovery_path += ("clipped",)
     if event.dropped_turns > conversation.dropped_turns:
         conversation.dropped_turns, task.marked_degraded = event.dropped_turns, True
-        task.recovery_path.append(f"dropped_turns:{event.dropped_turns}")
+        task.recovery_path += (f"dropped_turns:{event.dropped_turns}",)
     conversation.messages.append(
         Message("assistant", event.text, event.tool_calls, provider_data=event.provider_data)
     )
@@ -258,7 +258,7 @@ def _model_told(run: RunState, task: TaskState, event: events.ModelTold) -> None
     else:
         conversation.messages.append(Message("user", event.text))
         conversation.repairing = event.purpose is Purpose.CORRECTION
-    task.recovery_path.append(event.purpose.value)
+    task.recovery_path += (event.purpose.value,)
     if event.failure:
         _failed(run, event.task, event.failure)
     if event.purpose is Purpose.REVISION:
@@ -275,7 +275,7 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     run.failures.append(failure)
     run.failure_sites.append(replace(site, scope=scope, is_retried=event.move is not Move.GIVE_UP))
     if not run.rolled_back:
-        task.recovery_path.append(event.move.step(failure))
+        task.recovery_path += (event.move.step(failure),)
     if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= event.used_key
@@ -311,7 +311,7 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
                 call.intent, call.withdrawn_intent, call.is_read_only = None, None, True
             if event.partial:
                 task.marked_degraded = True
-                task.recovery_path.append(f"partial_result:{event.tool}")
+                task.recovery_path += (f"partial_result:{event.tool}",)
             _call_succeeded(run, task, call, event, Result(event.result))
         case events.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)
@@ -322,15 +322,15 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
             call.result = run.calls[event.of].result
         case events.CallSettled(done=True) if call.intent:
             _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=True))
-            task.recovery_path.append("settled")
+            task.recovery_path += ("settled",)
         case events.CallVerified(done=True) if call.intent:
             _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=event.result is None))
-            task.recovery_path.append("verified:done")
+            task.recovery_path += ("verified:done",)
         case events.CallSettled() | events.CallVerified() if call.intent and not call.result:
             task.key_first_used.pop(call.intent.key, None)
             call.withdrawn_intent, call.intent, call.tries_in_doubt = call.intent, None, 0
             if isinstance(event, events.CallVerified):
-                task.recovery_path.append("verified:not_done")
+                task.recovery_path += ("verified:not_done",)
 
 
 def _call_succeeded(
@@ -383,7 +383,7 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
     if event.failure:
         _failed(run, event.task, event.failure, call=call)
     if is_error or event.verdict in (CallVerdict.REPEATED, CallVerdict.DUPLICATE):
-        task.recovery_path.append(f"{event.verdict}:{event.tool}")
+        task.recovery_path += (f"{event.verdict}:{event.tool}",)
     if event.made_good_by:
         task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
     elif not is_error and not call.result:  # a result was counted when it was recorded
@@ -419,7 +419,7 @@ def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> No
             gate.expired = True
             if gate.request.on_timeout == "continue":
                 task.unreviewed = True
-                task.recovery_path.append("unreviewed")
+                task.recovery_path += ("unreviewed",)
 
 
 _BY_TYPE: dict[type[events.JournalEvent], Callable[[RunState, TaskState, Any], None]] = {

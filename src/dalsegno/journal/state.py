@@ -217,7 +217,7 @@ class TaskState:
     key_first_used: dict[str, float] = field(default_factory=dict)  # when, by idempotency key
 
     usage: Usage = _UNUSED
-    recovery_path: list[str] = field(default_factory=list)
+    recovery_path: tuple[str, ...] = ()
     marked_degraded: bool = False
     unreviewed: bool = False
 

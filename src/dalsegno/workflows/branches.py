@@ -7,14 +7,13 @@ plain arguments, and its count among equal siblings, so a task that is added or 
 from __future__ import annotations
 
 import asyncio
-import inspect
 import math
-from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from enum import Enum, auto
 from itertools import accumulate, count
+from types import CoroutineType
 from typing import Any
 
 from dalsegno.spec.data import digest
@@ -32,6 +31,7 @@ from dalsegno.workflows.task_waits import (
 current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", default=None)
 
 _STEP = "<step>"
+_PLAIN = {str, int, bool, tuple}
 
 
 class Activity(Enum):
@@ -48,7 +48,6 @@ class Branch:
     Attributes:
         scope: The step whose child it belongs to, or "". A path is unique within its scope.
         born: Its place in the order of all that `Branches.tick` has counted.
-        counts: How often it has taken each step, and started each kind of task.
         waits: How many of the replay's own waits it is in.
         cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
         step: The step that it is in.
@@ -63,7 +62,7 @@ class Branch:
     def __init__(self, branches: Branches, parent: Branch | None, path: str | None, scope: str) -> None:
         self.branches, self.parent, self._path, self.scope = branches, parent, path, scope
         self.born: float = branches.tick()
-        self.counts: dict[object, int] = defaultdict(int)
+        self._counts: dict[object, int] = {}
 
     @property
     def path(self) -> str:
@@ -77,10 +76,14 @@ class Branch:
             path = branch._path = f"{path}/{digest(*branch._place)[:8]}"
         return path
 
+    def count(self, what: object) -> int:
+        """Count one more of a step, a reading of the time or a kind of task. Return how many that makes."""
+        number = self._counts[what] = self._counts.get(what, 0) + 1
+        return number
+
     def fork(self, coroutine: Any) -> Branch:
         label, branch = _label(coroutine), Branch(self.branches, self, None, self.scope)
-        self.counts[label] += 1
-        branch._place = label, self.counts[label]
+        branch._place = label, self.count(label)
         if label[0] == _STEP:
             branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
             taking["self"].note_task(taking["step"])
@@ -109,19 +112,14 @@ class Branch:
 
 
 class Branches:
-    """The live branches of one execution.
+    """The live branches of one execution. Only with `has_history` may `may_come_for` be asked."""
 
-    Args:
-        on_change: Is called when one ends.
-        has_history: There are recorded steps, so `may_come_for` may be asked.
-    """
-
-    def __init__(self, on_change: Callable[[], None], *, has_history: bool) -> None:
+    def __init__(self, *, has_history: bool) -> None:
         self.live: dict[asyncio.Task[Any], Branch] = {}
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
         self.tick = count().__next__
-        self._on_change, self._has_history = on_change, has_history
+        self._has_history = has_history
 
     def start_root(self, coroutine: Coroutine[Any, Any, Any], branch: Branch) -> asyncio.Task[Any]:
         """Run a function's body. Its branch has the empty path, also in a child."""
@@ -150,7 +148,6 @@ class Branches:
             task
         ):  # the task's context has the branch, which is a cycle
             branch.task = None
-        self._on_change()
 
     def activity(self) -> Activity:
         found = Activity.BLOCKED
@@ -241,16 +238,17 @@ class _TaskFactory:
 
 
 def _label(coroutine: object) -> tuple[object, ...]:
-    if not inspect.iscoroutine(coroutine) or coroutine.cr_frame is None:
+    if not isinstance(coroutine, CoroutineType) or (frame := coroutine.cr_frame) is None:
         return (type(coroutine).__name__,)
-    code, values = coroutine.cr_code, coroutine.cr_frame.f_locals
+    code, values = coroutine.cr_code, frame.f_locals
     if code.co_qualname == "StepEntry.take":  # the task is one step
         return _STEP, values["step"].key or values["step"].signature
-    return (code.co_name, *[_plain(values[name]) for name in code.co_varnames if name in values])
+    arguments = [values[name] for name in code.co_varnames if name in values]
+    return (code.co_name, *[_plain(each) if type(each) in _PLAIN else None for each in arguments])
 
 
 def _plain(value: object) -> object:
     """Only what can't change tells branches apart. A float is too often a time."""
     if type(value) is tuple:
         return tuple(map(_plain, value))
-    return repr(value) if type(value) in (str, int, bool) and value.__sizeof__() < 1_000 else None
+    return repr(value) if type(value) in _PLAIN and value.__sizeof__() < 1_000 else None

@@ -97,7 +97,7 @@ class History:
 
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""
-        names = self._by_branch[step.parent, step.branch]
+        names = self._by_branch.get((step.parent, step.branch))
         while names and not {names[0], self._latest(names[0])} <= self._unreached.keys():
             names.popleft()
         if not names or step.key is not None:

@@ -51,7 +51,7 @@ class Replay(EffectGuard):
         self.owner, self.run, self.is_dry = execution.owner, execution.owner.journal.state, is_dry
         self.loop = asyncio.get_running_loop()
         self.watch, self.busy = Watch(), Busy()
-        self.branches = Branches(self.watch.check, has_history=bool(self.run.steps))
+        self.branches = Branches(has_history=bool(self.run.steps))
         self.history = History(self.run, self.branches)
         self.sequencer = Sequencer(self.history.moments(), self.branches, self.busy, self._stuck)
         self.stops: list[BaseException] = []
@@ -179,8 +179,7 @@ class Replay(EffectGuard):
 
     def now(self, parent: str, branch: Branch) -> float:
         """The recorded time, or the present. That is recorded before anything can depend on it."""
-        branch.counts[parent, "now"] += 1
-        key = digest(parent, branch.path, branch.counts[parent, "now"])[:16]
+        key = digest(parent, branch.path, branch.count((parent, "now")))[:16]
         if key in self.run.times:
             return self.run.times[key]
         read = TimeRead(key=key, time=current_clock().now())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from dalsegno.journal.events import StepStarted
-from dalsegno.runtime.records import record, with_fields
+from dalsegno.runtime.records import with_fields
 from dalsegno.workflows import drift, sequencer
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.history import effects_of
@@ -19,12 +19,7 @@ MAX_STEPS = 100_000
 MAX_DEPTH = 50
 
 
-@record
-class Found:
-    """A step's name, and its start if that has yet to be recorded."""
-
-    name: str
-    start: StepStarted | None = None
+Found = tuple[str, StepStarted | None]  # a step's name, and its start if that has yet to be recorded
 
 
 async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> Found:
@@ -40,8 +35,8 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         replay.sequencer.mark_passed([(name, "started")])
         is_changed = recorded.signature != step.signature and not replay.is_dry
         if is_changed and await _starts_over(function, step, name):
-            return Found(name, with_fields(start, task=name))
-        return Found(name)
+            return name, with_fields(start, task=name)
+        return name, None
     if replay.is_dry:
         await replay.sequencer.hold(branch, lambda: False)
     if receivers.has_lost_its_record(start):
@@ -53,12 +48,10 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         problem = f"Its children are {MAX_DEPTH} deep, which is the limit. Write a loop instead."
         await replay.stop_here(function.misuse(problem))
     name = history.new_name(function.parent, step.planned.name)
-    return Found(name, with_fields(start, task=name, replaces=history.find_replaced(start)))
+    return name, with_fields(start, task=name, replaces=history.find_replaced(start))
 
 
 def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepStarted:
-    if step.key is None:
-        branch.counts[function.parent, step.signature] += 1
     return StepStarted(
         task="",
         kind=step.kind,
@@ -69,7 +62,7 @@ def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepS
         parent=function.parent,
         key=step.key,
         branch=branch.path,
-        count=branch.counts[function.parent, step.signature],
+        count=branch.count((function.parent, step.signature)) if step.key is None else 0,
         arguments=step.arguments,
     )
 

@@ -62,9 +62,8 @@ class StepRun:
 
     async def take(self) -> Any:
         """Return the step's result, or raise its error."""
-        self._secrets = collect_secrets(self.step.arguments, self.step.secrets)
-        found = await look_up(self.function, self.step, self.branch)
-        self.name, self._start = found.name, found.start
+        self._secrets = tuple(collect_secrets(self.step.arguments, self.step.secrets))
+        self.name, self._start = await look_up(self.function, self.step, self.branch)
         self.on_found()
         if self.replay.is_dry:
             await self._look()

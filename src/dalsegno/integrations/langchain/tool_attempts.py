@@ -78,6 +78,8 @@ class PendingCall:
             if ToolException not in self.options.refusals or isinstance(from_report(said), DoubtfulError):
                 raise
             raise Failure(Kind.BAD_REQUEST, said) from None
+        finally:
+            attempt.request = self.request  # the tool's copy refers to the attempt, which would be a cycle
         message = message_in(attempt.result, self.call["id"])
         if message and message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))

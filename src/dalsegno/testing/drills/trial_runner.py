@@ -131,7 +131,7 @@ class TrialRunner:
             return None
         task = trial.task_names.get(call.callee.task, call.callee.task)
         output = ending.output
-        path = (output[task] if output and task in output else ending.run.tasks[task]).recovery_path
+        path = [*(output[task] if output and task in output else ending.run.tasks[task]).recovery_path]
         if any(move.startswith("failed:") for move in path):
             trial.assumed[_MODEL_CARRIES_ON] = None
         if output and task in output.missing and self._has_dependants(call.callee.task):
