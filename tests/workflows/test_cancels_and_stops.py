@@ -466,3 +466,30 @@ def test_an_agent_that_is_cancelled_before_it_starts_degrades_nothing():
         asyncio.create_task(flow.ask(echo(), "Never mind")).cancel()
 
     assert not hasty.run().degraded
+
+
+def test_a_shutdown_that_cancels_every_task_does_not_wait_for_a_listener_that_never_began(caplog):
+    heard = []
+
+    async def listen(event):
+        heard.append(asyncio.current_task())
+
+    @workflow(listeners=[listen, listen])
+    async def endless():
+        await asyncio.Event().wait()
+
+    async def main():
+        run = asyncio.create_task(endless.arun(run_id="r"))
+        while not heard:
+            await asyncio.sleep(0)
+        earlier = asyncio.all_tasks()
+        while asyncio.all_tasks() <= earlier:  # until the second listener has its task
+            await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.wait([run])
+
+    asyncio.run(main())
+
+    assert "No answer within" not in caplog.text
+    assert endless.runs.get("r").status == "interrupted"

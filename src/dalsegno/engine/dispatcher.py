@@ -66,7 +66,7 @@ class EventDispatcher:
         for listener in tuple(self._listeners):
             public = self._public(row, event)
             try:
-                await call_within(partial(listener, public), LISTENER_TIMEOUT)
+                await call_within(partial(listener, public), LISTENER_TIMEOUT, is_detached=True)
             except Exception as error:
                 self.report_side_error("listener", error)
                 if isinstance(error, Overdue):

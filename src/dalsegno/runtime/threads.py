@@ -113,12 +113,19 @@ async def insulated(function: Callable[[], Awaitable[T]]) -> T:
 
 
 async def call_within(
-    function: Callable[[], Any], timeout: float | None, *, on_abandon: OnAbandon = None
+    function: Callable[[], Any],
+    timeout: float | None,
+    *,
+    on_abandon: OnAbandon = None,
+    is_detached: bool = False,
 ) -> Any:
     """Call a sync or async function, and return or raise within `timeout` whatever it does.
 
     An async function is cancelled when we stop waiting, and a sync one is left running. Either way
     `on_abandon` gets a future, which is done when the function has really ended.
+
+    Args:
+        is_detached: The caller is `detached` work. A shutdown that cancels every task does not reach it.
 
     Raises:
         Overdue: After `timeout` seconds.
@@ -128,6 +135,8 @@ async def call_within(
     task = _start(function, outcome) if inspect.iscoroutinefunction(function) else None
     if task is None:
         start_daemon(_job(function, outcome))
+    elif is_detached:
+        _end_with(task, outcome)
     try:
         await until_done(outcome, timeout)
     except asyncio.CancelledError:
@@ -143,7 +152,9 @@ async def call_within(
     except asyncio.CancelledError as error:
         raise Aborted("Something that it awaited was cancelled.") from error
     if inspect.isawaitable(value):  # a lambda around an async function
-        return await call_within(partial(_awaited, value), timeout, on_abandon=on_abandon)
+        return await call_within(
+            partial(_awaited, value), timeout, on_abandon=on_abandon, is_detached=is_detached
+        )
     return value
 
 
@@ -154,12 +165,18 @@ def _abandon(outcome: Promise[Any], task: asyncio.Task[None] | None, on_abandon:
     """
     calls = _DELEGATING_CALLS if on_abandon else _THREAD_CALLS
     may_outlive = task is not None and _may_outlive_a_cancel(task, calls)
-    if task:  # one that is cancelled before its first step sets no outcome
+    if task:
         task.cancel()
-        task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(Aborted()))
+        _end_with(task, outcome)
     if on_abandon:
         on_abandon(Promise() if may_outlive else outcome)
     return task is None or may_outlive
+
+
+def _end_with(task: asyncio.Task[None], outcome: Promise[Any]) -> None:
+    """A task that is cancelled before its first step sets no outcome."""
+    error = Aborted("It was cancelled before it began.")
+    task.add_done_callback(lambda _: None if outcome.done() else outcome.set_exception(error))
 
 
 def _may_outlive_a_cancel(task: asyncio.Task[None], calls: set[str]) -> bool:
