@@ -142,6 +142,21 @@ def test_a_change_between_two_requests_is_sent(edit):
     assert wrapped == plain
 
 
+@pytest.mark.parametrize(
+    "later", [{"b": {"const": 1}, "a": {"const": 1}}, {"a": {"const": True}, "b": {"const": 1}}], ids=str
+)
+def test_a_schema_that_only_python_finds_equal_is_sent_as_it_is(later):
+    def ask(client):
+        for fields in ({"a": {"const": 1}, "b": {"const": 1}}, later):
+            function = {"name": "pay", "parameters": {"type": "object", "properties": fields}}
+            client.chat.completions.create(
+                **CHAT.options(user(), tools=[{"type": "function", "function": function}])
+            )
+
+    wrapped, _ = both_ways(CHAT, ask)
+    assert repr(wrapped[1][1]["tools"][0]["function"]["parameters"]["properties"]) == repr(later)
+
+
 def test_a_file_in_a_later_message_is_read_by_the_sdk():
     def ask(client):
         source = {"type": "base64", "media_type": "application/pdf", "data": io.BytesIO(b"%PDF-1.4")}

@@ -1,4 +1,4 @@
-"""Tell whether a request's data is still what it was, with one comparison in compiled code."""
+"""Tell whether a request's data is still what it was, without encoding it again."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Snapshot:
         self.data = self._read(value)
 
     def matches(self, value: object) -> bool:
-        return self.containers == self.copies and value == self.value
+        return self.containers == self.copies and _is_same(value, self.value)
 
     def _read(self, value: Any) -> Any:
         kind = type(value)
@@ -49,3 +49,16 @@ class Snapshot:
         self.containers.append(container)
         self.copies.append(container.copy())
         return container
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells 1 from `True`, and minds the order of a schema's fields, as a model does."""
+    if one is other:
+        return True
+    if (kind := type(one)) is not type(other):
+        return False
+    if kind is dict:
+        return [*one] == [*other] and all(map(_is_same, one.values(), other.values()))
+    if kind is list or kind is tuple:
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return bool(one == other)
