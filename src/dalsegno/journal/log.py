@@ -25,7 +25,7 @@ from dalsegno.journal.index import record_after
 from dalsegno.journal.state import RunState
 from dalsegno.journal.store import Append, Store
 from dalsegno.runtime.clock import current_clock
-from dalsegno.runtime.futures import detached, promptly
+from dalsegno.runtime.futures import DetachedLock, detached, promptly
 from dalsegno.runtime.threads import in_thread
 
 Decide = Callable[[RunState], Sequence[JournalEvent]]
@@ -66,7 +66,7 @@ class Journal:
         self.on_applied: Callable[[JournalEvent], None] | None = None
         self.files = FileTable(self.state.files, store.read_file)
         self.token: str | None = None
-        self._lock = asyncio.Lock()
+        self._lock = DetachedLock()
         self._staged: list[_Staged] = []  # in the state, and not yet in the store
         self._flush: asyncio.TimerHandle | None = None
         self._clock = current_clock()

@@ -146,6 +146,14 @@ def promptly(future: AnyFuture[T]) -> Generator[Any, None, T]:
     return future.result()
 
 
+class DetachedLock(asyncio.Lock):
+    """A lock for `detached` work, which is collected unfinished if its loop closes first."""
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not GeneratorExit:  # nobody can be woken on a closed loop
+            self.release()
+
+
 class _Detached(Generic[T]):
     __slots__ = ("_context", "_work", "answer")
 
