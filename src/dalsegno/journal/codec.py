@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cache
 from itertools import compress
 from operator import ne
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure
@@ -15,8 +15,6 @@ from dalsegno.journal.events import FORMAT, TYPES, JournalEvent
 from dalsegno.journal.upgrades import upgraded
 from dalsegno.outputs import Event
 from dalsegno.runtime.json_writer import json_writer
-
-T = TypeVar("T")
 
 
 class EventRow(NamedTuple):
@@ -50,13 +48,6 @@ _encode = json_writer(json.JSONEncoder(ensure_ascii=False, separators=(",", ":")
 def dumps(value: object) -> str:
     text = _encode(value)  # a lone surrogate becomes its JSON escape below
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
-
-
-def copied(data: T) -> T:
-    """Copy JSON data. `deepcopy` is several times slower."""
-    if isinstance(data, dict):
-        return {key: copied(member) for key, member in data.items()}  # type: ignore[return-value]
-    return [copied(item) for item in data] if isinstance(data, list) else data  # type: ignore[return-value]
 
 
 def as_text(value: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dalsegno.failures import redact_data
 from dalsegno.failures.data_redaction import redact_each
-from dalsegno.journal.codec import copied, dumps, moment
+from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.fold import undo_id
@@ -23,6 +23,7 @@ from dalsegno.outputs import (
     UnsettledCall,
 )
 from dalsegno.runtime.clock import current_clock
+from dalsegno.runtime.records import copied
 
 
 def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from dalsegno.runtime.records import copied
+
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
@@ -35,10 +37,3 @@ class PerMessage(Generic[T]):
         fields["response_metadata"] = dict(message.response_metadata)  # its entries are only ever replaced
         known[key] = fields.items(), made, weakref.ref(message, lambda _: known.pop(key, None))
         return made
-
-
-def copied(value: Any) -> Any:
-    """Copy the JSON data in a value. Any other object is shared."""
-    if type(value) is dict:
-        return {key: copied(each) for key, each in value.items()}
-    return [copied(each) for each in value] if type(value) is list else value

@@ -1,4 +1,4 @@
-"""Make and copy records quickly, for code that does so at every step."""
+"""Make and copy records and data quickly, for code that does so at every step."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar, dataclass_transform
@@ -25,3 +25,10 @@ def with_fields(original: T, /, **changes: object) -> T:
         raise TypeError(f"{type(original).__name__} lacks one of the fields {', '.join(changes)}")
     object.__setattr__(copy, "__dict__", fields)
     return copy
+
+
+def copied(data: T) -> T:
+    """Copy JSON data, and share any other object in it. `deepcopy` is several times slower."""
+    if isinstance(data, dict):
+        return {key: copied(member) for key, member in data.items()}  # type: ignore[return-value]
+    return [copied(item) for item in data] if isinstance(data, list) else data  # type: ignore[return-value]

@@ -20,8 +20,8 @@ from dalsegno.integrations.langchain.ladder import advice
 from dalsegno.integrations.langchain.tool_options import ToolOptions
 from dalsegno.integrations.langchain.tool_results import answer, message_in
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
-from dalsegno.models.langchain_messages import copied
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
+from dalsegno.runtime.records import copied
 from dalsegno.spec.langchain_tools import MCPReport, unconverted
 
 
