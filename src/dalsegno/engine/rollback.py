@@ -12,7 +12,7 @@ from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.fold import undo_id
+from dalsegno.journal.call_fold import undo_id
 from dalsegno.journal.state import Call
 from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput

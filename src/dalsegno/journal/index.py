@@ -10,8 +10,9 @@ from typing import Any
 
 from dalsegno.failures import Kind
 from dalsegno.journal import counters, events, search, view
+from dalsegno.journal.call_fold import is_undo
 from dalsegno.journal.codec import dumps, moment
-from dalsegno.journal.fold import apply, is_undo
+from dalsegno.journal.fold import apply
 from dalsegno.journal.state import Phase, RunState, TaskState
 from dalsegno.journal.store import CURRENT_SUMMARY, Facts, IndexEntry, IndexRecord
 from dalsegno.outputs import EnsembleOutput, ExitReason, Need, RunSummary, Status, Usage

@@ -7,10 +7,10 @@ from typing import Any
 
 from dalsegno.failures import redact_data
 from dalsegno.failures.data_redaction import redact_each
+from dalsegno.journal.call_fold import undo_id
 from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
-from dalsegno.journal.fold import undo_id
 from dalsegno.journal.run_secrets import labels_without, secrets_in_state, without_secrets
 from dalsegno.journal.state import Call, Gate, Phase, RunState
 from dalsegno.outputs import (

@@ -12,11 +12,11 @@ from dalsegno.failures import Category, Failure, Kind
 from dalsegno.failures.data_redaction import json_in
 from dalsegno.formatting import counted, duration
 from dalsegno.journal import events
+from dalsegno.journal.call_fold import is_undo
 from dalsegno.journal.codec import as_text, moment
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import CallVerdict, Purpose
-from dalsegno.journal.fold import is_undo
 from dalsegno.outputs import Action, Usage
 from dalsegno.recovery.ladder import Move
 from dalsegno.timeline.changes import changes

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from dalsegno.engine.recordings.requests import RequestData
 from dalsegno.failures import Kind
 from dalsegno.journal import events
+from dalsegno.journal.call_fold import is_undo
 from dalsegno.journal.codec import decode_event, dumps
-from dalsegno.journal.fold import is_undo
 from dalsegno.journal.state import Call, Gate, Result
 from dalsegno.outputs import Action
 from dalsegno.testing.drills.recording import Recording
