@@ -200,11 +200,15 @@ class Journal:
             self.on_applied(event)
 
     def _fold(self, rows: list[EventRow], last: int) -> list[_Entry]:
+        """Apply the rows. Their events are returned only for an observer, since a long run has many."""
         run = self.state
         if run.seq and not last:
             raise not_found(self.store, run.run_id)
-        entries = [(row, decode_event(run.run_id, row)) for row in rows]
-        for row, event in entries:
+        entries = []
+        for row in rows:
+            event = decode_event(run.run_id, row)
+            if self.observer:
+                entries.append((row, event))
             try:
                 self._apply(event, row.at)
             except LookupError:

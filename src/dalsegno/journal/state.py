@@ -59,7 +59,7 @@ class Result:
         return "" if self.value is None else as_text(own_result(self.value))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One call of a tool, handler, task fallback, delegate or undo."""
 
@@ -102,7 +102,7 @@ class Call:
         return self.intent is not None and self.result is not None
 
 
-@dataclass
+@dataclass(slots=True)
 class Conversation:
     """An agent's turns after the opening prompt, which is rebuilt from the task."""
 
@@ -181,7 +181,7 @@ class Phase(Enum):
 _NOT_OVER = (Phase.UNSTARTED, Phase.STARTED)
 
 
-@dataclass
+@dataclass(slots=True)
 class TaskState:
     key_epoch: int = 0  # how often `from_task` has asked for new idempotency keys
     phase: Phase = Phase.UNSTARTED
@@ -241,7 +241,7 @@ class TaskState:
         return self.unreviewed or (needs_operator(kinds) and not self.is_made_good)
 
 
-@dataclass
+@dataclass(slots=True)
 class StepState:
     """What a workflow's step has beside its `TaskState`. `started_seq` and `ended_seq` are event numbers."""
 

@@ -60,11 +60,10 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
         run.order.append(event.task)
         run.children[event.parent].append(event.task)
     run.steps[event.task] = StepState(event, run.seq)
-    new_tasks = [name for name in event.tasks if name not in run.children[event.task]]
-    run.order += new_tasks
-    run.children[event.task] += new_tasks
     run.tasks[event.task].parent = event.parent
-    for name in new_tasks:
+    for name in [name for name in event.tasks if name not in run.children[event.task]]:
+        run.order.append(name)
+        run.children[event.task].append(name)
         run.tasks[name].parent = event.task
     if event.retries:
         failed, task = run.tasks[event.retries], run.tasks[event.task]
