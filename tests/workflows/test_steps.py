@@ -419,3 +419,19 @@ def test_map_runs_a_workflow_for_each_item_and_only_once():
     for _ in range(2):
         assert [each.raw for each in bill.map(items)] == ["receipt for gas", None, "receipt for rent"]
     assert sorted(paid) == ["gas", "rent"]
+
+
+def test_a_wide_gather_records_its_first_results_before_it_has_started_every_step():
+    @tool
+    async def pay(number: int) -> int:
+        return number
+
+    @workflow(store=":memory:")
+    async def pay_all() -> list[int]:
+        return await asyncio.gather(*map(pay, range(500)))
+
+    assert pay_all.run(run_id="r").parsed == [*range(500)]
+    events = [*pay_all.runs.events("r")]
+    started = [event for event in events if event.type == "step_started"]
+    assert [event.data["arguments"]["number"] for event in started] == [*range(500)]
+    assert next(event.seq for event in events if event.type == "call_finished") < started[-1].seq
