@@ -20,7 +20,15 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 from support.chat_models import openai
 
-from dalsegno import AgentExecutionError, OutcomeUnknownError, ValidationError, tool, workflow
+from dalsegno import (
+    AgentExecutionError,
+    OutcomeUnknownError,
+    Runs,
+    ValidationError,
+    WorkflowError,
+    tool,
+    workflow,
+)
 from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.testing import ScriptedServer, call, truncated
 
@@ -28,6 +36,7 @@ pytestmark = pytest.mark.usefixtures("clock")
 
 QUESTION = {"messages": "Pay"}
 PAY = call("pay", amount=5)
+THREAD = {"configurable": {"thread_id": "1"}}
 
 
 def bank(fault=None):
@@ -100,6 +109,73 @@ def test_a_nodes_retry_policy_repeats_no_side_effect(fault, error, is_hosted):
                     QUESTION
                 )
             assert paid == [5] * runs
+
+
+def invoked(runnable, given, config=None, *, is_async):
+    return asyncio.run(runnable.ainvoke(given, config)) if is_async else runnable.invoke(given, config)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_nodes_retry_policy_cannot_pass_over_an_unknown_outcome_with_a_checkpointer(is_async):
+    pay, paid = bank(KeyError())
+    with ScriptedServer(PAY, "All is well.") as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+
+        async def ask(state):
+            return await agent.ainvoke(state)
+
+        node = ask if is_async else lambda state: agent.invoke(state)
+        policy = RetryPolicy(initial_interval=0, jitter=False)
+        graph = StateGraph(MessagesState).add_node("a", node, retry_policy=policy).set_entry_point("a")
+        graph = graph.compile(InMemorySaver())
+        with pytest.raises(OutcomeUnknownError) as caught:
+            invoked(graph, QUESTION, THREAD, is_async=is_async)
+        Runs().settle(caught.value.run_id, done=True, result="Paid.")
+        messages = invoked(graph, None, THREAD, is_async=is_async)["messages"]
+    assert (paid, [each.text for each in messages[-2:]]) == ([5], ["Paid.", "All is well."])
+
+
+@pytest.mark.parametrize(("is_async", "has_checkpointer"), [(False, False), (True, False), (False, True)])
+def test_the_agents_with_retry_repeats_no_side_effect(is_async, has_checkpointer):
+    pay, paid = bank()
+    with ScriptedServer(*[PAY, truncated("It")] * 3) as server:
+        saver = InMemorySaver() if has_checkpointer else None
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()], checkpointer=saver)
+        for turns in (1, 2):  # the same message from the caller is a new turn
+            with pytest.raises(AgentExecutionError):
+                invoked(agent.with_retry(wait_exponential_jitter=False), QUESTION, THREAD, is_async=is_async)
+            assert paid == [5] * turns
+
+
+def test_the_agents_with_retry_goes_ahead_if_nothing_was_done():
+    with ScriptedServer(truncated("It"), "Hello.") as server:
+        agent = create_agent(openai(server), middleware=[RecoveryMiddleware()])
+        state = agent.with_retry(wait_exponential_jitter=False).invoke(QUESTION)
+    assert state["messages"][-1].text == "Hello."
+
+
+@pytest.mark.parametrize("kind", [theirs.ModelCallLimitMiddleware, theirs.ToolCallLimitMiddleware])
+def test_a_limit_whose_notice_would_pass_for_the_answer_is_refused(kind):
+    def shop(exit_behavior):
+        middleware = [kind(run_limit=1, exit_behavior=exit_behavior), RecoveryMiddleware()]
+        agent = create_agent(openai(server), [bank()[0]], middleware=middleware)
+        return workflow(lambda: agent.invoke(QUESTION)["messages"][-1].text, name="shop")
+
+    with ScriptedServer(PAY, call("pay", amount=6)) as server:
+        with pytest.raises(ValidationError, match='exit_behavior="error"'):
+            shop("end")
+        with pytest.raises(WorkflowError, match="limit"):
+            shop("error").run()
+
+
+def test_a_call_that_a_limit_has_blocked_degrades_the_answer():
+    pay, paid = bank()
+    with ScriptedServer(*[PAY, call("pay", amount=6), "Paid."] * 2) as server:
+        middleware = [theirs.ToolCallLimitMiddleware(run_limit=1), RecoveryMiddleware()]
+        agent = create_agent(openai(server), [pay], middleware=middleware)
+        assert agent.invoke(QUESTION)["messages"][-1].response_metadata["dalsegno"]["degraded"]
+        assert workflow(lambda: agent.invoke(QUESTION)["messages"][-1].text, name="shop").run().degraded
+    assert paid == [5, 5]
 
 
 @pytest.mark.parametrize(

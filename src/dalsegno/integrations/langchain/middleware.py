@@ -17,7 +17,7 @@ from dalsegno.engine import prompts
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
 from dalsegno.integrations.langchain.checkpoints import Thread
-from dalsegno.integrations.langchain.framework_retries import StoppedNodes, check_other_middleware
+from dalsegno.integrations.langchain.framework_retries import StoppedTurns, check_other_middleware
 from dalsegno.integrations.langchain.history import History
 from dalsegno.integrations.langchain.model_calls import (
     KnownModels,
@@ -105,7 +105,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         self.max_iterations = max_iterations
         self.model_timeout, self.tool_timeout = seconds(model_timeout), seconds(tool_timeout)
         self._declared = {tool.name: tool for tool in tools}  # LangChain would register `self.tools`
-        self._stopped, self._models = StoppedNodes(), KnownModels()
+        self._stopped, self._models = StoppedTurns(), KnownModels()
         self._known_options: dict[str, tuple[object, ToolOptions]] = {}
 
     @property
