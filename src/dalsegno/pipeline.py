@@ -100,7 +100,7 @@ class Pipeline:
     def check(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Raise the `ValidationError` that `run` would, without making any call."""
         if inputs is not None:
-            self._start(inputs, None)
+            self._start(inputs, None, None)
         self.runner().check()
 
     def run(
@@ -133,7 +133,7 @@ class Pipeline:
     ) -> EnsembleOutput:
         """The async version of `run`. A cancel interrupts the run, after any side effect under way."""
         runner = await in_thread(self.runner, deps)
-        return await runner.run(_run_id(run_id), self._start(inputs, labels), ResumeOptions())
+        return await runner.run(_run_id(run_id), self._start(inputs, labels, run_id), ResumeOptions())
 
     def stream(
         self,
@@ -148,7 +148,9 @@ class Pipeline:
         The run begins with the first read, and goes on if the reader leaves. A known `run_id` is told from
         its beginning, and then resumed.
         """
-        return read_sync(partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels), deps))
+        return read_sync(
+            partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels, run_id), deps)
+        )
 
     def astream(
         self,
@@ -159,7 +161,9 @@ class Pipeline:
         labels: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[StreamEvent, None]:
         """The async version of `stream`. Cancelling the reader does not end the run either."""
-        return read_async(partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels), deps))
+        return read_async(
+            partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels, run_id), deps)
+        )
 
     async def _run_streamed(
         self, run_id: str, start: NewRun, deps: Any, stream: LiveStream
@@ -187,7 +191,7 @@ class Pipeline:
         """The async version of `submit`."""
         run_id = _run_id(run_id)
         runner = await in_thread(self.runner)
-        await runner.submit(run_id, self._start(inputs, labels))
+        await runner.submit(run_id, self._start(inputs, labels, run_id))
         return run_id
 
     def resume(self, run_id: str, *, deps: Any = None, **options: Unpack[_ResumeKeywords]) -> EnsembleOutput:
@@ -358,8 +362,11 @@ class Pipeline:
                 async for output in outputs:
                     yield output
 
-    def _start(self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None) -> NewRun:
-        return NewRun.accepted(self.program, {} if inputs is None else inputs, labels=checked_labels(labels))
+    def _start(
+        self, inputs: Mapping[str, Any] | None, labels: Mapping[str, str] | None, run_id: str | None
+    ) -> NewRun:
+        inputs = {} if inputs is None else inputs
+        return NewRun.accepted(self.program, inputs, labels=checked_labels(labels), has_new_id=not run_id)
 
     def runner(self, deps: Any = None) -> Runner:
         """Build the runner for this pipeline, as dalsegno's own workers do. This touches the disk."""

@@ -8,6 +8,7 @@ from urllib.error import HTTPError
 import pytest
 from langchain_core.tools import ToolException
 from support.pipelines import agent, fails, last_said, raising, solo, throw, while_handling
+from support.workflows import Crash
 
 from dalsegno import (
     Failure,
@@ -187,3 +188,43 @@ def test_a_refusal_after_a_lookup_or_another_tools_refusal_is_retried():
         return look_up() + pay()
 
     assert (solo(order).run().raw, len(tries)) == ("okok", 2)
+
+
+def ordering(inner, *faults, takes_context=False, **run_options):
+    """An idempotent tool that runs `inner`, and then raises the next of the faults."""
+    faults = list(faults)
+
+    def order():
+        inner.run(**run_options)
+        return throw(faults.pop(0)) if faults else "ordered"
+
+    return tool((lambda ctx: order()) if takes_context else order, name="order", idempotent=True)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("takes_context", [False, True])
+@pytest.mark.parametrize("fault", [ConnectionResetError(), Crash()], ids=["failure", "crash"])
+def test_an_idempotent_tool_is_not_repeated_after_a_nested_runs_side_effect(fault, takes_context):
+    pay, paid = raising()
+    outer = solo(ordering(solo(pay), fault, takes_context=takes_context))
+    with pytest.raises((OutcomeUnknownError, Crash)):
+        outer.run(run_id="r")
+    fails(OutcomeUnknownError, lambda: outer.resume("r"))
+    outer.runs.settle("r", done=True, result="ordered")
+    assert (outer.resume("r").raw, len(paid)) == ("ordered", 1)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("run_id", ["inner", None])
+def test_an_idempotent_tool_is_retried_if_its_nested_run_has_a_fixed_id_or_only_reads(run_id):
+    step, calls = raising(idempotent=not run_id)
+    assert solo(ordering(solo(step), ConnectionResetError(), run_id=run_id)).run().raw == "ordered"
+    assert len(calls) == (1 if run_id else 2)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("takes_context", [False, True])
+def test_a_nested_runs_refusal_leaves_nothing_to_settle(takes_context):
+    inner = solo(raising(Failure("bad_request", "No."))[0])
+    outer = solo(ordering(inner, takes_context=takes_context))
+    assert not fails(ToolExecutionError, outer.run).output.unsettled_calls

@@ -13,6 +13,7 @@ from dalsegno.engine import rollback
 from dalsegno.engine.batch_budget import NamedBatchMeter
 from dalsegno.engine.dispatcher import EventDispatcher, Listener
 from dalsegno.engine.meters import Meter
+from dalsegno.engine.nested_effects import enclosing_attempt
 from dalsegno.engine.ownership import Claim, owning
 from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.task_scope import Execution
@@ -49,6 +50,7 @@ class NewRun:
     labels: dict[str, str]
     files: Collection[File] = ()  # those that the inputs refer to
     goes_on_by: str | None = None
+    has_new_id: bool = False  # the caller gave none, so the same call would start another run
     is_item: ClassVar[bool] = False  # of `map`, which brings its own budget or none
 
     @classmethod
@@ -125,6 +127,8 @@ class Runner:
     async def _run_to_ending(
         self, run_id: str, start: NewRun | None, options: ResumeOptions
     ) -> EnsembleOutput:
+        if not (start and start.has_new_id):
+            enclosing_attempt.set(None)
         async with self._opened(run_id, start) as journal:
             is_metered = self.shared_meter or (start and start.is_item)
             meter = None if is_metered else NamedBatchMeter.of_run(self.store, journal.state)

@@ -14,6 +14,7 @@ from typing import Any
 from dalsegno.context_vars import Setting
 from dalsegno.engine.attempts import MeasuredRung
 from dalsegno.engine.invocations import Invocation, NoEffect
+from dalsegno.engine.nested_effects import NestedEffects, enclosing_attempt
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
@@ -46,7 +47,9 @@ class AttemptWithheld(BaseException):
 
 
 class ToolRung(MeasuredRung[CallFinished]):
-    """Attempts a tool that can have no side effect."""
+    """Attempts a tool that can have no side effect of its own."""
+
+    _nested: NestedEffects | None = None
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         self.name = tool.name
@@ -71,12 +74,40 @@ class ToolRung(MeasuredRung[CallFinished]):
         running_call.set(self._call.id)
         function = self._function
         del self._function  # it may refer to this rung, and a cycle would keep its arguments
-        with as_running_tool(self._tool):
+        self._nested = NestedEffects(self._intend_nested) if self._tool.idempotent else None
+        with as_running_tool(self._tool), self._nested or nullcontext():
             value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
             await in_thread(self._load_files, finished.result)
         return finished
+
+    @property
+    def _has_nested_effect(self) -> bool:
+        return bool(self._nested and self._nested.names)
+
+    async def _intend_nested(self) -> None:
+        def intend(_: RunState) -> Sequence[JournalEvent]:
+            return [] if self._call.is_unsettled else [self._intent(repeatable=False)]
+
+        await self._scope.execution.owner.write(intend)
+
+    def _intent(self, *, repeatable: bool) -> CallStarted:
+        return CallStarted(
+            **self._about,
+            key=self._invocation.key,
+            identity=self._invocation.identity,
+            repeatable=repeatable,
+            verifiable=self._tool.verify is not None,
+            arguments=None if self._invocation.is_on_record else self._invocation.shown,
+            result_schema=self._new_result_schema(),
+        )
+
+    def _new_result_schema(self) -> dict[str, Any] | None:
+        """The schema by which a person would settle the call, unless the run has it from an earlier call."""
+        output_type = None if self._call.request else self._scope.planned.output
+        schema = schema_to_record(output_type or self._tool.signature.returns) or {}
+        return None if schema == self._scope.run.result_schemas.get(self.name, {}) else schema
 
     def _load_files(self, result: Any) -> None:
         """Read a result's files now, so that one which is gone is this tool's failure."""
@@ -93,6 +124,10 @@ class ToolRung(MeasuredRung[CallFinished]):
             failure = Failure(
                 Kind.MALFORMED_OUTPUT, f"Its result {tool.signature.returns.fault(error)}.", source=self.name
             )
+        if self._nested and self._has_nested_effect:
+            self.refused = False
+            return Diagnosis(self._nested.unknown_outcome(failure))
+        self.refused = self._call.is_unsettled  # by nested side effects, whose tools have all refused
         refusals = () if isinstance(error, SchemaError) else tool.refusal_types
         return diagnose_tool(error, failure, idempotent=tool.idempotent, refusals=refusals)
 
@@ -102,7 +137,14 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     def _finished(self, value: object) -> CallFinished:
         result = self._invocation.stored(self._tool, value.result if isinstance(value, NoEffect) else value)
-        return CallFinished(**self._about, result=result, seconds=self.seconds, partial=is_partial(value))
+        finished = CallFinished(**self._about, result=result, seconds=self.seconds, partial=is_partial(value))
+        has_intent = self._call.intent or self._tool.needs_intent
+        is_read_only = has_intent and (isinstance(value, NoEffect) or self._has_only_read())
+        return replace(finished, read_only=True) if is_read_only else finished
+
+    def _has_only_read(self) -> bool:
+        has_read_key = self._call.used_key or any(context.key_was_read for context in self._contexts)
+        return not (self._tool.has_effect or has_read_key or self._has_nested_effect)
 
     def _on_abandon(self, outcome: Promise[Any]) -> None:
         self._scope.abandoned = outcome
@@ -119,6 +161,8 @@ class EffectRung(ToolRung):
     async def prepare(self) -> None:
         await self._scope.execution.guard.admit(self._invocation)
         await super().prepare()
+        if not self._tool.idempotent and (enclosing := enclosing_attempt.get()):
+            await enclosing.announce(self.name)
         owner, self._scope.has_only_read = self._scope.execution.owner, self._has_only_read
         try:
             began = time.time()  # which, unlike the monotonic clock, also counts a machine's sleep
@@ -139,7 +183,12 @@ class EffectRung(ToolRung):
             noting_effect(self._tool) if is_nested else nullcontext(),
             Setting(effects_inside, self._effects_inside),
         ):
-            return await super().attempt()
+            try:
+                return await super().attempt()
+            except Exception:
+                if self._tool.idempotent and self._call.is_unsettled and not self._has_nested_effect:
+                    await self._scope.record(self._intent(repeatable=True))  # the nested tools all refused
+                raise
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         diagnosis = super().diagnose(error, failure)
@@ -147,6 +196,8 @@ class EffectRung(ToolRung):
             inner = ", ".join(dict.fromkeys(self._effects_inside))
             message = f"It refused after it had called {inner}. [{failure.kind}] {failure.message}"
             diagnosis = Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
+        if diagnosis.is_refusal and not self._tool.idempotent and (enclosing := enclosing_attempt.get()):
+            enclosing.withdraw(self.name)
         self.used_key = self._tool.idempotent and not self._has_only_read()
         self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
         if self._tool.verify and self._call.recent_attempts.get(self.name, 0) >= self._recovery.attempts:
@@ -157,37 +208,14 @@ class EffectRung(ToolRung):
             replace(diagnosis, may_fall_back=False) if self.used_key and self._may_have_acted else diagnosis
         )
 
-    def _has_only_read(self) -> bool:
-        has_read_key = self._call.used_key or any(context.key_was_read for context in self._contexts)
-        return not (self._tool.has_effect or has_read_key)
-
-    def _finished(self, value: object) -> CallFinished:
-        finished = super()._finished(value)
-        is_read_only = isinstance(value, NoEffect) or self._has_only_read()
-        return replace(finished, read_only=True) if is_read_only else finished
-
     def _intend(self, _: RunState) -> Sequence[JournalEvent]:
         if self._call.result:
             return []
         self._scope.checkpoint()
-        intent = CallStarted(
-            **self._about,
-            key=self._invocation.key,
-            identity=self._invocation.identity,
-            repeatable=self._tool.idempotent,
-            verifiable=self._tool.verify is not None,
-            arguments=None if self._invocation.is_on_record else self._invocation.shown,
-            result_schema=self._new_result_schema(),
-        )
+        intent = self._intent(repeatable=self._tool.idempotent)
         if not self._has_key_expired():
             return [intent]
         return [*([] if self._call.intent else [intent]), KeyExpired(task=intent.task, call=intent.call)]
-
-    def _new_result_schema(self) -> dict[str, Any] | None:
-        """The schema by which a person would settle the call, unless the run has it from an earlier call."""
-        output_type = None if self._call.request else self._scope.planned.output
-        schema = schema_to_record(output_type or self._tool.signature.returns) or {}
-        return None if schema == self._scope.run.result_schemas.get(self.name, {}) else schema
 
     def _has_key_expired(self) -> bool:
         """Whether the key is past its lifetime while an attempt with it has no result.

@@ -42,7 +42,7 @@ def outcome_unknown(call: Call, remark: str = "", *, tool: AnyTool | None = None
     name, failure = open_call.tool_name, call.last_failure
     if failure is None or failure.kind is not Kind.OUTCOME_UNKNOWN:
         failure = Failure(Kind.OUTCOME_UNKNOWN, "It was started, and no result was recorded.", source=name)
-    if not remark and call.intent and not call.intent.verifiable:
+    if not remark and call.intent and not call.intent.verifiable and not (tool and tool.idempotent):
         remark = cures_for(tool and tool.attempted_in(call.intent))
     problem = f"{name!r} (call {call.id}) may or may not have taken effect. {failure.message}\n{remark}"
     return OutcomeUnknownError(failure, problem.rstrip(), tool_name=name, tool_input=open_call.arguments)
