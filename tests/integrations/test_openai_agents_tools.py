@@ -115,6 +115,37 @@ def test_a_run_that_ends_on_a_call_that_was_not_made_is_degraded(amount, needs_a
     assert (output.degraded, paid) == (True, [])
 
 
+def test_a_rejected_call_degrades_the_run():
+    pay, paid = paying()
+    with ScriptedServer(call("pay", amount=5), "Done.") as server:
+        agent = durable(Agent("Clerk", model=model(server), tools=[function_tool(pay, needs_approval=True)]))
+
+        @workflow
+        async def shop():
+            state = (await Runner.run(agent, "Go")).to_state()
+            state.reject(state.get_interruptions()[0])
+            return (await Runner.run(agent, state)).final_output
+
+        output = shop.run()
+    assert (output.raw, output.degraded, paid) == ("Done.", True, [])
+
+
+@pytest.mark.parametrize("later", [[], [5]])
+def test_a_call_that_a_guardrail_blocks_degrades_the_run_unless_a_later_one_makes_it_good(later):
+    @agents.tool_input_guardrail
+    def is_small(data):
+        verdict = agents.ToolGuardrailFunctionOutput
+        return (
+            verdict.reject_content("Too much.") if "500" in data.context.tool_arguments else verdict.allow()
+        )
+
+    pay, paid = paying()
+    with ScriptedServer(*(call("pay", amount=n) for n in (500, *later)), "Done.") as server:
+        tools = [function_tool(pay, tool_input_guardrails=[is_small])]
+        output = hosting(Agent("Clerk", model=model(server), tools=tools)).run()
+    assert (output.raw, output.degraded, paid) == ("Done.", not later, later)
+
+
 def test_an_agent_tool_that_is_left_unapproved_degrades_the_run():
     with ScriptedServer(call("clerk", input="Pay")) as server:
         clerk = Agent("Clerk", model=model(server)).as_tool("clerk", "Pays.", needs_approval=True)
