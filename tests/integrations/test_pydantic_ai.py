@@ -33,6 +33,7 @@ from dalsegno import (
     Recovery,
     Runs,
     ValidationError,
+    WorkflowError,
     workflow,
 )
 from dalsegno.integrations.pydantic_ai import Durability
@@ -242,6 +243,27 @@ def test_output_that_a_validator_sends_back_is_replayed():
             return text
 
         assert replayed(agent).raw == "Short."
+
+
+@pytest.mark.parametrize("way", ["run", thorough("run_sync"), thorough("iter")])
+def test_a_resume_asks_afresh_once_the_output_retries_are_used_up(way):
+    pay, paid = paying()
+    with ScriptedServer(call("pay", amount=1), "Too long.", "Still long.", "Long again.", "Short.") as server:
+        agent = agent_at(server, pay)
+
+        @agent.output_validator
+        def is_short(text: str) -> str:
+            if " " in text:
+                raise ModelRetry("Be shorter.")
+            return text
+
+        flow = hosting(agent, way)
+        for requests in (3, 4):
+            with pytest.raises(WorkflowError, match="output retries"):
+                flow.run(run_id="r")
+            assert len(server.requests) == requests
+        output = flow.resume("r")
+    assert (output.raw, output.degraded, paid, len(server.requests)) == ("Short.", False, [1], 5)
 
 
 def test_usage_is_priced_and_a_budget_stops_the_agent():

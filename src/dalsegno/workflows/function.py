@@ -34,6 +34,7 @@ class Function(Signature):
             underlying_function(function)
         )
         self.flow_types = [self.hints.get(name) for name in self._contexts]
+        self.generated_names = {p.name for p in self._open if getattr(p.default, "default_factory", None)}
 
     def _is_context(self, parameter: Parameter, *, is_first: bool) -> bool:
         hint = self.hints.get(parameter.name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,17 @@ from dalsegno.errors import (
     WorkflowUsageError,
 )
 from dalsegno.failures import Failure, Kind, classify
-from dalsegno.journal.events import WorkLeftUndone
+from dalsegno.journal.events import StepFailed, WorkLeftUndone
 from dalsegno.runtime.threads import result_of, spawn
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.type_codecs import SchemaError
+from dalsegno.workflows import input_defaults
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.inside_steps import left_undone
 from dalsegno.workflows.receivers import Receivers
+from dalsegno.workflows.recorded_errors import error_to_data
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_entry import StepEntry
@@ -63,6 +65,7 @@ class FunctionRun:
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [self.entry.left_undone]
         self.kept_for_adapters: dict[object, Any] = {}
+        self.rejected_replies: list[tuple[BaseException, str]] = []  # a framework's error, and the step
         self.is_closed = False
         self._function, self._caller, self.depth = function, caller, depth
 
@@ -73,6 +76,8 @@ class FunctionRun:
         """What the function returned, as JSON data. Raises a `TaskExecutionError` if it failed."""
         try:
             value, error = await self._call()
+            for step in (step for rejection, step in self.rejected_replies if rejection is error):
+                await self._fail_step(step, error)
             if error is None:
                 await self._finish_effects()
             elif self._caller is None:  # the run ends, so its steps in flight finish and no new one starts
@@ -86,6 +91,11 @@ class FunctionRun:
             return result
         finally:
             await self._close()
+
+    async def _fail_step(self, step: str, error: Any) -> None:
+        """A replay of the step's reply would end the same way, so a resume asks for another."""
+        rejection = self._named(WorkflowError(classify(error), "The agent rejected this reply."))
+        await self.replay.record(StepFailed(task=step, error=error_to_data(rejection)))
 
     async def look(self) -> None:
         """In a dry replay: call the function, whatever comes of it."""
@@ -109,10 +119,18 @@ class FunctionRun:
         interceptor.set(self.entry)
         try:
             flow = Flow(self) if self._function.is_async else SyncFlow(self)
-            function = self._function.with_arguments(self.execution.inputs, flow)
+            function = self._function.with_arguments(await self._inputs(), flow)
             return await (function() if self._function.is_async else result_of(spawn(function))), None
         except BaseException as error:
             return None, error
+
+    async def _inputs(self) -> Mapping[str, Any]:
+        """If the recorded steps began without generated defaults, they go on without."""
+        run, inputs = self.replay.run, self.execution.inputs
+        recorded = run.children.get(self.parent)
+        if recorded and run.steps[recorded[0]].started.subject != input_defaults.STEP:
+            return inputs
+        return await input_defaults.with_defaults(self._function, inputs, Flow(self))
 
     async def _finish_effects(self) -> None:
         """Tasks that the function left running may still reach a recorded side effect, or start one."""

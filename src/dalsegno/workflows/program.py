@@ -90,8 +90,11 @@ class WorkflowProgram(Program):
         for name in run.order:
             if is_redone:
                 changes.check_redo(name, effects_of(run, name), options)
-            if is_redone or (
-                options.retry_failed and run.tasks[name].stops_dependants and not effects_of(run, name)
+            is_rejected_reply = name in run.steps and run.steps[name].error and run.tasks[name].is_over
+            if (
+                is_redone
+                or is_rejected_reply
+                or (options.retry_failed and run.tasks[name].stops_dependants and not effects_of(run, name))
             ):
                 events.append(TaskReset(task=name, new_keys=is_redone))
         return Reconciliation(events)

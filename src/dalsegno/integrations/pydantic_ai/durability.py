@@ -19,6 +19,7 @@ from pydantic_ai.durable_exec import (
     JournalCallableOperationBackend,
     RoleBasedOperationConfig,
 )
+from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.native_tools import AbstractNativeTool
@@ -89,6 +90,9 @@ class Durability(BaseDurabilityCapability[Any]):
         try:
             check_capabilities(ctx)
             return await super().wrap_run(ctx, handler=handler)
+        except UnexpectedModelBehavior as error:
+            _running.get().session.note_rejection(error)
+            raise
         finally:
             _running.reset(token)
 

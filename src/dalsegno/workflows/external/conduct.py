@@ -20,11 +20,13 @@ class Conduct:
     Attributes:
         turns: The number of the latest reply.
         unclaimed: The calls of that reply for which no step has been taken.
+        unused_step: The step of that reply, until one of its calls is made.
     """
 
     def __init__(self) -> None:
         self.turns = 0
         self.unclaimed: list[ToolCall] = []
+        self.unused_step: str | None = None
         self._latest: ModelCall | None = None
         self._loops = LoopDetector()
         self._unmet: dict[str, UnmetCall] = {}  # by the failed step's name, or by a made-up one for a mistake
@@ -44,7 +46,7 @@ class Conduct:
                 if each.name in self._latest.step_tools or each.name not in offered:
                     remedy = remedy_for_mistake("arguments" if each.name in offered else "unknown_tool")
                     self._unmet[f"{self.turns}.{n}"] = UnmetCall(each.name[:64], "", remedy, ())
-        self.unclaimed, self._this_reply = [], set()
+        self.unclaimed, self._this_reply, self.unused_step = [], set(), None
         messages = call.request.messages
         results = [*takewhile(lambda message: message.role == "tool", reversed(messages))]
         calls = messages[-len(results) - 1].tool_calls if 0 < len(results) < len(messages) else ()
@@ -60,6 +62,7 @@ class Conduct:
 
     def claim(self, call: ToolCall) -> None:
         """Note that a step is being taken for the call, whose id the framework may have changed."""
+        self.unused_step = None
         same_tool = [each for each in self.unclaimed if each.name == call.name]
         for each in [each for each in same_tool if each.id == call.id] or same_tool[:1]:
             self.unclaimed.remove(each)

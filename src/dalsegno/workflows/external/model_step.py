@@ -105,6 +105,7 @@ class ModelStepRun(StepRun):
         self._conduct.before_request(self._call)
         reply: Message = await super().take()
         self._conduct.after_reply(self._call, reply)
+        self._conduct.unused_step = self.name
         return reply
 
     async def run_task(self) -> None:

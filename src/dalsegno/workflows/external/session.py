@@ -52,6 +52,11 @@ class Session:
         """Degrade the run."""
         self.host.report_undone(lambda: [reason])
 
+    def note_rejection(self, error: Exception) -> None:
+        """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""
+        if step := self.conduct.unused_step:
+            self.host.function.rejected_replies.append((error, step))
+
     def ask(self, call: ModelCall) -> PendingStep[Message]:
         """The result has the checked text, the calls, and the `provider_data` that `send` gave."""
         call = self.host.function.steps.substitute(call)
