@@ -42,6 +42,7 @@ _HANDOVERS = {
     ("asyncio.queues", "get"),
     ("anyio._backends._asyncio", "wait"),
     ("anyio._backends._asyncio", "__aexit__"),
+    ("anyio.abc._streams", "__anext__"),
     ("anyio.streams.memory", "receive"),
     ("anyio.streams.memory", "send"),
 }
