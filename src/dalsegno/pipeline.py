@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import UnionType
 from typing import Any, TypedDict, Unpack
 
 from dalsegno.engine.batch import Item, run_batch, run_batch_sync
@@ -17,6 +15,13 @@ from dalsegno.engine.many_resumes import resume_each
 from dalsegno.engine.meters import running
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey
+from dalsegno.engine.run_options import (
+    batch_labels,
+    check_batch,
+    check_on_change,
+    checked_labels,
+    run_id_or_new,
+)
 from dalsegno.engine.runner import NewRun, Runner
 from dalsegno.errors import ValidationError
 from dalsegno.journal.filters import Filters
@@ -133,7 +138,7 @@ class Pipeline:
     ) -> EnsembleOutput:
         """The async version of `run`. A cancel interrupts the run, after any side effect under way."""
         runner = await in_thread(self.runner, deps)
-        return await runner.run(_run_id(run_id), self._start(inputs, labels, run_id), ResumeOptions())
+        return await runner.run(run_id_or_new(run_id), self._start(inputs, labels, run_id), ResumeOptions())
 
     def stream(
         self,
@@ -149,7 +154,7 @@ class Pipeline:
         its beginning, and then resumed.
         """
         return read_sync(
-            partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels, run_id), deps)
+            partial(self._run_streamed, run_id_or_new(run_id), self._start(inputs, labels, run_id), deps)
         )
 
     def astream(
@@ -162,7 +167,7 @@ class Pipeline:
     ) -> AsyncGenerator[StreamEvent, None]:
         """The async version of `stream`. Cancelling the reader does not end the run either."""
         return read_async(
-            partial(self._run_streamed, _run_id(run_id), self._start(inputs, labels, run_id), deps)
+            partial(self._run_streamed, run_id_or_new(run_id), self._start(inputs, labels, run_id), deps)
         )
 
     async def _run_streamed(
@@ -189,7 +194,7 @@ class Pipeline:
         labels: Mapping[str, str] | None = None,
     ) -> str:
         """The async version of `submit`."""
-        run_id = _run_id(run_id)
+        run_id = run_id_or_new(run_id)
         runner = await in_thread(self.runner)
         await runner.submit(run_id, self._start(inputs, labels, run_id))
         return run_id
@@ -216,7 +221,7 @@ class Pipeline:
             problems.identifier("run_id", run_id)
             check_keywords("resume", options, _ResumeKeywords.__optional_keys__)
             allowed = ResumeOptions(**options)
-            _check_on_change(problems, allowed.on_change)
+            check_on_change(problems, allowed.on_change)
             self.program.check_options(allowed, problems)
         runner = await in_thread(self.runner, deps)
         return await runner.run(run_id, None, allowed)
@@ -276,7 +281,7 @@ class Pipeline:
             if selection and filters:
                 problems.add("Give a selection or filters, and not both.")
             problems.count("concurrency", concurrency)
-            _check_on_change(problems, on_change)
+            check_on_change(problems, on_change)
             self.program.check_options(allowed, problems)
         selection = selection or await in_thread(partial(self.resumable, **filters))
         return await resume_each(await in_thread(self.runner, deps), selection.runs, allowed, concurrency)
@@ -322,8 +327,8 @@ class Pipeline:
         Raises:
             RunMismatchError: There is such an item, and no `on_change`.
         """
-        _check_batch(items, Iterable, key, concurrency, budget)
-        labels = _batch_labels(labels, batch, deps, on_change)
+        check_batch(items, Iterable, key, concurrency, budget)
+        labels = batch_labels(labels, batch, deps, on_change)
         start = partial(self.amap, key=key, concurrency=concurrency, budget=budget, deps=deps, labels=labels)
         return run_batch_sync(partial(start, batch=batch, on_change=on_change), items, concurrency)
 
@@ -340,8 +345,8 @@ class Pipeline:
         on_change: OnChange = None,
     ) -> AsyncGenerator[EnsembleOutput, None]:
         """The async version of `map`."""
-        _check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
-        labels = _batch_labels(labels, batch, deps, on_change)
+        check_batch(items, Iterable | AsyncIterable, key, concurrency, budget)
+        labels = batch_labels(labels, batch, deps, on_change)
         runner, meter = await in_thread(self.runner, deps), None
         if budget:
             meter = NamedBatchMeter(budget, runner.store, self.name, batch) if batch else BatchMeter(budget)
@@ -383,54 +388,3 @@ class Pipeline:
             make_deps=self.deps,
             target=self.loaded_from,
         )
-
-
-def _check_batch(
-    items: object, kind: type | UnionType, key: object, concurrency: object, budget: object
-) -> None:
-    with Validator() as problems:
-        is_items = isinstance(items, kind) and not isinstance(items, str | Mapping)
-        problems.expect(is_items, "items", items, "a list or an iterator of dicts")
-        problems.expect(
-            callable(key) or isinstance(key, str | None), "key", key, "a field name or a function"
-        )
-        problems.count("concurrency", concurrency)
-        problems.instance("budget", budget, Budget)
-
-
-def _batch_labels(
-    labels: Mapping[str, str] | None, batch: str | None, deps: object, on_change: object
-) -> dict[str, str]:
-    """Check the options that identify a batch, and return the labels of its runs."""
-    labels = checked_labels(labels)
-    with Validator() as problems:
-        _check_on_change(problems, on_change)
-        if batch != "":
-            problems.identifier("batch", batch, optional=True)
-        if batch is None and deps is not None:
-            problems.add(
-                "map can't tell whether these deps are those that an item was run with before, since deps "
-                'are not stored. Name the job with batch="...", such as the tenant and the date.'
-            )
-        if batch and labels.setdefault("batch", batch) != batch:
-            problems.add("labels has a batch that differs from the batch option. Give it once.")
-    return labels
-
-
-def _check_on_change(problems: Validator, on_change: object) -> None:
-    problems.expect(on_change in (None, "keep", "redo"), "on_change", on_change, '"keep" or "redo"')
-
-
-def _run_id(run_id: str | None) -> str:
-    with Validator() as problems:
-        problems.identifier("run_id", run_id, optional=True)
-    return run_id or secrets.token_hex(6)
-
-
-def checked_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    labels = {} if labels is None else labels
-    if not isinstance(labels, Mapping) or not all(
-        isinstance(x, str) for pair in labels.items() for x in pair
-    ):
-        raise ValidationError("labels has something other than text in it. Give a dict of strings.")
-    return dict(labels)

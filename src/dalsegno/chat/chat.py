@@ -12,6 +12,7 @@ from dalsegno.chat.history import ChatMessage, read_history
 from dalsegno.chat.program import ChatProgram, NewTurn, close_turn
 from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.program import ResumeOptions
+from dalsegno.engine.run_options import checked_labels
 from dalsegno.engine.turns import TASK
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import RunMismatchError, RunNotFoundError, ValidationError
@@ -20,7 +21,7 @@ from dalsegno.journal import threads
 from dalsegno.journal.locations import Location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, TaskOutput
-from dalsegno.pipeline import Pipeline, checked_labels
+from dalsegno.pipeline import Pipeline
 from dalsegno.recovery import Recovery
 from dalsegno.runs import Runs
 from dalsegno.runtime.clock import Duration

@@ -16,6 +16,7 @@ from typing import Any
 from langchain_core.messages import ToolCall
 
 from dalsegno.engine.program import ResumeOptions
+from dalsegno.engine.run_options import checked_labels
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.unknown_outcomes import CURES, outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError, ToolExecutionError
@@ -29,7 +30,6 @@ from dalsegno.journal import view
 from dalsegno.journal.locations import Location, printable_location
 from dalsegno.journal.log import Journal
 from dalsegno.outputs import EnsembleOutput, Need
-from dalsegno.pipeline import checked_labels
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.data import digest
 from dalsegno.spec.interception import interceptor
