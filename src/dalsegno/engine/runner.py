@@ -31,10 +31,10 @@ from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput, RollbackOutput, Usage
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
+from dalsegno.runtime.bursts import wait_to_start
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within, in_thread, insulated
-from dalsegno.runtime.turns import take_turn
 from dalsegno.spec.budget import Budget
 from dalsegno.spec.data import digest
 from dalsegno.spec.review import Reviewer
@@ -121,7 +121,7 @@ class Runner:
 
         Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
         """
-        await take_turn()
+        await wait_to_start()
         return await insulated(partial(self._run_to_ending, run_id, start, options))
 
     async def _run_to_ending(

@@ -23,7 +23,7 @@ from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.sequencer import Busy, Concession, Sequencer
 from dalsegno.workflows.setbacks import Setbacks
-from dalsegno.workflows.watch import Watch
+from dalsegno.workflows.waiter import Waiter
 
 # Steps that queue for the journal to record their start. The rest of a wide `gather` waits before the engine
 # has set anything up for it, so the first results come early and memory stays flat.
@@ -50,7 +50,7 @@ class Replay(EffectGuard):
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
         self.owner, self.run, self.is_dry = execution.owner, execution.owner.journal.state, is_dry
         self.loop = asyncio.get_running_loop()
-        self.watch, self.busy = Watch(), Busy()
+        self.supervisor, self.busy = Waiter(), Busy()
         self.branches = Branches(has_history=bool(self.run.steps))
         self.history = History(self.run, self.branches)
         self.sequencer = Sequencer(self.history.moments(), self.branches, self.busy, self._stuck)
@@ -75,7 +75,7 @@ class Replay(EffectGuard):
     def stop(self, reason: BaseException) -> None:
         is_known = isinstance(reason, BudgetExceededError) and BudgetExceededError in map(type, self.stops)
         self.stops += [] if is_known else [reason]
-        self.watch.check()
+        self.supervisor.check()
 
     async def stop_here(self, reason: BaseException) -> NoReturn:
         """End the run from one of the function's branches. Only the first misuse is reported."""
@@ -102,7 +102,7 @@ class Replay(EffectGuard):
     def _came_to_rest(self, task: asyncio.Task[Any]) -> None:
         del self.running[task]
         self.in_flight.discard(task)
-        self.watch.check()
+        self.supervisor.check()
 
     @contextmanager
     def awaiting_function(self) -> Iterator[None]:
@@ -110,7 +110,7 @@ class Replay(EffectGuard):
         task = asyncio.current_task()
         assert task
         self.in_flight.discard(task)
-        self.watch.check()
+        self.supervisor.check()
         try:
             yield
         finally:

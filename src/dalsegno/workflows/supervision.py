@@ -40,7 +40,7 @@ async def supervise(
     message: tuple[Any, ...] = ()
     with watching_tasks(), running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
-        function.add_done_callback(lambda _: replay.watch.check())
+        function.add_done_callback(lambda _: replay.supervisor.check())
         try:
             await _watch(
                 replay, execution, lambda: (function.done() or replay.is_stopping) and not replay.in_flight
@@ -70,7 +70,7 @@ async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], boo
         nonlocal is_behind
         is_behind |= has_news
         _wake_steps(replay)
-        replay.watch.check()
+        replay.supervisor.check()
 
     def has_work() -> bool:
         must_stop = not replay.stops and (bool(replay.run.cancelled_by) or execution.time_left() <= 0)
@@ -89,7 +89,7 @@ async def _watch(replay: Replay, execution: Execution, is_over: Callable[[], boo
                     await replay.owner.journal.refresh()
                 _wake_steps(replay)
             else:
-                await replay.watch.until(has_work, time_left)
+                await replay.supervisor.until(has_work, time_left)
 
 
 def _wake_steps(replay: Replay) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 
-class Watch:
+class Waiter:
     """One waiter's condition. Whoever may have made it true calls `check`."""
 
     def __init__(self) -> None:

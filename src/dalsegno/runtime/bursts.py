@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 _queues: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
-async def take_turn() -> None:
+async def wait_to_start() -> None:
     """Return in a turn of the loop that no other caller returns in. This waits for nothing but the loop.
 
     So what is under way goes on between one start and the next. A thousand runs that began in one turn would
