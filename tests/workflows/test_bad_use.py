@@ -197,6 +197,14 @@ async def leaves_a_task_at_work(flow, pay):
     return asyncio.create_task(later()).done()
 
 
+async def leaves_a_task_before_its_step(flow, pay):
+    async def later():
+        await asyncio.sleep(30)
+        await pay("rent")
+
+    return asyncio.create_task(later()).done()
+
+
 @pytest.mark.parametrize(
     ("body", "said"),
     [
@@ -206,6 +214,7 @@ async def leaves_a_task_at_work(flow, pay):
         (forgets_to_await, "'pay' was never awaited"),
         (forgets_to_await_an_agent, "'Echo' was never awaited"),
         (leaves_a_task_at_work, "was in the step 'Echo'"),
+        (leaves_a_task_before_its_step, "could still take a step"),
     ],
 )
 def test_work_that_is_left_undone_degrades_the_run(body, said):
@@ -219,6 +228,17 @@ def test_work_that_is_left_undone_degrades_the_run(body, said):
 
     assert (output.degraded, job.runs.get("r").degraded, paid) == (True, True, [])
     assert [said in failure.message for failure in output.failures] == [True]
+
+
+def test_a_task_with_no_flow_or_tool_may_outlive_the_function():
+    async def keep_alive():
+        await asyncio.sleep(30)
+
+    @workflow
+    async def job():
+        return asyncio.create_task(keep_alive()).done()
+
+    assert not job.run().degraded
 
 
 def test_a_step_that_was_not_awaited_is_named():

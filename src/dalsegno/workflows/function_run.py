@@ -21,11 +21,12 @@ from dalsegno.failures import Failure, Kind, classify
 from dalsegno.journal.events import StepFailed, WorkLeftUndone
 from dalsegno.runtime.threads import result_of, spawn
 from dalsegno.spec.interception import interceptor
+from dalsegno.spec.tools import Tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
-from dalsegno.workflows.function import Function
+from dalsegno.workflows.function import BaseFlow, Function
 from dalsegno.workflows.inside_steps import left_undone
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.recorded_errors import error_to_data
@@ -33,6 +34,7 @@ from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_entry import StepEntry
 from dalsegno.workflows.steps import StepBuilder
+from dalsegno.workflows.task_waits import values_named_by
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks
 
@@ -143,14 +145,14 @@ class FunctionRun:
             await asyncio.wait(self.effects_under_way)
 
     def _left_undone(self) -> Iterator[WorkLeftUndone]:
-        """A lone step that is still running, such as a race's loser, is work only if it is a review."""
         for report in self.reports_of_undone_work:
             yield from (left_undone(self.parent, reason) for reason in report())
         for branch in self._branches():
-            is_work = branch.step and not (branch.is_one_step and branch.step.kind not in ("review", "run"))
-            if branch.step and is_work and branch.task and not branch.task.cancelling():
-                reason = f"The function returned while one of its tasks was in the step {branch.step.name!r}."
-                yield left_undone(self.parent, f"{reason} Await that task, or cancel it.")
+            if branch.task and not branch.task.cancelling() and (work := _work_left(branch, branch.task)):
+                reason = (
+                    f"The function returned while one of its tasks {work}. Await that task, or cancel it."
+                )
+                yield left_undone(self.parent, reason)
 
     def _branches(self) -> list[Branch]:
         return [branch for branch in self.replay.branches.live.values() if branch.scope == self.parent]
@@ -203,3 +205,12 @@ class FunctionRun:
         said = failure.message.removeprefix(type(error).__name__).removeprefix(": ")
         problem = f"it raised {type(error).__name__}{place}{': ' * bool(said)}{said}"
         return self._named(WorkflowError(failure, problem))
+
+
+def _work_left(branch: Branch, task: asyncio.Task[Any]) -> str | None:
+    """Say what a task that outlives its function leaves undone. A race's loser or a library's leaves none."""
+    if step := branch.step:
+        is_harmless = branch.is_one_step and step.kind not in ("review", "run")
+        return None if is_harmless else f"was in the step {step.name!r}"
+    may_take_steps = any(issubclass(type(each), BaseFlow | Tool) for each in values_named_by(task))
+    return "could still take a step" if may_take_steps and not task.done() else None

@@ -76,6 +76,13 @@ def awaits_own_framework(task: asyncio.Task[Any], parent: asyncio.Task[Any] | No
     return bool(callers) and callers[-1][0].startswith(_FRAMEWORKS)
 
 
+def values_named_by(task: asyncio.Task[Any]) -> Iterator[object]:
+    """Yield the variables of the coroutines that the task is in, and the globals that their code names."""
+    for frame in _frames(task):
+        yield from frame.f_locals.values()
+        yield from (frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals)
+
+
 def _places(task: asyncio.Task[Any]) -> list[tuple[str, str]]:
     return [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in _frames(task)]
 
