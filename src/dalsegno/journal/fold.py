@@ -17,7 +17,7 @@ from dalsegno.journal.state import (
     StepState,
     TaskState,
 )
-from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, note_retry
+from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, note_retry, take_over
 from dalsegno.outputs import Action, Status
 
 _CLOSED = "Nothing is due: its thread has gone on with a later message."
@@ -114,6 +114,8 @@ def _task_reset(run: RunState, task: TaskState, event: events.TaskReset) -> None
     )
     if step := run.steps.get(event.task):
         run.steps[event.task] = StepState(step.started, step.started_seq)
+        if not event.new_keys:
+            take_over(run, step.started)
 
 
 def _task_drafted(run: RunState, task: TaskState, event: events.TaskDrafted) -> None:

@@ -252,6 +252,7 @@ class StepState:
     is_abandoned: bool = False
     is_followed: bool = False  # the function began another step after this one's error
     awaits_cancel: bool = False  # it began another after it had cancelled this one
+    is_retried: bool = False  # an equal step has taken over from it
 
 
 @dataclass

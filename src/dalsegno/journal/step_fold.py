@@ -55,6 +55,15 @@ def note_retry(run: RunState, name: str) -> None:
         name = run.tasks[name].parent
 
 
+def take_over(run: RunState, start: events.StepStarted) -> None:
+    """Give a retry the keys of the step before it, and the side effects that its model must not repeat."""
+    if start.retries:
+        earlier, task = run.tasks[start.retries], run.tasks[start.task]
+        task.key_name, task.key_epoch = earlier.key_name or start.retries, earlier.key_epoch
+        task.effects, task.latest_effect = dict(earlier.effects), earlier.latest_effect
+        run.steps[start.retries].is_retried = True
+
+
 def _step_started(run: RunState, event: events.StepStarted) -> None:
     if event.task not in run.steps:  # or it is a keyed step that starts over
         run.order.append(event.task)
@@ -65,9 +74,7 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
         run.order.append(name)
         run.children[event.task].append(name)
         run.tasks[name].parent = event.task
-    if event.retries:
-        failed, task = run.tasks[event.retries], run.tasks[event.task]
-        task.key_name, task.key_epoch = failed.key_name or event.retries, failed.key_epoch
+    take_over(run, event)
     for name in event.follows:
         run.steps[name].is_followed = run.tasks[name].went_on_without = True
     for name in event.follows_cancelled:

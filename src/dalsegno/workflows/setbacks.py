@@ -17,22 +17,26 @@ class Setbacks:
         self._run = run
         self._failed: dict[str, _Seen] = {}
         self._cancelled: dict[str, None] = {}
-        self._in_doubt: dict[tuple[str, str], tuple[str, _Seen]] = {}  # by parent and signature
+        self._to_take_over: dict[tuple[str, str], dict[str, _Seen]] = {}  # by parent and signature
 
     def note_failure(self, name: str, branch: Branch) -> None:
-        step, call, seen = self._run.steps[name], self._run.tasks[name].handler_call, branch.branches.tick()
-        if not step.is_followed:
-            self._failed[name] = branch, seen
-        if call and call.intent and call.used_key:
-            self._in_doubt[step.started.parent, step.started.signature] = name, (branch, seen)
+        if not self._run.steps[name].is_followed:
+            self._failed[name] = branch, branch.branches.tick()
+        self.note_unfinished(name, branch)
+
+    def note_unfinished(self, name: str, branch: Branch) -> None:
+        """The function got no result from the step. If it may have acted, an equal one is its retry."""
+        step, task = self._run.steps.get(name), self._run.tasks[name]
+        has_used_key = any(call.intent and call.used_key for call in task.calls)
+        if step and not step.is_retried and (has_used_key or (task.effects and step.started.kind == "ask")):
+            equal = self._to_take_over.setdefault((step.started.parent, step.started.signature), {})
+            equal[name] = branch, branch.branches.tick()
 
     def note_told(self, name: str) -> None:
         """A model is being told of the failure, so it is followed in whichever task its framework goes on."""
-        if name in self._failed:
-            self._failed[name] = None
-        for place, (failed, _) in self._in_doubt.items():
-            if failed == name:
-                self._in_doubt[place] = name, None
+        for noted in (self._failed, *self._to_take_over.values()):
+            if name in noted:
+                noted[name] = None
 
     def note_cancel(self, name: str) -> None:
         self._cancelled[name] = None
@@ -43,19 +47,25 @@ class Setbacks:
     def followed_by(self, start: StepStarted, branch: Branch) -> StepStarted:
         """Add to a new step's start the setbacks that it is the first to follow.
 
-        A step that repeats a failed one, which may have reached its provider, takes its idempotency key.
+        A retry takes over the idempotency keys of the step before it, and what its agent has already done.
         """
-        if not (self._failed or self._cancelled or self._in_doubt):
+        if not (self._failed or self._cancelled or self._to_take_over):
             return start
-        failed = tuple(name for name, seen in self._failed.items() if not seen or branch.has_seen(*seen))
+        failed = _seen_by(branch, self._failed)
         for name in failed:
             del self._failed[name]
         cancelled, self._cancelled = tuple(self._cancelled), {}
-        earlier = self._in_doubt.get((start.parent, start.signature))
-        is_after = earlier and (not earlier[1] or branch.has_seen(*earlier[1]))
-        if earlier and is_after and self._is_same_receiver(earlier[0], start):
-            start = replace(start, retries=self._in_doubt.pop((start.parent, start.signature))[0])
-        return replace(start, follows=failed, follows_cancelled=cancelled)
+        equal = self._to_take_over.get((start.parent, start.signature), {})
+        retried = next(
+            (name for name in _seen_by(branch, equal) if self._is_same_receiver(name, start)), None
+        )
+        if retried:
+            del equal[retried]
+        return replace(start, follows=failed, follows_cancelled=cancelled, retries=retried)
 
     def _is_same_receiver(self, name: str, start: StepStarted) -> bool:
         return self._run.steps[name].started.receiver == start.receiver or not start.has_other_receivers
+
+
+def _seen_by(branch: Branch, steps: dict[str, _Seen]) -> tuple[str, ...]:
+    return tuple(name for name, seen in steps.items() if not seen or branch.has_seen(*seen))

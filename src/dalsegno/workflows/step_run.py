@@ -106,6 +106,7 @@ class StepRun:
         except asyncio.CancelledError:
             self._pass_over()
             if not is_replayed(self.run, self.name):
+                self.replay.setbacks.note_unfinished(self.name, self.branch)
                 raise
             self._cancels.put_off()
         if self.replay.is_stopping:
@@ -143,6 +144,7 @@ class StepRun:
                 raise
             await self._cancels.abandon(work)
             if not (self.scope.state.is_over or (self._has_ended and self.step.declares_effect)):
+                self.replay.setbacks.note_unfinished(self.name, self.branch)
                 raise  # also if it failed at that very moment, or a replay would race the two again
             self._cancels.put_off()
         else:
