@@ -315,6 +315,10 @@ class Period(Record):
 class Stats(Record):
     """Counts over runs, by their current state. A count of zero is left out.
 
+    A run belongs to the period in which it started, and a failure to the one in which it happened. A failure
+    is unrecovered until what failed has succeeded, its task has got an output in another way, or a later call
+    has made up for it. Its `origin` is "model", "tool" or "task", and its `source` is the name.
+
     Attributes:
         retrying: The running runs that have yet to get past a failed attempt, by its model or tool.
         known_usage: Like `usage`, but a run's unknown figure is left out instead of voiding the sum.

@@ -103,6 +103,10 @@ class Runs:
         Each is a `Request` whose `settings` have no `api_key`, `extra_headers` or `extra_query`. It also has
         `task`, `delegate`, `scope` (the id of the call to the delegate), `model`, `attempt` (from 1 for each
         reply, over the fallbacks too), `failure`, `unknown`, and the `seq` and `at` of its event.
+
+        `unknown` names the parts that the journal lacks, as it does for a run of format 1 or another
+        framework's agent. They are left empty. A request that a kill, a cancel or a task's timeout cut short
+        is not listed.
         """
         from dalsegno.engine.requests.rebuild import rebuild_requests  # a list of runs needs no engine
 

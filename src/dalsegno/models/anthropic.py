@@ -15,6 +15,18 @@ CLAUDE_TIMEOUT = 3_600  # what Anthropic's SDK allows for 128,000 tokens
 class AnthropicModel(Adapter):
     """A model at Anthropic, or at any server that speaks its Messages API. Needs the `anthropic` extra.
 
+    Claude's `max_tokens` defaults to all that the model can give, and another model's to 16,000 plus any
+    thinking budget. With tools, Claude's `cache_control` defaults to `{"type": "ephemeral"}`, and `None`
+    turns that off. OpenAI's own settings, such as `seed` and `reasoning_effort`, are not sent. Nor does
+    Claude get `temperature`, `top_p` or `top_k`, unless `extra_headers` names an `anthropic-version`.
+
+    A thinking block is left out of the history once anything before it has changed, since its signature
+    covers all of that. If a tool loop began without thinking, thinking stays off until that loop ends.
+
+    From 4.5, Claude gets an output's schema in its JSON-schema mode if the schema has no bounds, at most 24
+    optional fields and at most 16 unions. A self-hosted server gets it if no tools are offered, though
+    llama.cpp ignores it. The other conditions are `OpenAIModel`'s.
+
     Args:
         name: The provider's name for the model.
         base_url: The address, without `/v1`. Default: `$ANTHROPIC_BASE_URL`, else Anthropic's.

@@ -135,6 +135,9 @@ def with_failure(reply: Reply, failure: Failure) -> Reply:
 class Model(ABC):
     """A chat model. To bring your own, subclass this and implement `complete`.
 
+    If you manage an event loop by hand, await `loop.shutdown_asyncgens()` before closing it. That is when the
+    built-in models close their connections.
+
     Attributes:
         name: What failures and the journal call it.
         timeout: Seconds after which one request is given up.

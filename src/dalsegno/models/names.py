@@ -10,7 +10,16 @@ _ADAPTERS: dict[str, type[Adapter]] = {"openai": OpenAIModel, "anthropic": Anthr
 
 
 def resolve_model(model: object) -> Model:
-    """Return the model for "openai:NAME", "anthropic:NAME" or a LangChain chat model."""
+    """Return the model for "openai:NAME", "anthropic:NAME" or a LangChain chat model.
+
+    Give a LangChain model itself, or what its `bind` returns. `with_retry`, `with_fallbacks` and models that
+    are configurable at run time are refused. A copy of it is called with the SDK's retries off, as in
+    `RecoveryMiddleware`, and in a thread, where a cancelled request runs on until it ends.
+
+    The agent's `settings` go to that model's `bind`, and an `output_type` is asked for in the prompt only.
+    Files are sent as standard content blocks, unless its `profile` rules them out. A stream with no finish
+    reason is a failure for `ChatOpenAI`, `ChatAnthropic` and a model with `require_finish_signal=True`.
+    """
     if isinstance(model, Model):
         return model
     if not isinstance(model, str):

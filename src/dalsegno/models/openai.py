@@ -29,6 +29,32 @@ _LEAST_OUTPUT_TOKENS = 16  # that OpenAI's Responses API takes as a limit
 class OpenAIModel(Adapter):
     """A model at OpenAI, or at any server that speaks Chat Completions or Responses.
 
+    Settings may have either API's spelling. Responses requests have `store: false` and carry the whole
+    history. Responses lacks `seed`, `stop`, `n` above 1, the penalties, `logit_bias`, `logprobs`,
+    `prediction`, `audio` and `web_search_options`. A request with one of them goes to Chat Completions, or is
+    a `bad_request` if it must use Responses. A `max_tokens` under 16 and the search and audio models also
+    default to Chat Completions.
+
+    The Pro, Codex and research models need Responses, as do Astra and later Sol models when they have tools.
+    GPT-5.6, `gpt-6-sol` and the Luna and Terra models get `reasoning_effort="none"` by default when they have
+    tools on Chat Completions, or tools and a `temperature`.
+
+    Anthropic's own settings, such as `thinking` and `top_k`, are not sent to OpenAI, Azure, Gemini, Groq or
+    Mistral. Gemini is not sent `seed`, `store` or the penalties, which it refuses.
+
+    These endpoints get an output's schema in their JSON-schema mode:
+
+    - OpenAI and Azure, from GPT-4o. The mode is strict if no field is optional. The schema may bound numbers
+      and lists.
+    - Gemini, Mistral, xAI, OpenRouter, Fireworks and Groq's gpt-oss, if no tools are offered and the schema
+      has no bounds.
+    - A self-hosted Chat Completions server, if no tools are offered. The schema may bound numbers, lists and
+      strings.
+
+    The schema must be an object with named fields. It stays in the prompt only if it holds a `dict`, `Any`, a
+    set, a tuple, a pattern, a discriminated union, recursion, over 1,000 enum values, or a string format that
+    the endpoint lacks.
+
     Args:
         name: The provider's name for the model.
         api: Default: "responses" at OpenAI's own address, unless the model or a setting needs "chat",

@@ -239,6 +239,9 @@ def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]:
 def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
     """Make a tool of a sync or async function or a LangChain tool, or copy a tool with other options.
 
+    A LangChain tool's artifact and `return_direct` are ignored in an `Agent`, and one that needs a graph's
+    state or runtime is refused. Its images and PDFs reach the model as files.
+
     Args:
         idempotent: Repeating the call is harmless: it only reads, or it passes on `ctx.idempotency_key`.
             Any other tool is never run again after a failure that leaves its outcome unknown.

@@ -28,6 +28,14 @@ def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[o
     That covers Chat Completions, Responses and Messages. Other endpoints pass through. A request that offers
     a tool which is in neither list is refused unsent.
 
+    The steps are named `model`. They are `create`, `parse` and `stream`, also under `beta`,
+    `with_raw_response`, `with_options` and the tool runner. `previous_response_id=` and Anthropic's `thread=`
+    work for as long as the provider keeps that reply. Closing a stream early waits until its reply is
+    recorded, and so does a side effect that starts while the stream is open.
+
+    Model requests go by dalsegno's own connections, which keep no cookies. If the client has an
+    `http_client=`, as for a mock of httpx, every request goes through the SDK and that client.
+
     Args:
         tools: The `@tool`s that the loop calls for the model.
         idempotent: Other tools, or their names, that are harmless to run again. A provider's own tool is

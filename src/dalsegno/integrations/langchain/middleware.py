@@ -64,6 +64,42 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     In a workflow, each call is a step. Outside one, the side effects of an agent with a checkpointer are
     recorded in `store`, and nothing is written for any other agent. One instance serves any number of agents.
 
+    Each reply's `response_metadata["dalsegno"]` has these keys:
+
+    - `degraded`: since the last human message, a fallback model answered, the model repeated a side effect,
+      or a call failed and no later one made up for it.
+    - `needs_human_review`: no later call made up for an `auth` or `quota` failure, or the model repeated a
+      side effect after another one. That repeat is not made; in a workflow the run parks for a review.
+    - `fallback`: a fallback model gave this reply.
+    - `recovery_path`: the moves that led to this reply, such as `["retry:rate_limit"]`. In a workflow it is
+      empty, and the run's output lists them.
+    - `reasoning`: any thinking that was taken out of the text.
+
+    Tools follow dalsegno's usual rules, and also these:
+
+    - A `ToolException` is a refusal, and `handle_tool_error` sets only its text. A returned `ToolMessage`
+      with `status="error"` is no refusal. Nor is an MCP server's error, unless the tool has
+      `refusals=[ToolException]`.
+    - A `return_direct` tool that fails raises `ToolExecutionError`.
+    - `review`, `undo`, `fallback` and `idempotent_for` need a workflow. The `Context` needs a workflow or a
+      checkpointer.
+    - Under `ainvoke`, only a `Done` from `verify` counts after a timeout.
+
+    With a checkpointer, each side effect is a run of the pipeline `langchain`, labelled with its `thread_id`,
+    `turn` and `tool`. Such a run needs no resume and no worker, and pruning it lets time travel make the call
+    again. The call waits up to 5 s for its checkpoint to be saved. A tool that calls `interrupt()` runs from
+    its start on the resume, as always in LangGraph.
+
+    In a workflow, an agent that is a node of your graph takes steps too, and one that a tool calls is part of
+    that tool's step. A `Command` or an artifact is rebuilt from the journal with its messages, dataclasses
+    and pydantic models. Any other object in it becomes text.
+
+    The middleware calls a copy of each model with the SDK's retries off. That works for a client of the
+    openai or anthropic SDK, a botocore client, or a `max_retries` field. For any other model, or one that is
+    configurable at run time, turn them off yourself. A model's `with_retry` is dropped, and the models of its
+    `with_fallbacks` come before `fallback_models`. An agent that failed after a side effect raises that error
+    again under its own `with_retry` (except in `batch`) or a node's `RetryPolicy`.
+
     Args:
         fallback_models: LangChain chat models, or names for `init_chat_model`, to try in order.
         idempotent: The tools, or their names, that are harmless to repeat. Any other is never run again

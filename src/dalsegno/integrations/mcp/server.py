@@ -37,6 +37,18 @@ MAX_PAGES = 100
 class MCPServer:
     """A server whose tools an agent can use. One connection serves every run, and is remade when it breaks.
 
+    The first `tools()` or `tool()` connects and reads the list of tools, once. `close()`, a `with` block or
+    the program's exit ends the connection. Secrets in `env`, `headers` and the command are kept out of all
+    failure text. Characters in a tool's name that providers refuse become `_`.
+
+    A result with several kinds of part is a list of texts and files. A link gives its name and address, and
+    is not fetched. `structuredContent` follows the other parts as JSON, unless they already say it. With no
+    other part, that data is the result.
+
+    HTTP 401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 429 and 431 are always refusals. With
+    `refusals`, so is any other 4xx but 408 and 499. An error that speaks of a timeout, a lost connection, a
+    5xx or a crash, or that gives no reason, is never a refusal.
+
     Args:
         target: A command as a list, for stdio, or the URL of a streamable HTTP endpoint.
         env, cwd: For a command. It inherits only a few variables, such as `PATH` and `HOME`.

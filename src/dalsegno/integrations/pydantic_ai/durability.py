@@ -42,6 +42,14 @@ _running: ContextVar[AgentRun] = ContextVar("dalsegno_pydantic_ai_run")
 class Durability(BaseDurabilityCapability[Any]):
     """Makes each model and tool call of an agent a step of the workflow that runs it.
 
+    What a tool enqueues, emits or changes in `deps` is recorded with its result. An agent that a tool runs is
+    part of that tool's step, unless the tool has `durable=False`. `ApprovalRequired` and `CallDeferred` end a
+    step with no effect. A reply that a `FallbackModel`'s `fallback_on` rejects counts as filtered.
+
+    An agent's `retries` of 1, which is pydantic-ai's default, becomes `Recovery.corrections` for tools if
+    that is more. A tool's own `max_retries` holds. If the output's `retries` are used up and that error ends
+    the run, each resume asks once more for the last reply.
+
     Args:
         idempotent: What is harmless to repeat: tools or their names, provider-run tools, and capabilities'
             durable operations as "id.operation". All else has a side effect, unless its `@tool` says not.

@@ -37,6 +37,28 @@ def drill(pipeline: Pipeline | Chat, run: str | None = None, **options: Unpack[_
 
     A workflow's own function is called for each trial, as it is for a resume.
 
+    A fault hits the first-choice model or tool for one attempt, but `outage`, `quota`, `auth` and
+    `unavailable` last to the end of the task or step. A model raises the failure of that kind. A tool raises
+    what its HTTP client would:
+
+    - `rate_limit`, `overloaded`, `quota`, `auth`, `not_found` and `bad_request` are HTTP 429, 503, 402, 401,
+      404 and 400.
+    - `connection` and `outage` are a refused connection, and `connection_lost` is a reset one.
+    - `timeout` is a hang, `malformed_output` a result that does not fit its type, and `unexpected` a bug.
+    - `unavailable` is that `Failure`. `crash` cuts the journal off inside the call.
+    - `context_overflow`, `content_filter` and `truncated` are for models only.
+
+    Such an error is a refusal only if the tool's `refusals` lists its class in urllib, httpx, requests,
+    aiohttp, botocore, openai or anthropic.
+
+    The run's own failed attempts, rejected answers and declined calls are left out, also from the budget. A
+    `Chat` is drilled on one turn, without the earlier ones. A SQLite store is read through a copy in the
+    temporary folder, which needs room for it.
+
+    In a workflow, `asyncio.sleep` and asyncio's timeouts take no real time. A step that failed or was
+    cancelled in the run ends that way again, and is not drilled. A step that only a fault leads to ends the
+    trial, unless the run has a step of that agent or tool to replay.
+
     Args:
         run: An id or a unique prefix. By default the pipeline's latest completed run.
         faults: Their names; by default all.

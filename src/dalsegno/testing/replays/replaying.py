@@ -58,6 +58,15 @@ def replay(
 
     No tool, handler, reviewer or listener is called, and no store is opened.
 
+    Of your code, only guardrails, `only_if`, types and a workflow's own function run. Failed attempts and
+    decisions happen again with no waiting. A resumed run plays in one go, without the failures that stopped
+    it. In a comparison, `[redacted]` matches any one word; if a type refuses it, write a dummy value into the
+    file. A run that was stored in format 1 has only its messages compared.
+
+    In a workflow, a name in `live` may be a step, an agent's role, a child, or a child's task such as
+    "shop/reply". A live task's call gets the recorded result of an equal call, and any other fails the replay
+    unless `tools` answers it. Reviews of its output and of its new calls are approved.
+
     Args:
         live: The tasks or steps whose real models are asked.
         tools: By a tool or its name, a function that answers the calls which the recording lacks.

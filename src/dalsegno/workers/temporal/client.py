@@ -59,6 +59,14 @@ class Temporal:
 
     The namespace, TLS and API key are Temporal's usual settings: `$TEMPORAL_NAMESPACE`, `$TEMPORAL_API_KEY`,
     `$TEMPORAL_TLS_*`, and the profile that `$TEMPORAL_PROFILE` names.
+
+    Each run has one Temporal workflow, with the id `dalsegno/STORE/PIPELINE/RUN` on the task queue
+    `dalsegno/STORE/PIPELINE`. `STORE` is the database's random name. A name over 100 bytes, or with a slash,
+    is replaced by its digest.
+
+    Workers forward due runs to Temporal and restart a lost workflow, so `submit` and `cancel` here only tell
+    Temporal sooner. The workflow of a run that was cancelled in another way stays open for up to a day. The
+    SDK logs to `dalsegno.temporal`.
     """
 
     def __init__(self, address: str) -> None:
