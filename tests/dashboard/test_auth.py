@@ -1,5 +1,7 @@
 """Nothing is shown or changed without the token, or at another site's bidding."""
 
+import re
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -31,7 +33,7 @@ def test_nothing_is_shown_without_the_token(stranger, path):
         {"params": {"token": "é"}},
         {"params": {"token": ""}},
         {"headers": {"authorization": "Bearer wrong"}},
-        {"headers": {"cookie": "dalsegno-8347=wrong"}},
+        {"headers": {"cookie": "dalsegno-session-8347=wrong"}},
     ],
 )
 def test_a_wrong_token_is_refused(stranger, guess):
@@ -40,11 +42,39 @@ def test_a_wrong_token_is_refused(stranger, guess):
 
 def test_the_link_trades_the_token_for_a_cookie(stranger, token):
     response = stranger.get(f"/run?id=r&token={token}", **NAVIGATING)
-    assert response.headers["location"] == "/run?id=r"
+    assert re.fullmatch(r"/\w{24}/run\?id=r", response.headers["location"])
     assert "httponly" in response.headers["set-cookie"].lower()
-    page = stranger.get("/run?id=r")
+    page = stranger.get(response.headers["location"])
     assert "A private draft." in page.text
     assert token not in f"{response.headers} {page.headers} {page.text}"
+
+
+@pytest.mark.parametrize("client", [{"sec-fetch-mode": "navigate"}, {"accept": "text/html"}, {}])
+def test_another_local_server_is_not_sent_the_cookie(stranger, token, client):
+    page = stranger.get(f"/?token={token}", headers=client)
+    assert "cookie" in stranger.build_request("GET", page.url).headers
+    for path in PATHS:
+        assert "cookie" not in stranger.build_request("GET", f"http://127.0.0.1:9000{path}").headers
+
+
+def test_a_browser_stays_under_the_path_of_its_cookie(stranger, token, play):
+    play(' href="/stored"', run_id="other")
+    root = stranger.get(f"/?token={token}", **NAVIGATING).headers["location"].removesuffix("/")
+    for path in "/", "/runs", "/runs/resume", "/reviews", "/run?id=r", "/nowhere", "/run?id=other":
+        page = stranger.get(root + path).text
+        assert {link[: len(root)] for link in re.findall(r'="(/[^"]*)"', page)} == {root}
+    assert "href=&#34;/stored" in page
+    form = {"data": {"action": "cancel"}, "headers": {"origin": "http://127.0.0.1:8347"}}
+    assert stranger.post(f"{root}/run?id=r", **form).url.path == f"{root}/run"
+    assert Runs().get("r").exit_reason == "user_exit_early"
+
+
+def test_the_path_of_the_cookie_is_no_key_and_is_not_given_away(stranger, token):
+    root = stranger.get(f"/?token={token}", **NAVIGATING).headers["location"]
+    stranger.cookies.clear()
+    assert stranger.get(root).status_code == 401
+    for answer in stranger.get("/", **NAVIGATING), stranger.get("/static/root.js"):
+        assert root.strip("/") not in f"{answer.headers} {answer.text}"
 
 
 def test_the_link_serves_a_client_that_keeps_no_cookies_and_follows_no_redirects(stranger, token):
@@ -81,7 +111,7 @@ def test_the_metrics_token_must_be_another_than_the_main_one(token):
 
 def test_signing_in_never_leads_to_another_site(stranger, token):
     response = stranger.get(f"http://127.0.0.1:8347//example.invalid?token={token}", **NAVIGATING)
-    assert response.headers["location"] == "/example.invalid"
+    assert re.fullmatch(r"/\w{24}//example.invalid", response.headers["location"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`dalsegno ui` in a real Chromium, with a real worker behind it."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -176,11 +177,13 @@ def test_no_page_is_wider_than_a_phone(page, served):
     page.set_viewport_size({"width": 360, "height": 700})
     for path in "/", "/runs", "/reviews", "/run?id=letter":
         page.goto(served.url + path)
+        expect(page.locator("#main")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_a_page_says_when_it_is_out_of_date(page, served):
-    page.goto(f"{served.url}/run?id=letter")
+    page.get_by_role("link", name="Send this?").click()
+    page.wait_for_load_state()
     served.process.terminate()
     expect(page.get_by_text("This page is out of date")).to_be_visible()
 
@@ -193,7 +196,36 @@ def test_the_token_is_in_no_address_but_the_first(page, served):
     assert len(requests) > 2
     assert [each.url for each in requests if "token" in f"{each.url} {each.headers}"] == [served.link]
     page.go_back()
-    assert page.url == f"{served.url}/"
+    assert re.fullmatch(rf"{served.url}/\w+/", page.url)
+
+
+def test_another_local_server_gets_nothing_that_opens_the_dashboard(page, served, tmp_path):
+    received = []
+
+    class Recorder(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            received.append(self.headers)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Recorder, directory=tmp_path)) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        page.get_by_role("link", name="Send this?").click()
+        page.locator("#decisions").get_by_label("Your name").fill("Ann")
+        page.get_by_role("button", name="Approve", exact=True).click()
+        expect(page.get_by_text("Approved by Ann").first).to_be_visible()
+        with page.expect_navigation():
+            page.evaluate("url => location.assign(url)", f"http://127.0.0.1:{other.server_port}/")
+        other.shutdown()
+    assert {
+        (each["cookie"], each["referer"]) for each in received if each["sec-fetch-dest"] == "document"
+    } == {(None, None)}
+    assert page.evaluate("localStorage.length") == 0
+
+
+@pytest.mark.parametrize("old_root", ["", "/" + "0" * 24])
+def test_a_typed_address_or_an_old_bookmark_opens_in_a_browser_that_is_signed_in(page, served, old_root):
+    page.goto(f"{served.url}{old_root}/run?id=letter#timeline")
+    expect(page.get_by_role("heading", name="Send this?")).to_be_visible()
+    assert page.url.endswith("/run?id=letter#timeline")
 
 
 def test_a_browser_without_the_token_sees_nothing(chromium, served):

@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from itertools import pairwise
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
@@ -106,7 +107,7 @@ def test_failures_bars_and_counts_lead_to_their_runs(page, runs):
         assert retrying.wait(PATIENCE)
         page.reload()
         expect(page.get_by_role("heading", level=1)).to_have_text("1 run is retrying")
-        assert 'dalsegno_retrying_runs{source="main"} 1.0' in page.goto("/metrics").text()
+        assert 'dalsegno_retrying_runs{source="main"} 1.0' in page.goto(urljoin(page.url, "metrics")).text()
         page.go_back()
         page.get_by_role("link", name="retrying after a failure of main").click()
         expect_runs(page, "live")
@@ -116,7 +117,7 @@ def test_failures_bars_and_counts_lead_to_their_runs(page, runs):
 
 
 def test_all_that_was_counted_is_resumed_or_dismissed_and_nothing_else(page, runs):
-    page.goto("/runs?kind=auth")
+    page.goto(urljoin(page.url, "runs?kind=auth"))
     page.get_by_role("link", name="Resume all").click()
     expect(page.locator("#restart")).to_contain_text("restart")
     play(runs, "late", BAD_KEY)
@@ -134,10 +135,11 @@ def test_all_that_was_counted_is_resumed_or_dismissed_and_nothing_else(page, run
 
 
 def test_labels_and_causes_stay_legible_on_a_phone_and_beside_a_long_name(page):
+    front = page.url
     for size in PHONE, {"width": 1280, "height": 800}:
         page.set_viewport_size(size)
         for path in "/runs?batch=may", "/?last=1h", "/?last=72h", "/?last=30d":
-            page.goto(path)
+            page.goto(front + path[1:])
             assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
             ticks = [tick.bounding_box() for tick in page.locator(".tick:visible").all()]
             assert len(ticks) >= 3 or "runs" in path

@@ -9,6 +9,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from dalsegno.dashboard.auth import AccessTokens, AuthMiddleware
+from dalsegno.dashboard.bulk_pages import BulkPages
 from dalsegno.dashboard.pages import Pages
 from dalsegno.dashboard.part_pages import PartPages
 from dalsegno.dashboard.run_pages import RunPages
@@ -26,10 +27,15 @@ def create_app(
         metrics_token: For a scraper. It reads /metrics and nothing else.
         worker: It is woken after each action. Running it is up to the caller.
     """
-    pages, run_pages, parts = Pages(runs, worker), RunPages(runs, worker), PartPages(runs, worker)
+    pages, bulk = Pages(runs, worker), BulkPages(runs, worker)
+    run_pages, parts = RunPages(runs, worker), PartPages(runs, worker)
     return Starlette(
         routes=[
-            *pages.routes,
+            Route("/", pages.overview),
+            Route("/metrics", pages.metrics),
+            Route("/runs", pages.runs),
+            Route("/runs/{action}", bulk.confirm),
+            Route("/runs/{action}", bulk.act, methods=["POST"]),
             Route("/reviews", run_pages.reviews),
             Route("/run", run_pages.run),  # the id is in the query, since it may be any text, as ".." is
             Route("/run", run_pages.act, methods=["POST"]),

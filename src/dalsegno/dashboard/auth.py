@@ -1,4 +1,8 @@
-"""Authentication, origin checks and security headers. Every request passes through here first."""
+"""Authentication, origin checks and security headers. Every request passes through here first.
+
+A browser sends a host's cookies to all of its ports, and thus to any local server. So it is given the
+pages under a root, which is a first path segment derived from the token, and a cookie for that path only.
+"""
 
 import hmac
 import re
@@ -7,14 +11,17 @@ from urllib.parse import quote, urlencode
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dalsegno.dashboard.templating import render_page
 from dalsegno.errors import ValidationError
 
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII)  # a tunnel has any port
-_COOKIE_RULES = "HttpOnly; Path=/; SameSite=Lax"
+_ROOT = re.compile(r"/[0-9a-f]{24}(?=/)")  # static/root.js has this pattern too
+_SIGN_IN_SCRIPT = "/static/root.js"
+_NEEDS_TOKEN = "This needs the dashboard's token. Open the link that `dalsegno ui` printed."
 
 _HEADERS = {
     "content-security-policy": (
@@ -51,43 +58,57 @@ class AuthMiddleware:
 
     def __init__(self, app: ASGIApp, tokens: AccessTokens) -> None:
         self._app, self._tokens = app, tokens
-        self._session = hmac.new(tokens.main.encode(), b"session", "sha256").hexdigest()
+        self._session = hmac.new(tokens.main.encode(), b"cookie", "sha256").hexdigest()
+        self._root = "/" + hmac.new(tokens.main.encode(), b"root", "sha256").hexdigest()[:24]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope) if scope["type"] == "http" else None
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request = Request({**scope, "root_path": _root_of(scope["path"])})
+        refusal = _refuse_foreign(request)
 
         async def send_hardened(message: Message) -> None:
-            if request and message["type"] == "http.response.start":
+            if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                if self._is_link(request) and not _refuse_foreign(request):
-                    headers["set-cookie"] = f"{_cookie(request)}={self._session}; {_COOKIE_RULES}"
+                if self._is_link(request) and not refusal:
+                    headers.append("set-cookie", self._cookie_for(request))
             await send(message)
 
-        answer = (_refuse_foreign(request) or self._intercept(request)) if request else None
-        await (answer or self._app)(scope, receive, send_hardened)
+        await (refusal or self._intercept(request) or self._app)(request.scope, receive, send_hardened)
 
     def _is_link(self, request: Request) -> bool:
         return _matches(request.query_params.get("token"), self._tokens.main)
 
     def _intercept(self, request: Request) -> Response | None:
-        is_reading, is_metrics = request.method in ("GET", "HEAD"), request.scope["path"] == "/metrics"
-        if self._is_link(request):  # any other client may keep no cookies, so it gets the page itself
-            is_browser = request.headers.get("sec-fetch-mode") == "navigate"
-            return _without_token(request) if is_reading and is_browser else None
-        if _matches(_bearer(request), self._tokens.main):
+        """Return the answer to a request that is not to reach the pages."""
+        is_reading, path = request.method in ("GET", "HEAD"), _path_of(request)
+        if self._is_link(request):  # a script may keep no cookies, so it gets the page itself
+            return self._without_token(request) if is_reading and _is_browser(request) else None
+        if _matches(_bearer(request), self._tokens.main) or (is_reading and path == _SIGN_IN_SCRIPT):
             return None
-        if is_reading and is_metrics and _matches(_bearer(request), self._tokens.metrics):
+        if is_reading and path == "/metrics" and _matches(_bearer(request), self._tokens.metrics):
             return None
-        if not _matches(request.cookies.get(_cookie(request)), self._session):
-            return PlainTextResponse(
-                "This needs the dashboard's token. Open the link that `dalsegno ui` printed.",
-                401,
-                {"www-authenticate": "Bearer"},
-            )
+        if not _matches(request.cookies.get(_cookie_name(request)), self._session):
+            challenge = {"www-authenticate": "Bearer"}
+            if is_reading and _is_browser(request):
+                return HTMLResponse(render_page("sign_in", "", message=_NEEDS_TOKEN), 401, challenge)
+            return PlainTextResponse(_NEEDS_TOKEN, 401, challenge)
         if not is_reading and "origin" not in request.headers:
             return PlainTextResponse("This request does not say where it came from, so it was refused.", 403)
         return None
+
+    def _cookie_for(self, request: Request) -> str:
+        """Browsers ignore `Port`. Python's cookie jars obey it, so a script needs no root."""
+        place = f"Path={self._root}/" if _is_browser(request) else f"Path=/; Port={_port(request)}"
+        return f"{_cookie_name(request)}={self._session}; {place}; HttpOnly; SameSite=Lax"
+
+    def _without_token(self, request: Request) -> Response:
+        """The redirect takes the token out of the address bar before any page can pass it on."""
+        path = self._root + quote(_path_of(request))
+        query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+        return RedirectResponse(f"{path}?{query}" if query else path, 303)
 
 
 def _refuse_foreign(request: Request) -> Response | None:
@@ -100,17 +121,28 @@ def _refuse_foreign(request: Request) -> Response | None:
     return None
 
 
-def _without_token(request: Request) -> Response:
-    """The redirect takes the token out of the address bar before any page can pass it on."""
-    path = "/" + quote(request.scope["path"].lstrip("/"))
-    query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
-    return RedirectResponse(f"{path}?{query}" if query else path, 303)
+def _root_of(path: str) -> str:
+    """Any root is accepted, as an old bookmark's is: it only decides whether a browser sends the cookie."""
+    return found[0] if (found := _ROOT.match(path)) else ""
 
 
-def _cookie(request: Request) -> str:
-    """The cookie's name includes the port, since browsers share a host's cookies among its ports."""
+def _path_of(request: Request) -> str:
+    return str(request.scope["path"].removeprefix(request.scope["root_path"]))
+
+
+def _is_browser(request: Request) -> bool:
+    headers = request.headers
+    return headers.get("sec-fetch-mode") == "navigate" or "text/html" in headers.get("accept", "")
+
+
+def _port(request: Request) -> str:
     port = request.headers["host"].rpartition(":")[2]
-    return f"dalsegno-{port if port.isdigit() else 80}"
+    return port if port.isdigit() else "80"
+
+
+def _cookie_name(request: Request) -> str:
+    """The name includes the port, so that one cookie jar can be signed in to several dashboards."""
+    return f"dalsegno-session-{_port(request)}"
 
 
 def _bearer(request: Request) -> str | None:

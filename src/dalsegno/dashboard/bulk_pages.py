@@ -29,7 +29,12 @@ class BulkPages(Handlers):
         action, address = request.path_params["action"], Address.of(request)
         selection = chosen(_SELECT, action, "action")(self._runs, **address.filters)
         return self._page(
-            "bulk", action=action, address=address, selection=selection, counted=json.dumps(selection.runs)
+            request,
+            "bulk",
+            action=action,
+            address=address,
+            selection=selection,
+            counted=json.dumps(selection.runs),
         )
 
     async def act(self, request: Request) -> Response:
@@ -42,7 +47,7 @@ class BulkPages(Handlers):
             self._worker.wake()
         changed = len(selection.runs) - len(done)
         return self._page(
-            "bulk_done", action=action, address=Address.of(request), done=len(done), changed=changed
+            request, "bulk_done", action=action, address=Address.of(request), done=len(done), changed=changed
         )
 
 

@@ -14,21 +14,20 @@ from dalsegno.workers import Worker
 
 
 class Handlers:
-    """The methods that block are run in threads."""
+    """The base of each group of pages. Starlette runs the handlers that are not async in threads."""
 
     def __init__(self, runs: Runs, worker: Worker | None) -> None:
         self._runs, self._worker = runs, worker
 
     def problem(self, request: Request, error: Exception) -> Response:
         message = error.detail if isinstance(error, HTTPException) else str(error)
-        return self._page("problem", status_of(error), message=redacted(message))
+        return self._page(request, "problem", status_of(error), message=redacted(message))
 
-    def _page(self, name: str, status: int = 200, **values: Any) -> Response:
-        served = self._worker.pipeline.name if self._worker else None
+    def _page(self, request: Request, name: str, status: int = 200, **values: Any) -> Response:
+        values["store"] = self._runs.store.location
+        values["served"] = self._worker.pipeline.name if self._worker else None
         values["served_from"] = self._worker.pipeline.loaded_from if self._worker else None
-        return HTMLResponse(
-            render_page(name, store=self._runs.store.location, served=served, **values), status
-        )
+        return HTMLResponse(render_page(name, request.scope["root_path"], **values), status)
 
 
 def status_of(error: Exception) -> int:

@@ -6,10 +6,8 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from dalsegno.dashboard import metrics
-from dalsegno.dashboard.bulk_pages import BulkPages
 from dalsegno.dashboard.chart import chart_of
 from dalsegno.dashboard.filters import MAIN_STATES, Address, chosen
 from dalsegno.dashboard.handlers import Handlers
@@ -29,21 +27,11 @@ _SHOWN_PER_NEED, _LATEST, _PAGE = 3, 10, 50
 
 
 class Pages(Handlers):
-    @property
-    def routes(self) -> list[Route]:
-        bulk = BulkPages(self._runs, self._worker)
-        return [
-            Route("/", self.overview),
-            Route("/runs", self.runs),
-            Route("/runs/{action}", bulk.confirm),
-            Route("/runs/{action}", bulk.act, methods=["POST"]),
-            Route("/metrics", self.metrics),
-        ]
-
     def overview(self, request: Request) -> Response:
         window = request.query_params.get("last", "24h")
         recent = self._runs.stats(chosen(_WINDOWS, window, "last"))
         return self._page(
+            request,
             "overview",
             ever=self._runs.stats(),
             reviews=pending_reviews(self._runs, _SHOWN_PER_NEED),
@@ -59,6 +47,7 @@ class Pages(Handlers):
         address = Address.of(request)
         text = address.get("search").strip()
         return self._page(
+            request,
             "runs",
             totals=self._runs.stats(**address.filters),
             exact_id=text if text and text.isprintable() and self._runs.store.last(text).result() else None,

@@ -18,7 +18,7 @@ class PartPages(Handlers):
         if not (seq and items):
             raise HTTPException(404, "The run has no such event.")
         views = shown.request_views(self._runs.store, {seq})
-        return self._page("event", run_id=shown.exact.run_id, items=items, requests=views)
+        return self._page(request, "event", run_id=shown.exact.run_id, items=items, requests=views)
 
     def task(self, request: Request) -> Response:
         shown = self._read(request)
@@ -27,7 +27,7 @@ class PartPages(Handlers):
         )
         if task is None:
             raise HTTPException(404, "The run has no such task.")
-        return self._page("one_task", run_id=shown.exact.run_id, task=task)
+        return self._page(request, "one_task", run_id=shown.exact.run_id, task=task)
 
     def _read(self, request: Request) -> RedactedRun:
         return RedactedRun.read(self._runs, request.query_params.get("id", ""))

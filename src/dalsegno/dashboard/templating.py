@@ -1,5 +1,6 @@
 """Render the pages. Stored text is always escaped."""
 
+import re
 import shlex
 from datetime import datetime
 from typing import Any
@@ -14,9 +15,13 @@ from dalsegno.failures import REDACTED
 from dalsegno.journal.codec import as_indented_text, as_text
 from dalsegno.runtime.clock import current_clock
 
+_LINK = re.compile(r' (?:href|src|action|formaction)="(?=/)')  # no stored text matches: its `"` is escaped
 
-def render_page(page: str, **values: Any) -> str:
-    return formatting.plain(_templates.get_template(f"{page}.html").render(page=page, **values))
+
+def render_page(page: str, root: str, **values: Any) -> str:
+    """Render a template, and put the paths that it links to under `root`."""
+    html = formatting.plain(_templates.get_template(f"{page}.html").render(page=page, **values))
+    return _LINK.sub(lambda link: link[0] + root, html)
 
 
 def run_url(run_id: str) -> str:

@@ -12,6 +12,7 @@ const isTypedIn = (field) => field.value !== initial(field) || "typed" in field.
 export const hasTyping = (node) => node.matches?.("[data-draft]") && [...node.querySelectorAll(FIELDS)].some(isTypedIn);
 
 export function restoreDrafts() {
+  for (const field of document.querySelectorAll("input[name=by]")) field.value ||= localStorage.getItem("name") ?? "";
   for (const { dataset } of document.querySelectorAll("[data-forget]")) localStorage.removeItem(PREFIX + dataset.forget);
   for (const form of document.querySelectorAll("form[data-draft]")) {
     if (restored.has(form)) continue;
@@ -27,6 +28,7 @@ export function restoreDrafts() {
 
 addEventListener("input", ({ target: field }) => {
   if (field.name === "by") {
+    localStorage.setItem("name", field.value);
     for (const other of document.querySelectorAll("[name=by]")) if (other !== field) other.value = field.value;
   } else if (field.form?.dataset.draft && initial(field) !== "[redacted]") {
     const key = PREFIX + field.form.dataset.draft;

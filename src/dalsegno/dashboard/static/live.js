@@ -86,7 +86,7 @@ function drop(node) {
 
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(30_000) });
-  if (response.status === 401) return "Open the link that dalsegno ui printed when it last started.";
+  if (response.status === 401) return "Open the link that dalsegno ui printed when it last started, then reload.";
   if (response.status === 404) return "The run is no longer in the store.";
   if (!response.ok) return `The dashboard answers with HTTP ${response.status}.`;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
