@@ -4,7 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, cast
 
 from dalsegno.failures import Failure, hiding_fields, redact_data, redact_output
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.outputs import EnsembleOutput, ReviewRequest, TaskOutput
 
 _T = TypeVar("_T")

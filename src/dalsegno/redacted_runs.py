@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.errors import ReviewClosedError, StoreError
 from dalsegno.failures import redact_data
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import hiding_values
 from dalsegno.formatting import local_time
 from dalsegno.journal import events, threads, view

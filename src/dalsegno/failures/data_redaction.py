@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
 from dalsegno.failures.secret_names import is_secret_field
 from dalsegno.failures.secret_options import secret_options
@@ -45,14 +46,6 @@ class _Cleaned(dict[str, str]):
     def __missing__(self, text: str) -> str:
         self[text] = self._clean(text)
         return self[text]
-
-
-def json_in(text: object) -> Any:
-    """The JSON object or array that this text is, else `None`."""
-    if isinstance(text, str) and text.lstrip().startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-    return None
 
 
 def _copy(value: Any, clean: Callable[[str], str], *, by_name: bool) -> Any:

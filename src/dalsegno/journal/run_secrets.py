@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from dalsegno.failures import REDACTED
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import field_secrets
 from dalsegno.journal import events
 from dalsegno.journal.codec import dumps

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dalsegno.failures import Failure, Kind
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.files import File
 from dalsegno.files.references import FileTable
 from dalsegno.journal import events

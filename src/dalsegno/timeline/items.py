@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from dalsegno.engine.requests.rebuild import is_request
 from dalsegno.failures import Category, Failure, Kind
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.formatting import counted, duration
 from dalsegno.journal import events
 from dalsegno.journal.call_fold import is_undo

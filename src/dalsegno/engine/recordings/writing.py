@@ -16,7 +16,7 @@ from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.engine.requests.sent import SentRequest
 from dalsegno.errors import RunNotFoundError, ValidationError
 from dalsegno.failures import REDACTED, redact_data, redact_output
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import hiding_values
 from dalsegno.journal import events
 from dalsegno.journal.codec import as_text, dumps, encode_event

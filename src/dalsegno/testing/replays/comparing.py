@@ -9,7 +9,7 @@ from typing import Any
 
 from dalsegno.engine.recordings.requests import RequestData, from_lines
 from dalsegno.failures import REDACTED
-from dalsegno.failures.data_redaction import json_in
+from dalsegno.failures.json_text import json_in
 
 _MAX_LINES, _MAX_WIDTH = 80, 200
 _CONTEXT = "  Output of the task "
