@@ -316,6 +316,17 @@ def test_the_program_itself_gets_the_real_values():
     assert done.raw == f"Use {DRAFT} and {ENV}."
 
 
+def test_a_failure_that_quotes_a_secret_from_a_list_of_variables_is_shown_without_it(capfd):
+    def launch(env: list[dict]) -> str:
+        raise RuntimeError(f"{env[0]['value']} was refused.")
+
+    with pytest.raises(TaskExecutionError, match=r"\[redacted\] was refused"):
+        Ensemble([Task("Launch", handler=launch)]).run(
+            {"env": [{"name": "DB_PASSWORD", "value": INPUT}]}, run_id="r"
+        )
+    assert INPUT not in dalsegno(capfd, "show", "r", "--full") + browser().get("/run?id=r").text
+
+
 def test_a_failure_that_quotes_a_secret_input_or_argument_is_stored_without_it():
     def log_in(password: str) -> str:
         raise RuntimeError(f"Neither {password} nor {INPUT} is right.")

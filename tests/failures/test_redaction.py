@@ -421,6 +421,21 @@ def test_a_secret_field_is_hidden_wherever_it_is_repeated():
     assert redact_data([{"token": SECRET}, f"sent {SECRET}"]) == [{"token": "[redacted]"}, "sent [redacted]"]
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [
+        {"env": [{"name": "DB_PASSWORD", "value": "plum-Orchard-42"}]},
+        {"Tags": [{"Key": "api_token", "Value": "plum-Orchard-42"}]},
+        {"headers": [["X-Api-Key", "plum-Orchard-42"]]},
+        {"secrets": {"db": {"main": ["plum-Orchard-42"]}, "region": "eu-west-1"}},
+        {"body": '{"password": "plum-Orchard-42"}'},
+    ],
+)
+def test_a_secret_field_of_any_form_is_hidden_where_it_is_repeated(holder):
+    shown = redact_data([holder, "sent plum-Orchard-42 to eu-west-1 as DB_PASSWORD or X-Api-Key"])
+    assert shown[1] == "sent [redacted] to eu-west-1 as DB_PASSWORD or X-Api-Key"
+
+
 def test_harmless_fields_stay():
     given = {
         "max_tokens": 500,

@@ -7,7 +7,7 @@ from typing import Any
 
 from dalsegno.failures.json_text import json_in
 from dalsegno.failures.redaction import REDACTED, blanked, current_redactor
-from dalsegno.failures.secret_names import is_secret_field
+from dalsegno.failures.secret_names import field_name, is_header_pair, is_secret_field
 from dalsegno.failures.secret_options import secret_options
 from dalsegno.failures.secrets import field_secrets, hiding_fields
 
@@ -79,21 +79,14 @@ def _clean_keys(keys: Iterable[Any], clean: Callable[[str], str]) -> Iterable[An
 
 
 def _without_secret_fields(fields: Mapping[Any, Any]) -> dict[Any, Any]:
-    """In `{"name": "DB_PASSWORD", "value": ...}`, the value goes by the name beside it."""
-    label = fields.get("name") or fields.get("key") or fields.get("Name") or fields.get("Key")
-    return {
-        name: REDACTED
-        if _is_secret(label if label and name in ("value", "Value") else name, value)
-        else value
-        for name, value in fields.items()
-    }
+    return {k: REDACTED if _is_secret(field_name(fields, k), v) else v for k, v in fields.items()}
 
 
 def _without_secret_items(items: Sequence[Any]) -> Sequence[Any]:
     """A list of strings may be a header and its value, or a command line."""
     if not items or not all(isinstance(item, str) and "\0" not in item for item in items):
         return items
-    if len(items) == 2 and items[0].lower().endswith(("authorization", "cookie", "-key", "-token")):
+    if is_header_pair(items):
         return [items[0], REDACTED] if is_secret_field(*items) else items
     command = "\0" + "\0".join(items)
     return blanked(command, secret_options(command)).split("\0")[1:]

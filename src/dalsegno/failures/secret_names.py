@@ -1,7 +1,9 @@
 """Tells from a name, or from the look of a value, whether the value is a secret."""
 
 import re
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|secret|token|apikey|credential|(^|_)(key|auth|authorization|cookie|pass|pat)"
@@ -39,7 +41,24 @@ def is_secret_field(name: str, value: object) -> bool:
         return not str(value).startswith("/")
     if not _AMBIGUOUS_NAME.fullmatch(_snake_case(name)):
         return True
-    return isinstance(value, str) and (looks_random(value) or _looks_like_a_password(value))
+    return isinstance(value, str) and looks_secret(value)
+
+
+def field_name(fields: Mapping[Any, Any], key: object) -> object:
+    """The name that a field goes by. In `{"name": "DB_PASSWORD", "value": ...}` it is the one beside it."""
+    if key not in ("value", "Value"):
+        return key
+    return fields.get("name") or fields.get("key") or fields.get("Name") or fields.get("Key") or key
+
+
+def is_header_pair(items: Sequence[Any]) -> bool:
+    """Whether a list is the name of a header that may hold a secret, and its value."""
+    is_pair = len(items) == 2 and isinstance(items[0], str)
+    return is_pair and items[0].lower().endswith(("authorization", "cookie", "-key", "-token"))
+
+
+def looks_secret(text: str) -> bool:
+    return looks_random(text) or _looks_like_a_password(text)
 
 
 def random_runs(text: str) -> list[str]:

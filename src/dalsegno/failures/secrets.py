@@ -9,12 +9,19 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
-from itertools import islice, repeat
+from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
 from dalsegno.context_vars import Setting
-from dalsegno.failures.secret_names import is_secret_field, is_secret_name
+from dalsegno.failures.json_text import json_in
+from dalsegno.failures.secret_names import (
+    field_name,
+    is_header_pair,
+    is_secret_field,
+    is_secret_name,
+    looks_secret,
+)
 
 _MIN_LENGTH = 6
 _MAX_DEPTH = 6
@@ -154,25 +161,34 @@ def _spellings(value: str) -> set[str]:
 
 
 def _secret_fields(data: object) -> list[str]:
-    """Breadth first, up to the limit."""
+    """Search breadth first, up to the limit.
+
+    An object under a secret name may also hold a region or a user, so its values count if they look secret.
+    """
     found: list[str] = []
-    pending: list[tuple[object, object]] = [("", data)]
-    for name, value in pending:  # which grows meanwhile
+    pending: list[tuple[object, object, bool]] = [("", data, False)]
+    for name, value, is_in_secret in pending:  # which grows meanwhile
         if type(value) in _SCALARS:
             continue
         if isinstance(value, str):
-            found += _secrets_of(value, is_secret_field(str(name), value))
+            is_secret = is_secret_field(str(name), value) or (is_in_secret and looks_secret(value))
+            found += _secrets_of(value, is_secret)
             if len(found) >= _MAX_FIELD_SECRETS:
                 return found[:_MAX_FIELD_SECRETS]
+            if inner := json_in(value):
+                pending.append((name, inner, is_in_secret))
         elif isinstance(value, (list, tuple)):
-            pending += zip(repeat(name), value)
+            pending += ((name, item, is_in_secret) for item in value)
+            if is_header_pair(value):
+                pending.append((value[0], value[1], is_in_secret))
         elif isinstance(value, (dict, Mapping)):
-            pending += value.items()
+            is_in_secret = is_in_secret or is_secret_field(str(name), value)
+            pending += ((field_name(value, key), member, is_in_secret) for key, member in value.items())
     return found
 
 
 def _secrets_in(deps: object) -> Iterator[str]:
-    """Breadth first, so that the bounds cut off what is deepest."""
+    """Search breadth first, so that the bounds cut off what is deepest."""
     pending = deque([(deps, False, 0)])
     seen: dict[tuple[int, bool], object] = {}  # holds the objects, so that no id is used twice
     while pending and len(seen) < _MAX_OBJECTS:
