@@ -35,4 +35,5 @@ def test_the_readme_lists_every_page():
 def test_every_error_and_every_event_is_documented():
     named = [name for name in vars(errors) if re.fullmatch(r"[A-Z]\w+Error", name)]
     assert [name for name in named if f"`{name}`" not in text("errors.md")] == []
-    assert [name for name in events.TYPES if f"`{name}`" not in text("journal.md")] == []
+    stored_format = (ROOT / "docs/reference/events.md").read_text(encoding="utf-8")
+    assert [name for name in events.TYPES if f"`{name}`" not in stored_format] == []
