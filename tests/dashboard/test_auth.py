@@ -49,7 +49,9 @@ def test_the_link_trades_the_token_for_a_cookie(stranger, token):
     assert token not in f"{response.headers} {page.headers} {page.text}"
 
 
-@pytest.mark.parametrize("client", [{"sec-fetch-mode": "navigate"}, {"accept": "text/html"}, {}])
+@pytest.mark.parametrize(
+    "client", [{"sec-fetch-mode": "navigate"}, {"accept": "text/html,application/xhtml+xml"}, {}]
+)
 def test_another_local_server_is_not_sent_the_cookie(stranger, token, client):
     page = stranger.get(f"/?token={token}", headers=client)
     assert "cookie" in stranger.build_request("GET", page.url).headers
@@ -78,7 +80,7 @@ def test_the_path_of_the_cookie_is_no_key_and_is_not_given_away(stranger, token)
 
 
 def test_the_link_serves_a_client_that_keeps_no_cookies_and_follows_no_redirects(stranger, token):
-    page = stranger.get(f"/run?id=r&token={token}", follow_redirects=False)
+    page = stranger.get(f"/run?id=r&token={token}", headers={"accept": "text/html"}, follow_redirects=False)
     assert "A private draft." in page.text
     assert token not in f"{page.headers} {page.text}"
     assert stranger.get("/runs").status_code == 200

@@ -131,8 +131,9 @@ def _path_of(request: Request) -> str:
 
 
 def _is_browser(request: Request) -> bool:
+    """An old browser shows only by what it accepts. Some scripts' clients accept `text/html` too."""
     headers = request.headers
-    return headers.get("sec-fetch-mode") == "navigate" or "text/html" in headers.get("accept", "")
+    return headers.get("sec-fetch-mode") == "navigate" or "application/xhtml+xml" in headers.get("accept", "")
 
 
 def _port(request: Request) -> str:
