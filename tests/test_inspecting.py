@@ -12,7 +12,19 @@ from support.external_agent import run_agent
 from support.histories import BLOCKED
 from support.pipelines import agent, solo
 
-from dalsegno import Agent, Chat, Decision, Ensemble, Review, Runs, Task, TaskExecutionError, tool, workflow
+from dalsegno import (
+    Agent,
+    Chat,
+    Decision,
+    Ensemble,
+    Review,
+    Runs,
+    Task,
+    TaskExecutionError,
+    ValidationError,
+    tool,
+    workflow,
+)
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.dashboard import create_app
 from dalsegno.models import Reply, ToolCall
@@ -187,3 +199,10 @@ def test_another_frameworks_model_call_has_its_own_words_and_cost(browser, capsy
 def test_a_part_that_the_run_lacks_is_refused(browser, query, status):
     histories.closed_turn()
     assert browser.get(f"/run/{query}&id=c:t:2").status_code == status
+
+
+@pytest.mark.parametrize("after", [-2, "3", None])
+def test_events_after_something_that_is_no_event_number_are_refused(after):
+    Ensemble([Task("Greet", handler=lambda: "Hello")]).run(run_id="r")
+    with pytest.raises(ValidationError, match="after is"):
+        Runs().events("r", after=after)

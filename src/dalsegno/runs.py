@@ -90,6 +90,8 @@ class Runs:
 
     def events(self, run_id: str, *, after: int = 0) -> builtins.list[Event]:
         """Return the run's events past number `after`, with their prompts, arguments and outputs."""
+        with Validator() as problems:
+            problems.count("after", after, least=0)
         rows, last = self.store.read(_checked(run_id), after)
         if not last:
             raise not_found(self.store, run_id)
