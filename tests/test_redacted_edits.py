@@ -157,6 +157,8 @@ def test_the_terminal_asks_again_after_an_edit_that_it_cannot_match(monkeypatch,
         monkeypatch.setattr(TerminalReviewer, "_drop_early_keys", AsyncMock())
         edits = json.dumps({"other": R}), json.dumps(host("new", R))
         print("e", *edits, "y", sep="\n", file=keys, flush=True)
-        _, received = calling(host("old", "plum"), reviewer=TerminalReviewer(ProgressPrinter(["work"])))
+        _, received = calling(
+            host("old", "plum"), reviewer=TerminalReviewer(ProgressPrinter(["work"]), Runs())
+        )
     assert received == [host("new", "plum")]
     assert "can't be matched" in capfd.readouterr().err

@@ -189,7 +189,7 @@ def live_progress(capfd, **_):
 
 def terminal_reviewer(capfd, keyboard, **_):
     keyboard("l", "v", FEEDBACK, "a", "l")
-    play(reviewer=TerminalReviewer(ProgressPrinter(["work"])))
+    play(reviewer=TerminalReviewer(ProgressPrinter(["work"]), Runs()))
     return capfd.readouterr().err
 
 
@@ -202,7 +202,7 @@ def spans(**_):
 
 def alerts(monkeypatch, **_):
     posts = []
-    monkeypatch.setattr(webhook._Endpoint, "webhook", lambda _, body, _id: posts.append(body))
+    monkeypatch.setattr(webhook.Endpoint, "webhook", lambda _, body, _id: posts.append(body))
     hook = webhook.Webhook("http://127.0.0.1:9/")
     play(listeners=[hook])
     assert hook.flush()

@@ -411,7 +411,7 @@ def test_a_resumed_childs_steps_are_nested_in_its_span():
 def alerts(monkeypatch):
     """A webhook, and a function that returns what it has posted."""
     posts = []
-    monkeypatch.setattr(webhook._Endpoint, "webhook", lambda _, body, _id: posts.append(json.loads(body)))
+    monkeypatch.setattr(webhook.Endpoint, "webhook", lambda _, body, _id: posts.append(json.loads(body)))
     hook = webhook.Webhook("http://127.0.0.1:9/")
     return hook, lambda: hook.flush() and posts
 

@@ -58,7 +58,7 @@ class RedactedRun:
 
     @classmethod
     def read(cls, runs: Runs, run_id: str) -> Self:
-        entries = read_entries(runs.store, run_id)  # first, so a form never vouches for more than `run` shows
+        entries = read_entries(runs.store, run_id)  # before `run`, so a form's `seen` is never the newer
         return cls(runs.get(run_id), entries, threads.earlier_entries(runs.store, entries))
 
     @classmethod
@@ -151,7 +151,7 @@ class RedactedRun:
 
     def editable(self, request_id: str) -> Editable:
         with self._hiding():
-            return editable(self.reviews[request_id].request)
+            return _editable(self.reviews[request_id].request)
 
     def changes(self, request_id: str, text: str | None = None) -> list[Change]:
         """What `text` would change, or else what the review's recorded edit has changed."""
@@ -238,7 +238,7 @@ def pending_reviews(runs: Runs, limit: int) -> list[ReviewRequest]:
     return reviews
 
 
-def editable(request: ReviewRequest) -> Editable:
+def _editable(request: ReviewRequest) -> Editable:
     """What an edit of this exact request replaces. An answer to `ask_human` replaces nothing."""
     shown = redacted(request)
     if request.output and shown.output:

@@ -11,7 +11,7 @@ from support.processes import PATIENCE, Child
 
 from dalsegno import Decision, Ensemble, Recovery, Review, Task, TaskExecutionError, ValidationError, redact
 from dalsegno.integrations.webhook import Webhook
-from dalsegno.integrations.webhook_signatures import Signer
+from dalsegno.integrations.webhook_endpoint import Signer
 
 PATH = "/hooks/k3y-0f-the-channel"
 

@@ -23,10 +23,10 @@ _READER_LEFT = 141  # as a shell reports SIGPIPE
 # For each panel of the help: its commands, by the module that has them.
 _COMMANDS = {
     "Run": {"run": ["run", "check", "rollback"], "resume": ["resume", "dismiss"], "drill": ["drill"]},
-    "Look": {"show": ["show"], "inspect": ["runs", "stats", "reindex"], "ui": ["ui"], "export": ["export"]},
-    "Decide": {"review": ["review", "settle", "prune"]},
+    "Look": {"show": ["show"], "inspect": ["runs", "stats"], "ui": ["ui"], "export": ["export"]},
+    "Decide": {"review": ["review", "settle"]},
     "Background": {"worker": ["submit", "worker", "cancel"]},
-    "More": {"locate": ["locate"]},
+    "More": {"maintenance": ["prune", "reindex"], "locate": ["locate"]},
 }
 
 

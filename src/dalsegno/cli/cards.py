@@ -10,7 +10,6 @@ from dalsegno.cli.endings import request_text
 from dalsegno.cli.terminal import preview, styled
 from dalsegno.journal.codec import as_text
 from dalsegno.outputs import ReviewRequest
-from dalsegno.redacted_records import redacted
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.changes import Change
 
@@ -18,11 +17,11 @@ _LONGEST_BACKGROUND = 500
 
 
 def review_panel(
-    request: ReviewRequest, shown: RedactedRun | None, title: str, *, with_deadline: bool
+    request: ReviewRequest, shown: RedactedRun, title: str, *, with_deadline: bool
 ) -> RenderableType:
-    """Frame an exact request. With its run, the panel also has the task, the inputs and the findings."""
-    question = request_text((shown.redacted if shown else redacted)(request), with_deadline=with_deadline)
-    body = Group(question, *(_background(shown, request.id) if shown else ()))
+    """Frame a request, which this redacts, with its task, the run's inputs and what the task has found."""
+    question = request_text(shown.redacted(request), with_deadline=with_deadline)
+    body = Group(question, *_background(shown, request.id))
     return Panel(body, title=styled(title), title_align="left", border_style="cyan")
 
 

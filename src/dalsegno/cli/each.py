@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from dalsegno.cli.endings import Commands, exit_code, worst_exit_code
 from dalsegno.cli.failed_file import FailedFile, writing_failed
 from dalsegno.cli.item_files import ItemFile
-from dalsegno.cli.terminal import console, preview, stdout_reserved, styled
+from dalsegno.cli.terminal import console, preview, stdout_reserved, tell
 from dalsegno.engine.batch import NotStarted
 from dalsegno.engine.batch_budget import RAISE_THE_BUDGET
 from dalsegno.engine.program import OnChange
@@ -76,9 +76,9 @@ def run_batch_file(pipeline: Pipeline, options: BatchOptions) -> int:
         except (RunMismatchError, ValidationError):  # the same command again would not help
             raise
         except BaseException:
-            console(stderr=True).print(styled(totals.summary()), soft_wrap=True)
+            tell(totals.summary())
             raise
-    console(stderr=True).print(styled(totals.summary()), soft_wrap=True)
+    tell(totals.summary())
     return worst_exit_code(totals.exit_codes)
 
 
@@ -143,8 +143,8 @@ def _print_each(results: Generator[tuple[_Item, EnsembleOutput], None, None], to
             bar.update(counter, advance=1, description=str(totals))
 
 
-def _persons_part(output: EnsembleOutput) -> Need | None:
-    """Say what a person has to do before running the item again can help."""
+def _need_for_a_person(output: EnsembleOutput) -> Need | None:
+    """Return what a person has to do before running the item again can help."""
     if output.unsettled_calls and output.needs_human_review:
         return Need.SETTLING
     return Need.REVIEW if output.pending_reviews else None
@@ -174,7 +174,7 @@ class _Totals:
         self._is_capped |= is_held_back
         if not output.is_complete:
             self._first.setdefault(ending, output)
-        if need := _persons_part(output):
+        if need := _need_for_a_person(output):
             self._needs[need] += 1
             self._first_with.setdefault(need, output)
         if self._failed and output.exit_reason in (ExitReason.ERROR, ExitReason.TIMEOUT):
@@ -192,7 +192,7 @@ class _Totals:
         for ending, output in self._first.items():
             lines.append(f"First {ending}: {output.run_id}. {' '.join((output.cause or '').split())}")
         for need in self._needs:
-            lines += self._how_to_meet(need)
+            lines += self._next_steps(need)
         if self._is_capped:
             lines.append(self._after_the_cap())
         elif self._needs:
@@ -209,7 +209,7 @@ class _Totals:
             )
         return "\n".join(lines)
 
-    def _how_to_meet(self, need: Need) -> list[str]:
+    def _next_steps(self, need: Need) -> list[str]:
         commands, first, count = self._options.commands, self._first_with[need], self._needs[need]
         listing = commands.line("runs", "--pipeline", first.pipeline, "--need", need)
         return [

@@ -1,4 +1,4 @@
-"""The commands that look at runs: runs, stats and reindex."""
+"""The commands that look at many runs: runs and stats."""
 
 from datetime import datetime
 from typing import Annotated
@@ -116,13 +116,3 @@ def _print_failures(failures: list[FailureCount]) -> None:
         say(f"{each.kind:{width}}  {counts}  {source:{room}}  {times}")
     if failures[PAGE:]:
         say("There are more. --json has them all.")
-
-
-def reindex(store: options.StoreOption = None, as_json: options.JsonOption = False) -> None:
-    """Rebuild the index behind runs, stats and the dashboard from the journals."""
-    stored = Runs(store)
-    stored.reindex()
-    if as_json:
-        print_json({"runs": stored.stats().runs})
-    else:
-        say(f"Indexed {counted(stored.stats().runs, 'run')}.")

@@ -10,7 +10,14 @@ from dalsegno.cli.endings import Commands, exit_code, worst_exit_code
 from dalsegno.cli.filters import with_filters
 from dalsegno.cli.run import run_and_report
 from dalsegno.cli.targets import load, store_of
-from dalsegno.cli.terminal import console, preview, print_json, say, status_text, stdout_reserved, styled
+from dalsegno.cli.terminal import (
+    preview,
+    print_json,
+    say,
+    status_text,
+    stdout_reserved,
+    tell,
+)
 from dalsegno.engine.batch_budget import RAISE_THE_BUDGET
 from dalsegno.engine.program import OnChange
 from dalsegno.errors import ValidationError
@@ -66,8 +73,8 @@ def resume(
         raise Exit(worst_exit_code(codes))
     run_id = pipeline.runs.find(run)
 
-    def advance(e: Pipeline) -> EnsembleOutput:
-        return e.resume(
+    def advance(watched: Pipeline) -> EnsembleOutput:
+        return watched.resume(
             run_id,
             from_task=from_task,
             repeat_effects=repeat_effects,
@@ -91,7 +98,7 @@ def _resume_all(
 ) -> list[EnsembleOutput]:
     selection = pipeline.resumable(**filters)
     count = f"{'Would resume' if dry_run else 'Resuming'} {counted(len(selection.runs), 'run')}."
-    _tell(count, left_out_text(selection), RESTART * selection.has_bad_key)
+    tell("\n".join(filter(None, [count, left_out_text(selection), RESTART * selection.has_bad_key])))
     if dry_run:
         _print_ids([*selection.runs], as_json)
         return []
@@ -112,9 +119,10 @@ def _report(runs: Runs, outputs: list[EnsembleOutput], selected: int, as_json: b
             say(f"{run.run_id}  {status_text(run).plain}  {preview(run.cause or '', 300)}".strip())
     endings = Counter[str](output.exit_reason or output.status for output in outputs)
     endings["left alone, since they had changed"] = selected - len(outputs)
-    _tell(", ".join(f"{count:,} {ending}" for ending, count in endings.items() if count))
+    if selected:
+        tell(", ".join(f"{count:,} {ending}" for ending, count in endings.items() if count))
     if capped := sum(output.next_step == RAISE_THE_BUDGET for output in outputs):
-        _tell(f"A batch's cap held back {counted(capped, 'run')}. Give `run --each` a higher --max-cost.")
+        tell(f"A batch's cap held back {counted(capped, 'run')}. Give `run --each` a higher --max-cost.")
 
 
 @with_filters
@@ -133,7 +141,7 @@ def dismiss(
     selection = runs.escalated(**filters)
     ids = [*selection.runs] if dry_run else runs.dismiss_all(selection, by=by)
     _print_ids(ids, as_json)
-    _tell(f"{'Would dismiss' if dry_run else 'Dismissed'} {counted(len(ids), 'run')}.")
+    tell(f"{'Would dismiss' if dry_run else 'Dismissed'} {counted(len(ids), 'run')}.")
 
 
 def _print_ids(ids: list[str], as_json: bool) -> None:
@@ -141,8 +149,3 @@ def _print_ids(ids: list[str], as_json: bool) -> None:
         print_json(ids)
     elif ids:
         say("\n".join(ids))
-
-
-def _tell(*lines: str) -> None:
-    for line in filter(None, lines):
-        console(stderr=True).print(styled(line), soft_wrap=True)

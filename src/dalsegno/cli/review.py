@@ -1,4 +1,4 @@
-"""The commands that change runs without the pipeline's code: review, settle and prune."""
+"""The commands that record a person's decision, and need no pipeline code: review and settle."""
 
 from typing import Annotated
 
@@ -9,9 +9,8 @@ from dalsegno.cli.cards import change_lines, review_panel
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.terminal import console, preview, print_json, say, styled
 from dalsegno.errors import ReviewClosedError, RunMismatchError, ValidationError
-from dalsegno.formatting import MODEL_IS_TOLD, counted
+from dalsegno.formatting import MODEL_IS_TOLD
 from dalsegno.journal.codec import as_text
-from dalsegno.journal.filters import age
 from dalsegno.outputs import Action, UnsettledCall
 from dalsegno.redacted_runs import RedactedRun, decide, editable_result
 from dalsegno.runs import Runs
@@ -172,21 +171,6 @@ def _call_to_settle(
             f"To settle that, add --call {call.id} --attempt {latest}."
         )
     return call
-
-
-def prune(
-    older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d, 12h or 2w.", show_default=False)],
-    resumable: Annotated[bool, Option("--resumable", help="Also runs that could still go on.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say how many.")] = False,
-    store: options.StoreOption = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Delete completed and rolled-back runs that are old enough."""
-    pruned = Runs(store).prune(age(older_than, "--older-than"), resumable=resumable, dry_run=dry_run)
-    if as_json:
-        print_json(pruned)
-    else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'run')}.")
 
 
 def _report(what: str, shown: RedactedRun, store: str | None, as_json: bool) -> None:

@@ -14,8 +14,7 @@ from dalsegno.cli.terminal import console, preview, styled
 from dalsegno.errors import ValidationError
 from dalsegno.formatting import plain
 from dalsegno.outputs import Action, ReviewRequest
-from dalsegno.redacted_records import redacted
-from dalsegno.redacted_runs import RedactedRun, editable
+from dalsegno.redacted_runs import RedactedRun
 from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.threads import Overdue, in_thread, result_of, spawn
 from dalsegno.spec.review import Decision
@@ -33,16 +32,16 @@ def has_terminal() -> bool:
 class TerminalReviewer:
     """Asks one question at a time. "Later", or the end of input, parks the run."""
 
-    def __init__(self, progress: ProgressPrinter, runs: Runs | None = None) -> None:
+    def __init__(self, progress: ProgressPrinter, runs: Runs) -> None:
         self._progress, self._runs = progress, runs
         self._console = console(stderr=True)
         self._lock = asyncio.Lock()
-        self._next_line = partial(spawn, partial(os.read, sys.stdin.fileno(), 65_536))
+        self._read_line = partial(os.read, sys.stdin.fileno(), 65_536)
         self._reading: Future[bytes] | None = None  # outlives a question that expires
 
     async def __call__(self, request: ReviewRequest) -> Decision | None:
         async with self._lock:
-            shown = await in_thread(RedactedRun.read, self._runs, request.run_id) if self._runs else None
+            shown = await in_thread(RedactedRun.read, self._runs, request.run_id)
             with self._progress.paused():
                 title = f"Review {'at step' if self._progress.is_workflow else 'of task'} {request.task_name}"
                 self._console.print(review_panel(request, shown, title, with_deadline=False))
@@ -58,7 +57,8 @@ class TerminalReviewer:
                 return decision and replace(decision, by=person_named(None))
 
     def _say_who_came_first(self, request: ReviewRequest) -> None:
-        if self._runs and (shown := RedactedRun.read(self._runs, request.run_id)).reviews[request.id].action:
+        shown = RedactedRun.read(self._runs, request.run_id)
+        if shown.reviews[request.id].action:
             self._console.print(styled(shown.outcome(request.id), "yellow"))
 
     async def _drop_early_keys(self) -> None:
@@ -70,7 +70,7 @@ class TerminalReviewer:
         if self._reading and self._reading.done():
             self._reading = None
 
-    async def _decide(self, request: ReviewRequest, shown: RedactedRun | None) -> Decision | None:
+    async def _decide(self, request: ReviewRequest, shown: RedactedRun) -> Decision | None:
         choices = {word: action for action in request.actions for word in (action.value, _KEYS[action])}
         menu = ", ".join(f"{action} ({_KEYS[action]})" for action in request.actions)
         while (word := (await self._ask(request, f"{menu}, later (l)")).lower()) not in ("l", "later"):
@@ -82,9 +82,9 @@ class TerminalReviewer:
                 return Decision(action, text)
         return None
 
-    async def _edit(self, request: ReviewRequest, shown: RedactedRun | None) -> str:
+    async def _edit(self, request: ReviewRequest, shown: RedactedRun) -> str:
         """Ask for an edit until it fits and is confirmed. Return nothing if the person gives up."""
-        target = shown.editable(request.id) if shown else editable(request)
+        target = shown.editable(request.id)
         typed = {field.name: plain(field.text) for field in target.fields}
         while True:
             try:
@@ -102,8 +102,7 @@ class TerminalReviewer:
                 self._console.print(styled(refusal, "red"))
         if not (text and target.text):
             return text
-        changes = shown.changes(request.id, text) if shown else redacted(target.changes(text))
-        self._console.print(styled(change_lines(changes)))
+        self._console.print(styled(change_lines(shown.changes(request.id, text))))
         answer = await self._ask(request, "Approve with this edit? (y/n)")
         return text if answer.lower() in ("y", "yes") else ""
 
@@ -111,7 +110,7 @@ class TerminalReviewer:
         if request.deadline:
             self._console.print(styled(time_left(request.deadline), "yellow"))
         self._console.print(styled(f"{prompt}: ", "bold"), end="", soft_wrap=True)
-        self._reading = self._reading or self._next_line()
+        self._reading = self._reading or spawn(self._read_line)
         while True:
             try:
                 typed = await result_of(self._reading, 1 if request.deadline else None)

@@ -16,7 +16,7 @@ from dalsegno.cli.endings import Commands, exit_code, print_ending
 from dalsegno.cli.progress import ProgressPrinter
 from dalsegno.cli.reviewer import TerminalReviewer, has_terminal
 from dalsegno.cli.targets import load, store_of
-from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, styled
+from dalsegno.cli.terminal import console, print_json, say, stdout_reserved, tell
 from dalsegno.engine.signals import GRACE
 from dalsegno.ensemble import Ensemble
 from dalsegno.errors import (
@@ -92,9 +92,11 @@ def run(
         )
         raise Exit(run_batch_file(pipeline, chosen))
     name = secrets.token_hex(6) if run_id is None else run_id
-    run_and_report(
-        pipeline, name, lambda e: e.run(given, run_id=name, labels=tags), commands, strict, as_json
-    )
+
+    def advance(watched: Pipeline) -> EnsembleOutput:
+        return watched.run(given, run_id=name, labels=tags)
+
+    run_and_report(pipeline, name, advance, commands, strict, as_json)
 
 
 def rollback(
@@ -172,6 +174,7 @@ def run_and_report(
     strict: bool,
     as_json: bool,
 ) -> None:
+    """Call `advance` with the pipeline and its live progress, print how the run ended, and exit."""
     interruption: BaseException | None = None
     try:
         with stdout_reserved():
@@ -229,8 +232,7 @@ def _after_interruption(pipeline: Pipeline, run_id: str, signal: BaseException) 
     except RunNotFoundError:
         raise signal from None
     if output.unsettled_calls:
-        waiting = f"Waiting up to {GRACE:g} s for {output.unsettled_calls[0].tool_name} to finish."
-        console(stderr=True).print(styled(waiting, "yellow"))
+        tell(f"Waiting up to {GRACE:g} s for {output.unsettled_calls[0].tool_name} to finish.", "yellow")
     give_up = time.monotonic() + GRACE
     with suppress(KeyboardInterrupt):
         while output.unsettled_calls and time.monotonic() < give_up:

@@ -53,6 +53,11 @@ def say(text: str) -> None:
     print(plain(text), flush=True)
 
 
+def tell(text: str, style: str = "") -> None:
+    """Print a line on standard error, without wrapping it."""
+    console(stderr=True).print(styled(text, style), soft_wrap=True)
+
+
 def print_json(value: object) -> None:
     json.dump(value, sys.stdout)
     print(flush=True)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from dalsegno.cli import options
 from dalsegno.cli.targets import load
-from dalsegno.cli.terminal import console, print_json, say, styled
+from dalsegno.cli.terminal import print_json, say, tell
 from dalsegno.cli.worker import worker_log
 from dalsegno.runs import Runs
 
@@ -45,7 +45,7 @@ def ui(
     with dashboard, suppress(KeyboardInterrupt):
         # A token that outlives this process is kept out of whatever logs its output.
         link = f"{dashboard.url}/?token=${TOKEN_VARIABLE}" if token else dashboard.link
-        console(stderr=True).print(styled(f"Serving {runs.store.location}. Ctrl-C stops it."), soft_wrap=True)
+        tell(f"Serving {runs.store.location}. Ctrl-C stops it.")
         if as_json:
             print_json({"link": link})
         else:

@@ -11,7 +11,7 @@ from typer import Option
 from dalsegno.cli import options
 from dalsegno.cli.endings import Commands
 from dalsegno.cli.targets import load, store_of
-from dalsegno.cli.terminal import console, print_json, say, styled
+from dalsegno.cli.terminal import print_json, say, tell
 from dalsegno.journal.locations import printable_location
 from dalsegno.outputs import Status
 from dalsegno.pipeline import DEFAULT_CONCURRENCY
@@ -54,10 +54,13 @@ def submit(
     say(run_id)
     commands = Commands(store_of(pipeline, None), target)
     if run.status is Status.FINISHED:
-        _hint(f"It has already ended: {run.exit_reason}. To see it:", commands.line("show", run_id))
+        tell(f"It has already ended: {run.exit_reason}. To see it:\n  {commands.line('show', run_id)}", "dim")
     else:
         via = ["--temporal", temporal] if temporal else []
-        _hint("Submitted. If no worker is running, start one:", commands.line("worker", target, *via))
+        tell(
+            f"Submitted. If no worker is running, start one:\n  {commands.line('worker', target, *via)}",
+            "dim",
+        )
 
 
 def worker(
@@ -115,14 +118,9 @@ def cancel(
     say("\n  ".join([f"{what} To go on:" if commands else what, *commands]))
 
 
-def _hint(text: str, command: str) -> None:
-    console(stderr=True).print(styled(f"{text}\n  {command}", "dim"), soft_wrap=True)
-
-
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        style = "yellow" if record.levelno >= logging.WARNING else ""
-        console(stderr=True).print(styled(self.format(record), style), soft_wrap=True)
+        tell(self.format(record), "yellow" if record.levelno >= logging.WARNING else "")
 
 
 @contextmanager

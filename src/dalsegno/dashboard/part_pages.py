@@ -8,7 +8,7 @@ from dalsegno.dashboard.handlers import Handlers
 from dalsegno.errors import ValidationError
 from dalsegno.redacted_runs import RedactedRun
 
-ITEMS_A_TASK = 200
+ITEMS_PER_TASK = 200
 
 
 class PartPages(Handlers):
@@ -23,7 +23,7 @@ class PartPages(Handlers):
     def task(self, request: Request) -> Response:
         shown = self._read(request)
         task = shown.task(
-            request.query_params.get("task", ""), last=ITEMS_A_TASK, before=_number(request, "before")
+            request.query_params.get("task", ""), last=ITEMS_PER_TASK, before=_number(request, "before")
         )
         if task is None:
             raise HTTPException(404, "The run has no such task.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from dalsegno.dashboard import labels
-from dalsegno.dashboard.part_pages import ITEMS_A_TASK
+from dalsegno.dashboard.part_pages import ITEMS_PER_TASK
 from dalsegno.journal import events
 from dalsegno.journal.entries import Entry, UnhandledFailure, unhandled_after
 from dalsegno.outputs import ExitReason, Status, effects_text
@@ -26,8 +26,8 @@ _ERRORS = {
 
 class RunDetail(RedactedRun):
     @property
-    def cards(self) -> list[TaskTimeline | OmittedSteps]:
-        return self.tasks(last=ITEMS_A_TASK)
+    def timeline(self) -> list[TaskTimeline | OmittedSteps]:
+        return self.tasks(last=ITEMS_PER_TASK)
 
     @property
     def diagnosis(self) -> str:

@@ -79,7 +79,7 @@ class File:
         self._read = partial(_read_again, source, self.sha256) if source and is_lazy else lambda: content
 
     @classmethod
-    def described(cls, reference: dict[str, Any], read: Callable[[], bytes]) -> File:
+    def from_reference(cls, reference: dict[str, Any], read: Callable[[], bytes]) -> File:
         """Build a file that has been checked before, from its `reference` and a way to get its bytes."""
         file = cls.__new__(cls)
         file.sha256, file.name, file.media_type, file.size = (reference[key] for key in REFERENCE_KEYS)
@@ -130,7 +130,7 @@ class File:
         return f"<File {self.name!r}, {self.media_type}, {self.size:,} bytes, sha256 {self.sha256[:12]}>"
 
     def __copy__(self) -> File:
-        return File.described(self.reference, self._read)
+        return File.from_reference(self.reference, self._read)
 
     def __deepcopy__(self, memo: object) -> File:
         return self

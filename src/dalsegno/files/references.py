@@ -47,11 +47,11 @@ class FileTable:
         if [type(data.get(key)) for key in REFERENCE_KEYS] != [str, str, str, int]:
             return None
         if new := self.new.get(data["$file"]):
-            return File.described(data, lambda: new.data)
+            return File.from_reference(data, lambda: new.data)
         return self.from_store(data) if data["$file"] in self._stored else None
 
     def from_store(self, reference: dict[str, Any]) -> File:
-        return File.described(reference, partial(self._read, reference["$file"]))
+        return File.from_reference(reference, partial(self._read, reference["$file"]))
 
     def with_files(self, data: Any, convert: Callable[[File], Any] = lambda file: file) -> Any:
         """Return the data with a `File`, or what `convert` makes of it, in place of each reference."""

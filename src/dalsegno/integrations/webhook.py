@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import html
 import json
 import logging
@@ -15,12 +14,9 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from dalsegno.errors import ValidationError
-from dalsegno.failures import Failure, classify, register_secret
-from dalsegno.integrations.webhook_signatures import Signer
+from dalsegno.failures import Failure
+from dalsegno.integrations.webhook_endpoint import Endpoint
 from dalsegno.journal import events
 from dalsegno.journal.codec import moment
 from dalsegno.journal.entries import Entry, UnhandledFailure, is_within, is_workflow, unhandled_after
@@ -29,7 +25,7 @@ from dalsegno.recovery import Recovery
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.runtime.threads import spawn
 from dalsegno.spec.data import digest
-from dalsegno.validation import Validator, is_url
+from dalsegno.validation import Validator
 
 MAX_QUEUED = 1_000
 EXIT_WAIT = 5.0  # seconds that an exiting process waits for its alerts
@@ -42,7 +38,7 @@ log = logging.getLogger("dalsegno.webhook")
 class _Alert:
     id: str
     text: str
-    facts: dict[str, Any]
+    fields: dict[str, Any]
     is_due: threading.Event = field(default_factory=threading.Event)
     made_at: float = field(default_factory=time.monotonic)
 
@@ -81,7 +77,7 @@ class Webhook:
             problems.instance("name", name, str, "some text", optional=False)
             problems.instance("recovery", recovery, Recovery)
             problems.duration("timeout", timeout)
-        self._endpoint = _Endpoint(url, seconds(timeout), None if secret is None else Signer(secret))
+        self._endpoint = Endpoint(url, seconds(timeout), secret)
         self._name, self._recovery = name, recovery or Recovery()
         self._reset()
 
@@ -113,14 +109,14 @@ class Webhook:
             case events.ReviewRequested():
                 self._enqueue(_review_alert(_message_id(entry), run_id, event, noun))
             case events.ReviewDecided():
-                self._withdraw(lambda facts: facts.get("request_id") == event.id)
+                self._withdraw(lambda fields: fields.get("request_id") == event.id)
             case events.StepAbandoned():
                 self._withdraw(
-                    lambda facts: facts["run_id"] == run_id and is_within(facts.get("task"), event.task)
+                    lambda fields: fields["run_id"] == run_id and is_within(fields.get("task"), event.task)
                 )
             case events.RunParked():
                 for alert in self._queue:
-                    if alert.facts["run_id"] == run_id:
+                    if alert.fields["run_id"] == run_id:
                         alert.is_due.set()
             case events.RunFinished(needs_human_review=True):
                 self._enqueue(_escalation_alert(_message_id(entry), run_id, event, failure, noun))
@@ -140,13 +136,13 @@ class Webhook:
     def _withdraw(self, is_closed: Callable[[dict[str, Any]], bool]) -> None:
         """Drop the alerts of reviews that have closed before their alerts were due."""
         for alert in self._queue:
-            if not alert.is_due.is_set() and is_closed(alert.facts):
-                self._withdrawn.add(alert.facts["request_id"])
+            if not alert.is_due.is_set() and is_closed(alert.fields):
+                self._withdrawn.add(alert.fields["request_id"])
                 alert.is_due.set()
 
     def _enqueue(self, alert: _Alert) -> None:
         if len(self._queue) >= MAX_QUEUED:
-            log.warning("Dropped the alert for run %s: %d are queued.", alert.facts["run_id"], MAX_QUEUED)
+            log.warning("Dropped the alert for run %s: %d are queued.", alert.fields["run_id"], MAX_QUEUED)
             return
         if not self._queue:  # not a daemon, so that an exiting process waits for it
             threading.Thread(target=self._drain, name="dalsegno-webhook", daemon=False).start()
@@ -163,7 +159,7 @@ class Webhook:
                     break
             with self._changed:
                 if sending.done():
-                    self._withdrawn.discard(self._queue.popleft().facts.get("request_id"))
+                    self._withdrawn.discard(self._queue.popleft().fields.get("request_id"))
                 else:
                     log.warning("The process is exiting with alerts unsent (%d).", len(self._queue))
                     self._queue.clear()
@@ -175,14 +171,14 @@ class Webhook:
         with self._changed:
             alert = self._queue[0]
         alert.is_due.wait(alert.made_at + REVIEWER_WAIT - time.monotonic())
-        if alert.facts.get("request_id") in self._withdrawn:
+        if alert.fields.get("request_id") in self._withdrawn:
             return
         text = f"[{self._name}] {alert.text}" if self._name else alert.text
-        body = json.dumps({"text": html.escape(text, quote=False), "dalsegno": alert.facts}).encode()
+        body = json.dumps({"text": html.escape(text, quote=False), "dalsegno": alert.fields}).encode()
         try:
             self._recovery.call(self._endpoint.webhook, body, alert.id, timeout=self._endpoint.timeout + 1)
         except Failure as failure:
-            log.warning("The alert for run %s was not delivered: %s", alert.facts["run_id"], failure)
+            log.warning("The alert for run %s was not delivered: %s", alert.fields["run_id"], failure)
 
 
 def _message_id(entry: Entry) -> str:
@@ -197,7 +193,7 @@ def _review_alert(message_id: str, run_id: str, review: events.ReviewRequested, 
         f"of {review.tool!r} in {place}" if review.tool else f"{'at' if noun == 'step' else 'of'} {place}"
     )
     until = f", until {deadline:%Y-%m-%d %H:%M} UTC" if deadline else ""
-    facts = {
+    fields = {
         "event": "review_requested",
         "run_id": run_id,
         "request_id": review.id,
@@ -206,21 +202,21 @@ def _review_alert(message_id: str, run_id: str, review: events.ReviewRequested, 
         "deadline": deadline and deadline.isoformat(),
     }
     return _Alert(
-        message_id, f"Run {run_id} waits for a review {subject}{until}. {_how_to_see(run_id)}", facts
+        message_id, f"Run {run_id} waits for a review {subject}{until}. {_how_to_see(run_id)}", fields
     )
 
 
 def _escalation_alert(
     message_id: str, run_id: str, ending: events.RunFinished, failure: UnhandledFailure | None, noun: str
 ) -> _Alert:
-    facts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "event": "needs_human_review",
         "run_id": run_id,
         "exit_reason": ending.exit_reason,
     }
     why = ""
     if failure:
-        facts |= {"task": failure.task, "kind": failure.kind}
+        fields |= {"task": failure.task, "kind": failure.kind}
         what = (
             f"{noun.title()} {failure.task!r} failed" if failure.task else "The workflow raised an exception"
         )
@@ -228,7 +224,7 @@ def _escalation_alert(
     alert = _Alert(
         message_id,
         f"Run {run_id} needs a person: it ended as {ending.exit_reason}.{why} {_how_to_see(run_id)}",
-        facts,
+        fields,
     )
     alert.is_due.set()
     return alert
@@ -236,41 +232,3 @@ def _escalation_alert(
 
 def _how_to_see(run_id: str) -> str:
     return f"See `dalsegno show {shlex.quote(run_id)}`."
-
-
-class _NoRedirects(HTTPRedirectHandler):
-    """A redirected POST would become a GET, and its 200 would pass for a delivery."""
-
-    def redirect_request(self, *args: object, **kwargs: object) -> None:
-        return None
-
-
-class _Endpoint:
-    """The only holder of the URL. It posts with urllib, since httpx logs the URL of each request."""
-
-    def __init__(self, url: str, timeout: float, signer: Signer | None) -> None:
-        if not (is_url(url) and url.isascii() and len(url.split()) == 1):
-            raise ValidationError("Webhook: url is not an http:// or https:// address. Give the whole URL.")
-        parts = urlsplit(url.strip())
-        login, _, host = parts.netloc.rpartition("@")
-        self.timeout, self._signer = timeout, signer
-        self._url = parts._replace(netloc=host).geturl()
-        self._headers = {"Content-Type": "application/json", "User-Agent": "dalsegno"}
-        if login:
-            self._headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
-        if parts.path.strip("/") or parts.query:
-            register_secret(self._url)
-
-    def webhook(self, body: bytes, message_id: str) -> None:
-        """Post once. A failure has none of the reply's text, which may well quote the URL."""
-        signed = self._signer.headers(message_id, int(time.time()), body) if self._signer else {}
-        request = Request(self._url, body, self._headers | signed)
-        try:
-            build_opener(_NoRedirects).open(request, timeout=self.timeout).close()
-        except Exception as error:
-            failure = classify(error)
-            status = failure.status_code
-            message = "It was refused." if status else f"{type(getattr(error, 'reason', error)).__name__}."
-        else:
-            return
-        raise failure.replace(message=message, partial_text=None, traceback=None)

@@ -26,7 +26,7 @@ _COLUMNS = {heading: column for column, headings in _HEADINGS.items() for headin
 _EMPTY = frozenset(("", "-", "n/a", "na", "#n/a", "nan", "null", "none"))
 _DECIMAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
 # A spreadsheet's marks on a cell that should be plain text: '00100, 5.0
-_DRESSED_UP = re.compile(r"'(\d.*)|(\d+)[.,]0+")
+_SPREADSHEET_MARKS = re.compile(r"'(\d.*)|(\d+)[.,]0+")
 
 
 class Row(NamedTuple):
@@ -92,7 +92,7 @@ def _row(
 
 def _text(cell: str) -> str:
     text = " ".join(cell.split())
-    if match := _DRESSED_UP.fullmatch(text):
+    if match := _SPREADSHEET_MARKS.fullmatch(text):
         text = match[match.lastindex or 0]
     return "" if text.lower() in _EMPTY else text
 

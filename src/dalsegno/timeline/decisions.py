@@ -67,7 +67,7 @@ class ReviewRecord:
 
 @dataclass(frozen=True)
 class Settlement:
-    """A person's word on one attempt of a call."""
+    """A person's decision on whether one attempt of a call took effect."""
 
     call: UnsettledCall
     at: datetime

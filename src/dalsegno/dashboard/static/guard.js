@@ -4,7 +4,7 @@ const PAUSE = 1000; // milliseconds
 const CONTROLS = "[data-guarded] button:not([hidden]), [data-guarded] a.row";
 
 const places = new WeakMap(); // where each control is, since when, and whether it came under a resting pointer
-let pointer = JSON.parse(sessionStorage.getItem("pointer")); // the page before this one has left it here
+let pointer = JSON.parse(sessionStorage.getItem("pointer")); // where the pointer was on the previous page
 let movedAt = -1;
 let isSent = false;
 

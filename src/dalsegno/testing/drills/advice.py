@@ -1,4 +1,4 @@
-"""What to change, according to the trials. Each rule applies only where a trial went badly for its reason."""
+"""Turn the trials into advice. A rule speaks only if the cause that it names made a trial go badly."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

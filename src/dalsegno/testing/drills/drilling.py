@@ -1,4 +1,4 @@
-"""The drill itself: every fault at every step."""
+"""`drill`: try every fault at every step of a recorded run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The replay itself."""
+"""`replay`: run a pipeline against a recording, in place of its models and tools."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -87,7 +87,7 @@ async def areplay(
     tools: Mapping[Any, Callable[..., Any]] | None = None,
     deps: Any = None,
 ) -> ReplayOutput:
-    """The async twin of `replay`."""
+    """The async version of `replay`."""
     pipeline = pipeline_of(pipeline)
     with Validator("replay") as problems:
         problems.expect(isinstance(file, str | os.PathLike), "the file", file, "the path of a recording")
