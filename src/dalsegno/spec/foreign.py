@@ -52,7 +52,7 @@ class ForeignSignature(Signature):
 
     @cached_property
     def returns(self) -> TypeCodec:
-        return TypeCodec(Any)
+        return TypeCodec.of(Any)
 
     @cached_property
     def schema(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Planner:
         with self.reading(f"{who}: its fallback"):
             fallback = task.fallback and self._task_fallback(task.fallback, who)
         with self.reading(f"{who}: its output_type"):
-            output = None if task.output_type is None else TypeCodec(task.output_type)
+            output = None if task.output_type is None else TypeCodec.of(task.output_type)
             if output:
                 output.check_storable()
                 _ = resolved_agent and output.schema

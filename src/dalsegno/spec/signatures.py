@@ -142,7 +142,7 @@ class Signature:
 
     @cached_property
     def returns(self) -> TypeCodec:
-        codec = TypeCodec(self.hints.get("return", Any))
+        codec = TypeCodec.of(self.hints.get("return", Any))
         codec.check_storable()
         return codec
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,15 @@ class TypeCodec:
             self._adapter = pydantic.TypeAdapter(annotation)
         self._adapter.rebuild()  # raises if the type names something undefined
 
+    @staticmethod
+    def of(annotation: Any) -> "TypeCodec":
+        """Return the type's codec. It is kept, since making one costs more than a step does."""
+        try:
+            hash(annotation)
+        except TypeError:  # its metadata may be anything
+            return TypeCodec(annotation)
+        return _kept_codec(annotation, str(annotation))
+
     def fault(self, error: SchemaError) -> str:
         """Say what is wrong with a value that `dump` has refused, as the end of a sentence about it."""
         verdict = "can't be stored" if self.name == "Any" else f"is not valid as {self.name}"
@@ -72,9 +81,12 @@ class TypeCodec:
 
     def check_storable(self) -> None:
         """Raise if a value would come back from the journal as something else."""
-        schema = self._adapter.json_schema(schema_generator=lenient()) if self._annotation is not Any else {}
-        if '"writeOnly":true' in dumps(schema):
+        if self._holds_a_secret:
             raise TypeError("a secret in a result would be stored as asterisks; credentials belong in deps")
+
+    @cached_property
+    def _holds_a_secret(self) -> bool:
+        return '"writeOnly":true' in dumps(self._adapter.json_schema(schema_generator=lenient()))
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -187,6 +199,12 @@ class TypeCodec:
             )
         except Exception as error:
             raise SchemaError.of(error) from None
+
+
+@lru_cache(maxsize=256)
+def _kept_codec(annotation: Any, spelling: str) -> TypeCodec:
+    """The spelling counts, since Python takes two unions in different orders for equal."""
+    return TypeCodec(annotation)
 
 
 def _unknown_value(value: object) -> object:

@@ -56,7 +56,7 @@ class Function(Signature):
             return value
         data = canonical(value, lambda other: other)
         with suppress(SchemaError, TypeError, ValueError):
-            if data != value and TypeCodec(self.hints[name]).load(data) == value:
+            if data != value and TypeCodec.of(self.hints[name]).load(data) == value:
                 return data
         return value
 
