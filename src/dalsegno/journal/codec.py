@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields
 from datetime import UTC, datetime
 from functools import cache
-from itertools import compress
-from operator import ne
 from typing import Any, NamedTuple
 
 from dalsegno.errors import StoreError
@@ -56,8 +54,8 @@ def as_text(value: Any) -> str:
 
 
 def encode_event(event: JournalEvent, seq: int, at: float) -> EventRow:
-    values, defaults = vars(event), _DEFAULTS[type(event)]
-    given = dict(compress(values.items(), map(ne, values.values(), map(defaults.__getitem__, values))))
+    defaults = _DEFAULTS[type(event)]
+    given = {name: value for name, value in vars(event).items() if value != defaults[name]}
     return EventRow(seq, at, FORMAT, _NAMES[type(event)], dumps(given))
 
 

@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
 
 from dalsegno.errors import RunBusyError, RunNotFoundError, StoreError
 from dalsegno.files import File
@@ -35,19 +34,6 @@ Observer = Callable[[Sequence[_Entry]], Awaitable[None]]
 STAGED_FOR = 0.25  # seconds, at most
 
 
-class _Staged(NamedTuple):
-    event: JournalEvent
-    at: float
-    seq: int  # the number that the state gave it
-
-    def as_entry(self, seq: int) -> _Entry:
-        """If another process has written first, the task keeps the call id that its number gave it."""
-        event = self.event
-        if seq != self.seq and isinstance(event, TaskStarted):
-            event = replace(event, call=f"{self.seq}.0")
-        return encode_event(event, seq, self.at), event
-
-
 class Journal:
     """One process's handle on a run's events.
 
@@ -67,7 +53,7 @@ class Journal:
         self.files = FileTable(self.state.files, store.read_file)
         self.token: str | None = None
         self._lock = DetachedLock()
-        self._staged: list[_Staged] = []  # in the state, and not yet in the store
+        self._staged: list[_Entry] = []  # in the state, and not yet in the store
         self._flush: asyncio.TimerHandle | None = None
         self._clock = current_clock()
 
@@ -109,7 +95,7 @@ class Journal:
             events, now = decide(self.state), self._clock.now()
             for event in events:
                 self._apply(event, now)
-                self._staged.append(_Staged(event, now, self.state.seq))
+                self._staged.append((encode_event(event, self.state.seq, now), event))
         if not self._flush:
             self._flush = asyncio.get_running_loop().call_later(STAGED_FOR, self._flush_staged)
 
@@ -155,7 +141,8 @@ class Journal:
         try:
             entries = self._fold(*found)
         finally:
-            self._staged = self._staged if self.state.owner == self.token else []
+            kept = self._staged if self.state.owner == self.token else []
+            self._staged = [_renumbered(*each, seq) for seq, each in enumerate(kept, self.state.seq + 1)]
             self.state.seq += len(self._staged)
         if self.observer and self.token and self.token == self.state.owner:
             await self.observer(entries)
@@ -165,11 +152,10 @@ class Journal:
         events = decide(run)
         if not (events or (flush and self._staged)):
             return True
-        after, record = self.stored, record_after(run, events, now)
-        staged = [each.as_entry(seq) for seq, each in enumerate(self._staged, after + 1)]
+        staged, record = self._staged, record_after(run, events, now)
         entries, files = self._encode(events, now)
         contents = await in_thread(lambda: {file.sha256: file.data for file in files}) if files else {}
-        append = Append(run.run_id, after, [row for row, _ in staged + entries], record, contents)
+        append = Append(run.run_id, self.stored, [row for row, _ in staged + entries], record, contents)
         if not await promptly(self.store.append(append)):
             return False
         self._staged = []
@@ -218,6 +204,13 @@ class Journal:
         if run.seq != last:
             raise damaged(run.run_id, min(run.seq, last) + 1)
         return entries
+
+
+def _renumbered(row: EventRow, event: JournalEvent, seq: int) -> _Entry:
+    """Another process has written first. A task keeps the call id that its first number gave it."""
+    if seq != row.seq and isinstance(event, TaskStarted):
+        event = replace(event, call=event.call or f"{row.seq}.0")
+    return encode_event(event, seq, row.at), event
 
 
 def busy(run: RunState) -> RunBusyError:
