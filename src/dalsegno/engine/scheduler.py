@@ -1,10 +1,10 @@
 """Schedule a plan's tasks."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from dalsegno.engine.gates import ending_at, record_expiries
 from dalsegno.engine.results import tool_of
@@ -27,13 +27,14 @@ class Scheduler:
         self._execution, self._owner, self._plan = execution, execution.owner, plan
         self._run = execution.owner.journal.state
         self._max_running = (plan.max_concurrency or len(plan.tasks)) if plan.is_parallel else 1
-        self._tasks = {
+        self._tasks = {  # those that are not over
             name: TaskRun(TaskScope(execution, planned, plan.tasks))
             for name, planned in plan.tasks.items()
             if not self._run.tasks[name].is_over
         }
         self._new = list(self._tasks)
         self._waiting: set[str] = set()
+        self._rejected = {name for name in plan.tasks if self._run.tasks[name].stops_dependants}
         self._running: dict[asyncio.Task[BaseException | None], TaskScope] = {}
         self._stops: dict[str, BaseException] = {}  # why each stopped task is not over
         self._changed = asyncio.Event()
@@ -57,7 +58,8 @@ class Scheduler:
                 task.cancel()
             if self._running:
                 await asyncio.wait(self._running)
-        if not self._stops and self._waiting and (rejected := self._rejected()):
+        if not self._stops and self._waiting and self._rejected:
+            rejected = [name for name in self._plan.tasks if name in self._rejected]
             unrun = [name for name in self._tasks if name in self._waiting]
             return [Ended(partial(endings.rejected, names=rejected, unrun=unrun))]
         return [self._stops[name] for name in self._tasks if name in self._stops]
@@ -89,26 +91,25 @@ class Scheduler:
         attempted = tool and tool.attempted_in(call.intent)
         return None if attempted and attempted.verify else outcome_unknown(call, tool=tool)
 
-    def _rejected(self) -> list[str]:
-        """Return the rejected tasks that stop their dependants."""
-        return [name for name in self._plan.tasks if self._run.tasks[name].stops_dependants]
-
     def _start_ready(self) -> bool:
         """Start the tasks that are ready, and return whether any task is running."""
         if not (
             self._execution.guard.is_stopping or any(map(self._blocks_other_tasks, self._stops.values()))
         ):
-            ready = self._waiting.difference(*map(self._plan.downstream, self._rejected()))
-            for name in [name for name in self._tasks if name in ready]:
-                if len(self._running) >= self._max_running:
-                    break
-                if all(self._run.tasks[each].is_over for each in self._plan.tasks[name].after):
-                    self._waiting.remove(name)
-                    task = self._tasks[name]
-                    work = asyncio.create_task(raised_by(task.run()))
-                    work.add_done_callback(lambda _: self._changed.set())
-                    self._running[work] = task.scope
+            for task in islice(self._ready(), self._max_running - len(self._running)):
+                self._waiting.remove(task.scope.name)
+                work = asyncio.create_task(raised_by(task.run()))
+                work.add_done_callback(lambda _: self._changed.set())
+                self._running[work] = task.scope
         return bool(self._running)
+
+    def _ready(self) -> Iterator[TaskRun]:
+        """Yield the waiting tasks whose context is over, and has no rejected task in it."""
+        barred = {name for each in self._rejected for name in self._plan.downstream(each)}
+        for name, task in self._tasks.items():
+            is_free = name in self._waiting and name not in barred
+            if is_free and self._tasks.keys().isdisjoint(task.scope.planned.after):
+                yield task
 
     def _blocks_other_tasks(self, stop: BaseException) -> bool:
         if isinstance(stop, Parked):
@@ -140,4 +141,7 @@ class Scheduler:
                 self._stops[scope.name] = stop
             elif task.cancelled() and not self._execution.guard.is_stopping:
                 raise asyncio.CancelledError
+            elif scope.state.is_over:
+                del self._tasks[scope.name]
+                self._rejected |= {scope.name} if scope.state.stops_dependants else set()
         self._wake_tasks()
