@@ -1,4 +1,4 @@
-"""The journal's event types. These classes are the stored format: see docs/journal.md.
+"""The journal's event types. These classes are the stored format: see docs/reference/events.md.
 
 A field made with `content()` can hold a prompt, an argument or an output, and is kept from listeners.
 """
