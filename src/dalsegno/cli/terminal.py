@@ -70,7 +70,7 @@ def status_text(run: EnsembleOutput | RunSummary) -> Text:
     for label, holds in (
         ("degraded", run.degraded),
         ("rolled back", run.rolled_back),
-        ("needs review", run.needs_human_review),
+        ("needs a person", run.needs_human_review),
     ):
         if holds:
             text.append(f", {label}", "yellow")
