@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import suppress
+from contextvars import Context
+from functools import partial
 
 import fastmcp
 import pytest
@@ -10,8 +12,10 @@ from langchain.agents import middleware as theirs
 from langchain.agents.structured_output import ProviderStrategy
 from langchain_core import tools as lc
 from langchain_core._api import suppress_langchain_beta_warning
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableLambda, RunnablePassthrough
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import RetryPolicy
@@ -145,6 +149,61 @@ def test_the_agents_with_retry_repeats_no_side_effect(is_async, has_checkpointer
             with pytest.raises(AgentExecutionError):
                 invoked(agent.with_retry(wait_exponential_jitter=False), QUESTION, THREAD, is_async=is_async)
             assert paid == [5] * turns
+
+
+def retried(agent, *, is_in_chain):
+    runnable = RunnablePassthrough() | agent if is_in_chain else agent
+    return runnable.with_retry(wait_exponential_jitter=False)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_in_chain", [False, True])
+def test_with_retry_repeats_no_side_effect_of_a_batch(is_async, is_in_chain):
+    def respond(request):
+        text = request.messages[0].text
+        if text == "Flaky":
+            return next(flaky)
+        return call("pay", amount=int(text)) if len(request.messages) == 1 else truncated("It")
+
+    (pay, paid), flaky = bank(), iter([truncated("It"), "Hello."])
+    inputs = [{"messages": text} for text in ("Flaky", "1", "2", "2")]
+    with ScriptedServer(respond=respond) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        runnable = retried(agent, is_in_chain=is_in_chain)
+        batch = partial(runnable.abatch if is_async else runnable.batch, inputs, return_exceptions=True)
+        state, *errors = asyncio.run(batch()) if is_async else batch()
+    assert (sorted(paid), state["messages"][-1].text) == ([1, 2, 2], "Hello.")
+    assert [error.effects[0].arguments["amount"] for error in errors] == [1, 2, 2]
+
+
+@pytest.mark.parametrize(("is_in_chain", "is_retried"), [(False, False), (False, True), (True, False)])
+def test_another_call_with_the_same_text_does_not_get_a_retried_calls_error(is_in_chain, is_retried):
+    class Meanwhile(BaseCallbackHandler):
+        raise_error = True
+
+        def on_chain_start(self, *_, tags, **__):
+            if "retry:attempt:2" in tags:
+                other = retried(agent, is_in_chain=False) if is_retried else agent
+                answers.append(Context().run(other.invoke, QUESTION)["messages"][-1].text)
+
+    (pay, paid), answers = bank(), []
+    script = PAY, truncated("It"), *[truncated("It")] * is_retried, "Hello."
+    with ScriptedServer(*script) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        with pytest.raises(AgentExecutionError):
+            retried(agent, is_in_chain=is_in_chain).invoke(QUESTION, {"callbacks": [Meanwhile()]})
+    assert (paid, answers) == ([5], ["Hello."])
+
+
+@pytest.mark.parametrize("config", [None, {"callbacks": []}], ids=["inherited", "own"])
+def test_the_with_retry_of_a_function_around_the_agent_repeats_no_side_effect(config):
+    pay, paid = bank()
+    with ScriptedServer(PAY, truncated("It")) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        function = RunnableLambda(lambda given: agent.invoke(given, config))
+        with pytest.raises(AgentExecutionError, match="cut off"):
+            function.with_retry(wait_exponential_jitter=False).invoke(QUESTION)
+    assert (paid, len(server.requests)) == ([5], 2)
 
 
 def test_the_agents_with_retry_goes_ahead_if_nothing_was_done():

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import walk_stack
-from typing import NamedTuple
+from itertools import islice
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any, NamedTuple
+from uuid import UUID
+from weakref import ref
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
@@ -28,7 +33,7 @@ _INSTEAD = {
 }
 _LIMITS = (ModelCallLimitMiddleware, ToolCallLimitMiddleware)
 _WITH_RETRY, _RETRY_POLICY = "langchain_core.runnables.retry", "langgraph.pregel._retry"
-_MAX_STOPPED = 100
+_MAX_KEPT = 100  # errors
 
 
 def check_other_middleware() -> None:
@@ -61,49 +66,86 @@ class StoppedTurns:
 
     def __init__(self) -> None:
         self._stops: list[tuple[_Turn, TaskExecutionError]] = []
+        self._errors: list[ref[TaskExecutionError]] = []  # with those that followed no side effect
+        self._lock = threading.Lock()  # the calls of a batch may fail at once
 
     @contextmanager
     def guarding(self, transcript: Transcript) -> Iterator[None]:
         if self._stops:
             turn = _Turn.current(transcript)
             for stopped, earlier in self._stops:
-                if turn.is_retry_of(stopped, earlier):
+                if self._is_retry(turn, stopped, earlier):
                     raise earlier
         try:
             yield
         except TaskExecutionError as error:
-            if error.effects or transcript.effects or isinstance(error, OutcomeUnknownError):
-                self._stops = [*self._stops, (_Turn.current(transcript), error)][-_MAX_STOPPED:]
+            with self._lock:
+                self._errors = [*self._errors, ref(error)][-_MAX_KEPT:]
+                if error.effects or transcript.effects or isinstance(error, OutcomeUnknownError):
+                    self._stops = [*self._stops, (_Turn.current(transcript), error)][-_MAX_KEPT:]
             raise
+
+    def _is_retry(self, turn: _Turn, stopped: _Turn, error: Exception) -> bool:
+        if (turn.request, turn.thread) != (stopped.request, stopped.thread):
+            return False
+        if turn.is_later_attempt and turn.caller == stopped.caller:  # of the agent's own `with_retry`
+            return True
+        # With a checkpointer, a task also keeps its id when the caller goes on, which is no retry.
+        is_same_task = bool(turn.outer_tasks) and turn.outer_tasks == stopped.outer_tasks
+        if is_same_task and (turn.thread is None or _retrying_frame(error, _RETRY_POLICY)):
+            return True
+        # The `with_retry` of a chain around the agent tells it nothing, so only the error shows that one.
+        retried = self._retried_runs(error) if bool(turn.caller) == bool(stopped.caller) else []
+        return bool(retried) and stopped.caller not in retried
+
+    def _retried_runs(self, error: Exception) -> list[UUID]:
+        """Return the runs of the `with_retry` that has caught the error, if that is now trying again."""
+        if frame := _retrying_frame(error, _WITH_RETRY):
+            return [frame.f_locals["run_manager"].run_id]
+        for other in filter(None, (each() for each in self._errors)):  # a batch raises only its first error
+            for frame, line in walk_tb(other.__traceback__):
+                is_batch = frame.f_globals.get("__name__") == _WITH_RETRY and "batch" in frame.f_code.co_name
+                if is_batch and frame.f_lineno < line and error in frame.f_locals["result"]:
+                    return [each.run_id for each in frame.f_locals["run_manager"]]
+        return []
 
 
 class _Turn(NamedTuple):
+    """What an agent's node can tell of the call that it serves.
+
+    Attributes:
+        outer_tasks: The nodes that the agent is inside, as `node:task_id`. Each attempt has the same ones.
+        caller: The id of the LangChain run that has called the agent. `with_retry` has one for each input.
+        is_later_attempt: That run is a `with_retry`, and has called the agent before.
+    """
+
     request: str
     thread: str | None
     outer_tasks: list[str]
+    caller: UUID | None
+    is_later_attempt: bool
 
     @classmethod
     def current(cls, transcript: Transcript) -> _Turn:
-        """A namespace is a path of `node:task_id`, and an outer task keeps its id over its attempts."""
         outer = [part for part in configurable().get("checkpoint_ns", "").split("|") if ":" in part][:-1]
-        thread = Thread.current()
-        return cls(transcript.request_text, thread.id if thread else None, outer)
-
-    def is_retry_of(self, stopped: _Turn, error: Exception) -> bool:
-        """With a checkpointer, a task also keeps its id when the caller goes on, which is no retry."""
-        if (self.request, self.thread) != (stopped.request, stopped.thread):
-            return False
-        retrier = _retrier_of(error)
-        is_same_task = bool(self.outer_tasks) and self.outer_tasks == stopped.outer_tasks
-        return retrier == _WITH_RETRY or (is_same_task and (self.thread is None or retrier == _RETRY_POLICY))
+        thread, run = Thread.current(), _run_of_the_graph()
+        is_later_attempt = bool(run) and any(tag.startswith("retry:attempt:") for tag in run.tags)
+        thread_id, caller = thread.id if thread else None, run.parent_run_id if run else None
+        return cls(transcript.request_text, thread_id, outer, caller, is_later_attempt)
 
 
-def _retrier_of(error: Exception) -> str | None:
-    """Return the module that has caught the error, if it is now making the failed call again.
+def _run_of_the_graph() -> Any:
+    """Return LangChain's run manager of the agent's graph. A node reaches it only through its scheduler."""
+    call = configurable().get("__pregel_call")
+    return call and call.keywords["schedule_task"].__self__.manager
 
-    Neither kind of retry tells the agent about itself, but a traceback begins at the frame that caught it.
+
+def _retrying_frame(error: Exception, module: str) -> FrameType | None:
+    """Return the module's frame if it has caught the error, and is now making the failed call again.
+
+    A traceback begins at the frame that caught it.
     """
-    caught = error.__traceback__
-    if caught and caught.tb_frame.f_lineno == caught.tb_lineno:
-        return caught.tb_frame.f_globals.get("__name__")
+    for frame, line in islice(walk_tb(error.__traceback__), 1):
+        if frame.f_lineno == line and frame.f_globals.get("__name__") == module:
+            return frame
     return None
