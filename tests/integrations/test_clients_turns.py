@@ -8,6 +8,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
+from support.model_calls import completion
 from support.payments import paying
 from support.pipelines import fails
 from support.sdk_loops import APIS, loop, user
@@ -286,3 +287,25 @@ def test_a_reply_is_read_only_up_to_the_limit(make, monkeypatch):
     monkeypatch.setattr(transport, "MAX_BODY", 100)
     with ScriptedServer("Long enough.") as server:
         assert "The reply is over" in failure_at(make(server)).message
+
+
+def with_cookie(step, session):
+    return http(*step, {"set-cookie": f"session={session}; Path=/", "retry-after-ms": "1"})
+
+
+@pytest.mark.parametrize("make", [CHAT.client, with_its_own_http_client])
+@pytest.mark.parametrize("headers", [{}, {"Cookie": "mine=1"}], ids=["jar", "header"])
+def test_cookies_are_kept_as_by_the_client_alone(make, headers):
+    def ask(client):
+        for _ in range(3):
+            client.chat.completions.create(**CHAT.options(user(), extra_headers=headers))
+        with pytest.raises(openai.NotFoundError):
+            client.embeddings.create(model="m", input="Go")
+
+    busy, fine = (503, ""), (200, completion().body)
+    script = [*map(with_cookie, [busy, fine, fine, fine], "abcd")]
+    wrapped, plain = (
+        [sent.get("cookie") for *_, sent in each] for each in both_ways(CHAT, ask, *script, make=make)
+    )
+    assert wrapped == plain
+    assert wrapped[-1].endswith("session=d")

@@ -5,7 +5,7 @@ The openai, anthropic and groq SDKs, among others, have clients of one shape, ar
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ def copy_with(original: C, **changes: object) -> C:
 
 def for_one_attempt(client: Any, **options: object) -> Any:
     """Return a copy that makes no retries. If it is async, it works on the running event loop."""
-    if (http := for_this_loop(_without_retries(client._client))) is not client._client:
+    if (http := for_this_loop(without_retrying_transports(client._client))) is not client._client:
         return _copy(client, http_client=http, **options)
     plain = [each for each in vars(client).values() if isinstance(each, str | float)]
     settings = [options, plain, client.base_url, client.timeout, http]
@@ -49,17 +49,38 @@ def _copy(client: Any, **options: object) -> Any:
     return copy
 
 
-def _without_retries(http: Any) -> Any:
-    """pydantic-ai has transports that retry, and they would multiply with the ladder."""
-    transport = getattr(http, "_transport", None)
-    if not (type(transport).__name__.endswith("TenacityTransport") and hasattr(http, "aclose")):
+def retrying_transports(http: Any) -> list[Any]:
+    """Find pydantic-ai's transports that retry in an httpx client. They would multiply with the ladder."""
+    return [*filter(_is_retrying, _transports(http))] if hasattr(http, "_mounts") else []
+
+
+def without_retrying_transports(http: Any) -> Any:
+    if not retrying_transports(http):
         return http
     if http not in _unwrapped:
-        _unwrapped[http] = copy_with(http, _transport=vars(transport)["wrapped"], aclose=_stay_open)
+        _unwrapped[http] = _with_each_transport(http, _inside_retries)
     return _unwrapped[http]
 
 
-def for_this_loop(client: C) -> C:
+def _is_retrying(transport: object) -> bool:
+    return type(transport).__name__.endswith("TenacityTransport")
+
+
+def _inside_retries(transport: Any) -> Any:
+    return _inside_retries(transport.wrapped) if _is_retrying(transport) else transport
+
+
+def _transports(http: Any) -> list[Any]:
+    return [http._transport, *http._mounts.values()]
+
+
+def _with_each_transport(http: Any, change: Callable[[Any], Any]) -> Any:
+    mounts = {pattern: change(transport) for pattern, transport in http._mounts.items()}
+    closing = {"aclose": _stay_open} if hasattr(http, "aclose") else {}
+    return copy_with(http, _transport=change(http._transport), _mounts=mounts, **closing)
+
+
+def for_this_loop(client: Any) -> Any:
     """Return the httpx client or, while another running loop uses it, a copy that keeps no connections.
 
     A pooled connection works only on the loop that opened it, and each `run()` has a loop of its own. On
@@ -67,21 +88,17 @@ def for_this_loop(client: C) -> C:
     """
     if not (hasattr(client, "aclose") and hasattr(client, "_mounts")):  # it is sync, or not httpx's
         return client
-    loop, parts = asyncio.get_running_loop(), vars(client)
+    loop = asyncio.get_running_loop()
     with _lock:
         owner, _ = _owners.get(client, (None, None))
         if owner is None or owner.is_closed():
-            transports = (parts["_transport"], *parts["_mounts"].values())
-            pools = [each._pool for each in transports if hasattr(each, "_pool")]
+            pools = [each._pool for each in _transports(client) if hasattr(each, "_pool")]
             for pool in pools if owner else ():  # a loop that is closed by hand closes no generators
                 pool._connections = []
             owner, _ = _owners[client] = loop, (lifetime := _closing_with_the_loop(pools))
             with suppress(StopIteration):
                 anext(lifetime).send(None)
-    if owner is loop:
-        return client
-    mounts = {pattern: _unpooled(transport) for pattern, transport in parts["_mounts"].items()}
-    return copy_with(client, _transport=_unpooled(parts["_transport"]), _mounts=mounts, aclose=_stay_open)
+    return client if owner is loop else _with_each_transport(client, _unpooled)
 
 
 async def _closing_with_the_loop(pools: list[Any]) -> AsyncGenerator[None, None]:

@@ -44,7 +44,7 @@ class Gateway:
         else:
             client = library.Client(transport=library.BaseTransport(), trust_env=False)
             client.send, client.close = self._send, inner.close
-        client.build_request = inner.build_request
+        client.build_request = self._upstream.build_request
         return client
 
     def around(self, request: Callable[..., Any]) -> Callable[..., Any]:

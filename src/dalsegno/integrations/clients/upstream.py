@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.models import transport
-from dalsegno.models.sdk_clients import for_this_loop
+from dalsegno.models.sdk_clients import for_this_loop, without_retrying_transports
 from dalsegno.runtime.threads import spawn
 
 if TYPE_CHECKING:
@@ -32,8 +32,23 @@ class Upstream:
         if self.is_sdks_own:
             transport.load_senders()
 
+    def build_request(self, *args: Any, **options: Any) -> Any:
+        """Leave the jar's cookies out. A request may be sent again, and gets the latest ones each time."""
+        request = self.client.build_request(*args, **options)
+        if "cookie" not in self.client._merge_headers(options.get("headers")):
+            request.headers.pop("cookie", None)
+        return request
+
+    def with_cookies(self, request: Any) -> Any:
+        self.client.cookies.set_cookie_header(request)
+        return request
+
     def send(self, request: Any, **options: Any) -> Any:
-        return for_this_loop(self.client).send(request, **options)
+        return for_this_loop(self.client).send(self.with_cookies(request), **options)
+
+    def send_once(self, request: Any, **options: Any) -> Any:
+        client = for_this_loop(without_retrying_transports(self.client))
+        return client.send(self.with_cookies(request), **options)
 
 
 class Route:
@@ -61,20 +76,24 @@ class Route:
         upstream, redirect = self._upstream, None
         if self.is_direct and not upstream.client.is_closed:
             connect = self._extensions.get("timeout", {}).get("connect")
-            post, sender = (
-                transport.Post(self._url, self._plain_headers, content),
-                await transport.direct_sender(),
-            )
+            post, sender = self._direct_post(content), await transport.direct_sender()
             async with sender.send(post, self._patience, connect) as response:
+                upstream.client.cookies.extract_cookies(response)
                 if not (response.has_redirect_location and upstream.client.follow_redirects):
                     with transport.limited(response):
                         yield response
                     return
                 redirect = upstream.client._build_redirect_request(self._request(content), response)
-        send = partial(upstream.send, redirect or self._request(content), **self._options)
+        send = partial(upstream.send_once, redirect or self._request(content), **self._options)
         async with _post(send) if upstream.is_async else _post_in_thread(send) as response:
             with transport.limited(response):
                 yield response
+
+    def _direct_post(self, content: bytes) -> transport.Post:
+        headers = self._plain_headers
+        if self._upstream.client.cookies:
+            headers = dict(self._upstream.with_cookies(self._request(content)).headers)
+        return transport.Post(self._url, headers, content)
 
     @cached_property
     def _plain_headers(self) -> dict[str, str]:

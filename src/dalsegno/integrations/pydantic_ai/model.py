@@ -25,7 +25,7 @@ from pydantic_ai.settings import ModelSettings
 
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
 from dalsegno.integrations.pydantic_ai.model_copies import alternatives, innermost
-from dalsegno.integrations.pydantic_ai.refusals import check_request
+from dalsegno.integrations.pydantic_ai.refusals import check_request, check_transport
 from dalsegno.integrations.pydantic_ai.replies import as_response
 from dalsegno.integrations.pydantic_ai.requests import as_request, operation_key, options_key
 from dalsegno.integrations.pydantic_ai.sender import AgentRequest, Sender
@@ -130,6 +130,7 @@ class JournaledModel(WrapperModel):
         senders = [Sender(model, request) for model in self._ladder]
         wanted, first = request.parameters, senders[0]
         for each in senders:
+            check_transport(each.core)
             check_request(each.core, each.settings, wanted, self._run.idempotent)
         messages, fingerprint = self._run.history.read(request.messages)
         return ModelCall(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, cast
 
 from pydantic import TypeAdapter
@@ -14,10 +15,18 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputContext
 from pydantic_core import from_json, to_json
 
+from dalsegno.errors import ValidationError
+from dalsegno.models.sdk_clients import retrying_transports
 from dalsegno.spec.unknown_keys import UnknownKeys
 from dalsegno.validation import Validator
 
 _ONLY_LISTS_TOOLS = "tool_search"
+# Where the SDKs that can't copy their client keep its HTTP client.
+_HTTP_CLIENTS = {
+    "google": attrgetter("_api_client._async_httpx_client"),
+    "mistralai": attrgetter("sdk_configuration.async_client"),
+    "cohere": attrgetter("_client_wrapper.httpx_client.httpx_client"),
+}
 
 
 def check_capabilities(ctx: RunContext[Any]) -> None:
@@ -27,6 +36,16 @@ def check_capabilities(ctx: RunContext[Any]) -> None:
                 "BatchModelRequests sends requests past the journal, so a replay would pay for them again. "
                 "Take it off an agent that has Durability."
             )
+
+
+def check_transport(model: Model) -> None:
+    sdk = model.provider and model.provider.client
+    http_of = _HTTP_CLIENTS.get(type(sdk).__module__.partition(".")[0])
+    if found := http_of and retrying_transports(http_of(sdk)):
+        raise ValidationError(
+            f"The retries of the {type(found[0]).__name__} under {model.model_id} would multiply with "
+            "dalsegno's. Take it off the provider's http_client, and set the workflow's recovery= instead."
+        )
 
 
 def check_request(
