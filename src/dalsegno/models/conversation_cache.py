@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import finalize
 
 from dalsegno.models.base import Message, Request
 from dalsegno.models.formats.values import JsonObject
 from dalsegno.models.history import HistoryNormalizer
+from dalsegno.models.snapshots import snapshot
 from dalsegno.models.transport import encode_turn
+
+_provider_data = attrgetter("provider_data")  # the one part of a message that is not text, and can be edited
 
 
 class EncodedConversation:
@@ -29,15 +33,19 @@ class EncodedConversation:
         self.encoded = [*map(encode_turn, self.turns)]
         self._normalizer, self._write = normalizer, write
         self._count = 0
+        self._snapshots: list[object] = []  # of each message's `provider_data`
         self._after_first: tuple[Message, ...] = ()  # a reference to the first would keep the cache alive
 
     def is_prefix_of(self, messages: tuple[Message, ...]) -> bool:
         """Whether `messages` extend these with an assistant's message, which changes no earlier turn."""
-        is_a_start = messages[1 : self._count] == self._after_first
+        known = messages[: self._count]
+        is_a_start = known[1:] == self._after_first and self._snapshots == [*map(_provider_data, known)]
         return is_a_start and all(each.role == "assistant" for each in messages[self._count :][:1])
 
     def extend_to(self, messages: tuple[Message, ...]) -> None:
-        turns = list(self._write(self._normalizer.normalize(messages[self._count :])))
+        new = messages[self._count :]
+        turns = list(self._write(self._normalizer.normalize(new)))
+        self._snapshots += map(snapshot, map(_provider_data, new))
         self.encoded += map(encode_turn, turns)
         self.turns += turns
         self._count, self._after_first = len(messages), messages[1:]
@@ -70,7 +78,7 @@ def cached_conversation(
     by_writer = _cache[id(first)]
     had_basis, conversation = by_writer.pop(writer, (None, None))  # no other thread has it meanwhile
     if not (conversation and had_basis == basis and conversation.is_prefix_of(request.messages)):
-        conversation = begin()
+        had_basis, conversation = snapshot(basis), begin()
     conversation.extend_to(request.messages)
     yield conversation
-    by_writer[writer] = basis, conversation
+    by_writer[writer] = had_basis, conversation

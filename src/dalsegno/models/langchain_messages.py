@@ -6,14 +6,15 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from dalsegno.runtime.records import copied
+from dalsegno.models.snapshots import snapshot_of_fields
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
 T = TypeVar("T")
 
-_NOT_SENT = ("id", "type", "artifact", "usage_metadata", "response_metadata")
+_NOT_SENT = ("id", "type", "artifact", "usage_metadata")
+_SET_APART = (*_NOT_SENT, "response_metadata", "tool_calls")
 
 
 class PerMessage(Generic[T]):
@@ -33,7 +34,14 @@ class PerMessage(Generic[T]):
 
     def _add(self, message: BaseMessage, make: Callable[[Any], T]) -> T:
         key, known, made = id(message), self._known, make(message)
-        fields = {name: copied(value) for name, value in vars(message).items() if name not in _NOT_SENT}
-        fields["response_metadata"] = dict(message.response_metadata)  # its entries are only ever replaced
-        known[key] = fields.items(), made, weakref.ref(message, lambda _: known.pop(key, None))
+        known[key] = _snapshot(message).items(), made, weakref.ref(message, lambda _: known.pop(key, None))
         return made
+
+
+def _snapshot(message: BaseMessage) -> dict[str, object]:
+    fields = vars(message)
+    copy = snapshot_of_fields({name: each for name, each in fields.items() if name not in _SET_APART})
+    copy["response_metadata"] = dict(message.response_metadata)  # its entries are only ever replaced
+    if "tool_calls" in fields:
+        copy["tool_calls"] = [*map(snapshot_of_fields, fields["tool_calls"])]
+    return copy

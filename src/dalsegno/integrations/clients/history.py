@@ -12,9 +12,10 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from dalsegno.integrations.clients.api import Api
 from dalsegno.integrations.clients.offers import Offer
-from dalsegno.integrations.clients.snapshots import Snapshot
+from dalsegno.integrations.clients.plain_data import as_sent
 from dalsegno.models import Message
 from dalsegno.models.formats.values import JsonObject, as_object, as_objects
+from dalsegno.models.snapshots import snapshot, snapshot_of_fields
 from dalsegno.models.surrogates import clean_data
 from dalsegno.workflows.external import Fingerprint, fingerprint
 
@@ -23,12 +24,10 @@ class _Item(NamedTuple):
     """One entry of the history.
 
     Attributes:
-        containers, as_it_was: The parts of its `Snapshot`. The second has the entry itself too.
-        so_far: That of the history up to here.
+        so_far: The fingerprint of the history up to here.
     """
 
-    containers: list[object]
-    as_it_was: tuple[object, list[object]]
+    snapshot: object
     so_far: Fingerprint
     turn: JsonObject
     encoded: bytes
@@ -49,9 +48,9 @@ class History:
 
     def __init__(self, api: Api, given: object) -> None:
         self._api, earlier = api, _latest.get()
-        entries = given if isinstance(given, list) else _as_entries(Snapshot(given).data)
+        entries = given if isinstance(given, list) else _as_entries(as_sent(given))
         self._items: list[_Item] = earlier._unchanged(entries) if earlier and earlier._api is api else []
-        self._extend([*map(Snapshot, entries[len(self._items) :])])
+        self._extend(entries[len(self._items) :])
         is_list = entries is given and self._items
         self.fingerprint = self._items[-1].so_far.text() if is_list else fingerprint(given)
         _latest.set(self)
@@ -81,24 +80,20 @@ class History:
         return map(attrgetter(name), self._items)
 
     def _unchanged(self, entries: Sequence[object]) -> list[_Item]:
-        now = zip(entries, self._each("containers"), strict=False)
-        items = self._items[: sum(takewhile(bool, map(eq, now, self._each("as_it_was"))))]
+        items = self._items[: sum(takewhile(bool, map(eq, self._each("snapshot"), entries)))]
         while items and self._api.may_go_on(items[-1].turn):
             items.pop()
         return items
 
-    def _extend(self, snapshots: list[Snapshot]) -> None:
+    def _extend(self, entries: Sequence[object]) -> None:
         api, items = self._api, self._items
-        data = [_encoded(each.data) for each in snapshots]
+        data = [_encoded(as_sent(each)) for each in entries]
         turns = [as_object(each) for each, _ in data]
-        for snapshot, (_, text), turn, messages in zip(
-            snapshots, data, turns, api.messages(turns), strict=True
-        ):
+        for entry, (_, text), turn, messages in zip(entries, data, turns, api.messages(turns), strict=True):
             mended = api.mended(turn)
             items.append(
                 _Item(
-                    containers=snapshot.containers,
-                    as_it_was=(snapshot.value, snapshot.copies),
+                    snapshot=snapshot_of_fields(entry) if type(entry) is dict else snapshot(entry),
                     so_far=(items[-1].so_far if items else Fingerprint()).followed_by(text),
                     turn=turn,
                     encoded=text if mended is turn else to_json(mended),

@@ -6,7 +6,6 @@ A `create` whose other arguments are those of the one before goes in the envelop
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
 from types import FunctionType
@@ -19,7 +18,8 @@ from dalsegno.integrations.clients.envelope import Envelope
 from dalsegno.integrations.clients.exchange import Exchange
 from dalsegno.integrations.clients.gateway import Gateway, latest_envelope
 from dalsegno.integrations.clients.history import History
-from dalsegno.integrations.clients.snapshots import NotPlainError, Snapshot
+from dalsegno.integrations.clients.plain_data import NotPlainError, is_plain
+from dalsegno.models.snapshots import snapshot
 
 _CLIENTS = {"OpenAI", "AzureOpenAI", "Anthropic"}  # others may sign a request's body
 _INERT = {"_client", "_otel", "_lazy_tracer", "request", "_build_request", "copy", "with_options"}
@@ -30,7 +30,7 @@ _RESPONSE_IDS = ("_request_id", "_workspace_id")  # the SDKs set these from the 
 class _Precedent(NamedTuple):
     """A request that went through the SDK: what it was made of, and what came of it."""
 
-    given: Snapshot
+    given: object  # a snapshot
     settings: dict[str, Any]
     envelope: Envelope
     typed: Callable[[Any], Any]  # makes the SDK's type of the gateway's answer
@@ -68,7 +68,7 @@ class Shortcut:
         owner, last = _precedent.get() or (None, None)
         if not (last and owner is self and self._api.history in arguments):
             return None
-        if not (last.given.matches(self._given(arguments)) and last.settings == vars(self._client)):
+        if not (last.given == self._given(arguments) and last.settings == vars(self._client)):
             return None
         try:
             history = History(self._api, arguments[self._api.history])
@@ -78,9 +78,8 @@ class Shortcut:
 
     def _remembering(self, arguments: dict[str, Any]) -> Callable[[Any], Any]:
         """Note what the SDK is about to be given. The function takes its reply, and returns it."""
-        given, settings = None, dict(vars(self._client))
-        with suppress(NotPlainError):
-            given = Snapshot(self._given(arguments))
+        given, settings = self._given(arguments), dict(vars(self._client))
+        given = snapshot(given) if is_plain(given) else None
         latest_envelope.set(None)
 
         def remember(reply: Any) -> Any:
@@ -129,11 +128,8 @@ def _is_unpatched(method: object) -> bool:
 def _is_constant(setting: object) -> bool:
     """Whether it is data, a class or one of the client's resources."""
     is_resource = type(setting).__module__.startswith(("openai.resources", "anthropic.resources"))
-    if is_resource or isinstance(setting, type | frozenset) or type(setting).__name__ in ("URL", "Timeout"):
-        return True
-    with suppress(NotPlainError):
-        return bool(Snapshot(setting))
-    return False
+    is_option = isinstance(setting, type | frozenset) or type(setting).__name__ in ("URL", "Timeout")
+    return is_resource or is_option or is_plain(setting)
 
 
 def _maker_of(reply: Any, client: Any) -> Callable[[Any], Any] | None:

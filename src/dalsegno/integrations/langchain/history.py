@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError
 
 from dalsegno.engine import prompts
 from dalsegno.integrations.langchain.transcript import label
@@ -19,7 +19,7 @@ from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.langchain_messages import PerMessage
 from dalsegno.models.langchain_replies import as_json
 from dalsegno.models.surrogates import clean_data
-from dalsegno.workflows.external import fingerprint
+from dalsegno.workflows.external import fingerprint, key_json
 
 
 class _Entry:
@@ -47,7 +47,7 @@ class _Entry:
             [(each["name"], each["args"]) for each in calls],
         ]
         try:
-            self.json = to_json(self.key, bytes_mode="base64", fallback=lambda each: type(each).__name__)
+            self.json = key_json(self.key)
         except PydanticSerializationError:
             self.json = b""
         self.is_plain = bool(self.json) and label(message).keys().isdisjoint(("correction", "loop_warning"))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from dalsegno.models import Message, ToolCall
+from dalsegno.models.snapshots import snapshot_of_fields
 from dalsegno.models.surrogates import clean_data
-from dalsegno.workflows.external import Fingerprint, is_broken
+from dalsegno.workflows.external import Fingerprint, is_broken, key_json
 
 
 class History:
@@ -21,16 +22,17 @@ class History:
         self.items: list[Any] = []
         self.messages: list[Message] = []
         self.fingerprint = Fingerprint()
-        self._seen: list[Any] = []  # copies, so that an edit in place shows
+        self._snapshots: list[object] = []
 
     def extended_to(self, input: str | list[Any], call_ids: set[str]) -> History:
         """Return this history with the new items, or a new one if an earlier item has changed."""
         items = [{"role": "user", "content": input}] if isinstance(input, str) else input
-        if items[: len(self._seen)] != self._seen:
+        if self._snapshots != items[: len(self._snapshots)]:
             return History().extended_to(items, call_ids)
-        for item in clean_data(items[len(self._seen) :]):
-            self._seen.append(item)
-            self.fingerprint.add(item)
+        new = items[len(self._snapshots) :]
+        self._snapshots += map(snapshot_of_fields, new)
+        for item in clean_data(new):
+            self.fingerprint = self.fingerprint.followed_by(key_json(item))
             self._read(item)
             is_call = item.get("type") == "function_call"
             self.items.append(

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
-from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,19 +13,18 @@ from pydantic_core import to_json
 from dalsegno.integrations.pydantic_ai.replies import calls_of, text_of
 from dalsegno.models import Message, Request, ToolSchema
 from dalsegno.models.corrections import NO_ANSWER
-from dalsegno.models.sdk_clients import copy_with
+from dalsegno.models.snapshots import snapshot_of_fields
 from dalsegno.workflows.external import Fingerprint, key_data
 
 _LOCAL_TO_A_PART = {"timestamp", "tool_call_id", "metadata"}
 _TRANSPORT_SETTINGS = {"timeout", "request_timeout", "first_event_timeout", "max_retries", "extra_headers"}
 _SENT_AS_TEXT = (ai.SystemPromptPart, ai.UserPromptPart, ai.RetryPromptPart)
-_IMMUTABLE = (str, type(None), datetime, int, float, bytes)
 
 
 class _Read(NamedTuple):
     """A message that has been read. The last two fields cover the history up to its end."""
 
-    parts: list[dict[str, Any]]  # a copy of their fields, which shows an edit
+    parts: list[dict[str, object]]  # their snapshots
     messages: tuple[Message, ...]
     fingerprint: Fingerprint
     start: int  # a provider does not read what it has compacted
@@ -57,23 +54,13 @@ class History:
         for part in message.parts:
             fingerprint = fingerprint.followed_by(to_json(key_data(_without_local(vars(part)))))
             start = len(self._read) if isinstance(part, ai.CompactionPart) else start
-        return _Read(_copied([*map(vars, message.parts)]), (*_as_messages(message),), fingerprint, start)
+        return _Read([*map(_snapshot, message.parts)], (*_as_messages(message),), fingerprint, start)
 
 
-def _copied(value: Any) -> Any:
-    """An object that can't be copied is replaced by one that equals nothing, so it counts as edited."""
-    if type(value) is dict:
-        return {key: each if isinstance(each, _IMMUTABLE) else _copied(each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-        return copy_with(value, **_copied(vars(value)))
-    return value if isinstance(value, _IMMUTABLE) else _Opaque()
-
-
-class _Opaque:
-    def __eq__(self, other: object) -> bool:
-        return False
+def _snapshot(part: object) -> dict[str, object]:
+    """What is local to the part is in no key, so the quickest comparison will do for it."""
+    fields = vars(part)
+    return fields | snapshot_of_fields(_without_local(fields))
 
 
 def _as_messages(message: ai.ModelMessage) -> Iterator[Message]:

@@ -5,7 +5,15 @@ an `ExternalModel`, and each tool with an `ExternalTool`. The engine does the re
 """
 
 from dalsegno.engine.invocations import NoEffect
-from dalsegno.workflows.external.data import Fingerprint, as_data, fingerprint, is_broken, key_data, storable
+from dalsegno.workflows.external.data import (
+    Fingerprint,
+    as_data,
+    fingerprint,
+    is_broken,
+    key_data,
+    key_json,
+    storable,
+)
 from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host, on_loop
 from dalsegno.workflows.external.model_step import ExternalModel, ModelCall
 from dalsegno.workflows.external.session import Session
@@ -32,6 +40,7 @@ __all__ = [
     "fingerprint",
     "is_broken",
     "key_data",
+    "key_json",
     "on_loop",
     "storable",
     "tool_names",

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from dalsegno.journal.envelopes import enveloped
-from dalsegno.models.sdk_clients import copy_with
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest, exceeded_limit
@@ -41,35 +40,35 @@ def key_data(value: object) -> Any:
     )
 
 
+def key_json(value: object) -> bytes:
+    """Encode a part of a key in one pass of compiled code. A lone surrogate raises pydantic's error."""
+    return to_json(value, bytes_mode="base64", fallback=_class_name)
+
+
 def fingerprint(history: object) -> str:
-    """Stand for a conversation in a key. It is taken at each turn, so it makes one pass in compiled code."""
+    """Stand for a conversation in a key."""
     try:
-        text = to_json(history, bytes_mode="base64", fallback=_class_name)
-    except PydanticSerializationError:  # a lone surrogate
+        return hashlib.sha256(key_json(history)).hexdigest()
+    except PydanticSerializationError:
         return digest(key_data(history))
-    return hashlib.sha256(text).hexdigest()
 
 
 class Fingerprint:
-    """The `fingerprint` of a list that only grows, and has no lone surrogates. Each item is hashed once."""
+    """The `fingerprint` of a list that has no lone surrogates. As it grows, each item is hashed once."""
 
-    def __init__(self) -> None:
-        self._hash, self._separator = hashlib.sha256(b"["), b""
+    def __init__(self, hash: Any = None) -> None:
+        self._hash, self._separator = hash or hashlib.sha256(b"["), b"," if hash else b""
 
-    def add(self, item: object) -> None:
-        self._hash.update(self._separator + to_json(item, bytes_mode="base64", fallback=_class_name))
-        self._separator = b","
-
-    def followed_by(self, encoded: bytes) -> Fingerprint:
-        """Return a new one, for the list with one more item that `to_json` has encoded."""
-        longer = copy_with(self, _hash=self._hash.copy(), _separator=b",")
-        longer._hash.update(self._separator + encoded)
-        return longer
+    def followed_by(self, item_json: bytes) -> Fingerprint:
+        """Return that of the list with one more item."""
+        longer = self._hash.copy()
+        longer.update(self._separator + item_json)
+        return Fingerprint(longer)
 
     def text(self) -> str:
         closed = self._hash.copy()
         closed.update(b"]")
-        return closed.hexdigest()
+        return str(closed.hexdigest())
 
 
 def is_broken(arguments: object) -> bool:
