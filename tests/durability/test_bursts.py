@@ -26,6 +26,27 @@ def test_a_burst_of_short_calls_shares_its_threads():
     assert len(set(asyncio.run(main()))) < 100
 
 
+def test_runs_that_are_started_together_begin_in_different_turns_of_the_loop(monkeypatch):
+    ensemble, turn, began_in = Ensemble([Task("Do", handler=lambda: None)], store=":memory:"), 0, []
+    store = ensemble.runs.store
+    last = store.last  # a run begins by asking for its last event
+    monkeypatch.setattr(store, "last", lambda run_id: (began_in.append((run_id, turn)), last(run_id))[1])
+
+    async def main():
+        nonlocal turn
+        outputs = asyncio.ensure_future(collect(ensemble.amap([{"n": n} for n in range(20)], concurrency=20)))
+        while not outputs.done():
+            turn += 1
+            await asyncio.sleep(0)
+
+    async def collect(outputs):
+        return [output async for output in outputs]
+
+    asyncio.run(main())
+
+    assert len(set(dict(reversed(began_in)).values())) == 20
+
+
 def test_one_query_finds_the_cancels_of_all_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(polling, "POLL_INTERVAL", 0.02)
     started, asked = [], []
