@@ -18,8 +18,9 @@ from pydantic import BaseModel, SecretStr
 
 from dalsegno.failures import register_secret
 from dalsegno.models.addresses import ModelAddress, model_address
-from dalsegno.models.sdk_clients import copy_with, for_one_attempt
+from dalsegno.models.sdk_clients import for_one_attempt
 from dalsegno.models.settings import TOKEN_LIMITS
+from dalsegno.runtime.records import with_fields
 
 _T = TypeVar("_T")
 
@@ -159,7 +160,7 @@ def _without_retries(part: Any, is_async: bool) -> object:
         return client.chat.completions if is_chat else type(part)(client)
     if _is_a(part, "BaseClient") and hasattr(getattr(part, "_endpoint", None), "_needs_retry"):
         # botocore fixes a client's retries when it is built, and offers no copy.
-        return copy_with(part, _endpoint=copy_with(part._endpoint, _needs_retry=lambda *_, **__: False))
+        return with_fields(part, _endpoint=with_fields(part._endpoint, _needs_retry=lambda *_, **__: False))
     return None
 
 

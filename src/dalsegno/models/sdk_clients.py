@@ -7,25 +7,17 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from dalsegno.failures import Failure, Kind
-
-C = TypeVar("C")
+from dalsegno.runtime.records import with_fields
 
 _OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
 _owners: WeakKeyDictionary[Any, tuple[asyncio.AbstractEventLoop, object]] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 _unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _lock = threading.Lock()
-
-
-def copy_with(original: C, **changes: object) -> C:
-    """Make a shallow copy, without the costly checks in its constructor."""
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **changes)
-    return copy
 
 
 def for_one_attempt(client: Any, **options: object) -> Any:
@@ -77,7 +69,7 @@ def _transports(http: Any) -> list[Any]:
 def _with_each_transport(http: Any, change: Callable[[Any], Any]) -> Any:
     mounts = {pattern: change(transport) for pattern, transport in http._mounts.items()}
     closing = {"aclose": _stay_open} if hasattr(http, "aclose") else {}
-    return copy_with(http, _transport=change(http._transport), _mounts=mounts, **closing)
+    return with_fields(http, _transport=change(http._transport), _mounts=mounts, **closing)
 
 
 def for_this_loop(client: Any) -> Any:
@@ -124,5 +116,5 @@ def lost_with_its_loop(error: BaseException) -> Failure | None:
 def _unpooled(transport: Any) -> Any:
     if not hasattr(transport, "_pool"):  # a transport of the user's own
         return transport
-    pool = copy_with(transport._pool, _connections=[], _requests=[], _max_keepalive_connections=0)
-    return copy_with(transport, _pool=pool)
+    pool = with_fields(transport._pool, _connections=[], _requests=[], _max_keepalive_connections=0)
+    return with_fields(transport, _pool=pool)

@@ -19,9 +19,9 @@ def keyword_record(cls: type[T]) -> type[T]:
 
 
 def with_fields(original: T, /, **changes: object) -> T:
-    """`dataclasses.replace` without `__init__`, so only for a class with no checks or cached properties."""
+    """Make a shallow copy with other fields or methods. It skips `__init__`, and keeps cached properties."""
     copy, fields = object.__new__(type(original)), original.__dict__ | changes
-    if len(fields) != len(original.__dict__):
+    if len(fields) != len(original.__dict__) and not all(hasattr(original, name) for name in changes):
         raise TypeError(f"{type(original).__name__} lacks one of the fields {', '.join(changes)}")
     object.__setattr__(copy, "__dict__", fields)
     return copy

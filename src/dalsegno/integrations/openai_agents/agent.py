@@ -13,7 +13,7 @@ from dalsegno.integrations.openai_agents.mcp_servers import durable_server
 from dalsegno.integrations.openai_agents.model import DurableModel
 from dalsegno.integrations.openai_agents.tools import durable_tools
 from dalsegno.integrations.openai_agents.views import view_of
-from dalsegno.models.sdk_clients import copy_with
+from dalsegno.runtime.records import with_fields
 
 if TYPE_CHECKING:
     _Base = Any
@@ -48,7 +48,7 @@ class Family:
         if agent is None or isinstance(agent, DurableAgent):
             return given
         if id(given) not in self._agent_tools:
-            self._agent_tools[id(given)] = given, copy_with(given, _agent_instance=self.view(agent))
+            self._agent_tools[id(given)] = given, with_fields(given, _agent_instance=self.view(agent))
         return self._agent_tools[id(given)][1]
 
 
@@ -58,7 +58,7 @@ def durable_copy(agent: Any, idempotent: frozenset[str], refusals: frozenset[str
         original, idempotent = agent.original, idempotent | agent.family.idempotent
         refusals |= agent.family.refusals
     attributes = {name: [*value] if isinstance(value, list) else value for name, value in vars(agent).items()}
-    return Family(idempotent, refusals).add(original, copy_with(original, **attributes))
+    return Family(idempotent, refusals).add(original, with_fields(original, **attributes))
 
 
 class DurableAgent(_Base):  # type: ignore[misc]
@@ -109,7 +109,7 @@ class DurableAgent(_Base):  # type: ignore[misc]
         return given
 
     def clone(self, **changes: Any) -> DurableAgent:
-        plain = copy_with(self.original, **vars(self))
+        vars(plain := with_fields(self.original)).update(vars(self))
         return durable_copy(plain.clone(**changes), self.family.idempotent, self.family.refusals)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Any]:

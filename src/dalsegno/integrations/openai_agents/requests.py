@@ -11,8 +11,8 @@ from dalsegno.engine.requests.notes import given
 from dalsegno.integrations.openai_agents.history import History
 from dalsegno.models import Request, ToolSchema
 from dalsegno.models.corrections import NO_ANSWER
-from dalsegno.models.sdk_clients import copy_with
 from dalsegno.models.surrogates import clean_data
+from dalsegno.runtime.records import with_fields
 from dalsegno.workflows.external import key_data
 
 # These do not shape the reply. They hold credentials, or what the SDK makes up for each run.
@@ -44,13 +44,13 @@ class ModelRequest:
         """Ask for a stream's usage."""
         settings, system = self.model_settings, clean_data(self.system_instructions)
         if settings.include_usage is None:
-            settings = copy_with(settings, include_usage=True)
-        return copy_with(self, system_instructions=system, input=[*history.items], model_settings=settings)
+            settings = with_fields(settings, include_usage=True)
+        return with_fields(self, system_instructions=system, input=[*history.items], model_settings=settings)
 
     def corrected(self, correction: str) -> ModelRequest:
         follows_result = any(item.get("type") == "function_call_output" for item in self.input[-1:])
         between = [{"role": "assistant", "content": NO_ANSWER}] if follows_result else []
-        return copy_with(self, input=[*self.input, *between, {"role": "user", "content": correction}])
+        return with_fields(self, input=[*self.input, *between, {"role": "user", "content": correction}])
 
     def for_checks(self, history: History) -> Request:
         settings = self.model_settings

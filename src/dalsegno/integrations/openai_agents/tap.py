@@ -18,7 +18,8 @@ from dalsegno.models.formats.base import Accumulator, Sent
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.responses import RESPONSES
 from dalsegno.models.pricing import Tariff
-from dalsegno.models.sdk_clients import copy_with, for_one_attempt
+from dalsegno.models.sdk_clients import for_one_attempt
+from dalsegno.runtime.records import with_fields
 
 
 class _Responses(AsyncResponses):
@@ -39,7 +40,7 @@ class Tap:
         self._whole: object = None
         self._stream: Accumulator | None = None
         if client:
-            self.model = copy_with(model, _client=_tapped(for_one_attempt(client)))
+            self.model = with_fields(model, _client=_tapped(for_one_attempt(client)))
 
     def __enter__(self) -> Tap:
         self._token = _current.set(self)
@@ -95,7 +96,7 @@ def _tapped(single: AsyncOpenAI) -> AsyncOpenAI:
         return tap.see(path, answer, is_streamed=bool(options.get("stream"))) if tap else answer
 
     if "_tapped" not in vars(single):
-        copy: AsyncOpenAI = copy_with(single, post=post, with_options=lambda **_: copy)
+        copy: AsyncOpenAI = with_fields(single, post=post, with_options=lambda **_: copy)
         vars(copy).pop("chat", None)  # each resource is cached, with its client's `post`
         vars(copy)["responses"] = _Responses(copy)
         vars(single)["_tapped"] = with_quick_chat(copy)

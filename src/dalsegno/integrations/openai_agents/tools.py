@@ -28,8 +28,8 @@ from dalsegno.integrations.openai_agents.refusals import has_own_invoker, tool_p
 from dalsegno.integrations.openai_agents.signatures import as_function_tool, data_or_text, signature_of
 from dalsegno.journal.envelopes import opened
 from dalsegno.models import ToolCall
-from dalsegno.models.sdk_clients import copy_with
 from dalsegno.models.surrogates import clean_data, clean_text
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.tools import AnyTool, Tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.external import ExternalTool, declared_tool, on_loop, storable
@@ -65,7 +65,7 @@ def tool_function(tool: FunctionTool) -> Callable[..., Any] | None:
 
 def _offered(tool: FunctionTool, invoke: Callable[..., Awaitable[Any]]) -> FunctionTool:
     """The SDK must turn neither our errors nor a stop of the run into text for the model."""
-    offered = copy_with(tool, on_invoke_tool=invoke, timeout_seconds=None)
+    offered = with_fields(tool, on_invoke_tool=invoke, timeout_seconds=None)
     if callable(tool.needs_approval) and tool_function(tool):
         offered.needs_approval = partial(_needs_approval, tool)
     return set_function_tool_failure_error_function(offered, None)
@@ -79,13 +79,13 @@ async def _needs_approval(tool: Any, context: Any, arguments: dict[str, Any], ca
 
 async def _unhandled(tool: FunctionTool, context: ToolContext[Any], text: str) -> Any:
     """Invoke the tool, and raise the error that the SDK would turn into its result."""
-    bare = copy.copy(copy_with(tool, strict_json_schema=False))  # which binds the invoker to the copy
+    bare = copy.copy(with_fields(tool, strict_json_schema=False))  # which binds the invoker to the copy
     set_function_tool_failure_error_function(bare, None)
     if not has_own_invoker(tool):
         return await bare.on_invoke_tool(context, text)
     handled: list[ToolErrorFormatterArgs[Any]] = []  # by another tool's invoker, which this one may wrap
     config = context.run_config
-    context.run_config = copy_with(config or RunConfig(), tool_error_formatter=handled.append)
+    context.run_config = with_fields(config or RunConfig(), tool_error_formatter=handled.append)
     try:
         result = await bare.on_invoke_tool(context, text)
     finally:
