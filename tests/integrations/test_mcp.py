@@ -258,7 +258,7 @@ def test_a_hang_times_out_and_the_server_stays_usable(server):
 def test_a_frozen_server_is_replaced(folder):
     with MCPServer([*PROGRAM, folder]) as server:
         before = pid_of(server)
-        server._session()._connect_timeout = 0.2  # for the probe alone: a start needs far longer
+        server._connection()._connect_timeout = 0.2  # for the probe alone: a start needs far longer
         (folder / "fault").write_text("freeze")
         with pytest.raises(OutcomeUnknownError):
             handling(server.tool("book", timeout=1)).run({"berth": 4})

@@ -15,10 +15,10 @@ from dalsegno.models.base import Finish, Model, OnText, Reply, Request, with_fai
 from dalsegno.models.connection import Provider, ProviderConfig, key_digest
 from dalsegno.models.extras import Extra, Extras
 from dalsegno.models.formats.attachments import files_of, refuse_pdfs
-from dalsegno.models.formats.base import Sent, Target, WireFormat, usage_of
+from dalsegno.models.formats.base import Sent, Target, WireFormat
 from dalsegno.models.pricing import Price, Tariff, is_rate, listed_tariff
 from dalsegno.models.settings import extra_headers
-from dalsegno.models.streams import StreamReader, estimated
+from dalsegno.models.streams import StreamReader, broken_off
 from dalsegno.runtime.clock import Duration, seconds
 from dalsegno.validation import Validator, is_url
 
@@ -164,13 +164,10 @@ class Adapter(Model):
 
         if transport.is_stream(response):
             accumulator = wire.accumulator(sent)
-            failure = await StreamReader(accumulator, show, deadline, self._patience).read(response)
-            body: object = (whole := accumulator.body())
-            if failure and not (accumulator.size or wire.count(whole).input):
-                raise failure
-            if failure:
-                usage = usage_of(estimated(wire.count(whole), prompt_size, accumulator.size), tariff)
-                return with_failure(Reply("".join(pieces), usage=usage), failure)
+            if failure := await StreamReader(accumulator, show, deadline, self._patience).read(response):
+                reply = broken_off(failure, wire, accumulator, prompt_size, tariff)
+                return replace(reply, text="".join(pieces))
+            body: object = accumulator.body()
         else:
             body = transport.decode_body(await response.aread())
         reply = wire.reply(body, sent, tariff, response.headers)

@@ -15,6 +15,7 @@ from dalsegno.models.base import UNREPORTED, Finish, Reply, ToolCall, with_failu
 from dalsegno.models.finishes import NO_REASON, known_finish, read_finish
 from dalsegno.models.history import with_distinct_ids
 from dalsegno.models.sdk_clients import lost_with_its_loop
+from dalsegno.models.streams import unfinished
 from dalsegno.outputs import Usage
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def reply_from_message(message: AIMessage, usage: Usage = UNREPORTED) -> Reply:
         str(message.text), with_distinct_ids(calls), usage, *_finish(message, has_calls=bool(calls))
     )
     if reply.detail == NO_REASON and message.response_metadata.keys().isdisjoint(_REASON_KEYS):
-        return with_failure(reply, Failure(Kind.CONNECTION_LOST, "The stream ended before the reply did."))
+        return with_failure(reply, unfinished())
     return reply
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dalsegno.failures import Failure, Kind, classify, classify_response
-from dalsegno.models.base import OnText
-from dalsegno.models.formats.base import Accumulator, NotAReplyError
-from dalsegno.models.pricing import Tokens
+from dalsegno.models.base import OnText, Reply, with_failure
+from dalsegno.models.formats.base import Accumulator, NotAReplyError, WireFormat, usage_of
+from dalsegno.models.pricing import Tariff
 from dalsegno.models.transport import MAX_BODY, too_large
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class StreamReader:
             if not self._has_all():
                 return fault
         if not self._accumulator.is_finished:
-            return Failure(Kind.CONNECTION_LOST, "The stream ended before the reply was finished.")
+            return unfinished()
         return None
 
     def _has_all(self) -> bool:
@@ -99,10 +99,23 @@ class StreamReader:
         self._is_over = self._accumulator.is_over or data == "[DONE]"
 
 
-def estimated(reported: Tokens, prompt_size: int, output_size: int) -> Tokens:
-    """Fill in the counts that a broken stream did not report. It was paid for, so a budget must count it."""
-    return replace(
+def unfinished() -> Failure:
+    return Failure(Kind.CONNECTION_LOST, "The stream ended before the reply was finished.")
+
+
+def broken_off(
+    failure: Failure, wire: WireFormat, accumulator: Accumulator, prompt_size: int, tariff: Tariff | None
+) -> Reply:
+    """Return a broken stream with an estimate of its usage, which a budget must count.
+
+    Raises the failure if nothing shows that the model had begun.
+    """
+    reported = wire.count(accumulator.body())
+    if not (accumulator.size or reported.input):
+        raise failure
+    tokens = replace(
         reported,
         input=reported.input or prompt_size // CHARACTERS_PER_TOKEN,
-        output=max(reported.output or 0, -(-output_size // CHARACTERS_PER_TOKEN)),
+        output=max(reported.output or 0, -(-accumulator.size // CHARACTERS_PER_TOKEN)),
     )
+    return with_failure(Reply(usage=usage_of(tokens, tariff)), failure)

@@ -7,11 +7,11 @@ from types import MappingProxyType
 
 from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, with_each, without
 from dalsegno.integrations.clients.offers import Offer
-from dalsegno.models import Message, ToolCall
+from dalsegno.models import Message
 from dalsegno.models.formats.base import Sent
-from dalsegno.models.formats.chat import CHAT
+from dalsegno.models.formats.chat import CHAT, read_call
 from dalsegno.models.formats.chat_stream import ChatAccumulator
-from dalsegno.models.formats.values import JsonObject, as_json, as_object, as_objects, as_string
+from dalsegno.models.formats.values import JsonObject, as_object, as_objects, as_string
 from dalsegno.workflows.external import is_broken
 
 _THINKING = ("reasoning_content", "reasoning")
@@ -59,7 +59,8 @@ class Chat(Api):
                 case "user":
                     yield [Message("user", text)]
                 case "assistant":
-                    yield [Message("assistant", text, tuple(map(_call, as_objects(turn.get("tool_calls")))))]
+                    calls = map(read_call, as_objects(turn.get("tool_calls")))
+                    yield [Message("assistant", text, tuple(calls))]
                 case "tool":
                     yield [Message("tool", text, tool_call_id=turn.get("tool_call_id"))]
                 case _:
@@ -112,9 +113,3 @@ class Chat(Api):
 
 def _choice(reply: JsonObject) -> JsonObject:
     return next(iter(as_objects(reply.get("choices"))), {})
-
-
-def _call(call: JsonObject) -> ToolCall:
-    function = as_object(call.get("function"))
-    arguments = as_json(function.get("arguments")) or "{}"
-    return ToolCall(as_string(call.get("id")), as_string(function.get("name")), arguments)

@@ -7,10 +7,10 @@ from types import MappingProxyType
 
 from dalsegno.integrations.clients.api import Api, Hold, Joiner, Part, Text, plain_text, with_each, without
 from dalsegno.integrations.clients.offers import Offer
-from dalsegno.models import Message, ToolCall
-from dalsegno.models.formats.messages import MESSAGES
+from dalsegno.models import Message
+from dalsegno.models.formats.messages import MESSAGES, read_call
 from dalsegno.models.formats.messages_stream import MessagesAccumulator
-from dalsegno.models.formats.values import JsonObject, as_count, as_json, as_object, as_objects, as_string
+from dalsegno.models.formats.values import JsonObject, as_count, as_object, as_objects, as_string
 
 _RUN_BY_THE_LOOP = ("custom", "bash_", "text_editor_", "memory_", "computer_")
 _KNOWN_AT_THE_START = ("id", "type", "role", "model", "content", "usage")
@@ -85,7 +85,7 @@ class Messages(Api):
 def _messages_of(turn: JsonObject) -> Iterator[Message]:
     content, blocks = turn.get("content"), as_objects(turn.get("content"))
     if turn.get("role") == "assistant":
-        calls = (_call(block) for block in blocks if block.get("type") == "tool_use")
+        calls = (read_call(block) for block in blocks if block.get("type") == "tool_use")
         yield Message("assistant", plain_text(content), tuple(calls))
     elif turn.get("role") == "user":
         results = [block for block in blocks if block.get("type") == "tool_result"]
@@ -102,11 +102,6 @@ def _offer(tool: JsonObject) -> Offer:
         "function" if kind.startswith(_RUN_BY_THE_LOOP) else "provider",
         as_string(tool.get("description")),
     )
-
-
-def _call(block: JsonObject) -> ToolCall:
-    arguments = as_json(block.get("input")) or "{}"
-    return ToolCall(as_string(block.get("id")), as_string(block.get("name")), arguments)
 
 
 def _block_events(index: int, block: JsonObject) -> Iterator[Part]:
@@ -134,7 +129,7 @@ def _block_events(index: int, block: JsonObject) -> Iterator[Part]:
         case "tool_use":
             yield Hold()
             yield start(input={})
-            yield delta("input_json_delta", partial_json=_call(block).arguments)
+            yield delta("input_json_delta", partial_json=read_call(block).arguments)
         case _:
             yield start()
     yield {"type": "content_block_stop", "index": index}

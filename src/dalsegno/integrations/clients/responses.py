@@ -8,11 +8,11 @@ from types import MappingProxyType
 
 from dalsegno.integrations.clients.api import INSTRUCTING, Api, Hold, Joiner, Part, Text, plain_text
 from dalsegno.integrations.clients.offers import Offer
-from dalsegno.models import Message, ToolCall
+from dalsegno.models import Message
 from dalsegno.models.formats.base import Sent
-from dalsegno.models.formats.responses import RESPONSES
+from dalsegno.models.formats.responses import RESPONSES, read_call
 from dalsegno.models.formats.responses_stream import ResponsesAccumulator
-from dalsegno.models.formats.values import JsonObject, as_json, as_object, as_objects, as_string
+from dalsegno.models.formats.values import JsonObject, as_object, as_objects, as_string
 from dalsegno.workflows.external import is_broken
 
 _FREEFORM = ("custom", "computer", "computer_use_preview", "local_shell", "shell", "apply_patch")
@@ -56,7 +56,7 @@ class Responses(Api):
             items = list(group)
             if role == "assistant":
                 text = "".join(plain_text(each.get("content")) for each in items if "role" in each)
-                calls = (_call(each) for each in items if each.get("type") == "function_call")
+                calls = (read_call(each) for each in items if each.get("type") == "function_call")
                 yield [Message("assistant", text, tuple(calls))]
                 yield from ([] for _ in items[1:])
             elif role == "tool":
@@ -120,11 +120,6 @@ def _role(item: JsonObject) -> str:
     )
 
 
-def _call(item: JsonObject) -> ToolCall:
-    arguments = as_json(item.get("arguments")) or "{}"
-    return ToolCall(as_string(item.get("call_id")), as_string(item.get("name")), arguments)
-
-
 def _item_events(n: int, item: JsonObject) -> Iterator[Part]:
     at, added = (
         {"output_index": n, "item_id": item.get("id")},
@@ -137,7 +132,7 @@ def _item_events(n: int, item: JsonObject) -> Iterator[Part]:
     elif item.get("type") == "function_call":
         yield Hold()
         yield added | {"item": item | {"status": "in_progress", "arguments": ""}}
-        call = _call(item)
+        call = read_call(item)
         yield {"type": "response.function_call_arguments.delta", **at, "delta": call.arguments}
         yield {
             "type": "response.function_call_arguments.done",

@@ -15,14 +15,14 @@ from dalsegno.integrations.clients.relay import Relay
 from dalsegno.models import Message, Reply, transport
 from dalsegno.models.adapter import REQUEST_TIMEOUT
 from dalsegno.models.anthropic import CLAUDE_TIMEOUT
-from dalsegno.models.base import OnText, with_failure
+from dalsegno.models.base import OnText
 from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.dialects import dialect_of
-from dalsegno.models.formats.base import Sent, usage_of
+from dalsegno.models.formats.base import Sent
 from dalsegno.models.formats.chat import CHAT
 from dalsegno.models.formats.values import JsonObject, as_object
 from dalsegno.models.settings import token_limit
-from dalsegno.models.streams import StreamReader, estimated
+from dalsegno.models.streams import StreamReader, broken_off
 from dalsegno.runtime.records import with_fields
 from dalsegno.workflows.external import ExternalModel
 
@@ -93,7 +93,7 @@ class Sender(ExternalModel):
             return self._reply(transport.decode_body(await response.aread()), response)
 
     async def _read_stream(self, response: httpx2.Response, on_text: OnText | None, sent_size: int) -> Reply:
-        joiner, wire = self._api.joiner(Sent()), self._api.wire
+        joiner = self._api.joiner(Sent())
         readers = [each for each in (self.relay and self.relay.follow(joiner), on_text) if each]
 
         def show(piece: str) -> None:
@@ -102,14 +102,10 @@ class Sender(ExternalModel):
 
         deadline = asyncio.get_running_loop().time() + self.timeout - 1  # so that what it used is counted
         failure = await StreamReader(joiner, show, deadline, self._envelope.patience).read(response)
-        body = joiner.body()
         if failure is None:
-            return self._reply(body, response)
+            return self._reply(joiner.body(), response)
         self.broke_with = self.broke_with or failure
-        if not (joiner.size or wire.count(body).input):
-            raise failure
-        usage = usage_of(estimated(wire.count(body), sent_size, joiner.size), self.address.tariff)
-        return with_failure(Reply(usage=usage), failure)
+        return broken_off(failure, self._api.wire, joiner, sent_size, self.address.tariff)
 
     def _reply(self, body: object, response: httpx2.Response) -> Reply:
         """The body is kept as text, so that no store reorders it, and without what is stored beside it."""

@@ -16,6 +16,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
+from dalsegno.context_vars import Setting
 from dalsegno.failures.lineage import names
 from dalsegno.models.base import OnText
 from dalsegno.models.langchain_replies import with_text
@@ -54,12 +55,11 @@ class Chunks(BaseCallbackHandler):
     @contextmanager
     def listening(self) -> Iterator[None]:
         added: Any = {"callbacks": [self], "tags": [TAG_NOSTREAM] * self._is_quiet}
-        previous = var_child_runnable_config.set(merge_configs(var_child_runnable_config.get(), added))
         try:
-            yield
+            with Setting(var_child_runnable_config, merge_configs(var_child_runnable_config.get(), added)):
+                yield
         finally:
             self._on_chunk = None  # an attempt may go on after its timeout
-            var_child_runnable_config.reset(previous)
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
         for part in vars(chunk.message).get("tool_call_chunks", ()) if chunk else ():

@@ -20,8 +20,8 @@ from referencing import Registry
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind, classify, hiding
 from dalsegno.integrations.mcp import faults
+from dalsegno.integrations.mcp.connection import ServerConnection
 from dalsegno.integrations.mcp.results import read_error, read_result
-from dalsegno.integrations.mcp.session import ServerConnection
 from dalsegno.integrations.mcp.transports import Http, Stdio
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import Duration, seconds
@@ -112,9 +112,9 @@ class MCPServer:
     def close(self) -> None:
         """Disconnect, and stop a process that was started. A later call connects again."""
         with self._lock:
-            session, self._current = self._current, None
-        if session:
-            session.close()
+            connection, self._current = self._current, None
+        if connection:
+            connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -125,7 +125,7 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self._transport.name}>"
 
-    def _session(self) -> ServerConnection:
+    def _connection(self) -> ServerConnection:
         with self._lock:
             if self._current is None or self._current.is_over:
                 self._current = ServerConnection(self._transport, self._connect_timeout)
@@ -135,7 +135,7 @@ class MCPServer:
     def _listed(self) -> dict[str, types.Tool]:
         with hiding(self._transport):
             try:
-                listing = partial(self._session().ask, _list_tools)
+                listing = partial(self._connection().ask, _list_tools)
                 return run_sync(call_within(listing, 2 * self._connect_timeout + 10))  # type: ignore[no-any-return]
             except Exception as error:
                 failure = classify(
@@ -158,24 +158,24 @@ class MCPServer:
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> object:
         with hiding(self._transport):
-            session = self._session()
+            connection = self._connection()
             try:
-                result = await session.ask(partial(self._send, name, arguments))
+                result = await connection.ask(partial(self._send, name, arguments))
             except Failure as unsent:
                 fault: Exception = faults.refusal(unsent)
-            except CancelledError:  # of the request alone, as its session ended
+            except CancelledError:  # of the request alone, as its connection ended
                 fault = Failure(Kind.CONNECTION_LOST, "The connection to the MCP server was closed.")
             except Exception as error:
                 fault = faults.from_call_error(error)
                 if isinstance(error, SessionNotFoundError):
-                    session.end()
+                    connection.end()
             else:
                 if not result.is_error:
                     return read_result(result)
                 raise faults.from_report(read_error(result))
             is_lost = classify(fault).kind in (Kind.CONNECTION, Kind.CONNECTION_LOST)
             if is_lost and isinstance(self._transport, Stdio):
-                session.end()
+                connection.end()
             raise fault
 
     async def _send(self, name: str, arguments: dict[str, Any], client: Client) -> types.CallToolResult:

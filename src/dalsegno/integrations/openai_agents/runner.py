@@ -24,6 +24,7 @@ from agents import (
 )
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
+from dalsegno.context_vars import Setting
 from dalsegno.errors import ValidationError
 from dalsegno.failures import EnsembleError
 from dalsegno.integrations.openai_agents.agent import DurableAgent, durable_copy
@@ -114,19 +115,15 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
         options["error_handlers"] = {
             kind: each and partial(_handle, run, each) for kind, each in handlers.items()
         }
-    token = active_run.set(run)
-    try:
-        with _own_errors():
-            yield first.family.view(agent), run
-    finally:
-        active_run.reset(token)
+    with Setting(active_run, run), _own_errors():
+        yield first.family.view(agent), run
 
 
 def _paused(host: Host, responses: list[ModelResponse]) -> list[AgentRun]:
     """The runs that await approval after these replies. A stored `RunState` is known only by its calls."""
     items = (item for response in responses for item in response.output)
     calls = [(item.call_id, item.name, item.arguments) for item in items if item.type == "function_call"]
-    return host.shared((AgentRun, id(host.inside), *calls), list)
+    return host.shared((AgentRun, host.inside, *calls), list)
 
 
 def _kept(run: AgentRun | None, result: R) -> R:

@@ -8,6 +8,7 @@ from itertools import product
 from agents import Model, ModelBehaviorError, OpenAIChatCompletionsModel, OpenAIResponsesModel
 from openai import AsyncOpenAI
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine.requests.notes import given
 from dalsegno.failures import Failure, Kind, classify, classify_response
 from dalsegno.integrations.openai_agents.agent_run import AgentRun
@@ -15,12 +16,13 @@ from dalsegno.integrations.openai_agents.handoffs import DurableHandoff
 from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.streams import EventRelay
-from dalsegno.integrations.openai_agents.tap import Tap
+from dalsegno.integrations.openai_agents.tap import Tap, current_tap
 from dalsegno.models import Reply
 from dalsegno.models.addresses import model_address
 from dalsegno.models.base import Finish, OnText
 from dalsegno.models.formats.base import NotAReplyError
 from dalsegno.models.sdk_clients import lost_with_its_loop
+from dalsegno.models.streams import unfinished
 from dalsegno.models.thinking import split_thinking
 from dalsegno.workflows.external import ExternalModel
 
@@ -39,7 +41,7 @@ class Sender(ExternalModel):
     async def send(self, correction: str | None, on_text: OnText | None) -> Reply:
         request = self._request.corrected(correction) if correction else self._request
         try:
-            with Tap(self._model, self._client) as tap:
+            with Setting(current_tap, Tap(self._model, self._client)) as tap:
                 reply = await self._attempt(tap, request, on_text)
         except Exception as error:
             failure = _classified(error)
@@ -63,17 +65,14 @@ class Sender(ExternalModel):
             if tap.body is not None and (reply := tap.reply(self.address.tariff)).flaw():
                 return reply
             if isinstance(error, ModelBehaviorError) and tap.is_unfinished:
-                raise Failure(Kind.CONNECTION_LOST, _UNFINISHED) from None
+                raise unfinished() from None
             raise
         if tap.is_unfinished:
-            raise Failure(Kind.CONNECTION_LOST, _UNFINISHED)
+            raise unfinished()
         reply = tap.reply(self.address.tariff, data)
         calls = reply.tool_calls or (() if reply.text else hosted_calls(data))
         data = recordable(data) | given(pieces=self._relay and [*self._relay.pieces])
         return _typed(replace(reply, tool_calls=calls, provider_data=data), request)
-
-
-_UNFINISHED = "The stream ended before the reply was finished."
 
 
 def _classified(error: Exception) -> Failure:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText, function_tool
@@ -20,6 +20,7 @@ from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
+from dalsegno.workflows.external.tools import any_codec
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,10 @@ def data_or_text(result: object) -> object:
     if isinstance(result, str) or exceeded_limit(result):
         return result
     try:
-        any_data().dump(result)
+        any_codec().dump(result)
     except SchemaError:
         return str(result)
     return result
-
-
-@cache
-def any_data() -> TypeCodec:
-    return TypeCodec(Any)
 
 
 @lru_cache(maxsize=1024)

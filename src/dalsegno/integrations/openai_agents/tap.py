@@ -28,7 +28,7 @@ class _Responses(AsyncResponses):
 
 
 class Tap:
-    """Serves one attempt. The SDK drops a reply's finish reason, which the checks need.
+    """Serves one attempt, as the `current_tap`. The SDK drops the finish reason, which the checks need.
 
     Attributes:
         model: The user's model. An OpenAI one is a copy, whose client makes no retries.
@@ -41,13 +41,6 @@ class Tap:
         self._stream: Accumulator | None = None
         if client:
             self.model = with_fields(model, _client=_tapped(for_one_attempt(client)))
-
-    def __enter__(self) -> Tap:
-        self._token = _current.set(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _current.reset(self._token)
 
     def see(self, path: str, answer: Any, *, is_streamed: bool) -> Any:
         """Take what the client has got, and return what the model is to get."""
@@ -85,14 +78,14 @@ class Tap:
         return self._format.reply(converted if body is None else body, Sent(), tariff)
 
 
-_current: ContextVar[Tap] = ContextVar("dalsegno_openai_agents_tap")
+current_tap: ContextVar[Tap] = ContextVar("dalsegno_openai_agents_tap")
 
 
 def _tapped(single: AsyncOpenAI) -> AsyncOpenAI:
     """Return a copy of dalsegno's own client that shows each reply to the current tap. It is made once."""
 
     async def post(path: str, **options: Any) -> Any:
-        tap, answer = _current.get(None), await single.post(path, **options)
+        tap, answer = current_tap.get(None), await single.post(path, **options)
         return tap.see(path, answer, is_streamed=bool(options.get("stream"))) if tap else answer
 
     if "_tapped" not in vars(single):

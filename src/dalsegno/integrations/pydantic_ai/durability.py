@@ -26,11 +26,13 @@ from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
+from dalsegno.context_vars import Setting
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.model import journaled
 from dalsegno.integrations.pydantic_ai.refusals import check_capabilities, check_keys
+from dalsegno.integrations.pydantic_ai.replies import as_sent
 from dalsegno.integrations.pydantic_ai.requests import operation_key
-from dalsegno.integrations.pydantic_ai.tools import JournaledToolset, ToolStep, executing
+from dalsegno.integrations.pydantic_ai.tools import Execution, JournaledToolset, ToolStep, executing
 from dalsegno.validation import Validator
 from dalsegno.workflows.external import Session, current_host, find_host, tool_names
 
@@ -94,15 +96,13 @@ class Durability(BaseDurabilityCapability[Any]):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
-        token = _running.set(self._run_of(ctx))
-        try:
+        with Setting(_running, self._run_of(ctx)) as run:
             check_capabilities(ctx)
-            return await super().wrap_run(ctx, handler=handler)
-        except UnexpectedModelBehavior as error:
-            _running.get().session.note_rejection(error)
-            raise
-        finally:
-            _running.reset(token)
+            try:
+                return await super().wrap_run(ctx, handler=handler)
+            except UnexpectedModelBehavior as error:
+                run.session.note_rejection(error)
+                raise
 
     def _run_of(self, ctx: RunContext[Any]) -> AgentRun:
         host, caller = current_host(_SUBJECT), executing.get()
@@ -170,10 +170,15 @@ class Durability(BaseDurabilityCapability[Any]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        with JournaledToolset.expecting(self._run_of(ctx), call, args):
-            return await super().wrap_tool_execute(
-                ctx, call=call, tool_def=tool_def, args=args, handler=handler
-            )
+        execution = Execution(self._run_of(ctx), call, dict(args))
+        try:
+            with Setting(executing, execution):
+                return await super().wrap_tool_execute(
+                    ctx, call=call, tool_def=tool_def, args=args, handler=handler
+                )
+        finally:
+            if not execution.is_step:  # a hook or a wrapper has dealt with it, so it was no mistake
+                execution.run.session.conduct.claim(as_sent(call))
 
 
 class _AddedToolsets(AbstractCapability[Any]):

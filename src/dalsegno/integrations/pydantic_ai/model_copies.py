@@ -34,7 +34,7 @@ def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
     core = innermost(model)
     no_retries: ModelSettings = {} if "max_retries" in core.unsupported_settings else {"max_retries": 0}
     sdk: Any = getattr(core, "client", None)
-    provider = vars(core).get("_provider")
+    provider: Any = vars(core).get("_provider")
     if not (hasattr(sdk, "with_options") and getattr(provider, "_client", None) is sdk):
         return model, no_retries
     single = for_one_attempt(sdk)

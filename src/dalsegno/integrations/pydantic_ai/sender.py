@@ -21,6 +21,7 @@ from dalsegno.models import Finish, Reply
 from dalsegno.models.addresses import model_address
 from dalsegno.models.base import UNREPORTED, OnText
 from dalsegno.models.sdk_clients import lost_with_its_loop
+from dalsegno.models.streams import unfinished
 from dalsegno.outputs import Usage
 from dalsegno.workflows.external import ExternalModel
 
@@ -79,8 +80,7 @@ class Sender(ExternalModel):
         reply = as_reply(response, self._usage(response), reason, self.settings.get("max_tokens"))
         may_be_stream = self._request.relay or not is_chat  # Anthropic's model streams a long reply by itself
         if reason is None and may_be_stream and reply.finish is not Finish.COMPLETE:
-            unfinished = Failure(Kind.CONNECTION_LOST, "The stream ended before the reply was finished.")
-            return replace(reply, failure=unfinished)
+            return replace(reply, failure=unfinished())
         return reply
 
     def _rejected(self, group: Any) -> Reply:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import json
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, replace
@@ -55,17 +54,6 @@ class JournaledToolset(WrapperToolset[Any]):
     """Wraps a toolset that runs its own tools. `carrier` is the durable toolset that the base class made."""
 
     carrier: AbstractToolset[Any]
-
-    @staticmethod
-    @contextmanager
-    def expecting(run: AgentRun, call: ToolCallPart, arguments: dict[str, Any]) -> Iterator[None]:
-        token = executing.set(execution := Execution(run, call, dict(arguments)))
-        try:
-            yield
-        finally:
-            executing.reset(token)
-            if not execution.is_step:  # a hook or a wrapper has dealt with it, so it was no mistake
-                run.session.conduct.claim(as_sent(call))
 
     @property
     def id(self) -> str | None:

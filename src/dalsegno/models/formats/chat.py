@@ -133,7 +133,7 @@ def read(body: JsonObject, sent: Sent) -> Reply:
         choice = choice | {"finish_reason": "stop"}
     message = as_object(choice.get("message"))
     given = as_objects(message.get("tool_calls"))
-    calls = with_distinct_ids(map(_read_call, given))
+    calls = with_distinct_ids(map(read_call, given))
     finish, detail = _finish(choice, message, has_calls=bool(calls))
     return Reply(
         text=as_string(message.get("content")) or joined_parts(message.get("content"), "text"),
@@ -149,7 +149,7 @@ def _stopped_by_itself(output_tokens: int | None) -> bool:
     return bool(output_tokens and output_tokens % 1024 and output_tokens % 1000)
 
 
-def _read_call(call: JsonObject) -> ToolCall:
+def read_call(call: JsonObject) -> ToolCall:
     function = as_object(call.get("function"))
     arguments = as_json(function.get("arguments")) or "{}"
     return ToolCall(as_string(call.get("id")), as_string(function.get("name")), arguments)

@@ -106,7 +106,7 @@ def read(body: JsonObject, sent: Sent) -> Reply:
     if not isinstance(body.get("content"), list) and not body.get("stop_reason"):
         raise NotAReplyError(body)
     blocks = as_objects(body.get("content"))
-    calls = with_distinct_ids(_read_call(block) for block in blocks if block.get("type") == "tool_use")
+    calls = with_distinct_ids(read_call(block) for block in blocks if block.get("type") == "tool_use")
     finish, detail = read_finish(body.get("stop_reason"), has_calls=bool(calls))
     if finish is Finish.FILTERED and (why := as_object(body.get("stop_details")).get("explanation")):
         detail = f"{detail}: {why}"
@@ -230,7 +230,7 @@ def _write_call(call: ToolCall) -> JsonObject:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
 
 
-def _read_call(block: JsonObject) -> ToolCall:
+def read_call(block: JsonObject) -> ToolCall:
     arguments = as_json(block.get("input"))
     return ToolCall(as_string(block.get("id")), as_string(block.get("name")), arguments or "{}")
 

@@ -144,7 +144,7 @@ def read(body: JsonObject, sent: Sent) -> Reply:
         raise NotAReplyError(body)
     items = as_objects(body.get("output"))
     messages = [item for item in items if item.get("type") == "message"]
-    calls = with_distinct_ids(_read_call(item) for item in items if item.get("type") == "function_call")
+    calls = with_distinct_ids(read_call(item) for item in items if item.get("type") == "function_call")
     finish, detail = _finish(body, items)
     if refusal := "".join(joined_parts(item.get("content"), "refusal") for item in messages):
         finish, detail = Finish.FILTERED, f"refusal: {refusal}"
@@ -166,7 +166,7 @@ def _text(message: JsonObject) -> str:
     return as_string(content) or joined_parts(content, "output_text", "text") or joined_parts(content, "text")
 
 
-def _read_call(item: JsonObject) -> ToolCall:
+def read_call(item: JsonObject) -> ToolCall:
     id = as_string(item.get("call_id")) or as_string(item.get("id"))
     return ToolCall(id, as_string(item.get("name")), as_json(item.get("arguments")) or "{}")
 

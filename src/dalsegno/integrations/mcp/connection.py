@@ -22,7 +22,7 @@ _SHUTDOWN = 10  # seconds; the SDK asks a process to leave, then terminates it, 
 
 
 class ServerConnection:
-    """Connects at once, in the background. A session that has ended can't be reopened."""
+    """Connects at once, in the background. One that has ended can't be reopened."""
 
     def __init__(self, transport: Stdio | Http, connect_timeout: float) -> None:
         self.is_over = False
@@ -83,7 +83,7 @@ class ServerConnection:
         self._probing = self._loop.create_task(self._probe(client))
 
     async def _probe(self, client: Client) -> None:
-        """After an abandoned call, end the session if the server no longer answers."""
+        """After an abandoned call, end the connection if the server no longer answers."""
         try:
             async with asyncio.timeout(self._connect_timeout):
                 with suppress(Exception):  # an error is an answer too, and other calls may be under way
