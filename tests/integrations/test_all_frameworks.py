@@ -305,3 +305,23 @@ def test_a_request_is_shown_with_its_instructions_and_what_its_tools_do(framewor
         "Look an order up.",
         "Pay the customer back.",
     }
+
+
+def test_a_reviewers_edit_that_only_python_finds_equal_is_made(framework):
+    run, got = import_module(f"integrations.agents.{MODULES[framework]}").run, []
+
+    @tool(review=Review())
+    def configure(value: bool | int) -> str:
+        """Set the option."""
+        got.append(value)
+        return "Set."
+
+    @workflow
+    async def serve():
+        return await run(server.url, [configure], "Set it")
+
+    with ScriptedServer(call("configure", value=1), "Done.") as server:
+        [request] = serve.run(run_id="r").pending_reviews
+        serve.runs.decide(request.id, Decision.edit('{"value": true}'))
+        serve.resume("r")
+    assert repr(got) == "[True]"

@@ -8,6 +8,7 @@ import pytest
 from integrations import openai_agents_support
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
+from pydantic_ai import RunContext
 from pydantic_ai.capabilities import ProcessHistory
 from support import pydantic_agents
 from support.chat_models import openai
@@ -130,3 +131,18 @@ def test_thinking_that_was_signed_with_another_schema_is_dropped(after):
         history += turn(ask(model, *history, **offering(BEFORE)))
         ask(model, *history, **offering(after))
     assert [block["type"] for block in server.requests[1].body["messages"][1]["content"]] == ["tool_use"]
+
+
+def test_a_tools_change_of_the_deps_is_made_again_by_a_replay(after):
+    def configure(ctx: RunContext[dict]) -> None:
+        ctx.deps["options"] = after
+
+    async def host():
+        await agent.run("Go", deps=(deps := {"options": BEFORE.copy()}))
+        crash()
+        return repr(deps["options"])
+
+    with ScriptedServer(call("configure"), "Done.") as server:
+        agent, crash = pydantic_agents.agent_at(server, configure), crash_once()
+        crashed(workflow(host))
+        assert workflow(host).resume("r").raw == repr(after)

@@ -21,7 +21,7 @@ from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.langchain_tools import arguments_as_data, check_arguments, parameters_of, parse_arguments
 from dalsegno.spec.tools import AnyTool
-from dalsegno.workflows.external import ExternalTool, PendingStep, Session, ToolOutcome
+from dalsegno.workflows.external import ExternalTool, PendingStep, Session, ToolOutcome, is_same_data
 from dalsegno.workflows.inside_steps import InsideStep
 
 
@@ -77,15 +77,17 @@ class ToolStep:
         return results.add_label(result, call, **{name: True for name in labels if labels[name]})
 
     def _check(self, arguments: dict[str, Any]) -> None:
-        if arguments != self.arguments:  # the middleware has checked the request's own
+        if not is_same_data(arguments, self.arguments):  # the middleware has checked the request's own
             check_arguments(self.pending.tool, self._whole(arguments))
 
     def _whole(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the request's own value, which may be any object, for each that was not edited."""
         given = self.pending.call["args"]
-        if arguments == self.arguments:
+        if is_same_data(arguments, self.arguments):
             return given
-        return {k: given.get(k, v) if v == self.arguments.get(k) else v for k, v in arguments.items()}
+        return {
+            k: given.get(k, v) if is_same_data(v, self.arguments.get(k)) else v for k, v in arguments.items()
+        }
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
         self.begin()

@@ -35,7 +35,7 @@ def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
     no_retries: ModelSettings = {} if "max_retries" in core.unsupported_settings else {"max_retries": 0}
     sdk: Any = getattr(core, "client", None)
     provider: Any = vars(core).get("_provider")
-    if not (hasattr(sdk, "with_options") and getattr(provider, "_client", None) is sdk):
+    if not (hasattr(sdk, "with_options") and provider and sdk is provider.__dict__.get("_client")):
         return model, no_retries
     single = for_one_attempt(sdk)
     _ = core.profile  # it is worked out once for the model, and not again for each copy

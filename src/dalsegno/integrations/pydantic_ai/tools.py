@@ -30,7 +30,14 @@ from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.replies import as_sent
 from dalsegno.models import ToolCall
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.external import ExternalTool, ToolOutcome, as_data, declared_tool, find_host
+from dalsegno.workflows.external import (
+    ExternalTool,
+    ToolOutcome,
+    as_data,
+    declared_tool,
+    find_host,
+    is_same_data,
+)
 from dalsegno.workflows.external.context_changes import Watch
 
 _RETRY_PREFIX = "ModelRetry: "  # how a failure's message names the exception
@@ -182,7 +189,7 @@ class ToolStep:
         return needs_encoding
 
     def _validated(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if arguments == self._asked:
+        if is_same_data(arguments, self._asked):
             return self._values
         try:
             values: dict[str, Any] = self._tool.args_validator.validate_json(

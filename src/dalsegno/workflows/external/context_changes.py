@@ -40,7 +40,7 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         before, self.changes = self._before or {}, None
         for name, value in _snapshot(self._context).items():
-            if name not in before or before[name] != value:
+            if name not in before or repr(before[name]) != repr(value):  # since 1 == True
                 was = {} if _is_secret(name, before.get(name)) else {"was": digest(before.get(name))}
                 change = was if _is_secret(name, value) else {**was, "value": value}
                 self.changes = {**(self.changes or {}), name: change}

@@ -71,6 +71,11 @@ class Fingerprint:
         return str(closed.hexdigest())
 
 
+def is_same_data(one: object, other: object) -> bool:
+    """Compare JSON data. Unlike `==`, this tells 1 from `True` and 1.0. A store may reorder keys."""
+    return repr(one) == repr(other) or digest(one) == digest(other)
+
+
 def is_broken(arguments: object) -> bool:
     """Whether a call's arguments are text that is no JSON object. Servers reject a history that has such."""
     try:
