@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+_NO_TEXT = frozenset({type(None), bool, int, float})
 _SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
@@ -29,4 +30,7 @@ def clean_data(value: Any) -> Any:
 
 
 def _each_cleaned(items: Iterable[Any]) -> list[Any]:
-    return [each if type(each) is str and each.isascii() else clean_data(each) for each in items]
+    return [
+        each if (kind := type(each)) in _NO_TEXT or (kind is str and each.isascii()) else clean_data(each)
+        for each in items
+    ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -19,7 +18,9 @@ from dalsegno.models.corrections import NO_ANSWER
 from dalsegno.models.langchain_messages import PerMessage
 from dalsegno.models.langchain_replies import as_json
 from dalsegno.models.surrogates import clean_data
-from dalsegno.workflows.external import fingerprint, key_json
+from dalsegno.workflows.external import Fingerprint, fingerprint, key_json
+
+_NO_MESSAGES = Fingerprint()
 
 
 class _Entry:
@@ -28,6 +29,7 @@ class _Entry:
     Attributes:
         key: The message without its ids. `json` is that as JSON, unless it has a lone surrogate.
         is_plain: The model is sent it as it is, with nothing before it.
+        hashed: The fingerprints of its latest history, before it and with it.
     """
 
     def __init__(self, message: AnyMessage) -> None:
@@ -51,6 +53,7 @@ class _Entry:
         except PydanticSerializationError:
             self.json = b""
         self.is_plain = bool(self.json) and label(message).keys().isdisjoint(("correction", "loop_warning"))
+        self.hashed: tuple[Fingerprint | None, Fingerprint] = None, _NO_MESSAGES
         self.is_twin = "same_as" in label(message)
 
     @cached_property
@@ -79,10 +82,15 @@ class History:
         if "tooltool" in "".join(map(attrgetter("kind"), entries)):
             groups = groupby(entries, key=attrgetter("kind"))
             entries = [each for _, group in groups for each in sorted(group, key=attrgetter("order"))]
-        parts = [*map(attrgetter("json"), entries)]
-        if not all(parts):
+        if not all(map(attrgetter("json"), entries)):
             return fingerprint([each.key for each in entries])
-        return hashlib.sha256(b"[%s]" % b",".join(parts)).hexdigest()
+        so_far = _NO_MESSAGES
+        for each in entries:
+            before, after = each.hashed
+            if before is not so_far:
+                _, after = each.hashed = so_far, so_far.followed_by(each.json)
+            so_far = after
+        return so_far.text()
 
     def to_send(self, correction: str | None, *, loop_warning: bool) -> list[AnyMessage]:
         """Return the messages with this attempt's warning and correction at the end.

@@ -30,7 +30,7 @@ class History:
         if self._snapshots != items[: len(self._snapshots)]:
             return History().extended_to(items, call_ids)
         new = items[len(self._snapshots) :]
-        self._snapshots += map(snapshot_of_fields, new)
+        self._snapshots += map(_snapshot, new)
         for item in clean_data(new):
             self.fingerprint = self.fingerprint.followed_by(key_json(item))
             self._read(item)
@@ -55,6 +55,12 @@ class History:
         elif kind == "message":
             is_reply = item.get("role") == "assistant"
             messages.append(Message("assistant" if is_reply else "user", _text(item.get("content") or "")))
+
+
+def _snapshot(item: dict[str, Any]) -> dict[str, object]:
+    """The SDK keeps more of an item's fields in `provider_data`."""
+    copy, more = snapshot_of_fields(item), item.get("provider_data")
+    return copy | {"provider_data": snapshot_of_fields(more)} if type(more) is dict else copy
 
 
 def _text(content: Any) -> str:

@@ -89,8 +89,9 @@ def _typed(reply: Reply, request: ModelRequest) -> Reply:
         if isinstance(handoff, DurableHandoff) and handoff.fails_on(call) and not reply.flaw():
             detail = f"its call of {call.name} does not fit the handoff's input_type"
             return replace(reply, finish=Finish.MALFORMED, detail=detail)
-    answer = split_thinking(reply.text)[1]
-    if request.typed_output and answer and not (reply.tool_calls or reply.flaw()):
+    if not request.typed_output or reply.tool_calls or reply.flaw():
+        return reply
+    if answer := split_thinking(reply.text)[1]:
         try:
             request.typed_output.validate_json(answer)
         except ModelBehaviorError:

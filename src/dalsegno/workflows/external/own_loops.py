@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.errors import ToolExecutionError
@@ -64,7 +64,7 @@ class Turn:
         self.opening = hash((call.request.system, call.request.messages[:1]))
         self.branch, self.moment = current_branch.get() or session.host.function.root, 0
         self.calls: tuple[ToolCall, ...] = ()
-        self.marks: set[object] = set()
+        self.marks: frozenset[object] = frozenset()
         self.pending: list[ToolCall] = []
         self.failed: list[ToolCall] = []
         self._loops = loops
@@ -265,9 +265,10 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
     return {}
 
 
-def _marks(calls: tuple[ToolCall, ...]) -> set[object]:
+@lru_cache(maxsize=16)  # a reply's are asked for again by the next request
+def _marks(calls: tuple[ToolCall, ...]) -> frozenset[object]:
     """What calls are known by when they come back in the history."""
-    ids: set[object] = {("id", call.name, call.id) for call in calls}
+    ids = frozenset[object](("id", call.name, call.id) for call in calls)
     return ids | {("arguments", call.name, digest(_arguments(call))) for call in calls}
 
 
