@@ -4,12 +4,15 @@ A snapshot is a copy that equals only what a model would be sent alike. An ordin
 Python finds 1, 1.0 and `True` equal, and dicts in any order. Put the snapshot on the left of `==`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
+if TYPE_CHECKING:  # importing dalsegno does not import pydantic
+    from pydantic import BaseModel
 
 _EXACT = frozenset({str, bytes, type(None)})  # for which `==` is exact
 _SCALARS = (int, float, str, date, time, timedelta)
@@ -27,7 +30,7 @@ def snapshot(value: Any) -> object:
         return _Dict(value) if is_loose else snapshot_of_fields(value)
     if isinstance(value, _SCALARS):
         return _Scalar(value)
-    if isinstance(value, BaseModel):
+    if hasattr(kind, "__pydantic_fields_set__"):
         return _Unknown() if value.__pydantic_private__ else _Model(value)
     return _Record(value) if is_dataclass(kind) and hasattr(value, "__dict__") else _Unknown()
 

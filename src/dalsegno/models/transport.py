@@ -22,8 +22,7 @@ from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.responses import classify_response
 from dalsegno.models.connection import Provider, ProviderConfig
-from dalsegno.models.surrogates import clean_text
-from dalsegno.runtime.json_writer import json_writer
+from dalsegno.models.surrogates import clean_data, clean_text
 
 if TYPE_CHECKING:
     import httpx2
@@ -34,7 +33,6 @@ MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
 
-_write_leniently = json_writer(json.JSONEncoder(ensure_ascii=False, separators=(",", ":")))
 _STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -143,19 +141,20 @@ def limited(response: httpx2.Response) -> Iterator[httpx2.Response]:
 def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "messages") -> bytes:
     """Encode `fields`, with the already encoded turns under `key`."""
     try:
-        head = _encoded(_STRICT.encode(fields))
+        head = clean_text(_STRICT.encode(fields)).encode()
     except (TypeError, ValueError) as error:
         raise Failure(Kind.BAD_REQUEST, f"A setting or a schema is not JSON data: {error}") from None
     return b'%b,"%b":[%b]}' % (head.removesuffix(b"}"), key.encode(), b",".join(turns))
 
 
 def encode_turn(turn: object) -> bytes:
-    """Encode a turn. Data from the server goes back unchanged, even a NaN."""
-    return _encoded(_write_leniently(turn))
+    """Encode a turn, which may hold megabytes of a file. The server's data goes back unchanged, even a NaN."""
+    from pydantic_core import PydanticSerializationError, to_json
 
-
-def _encoded(text: str) -> bytes:
-    return clean_text(text).encode()  # providers refuse a lone one even when it is escaped
+    try:
+        return to_json(turn)
+    except PydanticSerializationError:  # a lone surrogate, which providers refuse even when it is escaped
+        return to_json(clean_data(turn))
 
 
 def decode_body(content: bytes) -> object:
