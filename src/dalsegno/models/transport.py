@@ -148,7 +148,7 @@ def request_body(fields: Mapping[str, Any], turns: Iterable[bytes], key: str = "
 
 
 def encode_turn(turn: object) -> bytes:
-    """Encode a turn, which may hold megabytes of a file. The server's data goes back unchanged, even a NaN."""
+    """Encode a turn, which may hold a large file. The server's data goes back unchanged, even a NaN."""
     from pydantic_core import PydanticSerializationError, to_json
 
     try:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
 from dalsegno.models.surrogates import clean_data, clean_json
+from dalsegno.spec.classes import changed_class
 from dalsegno.spec.data import MAX_TEXT, exceeded_limit
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets, within a sentence
 _MAX_CANDIDATES = 50
 _UNSTABLE = "its type's validators change it each time that it is read; they must leave a valid value alone"
+_OTHER_CLASS = (
+    "its {0} would be read back as {1}; name {0} in the type, and give each class of a union a field that "
+    'tells it apart, such as kind: Literal["{0}"]'
+)
 
 
 class SchemaError(Exception):
@@ -100,8 +105,8 @@ class TypeCodec:
             _check_size(value)
             checked, data = self._dump(value)
             _check_size(data)
-            if not self._comes_back(checked, data):
-                raise SchemaError(_UNSTABLE)
+            if problem := self._why_not_back(checked, data):
+                raise SchemaError(problem)
         except Exception as error:
             raise SchemaError.of(error) from None
         return data
@@ -115,15 +120,17 @@ class TypeCodec:
                 raise
         return (checked := self._adapter.validate_python(cleaned, by_name=True)), self._data(checked)
 
-    def _comes_back(self, value: object, data: Any) -> bool:
-        """Loading runs the type's validators again, and one such as `cents * 100` would change the value."""
+    def _why_not_back(self, value: object, data: Any) -> str | None:
+        """Say how loading would change the value, as a validator such as `cents * 100` would."""
         loaded = self.load(data)
         if self._annotation is Any:
-            return True
+            return None
         with suppress(Exception):  # an array has no single truth
             if loaded == value:
-                return True
-        return clean_json(dumps(self._data(loaded))) == clean_json(dumps(data))
+                return None
+        if classes := changed_class(value, loaded):
+            return _OTHER_CLASS.format(*(each.__name__ for each in classes))
+        return None if clean_json(dumps(self._data(loaded))) == clean_json(dumps(data)) else _UNSTABLE
 
     def load(self, data: Any) -> Any:
         if isinstance(data, str) and self._annotation in (str, Any):
@@ -166,7 +173,7 @@ class TypeCodec:
     def _stable(self, value: object, source: str) -> Any:
         """Return data that loads as `value`: its own, or else that of the JSON which it was read from."""
         _check_size(data := self._data(value))
-        return data if self._comes_back(value, data) else json.loads(clean_json(source))
+        return json.loads(clean_json(source)) if self._why_not_back(value, data) else data
 
     def check_keys(self, text: str) -> None:
         """Raise if JSON that fits the type has a key that the type ignored, and a field took its default."""
