@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from support.pipelines import agent, fails, solo
 
-from dalsegno import Budget, Ensemble, Runs, Task, ValidationError, tool
+from dalsegno import Budget, Decision, Ensemble, Review, Runs, Task, ValidationError, tool
 from dalsegno.testing import ScriptedModel
 
 
@@ -138,3 +138,15 @@ def test_a_program_that_leaves_a_map_unfinished_still_exits():
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("utf-8\n", "")
+
+
+def test_mapping_again_leaves_an_item_that_a_person_has_cancelled():
+    paid = []
+    refund = tool(lambda ctx: paid.append(1), name="refund", review=Review())
+    ensemble = Ensemble([Task("Refund", handler=refund)])
+    (waiting,) = ensemble.map([{"order": "A"}])
+    ensemble.runs.decide(waiting.pending_reviews[0].id, Decision.approve())
+    ensemble.runs.cancel(waiting.run_id)
+
+    assert ([each.exit_reason for each in ensemble.map([{"order": "A"}])], paid) == (["user_exit_early"], [])
+    assert (ensemble.resume(waiting.run_id).is_complete, paid) == (True, [1])

@@ -22,7 +22,7 @@ from dalsegno.failures import classify, hiding, hiding_fields
 from dalsegno.failures.secrets import collecting_secrets, keep_hiding
 from dalsegno.files import File
 from dalsegno.files.references import FileTable, using_files
-from dalsegno.journal import decisions, view
+from dalsegno.journal import decisions, endings, view
 from dalsegno.journal.events import CallSettled, JournalEvent, RollbackStarted, RunResumed, RunStarted
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import RunState
@@ -206,6 +206,8 @@ class Runner:
         if start:
             start.check(run, program)
         if options.only_if_due and not run.is_due(current_clock().now()):
+            return []
+        if start and start.is_item and endings.was_cancelled(run):  # only a resume takes a cancel back
             return []
         decisions.check_can_go_on(run)
         is_kept = run.is_complete and options.on_change == "keep" and not options.from_task

@@ -9,6 +9,8 @@ from dalsegno.journal.events import CancelRequested, RunFinished
 from dalsegno.journal.state import Gate, RunState
 from dalsegno.outputs import ExitReason
 
+_CANCELLED = "Cancelled by"
+
 
 def finished(
     run: RunState,
@@ -30,7 +32,11 @@ def finished(
 
 def cancelled(run: RunState, by: str) -> RunFinished:
     step = f"To finish it, {run.way_on}." if run.start.goes_on_by else "Resume the run to go on."
-    return finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", step)
+    return finished(run, ExitReason.USER_EXIT_EARLY, f"{_CANCELLED} {by}.", step)
+
+
+def was_cancelled(run: RunState) -> bool:
+    return bool(run.ending and run.ending.cause and run.ending.cause.startswith(_CANCELLED))
 
 
 def abandoned(run: RunState, by: str) -> RunFinished:
