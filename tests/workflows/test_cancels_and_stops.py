@@ -519,3 +519,25 @@ def test_a_loop_that_closes_with_writes_in_line_reports_nothing(monkeypatch):
     gc.collect()
 
     assert ignored == []
+
+
+def test_a_replay_starts_a_task_before_the_function_cancels_it():
+    (release, released), worker = payments(), echo()
+
+    @workflow
+    async def job(flow: Flow):
+        async def hold():
+            try:
+                await asyncio.sleep(30)
+            finally:
+                await release("lock")
+
+        holder = asyncio.create_task(hold())
+        await flow.ask(worker, "work")
+        holder.cancel()
+        await asyncio.wait([holder])
+        await flow.review("Is that all?")
+
+    job.run(run_id="r")
+
+    assert (answer(job).is_complete, released) == (True, ["lock"])

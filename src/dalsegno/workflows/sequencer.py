@@ -112,6 +112,8 @@ class Sequencer:
             elif not (is_alone or is_live):
                 wait = _Wait(branch, self._loop.create_future())
                 heapq.heappush(self._turns, (position, next(self._arrivals), wait))
+                if not self._is_settling:  # the tasks that this branch has just made must get to start
+                    self._settle(SETTLE)
                 await self._await(wait)
         finally:
             self.mark_passed([moment] if moment else [])
