@@ -205,6 +205,13 @@ async def leaves_a_task_before_its_step(flow, pay):
     return asyncio.create_task(later()).done()
 
 
+async def forgets_a_task_that_crashes(flow, pay):
+    async def later(customer):
+        await pay(customer["what"])
+
+    await asyncio.wait([asyncio.create_task(later({}))])
+
+
 @pytest.mark.parametrize(
     ("body", "said"),
     [
@@ -215,6 +222,7 @@ async def leaves_a_task_before_its_step(flow, pay):
         (forgets_to_await_an_agent, "'Echo' was never awaited"),
         (leaves_a_task_at_work, "was in the step 'Echo'"),
         (leaves_a_task_before_its_step, "could still take a step"),
+        (forgets_a_task_that_crashes, "'later' raised KeyError"),
     ],
 )
 def test_work_that_is_left_undone_degrades_the_run(body, said):

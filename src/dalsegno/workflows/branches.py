@@ -116,6 +116,7 @@ class Branches:
 
     def __init__(self, *, has_history: bool) -> None:
         self.live: dict[asyncio.Task[Any], Branch] = {}
+        self.raised: list[Branch] = []  # those whose task has ended with an exception
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
         self.tick = count().__next__
@@ -144,10 +145,10 @@ class Branches:
             self._by_path.pop((branch.scope, branch.path), None)
             if branch.path and (task.cancelled() or task.cancelling()):
                 self._cancelled.add((branch.scope, branch.path))
-        if not branch.is_root and has_been_awaited(
-            task
-        ):  # the task's context has the branch, which is a cycle
-            branch.task = None
+        if not has_been_awaited(task):
+            self.raised.append(branch)
+        elif not branch.is_root:
+            branch.task = None  # the task's context has the branch, which is a cycle
 
     def activity(self) -> Activity:
         found = Activity.BLOCKED

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +23,19 @@ from dalsegno.failures import Failure, Kind, classify
 from dalsegno.journal.events import StepFailed, WorkLeftUndone
 from dalsegno.runtime.threads import result_of, spawn
 from dalsegno.spec.interception import interceptor
-from dalsegno.spec.tools import Tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
-from dalsegno.workflows.function import BaseFlow, Function
+from dalsegno.workflows.function import Function
 from dalsegno.workflows.inside_steps import left_undone
+from dalsegno.workflows.leftover_tasks import work_left_in_tasks
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.recorded_errors import error_to_data
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_entry import StepEntry
 from dalsegno.workflows.steps import StepBuilder
-from dalsegno.workflows.task_waits import values_named_by
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks
 
@@ -65,7 +66,10 @@ class FunctionRun:
         self.entry = StepEntry(self)
         self.effects_under_way: set[asyncio.Task[Any]] = set()
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
-        self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [self.entry.left_undone]
+        self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [
+            self.entry.left_undone,
+            partial(work_left_in_tasks, replay.branches, parent),
+        ]
         self.kept_for_adapters: dict[object, Any] = {}
         self.rejected_replies: list[tuple[BaseException, str]] = []  # a framework's error, and the step
         self.is_closed = False
@@ -147,12 +151,6 @@ class FunctionRun:
     def _left_undone(self) -> Iterator[WorkLeftUndone]:
         for report in self.reports_of_undone_work:
             yield from (left_undone(self.parent, reason) for reason in report())
-        for branch in self._branches():
-            if branch.task and not branch.task.cancelling() and (work := _work_left(branch, branch.task)):
-                reason = (
-                    f"The function returned while one of its tasks {work}. Await that task, or cancel it."
-                )
-                yield left_undone(self.parent, reason)
 
     def _branches(self) -> list[Branch]:
         return [branch for branch in self.replay.branches.live.values() if branch.scope == self.parent]
@@ -200,17 +198,11 @@ class FunctionRun:
         frames = [
             f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_USERS)
         ]
+        frames = [f for f in frames if not f.filename.startswith(sysconfig.get_path("purelib"))] or frames
         place = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
         failure = classify(error).replace(source=self._function.name)
         said = failure.message.removeprefix(type(error).__name__).removeprefix(": ")
         problem = f"it raised {type(error).__name__}{place}{': ' * bool(said)}{said}"
+        if isinstance(step := error.__cause__, TaskExecutionError):  # as a library for retries wraps it
+            return self._named(WorkflowError(failure, f"{problem}\nBefore that: {step.cause}", step.advice))
         return self._named(WorkflowError(failure, problem))
-
-
-def _work_left(branch: Branch, task: asyncio.Task[Any]) -> str | None:
-    """Say what a task that outlives its function leaves undone. A race's loser or a library's leaves none."""
-    if step := branch.step:
-        is_harmless = branch.is_one_step and step.kind not in ("review", "run")
-        return None if is_harmless else f"was in the step {step.name!r}"
-    may_take_steps = any(issubclass(type(each), BaseFlow | Tool) for each in values_named_by(task))
-    return "could still take a step" if may_take_steps and not task.done() else None

@@ -54,7 +54,7 @@ _OWN_HANDOVERS = {
 
 def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
     """`TASKS` stands for `wait`, `as_completed` and the end of a `TaskGroup`, if they have no timeout."""
-    for frame in _frames(task):
+    for frame in frames_of(task):
         module = frame.f_globals.get("__name__", "")
         if (module, frame.f_code.co_name) in _JOINS and frame.f_locals.get("timeout") is None:
             return Awaited.TASKS
@@ -76,18 +76,11 @@ def awaits_own_framework(task: asyncio.Task[Any], parent: asyncio.Task[Any] | No
     return bool(callers) and callers[-1][0].startswith(_FRAMEWORKS)
 
 
-def values_named_by(task: asyncio.Task[Any]) -> Iterator[object]:
-    """Yield the variables of the coroutines that the task is in, and the globals that their code names."""
-    for frame in _frames(task):
-        yield from frame.f_locals.values()
-        yield from (frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals)
-
-
 def _places(task: asyncio.Task[Any]) -> list[tuple[str, str]]:
-    return [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in _frames(task)]
+    return [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames_of(task)]
 
 
-def _frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+def frames_of(task: asyncio.Task[Any]) -> Iterator[FrameType]:
     awaited: object = task.get_coro()
     while True:
         if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "anext_awaitable"):
