@@ -23,6 +23,7 @@ from dalsegno import (
     Decision,
     Done,
     Failure,
+    Flow,
     OutcomeUnknownError,
     Review,
     RunMismatchError,
@@ -31,7 +32,7 @@ from dalsegno import (
     tool,
     workflow,
 )
-from dalsegno.testing import ScriptedServer, call, dropped, http, truncated
+from dalsegno.testing import ScriptedServer, call, dropped, http, stalled, truncated
 from dalsegno.workflows import sequencer
 
 MODULES = {
@@ -325,3 +326,43 @@ def test_a_reviewers_edit_that_only_python_finds_equal_is_made(framework):
         serve.runs.decide(request.id, Decision.edit('{"value": true}'))
         serve.resume("r")
     assert repr(got) == "[True]"
+
+
+@pytest.mark.parametrize("setback", ["a failure", "a cancel", None])
+def test_a_person_decides_whether_a_functions_retry_of_the_agent_repeats_its_side_effect(framework, setback):
+    run, paid, setbacks = import_module(f"integrations.agents.{MODULES[framework]}").run, [], [setback]
+
+    def respond(request):
+        if request.messages[-1].role != "tool":
+            return call("refund", amount=30)
+        trouble = {"a failure": http(400, "No."), "a cancel": stalled()}
+        return trouble.get(setbacks.pop() if setbacks else None, "Done.")
+
+    @tool
+    def refund(amount: int) -> str:
+        """Pay the customer back."""
+        paid.append(amount)
+        return "receipt 7"
+
+    @tool(idempotent=True)
+    async def is_stalled() -> None:
+        while setbacks:
+            await asyncio.sleep(0.01)
+
+    @workflow
+    async def serve(flow: Flow, url: str) -> str:
+        first = asyncio.create_task(run(url, [refund], "Refund", instructions="Be brief.", stream=False))
+        if setback == "a cancel":
+            await flow.call(is_stalled)
+            first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        await flow.review("Again?")
+        return await run(url, [refund], "Refund", instructions="Be brief.", stream=False)
+
+    with ScriptedServer(respond=respond) as server:
+        serve.runs.decide(
+            serve.run({"url": server.url}, run_id="r").pending_reviews[0].id, Decision.approve()
+        )
+        asked_about = [review.tool_name for review in serve.resume("r").pending_reviews]
+
+    assert (paid, asked_about) == (([30], ["refund"]) if setback else ([30, 30], []))

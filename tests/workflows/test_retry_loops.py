@@ -1,17 +1,35 @@
 """A function's own retry of a step that had, or may have had, a side effect."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 import pytest
-from support.workflows import crash_once, crashed, payments
+from support.pipelines import fails, raising
+from support.workflows import answer, crash_once, crashed, payments
 
-from dalsegno import Agent, Context, Failure, Flow, Recovery, TaskExecutionError, tool, workflow
+from dalsegno import (
+    Agent,
+    Context,
+    Decision,
+    Ensemble,
+    Failure,
+    Flow,
+    OutcomeUnknownError,
+    Recovery,
+    Task,
+    TaskExecutionError,
+    ValidationError,
+    WorkflowError,
+    tool,
+    workflow,
+)
 from dalsegno.testing import ScriptedModel, call
 
 NO = Failure("bad_request", "No.")
 
 
+@tool(idempotent=True)
 def log() -> None:
     """A step between two tries."""
 
@@ -51,7 +69,7 @@ def test_an_agent_that_is_asked_again_after_failing_does_not_pay_again(failures,
         crashed(order)
     output = order.run(run_id="r")
 
-    assert (paid, len(output.effects) - failures, output.degraded) == (["tea"], 1, True)
+    assert (paid, len(output.effects), output.degraded) == (["tea"], 1, True)
     assert output.parsed.startswith("Not run again")
     assert output.parsed.endswith("receipt for tea")
 
@@ -143,3 +161,164 @@ def test_an_agents_keyed_call_keeps_its_key_when_the_agent_is_asked_again():
     order.run()
 
     assert keys == [keys[0]] * 2
+
+
+def test_a_person_decides_if_the_function_may_have_undone_the_payment_between_two_tries():
+    (pay, paid), (refund, refunded) = payments(), payments(name="refund")
+    agent, _ = cashier(pay, [NO])
+
+    @workflow
+    async def order(flow: Flow):
+        with suppress(TaskExecutionError):
+            await flow.ask(agent, "Pay for the tea")
+        await refund("tea")
+        return await flow.ask(agent, "Pay for the tea")
+
+    assert ([review.tool_name for review in order.run(run_id="r").pending_reviews], paid) == (
+        ["pay"],
+        ["tea"],
+    )
+    assert (answer(order).parsed, paid, refunded) == ("receipt for tea", ["tea", "tea"], ["tea"])
+
+
+def keyed_charge(faults, **options):
+    """A tool that raises the faults in turn, and the keys that it has sent."""
+    faults, keys = list(faults), []
+
+    async def charge(amount: int, ctx: Context) -> None:
+        keys.append(ctx.idempotency_key)
+        if faults:
+            raise faults.pop(0)
+
+    return tool(charge, idempotent=True, recovery=Recovery(attempts=1), **options), keys
+
+
+def three_tries(charge, between=lambda: None):
+    @workflow
+    async def persistent():
+        for _ in range(3):
+            with suppress(TaskExecutionError):
+                return await charge(5)
+            between()
+        return "gave up"
+
+    return persistent
+
+
+def test_a_refusal_does_not_end_the_doubt_about_an_earlier_try():
+    charge, keys = keyed_charge([TimeoutError(), Failure("rate_limit", "Slow down.")])
+
+    three_tries(charge).run()
+
+    assert keys == [keys[0]] * 3
+
+
+def test_a_retry_does_not_fall_back_after_a_try_that_may_have_arrived():
+    elsewhere, other_keys = keyed_charge([], name="elsewhere")
+    charge, keys = keyed_charge([TimeoutError(), ConnectionRefusedError()], fallback=elsewhere)
+
+    three_tries(charge).run()
+
+    assert (len(keys), other_keys) == (3, [])
+
+
+def test_a_key_that_expires_between_two_tries_is_not_sent_again(clock):
+    charge, keys = keyed_charge([TimeoutError()], idempotent_for=60)
+
+    fails(OutcomeUnknownError, three_tries(charge, lambda: clock.advance(61)).run)
+
+    assert len(keys) == 1
+
+
+def test_a_step_with_a_key_is_no_retry_of_another():
+    charge, keys = keyed_charge([TimeoutError()])
+
+    @workflow
+    async def rent(flow: Flow):
+        for month in "jan", "feb":
+            with suppress(TaskExecutionError):
+                await flow.call(charge, 900, key=month)
+
+    rent.run()
+
+    assert len(set(keys)) == 2
+
+
+def test_retry_failed_leaves_a_failure_whose_retry_succeeded():
+    flaky, calls = raising(NO)
+
+    @workflow
+    async def job(flow: Flow):
+        for _ in range(2):
+            with suppress(TaskExecutionError):
+                await flow.call(flaky)
+                break
+        await flow.review("Is that all?")
+
+    job.run(run_id="r")
+    answer(job, decision=Decision.reject("Not yet."))
+
+    assert (len(job.resume("r", retry_failed=True).pending_reviews), len(calls)) == (1, 2)
+
+
+@pytest.mark.parametrize(("has_effect", "has_keys"), [(True, False), (True, True), (False, False)])
+def test_a_child_that_failed_after_a_side_effect_is_tried_again_only_under_a_key(has_effect, has_keys):
+    pay, paid = payments(idempotent=not has_effect)
+    writer = Agent("Writer", model=ScriptedModel(NO, "Thank you."))
+    billing = Ensemble([Task("Pay", handler=pay), Task("Write", agent=writer)], name="billing")
+
+    @workflow
+    async def job(flow: Flow):
+        for n in range(2):
+            with suppress(TaskExecutionError):
+                return (await flow.run(billing, {"what": "tea"}, key=n if has_keys else None)).raw
+        return None
+
+    is_refused = has_effect and not has_keys
+    if is_refused:
+        assert "after it had called pay" in str(fails(ValidationError, job.run, run_id="r"))
+
+    assert (job.run(run_id="r").raw, len(paid)) == ("Thank you.", 1 if is_refused else 2)
+
+
+@pytest.mark.parametrize("tries_again", [True, False])
+def test_a_side_effect_whose_thread_was_given_up_on_is_not_made_again(tries_again):
+    paid, has_begun, may_end = [], threading.Event(), threading.Event()
+
+    @tool
+    def pay() -> str:
+        paid.append(has_begun.set())
+        assert may_end.wait(30)
+        return "receipt"
+
+    @workflow
+    async def job():
+        first = asyncio.create_task(asyncio.to_thread(pay))
+        await asyncio.to_thread(has_begun.wait)
+        first.cancel()
+        await asyncio.wait([first])
+        may_end.set()
+        return await asyncio.to_thread(pay) if tries_again else None
+
+    output = job.run()
+
+    assert (output.parsed, output.degraded, len(paid)) == (
+        "receipt" if tries_again else None,
+        not tries_again,
+        1,
+    )
+
+
+def test_an_error_that_wraps_a_steps_error_gives_its_cause_and_its_advice():
+    agent = Agent("Writer", model=ScriptedModel(Failure("quota", "No credit is left.")))
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            await flow.ask(agent, "Write")
+        except TaskExecutionError as error:
+            raise RuntimeError("Out of tries.") from error
+
+    said = str(fails(WorkflowError, job.run))
+
+    assert all(part in said for part in ("Out of tries.", "No credit is left.", "Next: Add credit"))

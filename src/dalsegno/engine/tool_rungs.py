@@ -24,7 +24,7 @@ from dalsegno.journal.codec import dumps
 from dalsegno.journal.decisions import follow_up
 from dalsegno.journal.events import CallFinished, CallSettled, CallStarted, JournalEvent, KeyExpired
 from dalsegno.journal.log import Journal
-from dalsegno.journal.state import RunState
+from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
@@ -155,7 +155,7 @@ class EffectRung(ToolRung):
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
-        self._may_have_acted = self._call.intent is not None  # before this resume
+        self._may_have_acted = bool(self._call.intent) or self._has_doubt_among(scope.state.earlier_calls)
         self._effects_inside: list[str] = []
 
     async def prepare(self) -> None:
@@ -225,8 +225,12 @@ class EffectRung(ToolRung):
         task, key, lifetime = self._scope.state, self._invocation.key, self._tool.idempotent_for
         if lifetime is None or key not in task.key_first_used:
             return False
-        is_in_doubt = any(call.intent and call.intent.key == key and not call.result for call in task.calls)
+        is_in_doubt = self._has_doubt_among([*task.earlier_calls, *task.calls])
         return is_in_doubt and current_clock().now() - task.key_first_used[key] >= seconds(lifetime)
+
+    def _has_doubt_among(self, calls: Sequence[Call]) -> bool:
+        """Whether one of these calls may have reached the provider with this key, and left no result."""
+        return any(c.intent and c.intent.key == self._invocation.key and not c.result for c in calls)
 
     def _withdraw(self, _: RunState) -> Sequence[JournalEvent]:
         withdrawal = CallSettled(task=self._scope.name, call=self._call.id, done=False, by="dalsegno")

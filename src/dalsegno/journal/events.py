@@ -236,7 +236,7 @@ class StepStarted(TaskEvent):
     tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
     follows: tuple[str, ...] = ()  # the failed steps whose errors the function has now gone on past
     follows_cancelled: tuple[str, ...] = ()  # the steps that it had cancelled, whether or not they ended
-    retries: str | None = None  # the unfinished step whose idempotency keys and side effects it takes over
+    retries: str | None = None  # the equal step that failed or was cancelled, whose keys it takes
     replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
 
 

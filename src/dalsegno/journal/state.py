@@ -199,6 +199,7 @@ class TaskState:
 
     conversations: defaultdict[str, Conversation] = field(default_factory=partial(defaultdict, Conversation))
     calls: list[Call] = field(default_factory=list)
+    earlier_calls: tuple[Call, ...] = ()  # of the steps that it retries, those that may have had an effect
     handler_call: Call | None = None
     fallback_call: Call | None = None
     last_failure: Failure | None = None
@@ -252,7 +253,7 @@ class StepState:
     is_abandoned: bool = False
     is_followed: bool = False  # the function began another step after this one's error
     awaits_cancel: bool = False  # it began another after it had cancelled this one
-    is_retried: bool = False  # an equal step has taken over from it
+    is_retried: bool = False  # it took an equal step after that error or cancel
 
 
 @dataclass

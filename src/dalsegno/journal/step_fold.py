@@ -1,6 +1,7 @@
 """Apply the events of a workflow's steps to a run's state. `fold.apply` calls this module."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from dalsegno.journal import events
 from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
@@ -56,12 +57,32 @@ def note_retry(run: RunState, name: str) -> None:
 
 
 def take_over(run: RunState, start: events.StepStarted) -> None:
-    """Give a retry the keys of the step before it, and the side effects that its model must not repeat."""
-    if start.retries:
-        earlier, task = run.tasks[start.retries], run.tasks[start.task]
+    """Give a retry what the earlier tries may have done: their keys, their doubts and their side effects."""
+    if not start.retries:
+        return
+    run.steps[start.retries].is_retried = True
+    earlier, task = run.tasks[start.retries], run.tasks[start.task]
+    task.earlier_calls = (*earlier.earlier_calls, *(call for call in earlier.calls if call.intent))
+    if task.earlier_calls:
         task.key_name, task.key_epoch = earlier.key_name or start.retries, earlier.key_epoch
-        task.effects, task.latest_effect = dict(earlier.effects), earlier.latest_effect
-        run.steps[start.retries].is_retried = True
+        task.key_first_used, task.effects = dict(earlier.key_first_used), dict(earlier.effects)
+        task.latest_effect = (
+            None if _has_acted_between(run, start.retries, start.task) else earlier.latest_effect
+        )
+
+
+def _has_acted_between(run: RunState, failed: str, retry: str) -> bool:
+    """Whether the function had a side effect between two steps, which may have undone the first one's.
+
+    The effects of unrelated branches do not count.
+    """
+    path, since = run.steps[retry].started.branch, run.steps[failed].started_seq
+    for name in takewhile(lambda name: name != failed, reversed(run.order)):
+        if (step := run.steps.get(name)) and since < step.started_seq < run.steps[retry].started_seq:
+            is_related = path.startswith(step.started.branch) or failed in step.started.follows
+            if is_related and any(run.tasks[each].effects for each in (name, *run.descendants(name))):
+                return True
+    return False
 
 
 def _step_started(run: RunState, event: events.StepStarted) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
-from dalsegno.journal.state import Call, RunState
+from dalsegno.journal.state import Call, RunState, StepState
 from dalsegno.workflows.branches import Branch, Branches
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.sequencer import Moment
@@ -15,9 +15,14 @@ from dalsegno.workflows.sequencer import Moment
 
 def is_replayed(run: RunState, name: str) -> bool:
     """Whether the step's outcome is on record: a result, or an error that the function went on past."""
-    step = run.steps.get(name)
-    is_followed_error = step is not None and step.error is not None and step.is_followed
-    return step is not None and (run.tasks[name].is_over or (is_followed_error and not run.retries_failed))
+    if not (step := run.steps.get(name)):
+        return False
+    return run.tasks[name].is_over or bool(step.error and step.is_followed and keeps_setback(run, step))
+
+
+def keeps_setback(run: RunState, step: StepState) -> bool:
+    """`retry_failed` takes only a loop's last try afresh, since that one may have succeeded."""
+    return step.is_retried or not run.retries_failed
 
 
 def effects_of(run: RunState, name: str) -> list[Call]:

@@ -1,8 +1,9 @@
-"""The failed and cancelled steps that the function may yet go on past.
+"""The failed and cancelled steps that the function may yet go on past, or try again.
 
 A replay repeats a setback only if a later step followed it. That step's `step_started` records this.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 from dalsegno.journal.events import StepStarted
@@ -17,24 +18,25 @@ class Setbacks:
         self._run = run
         self._failed: dict[str, _Seen] = {}
         self._cancelled: dict[str, None] = {}
-        self._to_take_over: dict[tuple[str, str], dict[str, _Seen]] = {}  # by parent and signature
+        self._unretried: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)
 
     def note_failure(self, name: str, branch: Branch) -> None:
         if not self._run.steps[name].is_followed:
             self._failed[name] = branch, branch.branches.tick()
-        self.note_unfinished(name, branch)
 
     def note_unfinished(self, name: str, branch: Branch) -> None:
-        """The function got no result from the step. If it may have acted, an equal one is its retry."""
-        step, task = self._run.steps.get(name), self._run.tasks[name]
-        has_used_key = any(call.intent and call.used_key for call in task.calls)
-        if step and not step.is_retried and (has_used_key or (task.effects and step.started.kind == "ask")):
-            equal = self._to_take_over.setdefault((step.started.parent, step.started.signature), {})
-            equal[name] = branch, branch.branches.tick()
+        """The function got no result from the step, so the next equal one is its retry."""
+        step = self._run.steps.get(name)
+        if step and step.started.key is None and not step.is_retried:
+            self._unretried[step.started.parent, step.started.signature][name] = (
+                branch,
+                branch.branches.tick(),
+            )
 
     def note_told(self, name: str) -> None:
         """A model is being told of the failure, so it is followed in whichever task its framework goes on."""
-        for noted in (self._failed, *self._to_take_over.values()):
+        start = self._run.steps[name].started
+        for noted in self._failed, self._unretried[start.parent, start.signature]:
             if name in noted:
                 noted[name] = None
 
@@ -44,23 +46,21 @@ class Setbacks:
     def forget_cancel(self, name: str) -> None:
         self._cancelled.pop(name, None)
 
-    def followed_by(self, start: StepStarted, branch: Branch) -> StepStarted:
-        """Add to a new step's start the setbacks that it is the first to follow.
+    def earlier_try(self, start: StepStarted, branch: Branch) -> str | None:
+        """Return the step that this one retries. A step with a key is declared to be no other."""
+        equal = self._unretried.get((start.parent, start.signature), {}) if start.key is None else {}
+        return next((name for name in _seen_by(branch, equal) if self._is_same_receiver(name, start)), None)
 
-        A retry takes over the idempotency keys of the step before it, and what its agent has already done.
-        """
-        if not (self._failed or self._cancelled or self._to_take_over):
+    def followed_by(self, start: StepStarted, branch: Branch) -> StepStarted:
+        """Add to a new step's start the setbacks that it is the first to follow, and the one it retries."""
+        if not (self._failed or self._cancelled or self._unretried):
             return start
         failed = _seen_by(branch, self._failed)
         for name in failed:
             del self._failed[name]
         cancelled, self._cancelled = tuple(self._cancelled), {}
-        equal = self._to_take_over.get((start.parent, start.signature), {})
-        retried = next(
-            (name for name in _seen_by(branch, equal) if self._is_same_receiver(name, start)), None
-        )
-        if retried:
-            del equal[retried]
+        if retried := self.earlier_try(start, branch):
+            del self._unretried[start.parent, start.signature][retried]
         return replace(start, follows=failed, follows_cancelled=cancelled, retries=retried)
 
     def _is_same_receiver(self, name: str, start: StepStarted) -> bool:

@@ -19,6 +19,7 @@ from dalsegno.workflows.children import ChildRun
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
+from dalsegno.workflows.unheard_effects import UnheardEffects
 
 if TYPE_CHECKING:
     from dalsegno.workflows.external.own_loops import OwnLoops
@@ -41,13 +42,14 @@ class StepEntry:
         self._own_threads = function.root.for_threads()
         self._refusals: dict[str, None] = {}
         self._unawaited: dict[int, StepRequest] = {}
+        self._unheard = UnheardEffects()
         self.from_threads: set[asyncio.Task[Any]] = set()
         self.own_loops: OwnLoops | None = None
 
     def left_undone(self) -> list[str]:
-        """The refusals that the function has caught, and the steps that it never awaited."""
+        """The refusals that the function has caught, and the steps that it never awaited or gave up on."""
         unawaited = (f"The step {step.name!r} was never awaited." for step in self._unawaited.values())
-        return list(dict.fromkeys([*self._refusals, *unawaited]))
+        return list(dict.fromkeys([*self._refusals, *unawaited, *self._unheard.left_undone()]))
 
     def now(self) -> float:
         if self.function.is_closed:
@@ -127,7 +129,10 @@ class StepEntry:
         task = asyncio.current_task()
         assert task
         self.from_threads.add(task)
+        self._unheard.watch(step, branch, task)
         try:
+            if earlier := self._unheard.claim(step, branch):
+                return await asyncio.shield(earlier)
             return await self._take(step, branch)
         finally:
             self.from_threads.discard(task)

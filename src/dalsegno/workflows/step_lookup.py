@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
+from dalsegno.journal.state import RunState
 from dalsegno.runtime.records import with_fields
 from dalsegno.workflows import drift, sequencer
 from dalsegno.workflows.branches import Branch
@@ -47,8 +49,23 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
     if step.child and function.depth >= MAX_DEPTH:
         problem = f"Its children are {MAX_DEPTH} deep, which is the limit. Write a loop instead."
         await replay.stop_here(function.misuse(problem))
+    if step.child and (earlier := replay.setbacks.earlier_try(start, branch)):
+        _refuse_to_repeat(replay.run, earlier)
     name = history.new_name(function.parent, step.planned.name)
     return name, with_fields(start, task=name, replaces=history.find_replaced(start))
+
+
+def _refuse_to_repeat(run: RunState, child: str) -> None:
+    """Nothing shows whether the function has undone a failed child's side effects, or relies on them."""
+    calls = (call for name in run.descendants(child) for call in effects_of(run, name))
+    if tools := dict.fromkeys(call.intent.tool for call in calls if call.intent):
+        error = run.steps[child].error
+        ending = f"failed ({error['problem']})" if error else "was cancelled"
+        raise ValidationError(
+            f"The child {child!r} {ending} after it had called {', '.join(tools)}, which another try would "
+            "repeat. Retry its steps inside it, or let its error out: a resume goes on from where it "
+            "stopped. To start it from scratch on purpose, give each try a key."
+        )
 
 
 def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepStarted:

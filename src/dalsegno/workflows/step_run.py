@@ -35,7 +35,7 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.cancels import Cancellable
-from dalsegno.workflows.history import is_replayed
+from dalsegno.workflows.history import is_replayed, keeps_setback
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.recorded_errors import error_from_data, error_to_data
 from dalsegno.workflows.replay import RetryWithheld
@@ -65,9 +65,21 @@ class StepRun:
         self._secrets = tuple(collect_secrets(self.step.arguments, self.step.secrets))
         self.name, self._start = await look_up(self.function, self.step, self.branch)
         self.on_found()
+        try:
+            result = await self._replay_or_make()
+        except (TaskExecutionError, asyncio.CancelledError):
+            self.replay.setbacks.note_unfinished(self.name, self.branch)
+            self.on_broken_off()
+            raise
+        if self.branch.cancels_put_off:
+            self.on_broken_off()
+        return result
+
+    async def _replay_or_make(self) -> Any:
         if self.replay.is_dry:
             await self._look()
-        if not self._start and self.run.steps[self.name].awaits_cancel and not self.run.retries_failed:
+        recorded = None if self._start else self.run.steps[self.name]
+        if recorded and recorded.awaits_cancel and keeps_setback(self.run, recorded):
             await self._await_cancel()
         if self._start or not is_replayed(self.run, self.name):
             await (self._wait_unmade() if self.replay.is_dry else self._make())
@@ -80,6 +92,9 @@ class StepRun:
 
     def on_found(self) -> None:
         """The step has its name, and has not been waited for."""
+
+    def on_broken_off(self) -> None:
+        """The step has failed, or its branch has been cancelled."""
 
     @cached_property
     def scope(self) -> TaskScope:
@@ -106,7 +121,6 @@ class StepRun:
         except asyncio.CancelledError:
             self._pass_over()
             if not is_replayed(self.run, self.name):
-                self.replay.setbacks.note_unfinished(self.name, self.branch)
                 raise
             self._cancels.put_off()
         if self.replay.is_stopping:
@@ -144,7 +158,6 @@ class StepRun:
                 raise
             await self._cancels.abandon(work)
             if not (self.scope.state.is_over or (self._has_ended and self.step.declares_effect)):
-                self.replay.setbacks.note_unfinished(self.name, self.branch)
                 raise  # also if it failed at that very moment, or a replay would race the two again
             self._cancels.put_off()
         else:

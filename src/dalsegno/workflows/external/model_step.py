@@ -22,6 +22,7 @@ from dalsegno.workflows.steps import StepRequest
 
 if TYPE_CHECKING:
     from dalsegno.workflows.external.conduct import Conduct
+    from dalsegno.workflows.external.side_effects import SideEffects
     from dalsegno.workflows.function_run import FunctionRun
 
 
@@ -96,17 +97,30 @@ def recorded_reply(scope: TaskScope, conversation_id: str) -> Message:
 
 class ModelStepRun(StepRun):
     def __init__(
-        self, call: ModelCall, conduct: Conduct, function: FunctionRun, step: StepRequest, branch: Branch
+        self,
+        call: ModelCall,
+        conduct: Conduct,
+        effects: SideEffects,
+        function: FunctionRun,
+        step: StepRequest,
+        branch: Branch,
     ) -> None:
         super().__init__(function, step, branch)
-        self._call, self._conduct = call, conduct
+        self._call, self._conduct, self._effects = call, conduct, effects
 
     async def take(self) -> Message:
         self._conduct.before_request(self._call)
         reply: Message = await super().take()
+        self._effects.note_reply()
         self._conduct.after_reply(self._call, reply)
         self._conduct.unused_step = self.name
         return reply
+
+    def on_found(self) -> None:
+        self._effects.begin(self._call, self.branch)
+
+    def on_broken_off(self) -> None:
+        self._effects.note_break(self.branch)
 
     async def run_task(self) -> None:
         with self.replay.busy:

@@ -39,14 +39,17 @@ class Session:
     def __init__(self, host: Host, caller: Session | None = None) -> None:
         self.host, self.conduct = host, Conduct()
         is_shared = caller and caller.host.inside is host.inside  # a step is one effect, whatever it holds
-        self.effects: SideEffects = caller.effects if caller and is_shared else SideEffects()
+        self.effects: SideEffects = caller.effects if caller and is_shared else self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
         host.report_undone(self.conduct.left_undone)
 
     def forget_effects(self) -> None:
         """A user has spoken again, so the same call is no repeat."""
-        self.effects = SideEffects()
+        self.effects = self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
+
+    def _no_effects(self) -> SideEffects:
+        return SideEffects(self.host.shared(SideEffects, dict))
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""
@@ -65,7 +68,7 @@ class Session:
             subject=call.agent,
             signature=digest("model", call.agent, call.key),
             planned=PlannedTask(name=call.agent, task=_ASK, external_role=call.agent, is_held=call.is_held),
-            run_with=partial(ModelStepRun, call, self.conduct),
+            run_with=partial(ModelStepRun, call, self.conduct, self.effects),
         )
         return PendingStep(self.host, step, partial(self.inside_calls.ask, call))
 

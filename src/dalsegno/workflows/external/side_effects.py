@@ -5,10 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
+from dalsegno.spec.data import digest
+from dalsegno.workflows.branches import Branch
+
+if TYPE_CHECKING:
+    from dalsegno.workflows.external.model_step import ModelCall
 
 
 @dataclass(eq=False)
@@ -34,11 +39,41 @@ class Effect:
 
 
 class SideEffects:
-    """The side effects of one agent's run and its delegates. `lock` has their steps made one at a time."""
+    """The side effects of one agent's run and its delegates. `lock` has their steps made one at a time.
 
-    def __init__(self) -> None:
+    Args:
+        broken_off: Those of the function's runs of agents that have failed or been cancelled, with
+            the branch and the tick. A replay breaks them off in the same way.
+    """
+
+    def __init__(self, broken_off: dict[SideEffects, tuple[Branch, int]]) -> None:
         self.lock = asyncio.Lock()
         self._by_identity: defaultdict[str, list[Effect]] = defaultdict(list)
+        self._broken_off, self._opening = broken_off, ""
+        self._inherited: set[Effect] = set()
+
+    def begin(self, call: ModelCall, branch: Branch) -> None:
+        """Inherit the side effects of a run that broke off, if this one opens with the same messages.
+
+        It may be a retry, or the same words with another customer's `deps`. So a person decides on a repeat.
+        """
+        if self._opening:
+            return
+        self._opening = digest(call.agent, [message.text for message in call.request.messages])
+        for earlier, moment in self._broken_off.items():
+            if earlier._opening == self._opening and branch.has_seen(*moment):
+                del self._broken_off[earlier]
+                self._by_identity = earlier._by_identity
+                self._inherited = {each for group in self._by_identity.values() for each in group}
+                return
+
+    def note_break(self, branch: Branch) -> None:
+        if self._opening and self._by_identity:
+            self._broken_off[self] = branch, branch.branches.tick()
+
+    def note_reply(self) -> None:
+        """The run has gone on, so its framework or its loop has dealt with any break."""
+        self._broken_off.pop(self, None)
 
     def add(self, effect: Effect) -> None:
         self._by_identity[effect.identity].append(effect)
@@ -55,5 +90,5 @@ class SideEffects:
             return None
         others = (each for group in [*self._by_identity.values()] for each in group if is_made(each))
         is_resent = bool(asked.call_id) and (earlier.call_id, earlier.reply) == (asked.call_id, asked.reply)
-        is_latest = max(others, key=ended_at) is earlier
+        is_latest = max(others, key=ended_at) is earlier and earlier not in self._inherited
         return earlier, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)

@@ -102,6 +102,9 @@ class RequestedStepRun(StepRun):
             self._asked = Effect(identity, self._request.id, reply, self.name)
             self._effects.add(self._asked)
 
+    def on_broken_off(self) -> None:
+        self._effects.note_break(self.branch)
+
     async def run_task(self) -> None:
         if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
             return await super().run_task()
