@@ -3,6 +3,8 @@
 import re
 
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from dalsegno import Review, Runs, ValidationError
@@ -160,3 +162,13 @@ def test_a_weak_token_is_refused(weak, token):
         create_app(Runs(), token=weak)
     with pytest.raises(ValidationError, match="metrics token is too weak"):
         create_app(Runs(), token=token, metrics_token=weak)
+
+
+def test_the_application_can_be_mounted_under_a_path(token):
+    outer = Starlette(routes=[Mount("/ops", create_app(Runs(), token=token))])
+    client = TestClient(outer, base_url="http://127.0.0.1:8347")
+
+    assert client.get("/ops/metrics", headers={"authorization": f"Bearer {token}"}).status_code == 200
+    assert (
+        "A private draft." in client.get(f"/ops/run?id=r&token={token}", headers=NAVIGATING["headers"]).text
+    )

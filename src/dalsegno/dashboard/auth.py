@@ -65,7 +65,8 @@ class AuthMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request({**scope, "root_path": _root_of(scope["path"])})
+        mount = scope.get("root_path", "")
+        request = Request({**scope, "root_path": mount + _root_of(scope["path"].removeprefix(mount))})
         refusal = _refuse_foreign(request)
 
         async def send_hardened(message: Message) -> None:
@@ -99,14 +100,20 @@ class AuthMiddleware:
             return PlainTextResponse("This request does not say where it came from, so it was refused.", 403)
         return None
 
+    def _root_for(self, request: Request) -> str:
+        """Another application may have mounted this one under a path."""
+        return quote(re.sub(r"/[0-9a-f]{24}$", "", request.scope["root_path"])) + self._root
+
     def _cookie_for(self, request: Request) -> str:
         """Browsers ignore `Port`. Python's cookie jars obey it, so a script needs no root."""
-        place = f"Path={self._root}/" if _is_browser(request) else f"Path=/; Port={_port(request)}"
+        place = (
+            f"Path={self._root_for(request)}/" if _is_browser(request) else f"Path=/; Port={_port(request)}"
+        )
         return f"{_cookie_name(request)}={self._session}; {place}; HttpOnly; SameSite=Lax"
 
     def _without_token(self, request: Request) -> Response:
         """The redirect takes the token out of the address bar before any page can pass it on."""
-        path = self._root + quote(_path_of(request))
+        path = self._root_for(request) + quote(_path_of(request))
         query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
         return RedirectResponse(f"{path}?{query}" if query else path, 303)
 
