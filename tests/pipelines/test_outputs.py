@@ -199,3 +199,20 @@ def test_a_result_that_its_validators_would_change_again_is_refused():
     error = fails(ToolExecutionError, solo(tool(quote, idempotent=True)).run)
 
     assert "validators change it each time that it is read" in str(error)
+
+
+@pytest.mark.parametrize("crowd", [0, 600])
+def test_an_outputs_data_hides_a_secret_of_the_inputs_that_it_repeats(crowd):
+    password = f"swordfish-{crowd}"
+    ids = [{"arn": f"{n * 7919**5:024x}"} for n in range(crowd)]
+
+    def connect(config: dict) -> str:
+        return f"Signed in with {config['site']['db']['login']['password']}"
+
+    config = {"secrets": ids, "site": {"db": {"login": {"password": password}}}}
+    output = Ensemble([Task("Connect", handler=connect)]).run({"config": config})
+
+    assert (output.raw, output.to_dict()["raw"]) == (
+        f"Signed in with {password}",
+        "Signed in with [redacted]",
+    )

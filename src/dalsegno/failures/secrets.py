@@ -166,13 +166,15 @@ def _secret_fields(data: object) -> list[str]:
     An object under a secret name may also hold a region or a user, so its values count if they look secret.
     """
     found: list[str] = []
+    likely: list[str] = []  # they come last, so that they crowd out no other
     pending: list[tuple[object, object, bool]] = [("", data, False)]
     for name, value, is_in_secret in pending:  # which grows meanwhile
         if type(value) in _SCALARS:
             continue
         if isinstance(value, str):
-            is_secret = is_secret_field(str(name), value) or (is_in_secret and looks_secret(value))
-            found += _secrets_of(value, is_secret)
+            found += _secrets_of(value, is_secret_field(str(name), value))
+            if is_in_secret and len(likely) < _MAX_FIELD_SECRETS and looks_secret(value):
+                likely += _secrets_of(value, True)
             if len(found) >= _MAX_FIELD_SECRETS:
                 return found[:_MAX_FIELD_SECRETS]
             if inner := json_in(value):
@@ -184,7 +186,7 @@ def _secret_fields(data: object) -> list[str]:
         elif isinstance(value, (dict, Mapping)):
             is_in_secret = is_in_secret or is_secret_field(str(name), value)
             pending += ((field_name(value, key), member, is_in_secret) for key, member in value.items())
-    return found
+    return (found + likely)[:_MAX_FIELD_SECRETS] if likely else found
 
 
 def _secrets_in(deps: object) -> Iterator[str]:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from dalsegno.failures import redact_data
+from dalsegno.failures import hiding_fields, redact_data
 from dalsegno.failures.data_redaction import redact_each
+from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal.call_fold import undo_id
 from dalsegno.journal.codec import dumps, moment
 from dalsegno.journal.endings import implied_ending
@@ -29,6 +30,8 @@ from dalsegno.runtime.records import copied
 def run_output(run: RunState, *, is_owned: bool, now: float) -> EnsembleOutput:
     """Build the run's output, without its `effects`, which take time to redact."""
     output = without_outputs(run, is_owned=is_owned, now=now)
+    with hiding_fields(run.start.inputs):  # an output may repeat an input's secret
+        keep_hiding(exact_texts(run))
     drafted = [name for name in run.order if run.tasks[name].draft and not run.tasks[name].is_dropped]
     completed, pending = task_outputs(run, drafted, Phase.FINISHED), task_outputs(run, drafted, Phase.STARTED)
     output = replace(
