@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from support.pipelines import fails
 
 from dalsegno import Ensemble, Task, ToolExecutionError, tool
@@ -72,3 +72,15 @@ def test_a_result_that_would_change_its_class_is_refused(annotation, value, retu
 )
 def test_one_that_its_type_tells_apart_is_kept(annotation, value, parsed):
     assert returning(annotation, value).run().parsed == parsed
+
+
+class Node(BaseModel):
+    children: list["Node"] = []
+    parent: "Node | None" = Field(default=None, exclude=True)
+
+
+def test_a_field_that_is_excluded_may_refer_back():
+    root = Node()
+    root.children.append(Node(parent=root))
+
+    assert returning(Node, root).run().parsed == Node(children=[Node()])

@@ -22,7 +22,7 @@ from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
 from dalsegno.failures.responses import classify_response
 from dalsegno.models.connection import Provider, ProviderConfig
-from dalsegno.models.surrogates import clean_data, clean_text
+from dalsegno.models.surrogates import clean_text
 
 if TYPE_CHECKING:
     import httpx2
@@ -153,8 +153,8 @@ def encode_turn(turn: object) -> bytes:
 
     try:
         return to_json(turn)
-    except PydanticSerializationError:  # a lone surrogate, which providers refuse even when it is escaped
-        return to_json(clean_data(turn))
+    except PydanticSerializationError:  # deep nesting, or a lone surrogate, which providers refuse
+        return clean_text(json.dumps(turn, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
 def decode_body(content: bytes) -> object:

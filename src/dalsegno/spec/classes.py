@@ -7,11 +7,15 @@ from typing import Any
 
 def changed_class(value: Any, loaded: Any) -> tuple[type, type] | None:
     """Return the first model or dataclass that differs between the two, as it was and as it is loaded."""
-    was, now = _record_class(value), _record_class(loaded)
-    if was and now and was is not now:
-        return was, now
-    pairs = zip(_members(value), _members(loaded), strict=False) if bool(was) == bool(now) else ()
-    return next(filter(None, (changed_class(*pair) for pair in pairs)), None)
+    pairs, seen = [(value, loaded)], set()
+    for old, new in pairs:  # which grows meanwhile
+        was, now = _record_class(old), _record_class(new)
+        if was and now and was is not now:
+            return was, now
+        if was is now and (id(old), id(new)) not in seen:
+            seen.add((id(old), id(new)))
+            pairs += zip(_members(old), _members(new), strict=False)
+    return None
 
 
 def _record_class(value: object) -> type | None:
@@ -23,9 +27,11 @@ def _record_class(value: object) -> type | None:
 
 
 def _members(value: Any) -> list[Any]:
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
     if _record_class(value):
-        names = [field.name for field in fields(value)] if is_dataclass(value) else type(value).model_fields
-        return [getattr(value, name, None) for name in names]
+        stored = (name for name, field in type(value).model_fields.items() if not field.exclude)
+        return [getattr(value, name, None) for name in stored]
     if isinstance(value, dict):
         return [*value.values()]
     return [*value] if isinstance(value, list | tuple | deque) else []

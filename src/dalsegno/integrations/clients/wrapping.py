@@ -33,7 +33,7 @@ def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[o
     work for as long as the provider keeps that reply. Closing a stream early waits until its reply is
     recorded, and so does a side effect that starts while the stream is open.
 
-    Model requests go by dalsegno's own connections, which keep no cookies. If the client has an
+    Model requests go by dalsegno's own connections, with the client's cookies. If the client has an
     `http_client=`, as for a mock of httpx, every request goes through the SDK and that client.
 
     Args:

@@ -58,7 +58,8 @@ def durable_copy(agent: Any, idempotent: frozenset[str], refusals: frozenset[str
         original, idempotent = agent.original, idempotent | agent.family.idempotent
         refusals |= agent.family.refusals
     attributes = {name: [*value] if isinstance(value, list) else value for name, value in vars(agent).items()}
-    return Family(idempotent, refusals).add(original, with_fields(original, **attributes))
+    vars(copy := with_fields(original)).update(attributes)
+    return Family(idempotent, refusals).add(original, copy)
 
 
 class DurableAgent(_Base):  # type: ignore[misc]
