@@ -53,7 +53,7 @@ def cashier(pay, setbacks):
 
 @pytest.mark.parametrize("crashes", [False, True])
 @pytest.mark.parametrize("failures", [1, 2])
-def test_an_agent_that_is_asked_again_after_failing_does_not_pay_again(failures, crashes):
+def test_an_agent_that_is_asked_again_after_failing_does_not_pay_again_unasked(failures, crashes):
     (pay, paid), crash = payments(), crash_once() if crashes else lambda: None
     agent, _ = cashier(pay, [NO] * failures)
 
@@ -68,10 +68,11 @@ def test_an_agent_that_is_asked_again_after_failing_does_not_pay_again(failures,
     if crashes:
         crashed(order)
     output = order.run(run_id="r")
+    for _ in range(failures):
+        assert [review.tool_name for review in output.pending_reviews] == ["pay"]
+        output = answer(order, decision=Decision.reject("It is paid."))
 
-    assert (paid, len(output.effects), output.degraded) == (["tea"], 1, True)
-    assert output.parsed.startswith("Not run again")
-    assert output.parsed.endswith("receipt for tea")
+    assert (paid, output.is_complete, output.degraded) == (["tea"], True, True)
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -93,7 +94,7 @@ def test_nor_does_one_that_is_asked_again_after_a_cancel(crashes):
     if crashes:
         crashed(order)
 
-    assert (order.run(run_id="r").parsed.endswith("receipt for tea"), paid) == (True, ["tea"])
+    assert (len(order.run(run_id="r").pending_reviews), paid) == (1, ["tea"])
 
 
 def test_each_of_two_equal_branches_pays_once():
@@ -111,9 +112,7 @@ def test_each_of_two_equal_branches_pays_once():
 
         await asyncio.gather(persist(), persist())
 
-    order.run()
-
-    assert paid == ["tea", "tea"]
+    assert (len(order.run().pending_reviews), paid) == (2, ["tea", "tea"])
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -163,22 +162,24 @@ def test_an_agents_keyed_call_keeps_its_key_when_the_agent_is_asked_again():
     assert keys == [keys[0]] * 2
 
 
-def test_a_person_decides_if_the_function_may_have_undone_the_payment_between_two_tries():
-    (pay, paid), (refund, refunded) = payments(), payments(name="refund")
+def test_a_repeat_that_a_person_allows_has_a_new_idempotency_key():
+    keys = []
+
+    @tool(idempotent=True)
+    async def pay(what: str, ctx: Context) -> None:
+        keys.append(ctx.idempotency_key)
+
     agent, _ = cashier(pay, [NO])
 
     @workflow
     async def order(flow: Flow):
-        with suppress(TaskExecutionError):
-            await flow.ask(agent, "Pay for the tea")
-        await refund("tea")
-        return await flow.ask(agent, "Pay for the tea")
+        for _ in range(2):
+            with suppress(TaskExecutionError):
+                await flow.ask(agent, "Pay for the tea")
 
-    assert ([review.tool_name for review in order.run(run_id="r").pending_reviews], paid) == (
-        ["pay"],
-        ["tea"],
-    )
-    assert (answer(order).parsed, paid, refunded) == ("receipt for tea", ["tea", "tea"], ["tea"])
+    order.run(run_id="r")
+
+    assert (answer(order).is_complete, len(set(keys))) == (True, 2)
 
 
 def keyed_charge(faults, **options):
@@ -300,13 +301,28 @@ def test_a_side_effect_whose_thread_was_given_up_on_is_not_made_again(tries_agai
         may_end.set()
         return await asyncio.to_thread(pay) if tries_again else None
 
-    output = job.run()
+    if tries_again:
+        assert "Await flow.call(pay" in str(fails(ValidationError, job.run))
+    else:
+        assert job.run().degraded
+    assert len(paid) == 1
 
-    assert (output.parsed, output.degraded, len(paid)) == (
-        "receipt" if tries_again else None,
-        not tries_again,
-        1,
-    )
+
+def test_another_child_of_the_same_name_is_no_retry_and_a_rollback_gets_past_a_refusal():
+    undone = []
+    pay, paid = payments(undo=undone.append)
+    failing = Ensemble([Task("Pay", handler=pay), Task("Fail", handler=raising(NO)[0])])
+    other = Ensemble([Task("Pay", handler=pay)])
+
+    @workflow
+    async def job(flow: Flow):
+        for child in failing, failing, other:
+            with suppress(Exception):
+                await flow.run(child, {"what": "tea"})
+
+    job.run(run_id="r")
+
+    assert (job.rollback("r").failures, len(paid), len(undone)) == ([], 2, 2)
 
 
 def test_an_error_that_wraps_a_steps_error_gives_its_cause_and_its_advice():

@@ -40,7 +40,7 @@ class Journal:
     Attributes:
         observer: Is called with the events written here, and with those that others write while this process
             owns the run. Another owner reports its own events.
-        on_applied: Is called with every event, read or written, when the state has just taken it in.
+        on_applied: Each is called with every event, read or written, when the state has just taken it in.
         files: The run's files. Those that a new event refers to are stored in its commit.
         token: The value of the run's `owner` while this process owns it.
     """
@@ -49,7 +49,7 @@ class Journal:
         self.store = store
         self.state = RunState(run_id)
         self.observer: Observer | None = None
-        self.on_applied: Callable[[JournalEvent], None] | None = None
+        self.on_applied: list[Callable[[JournalEvent], None]] = []
         self.files = FileTable(self.state.files, store.read_file)
         self.token: str | None = None
         self._lock = DetachedLock()
@@ -182,8 +182,8 @@ class Journal:
 
     def _apply(self, event: JournalEvent, at: float) -> None:
         apply(self.state, event, at)
-        if self.on_applied:
-            self.on_applied(event)
+        for follow in self.on_applied:
+            follow(event)
 
     def _fold(self, rows: list[EventRow], last: int) -> list[_Entry]:
         """Apply the rows. Their events are returned only for an observer, since a long run has many."""

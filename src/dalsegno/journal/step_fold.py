@@ -1,7 +1,6 @@
 """Apply the events of a workflow's steps to a run's state. `fold.apply` calls this module."""
 
 from dataclasses import replace
-from itertools import takewhile
 
 from dalsegno.journal import events
 from dalsegno.journal.state import Draft, Phase, Result, RunState, StepState
@@ -25,7 +24,7 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             step = run.steps[event.task]
             run.steps[event.task] = replace(step, error=event.error, ended_seq=run.seq, is_abandoned=False)
         case events.StepAbandoned():
-            run.steps[event.task].is_abandoned = True
+            run.steps[event.task].is_abandoned, run.steps[event.task].ended_seq = True, run.seq
             run.tasks[event.task].went_on_without |= event.has_effect
             _withdraw_reviews(run, event.task)
         case events.StepMadeGood():
@@ -57,7 +56,10 @@ def note_retry(run: RunState, name: str) -> None:
 
 
 def take_over(run: RunState, start: events.StepStarted) -> None:
-    """Give a retry what the earlier tries may have done: their keys, their doubts and their side effects."""
+    """Give a retry what the earlier tries may have done: their keys, their doubts and their side effects.
+
+    None of those is its latest effect, so a person decides on a repeat: the function may have undone it.
+    """
     if not start.retries:
         return
     run.steps[start.retries].is_retried = True
@@ -66,23 +68,7 @@ def take_over(run: RunState, start: events.StepStarted) -> None:
     if task.earlier_calls:
         task.key_name, task.key_epoch = earlier.key_name or start.retries, earlier.key_epoch
         task.key_first_used, task.effects = dict(earlier.key_first_used), dict(earlier.effects)
-        task.latest_effect = (
-            None if _has_acted_between(run, start.retries, start.task) else earlier.latest_effect
-        )
-
-
-def _has_acted_between(run: RunState, failed: str, retry: str) -> bool:
-    """Whether the function had a side effect between two steps, which may have undone the first one's.
-
-    The effects of unrelated branches do not count.
-    """
-    path, since = run.steps[retry].started.branch, run.steps[failed].started_seq
-    for name in takewhile(lambda name: name != failed, reversed(run.order)):
-        if (step := run.steps.get(name)) and since < step.started_seq < run.steps[retry].started_seq:
-            is_related = path.startswith(step.started.branch) or failed in step.started.follows
-            if is_related and any(run.tasks[each].effects for each in (name, *run.descendants(name))):
-                return True
-    return False
+        task.successes = dict(earlier.successes)  # so that a repeat which is allowed gets a new key
 
 
 def _step_started(run: RunState, event: events.StepStarted) -> None:

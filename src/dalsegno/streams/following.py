@@ -24,7 +24,7 @@ async def follow(journal: Journal, after: int, wait: float) -> AsyncGenerator[St
         wait: Seconds that a worker gets to take the run, each time that it is ready to go on.
     """
     run, events = journal.state, deque[StreamEvent]()
-    journal.on_applied = Translator(run, events.append, after).add_event
+    journal.on_applied.append(Translator(run, events.append, after).add_event)
     await journal.refresh()
     journal.must_exist()
     if after > run.seq:

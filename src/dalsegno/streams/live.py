@@ -25,7 +25,7 @@ class LiveStream:
         """Translate each event that the journal reads or writes. The reader gets none until `open`."""
         self._run, self._replayed = journal.state, []
         self.translator = Translator(journal.state, self._emit)
-        journal.on_applied = self.translator.add_event
+        journal.on_applied.append(self.translator.add_event)
 
     def open(self) -> None:
         """Release the events, now that the run is known to be the caller's."""

@@ -6,6 +6,7 @@ A side effect finishes, and the cancel is put off to the branch's next wait. Any
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from dalsegno.engine.stops import raised_by
@@ -56,6 +57,15 @@ class Cancellable:
             with suppress(asyncio.CancelledError):  # some libraries cancel again at every turn
                 await asyncio.wait([leaving])
         self._branch.is_abandoning = False
+
+    async def await_turn(self, has_function_ended: Callable[[], bool]) -> None:
+        """Wait for the step's turn to end, whatever is cancelled. The first run had to wait as long."""
+        turn = asyncio.Task(self._replay.take_turn(self._branch, self._name), context=outside_the_function())
+        while not (turn.done() or self._replay.is_stopping or has_function_ended()):
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([turn])
+        turn.cancel()
+        self._replay.sequencer.mark_passed([(self._name, "ended")])
 
     def put_off(self) -> None:
         """The step has an outcome, so the function gets it. The cancel comes again at the next wait."""

@@ -17,10 +17,15 @@ def is_replayed(run: RunState, name: str) -> bool:
     """Whether the step's outcome is on record: a result, or an error that the function went on past."""
     if not (step := run.steps.get(name)):
         return False
-    return run.tasks[name].is_over or bool(step.error and step.is_followed and keeps_setback(run, step))
+    return run.tasks[name].is_over or bool(step.error and step.is_followed and _keeps_setback(run, step))
 
 
-def keeps_setback(run: RunState, step: StepState) -> bool:
+def is_cancelled_again(run: RunState, name: str) -> bool:
+    """Whether a replay leaves the step pending, since the function cancelled it and went on."""
+    return run.steps[name].awaits_cancel and _keeps_setback(run, run.steps[name])
+
+
+def _keeps_setback(run: RunState, step: StepState) -> bool:
     """`retry_failed` takes only a loop's last try afresh, since that one may have succeeded."""
     return step.is_retried or not run.retries_failed
 
@@ -69,8 +74,12 @@ class History:
     def moments(self) -> list[Moment]:
         steps = self._run.steps.items()
         starts = [(step.started_seq, (name, "started")) for name, step in steps]
-        ends = [(step.ended_seq, (name, "ended")) for name, step in steps if is_replayed(self._run, name)]
+        ends = [(step.ended_seq, (name, "ended")) for name, step in steps if self._ends_as_before(name)]
         return [moment for _, moment in sorted(starts + ends)]
+
+    def _ends_as_before(self, name: str) -> bool:
+        run = self._run
+        return is_replayed(run, name) or (run.steps[name].is_abandoned and is_cancelled_again(run, name))
 
     def find(self, step: StepStarted, receivers: Receivers) -> str | None:
         """The step that was recorded under this key, or in this very place."""

@@ -1,6 +1,7 @@
 """The work that a function leaves undone in tasks which it never awaited."""
 
 import asyncio
+import dis
 from collections.abc import Iterable, Iterator
 from traceback import walk_tb
 from types import FrameType
@@ -44,7 +45,8 @@ def _crash_of(task: asyncio.Task[Any]) -> Iterator[str]:
 def _may_take_steps(frames: Iterable[FrameType]) -> bool:
     """Whether this code holds the flow or a tool in a variable, or names one."""
     for frame in frames:
-        named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+        code = dis.get_instructions(frame.f_code)
+        named = (frame.f_globals.get(each.argval) for each in code if each.opname == "LOAD_GLOBAL")
         if any(issubclass(type(each), BaseFlow | Tool) for each in (*frame.f_locals.values(), *named)):
             return True
     return False

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
 from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError, WorkflowUsageError
-from dalsegno.journal.events import JournalEvent, TimeRead
+from dalsegno.journal.events import JournalEvent, TaskEvent, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
 from dalsegno.runtime.clock import current_clock
@@ -115,6 +115,15 @@ class Replay(EffectGuard):
             yield
         finally:
             self.in_flight.add(task)
+
+    def note_event(self, event: JournalEvent) -> None:
+        step = self.run.steps.get(event.task) if isinstance(event, TaskEvent) else None
+        if step and step.ended_seq == self.run.seq:
+            self.sequencer.expect((step.started.task, "ended"))
+
+    def take_turn(self, branch: Branch, step: str) -> Coroutine[Any, Any, None]:
+        has_rivals = any(self.running[task].name != step for task in self.in_flight)
+        return self.sequencer.take_turn(branch, (step, "ended"), has_rivals=has_rivals)
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
         """Check each model once, when it is first used. Steps go on in the order in which they came."""

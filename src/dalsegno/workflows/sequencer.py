@@ -78,9 +78,10 @@ class Sequencer:
         busy: Busy,
         on_stuck: Callable[[], None],
     ) -> None:
-        self._moments, self._branches, self._busy, self._on_stuck = moments, branches, busy, on_stuck
+        self._branches, self._busy, self._on_stuck = branches, busy, on_stuck
         self._positions = {moment: n for n, moment in enumerate(moments)}
-        self._passed: set[Moment] = set()
+        self._recorded = self._end_of_queue = len(moments)  # new moments come after the recorded ones
+        self._passed: set[int] = set()
         self._next = 0  # the first moment that the replay has not passed
         self._turns: list[tuple[int, int, _Wait]] = []  # a heap, by position and then by arrival
         self._holds: dict[_Wait, None] = {}
@@ -95,28 +96,37 @@ class Sequencer:
         """Release nothing more."""
         self._turns, self._holds, self._on_stuck = [], {}, lambda: None
 
+    def expect(self, moment: Moment) -> None:
+        """A step has just ended. A replay will give it this place in the order, so it takes that now too."""
+        self.mark_passed([moment])  # it gives up any place that it had
+        if len(self._branches.live) > 1:
+            self._positions[moment], self._end_of_queue = self._end_of_queue, self._end_of_queue + 1
+
     def mark_passed(self, moments: Iterable[Moment]) -> None:
-        self._passed |= self._positions.keys() & moments
+        self._passed.update(self._positions.pop(each) for each in moments if each in self._positions)
         self._moved_at = time.monotonic()
         self._release_next()
 
-    async def take_turn(self, branch: Branch, moment: Moment | None) -> None:
-        """Wait until all that was recorded before this result has happened again. A new one goes last."""
+    async def take_turn(self, branch: Branch, moment: Moment, *, has_rivals: bool) -> None:
+        """Wait until all that was recorded before this result has happened, in this execution.
+
+        Args:
+            has_rivals: Other steps are under way. Their results must keep their distance, as in a replay.
+        """
         self._moved_at = time.monotonic()
-        position = self._positions.get(moment, len(self._moments)) if moment else len(self._moments)
-        is_alone = len(self._branches.live) == 1
-        is_live = self._next == len(self._moments) and not (self._turns or self._is_settling)
-        try:
-            if is_alone and moment in self._positions:  # no other branch could reach what lies before it
-                self._next = max(self._next, position)
-            elif not (is_alone or is_live):
-                wait = _Wait(branch, self._loop.create_future())
-                heapq.heappush(self._turns, (position, next(self._arrivals), wait))
-                if not self._is_settling:  # the tasks that this branch has just made must get to start
-                    self._settle(SETTLE)
-                await self._await(wait)
-        finally:
-            self.mark_passed([moment] if moment else [])
+        position = self._positions.get(moment, self._end_of_queue)
+        is_next_live = self._recorded <= position <= self._next and not (self._turns or self._is_settling)
+        if len(self._branches.live) == 1:  # no other branch could reach what lies before it
+            self._next = max(self._next, position) if position < self._recorded else self._next
+        elif not is_next_live:
+            wait = _Wait(branch, self._loop.create_future())
+            heapq.heappush(self._turns, (position, next(self._arrivals), wait))
+            if not self._is_settling:  # the tasks that this branch has just made must get to start
+                self._settle(SETTLE)
+            await self._await(wait)
+        elif has_rivals or position + 1 < self._end_of_queue:
+            self._settle(SETTLE)
+        self.mark_passed([moment])
 
     async def hold(
         self,
@@ -154,7 +164,8 @@ class Sequencer:
             wait.future.set_result(stall)
 
     def _release_next(self) -> None:
-        while self._next < len(self._moments) and self._moments[self._next] in self._passed:
+        while self._next in self._passed:
+            self._passed.remove(self._next)
             self._next += 1
         while self._turns and self._turns[0][2].future.done():  # it was cancelled
             heapq.heappop(self._turns)
@@ -201,9 +212,9 @@ class Sequencer:
         if self._turns:
             position, self._has_given_up = self._turns[0][0], True
             if stall is Stall.TIMED_OUT:  # or each further gap would cost another wait
-                self._next = len(self._moments)
-            elif position < len(self._moments):  # a new result jumps the queue, and leaves it as it is
-                self._next = position
+                self._next = max(self._next, self._recorded, position)
+            elif position < self._recorded or self._next >= self._recorded:
+                self._next = position  # otherwise a new result jumps the queue, and leaves it as it is
             self._release_first()
             return
         offers = {

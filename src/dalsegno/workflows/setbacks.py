@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from dalsegno.journal.events import StepStarted
 from dalsegno.journal.state import RunState
+from dalsegno.pipeline import Pipeline
 from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.steps import StepRequest
 
 _Seen = tuple[Branch, int] | None  # where and at which tick an error was raised. `None` is everywhere
 
@@ -19,15 +21,17 @@ class Setbacks:
         self._failed: dict[str, _Seen] = {}
         self._cancelled: dict[str, None] = {}
         self._unretried: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)
+        self._children: dict[str, Pipeline | None] = {}  # of those steps. Two may have one name
 
     def note_failure(self, name: str, branch: Branch) -> None:
         if not self._run.steps[name].is_followed:
             self._failed[name] = branch, branch.branches.tick()
 
-    def note_unfinished(self, name: str, branch: Branch) -> None:
+    def note_unfinished(self, name: str, request: StepRequest, branch: Branch) -> None:
         """The function got no result from the step, so the next equal one is its retry."""
         step = self._run.steps.get(name)
         if step and step.started.key is None and not step.is_retried:
+            self._children[name] = request.child
             self._unretried[step.started.parent, step.started.signature][name] = (
                 branch,
                 branch.branches.tick(),
@@ -46,12 +50,13 @@ class Setbacks:
     def forget_cancel(self, name: str) -> None:
         self._cancelled.pop(name, None)
 
-    def earlier_try(self, start: StepStarted, branch: Branch) -> str | None:
+    def earlier_try(self, start: StepStarted, request: StepRequest, branch: Branch) -> str | None:
         """Return the step that this one retries. A step with a key is declared to be no other."""
         equal = self._unretried.get((start.parent, start.signature), {}) if start.key is None else {}
-        return next((name for name in _seen_by(branch, equal) if self._is_same_receiver(name, start)), None)
+        same_child = (name for name in _seen_by(branch, equal) if self._children[name] is request.child)
+        return next((name for name in same_child if self._is_same_receiver(name, start)), None)
 
-    def followed_by(self, start: StepStarted, branch: Branch) -> StepStarted:
+    def followed_by(self, start: StepStarted, request: StepRequest, branch: Branch) -> StepStarted:
         """Add to a new step's start the setbacks that it is the first to follow, and the one it retries."""
         if not (self._failed or self._cancelled or self._unretried):
             return start
@@ -59,7 +64,7 @@ class Setbacks:
         for name in failed:
             del self._failed[name]
         cancelled, self._cancelled = tuple(self._cancelled), {}
-        if retried := self.earlier_try(start, branch):
+        if retried := self.earlier_try(start, request, branch):
             del self._unretried[start.parent, start.signature][retried]
         return replace(start, follows=failed, follows_cancelled=cancelled, retries=retried)
 

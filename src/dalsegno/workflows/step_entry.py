@@ -131,8 +131,6 @@ class StepEntry:
         self.from_threads.add(task)
         self._unheard.watch(step, branch, task)
         try:
-            if earlier := self._unheard.claim(step, branch):
-                return await asyncio.shield(earlier)
             return await self._take(step, branch)
         finally:
             self.from_threads.discard(task)
@@ -147,6 +145,7 @@ class StepEntry:
             step = await self.own_loops.link(step, branch)
         branch.has_taken_steps, branch.step = True, step
         try:
+            self._unheard.check(step, branch)
             run_with = step.run_with or (ChildRun if step.child else StepRun)
             return await run_with(self.function, step, branch).take()
         except ValidationError as error:

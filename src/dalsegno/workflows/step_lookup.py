@@ -39,6 +39,8 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         if is_changed and await _starts_over(function, step, name):
             return name, with_fields(start, task=name)
         return name, None
+    if step.child and (earlier := replay.setbacks.earlier_try(start, step, branch)):
+        _refuse_to_repeat(replay.run, earlier)
     if replay.is_dry:
         await replay.sequencer.hold(branch, lambda: False)
     if receivers.has_lost_its_record(start):
@@ -49,8 +51,6 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
     if step.child and function.depth >= MAX_DEPTH:
         problem = f"Its children are {MAX_DEPTH} deep, which is the limit. Write a loop instead."
         await replay.stop_here(function.misuse(problem))
-    if step.child and (earlier := replay.setbacks.earlier_try(start, branch)):
-        _refuse_to_repeat(replay.run, earlier)
     name = history.new_name(function.parent, step.planned.name)
     return name, with_fields(start, task=name, replaces=history.find_replaced(start))
 
@@ -58,7 +58,8 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
 def _refuse_to_repeat(run: RunState, child: str) -> None:
     """Nothing shows whether the function has undone a failed child's side effects, or relies on them."""
     calls = (call for name in run.descendants(child) for call in effects_of(run, name))
-    if tools := dict.fromkeys(call.intent.tool for call in calls if call.intent):
+    acted = (call for call in calls if call.took_effect or call.is_unsettled or call.used_key)
+    if tools := dict.fromkeys(call.intent.tool for call in acted if call.intent):
         error = run.steps[child].error
         ending = f"failed ({error['problem']})" if error else "was cancelled"
         raise ValidationError(

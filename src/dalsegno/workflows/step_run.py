@@ -35,7 +35,7 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.cancels import Cancellable
-from dalsegno.workflows.history import is_replayed, keeps_setback
+from dalsegno.workflows.history import is_cancelled_again, is_replayed
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.recorded_errors import error_from_data, error_to_data
 from dalsegno.workflows.replay import RetryWithheld
@@ -68,7 +68,7 @@ class StepRun:
         try:
             result = await self._replay_or_make()
         except (TaskExecutionError, asyncio.CancelledError):
-            self.replay.setbacks.note_unfinished(self.name, self.branch)
+            self.replay.setbacks.note_unfinished(self.name, self.step, self.branch)
             self.on_broken_off()
             raise
         if self.branch.cancels_put_off:
@@ -78,15 +78,15 @@ class StepRun:
     async def _replay_or_make(self) -> Any:
         if self.replay.is_dry:
             await self._look()
-        recorded = None if self._start else self.run.steps[self.name]
-        if recorded and recorded.awaits_cancel and keeps_setback(self.run, recorded):
+        if not self._start and is_cancelled_again(self.run, self.name):
             await self._await_cancel()
         if self._start or not is_replayed(self.run, self.name):
             await (self._wait_unmade() if self.replay.is_dry else self._make())
         self._pass_over()
         try:
-            await self.replay.sequencer.take_turn(self.branch, (self.name, "ended"))
+            await self.replay.take_turn(self.branch, self.name)
         except asyncio.CancelledError:
+            await self._await_turn()
             self._cancels.put_off()
         return await self._outcome()
 
@@ -121,10 +121,17 @@ class StepRun:
         except asyncio.CancelledError:
             self._pass_over()
             if not is_replayed(self.run, self.name):
+                await self._await_turn()
                 raise
             self._cancels.put_off()
+        else:
+            if not is_replayed(self.run, self.name):  # it is made after all, so nothing is to wait for it
+                self.replay.sequencer.mark_passed([(self.name, "ended")])
         if self.replay.is_stopping:
             await self.replay.halt()
+
+    async def _await_turn(self) -> None:
+        await self._cancels.await_turn(lambda: self.function.is_closed)
 
     async def _look(self) -> None:
         """In a dry replay, keep the step's code."""
@@ -158,6 +165,7 @@ class StepRun:
                 raise
             await self._cancels.abandon(work)
             if not (self.scope.state.is_over or (self._has_ended and self.step.declares_effect)):
+                await self._await_turn()
                 raise  # also if it failed at that very moment, or a replay would race the two again
             self._cancels.put_off()
         else:
@@ -196,7 +204,7 @@ class StepRun:
             raise reason
 
     async def _open_and_run(self) -> None:
-        self._start = self._start and self.replay.setbacks.followed_by(self._start, self.branch)
+        self._start = self._start and self.replay.setbacks.followed_by(self._start, self.step, self.branch)
         with self.replay.busy:
             async with self.replay.starting:
                 if self.step.models:

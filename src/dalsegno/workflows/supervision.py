@@ -38,6 +38,7 @@ async def supervise(
         returned.append(await call())
 
     message: tuple[Any, ...] = ()
+    replay.owner.journal.on_applied.append(replay.note_event)
     with watching_tasks(), running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
         function.add_done_callback(lambda _: replay.supervisor.check())
@@ -59,6 +60,7 @@ async def supervise(
                 task.cancel(*message)
             await asyncio.gather(*left, return_exceptions=True)
             replay.sequencer.close()
+            replay.owner.journal.on_applied.remove(replay.note_event)
     return returned[0] if returned else None
 
 

@@ -25,6 +25,7 @@ _JOINS = {
     ("asyncio.tasks", "_wait"),
     ("asyncio.tasks", "wait_for"),
     ("asyncio.tasks", "_wait_for_one"),
+    ("asyncio.tasks", "_cancel_and_wait"),
     ("asyncio.taskgroups", "__aexit__"),
 }
 _MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.LOCK}

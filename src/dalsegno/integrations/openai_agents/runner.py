@@ -116,7 +116,11 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
             kind: each and partial(_handle, run, each) for kind, each in handlers.items()
         }
     with Setting(active_run, run), _own_errors():
-        yield first.family.view(agent), run
+        try:
+            yield first.family.view(agent), run
+        except Exception:
+            run.session.note_error()
+            raise
 
 
 def _paused(host: Host, responses: list[ModelResponse]) -> list[AgentRun]:

@@ -100,8 +100,10 @@ class Durability(BaseDurabilityCapability[Any]):
             check_capabilities(ctx)
             try:
                 return await super().wrap_run(ctx, handler=handler)
-            except UnexpectedModelBehavior as error:
-                run.session.note_rejection(error)
+            except Exception as error:
+                run.session.note_error()
+                if isinstance(error, UnexpectedModelBehavior):
+                    run.session.note_rejection(error)
                 raise
 
     def _run_of(self, ctx: RunContext[Any]) -> AgentRun:

@@ -13,6 +13,7 @@ from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
+from dalsegno.workflows.branches import current_branch
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
@@ -54,6 +55,10 @@ class Session:
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""
         self.host.report_undone(lambda: [reason])
+
+    def note_error(self) -> None:
+        """The framework has ended the run with an error of its own, so the function may try it again."""
+        self.effects.note_break(current_branch.get() or self.host.function.root)
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""

@@ -60,7 +60,7 @@ class SideEffects:
         if self._opening:
             return
         self._opening = digest(call.agent, [message.text for message in call.request.messages])
-        for earlier, moment in self._broken_off.items():
+        for earlier, moment in [*self._broken_off.items()]:  # a sync agent's thread may add one
             if earlier._opening == self._opening and branch.has_seen(*moment):
                 del self._broken_off[earlier]
                 self._by_identity = earlier._by_identity
