@@ -143,8 +143,9 @@ class ToolRung(MeasuredRung[CallFinished]):
         return replace(finished, read_only=True) if is_read_only else finished
 
     def _has_only_read(self) -> bool:
-        has_read_key = self._call.used_key or any(context.key_was_read for context in self._contexts)
-        return not (self._tool.has_effect or has_read_key or self._has_nested_effect)
+        if self._tool.has_effect or self._call.used_key or self._has_nested_effect:
+            return False
+        return not any(context.key_was_read for context in self._contexts)
 
     def _on_abandon(self, outcome: Promise[Any]) -> None:
         self._scope.abandoned = outcome
@@ -155,7 +156,8 @@ class EffectRung(ToolRung):
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
-        self._may_have_acted = bool(self._call.intent) or self._has_doubt_among(scope.state.earlier_calls)
+        earlier = scope.state.earlier_calls
+        self._may_have_acted = bool(self._call.intent or (earlier and self._has_doubt_among(earlier)))
         self._effects_inside: list[str] = []
 
     async def prepare(self) -> None:

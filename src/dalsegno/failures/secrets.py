@@ -169,8 +169,6 @@ def _secret_fields(data: object) -> list[str]:
     likely: list[str] = []  # they come last, so that they crowd out no other
     pending: list[tuple[object, object, bool]] = [("", data, False)]
     for name, value, is_in_secret in pending:  # which grows meanwhile
-        if type(value) in _SCALARS:
-            continue
         if isinstance(value, str):
             found += _secrets_of(value, is_secret_field(str(name), value))
             if is_in_secret and len(likely) < _MAX_FIELD_SECRETS and looks_secret(value):
@@ -180,12 +178,14 @@ def _secret_fields(data: object) -> list[str]:
             if inner := json_in(value):
                 pending.append((name, inner, is_in_secret))
         elif isinstance(value, (list, tuple)):
-            pending += ((name, item, is_in_secret) for item in value)
+            pending += [(name, item, is_in_secret) for item in value if type(item) not in _SCALARS]
             if is_header_pair(value):
                 pending.append((value[0], value[1], is_in_secret))
         elif isinstance(value, (dict, Mapping)):
-            is_in_secret = is_in_secret or is_secret_field(str(name), value)
-            pending += ((field_name(value, key), member, is_in_secret) for key, member in value.items())
+            is_in_secret = is_in_secret or (name != "" and is_secret_field(str(name), value))
+            for key, member in value.items():
+                if type(member) not in _SCALARS:
+                    pending.append((field_name(value, key), member, is_in_secret))
     return (found + likely)[:_MAX_FIELD_SECRETS] if likely else found
 
 

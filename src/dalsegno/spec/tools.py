@@ -195,12 +195,12 @@ class Tool(Generic[P, R]):
             return self.function.reported_errors
         return ()
 
-    @property
+    @cached_property
     def has_effect(self) -> bool:
         """Whether its options say that it changes something. Reading the idempotency key says so too."""
         return not self.idempotent or self.undo is not None or self.idempotent_for is not None
 
-    @property
+    @cached_property
     def needs_intent(self) -> bool:
         """Whether the journal must record a call before it starts."""
         return self.has_effect or self.signature.takes_context
