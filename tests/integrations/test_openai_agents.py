@@ -2,6 +2,7 @@
 
 import asyncio
 from base64 import b64encode
+from contextlib import suppress
 from dataclasses import replace
 
 import agents
@@ -306,6 +307,23 @@ def test_a_replay_starts_no_call_that_a_slow_reader_had_cancelled():
         crashed(careful)
         assert careful.resume("r").degraded
     assert (paid, len(server.requests)) == ([], 1)
+
+
+def test_a_person_decides_on_a_repeat_after_the_turns_have_run_out():
+    pay, paid = payments()
+    with ScriptedServer(call("pay", what="rent"), call("pay", what="rent")) as server:
+        agent = durable(Agent("Clerk", model=model(server), tools=[pay]))
+
+        @workflow
+        async def persistent():
+            for _ in range(2):
+                with suppress(agents.MaxTurnsExceeded):
+                    await Runner.run(agent, "Pay", max_turns=1)
+
+        assert ([review.tool_name for review in persistent.run().pending_reviews], paid) == (
+            ["pay"],
+            ["rent"],
+        )
 
 
 def test_an_error_handlers_answer_is_degraded():

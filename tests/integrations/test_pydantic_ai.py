@@ -8,7 +8,14 @@ from contextlib import suppress
 import httpx2
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, BinaryContent, ModelResponse, ModelRetry, PromptedOutput
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    ModelResponse,
+    ModelRetry,
+    PromptedOutput,
+    UnexpectedModelBehavior,
+)
 from pydantic_ai.capabilities import (
     BatchModelRequests,
     ModelFallback,
@@ -453,3 +460,21 @@ def test_a_provider_run_tool_that_is_named_is_sent(named):
 def test_idempotent_is_a_list():
     with pytest.raises(ValidationError, match="idempotent"):
         Durability(idempotent="search")
+
+
+def test_a_person_decides_on_a_repeat_after_the_framework_has_given_up():
+    pay, paid = paying()
+    with ScriptedServer(call("pay", amount=1), "No.", "No.", call("pay", amount=1)) as server:
+        agent = Agent(chat(server), tools=[pay], capabilities=[Durability()])
+
+        @agent.output_validator
+        def refuse(text: str) -> str:
+            raise ModelRetry("Again.")
+
+        @workflow
+        async def persistent():
+            for _ in range(2):
+                with suppress(UnexpectedModelBehavior):
+                    await agent.run("Pay")
+
+        assert ([review.tool_name for review in persistent.run().pending_reviews], paid) == (["pay"], [1])

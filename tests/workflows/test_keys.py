@@ -11,11 +11,8 @@ from support.pipelines import fails
 from support.workflows import answer, asked, crash_once, crashed, echo, payments, step_names
 
 from dalsegno import (
-    Context,
     Flow,
-    Recovery,
     RunMismatchError,
-    TaskExecutionError,
     ValidationError,
     tool,
     workflow,
@@ -269,26 +266,6 @@ def test_agents_of_one_role_keep_their_own_answers():
     agents.reverse()
 
     assert translating.resume("r").parsed == {"French": "Translate #1", "German": "Translate #2"}
-
-
-def test_a_step_that_repeats_a_failed_one_takes_its_idempotency_key(clock):
-    keys = []
-
-    @tool(idempotent=True, recovery=Recovery(attempts=1))
-    async def charge(amount: int, ctx: Context) -> None:
-        keys.append(ctx.idempotency_key)
-        if len(keys) < 3:
-            raise TimeoutError
-
-    @workflow
-    async def persistent():
-        for _ in range(4):
-            with suppress(TaskExecutionError):
-                await charge(5)
-
-    persistent.run()
-
-    assert keys[0] == keys[1] == keys[2] != keys[3]
 
 
 def test_a_functions_own_key_parameter_is_not_taken_for_the_steps():

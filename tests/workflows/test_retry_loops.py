@@ -117,13 +117,7 @@ def test_each_of_two_equal_branches_pays_once():
 
 @pytest.mark.parametrize("crashes", [False, True])
 def test_an_equal_step_after_the_retry_has_succeeded_is_a_new_one(crashes):
-    keys, crash = [], crash_once() if crashes else lambda: None
-
-    @tool(idempotent=True, recovery=Recovery(attempts=1))
-    async def charge(amount: int, ctx: Context) -> None:
-        keys.append(ctx.idempotency_key)
-        if len(keys) < 3:
-            raise TimeoutError
+    (charge, keys), crash = keyed_charge([TimeoutError()] * 2), crash_once() if crashes else lambda: None
 
     @workflow
     async def persistent():
