@@ -248,7 +248,9 @@ class EffectRung(ToolRung):
         self._scope.execution.owner.keep_alive_until(self._call.id, ended)
         record = partial(self._record_late, self._call.attempts, outcome, ended)
         in_context = partial(copy_context().run, record)
-        outcome.add_done_callback(lambda _: start_daemon(in_context))
+        outcome.add_done_callback(
+            lambda _: ended.set_result(None) if outcome.exception() is not None else start_daemon(in_context)
+        )
 
     def _record_late(self, attempt: int, outcome: Promise[Any], ended: Future[None]) -> None:
         """Settle the call with a late result. This runs in a thread, perhaps long after the run has ended."""
@@ -263,7 +265,7 @@ class EffectRung(ToolRung):
 
         try:
             with suppress(StoreError, SchemaError):  # then the call stays unsettled
-                if outcome.exception() is None and not isawaitable(outcome.result()):
+                if not isawaitable(outcome.result()):
                     journal = Journal.load(self._scope.execution.owner.journal.store, self._scope.run.run_id)
                     with using_files(journal.files):
                         run_sync(journal.write(settle))
