@@ -12,7 +12,7 @@ from dalsegno.engine.unknown_outcomes import outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal import endings
-from dalsegno.journal.call_fold import undo_id
+from dalsegno.journal.call_fold import is_undo, undo_id
 from dalsegno.journal.state import Call
 from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
@@ -56,11 +56,7 @@ async def roll_back(owner: Owner, scopes: Mapping[str, TaskScope]) -> RollbackOu
             output.failures.append(Failure(Kind.NOT_FOUND, problem, source=call.tool))
     for call in run.in_doubt:  # an idempotent call with an undo, which only a replay could show
         scope = scopes.get(call.task)
-        if (
-            scope
-            and not call.id.startswith(undo_id(""))
-            and may_need_undo(call, tool_of(run, scope.planned, call))
-        ):
+        if scope and not is_undo(call.id) and may_need_undo(call, tool_of(run, scope.planned, call)):
             output.failures.append(outcome_unknown(call).failure)
 
     cause = "It was rolled back." + "".join(f"\nThe undo of {failure}" for failure in output.failures)

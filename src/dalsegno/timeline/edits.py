@@ -112,7 +112,7 @@ class Editable:
             return text
         data = _data_in(text, "It")
         with suppress(SchemaError):
-            return TypeCodec(Any).parse(data) if data == text and any(self.schema.problems(data)) else data
+            return TypeCodec.of(Any).parse(data) if data == text and any(self.schema.problems(data)) else data
         return data
 
     def changes(self, text: str) -> list[Change]:

@@ -20,7 +20,6 @@ from dalsegno.spec.data import exceeded_limit
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
-from dalsegno.workflows.external.tools import any_codec
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def data_or_text(result: object) -> object:
     if isinstance(result, str) or exceeded_limit(result):
         return result
     try:
-        any_codec().dump(result)
+        TypeCodec.of(Any).dump(result)
     except SchemaError:
         return str(result)
     return result

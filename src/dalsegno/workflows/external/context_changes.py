@@ -13,7 +13,6 @@ from dalsegno.spec.content import left_out
 from dalsegno.spec.data import digest
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 from dalsegno.workflows.external.session import Session
-from dalsegno.workflows.external.tools import any_codec
 
 _MASK = "**********"  # how pydantic writes a `SecretStr`
 _ITEMS = "[items]"  # the one field of a context that is a list
@@ -89,7 +88,7 @@ def _snapshot(context: Any) -> dict[str, Any]:
     snapshot = {}
     for name, value in values.items():
         with suppress(SchemaError):  # a client or a connection is no data
-            data = any_codec().dump(value)
+            data = TypeCodec.of(Any).dump(value)
             snapshot[name] = f"{_MASK}{id(value)}" if data == _MASK else data  # so that a new one shows
     return snapshot
 

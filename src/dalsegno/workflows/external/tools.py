@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 from dalsegno.journal.envelopes import own_result
@@ -151,11 +151,11 @@ class _Result(TypeCodec):
     """Stores any result, as the framework would accept it, and loads it as its declared type if it fits."""
 
     def __init__(self, declared: AnyTool | None) -> None:
-        vars(self).update(vars(any_codec()))
+        vars(self).update(vars(TypeCodec.of(Any)))
         self._declared = declared
 
     def dump(self, value: object) -> Any:
-        return any_codec().dump(value)
+        return TypeCodec.of(Any).dump(value)
 
     def fit(self, data: Any) -> Any:
         return data
@@ -166,9 +166,4 @@ class _Result(TypeCodec):
             if self._declared:
                 codec = self._declared.signature.returns
                 return codec.load(codec.fit(data))
-        return any_codec().load(data)
-
-
-@cache
-def any_codec() -> TypeCodec:
-    return TypeCodec(Any)
+        return TypeCodec.of(Any).load(data)
