@@ -134,6 +134,19 @@ def test_an_equal_step_after_the_retry_has_succeeded_is_a_new_one(crashes):
     assert keys[0] == keys[1] == keys[2] != keys[3]
 
 
+def ordering_twice(pay):
+    """A workflow that asks a cashier to pay, and then asks again."""
+    agent, _ = cashier(pay, [NO])
+
+    @workflow
+    async def order(flow: Flow):
+        for _ in range(2):
+            with suppress(TaskExecutionError):
+                await flow.ask(agent, "Pay for the tea")
+
+    return order
+
+
 def test_an_agents_keyed_call_keeps_its_key_when_the_agent_is_asked_again():
     keys = []
 
@@ -143,15 +156,7 @@ def test_an_agents_keyed_call_keeps_its_key_when_the_agent_is_asked_again():
         if len(keys) == 1:
             raise TimeoutError
 
-    agent, _ = cashier(pay, [NO])
-
-    @workflow
-    async def order(flow: Flow):
-        for _ in range(2):
-            with suppress(TaskExecutionError):
-                await flow.ask(agent, "Pay for the tea")
-
-    order.run()
+    ordering_twice(pay).run()
 
     assert keys == [keys[0]] * 2
 
@@ -163,14 +168,7 @@ def test_a_repeat_that_a_person_allows_has_a_new_idempotency_key():
     async def pay(what: str, ctx: Context) -> None:
         keys.append(ctx.idempotency_key)
 
-    agent, _ = cashier(pay, [NO])
-
-    @workflow
-    async def order(flow: Flow):
-        for _ in range(2):
-            with suppress(TaskExecutionError):
-                await flow.ask(agent, "Pay for the tea")
-
+    order = ordering_twice(pay)
     order.run(run_id="r")
 
     assert (answer(order).is_complete, len(set(keys))) == (True, 2)
