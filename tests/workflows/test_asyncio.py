@@ -24,7 +24,7 @@ def test_asyncio_still_has_the_private_attributes_that_a_replay_reads():
             [sleeper],
         )
         assert not task_waits.has_been_awaited(failed)
-        failed.exception()
+        assert task_waits.error_of(failed) is failed.exception()
         assert task_waits.has_been_awaited(failed)
         assert len(task_waits.timer_contexts(asyncio.get_running_loop())) == 1
         await waiter

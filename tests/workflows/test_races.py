@@ -1,11 +1,12 @@
 """A replay gives each race the winner that it had, also where its losers take time to end."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
-from support.workflows import answer, echo, payments
+from support.workflows import answer, asked, echo, payments
 
-from dalsegno import Flow, workflow
+from dalsegno import Flow, TaskExecutionError, workflow
 
 
 async def race(*steps):
@@ -61,3 +62,53 @@ def test_results_that_come_almost_together_keep_their_order(delay):
     first, replayed = winners(body)
 
     assert replayed == first
+
+
+async def in_two_tasks(step):
+    await asyncio.create_task(step)
+
+
+@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize(
+    "join",
+    [
+        asyncio.create_task,
+        asyncio.gather,
+        lambda step: asyncio.gather(asyncio.gather(step)),
+        lambda step: asyncio.create_task(in_two_tasks(step)),
+    ],
+    ids=["task", "gather", "gathers", "tasks"],
+)
+def test_an_error_that_a_timeout_overtook_on_its_way_up_loses_again(join, turns):
+    (log, _), worker = payments(), echo(failing=["this"])
+
+    async def body(flow):
+        loop = asyncio.get_running_loop()
+
+        def expire(turns_left):
+            if turns_left:
+                loop.call_soon(expire, turns_left - 1)
+            else:
+                with suppress(RuntimeError):  # its block has been left
+                    timeout.reschedule(0)
+
+        async def attempt():
+            try:
+                await flow.ask(worker, "this")
+            except TaskExecutionError:
+                if not endings:
+                    expire(turns)
+                raise
+
+        try:
+            async with asyncio.timeout(0.2 if endings else None) as timeout:
+                await join(attempt())
+        except (TimeoutError, TaskExecutionError) as error:
+            endings.append(type(error).__name__)
+        return await log(endings[-1])
+
+    endings = []
+    first, replayed = winners(body)
+
+    assert (replayed, len(asked(worker))) == (first, 1)
+    assert turns or endings[0] == "TimeoutError"

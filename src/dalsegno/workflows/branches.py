@@ -21,14 +21,18 @@ from dalsegno.workflows.steps import StepRequest
 from dalsegno.workflows.task_waits import (
     Awaited,
     awaits_own_framework,
+    error_of,
     future_awaited,
     gathered_by,
     has_been_awaited,
     kind_awaited,
+    loses_to_cancel,
     timer_contexts,
 )
 
 current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", default=None)
+
+SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
 _STEP = "<step>"
 _PLAIN = {str, int, bool, tuple}
@@ -51,12 +55,13 @@ class Branch:
         waits: How many of the replay's own waits it is in.
         cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
         step: The step that it is in.
+        is_overtaken: It ended with an error, but its parent was cancelled before it could get that.
     """
 
     task: asyncio.Task[Any] | None = None
     step: StepRequest | None = None
     waits = live_children = cancels_put_off = 0
-    has_taken_steps = is_one_step = is_abandoning = False
+    has_taken_steps = is_one_step = is_abandoning = is_overtaken = False
     _place: tuple[object, int]  # its label and its count, of which its part of the path is made
 
     def __init__(self, branches: Branches, parent: Branch | None, path: str | None, scope: str) -> None:
@@ -110,6 +115,10 @@ class Branch:
             other = other.parent
         return True
 
+    def has_lost_its_error(self) -> bool:
+        """Whether a cancel overtook this branch's error on its way up, at any height."""
+        return self.is_overtaken or bool(self.parent and self.parent.has_lost_its_error())
+
 
 class Branches:
     """The live branches of one execution. Only with `has_history` may `may_come_for` be asked."""
@@ -145,6 +154,8 @@ class Branches:
             self._by_path.pop((branch.scope, branch.path), None)
             if branch.path and (task.cancelled() or task.cancelling()):
                 self._cancelled.add((branch.scope, branch.path))
+        if error := error_of(task):
+            _watch_error(branch, error, SETTLE)
         if not has_been_awaited(task):
             self.raised.append(branch)
         elif not branch.is_root:
@@ -192,6 +203,17 @@ class Branches:
             return Awaited.TASKS
         kind = kind_awaited(task)
         return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind
+
+
+def _watch_error(branch: Branch, error: BaseException, turns_left: int) -> None:
+    """Follow an error through `gather` and its like. Each look comes just before the parent could wake."""
+    if not (turns_left and branch.parent and (parent := branch.parent.task)):
+        return
+    branch.is_overtaken = loses_to_cancel(parent, error)
+    if not branch.is_overtaken:
+        parent.get_loop().call_soon(
+            _watch_error, branch, error, turns_left - 1, context=outside_the_function()
+        )
 
 
 def outside_the_function() -> Context:

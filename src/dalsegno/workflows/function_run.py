@@ -25,7 +25,7 @@ from dalsegno.runtime.threads import result_of, spawn
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
-from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.branches import SETTLE, Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.inside_steps import left_undone
@@ -33,7 +33,6 @@ from dalsegno.workflows.leftover_tasks import work_left_in_tasks
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.recorded_errors import error_to_data
 from dalsegno.workflows.replay import Replay
-from dalsegno.workflows.sequencer import SETTLE
 from dalsegno.workflows.step_entry import StepEntry
 from dalsegno.workflows.steps import StepBuilder
 

@@ -78,8 +78,10 @@ class History:
         return [moment for _, moment in sorted(starts + ends)]
 
     def _ends_as_before(self, name: str) -> bool:
-        run = self._run
-        return is_replayed(run, name) or (run.steps[name].is_abandoned and is_cancelled_again(run, name))
+        run, step = self._run, self._run.steps[name]
+        return is_replayed(run, name) or bool(
+            (step.is_abandoned or step.error) and is_cancelled_again(run, name)
+        )
 
     def find(self, step: StepStarted, receivers: Receivers) -> str | None:
         """The step that was recorded under this key, or in this very place."""

@@ -15,12 +15,11 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import count
 
-from dalsegno.workflows.branches import Activity, Branch, Branches, outside_the_function
+from dalsegno.workflows.branches import SETTLE, Activity, Branch, Branches, outside_the_function
 
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
 LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
 POLL_EVERY = 0.005
-SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
 Moment = tuple[str, str]  # a step's name, and "started" or "ended"
 

@@ -60,13 +60,17 @@ class Setbacks:
         """Add to a new step's start the setbacks that it is the first to follow, and the one it retries."""
         if not (self._failed or self._cancelled or self._unretried):
             return start
-        failed = _seen_by(branch, self._failed)
-        for name in failed:
-            del self._failed[name]
+        failed = []
+        for name in _seen_by(branch, self._failed):
+            seen = self._failed.pop(name)
+            if seen and seen[0].has_lost_its_error():
+                self.note_cancel(name)
+            else:
+                failed.append(name)
         cancelled, self._cancelled = tuple(self._cancelled), {}
         if retried := self.earlier_try(start, request, branch):
             del self._unretried[start.parent, start.signature][retried]
-        return replace(start, follows=failed, follows_cancelled=cancelled, retries=retried)
+        return replace(start, follows=tuple(failed), follows_cancelled=cancelled, retries=retried)
 
     def _is_same_receiver(self, name: str, start: StepStarted) -> bool:
         return self._run.steps[name].started.receiver == start.receiver or not start.has_other_receivers

@@ -109,6 +109,16 @@ def has_been_awaited(task: asyncio.Task[Any]) -> bool:
     return task.done() and not getattr(task, "_log_traceback", False)
 
 
+def error_of(future: asyncio.Future[Any] | None) -> BaseException | None:
+    """Unlike `exception()`, this does not count as looking at it."""
+    return getattr(future, "_exception", None)
+
+
+def loses_to_cancel(task: asyncio.Task[Any], error: BaseException) -> bool:
+    """Whether the task was about to be woken with this error, and will get a cancel in its place."""
+    return getattr(task, "_must_cancel", False) and error_of(future_awaited(task)) is error
+
+
 def timer_contexts(loop: asyncio.AbstractEventLoop) -> list[Context] | None:
     """The context of each timer that has yet to fire. It is `None` for a loop that is not asyncio's own."""
     if (pending := getattr(loop, "_scheduled", None)) is None:
