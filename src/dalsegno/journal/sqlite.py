@@ -126,13 +126,8 @@ class SQLiteStore(SQLStore):
         with self._translated():
             return self._db is None and not (self._path and self._path.exists())
 
-    @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._mutex, self._guard.transaction(db := self._connection(), write=write):
-                yield db
-        except (sqlite3.Error, OSError) as error:
-            raise self._store_error(error) from None
+    def _transaction(self, *, write: bool) -> "_Transaction":
+        return _Transaction(self, write=write)
 
     def _read_format(self, db: SQLConnection) -> int:
         return int(db.execute("PRAGMA user_version", []).fetchall()[0][0])
@@ -171,9 +166,14 @@ class SQLiteStore(SQLStore):
             db.execute(statement)
         self._guard.start_log(db)
         if is_new:
-            with self._guard.transaction(db, write=True):
+            is_made = False
+            try:
+                self._guard.begin(db, write=True)
                 for statement in _SCHEMA:
                     db.execute(statement)
+                is_made = True
+            finally:
+                self._guard.end(db, commit=is_made)
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
         application, stamp, tables = db.execute(
@@ -196,6 +196,37 @@ class SQLiteStore(SQLStore):
             advice = _SYSTEM_ADVICE.get(error.errno, _UNWRITABLE)
             return StoreError(f"The store {self.location} ({error.strerror}) {advice}")
         return StoreError(f"The store {self.location} ({error}) {_ADVICE.get(_code(error), _DAMAGED)}")
+
+
+class _Transaction:
+    """Has the store's connection to itself. As a `contextmanager`, it would add a tenth to each commit."""
+
+    _db: sqlite3.Connection | None = None
+
+    def __init__(self, store: SQLiteStore, *, write: bool) -> None:
+        self._store, self._write = store, write
+
+    def __enter__(self) -> sqlite3.Connection:
+        store = self._store
+        store._mutex.acquire()
+        try:
+            self._db = store._db or store._connection()
+            store._guard.begin(self._db, write=self._write)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self._db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self._db:
+                self._store._guard.end(self._db, commit=error is None)
+        except (sqlite3.Error, OSError) as failure:
+            error = error or failure
+        finally:
+            self._store._mutex.release()
+        if isinstance(error, (sqlite3.Error, OSError)):
+            raise self._store._store_error(error) from None
 
 
 class _Forks:

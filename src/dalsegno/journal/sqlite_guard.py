@@ -14,7 +14,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from dalsegno.journal.file_locks import ByteLock
@@ -44,6 +44,7 @@ class LockGuard:
         self._file: int | None = None
         self._index: int | None = None
         self._is_read_only = False
+        self._held: list[ByteLock] = []  # by the transaction that is under way
         self._prepare_locks()
 
     @contextmanager
@@ -53,7 +54,7 @@ class LockGuard:
             self._is_read_only = not _is_writable(self._path)
             self._file = os.open(self._path, os.O_RDONLY if self._is_read_only else os.O_RDWR)
             self._prepare_locks()
-        with self._exclusive(_CONNECTING, self._timeout):
+        with _holding(self._in_file(_CONNECTING), self._timeout):
             if Path(f"{self._path}-wal").exists():
                 self._keep_log()
             yield
@@ -73,23 +74,33 @@ class LockGuard:
                 self._prepare_locks()
             _wait_for(ByteLock(self._index, _RESET, shared=True), self._timeout)
 
-    @contextmanager
-    def transaction(self, db: sqlite3.Connection, *, write: bool) -> Iterator[None]:
-        """Run a transaction. Writers take turns and make the checkpoints. Readers delay only checkpoints."""
+    def begin(self, db: sqlite3.Connection, *, write: bool) -> None:
+        """Writers take turns and make the checkpoints. Readers delay only checkpoints.
+
+        Call `end` afterwards, also if this raises.
+        """
         if write:
-            with self._writing, db:
-                db.execute("BEGIN IMMEDIATE")
-                with self._no_recovery:
-                    yield
-                    db.execute("COMMIT")
+            self._take(self._writing)
+            db.execute("BEGIN IMMEDIATE")
+            self._take(self._no_recovery)
         else:
-            with self._no_checkpoint, self._no_restart, db:
-                db.execute("BEGIN")
-                yield
+            self._take(self._no_checkpoint)
+            self._take(self._no_restart)
+            db.execute("BEGIN")
+
+    def end(self, db: sqlite3.Connection, *, commit: bool) -> None:
+        """Commit, or else roll back, and release the transaction's locks."""
+        try:
+            with db:  # it rolls back if the commit fails
+                if db.in_transaction:
+                    db.execute("COMMIT" if commit else "ROLLBACK")
+        finally:
+            while self._held:
+                self._held.pop().release()
 
     def close(self, db: sqlite3.Connection) -> None:
         """Close the connection. The last one on the file moves the log into it, and deletes the log."""
-        with closing(db), suppress(OSError), self._exclusive(_CONNECTING, timeout=1):
+        with closing(db), suppress(OSError), _holding(self._in_file(_CONNECTING), timeout=1):
             self._release_log()
             db.close()
         self.forget()
@@ -103,11 +114,17 @@ class LockGuard:
         self._prepare_locks()
 
     def _prepare_locks(self) -> None:
-        self._writing = self._exclusive(_WRITING, self._timeout)
+        self._writing = self._in_file(_WRITING)
         self._no_recovery, self._no_checkpoint, self._no_restart = (
-            _holding(self._index, byte, self._timeout, shared=True)
+            None if self._index is None else ByteLock(self._index, byte, shared=True)
             for byte in (_RECOVER, _CHECKPOINT, _RESTART)
         )
+
+    def _take(self, lock: ByteLock | None) -> None:
+        if lock:
+            if not lock.try_take():
+                _wait_for(lock, self._timeout)
+            self._held.append(lock)
 
     def _keep_log(self) -> None:
         if _LOSES_LOCKS and self._file is not None:
@@ -117,26 +134,20 @@ class LockGuard:
         if _LOSES_LOCKS and self._file is not None:
             ByteLock(self._file, _LOG_IN_USE).release()
 
-    def _exclusive(self, byte: int, timeout: float) -> AbstractContextManager[None]:
-        """Lock a byte exclusively. A read-only file takes only a shared lock, but is never written to."""
-        return _holding(self._file, byte, timeout, shared=self._is_read_only)
+    def _in_file(self, byte: int) -> ByteLock | None:
+        """An exclusive lock. A read-only file takes only a shared one, but is never written to."""
+        return None if self._file is None else ByteLock(self._file, byte, shared=self._is_read_only)
 
 
-def _holding(fd: int | None, byte: int, timeout: float, *, shared: bool) -> AbstractContextManager[None]:
-    """Return what holds the byte for a block, as often as it is entered."""
-    return nullcontext() if fd is None else _Holding(ByteLock(fd, byte, shared=shared), timeout)
-
-
-class _Holding:
-    def __init__(self, lock: ByteLock, timeout: float) -> None:
-        self._lock, self._timeout = lock, timeout
-
-    def __enter__(self) -> None:
-        if not self._lock.try_take():
-            _wait_for(self._lock, self._timeout)
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
+@contextmanager
+def _holding(lock: ByteLock | None, timeout: float) -> Iterator[None]:
+    if lock:
+        _wait_for(lock, timeout)
+    try:
+        yield
+    finally:
+        if lock:
+            lock.release()
 
 
 def _wait_for(lock: ByteLock, timeout: float) -> None:

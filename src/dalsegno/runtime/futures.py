@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import threading
 import types
-from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+
+from dalsegno.runtime.inboxes import inbox_of
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ async def until_done(future: AnyFuture[Any], timeout: float | None = None) -> No
     """Wait for a future of any thread. Giving up, or being cancelled, leaves the future alone."""
     loop = asyncio.get_running_loop()
     wake = partial(_complete, woken := loop.create_future())
-    future.add_done_callback(partial(_call_on_loop, loop, threading.get_ident(), wake))
+    future.add_done_callback(inbox_of(loop).for_callback(wake))
     timer = None if timeout is None else loop.call_later(timeout, wake)
     try:
         await woken
@@ -95,38 +95,6 @@ async def until_done(future: AnyFuture[Any], timeout: float | None = None) -> No
 def _complete(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
-
-
-def _call_on_loop(loop: asyncio.AbstractEventLoop, thread: int, call: Callable[[], None], _: object) -> None:
-    if threading.get_ident() != thread:
-        (_alarms.get(loop) or _alarms.setdefault(loop, _Alarms())).add(loop, call)
-    elif not loop.is_closed():
-        call()
-
-
-class _Alarms:
-    """What other threads have for one loop to call. Those of one commit share one wake-up of the loop."""
-
-    def __init__(self) -> None:
-        self._due: deque[Callable[[], None]] = deque()
-        self._is_announced = False
-
-    def add(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], None]) -> None:
-        self._due.append(wake)
-        if not self._is_announced or loop.is_closed():
-            self._is_announced = True
-            try:
-                loop.call_soon_threadsafe(self._ring)
-            except RuntimeError:  # the loop has closed
-                self._due.clear()
-
-    def _ring(self) -> None:
-        self._is_announced = False
-        while self._due:
-            self._due.popleft()()
-
-
-_alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarms] = WeakKeyDictionary()
 
 
 def detached(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
@@ -174,5 +142,4 @@ class _Detached(Generic[T]):
             if isinstance(awaited, asyncio.Future):
                 awaited.add_done_callback(self.advance)
             else:
-                loop, thread = self.answer.get_loop(), threading.get_ident()
-                awaited.add_done_callback(partial(_call_on_loop, loop, thread, self.advance))
+                awaited.add_done_callback(inbox_of(self.answer.get_loop()).for_callback(self.advance))
