@@ -12,7 +12,7 @@ from dalsegno.engine.batch import Item, run_batch, run_batch_sync
 from dalsegno.engine.batch_budget import BatchMeter, NamedBatchMeter
 from dalsegno.engine.dispatcher import Listener
 from dalsegno.engine.many_resumes import resume_each
-from dalsegno.engine.meters import running
+from dalsegno.engine.meters import Running
 from dalsegno.engine.program import OnChange, Program, ResumeOptions
 from dalsegno.engine.run_ids import ItemKey
 from dalsegno.engine.run_options import (
@@ -362,7 +362,7 @@ class Pipeline:
             batch=batch,
             on_change=on_change,
         )
-        with running([meter.stopwatch] if meter else []):
+        with Running([meter.stopwatch] if meter else []):
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output

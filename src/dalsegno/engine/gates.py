@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from dalsegno.engine.meters import running
+from dalsegno.engine.meters import Running
 from dalsegno.engine.ownership import Owner
 from dalsegno.engine.results import codec_of, typed
 from dalsegno.engine.signals import Ended, Parked
@@ -184,7 +184,7 @@ async def ask_reviewer(scope: TaskScope, gate: Gate) -> bool:
     async def consult() -> None:
         nonlocal decision
         try:
-            with running(scope.execution.deadlines, "person"):
+            with Running(scope.execution.deadlines, "person"):
                 decision = await call_within(partial(reviewer, _shown(scope, gate)), None)
         except Exception as error:
             if is_control_signal(error):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Literal
 
 from dalsegno.errors import BudgetExceededError
@@ -41,8 +40,10 @@ class Stopwatch:
             self._users[use] += number
 
 
-class _Running:
-    def __init__(self, stopwatches: Sequence[Stopwatch], use: Use) -> None:
+class Running:
+    """Has these stopwatches count a use for the length of a block."""
+
+    def __init__(self, stopwatches: Sequence[Stopwatch], use: Use = "task") -> None:
         self._stopwatches, self._use = stopwatches, use
 
     def __enter__(self) -> None:
@@ -52,10 +53,6 @@ class _Running:
     def __exit__(self, *error: object) -> None:
         for stopwatch in self._stopwatches:
             stopwatch.add_users(self._use, -1)
-
-
-def running(stopwatches: Sequence[Stopwatch], use: Use = "task") -> AbstractContextManager[None]:
-    return _Running(stopwatches, use)
 
 
 class Meter:

@@ -15,6 +15,8 @@ from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 def tool_that_answered(tool: AnyTool, call: Call) -> AnyTool:
     """Return the tool or the fallback that gave the call's result."""
+    if call.fallback is None:
+        return tool
     return next((each for each in tool.chain[1:] if each.name == call.fallback), tool)
 
 

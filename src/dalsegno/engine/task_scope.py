@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from typing import Any
 from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.dispatcher import EventDispatcher
 from dalsegno.engine.invocations import Invocation
-from dalsegno.engine.meters import Meter, Stopwatch, running
+from dalsegno.engine.meters import Meter, Running, Stopwatch
 from dalsegno.engine.ownership import Owner
 from dalsegno.engine.requests.external import ExternalNotes
 from dalsegno.engine.results import FinishedOutputs
@@ -121,8 +121,8 @@ class TaskScope:
         is_in_flight = any(call.is_in_flight(token) for call in self.state.calls)
         return is_in_flight and not (self.has_only_read and self.has_only_read())
 
-    async def record(self, *events: JournalEvent) -> None:
-        await self.execution.owner.write(lambda _: events)
+    def record(self, *events: JournalEvent) -> Coroutine[Any, Any, None]:
+        return self.execution.owner.write(lambda _: events)
 
     @property
     def files(self) -> FileTable:
@@ -154,7 +154,8 @@ class TaskScope:
             self.execution.stream.start_call(call)
 
     def key(self, *call: object) -> str:
-        return digest(self.run.start.nonce, self.state.key_name or self.name, self.state.key_epoch, *call)
+        state = self.state
+        return digest(self.run.start.nonce, state.key_name or self.name, state.key_epoch, *call)
 
     def context(self, key: str | None = None, attempt: int = 1) -> WatchedContext:
         outputs = FinishedOutputs(self.run, self.siblings)
@@ -173,7 +174,8 @@ class TaskScope:
     # Time, and other reasons to stop
 
     def time_left(self) -> float:
-        return min(self.stopwatch.left, self.execution.time_left())
+        left = self.stopwatch.left
+        return min(left, self.execution.time_left()) if self.execution.deadlines else left
 
     def checkpoint(self) -> None:
         """Raise if no further call should start."""
@@ -212,7 +214,7 @@ class TaskScope:
 
     async def timed(self, work: Callable[[], Awaitable[None]]) -> None:
         """Await `work`, and interrupt it at the timeout. A cancel lets a side effect finish first."""
-        with running([self.stopwatch, *self.execution.deadlines]):
+        with Running([self.stopwatch, *self.execution.deadlines]):
             self.checkpoint()
             if not await self.until(self.time_left(), self._is_cancelled, work):
                 await self.record()  # waits for a write that was under way

@@ -17,7 +17,7 @@ from dalsegno.spec.tools import AnyTool
 
 
 def may_have_effect(tool: AnyTool) -> bool:
-    return any(each.needs_intent for each in tool.chain)
+    return tool.needs_intent or any(each.needs_intent for each in tool.chain)
 
 
 def has_only_read(tool: AnyTool, call: Call) -> bool:

@@ -33,7 +33,7 @@ from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.interception import as_running_tool, effects_inside, noting_effect, running_call
+from dalsegno.spec.interception import RunningTool, effects_inside, noting_effect, running_call
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -75,7 +75,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         function = self._function
         del self._function  # it may refer to this rung, and a cycle would keep its arguments
         self._nested = NestedEffects(self._intend_nested) if self._tool.idempotent else None
-        with as_running_tool(self._tool), self._nested or nullcontext():
+        with RunningTool(self._tool), self._nested or nullcontext():
             value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
@@ -156,8 +156,7 @@ class EffectRung(ToolRung):
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
-        earlier = scope.state.earlier_calls
-        self._may_have_acted = bool(self._call.intent or (earlier and self._has_doubt_among(earlier)))
+        self._may_have_acted = bool(self._call.intent) or self._has_doubt_among(scope.state.earlier_calls)
         self._effects_inside: list[str] = []
 
     async def prepare(self) -> None:

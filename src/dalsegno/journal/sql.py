@@ -246,17 +246,20 @@ class SQLStore(Store):
         self._upgrade_index()
         changes, results, added = TotalChanges(), [False] * len(appends), []
         order = sorted(range(len(appends)), key=lambda n: appends[n].run_id) if appends[1:] else [0]
+        is_routine = True  # as most are, which change nothing but their runs' events
         with self._transaction(write=True) as db:
             self._refuse_newer(stamp := self._read_format(db))
             for n in order:
-                results[n] = try_append(db, appends[n], changes)
-                if results[n] and appends[n].rows:
-                    added.append(appends[n])
+                results[n] = try_append(db, append := appends[n], changes)
+                is_routine = is_routine and not (append.record or append.files)
+                if results[n] and append.rows:
+                    added.append(append)
             if stamp < FORMAT and added:
                 self._raise_format(db)
                 sql_facts.drop_orphans(db, changes.failures)
-            sql_files.add_files(db, added)
-            add_totals(db, changes)
+            if stamp < FORMAT or not is_routine:
+                sql_files.add_files(db, added)
+                add_totals(db, changes)
         return results
 
     def lasts(self, run_ids: Sequence[str]) -> list[int]:

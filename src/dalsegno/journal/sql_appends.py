@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from dalsegno.journal.sql import SQLConnection
 
 
+# These also lock the run's row.
+_MOVE = "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) WHERE run_id = ?"
+_MOVE_IF_LAST, _MOVE_IF_SUMMARY = f"{_MOVE} AND last = ?", f"{_MOVE} AND summary = ? AND owner = ?"
+
+
 class TotalChanges:
     """What a transaction adds to the two tables of totals."""
 
@@ -31,16 +36,11 @@ def try_append(db: SQLConnection, append: Append, changes: TotalChanges) -> bool
             "ON CONFLICT DO NOTHING",
             [run_id, rows[0].at],
         )
-    expected: list[object]
+    move = len(rows), rows[-1].at if rows else None, run_id
     if append.refreshes and append.record:
-        is_current, expected = "summary = ? AND owner = ?", [append.refreshes, append.record.owner]
+        moved = db.execute(_MOVE_IF_SUMMARY, (*move, append.refreshes, append.record.owner))
     else:
-        is_current, expected = "last = ?", [append.after]
-    moved = db.execute(  # this also locks the run's row
-        "UPDATE runs SET last = last + ?, updated_at = coalesce(?, updated_at) "
-        f"WHERE run_id = ? AND {is_current}",
-        [len(rows), rows[-1].at if rows else None, run_id, *expected],
-    )
+        moved = db.execute(_MOVE_IF_LAST, (*move, append.after))
     if not moved.rowcount:
         return False
     if append.record:

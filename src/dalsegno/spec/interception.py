@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -80,7 +80,9 @@ def call_noting_effect(tool: Any, call: Callable[[], Any]) -> Any:
         return call()
 
 
-class _RunningTool:
+class RunningTool:
+    """Marks a block as the engine's own call of this tool."""
+
     def __init__(self, tool: Any) -> None:
         self._tool = tool
 
@@ -90,10 +92,6 @@ class _RunningTool:
     def __exit__(self, *error: object) -> None:
         running_tool.reset(self._tokens[0])
         keeps_bytes.reset(self._tokens[1])
-
-
-def as_running_tool(tool: Any) -> AbstractContextManager[None]:
-    return _RunningTool(tool)
 
 
 # The `@tool` that a framework is about to call as the running step, and the maker of its `Context`.

@@ -44,10 +44,15 @@ class CallSignature(Signature):
 
     def bind_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, "JsonForm"]:
         """All the arguments, and those that the caller gave. Raises `TypeError`, as the call would."""
-        bound = self._without_contexts.bind(*args, **kwargs)
-        given = json_form(dict(bound.arguments))
-        bound.apply_defaults()
-        values = self.copied(bound.arguments)  # as they are now, whatever another branch does to them
+        if self._is_all_positional and not kwargs and len(args) == len(self.names):
+            whole = passed = dict(zip(self.names, args, strict=True))
+        else:
+            bound = self._without_contexts.bind(*args, **kwargs)
+            passed = dict(bound.arguments)
+            bound.apply_defaults()
+            whole = bound.arguments
+        given = json_form(passed)
+        values = self.copied(whole)  # as they are now, whatever another branch does to them
         data = self.schema | given.data
         return Arguments(values, {name: data[name] for name in values if name in data}, given.data), given
 

@@ -130,6 +130,7 @@ class Branches:
         self._cancelled: set[tuple[str, str]] = set()
         self.tick = count().__next__
         self._has_history = has_history
+        self._on_end, self._context = self._ended, outside_the_function()  # shared by a wide `gather`
 
     def start_root(self, coroutine: Coroutine[Any, Any, Any], branch: Branch) -> asyncio.Task[Any]:
         """Run a function's body. Its branch has the empty path, also in a child."""
@@ -143,7 +144,7 @@ class Branches:
             self._by_path[branch.scope, branch.path] = branch
         if branch.parent:
             branch.parent.live_children += 1
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_end, context=self._context)
         return task
 
     def _ended(self, task: asyncio.Task[Any]) -> None:

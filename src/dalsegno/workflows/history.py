@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
@@ -49,18 +50,25 @@ class History:
         self._keyed: dict[tuple[str, str], str] = {}
         self._placed: dict[tuple[str, str, str, int], str] = {}
         self._alike: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-        self._by_branch: defaultdict[tuple[str, str], deque[str]] = defaultdict(deque)
         for name, step in self._unreached.items():
             if step.key is not None:
                 self._keyed[step.parent, step.key] = name
             else:
                 self._placed[step.parent, step.signature, step.branch, step.count] = name
                 self._alike[step.parent, step.signature][name] = None
-                self._by_branch[step.parent, step.branch] += [] if step.replaces else [name]
         self._replaced_by = {step.replaces: name for name, step in self._unreached.items() if step.replaces}
         self._used_keys: set[tuple[str, str]] = set()
         self._names, self._numbers = set(run.order), Counter[str]()
         self.unreached_effects = {name for name in run.order if effects_of(run, name)}
+
+    @cached_property
+    def _by_branch(self) -> dict[tuple[str, str], list[str]]:
+        """The steps that new ones may replace, the first one last. A replay with no new step needs none."""
+        found = defaultdict(list)
+        for name, step in reversed(self._unreached.items()):
+            if step.key is None and not step.replaces:
+                found[step.parent, step.branch].append(name)
+        return found
 
     @property
     def is_exhausted(self) -> bool:
@@ -114,11 +122,11 @@ class History:
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""
         names = self._by_branch.get((step.parent, step.branch))
-        while names and not {names[0], self._latest(names[0])} <= self._unreached.keys():
-            names.popleft()
+        while names and not {names[-1], self._latest(names[-1])} <= self._unreached.keys():
+            names.pop()
         if not names or step.key is not None:
             return None
-        earlier = self._unreached[self._latest(names[0])]
+        earlier = self._unreached[self._latest(names[-1])]
         if (earlier.kind, earlier.subject) != (step.kind, step.subject):
             return None
         self._replaced_by[earlier.task] = ""  # so that no other step takes its place too

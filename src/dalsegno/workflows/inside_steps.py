@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import WorkLeftUndone
-from dalsegno.spec.interception import as_running_tool, call_noting_effect, running_call, running_tool
+from dalsegno.spec.interception import RunningTool, call_noting_effect, running_call, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
 
@@ -103,9 +103,9 @@ def _call_as(tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     """Call a substitute, which counts as the running tool until it has its result."""
 
     async def awaited(result: Awaitable[Any]) -> Any:
-        with as_running_tool(tool):
+        with RunningTool(tool):
             return await result
 
-    with as_running_tool(tool):
+    with RunningTool(tool):
         result = tool.function(*args, **kwargs)
     return awaited(result) if inspect.isawaitable(result) else result

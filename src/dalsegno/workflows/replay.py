@@ -96,7 +96,7 @@ class Replay(EffectGuard):
         task = self.loop.create_task(work, context=context)
         self.running[task] = scope
         self.in_flight.add(task)
-        task.add_done_callback(self._came_to_rest)
+        task.add_done_callback(self._came_to_rest, context=context)
         return task
 
     def _came_to_rest(self, task: asyncio.Task[Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -194,18 +194,19 @@ class StepBuilder:
 
     def _planned_calls(self, function: Any) -> tuple[PlannedTask, PlannedTask]:
         """The task that calls the function, and the one that calls its substitute."""
+        is_hashable = type(function).__hash__ is not None
+        if is_hashable and (known := self._calls.get(function)):
+            return known
         if isinstance(function, Pipeline):
             raise ValidationError(
                 f"{function.name!r} is a pipeline. Run it with flow.run({function.name}, inputs)."
             )
-        deps, known = self._execution.deps, function if isinstance(function, Hashable) else id(function)
-        if known not in self._calls or not isinstance(function, Hashable):
-            original, substitute = _planned_call(function, deps), self.substitute(function)
-            self._calls[known] = (
-                original,
-                original if substitute is function else _planned_call(substitute, deps),
-            )
-        return self._calls[known]
+        deps, substitute = self._execution.deps, self.substitute(function)
+        original = _planned_call(function, deps)
+        calls = original, original if substitute is function else _planned_call(substitute, deps)
+        if is_hashable:
+            self._calls[function] = calls
+        return calls
 
 
 _ASK_OPTIONS = (

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dalsegno.engine import stops
-from dalsegno.engine.meters import running
+from dalsegno.engine.meters import Running
 from dalsegno.engine.signals import Ended, Parked
 from dalsegno.engine.task_scope import Execution
 from dalsegno.errors import (
@@ -39,7 +39,7 @@ async def supervise(
 
     message: tuple[Any, ...] = ()
     replay.owner.journal.on_applied.append(replay.note_event)
-    with watching_tasks(), running(execution.deadlines, "function"):
+    with watching_tasks(), Running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
         function.add_done_callback(lambda _: replay.supervisor.check())
         try:

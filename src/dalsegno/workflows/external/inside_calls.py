@@ -24,7 +24,7 @@ from dalsegno.recovery.tool_failures import UnmetCall, remedy_for
 from dalsegno.runtime.clock import seconds
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.content import is_partial
-from dalsegno.spec.interception import as_running_tool
+from dalsegno.spec.interception import RunningTool
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.external.conduct import Conduct
@@ -135,7 +135,7 @@ def _diagnosed(error: Exception, tool: AnyTool) -> Diagnosis:
 
 async def _plain_call(tool: AnyTool, arguments: Arguments, inside: InsideStep) -> Any:
     assert inside.scope
-    with as_running_tool(tool):
+    with RunningTool(tool):
         function = tool.signature.applied(arguments.values, inside.scope.context)
         value = await call_within(function, seconds(tool.timeout))
     if is_partial(value):
