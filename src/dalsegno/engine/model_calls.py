@@ -141,7 +141,7 @@ class _ModelLadder(JournaledLadder[ModelReplied]):
     ) -> None:
         def decide(run: RunState) -> list[JournalEvent]:
             sent = self._sent.to_record(run, **attempt)
-            return [replace(event, sent=sent) if sent else event, *extra]
+            return [with_fields(event, sent=sent) if sent else event, *extra]
 
         await self._scope.execution.owner.write(decide)
 

@@ -15,6 +15,7 @@ from dalsegno.models.finishes import known_finish, read_finish
 from dalsegno.models.surrogates import clean_data
 from dalsegno.models.thinking import split_thinking
 from dalsegno.outputs import Usage
+from dalsegno.runtime.records import with_fields
 
 _REUSED = "_again"
 
@@ -78,13 +79,13 @@ def _outline(response: ai.ModelResponse) -> dict[str, Any]:
     parts: list[ai.ModelResponsePart] = []
     for part in response.parts:
         if isinstance(part, ai.TextPart):
-            part = replace(part, content="")
+            part = with_fields(part, content="")
         elif isinstance(part, ai.ToolCallPart) and part.tool_kind is None and part.args:
             blank: Any = "" if isinstance(part.args, str) else {}
-            part = replace(part, args=blank)
+            part = with_fields(part, args=blank)
         parts.append(part)
     url = response.provider_url and _without_credentials(response.provider_url)
-    outline = replace(response, parts=parts, provider_url=url)
+    outline = with_fields(response, parts=parts, provider_url=url)
     [data] = ai.ModelMessagesTypeAdapter.dump_python([outline], mode="json", fallback=str)
     data = {name: value for name, value in data.items() if value is not None}
     text = text_of(response)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from dalsegno.integrations.pydantic_ai import results
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.replies import as_sent
 from dalsegno.models import ToolCall
+from dalsegno.runtime.records import with_fields
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.external import (
     ExternalTool,
@@ -73,7 +74,7 @@ class JournaledToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return await self.wrapped.get_tools(
-            replace(ctx, max_retries=tool_retries(ctx.max_retries, find_host()))
+            with_fields(ctx, max_retries=tool_retries(ctx.max_retries, find_host()))
         )
 
     async def call_tool(
@@ -85,7 +86,7 @@ class JournaledToolset(WrapperToolset[Any]):
         step = ToolStep(execution, partial(self.wrapped.call_tool, name), name, tool_args, ctx, tool)
         carried = _CarriedTool(
             toolset=self.carrier,
-            tool_def=replace(tool.tool_def, timeout=None),
+            tool_def=with_fields(tool.tool_def, timeout=None),
             max_retries=tool.max_retries,
             args_validator=tool.args_validator,
             call_func=step.call_function,
@@ -179,7 +180,7 @@ class ToolStep:
         """A delegate counts in a copy of the usage, so that the step can record what it added."""
         try:
             result = await self._function(
-                self._validated(self._sent), replace(ctx, usage=self._usage), self._tool
+                self._validated(self._sent), with_fields(ctx, usage=self._usage), self._tool
             )
         except (ApprovalRequired, CallDeferred):
             raise
