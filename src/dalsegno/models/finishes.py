@@ -9,6 +9,7 @@ NO_REASON = "no finish reason"
 
 _CALLED = "tool_calls tool_call tool_use function_call"
 _COMPLETE = f"stop end_turn stop_sequence eos eos_token complete completed {_CALLED}"
+_END_OF_WORD = re.compile(r"[:\s]")
 _BY_KIND = {kind: finish for finish, (kind, _) in FLAWS.items()}
 _FINISHES = {
     **dict.fromkeys(_COMPLETE.split(), Finish.COMPLETE),
@@ -18,7 +19,7 @@ _FINISHES = {
 
 def known_finish(reason: object) -> Finish | None:
     # Gemini adds its own word after a colon: "content_filter: RECITATION".
-    return _FINISHES.get(re.split(r"[:\s]", reason.lower())[0]) if isinstance(reason, str) else None
+    return _FINISHES.get(_END_OF_WORD.split(reason.lower())[0]) if isinstance(reason, str) else None
 
 
 def read_finish(reason: object, *, has_calls: bool) -> tuple[Finish, str]:

@@ -123,6 +123,10 @@ class Tool(Generic[P, R]):
     @property
     def __signature__(self) -> inspect.Signature:
         """Another framework builds its schema from this, so it leaves out the `Context`."""
+        return self._without_context
+
+    @cached_property
+    def _without_context(self) -> inspect.Signature:
         whole, hidden = inspect.signature(self.function), self._own_contexts
         return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in hidden])
 
