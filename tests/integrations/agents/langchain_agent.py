@@ -14,10 +14,12 @@ async def run(
     instructions: str = "Be brief.",
     stream: bool = False,
     durable: bool = True,
+    has_one_turn: bool = False,
 ) -> str:
     model = ChatOpenAI(model="gpt-4o-mini", base_url=f"{url}/v1", api_key="test-key")
     middleware = [RecoveryMiddleware()] if durable else []
     agent = create_agent(model, tools, system_prompt=instructions, middleware=middleware)
+    agent = agent.with_config(recursion_limit=2) if has_one_turn else agent
     question = {"messages": [("user", prompt)]}
     if not stream:
         return str((await agent.ainvoke(question))["messages"][-1].text)

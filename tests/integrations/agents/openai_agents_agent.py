@@ -16,14 +16,16 @@ async def run(
     instructions: str = "Be brief.",
     stream: bool = False,
     durable: bool = True,
+    has_one_turn: bool = False,
 ) -> str:
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="test-key") as client:
         model = OpenAIChatCompletionsModel("gpt-4o-mini", client)
         agent = Agent("Agent", instructions=instructions, model=model, tools=[*map(function_tool, tools)])
         agent = openai_agents.durable(agent) if durable else agent
+        limit = {"max_turns": 1} if has_one_turn else {}
         if not stream:
-            return (await Runner.run(agent, prompt)).final_output
-        result = Runner.run_streamed(agent, prompt)
+            return (await Runner.run(agent, prompt, **limit)).final_output
+        result = Runner.run_streamed(agent, prompt, **limit)
         async for _ in result.stream_events():
             pass
         return result.final_output

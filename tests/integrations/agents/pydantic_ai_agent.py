@@ -1,6 +1,6 @@
 """An ordinary pydantic-ai agent on the Chat Completions API."""
 
-from pydantic_ai import Agent
+from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -15,12 +15,14 @@ async def run(
     instructions: str = "Be brief.",
     stream: bool = False,
     durable: bool = True,
+    has_one_turn: bool = False,
 ) -> str:
     model = OpenAIChatModel("gpt-4o-mini", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="test-key"))
     capabilities = [Durability()] if durable else []
     agent = Agent(model, instructions=instructions, tools=tools, capabilities=capabilities)
+    limit = {"usage_limits": UsageLimits(request_limit=1)} if has_one_turn else {}
     async with agent:
         if not stream:
-            return (await agent.run(prompt)).output
-        async with agent.run_stream(prompt) as result:
+            return (await agent.run(prompt, **limit)).output
+        async with agent.run_stream(prompt, **limit) as result:
             return await result.get_output()

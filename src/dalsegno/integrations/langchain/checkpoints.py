@@ -130,3 +130,9 @@ def _request_in(saved: CheckpointTuple) -> str | None:
     values = saved.checkpoint["channel_values"]
     messages = messages_of(values.get(START, values))
     return request_id(messages if isinstance(messages, list | tuple) else [messages])
+
+
+def run_of_the_graph() -> Any:
+    """Return LangChain's run manager of the agent's graph. A node reaches it only through its scheduler."""
+    call = configurable().get("__pregel_call")
+    return call and call.keywords["schedule_task"].__self__.manager

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 from traceback import walk_stack, walk_tb
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 from weakref import ref
 
@@ -23,7 +23,7 @@ from langchain.agents.middleware import (
 )
 
 from dalsegno.errors import OutcomeUnknownError, TaskExecutionError, ValidationError
-from dalsegno.integrations.langchain.checkpoints import Thread, configurable
+from dalsegno.integrations.langchain.checkpoints import Thread, configurable, run_of_the_graph
 from dalsegno.integrations.langchain.transcript import Transcript
 
 _INSTEAD = {
@@ -128,16 +128,10 @@ class _Turn(NamedTuple):
     @classmethod
     def current(cls, transcript: Transcript) -> _Turn:
         outer = [part for part in configurable().get("checkpoint_ns", "").split("|") if ":" in part][:-1]
-        thread, run = Thread.current(), _run_of_the_graph()
+        thread, run = Thread.current(), run_of_the_graph()
         is_later_attempt = bool(run) and any(tag.startswith("retry:attempt:") for tag in run.tags)
         thread_id, caller = thread.id if thread else None, run.parent_run_id if run else None
         return cls(transcript.request_text, thread_id, outer, caller, is_later_attempt)
-
-
-def _run_of_the_graph() -> Any:
-    """Return LangChain's run manager of the agent's graph. A node reaches it only through its scheduler."""
-    call = configurable().get("__pregel_call")
-    return call and call.keywords["schedule_task"].__self__.manager
 
 
 def _retrying_frame(error: Exception, module: str) -> FrameType | None:

@@ -6,8 +6,12 @@ import asyncio
 import secrets
 import time
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from langchain_core.callbacks import BaseCallbackHandler
+
+from dalsegno.integrations.langchain.checkpoints import run_of_the_graph
 from dalsegno.integrations.langchain.transcript import Transcript, label
 from dalsegno.workflows.branches import current_branch
 from dalsegno.workflows.external import Host, Session
@@ -22,10 +26,25 @@ def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
     """Return the session and its name, which each reply carries in its label to the calls that follow."""
     sessions: dict[str, Session] = host.shared(Session, dict)
     name = label(transcript.latest_reply).get("session")
-    if name in sessions and sessions[name].host == host:
-        return name, sessions[name]
-    name = secrets.token_hex(4)
-    return name, sessions.setdefault(name, Session(host))
+    if not (name in sessions and sessions[name].host == host):
+        sessions[name := secrets.token_hex(4)] = Session(host)
+    _ErrorListener(sessions[name]).listen()
+    return name, sessions[name]
+
+
+@dataclass
+class _ErrorListener(BaseCallbackHandler):
+    """Tells the session of an error that no middleware sees, such as that of the graph's recursion limit."""
+
+    session: Session
+    run_inline = True
+
+    def listen(self) -> None:
+        if (run := run_of_the_graph()) and self not in run.handlers:
+            run.handlers = [*run.handlers, self]
+
+    def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        self.session.note_error()
 
 
 def run_in_workflow(work: Coroutine[Any, Any, T]) -> T:

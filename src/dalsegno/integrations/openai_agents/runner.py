@@ -76,7 +76,7 @@ class _Runner(AgentRunner):
         with _started(starting_agent, input, options) as (agent, run):
             result = self._inner.run_streamed(agent, input, **options)
         if run and result.run_loop_task:
-            result.run_loop_task.add_done_callback(lambda _: _kept(run, result))
+            result.run_loop_task.add_done_callback(lambda _: _note_streams_end(run, result))
             run.reader = Reader(result, run.session.host)
             vars(result).update(
                 cancel=run.reader.cancel, stream_events=partial(_events, result.stream_events)
@@ -136,6 +136,12 @@ def _kept(run: AgentRun | None, result: R) -> R:
         run.is_paused = True
         _paused(run.session.host, result.raw_responses).append(run)
     return result
+
+
+def _note_streams_end(run: AgentRun, result: RunResultStreaming) -> None:
+    """Its error, such as that of too many turns, goes only to its reader."""
+    if _kept(run, result).final_output is None and not result.interruptions:
+        run.session.note_error()
 
 
 async def _handle(run: AgentRun, handler: Callable[..., Any], given: RunErrorHandlerInput[Any]) -> Any:
