@@ -25,6 +25,7 @@ from dalsegno.journal.events import RunStarted, TimeRead
 from dalsegno.journal.log import Journal
 from dalsegno.runtime.futures import Promise
 from dalsegno.testing import call
+from dalsegno.workflows import sequencer
 
 
 def types(flow, run_id="r"):
@@ -185,20 +186,26 @@ def test_a_cleanup_that_the_cancel_falls_on_degrades_the_run(is_shielded):
 
 
 @pytest.mark.timeout(30)
-def test_a_replay_does_not_wait_for_a_cancel_that_cannot_come():
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("has_lock", [False, True])
+def test_a_replay_does_not_wait_for_a_cancel_that_cannot_come(has_lock, monkeypatch):
+    monkeypatch.setattr(sequencer, "PATIENCE", 0.3 if has_lock else 3600)
     delays, failing = {"slow": 30, "bad": 0.02, "other": 0.1}, ["bad"]
     worker = echo(delays=delays, failing=failing)
 
     @workflow
     async def job(flow: Flow):
+        slot = asyncio.Semaphore(1 if has_lock else 2)
+
         async def group():
-            async with asyncio.TaskGroup() as tasks:
+            async with slot, asyncio.TaskGroup() as tasks:
                 tasks.create_task(flow.ask(worker, "bad"))
                 tasks.create_task(flow.ask(worker, "slow"))
 
         async def other():
-            await flow.ask(worker, "other")
-            await flow.ask(worker, "later")
+            async with slot:
+                await flow.ask(worker, "other")
+                await flow.ask(worker, "later")
 
         if error := (await asyncio.gather(group(), other(), return_exceptions=True))[0]:
             raise error

@@ -42,7 +42,8 @@ class Activity(Enum):
     """Whether the branches can go on without the replay's help."""
 
     ACTIVE = auto()  # one of them works or sleeps
-    WAITING = auto()  # only a timer, or a lock or a queue that others share, could move them
+    TIMED = auto()  # a timer will move one of them
+    WAITING = auto()  # only a lock or a queue that others share could move them
     BLOCKED = auto()
 
 
@@ -172,7 +173,7 @@ class Branches:
         timers = timer_contexts(asyncio.get_running_loop())
         owners = (context.get(current_branch) for context in timers or ())
         has_timers = timers is None or any(owner and owner.branches is self for owner in owners)
-        return Activity.WAITING if has_timers else found
+        return Activity.TIMED if has_timers else found
 
     def has_one_at_a_lock(self) -> bool:
         return any(self._awaited(task) is Awaited.LOCK for task in self.live)

@@ -18,7 +18,6 @@ from dalsegno.workflows.branches import Branch, outside_the_function
 from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
-from dalsegno.workflows.sequencer import Concession, Stall
 
 
 class Cancellable:
@@ -39,13 +38,9 @@ class Cancellable:
         """In a replay, wait for the cancel that came before. This returns if it can't come or is overdue."""
         planned = self._scope.planned
         timeout = planned.task.timeout or (planned.handler.timeout if planned.handler else DEFAULT_TIMEOUT)
-        with self._replay.busy:
-            await self._replay.sequencer.hold(
-                self._branch,
-                lambda: self._replay.is_stopping,
-                concession=lambda stall: Concession.NO_CANCEL if stall is Stall.BLOCKED else None,
-                timeout=seconds(timeout),
-            )
+        await self._replay.sequencer.await_cancel(
+            self._branch, lambda: self._replay.is_stopping, seconds(timeout)
+        )
 
     async def abandon(self, work: asyncio.Task[None]) -> None:
         """Stop the step's work, after any side effect. No further cancel cuts this short."""

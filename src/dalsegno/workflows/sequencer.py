@@ -28,7 +28,7 @@ class Stall(Enum):
     """How sure it is that the replay can't go on by itself."""
 
     BLOCKED = auto()
-    WAITING = auto()  # see `Activity.WAITING`
+    WAITING = auto()  # see `Activity.TIMED` and `Activity.WAITING`
     TIMED_OUT = auto()
 
 
@@ -48,6 +48,7 @@ class _Wait:
     condition: Callable[[], bool] = bool
     concession: Callable[[Stall], Concession | None] | None = None
     deadline: float = math.inf
+    awaits_cancel: bool = False  # which any branch may send, however long it sleeps first
 
 
 class Busy:
@@ -142,6 +143,16 @@ class Sequencer:
         self._holds[wait] = None
         return await self._await(wait)
 
+    async def await_cancel(self, branch: Branch, is_over: Callable[[], bool], timeout: float) -> None:
+        """Wait to be cancelled. This returns if the cancel can't come, or is overdue."""
+        if not is_over():
+            future, deadline = self._loop.create_future(), time.monotonic() + timeout
+            wait = _Wait(
+                branch, future, is_over, lambda _: Concession.NO_CANCEL, deadline, awaits_cancel=True
+            )
+            self._holds[wait] = None
+            await self._await(wait)
+
     async def _await(self, wait: _Wait) -> Stall | None:
         if wait.branch:
             wait.branch.waits += 1
@@ -199,12 +210,13 @@ class Sequencer:
         activity = self._branches.activity()
         if activity is Activity.BLOCKED:
             return Stall.BLOCKED
-        if self._busy.steps > 0:
+        awaits_cancel = any(wait.awaits_cancel for wait in self._holds)
+        if self._busy.steps > 0 or (awaits_cancel and activity is not Activity.WAITING):
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:
             return Stall.TIMED_OUT
-        elif activity is Activity.WAITING and (self._has_given_up or now - self._moved_at >= LOCK_GRACE):
-            return Stall.WAITING
+        elif not (awaits_cancel or activity is Activity.ACTIVE):
+            return Stall.WAITING if self._has_given_up or now - self._moved_at >= LOCK_GRACE else None
         return None
 
     def _give_up(self, stall: Stall) -> None:
