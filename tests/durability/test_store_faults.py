@@ -374,3 +374,10 @@ def test_a_thousand_turns_take_linear_room_and_each_message_is_stored_once(tmp_p
     messages = [f"<{what} {number}>" for number in range(999) for what in ("page", "text of page")]
     assert {text.count(message) for message in [*messages, "<the answer>"]} == {1}
     assert text.count("<the prompt>") == 2  # as the definition's template, and as it was filled in
+
+
+def test_a_folder_is_refused_as_one_by_writers_and_readers(tmp_path):
+    ensemble = Ensemble([Task("Do", handler=lambda: "done")], store=tmp_path)
+    for use in ensemble.run, ensemble.runs.list:
+        with pytest.raises(StoreError, match=r"is a folder\. Name a file in it"):
+            use()

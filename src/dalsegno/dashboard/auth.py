@@ -19,7 +19,7 @@ from dalsegno.errors import ValidationError
 
 _TOKEN = re.compile(r"[\w.~-]{16,}", re.ASCII)
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII)  # a tunnel has any port
-_ROOT = re.compile(r"/[0-9a-f]{24}(?=/)")  # static/root.js has this pattern too
+_ROOT = "/[0-9a-f]{24}"  # static/root.js has this pattern too
 _SIGN_IN_SCRIPT = "/static/root.js"
 _NEEDS_TOKEN = "This needs the dashboard's token. Open the link that `dalsegno ui` printed."
 
@@ -102,7 +102,7 @@ class AuthMiddleware:
 
     def _root_for(self, request: Request) -> str:
         """Another application may have mounted this one under a path."""
-        return quote(re.sub(r"/[0-9a-f]{24}$", "", request.scope["root_path"])) + self._root
+        return quote(re.sub(f"{_ROOT}$", "", request.scope["root_path"])) + self._root
 
     def _cookie_for(self, request: Request) -> str:
         """Browsers ignore `Port`. Python's cookie jars obey it, so a script needs no root."""
@@ -130,7 +130,7 @@ def _refuse_foreign(request: Request) -> Response | None:
 
 def _root_of(path: str) -> str:
     """Any root is accepted, as an old bookmark's is: it only decides whether a browser sends the cookie."""
-    return found[0] if (found := _ROOT.match(path)) else ""
+    return found[0] if (found := re.match(f"{_ROOT}(?=/)", path)) else ""
 
 
 def _path_of(request: Request) -> str:

@@ -51,8 +51,8 @@ def _data_of(call: Call) -> list[object]:
     return [
         call.given,
         call.intent and call.intent.arguments,
-        call.request and json_in(call.request.arguments),
-        call.result and (json_in(call.result.value) or call.result.value),
+        call.request and call.request.arguments,
+        call.result and call.result.value,
     ]
 
 

@@ -271,6 +271,8 @@ def _code(error: sqlite3.Error) -> int:
 
 def _create_privately(path: Path) -> None:
     """SQLite would make the file readable by all. Its side files take this one's permissions."""
+    if path.is_dir():
+        raise StoreError(f"The store {path} is a folder. Name a file in it, such as {path / 'runs.db'}.")
     if path.exists():
         return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
