@@ -21,7 +21,6 @@ These uses are tested elsewhere:
 | openai's `_build_request` and `_prepare_url` | `test_the_provider_gets_what_it_would_without_us` |
 | the Agents SDK's `_mcp_tool_binding` and `_mcp_server_ref` | `test_a_prefetched_mcp_tools_error_is_seen_*` |
 | httpx's `_transport`, `_mounts` and `_pool` | `test_a_client_serves_runs_on_different_event_loops_*` |
-| the settings in httpcore's pool | those in `test_direct_transport.py` |
 | the SDK clients' `_client` | `test_the_clients_settings_hold_and_it_stays_as_it_was` |
 | their `_build_request` | `test_a_lone_surrogate_is_replaced` |
 | their attributes, such as `_custom_headers` | `test_only_the_first_request_is_built_by_the_sdk_*` |

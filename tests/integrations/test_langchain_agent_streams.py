@@ -4,7 +4,6 @@ import asyncio
 from contextlib import aclosing, suppress
 from functools import partial
 
-import httpx2
 import pytest
 from langchain.agents import create_agent
 from support.chat_models import anthropic, openai
@@ -135,9 +134,8 @@ def test_the_readers_timeout_does_not_wait_for_the_rest_of_the_reply():
 def test_a_runs_connections_close_with_its_event_loop():
     """Or the client would close them when it is collected, and log that the loop is closed."""
     with ScriptedServer("Paid.") as server:
-        transport = httpx2.AsyncHTTPTransport(local_address="127.0.0.1")  # so httpx2 itself connects
-        model = openai(server, http_async_client=httpx2.AsyncClient(transport=transport))
-        agent, pool = shop(model)[0], transport._pool
+        model = openai(server)
+        agent, pool = shop(model)[0], model.root_async_client._client._transport._pool
 
         @workflow
         async def ask():

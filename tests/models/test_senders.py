@@ -7,10 +7,10 @@ import json
 import socket
 import ssl
 import time
+from contextlib import asynccontextmanager, suppress
 
 import pytest
-from support.model_calls import failure_of, request
-from support.raw_http import BODY, response, serving
+from support.model_calls import completion, failure_of, request
 from workers.tls import TlsFront
 
 from dalsegno import Agent, Ensemble, Task, TaskExecutionError
@@ -19,7 +19,13 @@ from dalsegno.models import Message, OpenAIModel, Request, senders, transport
 from dalsegno.testing import FakeClock, ScriptedServer, http
 
 NAME = "temporal.test"  # the name in the certificate. It resolves to loopback here
+BODY = json.dumps(completion().body).encode()
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (len(BODY), BODY)  # with no last chunk
+
+
+def response(body=BODY, *headers, status=200):
+    lines = [f"HTTP/1.1 {status} Status", f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +37,36 @@ def only_loopback(monkeypatch):
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
+
+
+@asynccontextmanager
+async def serving(*replies, tls=None):
+    """Yield a port and the heads of its requests. It closes after the last reply, and `None` is a hang.
+
+    A reply that is a list is sent in those pieces.
+    """
+    heads, left, writers = [], list(replies), []
+
+    async def serve(reader, writer):
+        writers.append(writer)
+        with suppress(asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
+            while left:
+                heads.append((await reader.readuntil(b"\r\n\r\n")).decode().lower())
+                await reader.readexactly(int(heads[-1].partition("content-length: ")[2].split()[0]))
+                reply = await reader.read() if left[0] is None else left[0]
+                for piece in reply if isinstance(reply, list) else [reply]:
+                    writer.write(piece)
+                    await asyncio.sleep(0.02 if isinstance(reply, list) else 0)
+                del left[0]
+        writer.close()
+
+    server = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)
+    try:
+        yield server.sockets[0].getsockname()[1], heads
+    finally:
+        server.close()
+        for writer in writers:
+            writer.close()
 
 
 @pytest.fixture(params=["direct", "proxied"])

@@ -22,28 +22,18 @@ _lock = threading.Lock()
 
 def for_one_attempt(client: Any, **options: object) -> Any:
     """Return a copy that makes no retries. If it is async, it works on the running event loop."""
-    if (http := http_for_one_attempt(client)) is not client._client:
-        return _copy(client, http, **options)
+    if (http := for_this_loop(without_retrying_transports(client._client))) is not client._client:
+        return _copy(client, http_client=http, **options)
     plain = [each for each in vars(client).values() if isinstance(each, str | float)]
-    settings = [options, plain, client.base_url, client.timeout, http, {**vars(http)}]
+    settings = [options, plain, client.base_url, client.timeout, http]
     kept = _twins.get(client)  # a new copy's first request is slow
     if kept is None or kept[0] != settings:
-        kept = _twins[client] = settings, _copy(client, http, **options)
+        kept = _twins[client] = settings, _copy(client, **options)
     return kept[1]
 
 
-def http_for_one_attempt(client: Any) -> Any:
-    """Return the SDK's own HTTP client, unless that retries or belongs to another event loop."""
-    return for_this_loop(without_retrying_transports(client._client))
-
-
-def _copy(client: Any, http: Any, **options: object) -> Any:
-    kind = type(getattr(http, "_transport", None))
-    if (kind.__module__.partition(".")[0], kind.__name__) == ("httpx2", "AsyncHTTPTransport"):
-        from dalsegno.models.direct_transport import DirectTransport  # which imports httpx2
-
-        http = with_fields(http, _transport=DirectTransport(http._transport), aclose=_stay_open)
-    copy = client.with_options(max_retries=0, http_client=http, **options)
+def _copy(client: Any, **options: object) -> Any:
+    copy = client.with_options(max_retries=0, **options)
     if type(copy).__name__ in ("OpenAI", "AzureOpenAI", "AsyncOpenAI", "AsyncAzureOpenAI"):
         from dalsegno.models.chat_resource import with_quick_chat  # which imports openai
 

@@ -24,7 +24,7 @@ import yarl
 from aiohttp.http import HttpProcessingError
 
 from dalsegno.models.framing import MAX_HEAD, ReplyProtocol
-from dalsegno.models.transport import Post, SocketOptions
+from dalsegno.models.transport import Post
 
 CONNECT_TIMEOUT = 10
 MAX_REQUESTS = 1_000  # at once, from one loop to one address, as in the SDKs
@@ -51,11 +51,10 @@ _ERRORS = (  # the most specific first
 
 
 class DirectSender:
-    def __init__(self, tls: ssl.SSLContext, options: SocketOptions = ()) -> None:
-        new_socket = partial(_new_socket, options)
+    def __init__(self, tls: ssl.SSLContext) -> None:
         self._session = aiohttp.ClientSession(
             connector=_Connector(
-                ssl=tls, limit=MAX_REQUESTS, keepalive_timeout=_IDLE, socket_factory=new_socket
+                ssl=tls, limit=MAX_REQUESTS, keepalive_timeout=_IDLE, socket_factory=_new_socket
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,  # the response does it, a bounded piece at a time
@@ -77,7 +76,6 @@ class DirectSender:
                     data=content if len(content) <= _ONE_WRITE else io.BytesIO(content),
                     headers={**request.headers, "authorization": login} if login else request.headers,
                     allow_redirects=False,
-                    ssl=request.tls or True,
                     timeout=aiohttp.ClientTimeout(sock_read=timeout, sock_connect=connect),
                 )
         try:
@@ -195,11 +193,9 @@ class ProxySender:
             await client.aclose()
 
 
-def _new_socket(options: SocketOptions, address: aiohttp.AddrInfoType) -> socket.socket:
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     sock = socket.socket(*address[:3])
     _keep_alive(sock)
-    for option in options:
-        sock.setsockopt(*option)
     return sock
 
 

@@ -17,7 +17,6 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from dalsegno.extras import require
 from dalsegno.failures import Failure, Kind
@@ -33,8 +32,6 @@ if TYPE_CHECKING:
 MAX_BODY = 32 * 2**20  # bytes, once decompressed
 MAX_STREAM = 4 * MAX_BODY  # an event wraps each token in some 300 bytes
 MAX_ERROR_BODY = 2**20
-
-SocketOptions = tuple[tuple[Any, ...], ...]  # the arguments of each `setsockopt`
 
 _STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _DECODER = json.JSONDecoder(strict=False)
@@ -178,7 +175,6 @@ class Post(NamedTuple):
     url: httpx2.URL
     headers: Mapping[str, str]
     content: bytes
-    tls: ssl.SSLContext | None = None  # in place of the sender's
 
     def for_httpx(self) -> httpx2.Request:
         import httpx2
@@ -234,8 +230,7 @@ class _LoopClients:
 
     def __init__(self) -> None:
         self.clients: dict[Hashable, _Client] = {}
-        self.direct: dict[SocketOptions, DirectSender] = {}  # for requests that a user's client has built
-        self.slots: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
+        self.direct: DirectSender | None = None  # for requests that a user's SDK client has built
         self.lifetime = self._live()
 
     async def _live(self) -> AsyncGenerator[None]:
@@ -245,8 +240,10 @@ class _LoopClients:
             yield
         finally:
             _by_loop.pop(loop, None)
-            for sender in [*(client.sender for client in self.clients.values()), *self.direct.values()]:
-                await sender.close()
+            for client in [*self.clients.values()]:
+                await client.sender.close()
+            if self.direct:
+                await self.direct.close()
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
@@ -263,20 +260,13 @@ async def _of_this_loop() -> _LoopClients:
     return _by_loop[loop]
 
 
-async def direct_sender(options: SocketOptions = ()) -> DirectSender:
+async def direct_sender() -> DirectSender:
     """Return the running loop's sender for requests that are built elsewhere, and need no proxy."""
-    senders = (await _of_this_loop()).direct
-    if options not in senders:
+    if (here := await _of_this_loop()).direct is None:
         from dalsegno.models.senders import DirectSender
 
-        senders[options] = DirectSender(_ssl_context(), options)
-    return senders[options]
-
-
-async def connection_slots(pool: object, limit: int) -> asyncio.Semaphore:
-    """Return what holds the running loop's requests to the limit of a user's connection pool."""
-    slots = (await _of_this_loop()).slots
-    return slots.get(pool) or slots.setdefault(pool, asyncio.Semaphore(limit))
+        here.direct = DirectSender(_ssl_context())
+    return here.direct
 
 
 async def _client_for(connection: ProviderConfig) -> _Client:

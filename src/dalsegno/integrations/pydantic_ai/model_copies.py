@@ -9,7 +9,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from dalsegno.models.sdk_clients import for_one_attempt, http_for_one_attempt
+from dalsegno.models.sdk_clients import for_one_attempt
 from dalsegno.runtime.records import with_fields
 
 
@@ -40,7 +40,7 @@ def for_attempt(model: Model) -> tuple[Model, ModelSettings]:
     single = for_one_attempt(sdk)
     _ = core.profile  # it is worked out once for the model, and not again for each copy
     is_users_class = not type(core).__module__.startswith("pydantic_ai.")  # whose state a copy would lose
-    if is_users_class and http_for_one_attempt(sdk) is sdk._client:
+    if is_users_class and single._client is sdk._client:
         return model, no_retries
     copy: Any = with_fields(core, _provider=with_fields(provider, _client=single))
     if copy.client is single:  # with any number, the framework would copy the client again
