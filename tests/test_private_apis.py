@@ -36,6 +36,7 @@ These uses are tested elsewhere:
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |
 | aiohttp's `TCPConnector._create_connection` | `test_a_handshake_that_hangs_never_arrived` |
+| its `StreamReader._buffer` | `test_what_arrived_before_a_connection_broke_is_read` |
 | pydantic's `_use_prebuilt` | every test of a typed output, since an unknown keyword raises |
 | how pydantic makes a model's instance | `test_an_unknown_key_is_found_past_validators_*` |
 """

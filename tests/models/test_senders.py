@@ -118,6 +118,13 @@ def test_a_broken_reply_is_classified(exchange, reply, kind):
     assert "api-version" not in failure.message
 
 
+def test_what_arrived_before_a_connection_broke_is_read(exchange):
+    event = b'data: {"error": {"code": "insufficient_quota", "message": "You exceeded your quota."}}\n\n'
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+    [failure], _ = exchange(head + b"%x\r\n%b\r\nnonsense\r\n" % (len(event), event))
+    assert failure.kind == "quota"
+
+
 def test_an_error_that_is_cut_off_keeps_its_headers(exchange):
     [failure], _ = exchange(response(BODY, "Retry-After: 7", status=429)[:-5])
     assert (failure.kind, failure.retry_after) == ("rate_limit", 7)

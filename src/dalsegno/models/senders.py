@@ -103,12 +103,20 @@ class _Body(httpx2.AsyncByteStream):
         reply, now, previous = self._reply, asyncio.get_running_loop().time, -math.inf
         is_stream = reply.content_type == "text/event-stream"
         with _translated():
-            while chunk := await reply.content.readany():
+            while chunk := await self._read():
                 is_dense = is_stream and now() - previous < _DENSE and len(chunk) < _SMALL
                 yield chunk
                 if is_dense:
                     await self._let_gather()
                 previous = now()
+
+    async def _read(self) -> bytes:
+        """Once the connection has broken, aiohttp would withhold what had arrived before."""
+        content = self._reply.content
+        if content.exception() and (arrived := b"".join(content._buffer)):
+            content._buffer.clear()
+            return arrived
+        return await content.readany()
 
     async def _let_gather(self) -> None:
         """Leave a fast model's next tokens in the socket for a moment. A wake-up costs more than a token."""
