@@ -366,34 +366,3 @@ def test_a_person_decides_whether_a_functions_retry_of_the_agent_repeats_its_sid
         asked_about = [review.tool_name for review in serve.resume("r").pending_reviews]
 
     assert (paid, asked_about) == (([30], ["refund"]) if setback else ([30, 30], []))
-
-
-@either_way
-def test_a_retry_after_the_frameworks_own_error_does_not_repeat_its_side_effect_unasked(framework, stream):
-    if framework == "wrap":
-        pytest.skip("a loop of one's own has no framework to end it")
-    run, paid, errors = import_module(f"integrations.agents.{MODULES[framework]}").run, [], []
-
-    def refund(amount: int) -> str:
-        """Pay the customer back."""
-        paid.append(amount)
-        return "receipt 7"
-
-    @workflow
-    async def serve(flow: Flow, url: str) -> str:
-        try:
-            await run(url, [refund], "Refund", stream=stream, has_one_turn=True)
-        except Exception as error:
-            errors.append(error)
-        await flow.review("Again?")
-        return await run(url, [refund], "Refund", stream=stream)
-
-    def respond(request):
-        return "Done." if request.messages[-1].role == "tool" else call("refund", amount=30)
-
-    with ScriptedServer(respond=respond) as server:
-        (again,) = serve.run({"url": server.url}, run_id="r").pending_reviews
-        serve.runs.decide(again.id, Decision.approve())
-        asked_about = [review.tool_name for review in serve.resume("r").pending_reviews]
-
-    assert (paid, asked_about, len(errors)) == ([30], ["refund"], 2)

@@ -15,6 +15,7 @@ async def run(
     stream: bool = False,
     durable: bool = True,
     has_one_turn: bool = False,
+    on_event=lambda event: None,
 ) -> str:
     model = ChatOpenAI(model="gpt-4o-mini", base_url=f"{url}/v1", api_key="test-key")
     middleware = [RecoveryMiddleware()] if durable else []
@@ -23,5 +24,8 @@ async def run(
     question = {"messages": [("user", prompt)]}
     if not stream:
         return str((await agent.ainvoke(question))["messages"][-1].text)
-    parts = [part async for part in agent.astream(question, stream_mode=["messages", "values"])]
+    parts = []
+    async for part in agent.astream(question, stream_mode=["messages", "values"]):
+        parts.append(part)
+        on_event(part)
     return str([state for mode, state in parts if mode == "values"][-1]["messages"][-1].text)

@@ -17,6 +17,7 @@ async def run(
     stream: bool = False,
     durable: bool = True,
     has_one_turn: bool = False,
+    on_event=lambda event: None,
 ) -> str:
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="test-key") as client:
         model = OpenAIChatCompletionsModel("gpt-4o-mini", client)
@@ -26,6 +27,6 @@ async def run(
         if not stream:
             return (await Runner.run(agent, prompt, **limit)).final_output
         result = Runner.run_streamed(agent, prompt, **limit)
-        async for _ in result.stream_events():
-            pass
+        async for event in result.stream_events():
+            on_event(event)
         return result.final_output

@@ -16,6 +16,7 @@ async def run(
     stream: bool = False,
     durable: bool = True,
     has_one_turn: bool = False,
+    on_event=None,
 ) -> str:
     model = OpenAIChatModel("gpt-4o-mini", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="test-key"))
     capabilities = [Durability()] if durable else []
@@ -25,4 +26,7 @@ async def run(
         if not stream:
             return (await agent.run(prompt, **limit)).output
         async with agent.run_stream(prompt, **limit) as result:
+            if on_event:
+                async for text in result.stream_text(debounce_by=None):
+                    on_event(text)
             return await result.get_output()

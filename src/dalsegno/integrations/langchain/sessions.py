@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import AsyncRunManager, BaseCallbackHandler
 
 from dalsegno.integrations.langchain.checkpoints import run_of_the_graph
 from dalsegno.integrations.langchain.transcript import Transcript, label
@@ -28,13 +28,13 @@ def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
     name = label(transcript.latest_reply).get("session")
     if not (name in sessions and sessions[name].host == host):
         sessions[name := secrets.token_hex(4)] = Session(host)
-    _ErrorListener(sessions[name]).listen()
+    _EndListener(sessions[name]).listen()
     return name, sessions[name]
 
 
 @dataclass
-class _ErrorListener(BaseCallbackHandler):
-    """Tells the session of an error that no middleware sees, such as that of the graph's recursion limit."""
+class _EndListener(BaseCallbackHandler):
+    """Tells the session how the graph ends. No middleware sees that, or the graph's own errors."""
 
     session: Session
     run_inline = True
@@ -42,6 +42,11 @@ class _ErrorListener(BaseCallbackHandler):
     def listen(self) -> None:
         if (run := run_of_the_graph()) and self not in run.handlers:
             run.handlers = [*run.handlers, self]
+            if isinstance(run, AsyncRunManager):  # a sync stream is closed as soon as its reader leaves
+                self.session.await_end()
+
+    def on_chain_end(self, outputs: Any, **_: Any) -> None:
+        self.session.note_end()
 
     def on_chain_error(self, error: BaseException, **_: Any) -> None:
         self.session.note_error()

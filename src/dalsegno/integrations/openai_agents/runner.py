@@ -76,10 +76,11 @@ class _Runner(AgentRunner):
         with _started(starting_agent, input, options) as (agent, run):
             result = self._inner.run_streamed(agent, input, **options)
         if run and result.run_loop_task:
-            result.run_loop_task.add_done_callback(lambda _: _note_streams_end(run, result))
+            run.session.await_end()
+            result.run_loop_task.add_done_callback(lambda _: _note_streams_end(run, _kept(run, result)))
             run.reader = Reader(result, run.session.host)
             vars(result).update(
-                cancel=run.reader.cancel, stream_events=partial(_events, result.stream_events)
+                cancel=run.reader.cancel, stream_events=partial(_events, run, result, result.stream_events)
             )
         return result
 
@@ -118,7 +119,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
     with Setting(active_run, run), _own_errors():
         try:
             yield first.family.view(agent), run
-        except Exception:
+        except BaseException:
             run.session.note_error()
             raise
 
@@ -139,9 +140,9 @@ def _kept(run: AgentRun | None, result: R) -> R:
 
 
 def _note_streams_end(run: AgentRun, result: RunResultStreaming) -> None:
-    """Its error, such as that of too many turns, goes only to its reader."""
-    if _kept(run, result).final_output is None and not result.interruptions:
-        run.session.note_error()
+    """A run that is being read has ended only when its reader has had all of it."""
+    if result.final_output is not None and not (run.reader and run.reader.is_reading):
+        run.session.note_end()
 
 
 async def _handle(run: AgentRun, handler: Callable[..., Any], given: RunErrorHandlerInput[Any]) -> Any:
@@ -175,8 +176,14 @@ def _own_errors() -> Iterator[None]:
         raise
 
 
-async def _events(stream_events: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+async def _events(
+    run: AgentRun, result: RunResultStreaming, stream_events: Callable[..., Any], *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    assert run.reader
+    reader, run.reader.is_reading = run.reader, True
     with _own_errors():
         async with aclosing(stream_events(*args, **kwargs)) as events:
             async for event in events:
                 yield event
+    reader.is_reading = False
+    _note_streams_end(run, result)

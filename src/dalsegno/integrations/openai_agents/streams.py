@@ -23,6 +23,7 @@ class Reader:
     def __init__(self, result: RunResultStreaming, host: Host) -> None:
         self._result, self._host = result, host
         self.relay: EventRelay | None = None
+        self.is_reading = False  # it stays so if the reader leaves early
 
     def cancel(self, mode: Literal["immediate", "after_turn"] = "immediate") -> None:
         """A reply that the reader has begun is finished, unless the reader's own task was cancelled."""

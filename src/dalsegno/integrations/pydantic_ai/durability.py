@@ -100,7 +100,7 @@ class Durability(BaseDurabilityCapability[Any]):
             check_capabilities(ctx)
             try:
                 return await super().wrap_run(ctx, handler=handler)
-            except Exception as error:
+            except BaseException as error:
                 run.session.note_error()
                 if isinstance(error, UnexpectedModelBehavior):
                     run.session.note_rejection(error)

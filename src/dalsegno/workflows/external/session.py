@@ -39,8 +39,9 @@ class Session:
 
     def __init__(self, host: Host, caller: Session | None = None) -> None:
         self.host, self.conduct = host, Conduct()
-        is_shared = caller and caller.host.inside is host.inside  # a step is one effect, whatever it holds
-        self.effects: SideEffects = caller.effects if caller and is_shared else self._no_effects()
+        # A step is one effect, whatever it holds.
+        self._is_shared = caller is not None and caller.host.inside is host.inside
+        self.effects: SideEffects = caller.effects if caller and self._is_shared else self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
         host.report_undone(self.conduct.left_undone)
 
@@ -57,8 +58,17 @@ class Session:
         self.host.report_undone(lambda: [reason])
 
     def note_error(self) -> None:
-        """The framework has ended the run with an error of its own, so the function may try it again."""
+        """The run has ended with the framework's own error or a cancel, so the function may try it again."""
         self.effects.note_break(current_branch.get() or self.host.function.root)
+
+    def await_end(self) -> None:
+        """The run may be left without a sign. Until `note_end`, an equal later run is its retry."""
+        if not self._is_shared:
+            self.effects.await_end(current_branch.get() or self.host.function.root)
+
+    def note_end(self) -> None:
+        if not self._is_shared:
+            self.effects.note_end()
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""

@@ -42,8 +42,8 @@ class SideEffects:
     """The side effects of one agent's run and its delegates. `lock` has their steps made one at a time.
 
     Args:
-        broken_off: Those of the function's runs of agents that have failed or been cancelled, with
-            the branch and the tick. A replay breaks them off in the same way.
+        broken_off: Those of the function's runs of agents that have failed, been cancelled or may have been
+            left unread, with the branch and the tick. A replay breaks them off in the same way.
     """
 
     def __init__(self, broken_off: dict[SideEffects, tuple[Branch, int]]) -> None:
@@ -51,6 +51,7 @@ class SideEffects:
         self._by_identity: defaultdict[str, list[Effect]] = defaultdict(list)
         self._broken_off, self._opening = broken_off, ""
         self._inherited: set[Effect] = set()
+        self._awaits_end = False
 
     def begin(self, call: ModelCall, branch: Branch) -> None:
         """Inherit the side effects of a run that broke off, if this one opens with the same messages.
@@ -61,19 +62,29 @@ class SideEffects:
             return
         self._opening = digest(call.agent, [message.text for message in call.request.messages])
         for earlier, moment in [*self._broken_off.items()]:  # a sync agent's thread may add one
-            if earlier._opening == self._opening and branch.has_seen(*moment):
+            if earlier is not self and earlier._opening == self._opening and branch.has_seen(*moment):
                 del self._broken_off[earlier]
-                self._by_identity = earlier._by_identity
+                self._by_identity, self.lock = earlier._by_identity, earlier.lock  # it may still be acting
                 self._inherited = {each for group in self._by_identity.values() for each in group}
                 return
 
     def note_break(self, branch: Branch) -> None:
-        if self._opening and self._by_identity:
+        if self._opening and not self._awaits_end:
             self._broken_off[self] = branch, branch.branches.tick()
+
+    def await_end(self, branch: Branch) -> None:
+        """Count the run as broken off until `note_end`. Nothing shows when a stream's reader has left."""
+        if not self._awaits_end:
+            self._awaits_end, self._broken_off[self] = True, (branch, branch.branches.tick())
+
+    def note_end(self) -> None:
+        self._awaits_end = False
+        self._broken_off.pop(self, None)
 
     def note_reply(self) -> None:
         """The run has gone on, so its framework or its loop has dealt with any break."""
-        self._broken_off.pop(self, None)
+        if not self._awaits_end:
+            self._broken_off.pop(self, None)
 
     def add(self, effect: Effect) -> None:
         self._by_identity[effect.identity].append(effect)
