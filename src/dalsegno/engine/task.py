@@ -124,6 +124,8 @@ class TaskRun:
             return await self._call(state.fallback_call, planned.fallback, failure)
         if planned.handler and (call := state.handler_call):
             arguments = planned.handler_arguments(scope.execution.inputs)
+            if not (planned.review_before or state.gates or call.intent):
+                return await self._call(call, planned.handler, arguments)
             decision = await review_call(
                 scope, planned.review_before, call, planned.handler, arguments, can_revise=False
             )

@@ -38,6 +38,7 @@ from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
 
+_NOTHING = nullcontext()
 _STALL = 0.02  # seconds. An owner is replaced only after it has been silent for far longer
 _MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
 
@@ -75,7 +76,7 @@ class ToolRung(MeasuredRung[CallFinished]):
         function = self._function
         del self._function  # it may refer to this rung, and a cycle would keep its arguments
         self._nested = NestedEffects(self._intend_nested) if self._tool.idempotent else None
-        with RunningTool(self._tool), self._nested or nullcontext():
+        with RunningTool(self._tool), self._nested or _NOTHING:
             value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
@@ -156,7 +157,7 @@ class EffectRung(ToolRung):
 
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
-        self._may_have_acted = bool(self._call.intent) or self._has_doubt_among(scope.state.earlier_calls)
+        self._may_have_acted = bool(self._call.intent)
         self._effects_inside: list[str] = []
 
     async def prepare(self) -> None:
@@ -181,7 +182,7 @@ class EffectRung(ToolRung):
         self._effects_inside = []
         is_nested = effects_inside.get() is not None  # this run is inside another's tool
         with (
-            noting_effect(self._tool) if is_nested else nullcontext(),
+            noting_effect(self._tool) if is_nested else _NOTHING,
             Setting(effects_inside, self._effects_inside),
         ):
             try:
@@ -204,6 +205,7 @@ class EffectRung(ToolRung):
         if self._tool.verify and self._call.recent_attempts.get(self.name, 0) >= self._recovery.attempts:
             diagnosis = replace(diagnosis, may_retry=False)  # it has made some of them on earlier climbs
         self._may_have_acted |= not self.refused and diagnosis.failure.kind in _MAY_HAVE_ACTED
+        self._may_have_acted |= self._has_doubt_among(self._scope.state.earlier_calls)
         # Only this tool's provider knows the key, so a fallback could have the effect a second time.
         return (
             replace(diagnosis, may_fall_back=False) if self.used_key and self._may_have_acted else diagnosis

@@ -74,7 +74,7 @@ def call_noting_effect(tool: Any, call: Callable[[], Any]) -> Any:
 
     if effects_inside.get() is None:
         return call()
-    if inspect.iscoroutinefunction(tool.function):
+    if tool.is_async:
         return call_async()
     with noting_effect(tool):
         return call()

@@ -74,7 +74,7 @@ class PlannedTask:
             expected_output=self.task.expected_output,
             after=self.after,
             agent_role=self.role,
-            files=self.files,
+            files=self.files if self.task.files else (),
         )
 
     def handler_arguments(self, inputs: Mapping[str, Any]) -> Arguments:

@@ -205,6 +205,11 @@ class Tool(Generic[P, R]):
         return not self.idempotent or self.undo is not None or self.idempotent_for is not None
 
     @cached_property
+    def is_async(self) -> bool:
+        """Whether the function is an `async def`."""
+        return inspect.iscoroutinefunction(self.function)
+
+    @cached_property
     def needs_intent(self) -> bool:
         """Whether the journal must record a call before it starts."""
         return self.has_effect or self.signature.takes_context

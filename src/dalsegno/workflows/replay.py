@@ -122,7 +122,7 @@ class Replay(EffectGuard):
             self.sequencer.expect((step.started.task, "ended"))
 
     def take_turn(self, branch: Branch, step: str) -> Coroutine[Any, Any, None]:
-        has_rivals = any(self.running[task].name != step for task in self.in_flight)
+        has_rivals = len(self.branches.live) > 1 and any(self.running[t].name != step for t in self.in_flight)
         return self.sequencer.take_turn(branch, (step, "ended"), has_rivals=has_rivals)
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:

@@ -103,9 +103,10 @@ class Sequencer:
             self._positions[moment], self._end_of_queue = self._end_of_queue, self._end_of_queue + 1
 
     def mark_passed(self, moments: Iterable[Moment]) -> None:
-        self._passed.update(self._positions.pop(each) for each in moments if each in self._positions)
         self._moved_at = time.monotonic()
-        self._release_next()
+        if self._positions or self._turns:
+            self._passed.update(self._positions.pop(each) for each in moments if each in self._positions)
+            self._release_next()
 
     async def take_turn(self, branch: Branch, moment: Moment, *, has_rivals: bool) -> None:
         """Wait until all that was recorded before this result has happened, in this execution.

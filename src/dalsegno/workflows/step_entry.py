@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
@@ -85,7 +84,7 @@ class StepEntry:
 
     def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         build = partial(self.function.steps.call, tool, args, kwargs, None)
-        if inspect.iscoroutinefunction(tool.function):
+        if tool.is_async:
             return self.request(build)
         if running_loop() is self._replay.loop:
             self.refuse(

@@ -116,16 +116,19 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
     if mismatch and not isinstance(error, OutcomeUnknownError):
         await owner.write(lambda run: [drift.ending_for(run, mismatch)])
         raise mismatch
+    if not error:
+        await owner.write(lambda run: [stops.ending_for(run, reasons, None)])
+        return None
     ending = stops.ending_for(replay.run, reasons, error)
-    if error and replay.run.start.goes_on_by:
+    if replay.run.start.goes_on_by:
         error.then = replay.run.way_on
-    elif error and isinstance(ending, RunFinished):
+    elif isinstance(ending, RunFinished):
         option = ", retry_failed=True" * _would_be_raised_again(replay.run, error)
         error.then = f"resume the run: {replay.run.start.pipeline}.resume({replay.run.run_id!r}{option})"
         if option:
             step = f"{error.advice}, then resume the run with --retry-failed."
             ending = replace(ending, next_step=step, needs_retry_failed=True)
-    await owner.write(lambda run: [ending if error else stops.ending_for(run, reasons, None)])
+    await owner.write(lambda _: [ending])
     return error
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import secrets
 import threading
 from collections import defaultdict
@@ -84,7 +83,7 @@ class InsideCalls:
                         effect.result = await make()
                 return (earlier or effect).result
 
-        if inspect.iscoroutinefunction(tool.function):
+        if tool.is_async:
             return call_async()
         with self._thread_locks[identity]:
             if not (earlier := self._repeated(tool, effect, inside)):
