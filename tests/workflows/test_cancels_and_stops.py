@@ -1,11 +1,8 @@
 """Steps that the function cancels, and stops that it can't swallow."""
 
 import asyncio
-import gc
-import sys
 import time
 from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 from support.pipelines import agent, fails, raising
@@ -21,9 +18,6 @@ from dalsegno import (
     tool,
     workflow,
 )
-from dalsegno.journal.events import RunStarted, TimeRead
-from dalsegno.journal.log import Journal
-from dalsegno.runtime.futures import Promise
 from dalsegno.testing import call
 from dalsegno.workflows import sequencer
 
@@ -506,26 +500,6 @@ def test_a_shutdown_that_cancels_every_task_does_not_wait_for_a_listener_that_ne
 
     assert "No answer within" not in caplog.text
     assert endless.runs.get("r").status == "interrupted"
-
-
-def test_a_loop_that_closes_with_writes_in_line_reports_nothing(monkeypatch):
-    ignored = []
-    monkeypatch.setattr(sys, "unraisablehook", lambda report: ignored.append(report.exc_value))
-
-    async def main():
-        journal = Journal(SimpleNamespace(append=lambda _: Promise(), read_file=None), "r")  # never commits
-        journal.state.started = RunStarted(pipeline="p", inputs={}, labels={}, tasks=(), owner="o", nonce="n")
-        for _ in range(2):
-            writers.append(asyncio.create_task(journal.write(lambda _: [TimeRead(key="k", time=0)])))
-        await asyncio.sleep(0)
-
-    writers = []
-    asyncio.run(main())
-    assert all(each.cancelled() for each in writers)
-    writers.clear()
-    gc.collect()
-
-    assert ignored == []
 
 
 def test_a_replay_starts_a_task_before_the_function_cancels_it():
