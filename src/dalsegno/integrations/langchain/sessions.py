@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from langchain_core.callbacks import AsyncRunManager, BaseCallbackHandler
+from langgraph.errors import GraphBubbleUp
 
 from dalsegno.integrations.langchain.checkpoints import run_of_the_graph
 from dalsegno.integrations.langchain.transcript import Transcript, label
@@ -49,7 +50,10 @@ class _EndListener(BaseCallbackHandler):
         self.session.note_end()
 
     def on_chain_error(self, error: BaseException, **_: Any) -> None:
-        self.session.note_error()
+        if isinstance(error, GraphBubbleUp):  # it has handed over to its parent, or paused
+            self.session.note_end()
+        else:
+            self.session.note_error()
 
 
 def run_in_workflow(work: Coroutine[Any, Any, T]) -> T:

@@ -137,14 +137,14 @@ class StreamedText:
 
 
 def _was_cancelled_by_the_graph() -> bool:
-    """LangGraph cancels its nodes when its stream is closed. A timeout cancels a task above them."""
+    """Closing a stream cancels the graph's nodes, or `astream_events`' task. A timeout cancels one above."""
     branch, first = current_branch.get(), ""
     while branch:
         if branch.task and branch.task.cancelling():
             frame = getattr(branch.task.get_coro(), "cr_frame", None)
             first = frame.f_globals["__name__"] if frame else first
         branch = branch.parent
-    return first.startswith("langgraph.")
+    return first.startswith(("langgraph.", "langchain_core.tracers."))
 
 
 class _Saying(BaseChatModel):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
@@ -35,6 +36,7 @@ from dalsegno.integrations.openai_agents.streams import Reader
 from dalsegno.integrations.openai_agents.tools import resolved
 from dalsegno.validation import Validator
 from dalsegno.workflows.external import Host, current_host, find_host, tool_names
+from dalsegno.workflows.task_waits import error_of
 
 A = TypeVar("A", bound=Agent[Any])
 R = TypeVar("R", RunResult, RunResultStreaming)
@@ -76,11 +78,10 @@ class _Runner(AgentRunner):
         with _started(starting_agent, input, options) as (agent, run):
             result = self._inner.run_streamed(agent, input, **options)
         if run and result.run_loop_task:
-            run.session.await_end()
-            result.run_loop_task.add_done_callback(lambda _: _note_streams_end(run, _kept(run, result)))
-            run.reader = Reader(result, run.session.host)
+            result.run_loop_task.add_done_callback(partial(_note_streams_end, run, result))
+            run.reader = Reader(result, run.session)
             vars(result).update(
-                cancel=run.reader.cancel, stream_events=partial(_events, run, result, result.stream_events)
+                cancel=run.reader.cancel, stream_events=partial(_events, run.reader, result.stream_events)
             )
         return result
 
@@ -139,10 +140,10 @@ def _kept(run: AgentRun | None, result: R) -> R:
     return result
 
 
-def _note_streams_end(run: AgentRun, result: RunResultStreaming) -> None:
-    """A run that is being read has ended only when its reader has had all of it."""
-    if result.final_output is not None and not (run.reader and run.reader.is_reading):
-        run.session.note_end()
+def _note_streams_end(run: AgentRun, result: RunResultStreaming, task: asyncio.Task[Any]) -> None:
+    _kept(run, result)
+    if task.cancelled() or error_of(task):
+        run.session.note_error()
 
 
 async def _handle(run: AgentRun, handler: Callable[..., Any], given: RunErrorHandlerInput[Any]) -> Any:
@@ -177,13 +178,11 @@ def _own_errors() -> Iterator[None]:
 
 
 async def _events(
-    run: AgentRun, result: RunResultStreaming, stream_events: Callable[..., Any], *args: Any, **kwargs: Any
+    reader: Reader, stream_events: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
-    assert run.reader
-    reader, run.reader.is_reading = run.reader, True
+    reader.begin()
     with _own_errors():
         async with aclosing(stream_events(*args, **kwargs)) as events:
             async for event in events:
                 yield event
-    reader.is_reading = False
-    _note_streams_end(run, result)
+    reader.end()

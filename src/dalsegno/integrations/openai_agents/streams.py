@@ -13,17 +13,25 @@ from dalsegno.integrations.openai_agents.events import EventWriter
 from dalsegno.integrations.openai_agents.replies import response_of
 from dalsegno.models import Message
 from dalsegno.models.base import OnText
-from dalsegno.workflows.external import DeliveredText, Host
+from dalsegno.workflows.external import DeliveredText, Session
 from dalsegno.workflows.step_entry import running_loop
 
 
 class Reader:
     """The code that reads a streamed run. It may stop at any text, and a replay must stop at the same."""
 
-    def __init__(self, result: RunResultStreaming, host: Host) -> None:
-        self._result, self._host = result, host
+    def __init__(self, result: RunResultStreaming, session: Session) -> None:
+        self._result, self._session, self._host = result, session, session.host
         self.relay: EventRelay | None = None
-        self.is_reading = False  # it stays so if the reader leaves early
+        self._has_cancelled = False
+
+    def begin(self) -> None:
+        """From now on, the run has ended only when the reader has had all of it."""
+        self._session.await_end()
+
+    def end(self) -> None:
+        if not self._has_cancelled:
+            self._session.note_end()
 
     def cancel(self, mode: Literal["immediate", "after_turn"] = "immediate") -> None:
         """A reply that the reader has begun is finished, unless the reader's own task was cancelled."""
@@ -31,6 +39,9 @@ class Reader:
         if self.relay and self.relay.pieces and not (self._host.inside or (task and task.cancelling())):
             self.relay.must_finish = True
             self._host.finish_anyway(self.relay.step)
+        if not self._result.is_complete:
+            self._has_cancelled = True
+            self._session.await_end()
         type(self._result).cancel(self._result, mode)
 
     async def catch_up(self) -> None:

@@ -51,7 +51,7 @@ class Session:
         self.inside_calls = InsideCalls(self.conduct, self.effects)
 
     def _no_effects(self) -> SideEffects:
-        return SideEffects(self.host.shared(SideEffects, dict))
+        return SideEffects(self.host.shared(SideEffects, dict), self.host.function.replay.branches.tick())
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""

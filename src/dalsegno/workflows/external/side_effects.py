@@ -23,6 +23,7 @@ class Effect:
     Attributes:
         identity: Equal for the same tool and arguments.
         reply: Equal for the calls of one reply.
+        asker: The run that asked for it. A retry shares the effects of the earlier run, which may go on.
         step: The step that makes it, whose outcome is in the journal. Inside a step it has none, and is
             added once it has its `result`, or an `error` that leaves it in doubt.
     """
@@ -33,6 +34,7 @@ class Effect:
     step: str = ""
     result: Any = None
     error: Exception | None = None
+    asker: object = None
 
     def recorded_call(self, run: RunState) -> Call | None:
         return run.tasks[self.step].handler_call if self.step in run.steps else None
@@ -44,14 +46,15 @@ class SideEffects:
     Args:
         broken_off: Those of the function's runs of agents that have failed, been cancelled or may have been
             left unread, with the branch and the tick. A replay breaks them off in the same way.
+        born: The tick at which this run was started.
     """
 
-    def __init__(self, broken_off: dict[SideEffects, tuple[Branch, int]]) -> None:
+    def __init__(self, broken_off: dict[SideEffects, tuple[Branch, int]], born: int) -> None:
         self.lock = asyncio.Lock()
         self._by_identity: defaultdict[str, list[Effect]] = defaultdict(list)
         self._broken_off, self._opening = broken_off, ""
-        self._inherited: set[Effect] = set()
-        self._awaits_end = False
+        self._awaits_end, self._born = False, born
+        self._asker = object()
 
     def begin(self, call: ModelCall, branch: Branch) -> None:
         """Inherit the side effects of a run that broke off, if this one opens with the same messages.
@@ -62,10 +65,10 @@ class SideEffects:
             return
         self._opening = digest(call.agent, [message.text for message in call.request.messages])
         for earlier, moment in [*self._broken_off.items()]:  # a sync agent's thread may add one
-            if earlier is not self and earlier._opening == self._opening and branch.has_seen(*moment):
+            runs_beside = earlier._awaits_end and moment[1] > self._born  # as this run itself does
+            if earlier._opening == self._opening and not runs_beside and branch.has_seen(*moment):
                 del self._broken_off[earlier]
                 self._by_identity, self.lock = earlier._by_identity, earlier.lock  # it may still be acting
-                self._inherited = {each for group in self._by_identity.values() for each in group}
                 return
 
     def note_break(self, branch: Branch) -> None:
@@ -87,6 +90,7 @@ class SideEffects:
             self._broken_off.pop(self, None)
 
     def add(self, effect: Effect) -> None:
+        effect.asker = self._asker
         self._by_identity[effect.identity].append(effect)
 
     def find_repeat(self, run: RunState, asked: Effect) -> tuple[Effect, RepeatKind] | None:
@@ -101,5 +105,5 @@ class SideEffects:
             return None
         others = (each for group in [*self._by_identity.values()] for each in group if is_made(each))
         is_resent = bool(asked.call_id) and (earlier.call_id, earlier.reply) == (asked.call_id, asked.reply)
-        is_latest = max(others, key=ended_at) is earlier and earlier not in self._inherited
+        is_latest = max(others, key=ended_at) is earlier and earlier.asker is self._asker
         return earlier, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)
