@@ -30,6 +30,7 @@ These uses are tested elsewhere:
 | `ChatOpenAI._get_request_payload` | `test_chat_openai_converts_each_message_once` |
 | `create_agent`'s frame | `test_langchains_retries_and_fallbacks_are_refused_by_name` |
 | `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |
+| `_AstreamEventsCallbackHandler` | `test_events_have_the_text_once_*` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
 | the name of its task in `AgentRunEvents` | `test_a_reader_who_stops_early_reads_the_same_in_a_replay` |
 | the frames in which frameworks' tasks wait for each other | `test_the_time_in_the_system_prompt_*` |

@@ -85,8 +85,56 @@ async def first_word_and_close(stream):
         return await first_word(stream)
 
 
+def messages(agent):
+    return agent.astream(QUESTION, stream_mode="messages")
+
+
+async def events(agent):
+    async with aclosing(agent.astream_events(QUESTION, version="v2")) as stream:
+        async for event in stream:
+            if event["event"] == "on_chat_model_stream":
+                yield event["data"]["chunk"], None
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_events_have_the_text_once_after_a_broken_attempt_and_in_a_replay(is_broken, clock):
+    readings = []
+
+    @workflow
+    async def read():
+        readings.append("".join([chunk.text async for chunk, _ in events(agent)]))
+        assert len(readings) == 2
+
+    with ScriptedServer(call("pay", amount=5), *[unfinished("It is")] * is_broken, "It is paid.") as server:
+        agent, paid = shop(openai(server))
+        with pytest.raises(WorkflowError):
+            read.run(run_id="r")
+        read.resume("r")
+    assert (readings, paid) == (["It is paid."] * 2, [5])
+
+
+def test_a_replay_gives_the_events_of_a_recorded_tool_call():
+    readings = []
+
+    @workflow
+    async def read():
+        found = [each async for each in agent.astream_events(QUESTION) if "_tool_" in each["event"]]
+        readings.append([(each["event"], each["name"], each["data"]["input"]) for each in found])
+        readings.append(found[-1]["data"]["output"].text)
+        assert len(readings) == 4
+
+    with ScriptedServer(call("pay", amount=5), "It is paid.") as server:
+        agent, paid = shop(openai(server))
+        with pytest.raises(WorkflowError):
+            read.run(run_id="r")
+        read.resume("r")
+    expected = [(name, "pay", {"amount": 5}) for name in ("on_tool_start", "on_tool_end")]
+    assert (readings, paid) == ([expected, "receipt"] * 2, [5])
+
+
+@pytest.mark.parametrize("stream", [messages, events])
 @pytest.mark.parametrize("read", [first_word, first_word_and_close])
-def test_an_abandoned_reply_is_recorded_and_a_replay_stops_at_the_same_word(read):
+def test_an_abandoned_reply_is_recorded_and_a_replay_stops_at_the_same_word(read, stream):
     posted, executions = [], []
 
     def post(text: str):
@@ -94,7 +142,7 @@ def test_an_abandoned_reply_is_recorded_and_a_replay_stops_at_the_same_word(read
 
     @workflow
     async def preview(flow: Flow):
-        executions.append(word := await read(agent.astream(QUESTION, stream_mode="messages")))
+        executions.append(word := await read(stream(agent)))
         await flow.call(post, word)
         assert len(executions) == 2
 

@@ -11,7 +11,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from support.workflows import answer
 
-from dalsegno import Decision, Flow, workflow
+from dalsegno import Decision, workflow
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.integrations.pydantic_ai import Durability
 from dalsegno.testing import ScriptedServer, call
@@ -20,6 +20,8 @@ each_framework = pytest.mark.parametrize(
     "module", ["pydantic_ai_agent", "openai_agents_agent", "langchain_agent"]
 )
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+UNTRACED = agents.RunConfig(tracing_disabled=True)
 
 
 class Desk:
@@ -48,7 +50,7 @@ class Desk:
             return "Done." if request.messages[-1].role == "tool" else call("refund", amount=30)
 
         @workflow
-        async def serve(flow: Flow, url: str) -> str:
+        async def serve(url: str):
             with suppress(Exception):
                 async with asyncio.timeout(None) as self._timeout:
                     await attempt(url, is_first=True)
@@ -70,6 +72,23 @@ def asking(module, desk, stream, **first):
 @either_way
 def test_with_no_setback_the_second_run_is_no_retry(module, stream):
     assert (desk := Desk()).twice(asking(module, desk, stream)) == ([30, 30], [])
+
+
+def clerk(url, tools, **options):
+    client = OpenAIProvider(base_url=f"{url}/v1", api_key="test-key").client
+    model, tools = agents.OpenAIChatCompletionsModel("m", client), [*map(agents.function_tool, tools)]
+    return durable(agents.Agent("Clerk", model=model, tools=tools, **options))
+
+
+def test_equal_streams_that_one_task_starts_together_are_no_retries():
+    async def attempt(url, is_first):
+        agent = clerk(url, desk.tools())
+        for run in [agents.Runner.run_streamed(agent, "Refund", run_config=UNTRACED) for _ in range(2)]:
+            async for _ in run.stream_events():
+                pass
+
+    desk = Desk()
+    assert desk.twice(attempt) == ([30] * 4, [])
 
 
 @each_framework
@@ -119,14 +138,8 @@ async def guarded(url, tools, check):
         await check()
         return agents.GuardrailFunctionOutput(None, False)
 
-    model = agents.OpenAIChatCompletionsModel(
-        "m", OpenAIProvider(base_url=f"{url}/v1", api_key="test-key").client
-    )
-    agent = agents.Agent(
-        "Clerk", model=model, tools=[*map(agents.function_tool, tools)], output_guardrails=[guard]
-    )
-    config = agents.RunConfig(tracing_disabled=True)
-    return (await agents.Runner.run(durable(agent), "Refund", run_config=config)).final_output
+    agent = clerk(url, tools, output_guardrails=[guard])
+    return (await agents.Runner.run(agent, "Refund", run_config=UNTRACED)).final_output
 
 
 @pytest.mark.parametrize("run", [validated, guarded])

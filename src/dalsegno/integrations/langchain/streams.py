@@ -1,4 +1,4 @@
-"""Watch the chunks of a model's attempts, and what a reader of LangGraph's `messages` stream has of them."""
+"""Watch the chunks of a model's attempts, and what a reader of `messages` or `astream_events` has of them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ from typing import Any, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolCall
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langchain_core.runnables.config import (
+    ensure_config,
+    get_async_callback_manager_for_config,
+    merge_configs,
+    var_child_runnable_config,
+)
 from langgraph.constants import TAG_NOSTREAM
 
 from dalsegno.context_vars import Setting
@@ -26,20 +31,34 @@ from dalsegno.workflows.external import DeliveredText, Host, PendingStep
 
 T = TypeVar("T")
 
+_MESSAGES, _EVENTS = "langgraph.StreamMessagesHandler", "langchain_core._AstreamEventsCallbackHandler"
+
 
 def handlers() -> list[Any]:
     """The callback handlers of the node that is running."""
     return getattr((var_child_runnable_config.get() or {}).get("callbacks"), "handlers", [])
 
 
-def readers() -> list[Any]:
-    return [each for each in handlers() if "langgraph.StreamMessagesHandler" in names(each)]
+def readers(*kinds: str) -> list[Any]:
+    return [each for each in handlers() if any(kind in names(each) for kind in kinds)]
 
 
 def mark_as_shown(reply: AIMessage) -> None:
     """Keep the graph from streaming a reply whole, whose text the reader has had under another id."""
-    for reader in readers():
+    for reader in readers(_MESSAGES):
         reader.seen.add(reply.id)
+
+
+async def repeat_tool_events(call: ToolCall, result: object) -> None:
+    """Give a reader of `astream_events` the events of a call that a replay does not make."""
+    if found := readers(_EVENTS):
+        parent = get_async_callback_manager_for_config(ensure_config())
+        parent.set_handlers(found)
+        name, arguments = call["name"], call["args"]
+        run = await parent.on_tool_start(
+            {"name": name}, str(arguments), name=name, inputs=arguments, tool_call_id=call["id"]
+        )
+        await run.on_tool_end(result, name=name)
 
 
 class Chunks(BaseCallbackHandler):
@@ -55,8 +74,11 @@ class Chunks(BaseCallbackHandler):
     @contextmanager
     def listening(self) -> Iterator[None]:
         added: Any = {"callbacks": [self], "tags": [TAG_NOSTREAM] * self._is_quiet}
+        config: Any = merge_configs(var_child_runnable_config.get(), added)  # which copies the callbacks
+        for reader in readers(_EVENTS) if self._is_quiet else ():  # it ignores the tag
+            config["callbacks"].remove_handler(reader)
         try:
-            with Setting(var_child_runnable_config, merge_configs(var_child_runnable_config.get(), added)):
+            with Setting(var_child_runnable_config, config):
                 yield
         finally:
             self._on_chunk = None  # an attempt may go on after its timeout
@@ -90,7 +112,8 @@ class StreamedText:
     """
 
     def __init__(self, *, is_async: bool) -> None:
-        self.delivered, self._has_reader, self._is_async = DeliveredText(), bool(readers()), is_async
+        self.delivered, self._is_async = DeliveredText(), is_async
+        self._has_reader = bool(readers(_MESSAGES, _EVENTS))
         self.pieces: list[int] = []
         self._is_whole = False  # the reader has all of the latest attempt
 
@@ -131,6 +154,8 @@ class StreamedText:
             content = with_text(reply.content, rest)
             unbilled = reply.model_copy(update={"content": content, "usage_metadata": None})
             due = pieces[len(self.pieces) :]
+            if self.pieces and not due and readers(_EVENTS):  # which has text only in chunks
+                due = [0]
             saying = _Saying(message=unbilled, pieces=due, disable_streaming=not due)
             await saying.ainvoke([]) if self._is_async else saying.invoke([])
             mark_as_shown(reply)

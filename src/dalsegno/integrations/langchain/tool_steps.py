@@ -13,6 +13,7 @@ from dalsegno.engine import prompts
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain import tool_results as results
+from dalsegno.integrations.langchain.streams import repeat_tool_events
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.transcript import messages_of
 from dalsegno.models import ToolCall
@@ -33,7 +34,7 @@ class ToolStep:
     """
 
     def __init__(self, pending: PendingCall, arguments: dict[str, Any]) -> None:
-        self.pending, self.arguments = pending, arguments
+        self.pending, self.arguments, self.has_begun = pending, arguments, False
 
     def of(self, session: Session) -> PendingStep[ToolOutcome]:
         pending, name = self.pending, self.pending.call["name"]
@@ -107,6 +108,7 @@ class ToolStep:
 
     def begin(self) -> None:
         """An attempt is about to be made, in a context of its own."""
+        self.has_begun = True
 
     def stored(self, result: object, returned: object) -> Any:
         return results.to_data(result, returned, self.pending.call, messages_of(self.pending.request.state))
@@ -133,5 +135,7 @@ class ToolStep:
 async def answer_in_workflow(pending: PendingCall, session: Session) -> Any:
     call, step = pending.call, ToolStep(pending, arguments_as_data(pending.call["args"]))
     taking = step.of(session)
-    result = step.for_the_graph(await taking if pending.is_async else taking.wait())
+    result = step.for_the_graph(outcome := await taking if pending.is_async else taking.wait())
+    if pending.is_async and not (step.has_begun or outcome.is_error or outcome.is_repeat):
+        await repeat_tool_events(call, result)
     return results.add_label(result, call, **pending.transcript.edit_of(call))
