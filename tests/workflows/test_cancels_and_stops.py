@@ -180,7 +180,6 @@ def test_a_cleanup_that_the_cancel_falls_on_degrades_the_run(is_shielded):
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.timeout(30)
 @pytest.mark.parametrize("has_lock", [False, True])
 def test_a_replay_does_not_wait_for_a_cancel_that_cannot_come(has_lock, monkeypatch):
     monkeypatch.setattr(sequencer, "PATIENCE", 0.3 if has_lock else 3600)

@@ -69,7 +69,7 @@ class Owner:
             self.journal.store.release(self.token)
 
     def check_epoch(self) -> None:
-        if self.journal.state.owner != self.token:
+        if not self.is_current:
             raise RunBusyError(
                 f"Run {self.journal.state.run_id!r} was taken over while this process was stalled. "
                 "Leave it to its new owner."

@@ -174,7 +174,7 @@ class Journal:
         numbers = count(self.state.seq + 1)
         for event in events:
             entries.append((row := encode_event(event, next(numbers), now), event))
-            for file in self.files.new_in(row.data) if self.files.new else ():
+            for file in self.files.new_in(row.data):
                 if file.sha256 not in files and file.sha256 not in self.state.files:
                     files[file.sha256], stored = file, FileStored(sha256=file.sha256, size=file.size)
                     entries.append((encode_event(stored, next(numbers), now), stored))

@@ -199,7 +199,7 @@ class SQLiteStore(SQLStore):
 
 
 class _Transaction:
-    """Has the store's connection to itself. As a `contextmanager`, it would add a tenth to each commit."""
+    """Has the store's connection to itself. A class costs each commit less than a `contextmanager`."""
 
     _db: sqlite3.Connection | None = None
 

@@ -18,6 +18,7 @@ from dalsegno.workflows.branches import Branch, outside_the_function
 from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
+from dalsegno.workflows.sequencer import Concession
 
 
 class Cancellable:
@@ -38,8 +39,12 @@ class Cancellable:
         """In a replay, wait for the cancel that came before. This returns if it can't come or is overdue."""
         planned = self._scope.planned
         timeout = planned.task.timeout or (planned.handler.timeout if planned.handler else DEFAULT_TIMEOUT)
-        await self._replay.sequencer.await_cancel(
-            self._branch, lambda: self._replay.is_stopping, seconds(timeout)
+        await self._replay.sequencer.hold(
+            self._branch,
+            lambda: self._replay.is_stopping,
+            concession=lambda _: Concession.NO_CANCEL,
+            timeout=seconds(timeout),
+            awaits_cancel=True,
         )
 
     async def abandon(self, work: asyncio.Task[None]) -> None:

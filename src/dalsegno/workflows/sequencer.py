@@ -136,23 +136,15 @@ class Sequencer:
         *,
         concession: Callable[[Stall], Concession | None] | None = None,
         timeout: float = math.inf,
+        awaits_cancel: bool = False,
     ) -> Stall | None:
         """Wait for the condition. Return why, if the wait was given up, as its `concession` may allow."""
         if condition():
             return None
-        wait = _Wait(branch, self._loop.create_future(), condition, concession, time.monotonic() + timeout)
+        deadline = time.monotonic() + timeout
+        wait = _Wait(branch, self._loop.create_future(), condition, concession, deadline, awaits_cancel)
         self._holds[wait] = None
         return await self._await(wait)
-
-    async def await_cancel(self, branch: Branch, is_over: Callable[[], bool], timeout: float) -> None:
-        """Wait to be cancelled. This returns if the cancel can't come, or is overdue."""
-        if not is_over():
-            future, deadline = self._loop.create_future(), time.monotonic() + timeout
-            wait = _Wait(
-                branch, future, is_over, lambda _: Concession.NO_CANCEL, deadline, awaits_cancel=True
-            )
-            self._holds[wait] = None
-            await self._await(wait)
 
     async def _await(self, wait: _Wait) -> Stall | None:
         if wait.branch:

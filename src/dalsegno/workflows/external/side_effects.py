@@ -23,7 +23,7 @@ class Effect:
     Attributes:
         identity: Equal for the same tool and arguments.
         reply: Equal for the calls of one reply.
-        asker: The run that asked for it. A retry shares the effects of the earlier run, which may go on.
+        asker: When the run that asked for it was born. A retry shares the earlier run's effects.
         step: The step that makes it, whose outcome is in the journal. Inside a step it has none, and is
             added once it has its `result`, or an `error` that leaves it in doubt.
     """
@@ -34,7 +34,7 @@ class Effect:
     step: str = ""
     result: Any = None
     error: Exception | None = None
-    asker: object = None
+    asker: int | None = None
 
     def recorded_call(self, run: RunState) -> Call | None:
         return run.tasks[self.step].handler_call if self.step in run.steps else None
@@ -54,7 +54,6 @@ class SideEffects:
         self._by_identity: defaultdict[str, list[Effect]] = defaultdict(list)
         self._broken_off, self._opening = broken_off, ""
         self._awaits_end, self._born = False, born
-        self._asker = object()
 
     def begin(self, call: ModelCall, branch: Branch) -> None:
         """Inherit the side effects of a run that broke off, if this one opens with the same messages.
@@ -90,7 +89,7 @@ class SideEffects:
             self._broken_off.pop(self, None)
 
     def add(self, effect: Effect) -> None:
-        effect.asker = self._asker
+        effect.asker = self._born
         self._by_identity[effect.identity].append(effect)
 
     def find_repeat(self, run: RunState, asked: Effect) -> tuple[Effect, RepeatKind] | None:
@@ -105,5 +104,5 @@ class SideEffects:
             return None
         others = (each for group in [*self._by_identity.values()] for each in group if is_made(each))
         is_resent = bool(asked.call_id) and (earlier.call_id, earlier.reply) == (asked.call_id, asked.reply)
-        is_latest = max(others, key=ended_at) is earlier and earlier.asker is self._asker
+        is_latest = max(others, key=ended_at) is earlier and earlier.asker == self._born
         return earlier, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)
