@@ -58,28 +58,23 @@ def _copy(value: Any, clean: Callable[[str], str], *, by_name: bool) -> Any:
                 return value if hidden == data else json.dumps(hidden, ensure_ascii=False)
         cleaned = clean(value)
         return value if cleaned == value else cleaned  # a member of a string enum stays one
-    if isinstance(value, (dict, Mapping)):
-        fields = _without_secret_fields(value) if by_name else value
-        members = [_copy(member, clean, by_name=by_name) for member in fields.values()]
-        return dict(zip(_clean_keys(fields, clean), members, strict=True))
     if isinstance(value, (list, tuple)):
         items = _without_secret_items(value) if by_name else value
         copied = [_copy(item, clean, by_name=by_name) for item in items]
         return copied if isinstance(value, list) else tuple(copied)
-    return value
+    return _copy_fields(value, clean, by_name=by_name) if isinstance(value, (dict, Mapping)) else value
 
 
-def _clean_keys(keys: Iterable[Any], clean: Callable[[str], str]) -> Iterable[Any]:
+def _copy_fields(fields: Mapping[Any, Any], clean: Callable[[str], str], *, by_name: bool) -> dict[Any, Any]:
     """Keys that would come out alike are numbered, so that no entry is lost."""
-    cleaned: dict[Any, None] = {}
-    for key in keys:
+    copied: dict[Any, Any] = {}
+    for key, member in fields.items():
         shown = clean(key) if isinstance(key, str) else key
-        cleaned[f"{shown} {len(cleaned) + 1}" if shown in cleaned else shown] = None
-    return cleaned
-
-
-def _without_secret_fields(fields: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {k: REDACTED if _is_secret(field_name(fields, k), v) else v for k, v in fields.items()}
+        is_secret = by_name and _is_secret(field_name(fields, key), member)
+        copied[f"{shown} {len(copied) + 1}" if shown in copied else shown] = (
+            REDACTED if is_secret else _copy(member, clean, by_name=by_name)
+        )
+    return copied
 
 
 def _without_secret_items(items: Sequence[Any]) -> Sequence[Any]:
