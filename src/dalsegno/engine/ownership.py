@@ -48,11 +48,7 @@ class Owner:
             raise
 
     async def stage(self, events: Sequence[JournalEvent]) -> None:
-        def as_owner(_: RunState) -> Sequence[JournalEvent]:
-            self.check()
-            return events
-
-        await self.journal.stage(as_owner)
+        await self.journal.stage(events, self.check)
 
     def keep_alive_until(self, call_id: str, ended: Future[None]) -> None:
         """Keep the token until an abandoned attempt has ended, so that nobody takes this owner for dead."""
@@ -69,7 +65,7 @@ class Owner:
             self.journal.store.release(self.token)
 
     def check_epoch(self) -> None:
-        if not self.is_current:
+        if self.journal.state.owner != self.token:
             raise RunBusyError(
                 f"Run {self.journal.state.run_id!r} was taken over while this process was stalled. "
                 "Leave it to its new owner."

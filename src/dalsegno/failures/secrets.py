@@ -95,9 +95,9 @@ def collect_values(secrets: Iterable[str]) -> None:
             del collected[oldest]
 
 
-def keep_hiding(texts: Iterable[str]) -> None:
-    """Go on hiding, after the block has ended, those of its secrets that are in `texts`."""
-    if secrets := _scoped.get():
+def keep_hiding(texts: Iterable[str], others: Iterable[str] = ()) -> None:
+    """Go on hiding, after the block has ended, those of its secrets and of `others` that are in `texts`."""
+    if secrets := [*_scoped.get(), *others]:
         _leaked.update(secret for text in texts for secret in secrets if secret in text)
 
 

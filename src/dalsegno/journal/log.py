@@ -89,10 +89,11 @@ class Journal:
         """
         await detached(self._write(decide))
 
-    async def stage(self, decide: Decide) -> None:
+    async def stage(self, events: Sequence[JournalEvent], check: Callable[[], None]) -> None:
         """Apply events that only start a task, and store them with the next write or after `STAGED_FOR`."""
         async with self._lock:
-            events, now = decide(self.state), self._clock.now()
+            check()
+            now = self._clock.now()
             for event in events:
                 self._apply(event, now)
                 self._staged.append((encode_event(event, self.state.seq, now), event))

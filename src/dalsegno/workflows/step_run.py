@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dalsegno.engine.results import codec_of
@@ -21,7 +20,7 @@ from dalsegno.errors import (
     ValidationError,
     WorkflowUsageError,
 )
-from dalsegno.failures.secrets import collect_secrets, hiding_values, keep_hiding
+from dalsegno.failures.secrets import collect_secrets, keep_hiding
 from dalsegno.journal import endings
 from dalsegno.journal.events import (
     JournalEvent,
@@ -59,6 +58,8 @@ class StepRun:
         self.function, self.step, self.branch = function, step, branch
         self.replay, self.run = function.replay, function.replay.run
         self._has_ended = False  # in this execution, with a result or an error
+        self._scope: TaskScope | None = None
+        self._cancellable: Cancellable | None = None
 
     async def take(self) -> Any:
         """Return the step's result, or raise its error."""
@@ -96,20 +97,24 @@ class StepRun:
     def on_broken_off(self) -> None:
         """The step has failed, or its branch has been cancelled."""
 
-    @cached_property
+    @property
     def scope(self) -> TaskScope:
-        return TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
+        if self._scope is None:
+            self._scope = TaskScope(self.function.execution, with_fields(self.step.planned, name=self.name))
+        return self._scope
 
-    @cached_property
+    @property
     def _cancels(self) -> Cancellable:
-        return Cancellable(self.replay, self.scope, self.branch)
+        if self._cancellable is None:
+            self._cancellable = Cancellable(self.replay, self.scope, self.branch)
+        return self._cancellable
 
     # Replaying it
 
     def _pass_over(self) -> None:
         """The replay has no need to enter a child whose outcome is on record."""
-        covered = self.replay.history.reach(self.name, with_descendants=True)
-        if inner := covered[1:]:
+        if self.name in self.run.children:
+            _, *inner = self.replay.history.reach(self.name, with_descendants=True)
             self.replay.sequencer.mark_passed((name, at) for name in inner for at in ("started", "ended"))
 
     async def _await_cancel(self) -> None:
@@ -259,8 +264,7 @@ class StepRun:
             raise error_from_data(recorded.error)
         if state.draft:
             collect_secrets(state.draft.parsed)
-            with hiding_values(self._secrets):
-                keep_hiding([state.draft.raw])  # a result may quote its call's secret
+            keep_hiding([state.draft.raw], self._secrets)  # a result may quote its call's secret
         try:
             return self.result()
         except SchemaError as error:
