@@ -13,6 +13,7 @@ from dalsegno import (
     Decision,
     Done,
     OutcomeUnknownError,
+    Recovery,
     Review,
     Runs,
     tool,
@@ -194,6 +195,25 @@ def test_a_timeout_stops_every_call():
     worker = agent([call("hang", n=1), call("hang", n=2)], tools=[tool(hang, idempotent=True)])
     assert fails(AgentExecutionError, solo(worker, timeout=0.5).run).failure.kind == "timeout"
     assert sorted(cancelled) == [1, 2]
+
+
+def test_each_call_has_its_own_timeout_whichever_began_first():
+    cancelled = []
+
+    def hanging(name, timeout):
+        async def hang() -> str:
+            try:
+                await asyncio.Event().wait()
+            finally:
+                cancelled.append(name)
+
+        return tool(hang, name=name, idempotent=True, timeout=timeout, recovery=Recovery(attempts=1))
+
+    quick = tool(lambda: "ok", name="quick", idempotent=True, timeout=0.2)  # its deadline passes unheeded
+    tools = [hanging("long", 0.6), hanging("short", 0.01), quick, hanging("middle", 0.3)]
+    solo(worker := agent([call(each.name) for each in tools], "done", tools=tools)).run()
+    assert cancelled == ["short", "middle", "long"]
+    assert results(worker)[2] == "ok"
 
 
 def test_a_repeat_in_another_delegate_gets_the_result_as_it_was_reviewed():

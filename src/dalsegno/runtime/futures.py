@@ -11,6 +11,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from dalsegno.runtime.alarms import alarms_of
 from dalsegno.runtime.inboxes import inbox_of
 
 T = TypeVar("T")
@@ -84,12 +85,14 @@ async def until_done(future: AnyFuture[Any], timeout: float | None = None) -> No
     loop = asyncio.get_running_loop()
     wake = partial(_complete, woken := loop.create_future())
     future.add_done_callback(inbox_of(loop).for_callback(wake))
-    timer = None if timeout is None else loop.call_later(timeout, wake)
+    if timeout is None:
+        await woken
+        return
+    (alarms := alarms_of(loop)).add(wake, timeout)
     try:
         await woken
     finally:
-        if timer:
-            timer.cancel()
+        alarms.remove(wake)
 
 
 def _complete(future: asyncio.Future[None]) -> None:
