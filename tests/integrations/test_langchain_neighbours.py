@@ -176,6 +176,37 @@ def test_with_retry_repeats_no_side_effect_of_a_batch(is_async, is_in_chain):
     assert [error.effects[0].arguments["amount"] for error in errors] == [1, 2, 2]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_with_retry_repeats_no_side_effect_of_a_batch_whose_first_error_is_not_the_agents(is_async):
+    def check(given):
+        if given["messages"] == "Bad":
+            raise ConnectionError
+        return given
+
+    pay, paid = bank()
+    with ScriptedServer(*[PAY, truncated("It")] * 3) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        chain = (RunnableLambda(check) | agent).with_retry(wait_exponential_jitter=False)
+        inputs = [{"messages": "Bad"}, QUESTION]
+        batch = partial(chain.abatch if is_async else chain.batch, inputs, return_exceptions=True)
+        errors = asyncio.run(batch()) if is_async else batch()
+    assert (paid, [*map(type, errors)]) == ([5], [ConnectionError, AgentExecutionError])
+
+
+def test_with_retry_repeats_no_side_effect_if_the_chain_raises_an_error_of_its_own():
+    def ask(given):
+        with suppress(AgentExecutionError):
+            return agent.invoke(given)
+        raise ConnectionError
+
+    pay, paid = bank()
+    with ScriptedServer(*[PAY, truncated("It")] * 3) as server:
+        agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
+        with pytest.raises(ConnectionError):
+            RunnableLambda(ask).with_retry(wait_exponential_jitter=False).invoke(QUESTION)
+    assert paid == [5]
+
+
 @pytest.mark.parametrize(("is_in_chain", "is_retried"), [(False, False), (False, True), (True, False)])
 def test_another_call_with_the_same_text_does_not_get_a_retried_calls_error(is_in_chain, is_retried):
     class Meanwhile(BaseCallbackHandler):

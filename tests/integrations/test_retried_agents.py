@@ -1,34 +1,59 @@
 """A function tries an agent again after a setback that was no step's. A person decides on its side effect."""
 
 import asyncio
+import threading
 from contextlib import suppress
 from importlib import import_module
+from itertools import zip_longest
 
 import agents
 import pydantic_ai
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.runnables import RunnableLambda
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.types import Command
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
-from support.workflows import answer
+from support.chat_models import openai
+from support.processes import wait_until
+from support.sdk_loops import APIS, loop, user
+from support.workflows import answer, crash_once, crashed
 
-from dalsegno import Decision, workflow
+from dalsegno import Decision, ExitReason, tool, workflow
+from dalsegno.integrations.clients import wrap
+from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.integrations.pydantic_ai import Durability
 from dalsegno.testing import ScriptedServer, call
 
-each_framework = pytest.mark.parametrize(
-    "module", ["pydantic_ai_agent", "openai_agents_agent", "langchain_agent"]
-)
+FRAMEWORKS = ["pydantic_ai_agent", "openai_agents_agent", "langchain_agent"]
+each_framework = pytest.mark.parametrize("module", FRAMEWORKS)
+each_way_in = pytest.mark.parametrize("module", [*FRAMEWORKS, "sdk_loop"])
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
 
 UNTRACED = agents.RunConfig(tracing_disabled=True)
+QUESTION = {"messages": "Refund"}
+CHAT = APIS["chat"]
+ASKED, BOTH_MADE = ([30], ["refund"]), ([30, 30], [])
+
+
+def refund_once(request):
+    return "Done." if request.messages[-1].role == "tool" else call("refund", amount=30)
 
 
 class Desk:
     """Has an agent asked twice for a refund. `time_out` ends the first try."""
 
-    def __init__(self, in_refund=lambda: asyncio.sleep(0)):
-        self.paid, self._in_refund = [], in_refund
+    def __init__(
+        self, in_refund=lambda: asyncio.sleep(0), respond=refund_once, after_rejection=ExitReason.COMPLETED
+    ):
+        self.paid, self._in_refund, self._respond = [], in_refund, respond
+        self._after_rejection = after_rejection
+        self.errors = []  # keeping an error keeps the first try's generators open
 
     def tools(self):
         async def refund(amount: int) -> str:
@@ -39,44 +64,69 @@ class Desk:
 
         return [refund]
 
+    def refund(self, amount: int) -> str:
+        """Pay the customer back."""
+        self.paid.append(amount)
+        return "receipt 7"
+
+    def agent(self, *tools, middleware=(), **options):
+        middleware = [*middleware, RecoveryMiddleware()]
+        return create_agent(openai(self.server), [self.refund, *tools], middleware=middleware, **options)
+
     def time_out(self):
         with suppress(RuntimeError):  # the first try is over
             self._timeout.reschedule(0)
 
-    def twice(self, attempt, *, resumes=True):
-        """Return the refunds, and the tools that a person is asked about. The person rejects each."""
-
-        def respond(request):
-            return "Done." if request.messages[-1].role == "tool" else call("refund", amount=30)
-
-        @workflow
-        async def serve(url: str):
-            with suppress(Exception):
+    def twice(self, attempt, **options):
+        async def serve():
+            try:
                 async with asyncio.timeout(None) as self._timeout:
-                    await attempt(url, is_first=True)
-            return await attempt(url, is_first=False)
+                    await attempt(self.server.url, is_first=True)
+            except Exception as error:
+                self.errors.append(error)
+            await attempt(self.server.url, is_first=False)
 
-        with ScriptedServer(respond=respond) as server:
-            reviews = serve.run({"url": server.url}, run_id="r").pending_reviews
+        def serve_sync():
+            try:
+                attempt(self.server.url, is_first=True)
+            except Exception as error:
+                self.errors.append(error)
+            attempt(self.server.url, is_first=False)
+
+        return self.once(serve if asyncio.iscoroutinefunction(attempt) else serve_sync, **options)
+
+    def once(self, function, *, resumes=True, crashes=False):
+        """Return the refunds, and the tools that a person is asked about. The person rejects each."""
+        serve = workflow(function, name="serve")
+        with ScriptedServer(respond=self._respond) as self.server:
+            if crashes:
+                crashed(serve)
+            reviews = (serve.resume("r") if crashes else serve.run(run_id="r")).pending_reviews
             if reviews and resumes:
-                assert answer(serve, decision=Decision.reject("It is paid.")).is_complete
+                output = answer(serve, decision=Decision.reject("It is paid."))
+                assert output.exit_reason == self._after_rejection
         return self.paid, [review.tool_name for review in reviews]
 
 
 def asking(module, desk, stream, **first):
     run = import_module(f"integrations.agents.{module}").run
-    return lambda url, is_first: run(url, desk.tools(), "Refund", stream=stream, **first if is_first else {})
+
+    async def attempt(url, is_first):
+        await run(url, desk.tools(), "Refund", stream=stream, **first if is_first else {})
+
+    return attempt
 
 
-@each_framework
+@each_way_in
 @either_way
 def test_with_no_setback_the_second_run_is_no_retry(module, stream):
-    assert (desk := Desk()).twice(asking(module, desk, stream)) == ([30, 30], [])
+    assert (desk := Desk()).twice(asking(module, desk, stream)) == BOTH_MADE
 
 
-def clerk(url, tools, **options):
+def clerk(url, tools, needs_approval=False, **options):
     client = OpenAIProvider(base_url=f"{url}/v1", api_key="test-key").client
-    model, tools = agents.OpenAIChatCompletionsModel("m", client), [*map(agents.function_tool, tools)]
+    model = agents.OpenAIChatCompletionsModel("m", client)
+    tools = [agents.function_tool(each, needs_approval=needs_approval) for each in tools]
     return durable(agents.Agent("Clerk", model=model, tools=tools, **options))
 
 
@@ -94,7 +144,7 @@ def test_equal_streams_that_one_task_starts_together_are_no_retries():
 @each_framework
 @either_way
 def test_after_the_frameworks_limit_on_turns(module, stream):
-    assert (desk := Desk()).twice(asking(module, desk, stream, has_one_turn=True)) == ([30], ["refund"])
+    assert (desk := Desk()).twice(asking(module, desk, stream, has_one_turn=True)) == ASKED
 
 
 @each_framework
@@ -105,7 +155,7 @@ def test_after_a_timeout_that_falls_inside_the_tool(module, stream):
         await asyncio.sleep(0.3)
 
     desk = Desk(outlast_the_timeout)  # a replay does not enter the tool, so it would have no timeout
-    assert desk.twice(asking(module, desk, stream), resumes=False) == ([30], ["refund"])
+    assert desk.twice(asking(module, desk, stream), resumes=False) == ASKED
 
 
 @each_framework
@@ -115,14 +165,16 @@ def test_after_an_error_of_the_streams_reader(module):
             raise ConnectionError
 
     desk = Desk()
-    assert desk.twice(asking(module, desk, True, on_event=show)) == ([30], ["refund"])
+    assert desk.twice(asking(module, desk, True, on_event=show)) == ASKED
+
+
+def typed_clerk(url, tools, *capabilities, **options):
+    model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="test-key"))
+    return pydantic_ai.Agent(model, tools=tools, capabilities=[*capabilities, Durability()], **options)
 
 
 async def validated(url, tools, check):
-    provider = OpenAIProvider(base_url=f"{url}/v1", api_key="test-key")
-    agent = pydantic_ai.Agent(
-        OpenAIChatModel("m", provider=provider), tools=tools, capabilities=[Durability()]
-    )
+    agent = typed_clerk(url, tools)
 
     @agent.output_validator
     async def validate(text: str) -> str:
@@ -153,4 +205,386 @@ def test_after_a_timeout_that_falls_inside_a_check_of_the_answer(run):
         return await run(url, desk.tools(), check)
 
     desk = Desk()
-    assert desk.twice(attempt) == ([30], ["refund"])
+    assert desk.twice(attempt) == ASKED
+
+
+def fail_if(condition):
+    if condition:
+        raise ConnectionError
+
+
+def test_after_a_timeout_on_the_thread_that_runs_the_agent():
+    """A cancel does not reach the thread, so the first try goes on to its end."""
+
+    def respond(request):
+        if desk.paid and not is_left.is_set():
+            loops[0].call_soon_threadsafe(desk.time_out)
+            assert is_left.wait(10)
+        return refund_once(request)
+
+    async def attempt(url, is_first):
+        loops.append(asyncio.get_running_loop())
+        if not is_first:
+            is_left.set()
+            assert await asyncio.to_thread(has_ended.wait, 10)
+        await asyncio.to_thread(lambda: (desk.agent().invoke(QUESTION), has_ended.set()))
+
+    desk, loops, is_left, has_ended = Desk(respond=respond), [], threading.Event(), threading.Event()
+    assert desk.twice(attempt, resumes=False) == ASKED
+
+
+# A loop around a wrapped client
+
+
+def paying_desk(last="Done."):
+    """A loop has no result to give its model for a rejected call, so that ends the run."""
+    return Desk(
+        respond=lambda request: last if len(request.messages) > 1 else call("pay", amount=30),
+        after_rejection=ExitReason.USER_EXIT_EARLY,
+    )
+
+
+def payer(desk, api=CHAT, is_async=False):
+    pay = tool(desk.refund, name="pay")
+    return wrap(api.client(desk.server, is_async), tools=[pay]), pay
+
+
+def test_after_an_error_of_a_loop_between_a_call_and_its_next_request():
+    def attempt(url, is_first):
+        client, pay = payer(desk)
+        loop(CHAT, client, lambda amount: (pay(amount), fail_if(is_first))[0])
+
+    desk = paying_desk()
+    assert desk.twice(attempt) == ([30], ["pay"])
+
+
+@each_api
+@pytest.mark.parametrize("leaves_at", ["the text", "the last event"])
+def test_a_loops_stream_has_ended_once_its_reader_has_the_last_event(api, leaves_at):
+    def attempt(url, is_first):
+        client, pay = payer(desk, api)
+        reply = api.endpoint(client).create(**api.options(user()))
+        history = user() + api.turns(reply, [(id, pay(**arguments)) for id, arguments in api.calls(reply)])
+        for event in api.endpoint(client).create(**api.options(history), stream=True):
+            fail_if(is_first and leaves_at == "the text" and api.piece(event))
+            if any(word in repr(event) for word in ("='stop'", "'response.completed'", "'message_stop'")):
+                return
+
+    desk = paying_desk()
+    assert desk.twice(attempt) == (([30], ["pay"]) if leaves_at == "the text" else BOTH_MADE)
+
+
+def test_after_an_error_of_an_async_loops_reader():
+    async def attempt(url, is_first):
+        client, pay = payer(desk, is_async=True)
+        reply = await client.chat.completions.create(**CHAT.options(user()))
+        results = [(id, await asyncio.to_thread(pay, **arguments)) for id, arguments in CHAT.calls(reply)]
+        options = CHAT.options(user() + CHAT.turns(reply, results))
+        async for event in await client.chat.completions.create(**options, stream=True):
+            fail_if(is_first and CHAT.piece(event))
+
+    desk = paying_desk()
+    assert desk.twice(attempt) == ([30], ["pay"])
+
+
+@pytest.mark.parametrize("is_listed", [False, True], ids=["in idempotent", "in tools"])
+def test_a_loop_may_end_on_a_call_of_a_tool_that_is_not_in_tools(is_listed):
+    def attempt(url, is_first):
+        pay, history = tool(desk.refund, name="pay"), user()
+        finish = tool(lambda: "Bye.", name="finish", description="Finish.", idempotent=True)
+        lists = {"tools": [pay, finish]} if is_listed else {"tools": [pay], "idempotent": ["finish"]}
+        create = wrap(CHAT.client(desk.server), **lists).chat.completions.create
+        offers = [*CHAT.tools, {"type": "function", "function": {"name": "finish", "parameters": {}}}]
+        while (calls := CHAT.calls(reply := create(**CHAT.options(history, tools=offers))))[0][1]:
+            history += CHAT.turns(reply, [(id, pay(**arguments)) for id, arguments in calls])
+
+    desk = paying_desk(call("finish"))
+    assert desk.twice(attempt) == (([30], ["pay"]) if is_listed else BOTH_MADE)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_users_message_in_the_middle_of_a_loop_does_not_end_it(fails):
+    def attempt(url, is_first):
+        client, pay = payer(desk)
+        reply = client.chat.completions.create(**CHAT.options(user()))
+        told = CHAT.turns(reply, [(id, pay(**arguments)) for id, arguments in CHAT.calls(reply)])
+        history = user() + told + user("Be brief.")
+        for _ in client.chat.completions.create(**CHAT.options(history), stream=True):
+            fail_if(fails and is_first)
+
+    desk = paying_desk()
+    assert desk.twice(attempt) == (([30], ["pay"]) if fails else BOTH_MADE)
+
+
+def test_equal_loops_that_one_thread_takes_in_step_are_no_retries():
+    def serve():
+        client, pay = payer(desk)
+        replies = [client.chat.completions.create(**CHAT.options(user())) for _ in range(2)]
+        results = [[(id, pay(**arguments)) for id, arguments in CHAT.calls(reply)] for reply in replies]
+        for reply, told in zip(replies, results, strict=True):
+            client.chat.completions.create(**CHAT.options(user() + CHAT.turns(reply, told)))
+
+    desk = paying_desk()
+    assert desk.once(serve) == BOTH_MADE
+
+
+# LangChain's streams and chains
+
+
+@pytest.mark.parametrize("mode", ["updates", "messages"])
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_sync_stream_that_a_kept_error_holds_open_has_not_ended(mode, fails):
+    def attempt(url, is_first):
+        parts = desk.agent().stream(QUESTION, stream_mode=mode)
+        for part in parts:
+            fail_if(fails and is_first and "Done" in repr(part))
+
+    desk = Desk()
+    assert desk.twice(attempt) == (ASKED if fails else BOTH_MADE)
+
+
+@pytest.mark.parametrize("is_in_chain", [False, True])
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_after_an_error_of_a_reader_of_events_however_far_the_graph_has_got(is_in_chain, is_behind):
+    async def attempt(url, is_first):
+        has_ended = asyncio.Event()
+
+        async def note_end(run):
+            has_ended.set()
+
+        runnable = desk.agent() | RunnableLambda(len) if is_in_chain else desk.agent()
+        events = runnable.with_alisteners(on_end=note_end).astream_events(QUESTION)
+        async for event in events:
+            if is_first and event["event"] == "on_tool_end":
+                await (has_ended.wait() if is_behind else asyncio.sleep(0))
+                raise ConnectionError
+
+    desk = Desk()
+    assert desk.twice(attempt) == ASKED
+
+
+@pytest.mark.parametrize("options", [{}, {"include_names": ["nothing"]}], ids=["all", "none"])
+def test_a_reader_of_events_that_has_had_the_last_one_has_not_failed(options):
+    async def attempt(url, is_first):
+        async for event in desk.agent().astream_events(QUESTION, **options):
+            if event["event"] == "on_chain_end" and not event["parent_ids"]:
+                return
+
+    desk = Desk()
+    assert desk.twice(attempt) == BOTH_MADE
+
+
+def test_equal_runs_in_one_chain_are_no_retries_while_its_reader_lags():
+    async def serve():
+        chain = desk.agent() | RunnableLambda(lambda _: QUESTION) | desk.agent()
+        async for _ in chain.astream_events(QUESTION, include_names=["nothing"]):
+            pass
+
+    desk = Desk()
+    assert desk.once(serve) == BOTH_MADE
+
+
+@pytest.mark.parametrize("method", ["invoke", "batch", "ainvoke", "abatch", "astream_events"])
+def test_after_with_retry_has_caught_the_error_of_a_later_part_of_the_chain(method):
+    def chain():
+        faults = [True]
+        parser = RunnableLambda(lambda state: fail_if(faults and faults.pop()))
+        return (desk.agent() | parser).with_retry(wait_exponential_jitter=False)
+
+    def serve_sync():
+        getattr(chain(), method)(given)
+
+    async def serve():
+        if method != "astream_events":
+            await getattr(chain(), method)(given)
+            return
+        async for _ in RunnableLambda(chain().ainvoke).astream_events(given):
+            pass
+
+    desk, given = Desk(), [QUESTION] if "batch" in method else QUESTION
+    assert desk.once(serve if method.startswith("a") else serve_sync) == ASKED
+
+
+# What is no retry
+
+
+@each_way_in
+def test_equal_runs_in_a_gather_are_no_retries(module):
+    async def serve():
+        await asyncio.gather(*(asking(module, desk, True)(desk.server.url, False) for _ in range(2)))
+
+    desk = Desk()
+    assert desk.once(serve) == BOTH_MADE
+
+
+def test_equal_runs_in_the_threads_of_a_batch_are_no_retries():
+    """The second starts when the first has paid, and pays while the first waits for its model."""
+
+    def respond(request):
+        if len(desk.paid) == 1 and request.messages[-1].role == "tool":
+            has_paid.set()
+            wait_until(lambda: len(desk.paid) == 2)
+        return refund_once(request)
+
+    def ask(is_second):
+        assert not is_second or has_paid.wait(10)
+        return desk.agent().invoke(QUESTION)
+
+    def serve():
+        RunnableLambda(ask).batch([False, True])
+
+    desk, has_paid = Desk(respond=respond), threading.Event()
+    assert desk.once(serve) == BOTH_MADE
+
+
+@pytest.mark.parametrize("method", ["stream", "astream", "astream_events"])
+def test_equal_streams_that_one_reader_takes_in_step_are_no_retries(method):
+    def streams():
+        return [getattr(desk.agent(), method)(QUESTION) for _ in range(2)]
+
+    def serve_sync():
+        assert [*zip_longest(*streams())]
+
+    async def serve():
+        both = streams()
+        while any([await anext(each, None) for each in both]):
+            pass
+
+    desk = Desk()
+    assert desk.once(serve_sync if method == "stream" else serve) == BOTH_MADE
+
+
+async def approved_in_langchain(desk, check):
+    asks = HumanInTheLoopMiddleware({"refund": True})
+    agent, thread = desk.agent(middleware=[asks], checkpointer=InMemorySaver()), {"thread_id": "1"}
+    await agent.ainvoke(QUESTION, {"configurable": thread})
+    approval = Command(resume={"decisions": [{"type": "approve"}]})
+    async for _ in agent.astream(approval, {"configurable": thread}):
+        check()
+
+
+async def approved_in_openai_agents(desk, check):
+    @agents.output_guardrail
+    async def guard(context, agent, output):
+        return agents.GuardrailFunctionOutput(check(), False)
+
+    agent = clerk(desk.server.url, desk.tools(), needs_approval=True, output_guardrails=[guard])
+    state = (result := await agents.Runner.run(agent, "Refund", run_config=UNTRACED)).to_state()
+    state.approve(result.interruptions[0])
+    await agents.Runner.run(agent, state, run_config=UNTRACED)
+
+
+async def approved_in_pydantic_ai(desk, check):
+    refund = pydantic_ai.Tool(*desk.tools(), requires_approval=True)
+    agent = typed_clerk(desk.server.url, [refund], output_type=[str, pydantic_ai.DeferredToolRequests])
+    paused = await agent.run("Refund")
+    results = paused.output.build_results(approve_all=True)
+    async with agent.run_stream(message_history=paused.all_messages(), deferred_tool_results=results) as run:
+        await run.get_output()
+        check()
+
+
+@pytest.mark.parametrize("run", [approved_in_langchain, approved_in_openai_agents, approved_in_pydantic_ai])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_that_goes_on_after_its_frameworks_approval_is_retried_only_if_it_fails(run, fails):
+    async def attempt(url, is_first):
+        await run(desk, lambda: fail_if(fails and is_first and desk.paid))
+
+    desk = Desk()
+    assert desk.twice(attempt) == (ASKED if fails else BOTH_MADE)
+
+
+def test_a_run_that_hands_over_to_its_parent_graph_has_ended():
+    def hand_over():
+        """Hand over."""
+        return Command(goto="clerk", graph=Command.PARENT)
+
+    async def attempt(url, is_first):
+        graph = StateGraph(MessagesState).add_node("agent", desk.agent(hand_over)).set_entry_point("agent")
+        await graph.add_node("clerk", lambda state: {}).compile().ainvoke(QUESTION)
+
+    desk = Desk(respond=lambda r: call("hand_over") if r.messages[-1].role == "tool" else refund_once(r))
+    assert (desk.twice(attempt), desk.errors) == (BOTH_MADE, [])
+
+
+async def none_from_pydantic_ai(url, tools):
+    def finish() -> None:
+        """Finish."""
+
+    return (
+        await typed_clerk(url, tools, output_type=pydantic_ai.ToolOutput(finish, name="finish")).run("Go")
+    ).output
+
+
+async def none_from_openai_agents(url, tools):
+    def finish() -> None:
+        """Finish."""
+
+    def stop(context, results):
+        return agents.ToolsToFinalOutputResult(results[0].tool.name == "finish", None)
+
+    agent = clerk(url, [*tools, finish], tool_use_behavior=stop, output_type=int | None)
+    async for _ in (result := agents.Runner.run_streamed(agent, "Go", run_config=UNTRACED)).stream_events():
+        pass
+    return result.final_output
+
+
+@pytest.mark.parametrize("run", [none_from_pydantic_ai, none_from_openai_agents])
+def test_a_run_that_ends_on_a_call_and_has_no_output_has_ended(run):
+    async def attempt(url, is_first):
+        assert await run(url, desk.tools()) is None
+
+    desk = Desk(respond=lambda r: call("finish") if r.messages[-1].role == "tool" else refund_once(r))
+    assert (desk.twice(attempt), desk.errors) == (BOTH_MADE, [])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_delegates_end_is_not_its_callers(fails):
+    def respond(request):
+        is_first_turn = request.messages[-1].role != "tool"
+        return (
+            call("ask", input="Refund")
+            if is_first_turn and request.tools[0].name == "ask"
+            else refund_once(request)
+        )
+
+    async def attempt(url, is_first):
+        delegate = clerk(url, desk.tools()).as_tool("ask", "Ask.", on_stream=lambda event: None)
+        run = agents.Runner.run_streamed(clerk(url, []).clone(tools=[delegate]), "Go", run_config=UNTRACED)
+        async for event in run.stream_events():
+            fail_if(fails and is_first and getattr(event, "name", "") == "tool_output")
+
+    desk = Desk(respond=respond)
+    assert desk.twice(attempt) == (ASKED if fails else BOTH_MADE)
+
+
+def test_an_agent_inside_a_step_is_no_earlier_try_of_one_outside():
+    @tool
+    def peek() -> None:
+        next(part for part in desk.agent().stream(QUESTION) if "tools" in part)
+
+    def serve():
+        peek()
+        desk.agent().invoke(QUESTION)
+
+    desk = Desk()
+    assert desk.once(serve) == BOTH_MADE
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("run", ["a loop", "events"])
+def test_a_resume_after_a_crash_between_the_tries_decides_alike(run, fails):
+    async def attempt(url, is_first):
+        if not is_first:
+            crash()
+        if run == "a loop":
+            client, pay = payer(desk)
+            paying = lambda amount: (pay(amount), fail_if(fails and is_first))[0]  # noqa: E731
+            await asyncio.to_thread(loop, CHAT, client, paying)
+            return
+        async for event in desk.agent().astream_events(QUESTION):
+            fail_if(fails and is_first and "Done" in repr(event["data"].get("chunk")))
+
+    desk, crash = paying_desk() if run == "a loop" else Desk(), crash_once()
+    paid, asked = desk.twice(attempt, crashes=True)
+    assert (paid, len(asked)) == (([30], 1) if fails else ([30, 30], 0))

@@ -67,14 +67,10 @@ class StepRun:
         self.name, self._start = await look_up(self.function, self.step, self.branch)
         self.on_found()
         try:
-            result = await self._replay_or_make()
+            return await self._replay_or_make()
         except (TaskExecutionError, asyncio.CancelledError):
             self.replay.setbacks.note_unfinished(self.name, self.step, self.branch)
-            self.on_broken_off()
             raise
-        if self.branch.cancels_put_off:
-            self.on_broken_off()
-        return result
 
     async def _replay_or_make(self) -> Any:
         if self.replay.is_dry:
@@ -93,9 +89,6 @@ class StepRun:
 
     def on_found(self) -> None:
         """The step has its name, and has not been waited for."""
-
-    def on_broken_off(self) -> None:
-        """The step has failed, or its branch has been cancelled."""
 
     @property
     def scope(self) -> TaskScope:

@@ -52,7 +52,14 @@ class Exchange:
         """The response's body, for the loop to act on."""
         body = self._sender.recorded_body(reply)
         self.turn.receive(reply, as_string(body.get("id")))
+        if not self.is_streamed:
+            self.turn.hand_over()
         return body
+
+    def note_read(self, chunk: bytes) -> None:
+        assert self._sender.relay
+        if chunk is self._sender.relay.last_event:
+            self.turn.hand_over()
 
     def relay_to(self, put: Callable[[bytes], None]) -> None:
         self._sender.relay = Relay(self.envelope.api, self.envelope.fields, put)

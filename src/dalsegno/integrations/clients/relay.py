@@ -18,6 +18,7 @@ class Relay:
 
     Attributes:
         pieces: The length of each piece of text that was shown, so that a replay can cut the text alike.
+        last_event: The chunk that completes the reply, once that is about to be sent.
     """
 
     def __init__(self, api: Api, request: JsonObject, put: Callable[[bytes], None]) -> None:
@@ -25,6 +26,8 @@ class Relay:
         self._sent: list[object] = []  # for each part: its shape, or the list of the pieces of its text
         self._numbers = count()
         self.pieces: list[int] = []
+        self.last_event: bytes | None = None
+        self._last_part: object = None
 
     def follow(self, joiner: Joiner) -> OnText:
         """Return what to call with each piece of this attempt's text."""
@@ -49,6 +52,7 @@ class Relay:
     def finish(self, reply: JsonObject, pieces: list[int]) -> bool:
         """Send the rest of the recorded reply, unless it does not begin with what the caller has read."""
         parts = [part for part in self._api.stream_of(reply, self._request) if not isinstance(part, Hold)]
+        self._last_part = parts[-1]
         if not self._advance(parts, iter(pieces[len(self.pieces) :])):
             return False
         self._put(self._api.last_line)
@@ -98,10 +102,14 @@ class Relay:
         self._send(block.event(piece))
 
     def _send(self, event: JsonObject) -> None:
+        is_last = event is self._last_part
         if self._api.numbers_events:
             event = event | {"sequence_number": next(self._numbers)}
         name = f"event: {event['type']}\n" if "type" in event else ""
-        self._put(f"{name}data: {json.dumps(event)}\n\n".encode())
+        chunk = f"{name}data: {json.dumps(event)}\n\n".encode()
+        if is_last:
+            self.last_event = chunk
+        self._put(chunk)
 
 
 def _shape(part: JsonObject | Text) -> object:

@@ -20,6 +20,7 @@ class BlockingStream:
 
     def __init__(self, exchange: Exchange) -> None:
         self._turn, self._chunks = exchange.turn, queue.SimpleQueue[bytes | None]()
+        self._note_read = exchange.note_read
         self._turn.step.check_may_block()
         exchange.relay_to(self._chunks.put)
         self._step: Future[None] = spawn(lambda: exchange.finish_stream(self._turn.step.wait()))
@@ -36,6 +37,7 @@ class BlockingStream:
     def __iter__(self) -> Iterator[bytes]:
         chunk = self._first
         while chunk is not None:
+            self._note_read(chunk)
             yield chunk
             chunk = self._next()
 
@@ -54,7 +56,7 @@ class AsyncStream:
 
     def __init__(self, exchange: Exchange) -> None:
         self._turn, self._chunks = exchange.turn, asyncio.Queue[bytes | None]()
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._note_read = asyncio.get_running_loop(), exchange.note_read
         exchange.relay_to(self._put)
         self._step = self._loop.create_task(self._streamed_step(exchange))
         self._step.add_done_callback(lambda _: self._put(None))
@@ -87,6 +89,7 @@ class AsyncStream:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunk = self._first
         while chunk is not None:
+            self._note_read(chunk)
             yield chunk
             chunk = await self._next()
 

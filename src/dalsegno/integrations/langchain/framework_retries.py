@@ -24,6 +24,7 @@ from langchain.agents.middleware import (
 
 from dalsegno.errors import OutcomeUnknownError, TaskExecutionError, ValidationError
 from dalsegno.integrations.langchain.checkpoints import Thread, configurable, run_of_the_graph
+from dalsegno.integrations.langchain.enclosing_runs import runs_around
 from dalsegno.integrations.langchain.transcript import Transcript
 
 _INSTEAD = {
@@ -33,6 +34,7 @@ _INSTEAD = {
 }
 _LIMITS = (ModelCallLimitMiddleware, ToolCallLimitMiddleware)
 _WITH_RETRY, _RETRY_POLICY = "langchain_core.runnables.retry", "langgraph.pregel._retry"
+_ATTEMPT = "retry:attempt:"  # how the tag of each attempt after the first begins
 _MAX_KEPT = 100  # errors
 
 
@@ -71,7 +73,7 @@ class StoppedTurns:
 
     @contextmanager
     def guarding(self, transcript: Transcript) -> Iterator[None]:
-        if self._stops:
+        if any(stopped.request == transcript.request_text for stopped, _ in self._stops):
             turn = _Turn.current(transcript)
             for stopped, earlier in self._stops:
                 if self._is_retry(turn, stopped, earlier):
@@ -88,15 +90,15 @@ class StoppedTurns:
     def _is_retry(self, turn: _Turn, stopped: _Turn, error: Exception) -> bool:
         if (turn.request, turn.thread) != (stopped.request, stopped.thread):
             return False
-        if turn.is_later_attempt and turn.caller == stopped.caller:  # of the agent's own `with_retry`
+        if any(each in stopped.callers for each in turn.retrying):
             return True
         # With a checkpointer, a task also keeps its id when the caller goes on, which is no retry.
         is_same_task = bool(turn.outer_tasks) and turn.outer_tasks == stopped.outer_tasks
         if is_same_task and (turn.thread is None or _retrying_frame(error, _RETRY_POLICY)):
             return True
-        # The `with_retry` of a chain around the agent tells it nothing, so only the error shows that one.
-        retried = self._retried_runs(error) if bool(turn.caller) == bool(stopped.caller) else []
-        return bool(retried) and stopped.caller not in retried
+        # A chain that gives the agent callbacks of its own hides its run, so only the error shows its retry.
+        retried = self._retried_runs(error) if bool(turn.callers) == bool(stopped.callers) else []
+        return bool(retried) and not any(each in retried for each in stopped.callers)
 
     def _retried_runs(self, error: Exception) -> list[UUID]:
         """Return the runs of the `with_retry` that has caught the error, if that is now trying again."""
@@ -115,23 +117,24 @@ class _Turn(NamedTuple):
 
     Attributes:
         outer_tasks: The nodes that the agent is inside, as `node:task_id`. Each attempt has the same ones.
-        caller: The id of the LangChain run that has called the agent. `with_retry` has one for each input.
-        is_later_attempt: That run is a `with_retry`, and has called the agent before.
+        callers: The ids of the LangChain runs that the agent is inside. `with_retry` has one for each input.
+        retrying: Those that are a `with_retry` after its first attempt.
     """
 
     request: str
     thread: str | None
     outer_tasks: list[str]
-    caller: UUID | None
-    is_later_attempt: bool
+    callers: list[UUID]
+    retrying: list[UUID]
 
     @classmethod
     def current(cls, transcript: Transcript) -> _Turn:
         outer = [part for part in configurable().get("checkpoint_ns", "").split("|") if ":" in part][:-1]
         thread, run = Thread.current(), run_of_the_graph()
-        is_later_attempt = bool(run) and any(tag.startswith("retry:attempt:") for tag in run.tags)
-        thread_id, caller = thread.id if thread else None, run.parent_run_id if run else None
-        return cls(transcript.request_text, thread_id, outer, caller, is_later_attempt)
+        runs = [run, *runs_around(run)] if run else []
+        callers = [each.parent_run_id for each in runs if each.parent_run_id]
+        retrying = [each.parent_run_id for each in runs if any(tag.startswith(_ATTEMPT) for tag in each.tags)]
+        return cls(transcript.request_text, thread.id if thread else None, outer, callers, retrying)
 
 
 def _retrying_frame(error: Exception, module: str) -> FrameType | None:

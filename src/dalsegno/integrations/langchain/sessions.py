@@ -6,13 +6,9 @@ import asyncio
 import secrets
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from langchain_core.callbacks import AsyncRunManager, BaseCallbackHandler
-from langgraph.errors import GraphBubbleUp
-
-from dalsegno.integrations.langchain.checkpoints import run_of_the_graph
+from dalsegno.integrations.langchain.run_ends import watch_end
 from dalsegno.integrations.langchain.transcript import Transcript, label
 from dalsegno.workflows.branches import current_branch
 from dalsegno.workflows.external import Host, Session
@@ -29,31 +25,8 @@ def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
     name = label(transcript.latest_reply).get("session")
     if not (name in sessions and sessions[name].host == host):
         sessions[name := secrets.token_hex(4)] = Session(host)
-    _EndListener(sessions[name]).listen()
+    watch_end(sessions[name])
     return name, sessions[name]
-
-
-@dataclass
-class _EndListener(BaseCallbackHandler):
-    """Tells the session how the graph ends. No middleware sees that, or the graph's own errors."""
-
-    session: Session
-    run_inline = True
-
-    def listen(self) -> None:
-        if (run := run_of_the_graph()) and self not in run.handlers:
-            run.handlers = [*run.handlers, self]
-            if isinstance(run, AsyncRunManager):  # a sync stream is closed as soon as its reader leaves
-                self.session.await_end()
-
-    def on_chain_end(self, outputs: Any, **_: Any) -> None:
-        self.session.note_end()
-
-    def on_chain_error(self, error: BaseException, **_: Any) -> None:
-        if isinstance(error, GraphBubbleUp):  # it has handed over to its parent, or paused
-            self.session.note_end()
-        else:
-            self.session.note_error()
 
 
 def run_in_workflow(work: Coroutine[Any, Any, T]) -> T:

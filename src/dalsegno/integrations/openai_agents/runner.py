@@ -180,9 +180,10 @@ def _own_errors() -> Iterator[None]:
 async def _events(
     reader: Reader, stream_events: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
-    reader.begin()
+    reader.go_on()
     with _own_errors():
         async with aclosing(stream_events(*args, **kwargs)) as events:
             async for event in events:
                 yield event
+                reader.go_on()
     reader.end()

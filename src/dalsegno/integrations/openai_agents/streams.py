@@ -25,9 +25,9 @@ class Reader:
         self.relay: EventRelay | None = None
         self._has_cancelled = False
 
-    def begin(self) -> None:
-        """From now on, the run has ended only when the reader has had all of it."""
-        self._session.await_end()
+    def go_on(self) -> None:
+        """The run is unfinished until the reader has had all of it."""
+        self._session.note_driven()
 
     def end(self) -> None:
         if not self._has_cancelled:
@@ -41,7 +41,7 @@ class Reader:
             self._host.finish_anyway(self.relay.step)
         if not self._result.is_complete:
             self._has_cancelled = True
-            self._session.await_end()
+            self._session.note_error()
         type(self._result).cancel(self._result, mode)
 
     async def catch_up(self) -> None:

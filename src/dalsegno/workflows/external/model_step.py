@@ -16,6 +16,7 @@ from dalsegno.models.addresses import AddressedModel
 from dalsegno.models.base import OnText
 from dalsegno.models.corrections import without_correction
 from dalsegno.recovery import Recovery
+from dalsegno.spec.data import digest
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
@@ -111,16 +112,14 @@ class ModelStepRun(StepRun):
     async def take(self) -> Message:
         self._conduct.before_request(self._call)
         reply: Message = await super().take()
-        self._effects.note_reply()
         self._conduct.after_reply(self._call, reply)
         self._conduct.unused_step = self.name
         return reply
 
     def on_found(self) -> None:
-        self._effects.begin(self._call, self.branch)
-
-    def on_broken_off(self) -> None:
-        self._effects.note_break(self.branch)
+        if not self._effects.opening:
+            texts = [message.text for message in self._call.request.messages]
+            self._effects.begin(digest(self._call.agent, texts), self.branch)
 
     async def run_task(self) -> None:
         with self.replay.busy:

@@ -68,6 +68,7 @@ class Turn:
         self.pending: list[ToolCall] = []
         self.failed: list[ToolCall] = []
         self._loops = loops
+        session.note_driven()
 
     def receive(self, reply: Message, reply_id: str) -> None:
         if reply.tool_calls:
@@ -75,6 +76,11 @@ class Turn:
             self.marks = _marks(self.calls)
             self.pending = [call for call in self.calls if call.name in self.tools]
             self._loops.add(self, reply_id)
+
+    def hand_over(self) -> None:
+        """The loop has the whole reply. One that calls none of `tools` may be its last."""
+        if not any(call.name in self.tools for call in self.calls):
+            self.session.note_end()
 
     def withdraw(self) -> None:
         """The loop will not get the reply after all."""
@@ -200,6 +206,10 @@ class OwnLoops:
             return step
         turn, call = found
         (turn.pending if call in turn.pending else turn.failed).remove(call)
+        if step.has_effect and not _differs(
+            call, step.arguments or {}
+        ):  # any other may be the function's own
+            turn.session.note_driven(branch)
         return with_fields(step, run_with=partial(_LoopStepRun, turn, call))
 
     def call_inside(

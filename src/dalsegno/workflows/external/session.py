@@ -13,7 +13,7 @@ from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
-from dalsegno.workflows.branches import current_branch
+from dalsegno.workflows.branches import Branch, current_branch
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
@@ -40,13 +40,16 @@ class Session:
     def __init__(self, host: Host, caller: Session | None = None) -> None:
         self.host, self.conduct = host, Conduct()
         # A step is one effect, whatever it holds.
-        self._is_shared = caller is not None and caller.host.inside is host.inside
-        self.effects: SideEffects = caller.effects if caller and self._is_shared else self._no_effects()
+        is_shared = caller is not None and caller.host.inside is host.inside
+        self.effects: SideEffects = caller.effects if caller and is_shared else self._no_effects()
+        self._forgotten: list[SideEffects] = []  # they are unfinished for as long as the run is
+        self._can_be_retried = not (is_shared or host.inside)
         self.inside_calls = InsideCalls(self.conduct, self.effects)
         host.report_undone(self.conduct.left_undone)
 
     def forget_effects(self) -> None:
         """A user has spoken again, so the same call is no repeat."""
+        self._forgotten.append(self.effects)
         self.effects = self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
 
@@ -57,18 +60,25 @@ class Session:
         """Degrade the run."""
         self.host.report_undone(lambda: [reason])
 
-    def note_error(self) -> None:
-        """The run has ended with the framework's own error or a cancel, so the function may try it again."""
-        self.effects.note_break(current_branch.get() or self.host.function.root)
+    def note_driven(self, branch: Branch | None = None) -> None:
+        """The caller is going on with the run, and may leave it without a sign. So it is unfinished."""
+        if self._can_be_retried:
+            self.effects.note_driven(branch or self._branch())
 
-    def await_end(self) -> None:
-        """The run may be left without a sign. Until `note_end`, an equal later run is its retry."""
-        if not self._is_shared:
-            self.effects.await_end(current_branch.get() or self.host.function.root)
+    def note_error(self) -> None:
+        """The caller gets an error or a cancel, and may try the run again. So it is unfinished."""
+        if self._can_be_retried:
+            self.effects.note_error(self._branch())
 
     def note_end(self) -> None:
-        if not self._is_shared:
+        """The caller has the run's end, so an equal later run is no retry."""
+        if self._can_be_retried:
             self.effects.note_end()
+            while self._forgotten:
+                self._forgotten.pop().note_end()
+
+    def _branch(self) -> Branch:
+        return current_branch.get() or self.host.function.root
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""

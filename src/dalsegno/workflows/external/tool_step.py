@@ -100,10 +100,9 @@ class RequestedStepRun(StepRun):
         if may_have_effect(self._tool):
             identity, reply = self._arguments.identity(self._tool.name), self._conduct.latest_reply
             self._asked = Effect(identity, self._request.id, reply, self.name)
+            if not self._effects.opening:  # the run goes on from its framework's approval of this call
+                self._effects.begin(identity, self.branch)
             self._effects.add(self._asked)
-
-    def on_broken_off(self) -> None:
-        self._effects.note_break(self.branch)
 
     async def run_task(self) -> None:
         if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
