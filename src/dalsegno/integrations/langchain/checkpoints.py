@@ -132,12 +132,7 @@ def _request_in(saved: CheckpointTuple) -> str | None:
     return request_id(messages if isinstance(messages, list | tuple) else [messages])
 
 
-def loop_of_the_graph() -> Any:
-    """Return LangGraph's loop that runs the agent's graph. A node reaches it only through its scheduler."""
-    call = configurable().get("__pregel_call")
+def loop_in(settings: Mapping[str, Any]) -> Any:
+    """Return LangGraph's loop from a node's `configurable`, which reaches it only through its scheduler."""
+    call = settings.get("__pregel_call")
     return call and call.keywords["schedule_task"].__self__
-
-
-def run_of_the_graph() -> Any:
-    """Return LangChain's run manager of the agent's graph."""
-    return (loop := loop_of_the_graph()) and loop.manager

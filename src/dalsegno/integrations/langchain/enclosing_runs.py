@@ -1,54 +1,85 @@
-"""Find the LangChain runs that an agent is inside. A run knows its parent's id, and only a frame has that."""
+"""Find the LangChain runs that an agent is inside. A run has only its parent's id, so frames are searched."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from dalsegno.integrations.langchain.checkpoints import loop_in
 from dalsegno.workflows.branches import Branch, current_branch
 from dalsegno.workflows.step_entry import running_loop
 from dalsegno.workflows.task_waits import frames_of
 
+_MODULES = ("langchain_core.runnables.", "langgraph.")
 _LOCALS = frozenset({"run_manager", "run_managers"})
+_INVOKES = ("Pregel.invoke", "Pregel.ainvoke")
 
 
-def runs_around(run: Any) -> list[Any]:
-    """Return the run managers of the chains, nodes and graphs around a run, from the inside out."""
-    live = {each.run_id: each for each in _live_runs()} if run.parent_run_id else {}
-    around = []
-    while run := live.pop(run.parent_run_id, None):
-        around.append(run)
-    return around
+class EnclosingRuns:
+    """What is around the graph that `loop` runs.
+
+    Attributes:
+        runs: The run managers of that graph and of the chains, nodes and graphs around it, innermost first.
+    """
+
+    def __init__(self, loop: Any) -> None:
+        run, live = loop.manager, {}
+        self._loops, self._invoked = {run.run_id: loop}, set[object]()
+        for stack in _all_stacks() if run.parent_run_id else [_stack(sys._getframe())]:
+            for caller, frame in pairwise([None, *stack]):
+                if frame and frame.f_globals.get("__name__", "").startswith(_MODULES):
+                    found = {each.run_id: each for each in self._runs_in(frame)}
+                    live.update(found)
+                    if caller and caller.f_code.co_qualname in _INVOKES:
+                        self._invoked.update(found)
+        self.runs = [run]
+        while run := live.pop(run.parent_run_id, None):
+            self.runs.append(run)
+
+    def streamed_graph(self) -> Any:
+        """Return the loop of the innermost graph that is not seen to run under `invoke` or `ainvoke`."""
+        streamed = (run.run_id for run in self.runs if run.run_id not in self._invoked)
+        return next((self._loops[each] for each in streamed if each in self._loops), None)
+
+    def _runs_in(self, frame: FrameType) -> Iterator[Any]:
+        if loop := loop_of_node(frame):  # the graph's own frame is on no stack while its reader has a part
+            self._loops[loop.manager.run_id] = loop
+            yield loop.manager
+        for name in _LOCALS.intersection(frame.f_code.co_varnames + frame.f_code.co_cellvars):
+            if found := frame.f_locals.get(name):
+                yield from found if isinstance(found, list) else [found]
 
 
-def branches_around() -> Iterator[Branch]:
-    """Yield the branch that is running, and then those that led to it."""
+def loop_of_node(frame: FrameType) -> Any:
+    """If the frame is the one in which LangGraph runs a node, return the loop of the node's graph."""
+    is_node = frame.f_code.co_name in ("run_with_retry", "arun_with_retry")
+    return is_node and loop_in(frame.f_locals.get("configurable") or {})
+
+
+def tasks_around() -> Iterator[tuple[Branch, asyncio.Task[Any]]]:
+    """Yield the workflow's branch that is running, and then those that led to it, with their tasks."""
     branch = current_branch.get()
     while branch:
-        yield branch
+        if task := branch.task:
+            yield branch, task
         branch = branch.parent
 
 
-def _live_runs() -> Iterator[Any]:
-    for frame in _live_frames():
-        if frame.f_globals.get("__name__", "").startswith(("langchain_core.runnables.", "langgraph.")):
-            for name in _LOCALS.intersection(frame.f_code.co_varnames + frame.f_code.co_cellvars):
-                if found := frame.f_locals.get(name):
-                    yield from found if isinstance(found, list) else [found]
-
-
-def _live_frames() -> Iterator[FrameType]:
-    """A chain runs its parts in other threads and tasks. A workflow knows which tasks led to this one."""
-    frames = [frame for top in sys._current_frames().values() for frame, _ in walk_stack(top)]
-    yield from frames
-    tasks = [branch.task for branch in branches_around()]
+def _all_stacks() -> list[list[FrameType]]:
+    """A chain runs its parts in other threads and tasks."""
+    stacks = [*map(_stack, sys._current_frames().values())]
+    tasks = [task for _, task in tasks_around()]
     if not tasks:
         running = asyncio.BaseEventLoop.run_forever.__code__
-        loops = {running_loop(), *(frame.f_locals["self"] for frame in frames if frame.f_code is running)}
-        tasks = [task for loop in loops if loop for task in asyncio.all_tasks(loop)]
-    for task in filter(None, tasks):
-        yield from frames_of(task)
+        loops = {frame.f_locals["self"] for stack in stacks for frame in stack if frame.f_code is running}
+        tasks = [task for loop in {running_loop(), *loops} if loop for task in asyncio.all_tasks(loop)]
+    return stacks + [[*frames_of(task)] for task in tasks]
+
+
+def _stack(top: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in walk_stack(top)][::-1]

@@ -23,8 +23,8 @@ from langchain.agents.middleware import (
 )
 
 from dalsegno.errors import OutcomeUnknownError, TaskExecutionError, ValidationError
-from dalsegno.integrations.langchain.checkpoints import Thread, configurable, run_of_the_graph
-from dalsegno.integrations.langchain.enclosing_runs import runs_around
+from dalsegno.integrations.langchain.checkpoints import Thread, configurable, loop_in
+from dalsegno.integrations.langchain.enclosing_runs import EnclosingRuns
 from dalsegno.integrations.langchain.transcript import Transcript
 
 _INSTEAD = {
@@ -130,8 +130,8 @@ class _Turn(NamedTuple):
     @classmethod
     def current(cls, transcript: Transcript) -> _Turn:
         outer = [part for part in configurable().get("checkpoint_ns", "").split("|") if ":" in part][:-1]
-        thread, run = Thread.current(), run_of_the_graph()
-        runs = [run, *runs_around(run)] if run else []
+        thread, loop = Thread.current(), loop_in(configurable())
+        runs = EnclosingRuns(loop).runs if loop else []
         callers = [each.parent_run_id for each in runs if each.parent_run_id]
         retrying = [each.parent_run_id for each in runs if any(tag.startswith(_ATTEMPT) for tag in each.tags)]
         return cls(transcript.request_text, thread.id if thread else None, outer, callers, retrying)

@@ -2,103 +2,89 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 from functools import partial
-from traceback import walk_stack
 from typing import Any
 from weakref import proxy
 
-from langchain_core.callbacks import AsyncRunManager, BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp
 
-from dalsegno.integrations.langchain.checkpoints import loop_of_the_graph
-from dalsegno.integrations.langchain.enclosing_runs import branches_around, runs_around
+from dalsegno.integrations.langchain.checkpoints import configurable, loop_in
+from dalsegno.integrations.langchain.enclosing_runs import EnclosingRuns, loop_of_node, tasks_around
 from dalsegno.workflows.branches import Branch, current_branch
 from dalsegno.workflows.external import Session
 
-_EVENT_STREAM = "langchain_core.tracers.event_stream"
+_EVENTS_TASK = ("langchain_core.tracers.event_stream", "consume_astream")
 
 
 def watch_end(session: Session) -> None:
     """Begin to watch the graph that is running, unless that has been done."""
-    loop = loop_of_the_graph()
+    loop = loop_in(configurable())
     if not loop or session.host.inside or _Listener(session) in loop.manager.handlers:
         return
-    reader = _EventReader.current(session)
-    _Listener(session, reader).listen(loop.manager)
-    for run in runs_around(loop.manager):
-        _Listener(session, reader, is_around=True).listen(run)
+    around = EnclosingRuns(loop)
+    reader, last = _reader_of_events(session), None
+    if not reader:
+        streamed = around.streamed_graph()
+        reader, last = streamed and _reader_of_graph(session, streamed), (streamed or loop).manager
+    for run in around.runs:
+        listener = _Listener(session, reader, is_last=run is last)
+        run.handlers = [*run.handlers, listener]
     if reader:
         reader.follow(session)
-    elif isinstance(loop.manager, AsyncRunManager) or not _is_invoked():
-        session.note_driven()
-        loop.tick = partial(_tick, proxy(loop), type(loop), session)
-
-
-def _is_invoked() -> bool:
-    """Whether the sync graph runs under `invoke`, which can't be left without an error."""
-    for frame, _ in walk_stack(sys._getframe()):
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("langgraph.pregel.main", "stream"):
-            return bool(frame.f_back and frame.f_back.f_code.co_qualname == "Pregel.invoke")
-    return False
-
-
-def _tick(loop: Any, kind: Any, session: Session) -> Any:
-    """A graph goes on to its next nodes only when its stream is being read."""
-    session.note_driven()
-    return kind.tick(loop)
 
 
 @dataclass
 class _Listener(BaseCallbackHandler):
-    """Listens to the agent's graph or, for errors only, to a run around it, which may be tried again."""
+    """Listens to the agent's graph, or to a run around it. An error of any of them may lead to a retry.
+
+    Attributes:
+        is_last: When this run ends, the caller has the agent's end.
+    """
 
     session: Session
-    reader: _EventReader | None = field(default=None, compare=False)
-    is_around: bool = False
+    reader: _Reader | None = field(default=None, compare=False)
+    is_last: bool = field(default=False, compare=False)
     run_inline = True
 
-    def listen(self, run: Any) -> None:
-        run.handlers = [*run.handlers, self]
-
     def on_chain_end(self, outputs: Any, **_: Any) -> None:
-        if not (self.is_around or self.reader):
+        if self.is_last:
+            self._stop_following()
             self.session.note_end()
 
     def on_chain_error(self, error: BaseException, **_: Any) -> None:
         if isinstance(error, GraphBubbleUp):  # it has handed over to its parent, or paused
             self.on_chain_end(None)
-            return
+        else:
+            self._stop_following()
+            self.session.note_error()
+
+    def _stop_following(self) -> None:
         if self.reader:
             self.reader.sessions.discard(self.session)
-        self.session.note_error()
 
 
-class _EventReader:
-    """The reader of `astream_events`. The graph runs ahead of it, so the graph's own end shows nothing."""
+class _Reader:
+    """The code that reads a stream, and so drives the agents in it. Nothing shows when it has left."""
 
-    def __init__(self, handler: Any, branch: Branch | None) -> None:
+    def __init__(self, branch: Branch | None) -> None:
         self.sessions: set[Session] = set()
-        self._branch, self._queue = branch, handler.receive_stream._queue
-        self._take, self._queue.get_nowait = self._queue.get_nowait, self._read  # which `get` ends with
-
-    @classmethod
-    def current(cls, session: Session) -> _EventReader | None:
-        for branch in branches_around():
-            frame = getattr(branch.task and branch.task.get_coro(), "cr_frame", None)
-            is_its_task = frame and frame.f_globals["__name__"] == _EVENT_STREAM
-            if frame and is_its_task and (handler := frame.f_locals.get("event_streamer")):
-                return session.host.shared((cls, branch), partial(cls, handler, branch.parent))
-        return None
+        self._branch = branch
 
     def follow(self, session: Session) -> None:
-        """The runs that it is already following count as driven, so that this one is not their retry."""
+        """The stream's other runs count as driven, so that this one is not their retry."""
         self.sessions.add(session)
         self._note_driven()
 
-    def _read(self) -> object:
-        event, self._branch = self._take(), current_branch.get()
+    def tick(self, loop: Any, kind: Any) -> Any:
+        """A graph goes on to its next nodes only while it is being read."""
+        self._branch = current_branch.get()
+        self._note_driven()
+        return kind.tick(loop)
+
+    def take_event(self, queue: Any, kind: Any) -> Any:
+        event, self._branch = kind.get_nowait(queue), current_branch.get()
         if isinstance(event, dict) and (event["parent_ids"] or event["event"] != "on_chain_end"):
             self._note_driven()
         else:  # the last event, or the end of the stream
@@ -109,3 +95,23 @@ class _EventReader:
     def _note_driven(self) -> None:
         for session in [*self.sessions]:  # a sync agent's thread may add one
             session.note_driven(self._branch)
+
+
+def _reader_of_graph(session: Session, loop: Any) -> _Reader:
+    frames = ((branch, getattr(task.get_coro(), "cr_frame", None)) for branch, task in tasks_around())
+    starters = (branch.parent for branch, frame in frames if frame and loop_of_node(frame) is loop)
+    reader = session.host.shared((_Reader, loop.manager.run_id), lambda: _Reader(next(starters, None)))
+    loop.tick = partial(reader.tick, proxy(loop), type(loop))
+    return reader
+
+
+def _reader_of_events(session: Session) -> _Reader | None:
+    """`astream_events` runs the graph in a task that goes ahead of the reader, so its end shows nothing."""
+    for branch, task in tasks_around():
+        frame = getattr(task.get_coro(), "cr_frame", None)
+        if frame and (frame.f_globals["__name__"], frame.f_code.co_name) == _EVENTS_TASK:
+            reader = session.host.shared((_Reader, branch), partial(_Reader, branch.parent))
+            queue = frame.f_locals["event_streamer"].receive_stream._queue
+            queue.get_nowait = partial(reader.take_event, proxy(queue), type(queue))  # `get` ends with it
+            return reader
+    return None
