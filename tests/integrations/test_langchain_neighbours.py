@@ -157,8 +157,8 @@ def retried(agent, *, is_in_chain):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("is_in_chain", [False, True])
-def test_with_retry_repeats_no_side_effect_of_a_batch(is_async, is_in_chain):
+@pytest.mark.parametrize("place", ["alone", "in a chain", "with its own callbacks"])
+def test_with_retry_repeats_no_side_effect_of_a_batch(is_async, place):
     def respond(request):
         text = request.messages[0].text
         if text == "Flaky":
@@ -169,7 +169,8 @@ def test_with_retry_repeats_no_side_effect_of_a_batch(is_async, is_in_chain):
     inputs = [{"messages": text} for text in ("Flaky", "1", "2", "2")]
     with ScriptedServer(respond=respond) as server:
         agent = create_agent(openai(server), [pay], middleware=[RecoveryMiddleware()])
-        runnable = retried(agent, is_in_chain=is_in_chain)
+        hidden = RunnableLambda(lambda given: agent.invoke(given, {"callbacks": []}))
+        runnable = retried(hidden if "callbacks" in place else agent, is_in_chain="chain" in place)
         batch = partial(runnable.abatch if is_async else runnable.batch, inputs, return_exceptions=True)
         state, *errors = asyncio.run(batch()) if is_async else batch()
     assert (sorted(paid), state["messages"][-1].text) == ([1, 2, 2], "Hello.")

@@ -233,6 +233,38 @@ def test_after_a_timeout_on_the_thread_that_runs_the_agent():
     assert desk.twice(attempt, resumes=False) == ASKED
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_after_an_error_of_pydantic_ais_reader_at_the_last_event_before_the_result(fails):
+    async def attempt(url, is_first):
+        async with typed_clerk(url, desk.tools()).run_stream_events("Refund") as events:
+            async for event in events:
+                if isinstance(event, pydantic_ai.PartEndEvent) and "Done" in repr(event):
+                    await asyncio.to_thread(wait_until, lambda: events.result)
+                    fail_if(fails and is_first)
+
+    desk = Desk()
+    assert desk.twice(attempt) == (ASKED if fails else BOTH_MADE)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_second_run_from_one_stored_state_is_a_retry_if_the_first_has_failed(fails):
+    @agents.output_guardrail
+    async def guard(context, agent, output):
+        return agents.GuardrailFunctionOutput(fail_if(fails and context.context["is_first"]), False)
+
+    async def serve():
+        agent = clerk(desk.server.url, desk.tools(), needs_approval=True, output_guardrails=[guard])
+        stored = (await agents.Runner.run(agent, "Refund", run_config=UNTRACED)).to_state().to_json()
+        for is_first in (True, False):
+            state = await agents.RunState.from_json(agent, stored, context_override={"is_first": is_first})
+            state.approve(*state.get_interruptions())
+            with suppress(ConnectionError):
+                await agents.Runner.run(agent, state, run_config=UNTRACED)
+
+    desk = Desk()
+    assert desk.once(serve) == (ASKED if fails else BOTH_MADE)
+
+
 # A loop around a wrapped client
 
 
@@ -374,14 +406,35 @@ def test_a_reader_of_events_that_has_had_the_last_one_has_not_failed(options):
     assert desk.twice(attempt) == BOTH_MADE
 
 
-def test_equal_runs_in_one_chain_are_no_retries_while_its_reader_lags():
-    async def serve():
-        chain = desk.agent() | RunnableLambda(lambda _: QUESTION) | desk.agent()
-        async for _ in chain.astream_events(QUESTION, include_names=["nothing"]):
+def graph_of(*agents):
+    nodes = [(f"agent {n}", RunnableLambda(lambda _: QUESTION) | each) for n, each in enumerate(agents)]
+    return StateGraph(MessagesState).add_sequence(nodes).set_entry_point("agent 0").compile()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_after_an_error_of_the_reader_of_a_graph_around_the_agent(is_async):
+    def attempt_sync(url, is_first):
+        parts = graph_of(desk.agent()).stream(QUESTION)
+        for _ in parts:
+            fail_if(is_first)
+
+    async def attempt(url, is_first):
+        parts = graph_of(desk.agent()).astream(QUESTION, stream_mode="messages", subgraphs=True)
+        async for part in parts:
+            fail_if(is_first and "receipt" in repr(part))
+
+    desk = Desk()
+    assert desk.twice(attempt if is_async else attempt_sync) == ASKED
+
+
+@pytest.mark.parametrize("method", ["astream", "astream_events"])
+def test_equal_runs_in_one_stream_are_no_retries(method):
+    async def attempt(url, is_first):
+        async for _ in getattr(graph_of(desk.agent(), desk.agent()), method)(QUESTION):
             pass
 
     desk = Desk()
-    assert desk.once(serve) == BOTH_MADE
+    assert desk.twice(attempt) == ([30] * 4, [])
 
 
 @pytest.mark.parametrize("method", ["invoke", "batch", "ainvoke", "abatch", "astream_events"])

@@ -35,7 +35,7 @@ from dalsegno.integrations.openai_agents.refusals import check_run
 from dalsegno.integrations.openai_agents.streams import Reader
 from dalsegno.integrations.openai_agents.tools import resolved
 from dalsegno.validation import Validator
-from dalsegno.workflows.external import Host, current_host, find_host, tool_names
+from dalsegno.workflows.external import Host, Session, current_host, find_host, tool_names
 from dalsegno.workflows.task_waits import error_of
 
 A = TypeVar("A", bound=Agent[Any])
@@ -109,8 +109,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
     if caller and isinstance(config.model_provider, DurableProvider):  # an agent tool inherits it
         config = caller.config
     check_run(first, config, options, is_inside_step=bool(host.inside))
-    paused = _paused(host, input._model_responses) if isinstance(input, RunState) else []
-    run = paused.pop() if paused else AgentRun(host, caller)
+    run = _continued(host, input, caller) if isinstance(input, RunState) else AgentRun(host, caller)
     run.go_on(first, config, caller)
     options["run_config"] = _durable_config(config)
     if handlers := options.get("error_handlers"):
@@ -125,18 +124,28 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
             raise
 
 
-def _paused(host: Host, responses: list[ModelResponse]) -> list[AgentRun]:
-    """The runs that await approval after these replies. A stored `RunState` is known only by its calls."""
+def _pause(host: Host, responses: list[ModelResponse]) -> tuple[object, ...]:
+    """The key of the runs that await approval after these replies. A stored `RunState` has only its calls."""
     items = (item for response in responses for item in response.output)
     calls = [(item.call_id, item.name, item.arguments) for item in items if item.type == "function_call"]
-    return host.shared((AgentRun, host.inside, *calls), list)
+    return AgentRun, host.inside, *calls
+
+
+def _continued(host: Host, state: RunState[Any], caller: AgentRun | None) -> AgentRun:
+    """A state that has been run before starts a run of its own, which may be a retry."""
+    pause = _pause(host, state._model_responses)
+    paused: list[AgentRun] = host.shared(pause, list)
+    run = paused.pop() if paused else AgentRun(host, caller)
+    run.session.open_like(host.shared((Session, pause), lambda: run.session))
+    return run
 
 
 def _kept(run: AgentRun | None, result: R) -> R:
     """Keep a run that may go on from its `RunState`, so that the rules on repeats span both parts."""
     if run and result.interruptions:
         run.is_paused = True
-        _paused(run.session.host, result.raw_responses).append(run)
+        host = run.session.host
+        host.shared(_pause(host, result.raw_responses), list[AgentRun]).append(run)
     return result
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from dalsegno.integrations.pydantic_ai.requests import History
@@ -37,6 +38,20 @@ class AgentRun:
             branch = branch.parent
         return branch is not None
 
+    def watch_reader(self) -> None:
+        """Under `run_stream_events`, the reader may leave without the result of a run that has ended."""
+        branch = self.branch
+        while branch and not _runs_for_events(branch.task):
+            branch = branch.parent
+        if branch and branch.task and (frame := getattr(branch.task.get_coro(), "cr_frame", None)):
+            events = frame.f_locals["self"]
+            events.aclose = partial(self._close, events, events.aclose)
+
+    async def _close(self, events: Any, close: Callable[[], Awaitable[None]]) -> None:
+        if not events._result_yielded:
+            self.session.note_error()
+        await close()
+
     async def on_own_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await a step's work on the agent's loop, to which its dependencies and MCP sessions belong."""
 
@@ -46,10 +61,13 @@ class AgentRun:
         return await on_loop(self.loop, work())
 
 
-def _is_cancelled(task: asyncio.Task[Any] | None) -> bool:
+def _runs_for_events(task: asyncio.Task[Any] | None) -> bool:
     """`run_stream_events` runs the agent in a task of its own, and cancels that when the reader leaves."""
-    name = getattr(task and task.get_coro(), "__qualname__", "")
-    return bool(task and task.cancelling()) and not name.startswith("AgentRunEvents.")
+    return getattr(task and task.get_coro(), "__qualname__", "").startswith("AgentRunEvents.")
+
+
+def _is_cancelled(task: asyncio.Task[Any] | None) -> bool:
+    return bool(task and task.cancelling()) and not _runs_for_events(task)
 
 
 def tool_retries(given: int, host: Host | None) -> int:

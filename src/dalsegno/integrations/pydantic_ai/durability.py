@@ -98,6 +98,7 @@ class Durability(BaseDurabilityCapability[Any]):
     ) -> AgentRunResult[Any]:
         with Setting(_running, self._run_of(ctx)) as run:
             check_capabilities(ctx)
+            run.watch_reader()
             try:
                 return await super().wrap_run(ctx, handler=handler)
             except BaseException as error:

@@ -60,6 +60,11 @@ class Session:
         """Degrade the run."""
         self.host.report_undone(lambda: [reason])
 
+    def open_like(self, earlier: Session) -> None:
+        """The run starts from a point in the middle of an earlier one, which it may be retrying."""
+        if earlier.effects.opening and not self.effects.opening:
+            self.effects.begin(earlier.effects.opening, self._branch())
+
     def note_driven(self, branch: Branch | None = None) -> None:
         """The caller is going on with the run, and may leave it without a sign. So it is unfinished."""
         if self._can_be_retried:
