@@ -98,7 +98,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     openai or anthropic SDK, a botocore client, or a `max_retries` field. For any other model, or one that is
     configurable at run time, turn them off yourself. A model's `with_retry` is dropped, and the models of its
     `with_fallbacks` come before `fallback_models`. An agent that failed after a side effect raises that error
-    again under its own `with_retry` or a node's `RetryPolicy`.
+    again under a node's `RetryPolicy`, or the `with_retry` of the agent or of a chain around it.
 
     Args:
         fallback_models: LangChain chat models, or names for `init_chat_model`, to try in order.
