@@ -209,7 +209,10 @@ def test_each_call_has_its_own_timeout_whichever_began_first():
 
         return tool(hang, name=name, idempotent=True, timeout=timeout, recovery=Recovery(attempts=1))
 
-    quick = tool(lambda: "ok", name="quick", idempotent=True, timeout=0.2)  # its deadline passes unheeded
+    @tool(idempotent=True, timeout=0.2)  # which passes unheeded
+    async def quick() -> str:
+        return "ok"
+
     tools = [hanging("long", 0.6), hanging("short", 0.01), quick, hanging("middle", 0.3)]
     solo(worker := agent([call(each.name) for each in tools], "done", tools=tools)).run()
     assert cancelled == ["short", "middle", "long"]

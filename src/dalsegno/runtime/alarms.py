@@ -31,7 +31,8 @@ class Alarms:
 
     def _ring(self) -> None:
         now, self._rings_at = max(self._loop.time(), self._rings_at), math.inf
-        for call in [call for call, deadline in self._deadlines.items() if deadline <= now]:
+        due = [call for call, deadline in self._deadlines.items() if deadline <= now]
+        for call in sorted(due, key=self._deadlines.__getitem__):
             del self._deadlines[call]
             call()
         if self._deadlines:

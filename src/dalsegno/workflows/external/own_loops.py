@@ -206,9 +206,8 @@ class OwnLoops:
             return step
         turn, call = found
         (turn.pending if call in turn.pending else turn.failed).remove(call)
-        if step.has_effect and not _differs(
-            call, step.arguments or {}
-        ):  # any other may be the function's own
+        is_the_models = not _differs(call, step.arguments or {})  # any other may be the function's own
+        if step.has_effect and is_the_models:
             turn.session.note_driven(branch)
         return with_fields(step, run_with=partial(_LoopStepRun, turn, call))
 
