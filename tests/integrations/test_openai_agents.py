@@ -20,6 +20,7 @@ from dalsegno import (
     Budget,
     BudgetExceededError,
     Recovery,
+    Runs,
     ValidationError,
     WorkflowError,
     workflow,
@@ -56,6 +57,15 @@ def test_a_replay_asks_nothing_again_and_gives_the_same_items(api, way):
     assert output.usage.cost > 0
     assert agent.tools == [tide]
     assert type(agent.model) is APIS[api]
+
+
+@apis
+@pytest.mark.parametrize("way", ["run", "run_streamed"])
+def test_a_replys_text_is_stored_once(api, way):
+    with ScriptedServer("At six.") as server:
+        assert replayed(Agent("Pilot", model=model(server, api)), way).raw == "At six."
+    [reply] = [event for event in Runs().events("r") if event.type == "model_replied"]
+    assert str(reply.data).count("At six.") == 1
 
 
 @apis

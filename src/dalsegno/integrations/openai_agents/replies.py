@@ -43,6 +43,14 @@ def recordable(body: dict[str, Any]) -> dict[str, Any]:
     return {name: body[name] for name in _RECORDED if body.get(name) is not None}
 
 
+def blank_text(body: dict[str, Any]) -> None:
+    """Take out a text that is in one part. The journal has it beside the body, and `_items` puts it back."""
+    contents = (item.get("content") or () for item in body["output"] if item.get("type") == "message")
+    parts = [part for content in contents for part in content if part.get("type") == "output_text"]
+    if len(parts) == 1:
+        parts[0]["text"] = ""
+
+
 def hosted_calls(body: dict[str, Any]) -> tuple[ToolCall, ...]:
     """These items make a whole reply, with no text and no function call."""
     items = (item for item in body["output"] if item.get("type") in _HOSTED)

@@ -13,7 +13,7 @@ from dalsegno.engine.requests.notes import given
 from dalsegno.failures import Failure, Kind, classify, classify_response
 from dalsegno.integrations.openai_agents.agent_run import AgentRun
 from dalsegno.integrations.openai_agents.handoffs import DurableHandoff
-from dalsegno.integrations.openai_agents.replies import body_of, hosted_calls, recordable
+from dalsegno.integrations.openai_agents.replies import blank_text, body_of, hosted_calls, recordable
 from dalsegno.integrations.openai_agents.requests import ModelRequest
 from dalsegno.integrations.openai_agents.streams import EventRelay
 from dalsegno.integrations.openai_agents.tap import Tap, current_tap
@@ -71,6 +71,7 @@ class Sender(ExternalModel):
             raise unfinished()
         reply = tap.reply(self.address.tariff, data)
         calls = reply.tool_calls or (() if reply.text else hosted_calls(data))
+        blank_text(data)
         data = recordable(data) | given(pieces=self._relay and [*self._relay.pieces])
         return _typed(replace(reply, tool_calls=calls, provider_data=data), request)
 
