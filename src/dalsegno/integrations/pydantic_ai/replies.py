@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -88,12 +89,17 @@ def _outline(response: ai.ModelResponse) -> dict[str, Any]:
     outline = with_fields(response, parts=parts, provider_url=url)
     [data] = ai.ModelMessagesTypeAdapter.dump_python([outline], mode="json", fallback=str)
     data = {name: value for name, value in data.items() if value is not None}
-    text = text_of(response)
-    end, ends = len(split_thinking(text)[1]) - len(text), []
-    for part in response.parts:
-        if isinstance(part, ai.TextPart):
-            ends.append(max(0, end := end + len(part.content)))
-    return {"response": clean_data(data), "text_ends": ends[:-1]}
+    return {"response": clean_data(data), "text_ends": _text_ends(response)}
+
+
+def _text_ends(response: ai.ModelResponse) -> list[int]:
+    """Where each text part but the last ends, in the text without its leading thinking."""
+    texts = [part.content for part in response.parts if isinstance(part, ai.TextPart)]
+    if len(texts) < 2:
+        return []
+    whole = "".join(texts)
+    thinking = len(whole) - len(split_thinking(whole)[1])
+    return [max(0, end - thinking) for end in accumulate(map(len, texts[:-1]))]
 
 
 def _without_credentials(url: str) -> str:
