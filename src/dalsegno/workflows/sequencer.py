@@ -41,7 +41,7 @@ class Concession(IntEnum):
     RETRY = auto()  # settle a failed step that is being tried again, before the history has been reached
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Wait:
     branch: Branch | None
     future: asyncio.Future[Stall | None]

@@ -66,11 +66,29 @@ class StepEntry:
         if not (step.kind in ("review", "run") or step.declares_effect):
             self._unawaited.pop(id(step), None)
 
-    async def take(self, step: StepRequest) -> Any:
+    async def take(self, step: StepRequest, branch: Branch | None = None) -> Any:
+        """`branch` is given for a step that has come from another thread."""
         self._unawaited.pop(id(step), None)
         if asyncio.get_running_loop() is not self._replay.loop and not self.function.is_closed:
             return await asyncio.wrap_future(self._submit(step))
-        return await self._take(step, self._branch())
+        branch = branch or self._branch()
+        if self.function.is_closed:
+            await asyncio.sleep(0.05)
+            raise self._too_late()
+        if self._replay.is_stopping:
+            await self._replay.halt()
+        if self.own_loops and step.kind == "call" and not step.run_with:
+            step = await self.own_loops.link(step, branch)
+        branch.has_taken_steps, branch.step = True, step
+        try:
+            self._unheard.check(step, branch)
+            run_with = step.run_with or (ChildRun if step.child else StepRun)
+            return await run_with(self.function, step, branch).take()
+        except ValidationError as error:
+            self._note_refusal(error)
+            raise
+        finally:
+            branch.step = None
 
     def take_blocking(self, build: Build) -> Any:
         if self.function.is_closed:
@@ -130,28 +148,9 @@ class StepEntry:
         self.from_threads.add(task)
         self._unheard.watch(step, branch, task)
         try:
-            return await self._take(step, branch)
+            return await self.take(step, branch)
         finally:
             self.from_threads.discard(task)
-
-    async def _take(self, step: StepRequest, branch: Branch) -> Any:
-        if self.function.is_closed:
-            await asyncio.sleep(0.05)
-            raise self._too_late()
-        if self._replay.is_stopping:
-            await self._replay.halt()
-        if self.own_loops and step.kind == "call" and not step.run_with:
-            step = await self.own_loops.link(step, branch)
-        branch.has_taken_steps, branch.step = True, step
-        try:
-            self._unheard.check(step, branch)
-            run_with = step.run_with or (ChildRun if step.child else StepRun)
-            return await run_with(self.function, step, branch).take()
-        except ValidationError as error:
-            self._note_refusal(error)
-            raise
-        finally:
-            branch.step = None
 
     def refuse(self, problem: str) -> NoReturn:
         self._note_refusal(error := ValidationError(problem))

@@ -67,25 +67,22 @@ class StepRun:
         self.name, self._start = await look_up(self.function, self.step, self.branch)
         self.on_found()
         try:
-            return await self._replay_or_make()
+            if self.replay.is_dry:
+                await self._look()
+            if not self._start and is_cancelled_again(self.run, self.name):
+                await self._await_cancel()
+            if self._start or not is_replayed(self.run, self.name):
+                await (self._wait_unmade() if self.replay.is_dry else self._make())
+            self._pass_over()
+            try:
+                await self.replay.take_turn(self.branch, self.name)
+            except asyncio.CancelledError:
+                await self._await_turn()
+                self._cancels.put_off()
+            return await self._outcome()
         except (TaskExecutionError, asyncio.CancelledError):
             self.replay.setbacks.note_unfinished(self.name, self.step, self.branch)
             raise
-
-    async def _replay_or_make(self) -> Any:
-        if self.replay.is_dry:
-            await self._look()
-        if not self._start and is_cancelled_again(self.run, self.name):
-            await self._await_cancel()
-        if self._start or not is_replayed(self.run, self.name):
-            await (self._wait_unmade() if self.replay.is_dry else self._make())
-        self._pass_over()
-        try:
-            await self.replay.take_turn(self.branch, self.name)
-        except asyncio.CancelledError:
-            await self._await_turn()
-            self._cancels.put_off()
-        return await self._outcome()
 
     def on_found(self) -> None:
         """The step has its name, and has not been waited for."""
