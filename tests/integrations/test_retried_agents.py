@@ -319,19 +319,18 @@ def test_after_an_error_of_an_async_loops_reader():
     assert desk.twice(attempt) == ([30], ["pay"])
 
 
-@pytest.mark.parametrize("is_listed", [False, True], ids=["in idempotent", "in tools"])
-def test_a_loop_may_end_on_a_call_of_a_tool_that_is_not_in_tools(is_listed):
+@pytest.mark.parametrize("allow_repeats", [False, True])
+def test_a_loop_that_stops_at_a_call_of_a_plain_function_has_not_ended(allow_repeats):
     def attempt(url, is_first):
-        pay, history = tool(desk.refund, name="pay"), user()
-        finish = tool(lambda: "Bye.", name="finish", description="Finish.", idempotent=True)
-        lists = {"tools": [pay, finish]} if is_listed else {"tools": [pay], "idempotent": ["finish"]}
-        create = wrap(CHAT.client(desk.server), **lists).chat.completions.create
-        offers = [*CHAT.tools, {"type": "function", "function": {"name": "finish", "parameters": {}}}]
+        pay, history = tool(desk.refund, name="pay", allow_repeats=allow_repeats), user()
+        create = wrap(CHAT.client(desk.server), tools=[pay], idempotent=["look_up"]).chat.completions.create
+        offers = [*CHAT.tools, {"type": "function", "function": {"name": "look_up", "parameters": {}}}]
         while (calls := CHAT.calls(reply := create(**CHAT.options(history, tools=offers))))[0][1]:
             history += CHAT.turns(reply, [(id, pay(**arguments)) for id, arguments in calls])
+        fail_if(is_first)  # as `look_up` may
 
-    desk = paying_desk(call("finish"))
-    assert desk.twice(attempt) == (([30], ["pay"]) if is_listed else BOTH_MADE)
+    desk = paying_desk(call("look_up"))
+    assert desk.twice(attempt) == (BOTH_MADE if allow_repeats else ([30], ["pay"]))
 
 
 @pytest.mark.parametrize("fails", [False, True])

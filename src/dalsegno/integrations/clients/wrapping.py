@@ -37,8 +37,7 @@ def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[o
     `http_client=`, as for a mock of httpx, every request goes through the SDK and that client.
 
     Args:
-        tools: The `@tool`s that the loop calls for the model. A loop that stops at a call of one is
-            unfinished, so an equal later loop is its retry.
+        tools: The `@tool`s that the loop calls for the model.
         idempotent: Other tools, or their names, that are harmless to run again. A provider's own tool is
             named by its `name`, or by its `type` if it has none.
     """

@@ -78,8 +78,8 @@ class Turn:
             self._loops.add(self, reply_id)
 
     def hand_over(self) -> None:
-        """The loop has the whole reply. One that calls none of `tools` may be its last."""
-        if not any(call.name in self.tools for call in self.calls):
+        """The loop has the whole reply. One that has no calls is its end."""
+        if not self.calls:
             self.session.note_end()
 
     def withdraw(self) -> None:
