@@ -3,14 +3,12 @@
 import asyncio
 import gc
 import os
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 from dalsegno import Ensemble, Task
-from dalsegno.journal.events import RunStarted, TimeRead
-from dalsegno.journal.log import Journal
-from dalsegno.runtime.futures import Promise
 
 
 def test_runs_on_loops_of_their_own_leave_no_descriptors_open():
@@ -33,21 +31,29 @@ def test_a_system_without_eventfd_gets_its_commits_reported_too(monkeypatch):
     assert Ensemble([Task("Do", handler=lambda: "done")]).run().raw == "done"
 
 
-def test_a_loop_that_closes_with_writes_in_line_reports_nothing(monkeypatch):
-    ignored = []
+def test_a_loop_that_closes_with_writes_in_line_reports_nothing(monkeypatch, tmp_path):
+    ignored, store = [], tmp_path / "runs.db"
     monkeypatch.setattr(sys, "unraisablehook", lambda report: ignored.append(report.exc_value))
 
-    async def main():
-        journal = Journal(SimpleNamespace(append=lambda _: Promise(), read_file=None), "r")  # never commits
-        journal.state.started = RunStarted(pipeline="p", inputs={}, labels={}, tasks=(), owner="o", nonce="n")
-        for _ in range(2):
-            writers.append(asyncio.create_task(journal.write(lambda _: [TimeRead(key="k", time=0)])))
-        await asyncio.sleep(0)
+    async def main(other_program):
+        is_locked = asyncio.Event()
 
-    writers = []
-    asyncio.run(main())
-    assert all(each.cancelled() for each in writers)
-    writers.clear()
+        async def lock_the_store():
+            other_program.execute("BEGIN IMMEDIATE")  # so this task's result waits for its commit
+            is_locked.set()
+
+        run = asyncio.create_task(Ensemble([Task("Do", handler=lock_the_store)], store=store).arun())
+        await is_locked.wait()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=0.01)
+            for task in tasks:  # the run's interruption gets in line too, and a later cancel leaves it there
+                task.cancel()
+        return run.cancelled()
+
+    with closing(sqlite3.connect(store, isolation_level=None)) as other_program:
+        assert asyncio.run(main(other_program))
+    later = Ensemble([Task("Do", handler=lambda: "done")], store=store)
+    assert later.run().raw == "done"  # so the store has let go of the earlier writes
     gc.collect()
 
     assert ignored == []
