@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import sqlite3
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from support.files import image
 from support.processes import wait_until
 from support.trip import RECEIPTS, REVIEW_TIMEOUT, UNBROKEN, approve, results, trip
 
-from dalsegno import Decision, OutcomeUnknownError, RunMismatchError, Runs, StoreError
+from dalsegno import Decision, Ensemble, OutcomeUnknownError, Review, RunMismatchError, Runs, StoreError, Task
 from dalsegno.journal.events import FORMAT, TYPES
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -215,6 +216,19 @@ def test_a_half_done_batch_goes_on(name, frozen, world):
     left = [f"{step}-{customer}" for step in ("write", "send") for customer in ("bob", "dee", "eve", "fay")]
     assert Counter(world.calls) == Counter(left)
     assert len(frozen.runs.list(pipeline=name, labels=BATCHES[name]["labels"])) == len(CUSTOMERS)
+
+
+@pytest.mark.parametrize(("cause", "by"), [("Cancelled by J. Doe.", "J. Doe"), ("Stopped by ops.", None)])
+def test_a_cancel_of_format_1_is_known_by_its_cause(cause, by, world):
+    ensemble = Ensemble([Task("Draft", handler=lambda: "text", review=Review())], store=world.store_path)
+    (item,) = ensemble.map([{"order": "A"}])
+    ensemble.runs.cancel(item.run_id)
+    ending = json.dumps({"exit_reason": "user_exit_early", "cause": cause})
+    with closing(sqlite3.connect(world.store_path)) as store, store:
+        store.execute("UPDATE events SET format = 1, data = ? WHERE type = 'run_finished'", [ending])
+
+    assert ensemble.runs.events(item.run_id)[-1].data["cancelled_by"] == by
+    assert [each.status for each in ensemble.map([{"order": "A"}])] == ["finished" if by else "waiting"]
 
 
 def test_the_first_frozen_store_opens_and_resumes_too(world, clock):

@@ -1,5 +1,7 @@
 import asyncio
 import itertools
+import os
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from contextlib import closing
 
 import pytest
 from support.pipelines import agent, fails, solo
+from support.processes import die, wait_until
 
 from dalsegno import Budget, Decision, Ensemble, Review, Runs, Task, ValidationError, tool
 from dalsegno.testing import ScriptedModel
@@ -150,3 +153,45 @@ def test_mapping_again_leaves_an_item_that_a_person_has_cancelled():
 
     assert ([each.exit_reason for each in ensemble.map([{"order": "A"}])], paid) == (["user_exit_early"], [])
     assert (ensemble.resume(waiting.run_id).is_complete, paid) == (True, [1])
+
+
+def reviewed(decision, then):
+    """A pipeline whose draft gets that decision. A task beside it calls `then` with the run's id."""
+
+    @tool(idempotent=True)
+    def other(ctx):
+        wait_until(lambda: "review_decided" in [event.type for event in Runs().events(ctx.run_id)])
+        if decision.action == "reject":
+            wait_until(lambda: Runs().get(ctx.run_id).missing.get("draft", "").startswith("a reviewer"))
+        then(ctx.run_id)
+
+    draft = Task("Draft", name="draft", handler=lambda: "text", review=Review())
+    tasks = [draft, Task("Other", handler=other), Task("Send", handler=lambda: "sent", context=[draft])]
+    return Ensemble(tasks, workflow="parallel", reviewer=lambda _: decision)
+
+
+def is_resumed_by_mapping(ensemble):
+    (output,) = ensemble.map([{"order": "A"}])
+    return "run_resumed" in [event.type for event in ensemble.runs.events(output.run_id)]
+
+
+@pytest.mark.parametrize("decision", [Decision.stop(), Decision.reject("No.")], ids=["stop", "rejection"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_mapping_again_tells_a_cancel_from_a_reviewers_answer(is_cancelled, decision):
+    ensemble = reviewed(decision, lambda run_id: is_cancelled and Runs().cancel(run_id))
+    (first,) = ensemble.map([{"order": "A"}])
+
+    assert (first.exit_reason, is_resumed_by_mapping(ensemble)) == ("user_exit_early", not is_cancelled)
+
+
+def die_after_a_rejection(store):
+    os.environ["DALSEGNO_STORE"] = store  # a fork has the variables of the first test that made one
+    list(reviewed(Decision.reject("No."), lambda _: die()).map([{"order": "A"}]))
+
+
+def test_mapping_again_leaves_an_item_that_was_cancelled_after_a_rejection_and_a_crash(fork):
+    assert fork(die_after_a_rejection, os.environ["DALSEGNO_STORE"]).exit_code() == -signal.SIGKILL
+    (run,) = Runs().list()
+    Runs().cancel(run.run_id)
+
+    assert not is_resumed_by_mapping(reviewed(Decision.reject("No."), lambda _: None))

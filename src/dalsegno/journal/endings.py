@@ -9,8 +9,6 @@ from dalsegno.journal.events import CancelRequested, RunFinished
 from dalsegno.journal.state import Gate, RunState
 from dalsegno.outputs import ExitReason
 
-_CANCELLED = "Cancelled by"
-
 
 def finished(
     run: RunState,
@@ -32,11 +30,11 @@ def finished(
 
 def cancelled(run: RunState, by: str) -> RunFinished:
     step = f"To finish it, {run.way_on}." if run.start.goes_on_by else "Resume the run to go on."
-    return finished(run, ExitReason.USER_EXIT_EARLY, f"{_CANCELLED} {by}.", step)
+    return replace(finished(run, ExitReason.USER_EXIT_EARLY, f"Cancelled by {by}.", step), cancelled_by=by)
 
 
 def was_cancelled(run: RunState) -> bool:
-    return bool(run.ending and run.ending.cause and run.ending.cause.startswith(_CANCELLED))
+    return run.ending is not None and run.ending.cancelled_by is not None
 
 
 def abandoned(run: RunState, by: str) -> RunFinished:
@@ -105,5 +103,8 @@ def implied_ending(run: RunState, now: float) -> RunFinished | None:
 
 
 def most_severe(endings: list[RunFinished]) -> RunFinished:
+    """A cancel among them stays on record beside a reviewer's stop or rejection."""
     order = [ExitReason.ERROR, ExitReason.USER_EXIT_EARLY, ExitReason.TIMEOUT]
-    return min(endings, key=lambda ending: order.index(ending.exit_reason))
+    worst = min(endings, key=lambda ending: order.index(ending.exit_reason))
+    alike = (each.cancelled_by for each in endings if each.exit_reason is worst.exit_reason)
+    return replace(worst, cancelled_by=next(filter(None, alike), None))

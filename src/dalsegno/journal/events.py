@@ -140,6 +140,7 @@ class RunFinished(JournalEvent):
     usage: Usage = _NOTHING
     unreached_calls: tuple[str, ...] = ()  # side effects that a workflow's code no longer reaches
     needs_retry_failed: bool = False  # a workflow's plain resume would end in the same way
+    cancelled_by: str | None = None  # also if the cause is a stop or a rejection that came with the cancel
 
 
 @_event("turn_closed")

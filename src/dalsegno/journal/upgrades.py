@@ -4,6 +4,7 @@ Stored events are never rewritten. Each is brought up to the current format as i
 time, so a run that an older release began may hold events of several formats.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,13 @@ from dalsegno.journal.events import FORMAT
 
 _Data = dict[str, Any]
 
+_CANCELLED = r"Cancelled by (.+)\."  # format 1 has only this sentence to show for a cancel
+
 
 def _from_format_1(type_name: str, data: _Data) -> tuple[str, _Data]:
-    """Add what format 2 records: what makes a failed call good, and what a guardrail has not passed."""
+    """Add what format 2 records: what makes a failed call good, what a guardrail holds, and who cancelled."""
+    if type_name == "run_finished" and (cancel := re.fullmatch(_CANCELLED, data.get("cause") or "")):
+        return type_name, {**data, "cancelled_by": cancel[1]}
     if type_name == "model_replied":
         return type_name, {**data, "is_held": True}
     if type_name == "task_failed":
