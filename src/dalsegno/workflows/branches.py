@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate, count
 from types import CoroutineType
@@ -47,6 +48,7 @@ class Activity(Enum):
     BLOCKED = auto()
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Branch:
     """One asyncio task of a function, or the thread of a sync one.
 
@@ -60,17 +62,23 @@ class Branch:
         timeouts: How many it has outlasted, of the branches that are above it or waited for it.
     """
 
+    branches: Branches
+    parent: Branch | None
+    _path: str | None
+    scope: str
+    born: float
+    _place: tuple[object, int] = (None, 0)  # its label and its count, of which its part of the path is made
+    _counts: dict[object, int] = field(default_factory=dict)
     task: asyncio.Task[Any] | None = None
     step: StepRequest | None = None
-    step_name = ""
-    waits = live_children = cancels_put_off = timeouts = 0
-    has_taken_steps = is_one_step = is_abandoning = False
-    _place: tuple[object, int]  # its label and its count, of which its part of the path is made
-
-    def __init__(self, branches: Branches, parent: Branch | None, path: str | None, scope: str) -> None:
-        self.branches, self.parent, self._path, self.scope = branches, parent, path, scope
-        self.born: float = branches.tick()
-        self._counts: dict[object, int] = {}
+    step_name: str = ""
+    waits: int = 0
+    live_children: int = 0
+    cancels_put_off: int = 0
+    timeouts: int = 0
+    has_taken_steps: bool = False
+    is_one_step: bool = False
+    is_abandoning: bool = False
 
     @property
     def path(self) -> str:
@@ -90,8 +98,10 @@ class Branch:
         return number
 
     def fork(self, coroutine: Any) -> Branch:
-        label, branch = _label(coroutine), Branch(self.branches, self, None, self.scope)
-        branch._place = label, self.count(label)
+        label = _label(coroutine)
+        branch = Branch(
+            self.branches, self, None, self.scope, self.branches.tick(), (label, self.count(label))
+        )
         if label[0] == _STEP:
             branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
             taking["self"].note_task(taking["step"])
@@ -103,9 +113,7 @@ class Branch:
 
     def for_threads(self) -> Branch:
         """The branch of all the threads that this one starts by hand. Nothing shows when they are blocked."""
-        threads = Branch(self.branches, self, f"{self.path}/threads", self.scope)
-        threads.born = math.inf
-        return threads
+        return Branch(self.branches, self, f"{self.path}/threads", self.scope, born=math.inf)
 
     def has_seen(self, other: Branch, moment: int) -> bool:
         """Whether this branch comes after what happened in `other` at that moment."""

@@ -60,7 +60,7 @@ class FunctionRun:
         depth: int = 0,
     ) -> None:
         self.replay, self.execution, self.parent, self.name = replay, execution, parent, function.name
-        self.root = Branch(replay.branches, caller, "", parent)
+        self.root = Branch(replay.branches, caller, "", parent, born=replay.branches.tick())
         self.steps = StepBuilder(function, execution, Receivers(replay.run, parent))
         self.entry = StepEntry(self)
         self.effects_under_way: set[asyncio.Task[Any]] = set()
