@@ -97,6 +97,38 @@ def test_nor_does_one_that_is_asked_again_after_a_cancel(crashes):
     assert (len(order.run(run_id="r").pending_reviews), paid) == (1, ["tea"])
 
 
+@pytest.mark.parametrize("turns", [0, 1, 3, 30])
+@pytest.mark.parametrize("is_child", [False, True])
+def test_nor_does_one_whose_task_was_cancelled_and_never_awaited(turns, is_child):
+    pay, paid = payments()
+    agent, hanging = cashier(pay, ["hang"])
+    child = Ensemble([Task("Pay for the tea", agent=agent)])
+
+    @workflow
+    async def order(flow: Flow):
+        def step():
+            return flow.run(child) if is_child else flow.ask(agent, "Pay for the tea")
+
+        async def first_try():
+            try:
+                await asyncio.wait_for(step(), 60)
+            finally:
+                await asyncio.sleep(0.01)
+
+        first = asyncio.create_task(first_try())
+        await hanging.wait()
+        first.cancel()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await step()
+
+    if is_child:
+        assert "another try would repeat" in str(fails(WorkflowError, order.run))
+    else:
+        assert len(order.run().pending_reviews) == 1
+    assert paid == ["tea"]
+
+
 def test_each_of_two_equal_branches_pays_once():
     pay, paid = payments()
     agent, _ = cashier(pay, [NO, NO])

@@ -99,9 +99,8 @@ class Branch:
 
     def fork(self, coroutine: Any) -> Branch:
         label = _label(coroutine)
-        branch = Branch(
-            self.branches, self, None, self.scope, self.branches.tick(), (label, self.count(label))
-        )
+        place = label, self.count(label)
+        branch = Branch(self.branches, self, None, self.scope, self.branches.tick(), place)
         if label[0] == _STEP:
             branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
             taking["self"].note_task(taking["step"])
@@ -125,6 +124,12 @@ class Branch:
                 return False
             other = other.parent
         return True
+
+    def has_cancelled(self, other: Branch) -> bool:
+        """Whether a task that led to `other`, and not to this branch, is being cancelled."""
+        own = {self, *self.above()}
+        tasks = (each.task for each in (other, *other.above()) if each not in own)
+        return any(task and not task.done() and task.cancelling() for task in tasks)
 
     def above(self) -> Iterator[Branch]:
         """Its parent, and so on up to its function's root."""

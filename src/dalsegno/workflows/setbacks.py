@@ -3,6 +3,7 @@
 A replay repeats a setback only if a later step followed it. That step's `step_started` records this.
 """
 
+import asyncio
 from collections import defaultdict
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.steps import StepRequest
 
 _Seen = tuple[Branch, int] | None  # where and at which tick an error was raised. `None` is everywhere
+_UnderWay = tuple[StepRequest, Branch, asyncio.Task[None]]
 
 
 class Setbacks:
@@ -24,6 +26,7 @@ class Setbacks:
         self._overtaken: dict[str, None] = {}
         self._unretried: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)
         self._children: dict[str, Pipeline | None] = {}  # of those steps. Two may have one name
+        self._under_way: dict[str, dict[str, _UnderWay]] = {}  # by signature and name
 
     def note_failure(self, name: str, branch: Branch) -> None:
         if not self._run.steps[name].is_followed:
@@ -32,12 +35,31 @@ class Setbacks:
     def note_unfinished(self, name: str, request: StepRequest, branch: Branch) -> None:
         """The function got no result from the step, so the next equal one is its retry."""
         step = self._run.steps.get(name)
-        if step and step.started.key is None and not step.is_retried:
+        if step and step.started.key is None and not (step.is_retried or name in self._children):
             self._children[name] = request.child
             self._unretried[step.started.parent, step.started.signature][name] = (
                 branch,
                 branch.branches.tick(),
             )
+
+    def note_under_way(
+        self, name: str, request: StepRequest, branch: Branch, work: asyncio.Task[None]
+    ) -> None:
+        """Only an agent or a child can be cut off after a side effect."""
+        if request.kind in ("ask", "run"):
+            self._under_way.setdefault(request.signature, {})[name] = request, branch, work
+
+    def note_at_rest(self, name: str, request: StepRequest) -> None:
+        if (equal := self._under_way.get(request.signature)) and equal.pop(name, None) and not equal:
+            del self._under_way[request.signature]
+
+    async def await_cancelled(self, request: StepRequest, branch: Branch) -> None:
+        """Wait for the equal steps whose tasks are being cancelled, since this one may retry them."""
+        for name, (other, its_branch, work) in [*self._under_way.get(request.signature, {}).items()]:
+            if branch.has_cancelled(its_branch):
+                await asyncio.wait([work])
+                if not self._run.tasks[name].is_over:
+                    self.note_unfinished(name, other, its_branch)
 
     def note_told(self, name: str) -> None:
         """A model is being told of the failure, so it is followed in whichever task its framework goes on."""
@@ -66,7 +88,9 @@ class Setbacks:
     def earlier_try(self, start: StepStarted, request: StepRequest, branch: Branch) -> str | None:
         """Return the step that this one retries. A step with a key is declared to be no other."""
         equal = self._unretried.get((start.parent, start.signature), {}) if start.key is None else {}
-        same_child = (name for name in _seen_by(branch, equal) if self._children[name] is request.child)
+        cancelled = (name for name, seen in equal.items() if seen and branch.has_cancelled(seen[0]))
+        known = (*_seen_by(branch, equal), *cancelled)
+        same_child = (name for name in known if self._children[name] is request.child)
         return next((name for name in same_child if self._is_same_receiver(name, start)), None)
 
     def followed_by(self, start: StepStarted, request: StepRequest, branch: Branch) -> StepStarted:

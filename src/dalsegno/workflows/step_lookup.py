@@ -39,6 +39,8 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         if is_changed and await _starts_over(function, step, name):
             return name, with_fields(start, task=name)
         return name, None
+    if step.key is None:
+        await replay.setbacks.await_cancelled(step, branch)
     if step.child and (earlier := replay.setbacks.earlier_try(start, step, branch)):
         _refuse_to_repeat(replay.run, earlier)
     if replay.is_dry:

@@ -155,6 +155,7 @@ class StepRun:
         work = self.replay.start(self._work(inside, at_rest), self.scope, inside)
         if self.step.has_effect:
             self.function.effects_under_way.add(work)
+        self.replay.setbacks.note_under_way(self.name, self.step, self.branch, work)
         try:
             await at_rest
         except asyncio.CancelledError:
@@ -168,6 +169,8 @@ class StepRun:
         else:
             if not self._has_ended:
                 await self.replay.halt()
+        finally:
+            self.replay.setbacks.note_at_rest(self.name, self.step)
 
     async def _work(self, inside: InsideStep, at_rest: asyncio.Future[None]) -> None:
         """Runs outside the function's own tasks, so that no cancel of theirs cuts a side effect short."""
