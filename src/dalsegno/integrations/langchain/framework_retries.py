@@ -74,9 +74,9 @@ class StoppedTurns:
     @contextmanager
     def guarding(self, transcript: Transcript) -> Iterator[None]:
         if any(stopped.request == transcript.request_text for stopped, _ in self._stops):
-            turn = _Turn.current(transcript)
+            turn, batches = _Turn.current(transcript), [*self._retrying_batches()]
             for stopped, earlier in self._stops:
-                if self._is_retry(turn, stopped, earlier):
+                if _is_retry(turn, stopped, earlier, batches):
                     raise earlier
         try:
             yield
@@ -87,29 +87,35 @@ class StoppedTurns:
                     self._stops = [*self._stops, (_Turn.current(transcript), error)][-_MAX_KEPT:]
             raise
 
-    def _is_retry(self, turn: _Turn, stopped: _Turn, error: Exception) -> bool:
-        if (turn.request, turn.thread) != (stopped.request, stopped.thread):
-            return False
-        if any(each in stopped.callers for each in turn.retrying):
-            return True
-        # With a checkpointer, a task also keeps its id when the caller goes on, which is no retry.
-        is_same_task = bool(turn.outer_tasks) and turn.outer_tasks == stopped.outer_tasks
-        if is_same_task and (turn.thread is None or _retrying_frame(error, _RETRY_POLICY)):
-            return True
-        # A chain that gives the agent callbacks of its own hides its run, so only the error shows its retry.
-        retried = self._retried_runs(error) if bool(turn.callers) == bool(stopped.callers) else []
-        return bool(retried) and not any(each in retried for each in stopped.callers)
-
-    def _retried_runs(self, error: Exception) -> list[UUID]:
-        """Return the runs of the `with_retry` that has caught the error, if that is now trying again."""
-        if frame := _retrying_frame(error, _WITH_RETRY):
-            return [frame.f_locals["run_manager"].run_id]
-        for other in filter(None, (each() for each in self._errors)):  # a batch raises only its first error
-            for frame, line in walk_tb(other.__traceback__):
+    def _retrying_batches(self) -> Iterator[FrameType]:
+        """Yield the frames of the batches that are trying again. Each has raised only its first error."""
+        for error in filter(None, (each() for each in self._errors)):
+            for frame, line in walk_tb(error.__traceback__):
                 is_batch = frame.f_globals.get("__name__") == _WITH_RETRY and "batch" in frame.f_code.co_name
-                if is_batch and frame.f_lineno < line and error in frame.f_locals["result"]:
-                    return [each.run_id for each in frame.f_locals["run_manager"]]
-        return []
+                if is_batch and frame.f_lineno < line:
+                    yield frame
+
+
+def _is_retry(turn: _Turn, stopped: _Turn, error: Exception, batches: list[FrameType]) -> bool:
+    if (turn.request, turn.thread) != (stopped.request, stopped.thread):
+        return False
+    if any(each in stopped.callers for each in turn.retrying):
+        return True
+    # With a checkpointer, a task also keeps its id when the caller goes on, which is no retry.
+    is_same_task = bool(turn.outer_tasks) and turn.outer_tasks == stopped.outer_tasks
+    if is_same_task and (turn.thread is None or _retrying_frame(error, _RETRY_POLICY)):
+        return True
+    # A chain that gives the agent callbacks of its own hides its run, so only the error shows its retry.
+    retried = _retried_runs(error, batches) if bool(turn.callers) == bool(stopped.callers) else []
+    return bool(retried) and not any(each in retried for each in stopped.callers)
+
+
+def _retried_runs(error: Exception, batches: list[FrameType]) -> list[UUID]:
+    """Return the runs of the `with_retry` that has caught the error, if that is now trying again."""
+    if frame := _retrying_frame(error, _WITH_RETRY):
+        return [frame.f_locals["run_manager"].run_id]
+    batch = next((each for each in batches if error in each.f_locals["result"]), None)
+    return [each.run_id for each in batch.f_locals["run_manager"]] if batch else []
 
 
 class _Turn(NamedTuple):

@@ -178,7 +178,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         """Return a reply that the graph can act on, after any that were sent back for correction."""
         host, transcript = find_host(), self._transcript(request.state, request.tools)
         self._check_setting(request.tools, host)
-        with self._stopped.guarding(transcript):
+        with self._stopped_in(host).guarding(transcript):
             ParallelCalls.check_outcomes(transcript.latest_reply)
             return await self._ask(request, handler, host, transcript)
 
@@ -226,12 +226,16 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         thread = self._check_setting([tool], host)
         transcript = self._transcript(request.state, [*request.runtime.tools, tool])
         pending = PendingCall(request, tool, handler, self._options(tool, host), transcript)
-        with self._stopped.guarding(transcript):
+        with self._stopped_in(host).guarding(transcript):
             if host:
                 return await answer_in_workflow(pending, session_of(host, transcript)[1])
             if thread and pending.options.needs_intent:
                 return await answer_tool_call(pending, partial(self._recorder.perform, thread))
             return await answer_tool_call(pending, perform_unrecorded)
+
+    def _stopped_in(self, host: Host | None) -> StoppedTurns:
+        """A workflow's errors hold its journal, so they are kept only while its function runs."""
+        return host.shared(self._stopped, StoppedTurns) if host else self._stopped
 
     def _check_setting(self, tools: Iterable[object], host: Host | None) -> Thread | None:
         """Refuse what can't be honoured where the agent is running, and return its checkpointer's thread."""
