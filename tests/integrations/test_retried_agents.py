@@ -1,7 +1,9 @@
 """A function tries an agent again after a setback that was no step's. A person decides on its side effect."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from contextlib import suppress
 from importlib import import_module
 from itertools import zip_longest
@@ -22,12 +24,12 @@ from support.processes import wait_until
 from support.sdk_loops import APIS, loop, user
 from support.workflows import answer, crash_once, crashed
 
-from dalsegno import Decision, ExitReason, tool, workflow
+from dalsegno import Decision, ExitReason, TaskExecutionError, tool, workflow
 from dalsegno.integrations.clients import wrap
 from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.integrations.pydantic_ai import Durability
-from dalsegno.testing import ScriptedServer, call
+from dalsegno.testing import ScriptedServer, call, http, stalled
 
 FRAMEWORKS = ["pydantic_ai_agent", "openai_agents_agent", "langchain_agent"]
 each_framework = pytest.mark.parametrize("module", FRAMEWORKS)
@@ -37,6 +39,7 @@ each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
 
 UNTRACED = agents.RunConfig(tracing_disabled=True)
 QUESTION = {"messages": "Refund"}
+NO = http(400, {"error": {"message": "No."}})
 CHAT = APIS["chat"]
 ASKED, BOTH_MADE = ([30], ["refund"]), ([30, 30], [])
 
@@ -166,6 +169,117 @@ def test_after_an_error_of_the_streams_reader(module):
 
     desk = Desk()
     assert desk.twice(asking(module, desk, True, on_event=show)) == ASKED
+
+
+def failing_once(setback=NO):
+    """A model that asks for the refund after each user's message, and meets the setback after the first."""
+    setbacks = [setback]
+
+    def respond(request):
+        if not request.tools:
+            return "Billing."
+        is_told = request.messages[-1].role == "tool"
+        return setbacks.pop() if is_told and setbacks else refund_once(request)
+
+    return respond
+
+
+@each_way_in
+def test_another_agent_on_the_same_message_does_not_stand_for_the_retry(module):
+    async def attempt(url, is_first):
+        await import_module(f"integrations.agents.{module}").run(url, [], "Refund")
+        await asking(module, desk, False)(url, is_first)
+
+    desk = Desk(respond=failing_once())
+    assert desk.twice(attempt, resumes=False) == ASKED
+
+
+@each_way_in
+def test_a_person_is_asked_once_for_each_unfinished_run(module):
+    @workflow
+    async def serve():
+        for _ in range(3):
+            with suppress(TaskExecutionError):
+                await asking(module, desk, False)(desk.server.url, False)
+
+    desk = Desk()
+    with ScriptedServer(respond=failing_once()) as desk.server:
+        [review] = serve.run(run_id="r").pending_reviews
+        assert "another customer" in review.prompt
+        assert (answer(serve, decision=Decision.approve()).is_complete, desk.paid) == (True, [30] * 3)
+
+
+@each_way_in
+@pytest.mark.parametrize("falls", ["in the tool", "in a request"])
+def test_after_a_cancel_of_a_task_that_is_never_awaited(module, falls):
+    async def serve():
+        first = asyncio.create_task(asking(module, desk, False)(desk.server.url, True))
+        await has_paid.wait()
+        if falls == "in a request":
+            await asyncio.to_thread(wait_until, lambda: len(desk.server.requests) == 2)
+        first.cancel()
+        await asking(module, desk, False)(desk.server.url, False)
+
+    async def in_refund():
+        has_paid.set()
+        await asyncio.sleep(0.2 if falls == "in the tool" else 0)
+
+    respond = refund_once if falls == "in the tool" else failing_once(stalled())
+    desk, has_paid = Desk(in_refund, respond), asyncio.Event()
+    assert desk.once(serve, resumes=False) == ASKED
+
+
+@each_way_in
+def test_after_a_failed_request_in_a_task_that_goes_on_to_other_work(module):
+    async def serve():
+        async def worker():
+            with suppress(TaskExecutionError):
+                await asking(module, desk, False)(desk.server.url, True)
+            has_failed.set()
+            await asyncio.Future()
+
+        has_failed, task = asyncio.Event(), asyncio.create_task(worker())
+        await has_failed.wait()
+        await asking(module, desk, False)(desk.server.url, False)
+        task.cancel()
+
+    desk = Desk(respond=failing_once())
+    assert desk.once(serve, resumes=False) == ASKED
+
+
+def test_an_agent_with_another_name_that_stands_in_is_a_retry():
+    async def attempt(url, is_first):
+        agent = clerk(url, desk.tools()).clone(name="Clerk" if is_first else "Backup")
+        await agents.Runner.run(agent, "Refund", run_config=UNTRACED)
+
+    desk = Desk(respond=failing_once())
+    assert desk.twice(attempt) == ASKED
+
+
+@pytest.mark.parametrize("second", ["Refund", "Try again"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_that_goes_on_with_a_failed_ones_conversation_is_its_retry(second, fails):
+    async def serve():
+        agent, session = clerk(desk.server.url, desk.tools()), agents.SQLiteSession("1")
+        for text in ("Refund", second):
+            with suppress(TaskExecutionError):
+                await agents.Runner.run(agent, text, session=session, run_config=UNTRACED)
+
+    desk = Desk(respond=failing_once() if fails else refund_once)
+    assert desk.once(serve) == (ASKED if fails else BOTH_MADE)
+
+
+@pytest.mark.parametrize("framework", ["pydantic-ai", "LangChain"])
+def test_a_retry_may_have_other_system_messages(framework):
+    async def attempt(url, is_first):
+        system = "It is 9:00." if is_first else "It is 9:01."
+        if framework == "LangChain":
+            await desk.agent().ainvoke({"messages": [("system", system), ("user", "Refund")]})
+        else:
+            await typed_clerk(url, desk.tools(), system_prompt=system).run("Refund")
+
+    desk = Desk(respond=failing_once())
+    assert desk.twice(attempt) == ASKED
 
 
 def typed_clerk(url, tools, *capabilities, **options):
@@ -347,6 +461,23 @@ def test_a_users_message_in_the_middle_of_a_loop_does_not_end_it(fails):
     assert desk.twice(attempt) == (([30], ["pay"]) if fails else BOTH_MADE)
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_message_that_is_added_after_a_failed_request_starts_a_retry(fails):
+    def serve():
+        client, pay = payer(desk)
+        history = []
+        for _ in range(2):
+            history += user()
+            reply = client.chat.completions.create(**CHAT.options(history))
+            history += CHAT.turns(reply, [(id, pay(**arguments)) for id, arguments in CHAT.calls(reply)])
+            if fails:
+                with suppress(TaskExecutionError):
+                    client.chat.completions.create(**CHAT.options(history))
+
+    desk = Desk(respond=lambda r: NO if r.messages[-1].role == "tool" else call("pay", amount=30))
+    assert desk.once(serve, resumes=False) == (([30], ["pay"]) if fails else BOTH_MADE)
+
+
 def test_equal_loops_that_one_thread_takes_in_step_are_no_retries():
     def serve():
         client, pay = payer(desk)
@@ -455,6 +586,21 @@ def test_after_with_retry_has_caught_the_error_of_a_later_part_of_the_chain(meth
 
     desk, given = Desk(), [QUESTION] if "batch" in method else QUESTION
     assert desk.once(serve if method.startswith("a") else serve_sync) == ASKED
+
+
+def test_a_failed_runs_error_is_not_kept_after_its_workflow():
+    def serve():
+        try:
+            agent.invoke(QUESTION)
+        except TaskExecutionError as error:
+            errors.append(weakref.ref(error))
+
+    desk, errors = Desk(), []
+    with ScriptedServer(respond=failing_once()) as desk.server:
+        agent = desk.agent()
+        workflow(serve).run()
+    gc.collect()
+    assert (desk.paid, errors[0]()) == ([30], None)
 
 
 # What is no retry

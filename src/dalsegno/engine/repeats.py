@@ -57,8 +57,14 @@ def _is_resent(scope: TaskScope, call: Call, earlier: Call) -> bool:
     return is_same_id and earlier in scope.state.conversations[call.conversation_id].calls
 
 
-def review_of_repeat(tool: AnyTool) -> Review:
+def review_of_repeat(tool: AnyTool, *, is_retry: bool = False) -> Review:
     """Build the review of a repeat. It replaces the tool's own review, and keeps its deadline."""
     own = tool.review if tool.review and tool.review.when != "after" else Review()
     question = f"This task has already called {tool.name} with these arguments. Call it again?"
+    if is_retry:
+        question = (
+            f"Another run of an agent on the same messages has already called {tool.name} with these "
+            "arguments, and one of the two did not finish. Reject this call if it is a retry of that one. "
+            "Approve it if it is separate work, as for another customer."
+        )
     return replace(own, prompt=f"{own.prompt} {question}" if own.prompt else question, only_if=None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
@@ -81,6 +82,7 @@ async def ask_in_workflow(
         models=[_Sender(rung, text, is_fallback=rung is not rungs[0]) for rung in rungs],
         key=_key(rungs[0]),
         step_tools={tool.name for tool in request.tools if isinstance(tool, BaseTool)},
+        system_messages=len([*takewhile(lambda message: message.type == "system", request.messages)]),
         is_held=bool(request.response_format),
         recovery=recovery,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,6 +55,8 @@ class _Listener(BaseCallbackHandler):
             self.session.note_end()
 
     def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        if self.reader and self.reader.has_last_event and isinstance(error, asyncio.CancelledError):
+            return  # the stream is being closed
         if isinstance(error, GraphBubbleUp):  # it has handed over to its parent, or paused
             self.on_chain_end(None)
         else:
@@ -70,7 +73,7 @@ class _Reader:
 
     def __init__(self, branch: Branch | None) -> None:
         self.sessions: set[Session] = set()
-        self._branch = branch
+        self._branch, self.has_last_event = branch, False
 
     def follow(self, session: Session) -> None:
         """The stream's other runs count as driven, so that this one is not their retry."""
@@ -88,6 +91,7 @@ class _Reader:
         if isinstance(event, dict) and (event["parent_ids"] or event["event"] != "on_chain_end"):
             self._note_driven()
         else:  # the last event, or the end of the stream
+            self.has_last_event = True
             while self.sessions:
                 self.sessions.pop().note_end()
         return event

@@ -27,7 +27,12 @@ from dalsegno.integrations.pydantic_ai.agent_run import AgentRun
 from dalsegno.integrations.pydantic_ai.model_copies import alternatives, innermost
 from dalsegno.integrations.pydantic_ai.refusals import check_request, check_transport
 from dalsegno.integrations.pydantic_ai.replies import as_response
-from dalsegno.integrations.pydantic_ai.requests import as_request, operation_key, options_key
+from dalsegno.integrations.pydantic_ai.requests import (
+    as_request,
+    count_system_parts,
+    operation_key,
+    options_key,
+)
 from dalsegno.integrations.pydantic_ai.sender import AgentRequest, Sender
 from dalsegno.integrations.pydantic_ai.streams import RelayedResponse, TextRelay
 from dalsegno.models import Message
@@ -141,6 +146,7 @@ class JournaledModel(WrapperModel):
             step_tools={
                 t.name for t in wanted.function_tools if t.kind == "function" and t.durable is not False
             },
+            system_messages=count_system_parts(request.messages),
             is_held=wanted.output_mode != "text",
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from pydantic_ai import messages as ai
@@ -76,6 +76,12 @@ def _as_messages(message: ai.ModelMessage) -> Iterator[Message]:
         elif isinstance(part, _SENT_AS_TEXT):
             pieces = [part.content] if isinstance(part.content, str) else part.content
             yield Message("user", "\n".join(each for each in pieces if isinstance(each, str)))
+
+
+def count_system_parts(messages: Sequence[ai.ModelMessage]) -> int:
+    """An agent's `system_prompt` leads its first message."""
+    parts = messages[0].parts if messages else ()
+    return len([*takewhile(lambda part: isinstance(part, ai.SystemPromptPart), parts)])
 
 
 def with_correction(messages: list[ai.ModelMessage], correction: str) -> list[ai.ModelMessage]:

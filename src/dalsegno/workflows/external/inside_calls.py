@@ -39,7 +39,7 @@ class InsideCalls:
 
     def __init__(self, conduct: Conduct, effects: SideEffects) -> None:
         self._conduct, self._effects = conduct, effects
-        self._one_at_a_time = asyncio.Lock()  # not `effects.lock`, since a call may run a delegate
+        self._one_at_a_time = asyncio.Lock()  # not the `Try`'s, since a call may run a delegate
         self._thread_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 

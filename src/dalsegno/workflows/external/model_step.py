@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from dalsegno.engine.model_calls import call_model
 from dalsegno.engine.task import TaskRun
 from dalsegno.engine.task_scope import TaskScope
+from dalsegno.errors import TaskExecutionError
 from dalsegno.journal.events import ROOT, JournalEvent, TaskDrafted, TaskFinished
 from dalsegno.models import Message, Reply, Request
 from dalsegno.models.addresses import AddressedModel
 from dalsegno.models.base import OnText
 from dalsegno.models.corrections import without_correction
 from dalsegno.recovery import Recovery
-from dalsegno.spec.data import digest
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
@@ -65,6 +65,7 @@ class ModelCall:
         key: JSON data that is equal for equal requests, without the ids and times that are made locally.
             Give the history as its `fingerprint`.
         step_tools: The offered tools whose calls become steps. A call of one that never does is a mistake.
+        system_messages: How many of the request's first messages are instructions.
         is_held: The framework has yet to check the text, so the workflow's stream does not show it.
     """
 
@@ -73,6 +74,7 @@ class ModelCall:
     models: Sequence[ExternalModel]
     key: object
     step_tools: Collection[str] = ()
+    system_messages: int = 0
     is_held: bool = False
     recovery: Recovery | None = None
 
@@ -111,15 +113,19 @@ class ModelStepRun(StepRun):
 
     async def take(self) -> Message:
         self._conduct.before_request(self._call)
-        reply: Message = await super().take()
+        try:
+            reply: Message = await super().take()
+        except TaskExecutionError:
+            self._effects.attempt.note_failed_request()
+            raise
         self._conduct.after_reply(self._call, reply)
         self._conduct.unused_step = self.name
         return reply
 
     def on_found(self) -> None:
-        if not self._effects.opening:
-            texts = [message.text for message in self._call.request.messages]
-            self._effects.begin(digest(self._call.agent, texts), self.branch)
+        if not self._effects.attempt.opening:
+            messages = self._call.request.messages[self._call.system_messages :] or [_NO_MESSAGE]
+            self._effects.attempt.begin(tuple(message.text for message in messages), self.branch)
 
     async def run_task(self) -> None:
         with self.replay.busy:

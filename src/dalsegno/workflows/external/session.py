@@ -21,6 +21,7 @@ from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
 from dalsegno.workflows.external.side_effects import SideEffects
 from dalsegno.workflows.external.tool_step import ToolOutcome, ToolStepRun
 from dalsegno.workflows.external.tools import ExternalTool, ToolPlans
+from dalsegno.workflows.external.tries import Try
 from dalsegno.workflows.steps import StepRequest
 
 _ASK = Task("Ask the model.")
@@ -42,19 +43,20 @@ class Session:
         # A step is one effect, whatever it holds.
         is_shared = caller is not None and caller.host.inside is host.inside
         self.effects: SideEffects = caller.effects if caller and is_shared else self._no_effects()
-        self._forgotten: list[SideEffects] = []  # they are unfinished for as long as the run is
+        self._forgotten: list[Try] = []  # they are unfinished for as long as the run is
         self._can_be_retried = not (is_shared or host.inside)
         self.inside_calls = InsideCalls(self.conduct, self.effects)
         host.report_undone(self.conduct.left_undone)
 
     def forget_effects(self) -> None:
         """A user has spoken again, so the same call is no repeat."""
-        self._forgotten.append(self.effects)
+        self._forgotten.append(self.effects.attempt)
         self.effects = self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
 
     def _no_effects(self) -> SideEffects:
-        return SideEffects(self.host.shared(SideEffects, dict), self.host.function.replay.branches.tick())
+        born = self.host.function.replay.branches.tick()
+        return SideEffects(Try(born), self.host.shared(SideEffects, dict))
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""
@@ -62,25 +64,27 @@ class Session:
 
     def open_like(self, earlier: Session) -> None:
         """The run starts from a point in the middle of an earlier one, which it may be retrying."""
-        if earlier.effects.opening and not self.effects.opening:
-            self.effects.begin(earlier.effects.opening, self._branch())
+        if (opening := earlier.effects.attempt.opening) and not self.effects.attempt.opening:
+            self.effects.attempt.begin(opening, self._branch())
 
     def note_driven(self, branch: Branch | None = None) -> None:
         """The caller is going on with the run, and may leave it without a sign. So it is unfinished."""
-        if self._can_be_retried:
-            self.effects.note_driven(branch or self._branch())
+        for each in self._tries():
+            each.note_driven(branch or self._branch())
 
     def note_error(self) -> None:
         """The caller gets an error or a cancel, and may try the run again. So it is unfinished."""
-        if self._can_be_retried:
-            self.effects.note_error(self._branch())
+        for each in self._tries():
+            each.note_error()
 
     def note_end(self) -> None:
         """The caller has the run's end, so an equal later run is no retry."""
-        if self._can_be_retried:
-            self.effects.note_end()
-            while self._forgotten:
-                self._forgotten.pop().note_end()
+        for each in self._tries():
+            each.note_end()
+        self._forgotten = []
+
+    def _tries(self) -> list[Try]:
+        return [*self._forgotten, self.effects.attempt] if self._can_be_retried else []
 
     def _branch(self) -> Branch:
         return current_branch.get() or self.host.function.root

@@ -100,26 +100,32 @@ class RequestedStepRun(StepRun):
         if may_have_effect(self._tool):
             identity, reply = self._arguments.identity(self._tool.name), self._conduct.latest_reply
             self._asked = Effect(identity, self._request.id, reply, self.name)
-            if not self._effects.opening:  # the run goes on from its framework's approval of this call
-                self._effects.begin(identity, self.branch)
+            if not self._effects.attempt.opening:  # it goes on from its framework's approval of this call
+                self._effects.attempt.begin((identity,), self.branch)
             self._effects.add(self._asked)
+            if not self._tool.allow_repeats:
+                self._effects.share(self.run, self._asked)
 
     async def run_task(self) -> None:
         if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
             return await super().run_task()
         call = self._call
         is_new = not (call.intent or call.result)
-        with self.replay.busy:
-            if is_new:  # the call that this one repeats may be one that the replay has yet to reach
-                await self.replay.admit(self._invocation(call))
-            await self._effects.lock.acquire()
+        held: list[asyncio.Lock] = []
         try:
+            with self.replay.busy:
+                if is_new:  # the call that this one repeats may be one that the replay has yet to reach
+                    await self.replay.admit(self._invocation(call))
+                for each in self._effects.tries_with(self._asked):
+                    await each.lock.acquire()
+                    held.append(each.lock)
             if self.replay.is_stopping:
                 raise asyncio.CancelledError
             if not (is_new and await self._answer_repeat(call)):
                 await super().run_task()
         finally:
-            self._effects.lock.release()
+            for lock in held:
+                lock.release()
         return None
 
     def _note_failure(self, failure: Failure) -> None:
@@ -139,7 +145,8 @@ class RequestedStepRun(StepRun):
         earlier, kind = repeat[0].recorded_call(self.run), repeat[1]
         assert earlier
         if kind is RepeatKind.HELD:
-            self.scope.planned = replace(self.scope.planned, review_before=review_of_repeat(self._tool))
+            review = review_of_repeat(self._tool, is_retry=not self._effects.is_own(repeat[0]))
+            self.scope.planned = replace(self.scope.planned, review_before=review)
             return False
         told, draft = self._told(earlier.task), self.run.tasks[earlier.task].draft
         await self.replay.record(
