@@ -357,19 +357,6 @@ def test_a_reader_who_stops_early_reads_the_same_in_a_replay(stop):
     assert read[0] == read[1]
 
 
-def test_the_debounce_of_a_stream_is_no_timeout_for_a_replay_to_wait_for():
-    async def read():
-        async with agent.run_stream("Go") as result:
-            texts = [text async for text in result.stream_text(debounce_by=0.001)]
-        return (await agent.run(f"Go on from {texts[-1]}")).output
-
-    with ScriptedServer(paced("One two three four.", 0.04), "Next.") as server:
-        agent = agent_at(server)
-        workflow(read).run(run_id="r")
-    starts = [event.data for event in Runs().events("r") if event.type == "step_started"]
-    assert [start["outlasted"] for start in starts] == [None, None]
-
-
 @pytest.mark.parametrize("debounce", [None, 0.01])
 def test_a_timeout_around_a_stream_does_not_wait_for_its_end(debounce):
     async def peek():

@@ -1,7 +1,6 @@
 """What a replay reads of asyncio's private state, and what it leaves of the caller's event loop."""
 
 import asyncio
-from functools import partial
 
 import pytest
 from support.pipelines import fails
@@ -29,23 +28,6 @@ def test_asyncio_still_has_the_private_attributes_that_a_replay_reads():
         assert task_waits.has_been_awaited(failed)
         assert len(task_waits.timer_contexts(asyncio.get_running_loop())) == 1
         await waiter
-
-    asyncio.run(main())
-
-
-def test_a_task_still_shows_who_waits_for_it_and_that_its_timeout_has_expired():
-    async def limited():
-        async with asyncio.timeout(0):
-            await asyncio.Event().wait()
-
-    async def main():
-        task = asyncio.create_task(limited())
-        gathering = asyncio.gather(task, return_exceptions=True)
-        assert len(task_waits.waiter_contexts(task)) == 1
-        while not (task.done() or task_waits.loses_to_timeout([task])):
-            await asyncio.sleep(0)
-        assert not task.done()
-        await gathering
 
     asyncio.run(main())
 
@@ -110,40 +92,6 @@ def test_the_loops_own_task_factory_still_makes_the_tasks_and_is_put_back():
         return [receipt[-2:] for each in outputs for receipt in each.parsed]
 
     assert (asyncio.run(main()), made.count("branch")) == (["1a", "1b", "2a", "2b"], 4)
-
-
-class SealedLoop(asyncio.SelectorEventLoop):
-    """Its methods can't be replaced, as those of a loop that is written in C."""
-
-    def __setattr__(self, name, value):
-        if name.startswith("call_"):
-            raise AttributeError(name)
-        super().__setattr__(name, value)
-
-
-def loop_with_its_own_call_at():
-    loop = asyncio.SelectorEventLoop()
-    loop.call_at = partial(loop.call_at)
-    return loop
-
-
-@pytest.mark.parametrize("new_loop", [asyncio.SelectorEventLoop, loop_with_its_own_call_at, SealedLoop])
-def test_the_loop_still_sets_the_timers_and_is_left_as_it_was(new_loop):
-    @workflow
-    async def waiting(seconds: float):
-        done, (left,) = await asyncio.wait([asyncio.create_task(asyncio.sleep(3600))], timeout=seconds)
-        left.cancel()
-        return len(done)
-
-    async def main():
-        loop = asyncio.get_running_loop()
-        before = loop.call_at, vars(loop).keys() & {"call_at", "call_later"}
-        outputs = await asyncio.gather(*(waiting.arun({"seconds": each}) for each in (0.01, 0.03)))
-        assert (loop.call_at, vars(loop).keys() & {"call_at", "call_later"}) == before
-        return [each.parsed for each in outputs]
-
-    with asyncio.Runner(loop_factory=new_loop) as runner:
-        assert runner.run(main()) == [0, 0]
 
 
 @pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="It came with Python 3.12.")

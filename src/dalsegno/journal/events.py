@@ -237,8 +237,6 @@ class StepStarted(TaskEvent):
     tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
     follows: tuple[str, ...] = ()  # the failed steps whose errors the function has now gone on past
     follows_cancelled: tuple[str, ...] = ()  # the steps that it had cancelled, whether or not they ended
-    outlasted: dict[str, int] | None = None  # the steps that were late, with their branches' timeout counts
-    overtaken: tuple[str, ...] = ()  # those of them whose outcome was on its way up when the timeout came
     retries: str | None = None  # the equal step that failed or was cancelled, whose keys it takes
     replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
 

@@ -253,8 +253,6 @@ class StepState:
     is_abandoned: bool = False
     is_followed: bool = False  # the function began another step after this one's error
     awaits_cancel: bool = False  # it began another after it had cancelled this one
-    timeouts: int = 0  # of the function's own, which came before this one's outcome and a later step
-    is_overtaken: bool = False  # the last of them came while the outcome was on its way up
     is_retried: bool = False  # it took an equal step after that error or cancel
 
 

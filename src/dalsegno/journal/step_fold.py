@@ -87,9 +87,6 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
     for name in event.follows_cancelled:
         if earlier := run.steps.get(name):  # or its own start is not yet recorded
             earlier.awaits_cancel = True
-    for name, timeouts in (event.outlasted or {}).items():
-        if earlier := run.steps.get(name):
-            earlier.timeouts, earlier.is_overtaken = timeouts, name in event.overtaken
     if event.replaces:
         _withdraw_reviews(run, event.replaces)
 

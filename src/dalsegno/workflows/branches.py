@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -27,8 +27,8 @@ from dalsegno.workflows.task_waits import (
     gathered_by,
     has_been_awaited,
     kind_awaited,
+    loses_to_cancel,
     timer_contexts,
-    waiter_contexts,
 )
 
 current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", default=None)
@@ -58,8 +58,7 @@ class Branch:
         waits: How many of the replay's own waits it is in.
         cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
         step: The step that it is in.
-        step_name: The name of that step, or of the latest one whose outcome it got.
-        timeouts: How many it has outlasted, of the branches that are above it or waited for it.
+        is_overtaken: It ended with an error, but its parent was cancelled before it could get that.
     """
 
     branches: Branches
@@ -71,14 +70,13 @@ class Branch:
     _counts: dict[object, int] = field(default_factory=dict)
     task: asyncio.Task[Any] | None = None
     step: StepRequest | None = None
-    step_name: str = ""
     waits: int = 0
     live_children: int = 0
     cancels_put_off: int = 0
-    timeouts: int = 0
     has_taken_steps: bool = False
     is_one_step: bool = False
     is_abandoning: bool = False
+    is_overtaken: bool = False
 
     @property
     def path(self) -> str:
@@ -137,9 +135,9 @@ class Branch:
         while branch.parent and not branch.is_root:
             yield (branch := branch.parent)
 
-    def is_given_up_on(self) -> bool:
-        """Whether it has outlasted a timeout, and no wait leads from the function's root to it any more."""
-        return self.timeouts > 0 and not all(b.is_root or waiters_of(b.task) for b in (self, *self.above()))
+    def has_lost_its_error(self) -> bool:
+        """Whether a cancel overtook this branch's error on its way up, at any height."""
+        return self.is_overtaken or bool(self.parent and self.parent.has_lost_its_error())
 
 
 class Branches:
@@ -150,7 +148,6 @@ class Branches:
         self.raised: list[Branch] = []  # those whose task has ended with an exception
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
-        self.on_outcome: Callable[[Branch, asyncio.Task[Any]], None] | None = None  # which a parent may await
         self.tick = count().__next__
         self._has_history = has_history
         self._on_end, self._context = self._ended, outside_the_function()  # shared by a wide `gather`
@@ -178,9 +175,8 @@ class Branches:
             self._by_path.pop((branch.scope, branch.path), None)
             if branch.path and (task.cancelled() or task.cancelling()):
                 self._cancelled.add((branch.scope, branch.path))
-        may_wake_parent = branch.parent and (not branch.parent.live_children or error_of(task))
-        if may_wake_parent and branch.step_name and self.on_outcome and not task.cancelling():
-            self.on_outcome(branch, task)
+        if error := error_of(task):
+            _watch_error(branch, error, SETTLE)
         if not has_been_awaited(task):
             self.raised.append(branch)
         elif not branch.is_root:
@@ -230,10 +226,15 @@ class Branches:
         return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind
 
 
-def waiters_of(future: asyncio.Future[Any] | None) -> set[Branch]:
-    """The branches that wait for it. For a shield, the one that made it is among them."""
-    contexts = waiter_contexts(future) if future else ()
-    return {waiter for context in contexts if (waiter := context.get(current_branch))}
+def _watch_error(branch: Branch, error: BaseException, turns_left: int) -> None:
+    """Follow an error through `gather` and its like. Each look comes just before the parent could wake."""
+    if not (turns_left and branch.parent and (parent := branch.parent.task)):
+        return
+    branch.is_overtaken = loses_to_cancel(parent, error)
+    if not branch.is_overtaken:
+        parent.get_loop().call_soon(
+            _watch_error, branch, error, turns_left - 1, context=outside_the_function()
+        )
 
 
 def outside_the_function() -> Context:

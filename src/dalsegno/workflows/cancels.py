@@ -6,7 +6,6 @@ A side effect finishes, and the cancel is put off to the branch's next wait. Any
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,7 +15,7 @@ from dalsegno.journal.events import StepAbandoned
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.clock import seconds
 from dalsegno.workflows.branches import Branch, outside_the_function
-from dalsegno.workflows.history import effects_of, is_cancelled_again
+from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
 from dalsegno.workflows.sequencer import Concession
@@ -37,13 +36,12 @@ class Cancellable:
         self.is_late = bool(task and 0 < branch.cancels_put_off <= task.cancelling())
 
     async def await_repeat(self) -> None:
-        """In a replay, wait for the cancel or the timeouts that came before, while they still can come."""
-        planned, run = self._scope.planned, self._scope.run
-        timeouts = math.inf if is_cancelled_again(run, self._name) else run.steps[self._name].timeouts
+        """In a replay, wait for the cancel that came before. This returns if it can't come or is overdue."""
+        planned = self._scope.planned
         timeout = planned.task.timeout or (planned.handler.timeout if planned.handler else DEFAULT_TIMEOUT)
         await self._replay.sequencer.hold(
             self._branch,
-            lambda: self._replay.is_stopping or self._branch.timeouts >= timeouts,
+            lambda: self._replay.is_stopping,
             concession=lambda _: Concession.NO_CANCEL,
             timeout=seconds(timeout),
             awaits_cancel=True,
@@ -74,9 +72,6 @@ class Cancellable:
         task, branch = asyncio.current_task(), self._branch
         if task is None or self._replay.is_stopping:
             raise asyncio.CancelledError
-        if (step := self._scope.run.steps[self._name]).is_overtaken:
-            self._lose_again(task, has_failed=step.error is not None)
-            return
         self._replay.setbacks.note_cancel(self._name)
         branch.cancels_put_off = cancels = task.cancelling()
 
@@ -88,13 +83,6 @@ class Cancellable:
                 task.uncancel()
 
         self._replay.loop.call_soon(cancel_again, context=outside_the_function())
-
-    def _lose_again(self, task: asyncio.Task[object], *, has_failed: bool) -> None:
-        """The outcome did not get past its task before, so that task ends as cancelled."""
-        if has_failed:
-            self._replay.sequencer.mark_passed([(self._name, "ended")])
-            raise asyncio.CancelledError
-        task.cancel()
 
     async def _leave(self, work: asyncio.Task[None]) -> None:
         while not work.done() and self._is_starting():

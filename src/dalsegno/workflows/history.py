@@ -26,12 +26,6 @@ def is_cancelled_again(run: RunState, name: str) -> bool:
     return run.steps[name].awaits_cancel and _keeps_setback(run, run.steps[name])
 
 
-def is_held_back(run: RunState, name: str) -> bool:
-    """Whether a replay has the step wait for a cancel or a timeout that came before its outcome."""
-    step = run.steps[name]
-    return _keeps_setback(run, step) if step.awaits_cancel else step.timeouts > 0
-
-
 def _keeps_setback(run: RunState, step: StepState) -> bool:
     """`retry_failed` takes only a loop's last try afresh, since that one may have succeeded."""
     return step.is_retried or not run.retries_failed

@@ -20,7 +20,6 @@ from dalsegno.workflows.branches import SETTLE, Activity, Branch, Branches, outs
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
 LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
 POLL_EVERY = 0.005
-_FIRST = -1  # the position that comes before every result
 
 Moment = tuple[str, str]  # a step's name, and "started" or "ended"
 
@@ -94,10 +93,7 @@ class Sequencer:
         self._poll: asyncio.TimerHandle | None = None
 
     def close(self) -> None:
-        """Release no more steps."""
-        for position, _, wait in self._turns:
-            if position == _FIRST:
-                self._end(wait)
+        """Release nothing more."""
         self._turns, self._holds, self._on_stuck = [], {}, lambda: None
 
     def expect(self, moment: Moment) -> None:
@@ -132,14 +128,6 @@ class Sequencer:
         elif has_rivals or position + 1 < self._end_of_queue:
             self._settle(SETTLE)
         self.mark_passed([moment])
-
-    def take_next_turn(self, action: Callable[[], None]) -> None:
-        """Call it before the next result, and at the distance that results keep from each other."""
-        wait = _Wait(None, self._loop.create_future())
-        wait.future.add_done_callback(lambda _: action(), context=self._context)
-        heapq.heappush(self._turns, (_FIRST, next(self._arrivals), wait))
-        if not self._is_settling:
-            self._settle(SETTLE)
 
     async def hold(
         self,

@@ -1,4 +1,4 @@
-"""The failed, cancelled and late steps that the function may yet go on past, or try again.
+"""The failed and cancelled steps that the function may yet go on past, or try again.
 
 A replay repeats a setback only if a later step followed it. That step's `step_started` records this.
 """
@@ -22,15 +22,13 @@ class Setbacks:
         self._run = run
         self._failed: dict[str, _Seen] = {}
         self._cancelled: dict[str, None] = {}
-        self._outlasted: dict[str, int] = {}
-        self._overtaken: dict[str, None] = {}
         self._unretried: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)
         self._children: dict[str, Pipeline | None] = {}  # of those steps. Two may have one name
         self._under_way: dict[str, dict[str, _UnderWay]] = {}  # by signature and name
 
     def note_failure(self, name: str, branch: Branch) -> None:
         if not self._run.steps[name].is_followed:
-            self._failed[name] = None if branch.is_given_up_on() else (branch, branch.branches.tick())
+            self._failed[name] = branch, branch.branches.tick()
 
     def note_unfinished(self, name: str, request: StepRequest, branch: Branch) -> None:
         """The function got no result from the step, so the next equal one is its retry."""
@@ -74,17 +72,6 @@ class Setbacks:
     def forget_cancel(self, name: str) -> None:
         self._cancelled.pop(name, None)
 
-    def note_outlasted(self, name: str, timeouts: int) -> None:
-        """The step is under way, and its branch has now outlasted that many timeouts."""
-        if name not in self._run.steps or self._run.steps[name].timeouts < timeouts:
-            self._outlasted[name] = timeouts
-
-    def note_overtaken(self, name: str, timeouts: int) -> None:
-        """The step's outcome was lost on its way up, so any later step goes on past its error."""
-        self._outlasted[name], self._overtaken[name] = timeouts, None
-        if name in self._failed:
-            self._failed[name] = None
-
     def earlier_try(self, start: StepStarted, request: StepRequest, branch: Branch) -> str | None:
         """Return the step that this one retries. A step with a key is declared to be no other."""
         equal = self._unretried.get((start.parent, start.signature), {}) if start.key is None else {}
@@ -95,21 +82,19 @@ class Setbacks:
 
     def followed_by(self, start: StepStarted, request: StepRequest, branch: Branch) -> StepStarted:
         """Add to a new step's start the setbacks that it is the first to follow, and the one it retries."""
-        if not (self._failed or self._cancelled or self._outlasted or self._unretried):
+        if not (self._failed or self._cancelled or self._unretried):
             return start
-        start = replace(
-            start,
-            follows=_seen_by(branch, self._failed),
-            follows_cancelled=tuple(self._cancelled),
-            outlasted=self._outlasted or None,
-            overtaken=tuple(self._overtaken),
-        )
-        for name in start.follows:
-            del self._failed[name]
-        self._cancelled, self._outlasted, self._overtaken = {}, {}, {}
+        failed = []
+        for name in _seen_by(branch, self._failed):
+            seen = self._failed.pop(name)
+            if seen and seen[0].has_lost_its_error():
+                self.note_cancel(name)
+            else:
+                failed.append(name)
+        cancelled, self._cancelled = tuple(self._cancelled), {}
         if retried := self.earlier_try(start, request, branch):
             del self._unretried[start.parent, start.signature][retried]
-        return replace(start, retries=retried)
+        return replace(start, follows=tuple(failed), follows_cancelled=cancelled, retries=retried)
 
     def _is_same_receiver(self, name: str, start: StepStarted) -> bool:
         return self._run.steps[name].started.receiver == start.receiver or not start.has_other_receivers

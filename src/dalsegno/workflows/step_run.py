@@ -34,7 +34,7 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.cancels import Cancellable
-from dalsegno.workflows.history import is_held_back, is_replayed
+from dalsegno.workflows.history import is_cancelled_again, is_replayed
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.recorded_errors import error_from_data, error_to_data
 from dalsegno.workflows.replay import RetryWithheld
@@ -64,14 +64,12 @@ class StepRun:
     async def take(self) -> Any:
         """Return the step's result, or raise its error."""
         self._secrets = tuple(collect_secrets(self.step.arguments, self.step.secrets))
-        self.branch.step_name = ""
         self.name, self._start = await look_up(self.function, self.step, self.branch)
-        self.branch.step_name = self.name
         self.on_found()
         try:
             if self.replay.is_dry:
                 await self._look()
-            if not self._start and is_held_back(self.run, self.name):
+            if not self._start and is_cancelled_again(self.run, self.name):
                 await self._await_cancel()
             if self._start or not is_replayed(self.run, self.name):
                 await (self._wait_unmade() if self.replay.is_dry else self._make())
@@ -220,9 +218,7 @@ class StepRun:
         start = self._start
         if not start or self.name in self.run.steps or self.replay.has_new_times:
             return False
-        tells_more = (
-            start.follows or start.follows_cancelled or start.outlasted or start.retries or start.replaces
-        )
+        tells_more = start.follows or start.follows_cancelled or start.retries or start.replaces
         return start.kind in ("ask", "call", "model") and not tells_more
 
     def _opening(self) -> Iterator[JournalEvent]:

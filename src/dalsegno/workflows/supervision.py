@@ -26,7 +26,6 @@ from dalsegno.workflows import drift
 from dalsegno.workflows.branches import watching_tasks
 from dalsegno.workflows.function_run import FunctionRun
 from dalsegno.workflows.replay import Replay
-from dalsegno.workflows.timeouts import watching_timeouts
 
 
 async def supervise(
@@ -40,7 +39,7 @@ async def supervise(
 
     message: tuple[Any, ...] = ()
     replay.owner.journal.on_applied.append(replay.note_event)
-    with watching_tasks(), watching_timeouts(replay), Running(execution.deadlines, "function"):
+    with watching_tasks(), Running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
         function.add_done_callback(lambda _: replay.supervisor.check())
         try:

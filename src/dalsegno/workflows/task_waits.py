@@ -7,11 +7,10 @@ framework's waits do.
 import asyncio
 import gc
 import inspect
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextvars import Context
 from enum import Enum, auto
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any
 
 
@@ -53,17 +52,6 @@ _OWN_HANDOVERS = {
     ("langgraph._internal._queue", "wait"),
 }
 
-_SETS_TIMEOUTS = {"asyncio.tasks", "asyncio.timeouts", "anyio._backends._asyncio"}
-_PASSES_ON_TIMEOUTS = ("asyncio.", "anyio.", "contextlib")
-_HAS_OWN_TIMEOUTS = (
-    *_FRAMEWORKS,
-    "agents.mcp.",
-    "agents.models.",
-    "agents.util.",
-    "langgraph.",
-    "dalsegno.",
-)
-
 
 def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
     """`TASKS` stands for `wait`, `as_completed` and the end of a `TaskGroup`, if they have no timeout."""
@@ -94,19 +82,15 @@ def _places(task: asyncio.Task[Any]) -> list[tuple[str, str]]:
 
 
 def frames_of(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    return (frame for _, frame in _stack_of(task))
-
-
-def _stack_of(task: asyncio.Task[Any]) -> Iterator[tuple[object, FrameType]]:
     awaited: object = task.get_coro()
     while True:
         if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "anext_awaitable"):
             awaited = gc.get_referents(awaited)[0]  # no attribute names the generator
         elif inspect.isasyncgen(awaited) and awaited.ag_frame:
-            yield awaited, awaited.ag_frame
+            yield awaited.ag_frame
             awaited = awaited.ag_await
         elif inspect.iscoroutine(awaited) and awaited.cr_frame:
-            yield awaited, awaited.cr_frame
+            yield awaited.cr_frame
             awaited = awaited.cr_await
         else:
             return
@@ -133,53 +117,6 @@ def error_of(future: asyncio.Future[Any] | None) -> BaseException | None:
 def loses_to_cancel(task: asyncio.Task[Any], error: BaseException) -> bool:
     """Whether the task was about to be woken with this error, and will get a cancel in its place."""
     return getattr(task, "_must_cancel", False) and error_of(future_awaited(task)) is error
-
-
-def loses_to_timeout(tasks: Sequence[asyncio.Task[Any]]) -> bool:
-    """Whether an `asyncio.timeout` of one of these tasks has expired, and its cancel is on its way."""
-    cancelled = [task for task in tasks if task.cancelling()]
-    return bool(cancelled) and any(map(_is_cancel_due, cancelled)) and any(map(_has_timed_out, cancelled))
-
-
-def _is_cancel_due(task: asyncio.Task[Any]) -> bool:
-    awaited = future_awaited(task)
-    return getattr(task, "_must_cancel", False) or bool(awaited and awaited.cancelled())
-
-
-def _has_timed_out(task: asyncio.Task[Any]) -> bool:
-    held = gc.get_referents(*(coroutine for coroutine, _ in _stack_of(task)))  # with each block's `__aexit__`
-    blocks: Iterator[Any] = (each.__self__ if type(each) is MethodType else each for each in held)
-    return any(type(each) is asyncio.Timeout and vars(each)["_state"].name == "EXPIRING" for each in blocks)
-
-
-def waiter_contexts(future: asyncio.Future[Any]) -> list[Context]:
-    """The context of each wait for the future, whether by `await`, `gather`, `shield` or `wait`."""
-    return [context for _, context in getattr(future, "_callbacks", None) or ()]
-
-
-def plain_future_awaited(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
-    """What the task waits for, if that is no task. The `wait_for` of Python 3.11 is looked through."""
-    limits = (each for each in frames_of(task) if each.f_code is asyncio.wait_for.__code__)
-    future = next((each.f_locals.get("fut") for each in limits), None)
-    future = future if isinstance(future, asyncio.Future) else future_awaited(task)
-    return None if isinstance(future, asyncio.Task) else future
-
-
-def is_own_timeout(callback: object) -> bool:
-    """Whether the timer that the caller is asked to set is a timeout, and not a `sleep` or a framework's."""
-    if getattr(callback, "__module__", None) not in _SETS_TIMEOUTS:
-        return False
-    frame: FrameType | None = sys._getframe(2)
-    while frame and (module := frame.f_globals.get("__name__", "")) != "asyncio.events":
-        if not module.startswith(_PASSES_ON_TIMEOUTS):
-            return not module.startswith(_HAS_OWN_TIMEOUTS)
-        frame = frame.f_back
-    return True  # the task is only the wait
-
-
-def task_limited_by(callback: object) -> asyncio.Task[Any] | None:
-    """The task of the `asyncio.timeout` that this callback ends."""
-    return getattr(getattr(callback, "__self__", None), "_task", None)
 
 
 def timer_contexts(loop: asyncio.AbstractEventLoop) -> list[Context] | None:
