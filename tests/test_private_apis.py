@@ -33,6 +33,11 @@ These uses are tested elsewhere:
 | `_AstreamEventsCallbackHandler` | `test_events_have_the_text_once_*` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
 | the name of its task in `AgentRunEvents` | `test_a_reader_who_stops_early_reads_the_same_in_a_replay` |
+| that task's `self`, and its `_result_yielded` | `test_after_an_error_of_pydantic_ais_reader_*` |
+| LangGraph's `__pregel_call`, and its loop's `tick` | `test_equal_streams_that_one_reader_takes_in_step_*` |
+| the frames of its `run_with_retry` | `test_after_an_error_of_the_reader_of_a_graph_around_the_agent` |
+| `run_manager` in the frames of LangChain's chains | `test_after_with_retry_has_caught_the_error_*` |
+| the task and the queue of `astream_events` | `test_after_an_error_of_a_reader_of_events_*` |
 | the frames in which frameworks' tasks wait for each other | `test_the_time_in_the_system_prompt_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |
