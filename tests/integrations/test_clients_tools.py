@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.pool import ThreadPool
 
 import httpx2
 import pytest
@@ -156,18 +157,25 @@ def test_a_call_that_is_answered_with_no_step_is_labelled_for_good():
     assert "took no step for it" in str(output.failures)
 
 
+def test_a_requested_tool_is_a_step_in_a_thread_pool():
+    pay, paid = paying()
+    with ScriptedServer(PAY, PAY, "Paid.") as server, ThreadPoolExecutor() as pool:
+        hosting(server, pay, lambda amount: pool.submit(pay, amount).result()).run()
+    assert paid == [5]
+
+
 def test_a_requested_tool_is_refused_in_a_thread_where_it_would_be_no_step():
     pay, paid = paying()
 
     def cured(flow):
         client = wrap(CHAT.client(server), tools=[pay])
-        return loop(CHAT, client, lambda **arguments: pool.submit(flow.call, pay, **arguments).result())
+        return loop(CHAT, client, lambda **arguments: threads.apply(flow.call, [pay], arguments))
 
     def answer(amount):
-        pool.submit(pay, 99).result()  # someone else's call
-        return pool.submit(pay, amount).result()
+        threads.apply(pay, [99])  # someone else's call
+        return threads.apply(pay, [amount])
 
-    with ScriptedServer(PAY, PAY, PAY, "Paid.") as server, ThreadPoolExecutor() as pool:
+    with ScriptedServer(PAY, PAY, PAY, "Paid.") as server, ThreadPool(1) as threads:
         assert "flow.call(pay, ...)" in str(fails(ValidationError, hosting(server, pay, answer).run))
         assert paid == [99]
         assert workflow(cured).run().degraded

@@ -396,7 +396,10 @@ def test_only_a_session_in_memory_is_accepted(tmp_path):
         agent = Agent("Pilot", model=model(server))
         with pytest.raises(ValidationError, match="SQLiteSession"):
             hosting(agent, session=agents.SQLiteSession("s", tmp_path / "s.db")).run()
-        assert hosting(agent, session=agents.SQLiteSession("s")).run().raw == "At six."
+        with_one_session = hosting(agent, session=agents.SQLiteSession("s"))
+        assert with_one_session.run().raw == "At six."
+        with pytest.raises(ValidationError, match="Make the session inside the workflow's function"):
+            with_one_session.run()
 
 
 def test_a_named_hosted_tool_is_offered():

@@ -269,12 +269,15 @@ def test_a_run_that_goes_on_with_a_failed_ones_conversation_is_its_retry(second,
     assert desk.once(serve) == (ASKED if fails else BOTH_MADE)
 
 
-@pytest.mark.parametrize("framework", ["pydantic-ai", "LangChain"])
+@pytest.mark.parametrize("framework", ["pydantic-ai", "LangChain", "OpenAI Agents"])
 def test_a_retry_may_have_other_system_messages(framework):
     async def attempt(url, is_first):
         system = "It is 9:00." if is_first else "It is 9:01."
         if framework == "LangChain":
             await desk.agent().ainvoke({"messages": [("system", system), ("user", "Refund")]})
+        elif framework == "OpenAI Agents":
+            items = [{"role": "developer", "content": system}, {"role": "user", "content": "Refund"}]
+            await agents.Runner.run(clerk(url, desk.tools()), items, run_config=UNTRACED)
         else:
             await typed_clerk(url, desk.tools(), system_prompt=system).run("Refund")
 

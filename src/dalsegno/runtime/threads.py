@@ -213,7 +213,7 @@ async def _await_into(function: Callable[[], Awaitable[T]], outcome: AnyFuture[T
         outcome.set_result(value)
 
 
-class _DaemonExecutor(ThreadPoolExecutor):
+class DaemonExecutor(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return spawn(partial(fn, *args, **kwargs))
 
@@ -229,7 +229,7 @@ class _Portal:
 
         async def serve() -> None:
             loop, closing = asyncio.get_running_loop(), asyncio.Event()
-            loop.set_default_executor(_DaemonExecutor())
+            loop.set_default_executor(DaemonExecutor())
             ready.set_result((loop, closing))
             await closing.wait()
 

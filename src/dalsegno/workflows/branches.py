@@ -1,20 +1,20 @@
-"""The asyncio tasks of a workflow's function, named so that a replay gives each the same name again.
+"""The tasks and pool jobs of a workflow's function, named so that a replay gives each the same name again.
 
-A branch is named by the path of tasks that led to it. Each part of the path is the task's coroutine, its
-plain arguments, and its count among equal siblings, so a task that is added or moved renames no other.
+A branch is named by the path of those that led to it. Each part of the path is a function's name, its plain
+arguments, and its count among equal siblings, so a task that is added or moved renames no other.
 """
 
 from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate, count
-from types import CoroutineType
 from typing import Any
 
 from dalsegno.spec.data import digest
@@ -26,6 +26,7 @@ from dalsegno.workflows.task_waits import (
     future_awaited,
     gathered_by,
     has_been_awaited,
+    joins_others,
     kind_awaited,
     loses_to_cancel,
     timer_contexts,
@@ -35,8 +36,28 @@ current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", defaul
 
 SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
-_STEP = "<step>"
-_PLAIN = {str, int, bool, tuple}
+
+class _Worker(threading.local):
+    branch: Branch | None = None
+
+
+_worker = _Worker()
+
+
+def running_branch(context: Context | None = None) -> Branch | None:
+    """A pool's job may enter a context that was copied before it was submitted, as LangChain's do."""
+    branch = current_branch.get() if context is None else context.get(current_branch)
+    if branch and (job := _worker.branch) and job.branches is branch.branches and job.born > branch.born:
+        return job
+    return branch
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A call in a thread pool: the function and its arguments, and its thread once it has begun."""
+
+    call: tuple[Any, ...]
+    thread: int | None = None
 
 
 class Activity(Enum):
@@ -50,11 +71,14 @@ class Activity(Enum):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Branch:
-    """One asyncio task of a function, or the thread of a sync one.
+    """One asyncio task of a function, the thread of a sync one, or a pool's job.
 
     Attributes:
         scope: The step whose child it belongs to, or "". A path is unique within its scope.
         born: Its place in the order of all that `Branches.tick` has counted.
+        job: Is set from when a job is submitted until it ends.
+        is_remote: It is a job, or a task of another event loop than the run's.
+        thread: The thread from which it has started remote branches, until all its children have ended.
         waits: How many of the replay's own waits it is in.
         cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
         step: The step that it is in.
@@ -69,10 +93,13 @@ class Branch:
     _place: tuple[object, int] = (None, 0)  # its label and its count, of which its part of the path is made
     _counts: dict[object, int] = field(default_factory=dict)
     task: asyncio.Task[Any] | None = None
+    job: Job | None = None
+    thread: int | None = None
     step: StepRequest | None = None
     waits: int = 0
     live_children: int = 0
     cancels_put_off: int = 0
+    is_remote: bool = False
     has_taken_steps: bool = False
     is_one_step: bool = False
     is_abandoning: bool = False
@@ -95,14 +122,21 @@ class Branch:
         number = self._counts[what] = self._counts.get(what, 0) + 1
         return number
 
-    def fork(self, coroutine: Any) -> Branch:
-        label = _label(coroutine)
+    def fork(self, label: object, *, is_remote: bool) -> Branch:
         place = label, self.count(label)
-        branch = Branch(self.branches, self, None, self.scope, self.branches.tick(), place)
-        if label[0] == _STEP:
-            branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
-            taking["self"].note_task(taking["step"])
-        return branch
+        return Branch(self.branches, self, None, self.scope, self.branches.tick(), place, is_remote=is_remote)
+
+    @property
+    def local(self) -> Branch:
+        """Itself, or the nearest branch above it that is on the run's event loop."""
+        return self.parent.local if self.is_remote and self.parent else self
+
+    def note_step(self, step: StepRequest) -> None:
+        """The step also shows that the tasks above this one are the function's own, and no library's."""
+        self.step, branch = step, self
+        while not branch.has_taken_steps:
+            branch.has_taken_steps = True
+            branch = branch if branch.is_root else branch.parent or branch
 
     @property
     def is_root(self) -> bool:
@@ -118,7 +152,7 @@ class Branch:
         while seer.born > moment and seer.parent:
             seer = seer.parent
         while other is not seer:
-            if other.parent is None or (other.task and not has_been_awaited(other.task)):
+            if other.parent is None or other.job or (other.task and not has_been_awaited(other.task)):
                 return False
             other = other.parent
         return True
@@ -141,10 +175,14 @@ class Branch:
 
 
 class Branches:
-    """The live branches of one execution. Only with `has_history` may `may_come_for` be asked."""
+    """The live branches of one execution. Only with `has_history` may `may_come_for` be asked.
+
+    Other threads add and remove the remote ones, so `live` is copied before it is gone through.
+    """
 
     def __init__(self, *, has_history: bool) -> None:
-        self.live: dict[asyncio.Task[Any], Branch] = {}
+        self.loop = asyncio.get_running_loop()
+        self.live: dict[asyncio.Task[Any] | Job, Branch] = {}
         self.raised: list[Branch] = []  # those whose task has ended with an exception
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
@@ -159,22 +197,61 @@ class Branches:
         return self.track(asyncio.Task(coroutine, context=context), branch)
 
     def track(self, task: asyncio.Task[Any], branch: Branch) -> asyncio.Task[Any]:
-        branch.task, self.live[task] = task, branch
-        if self._has_history:
-            self._by_path[branch.scope, branch.path] = branch
-        if branch.parent:
-            branch.parent.live_children += 1
-        task.add_done_callback(self._on_end, context=self._context)
+        branch.task = task
+        self._add(task, branch)
+        context = Context() if branch.is_remote else self._context  # no two threads may be in one context
+        task.add_done_callback(self._on_end, context=context)
         return task
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        branch = self.live.pop(task)
-        if branch.parent:
-            branch.parent.live_children -= 1
+    def submit(
+        self, to_pool: Callable[[Any], Future[Any]], work: Callable[[], Any], branch: Branch, job: Job
+    ) -> Future[Any]:
+        """The branch ends before its future does, so whoever has the result comes after it."""
+
+        def run() -> Any:
+            job.thread, _worker.branch = threading.get_ident(), branch
+            try:
+                return work()
+            finally:
+                _worker.branch = None
+                end()
+
+        def end(_: object = None) -> None:
+            if branch.job:
+                branch.job = None
+                self._remove(job, is_cancelled=job.thread is None)
+
+        branch.job = job
+        self._add(job, branch)
+        try:
+            future = to_pool(run)
+        except BaseException:
+            end()
+            raise
+        future.add_done_callback(end)
+        return future
+
+    def _add(self, work: asyncio.Task[Any] | Job, branch: Branch) -> None:
+        self.live[work] = branch
+        if self._has_history:
+            self._by_path[branch.scope, branch.path] = branch
+        if parent := branch.parent:
+            parent.live_children += 1
+            parent.thread = threading.get_ident() if branch.is_remote else parent.thread
+
+    def _remove(self, work: asyncio.Task[Any] | Job, *, is_cancelled: bool) -> Branch:
+        branch = self.live.pop(work)
+        if parent := branch.parent:
+            parent.live_children -= 1
+            parent.thread = parent.thread if parent.live_children else None
         if self._has_history:
             self._by_path.pop((branch.scope, branch.path), None)
-            if branch.path and (task.cancelled() or task.cancelling()):
+            if branch.path and is_cancelled:
                 self._cancelled.add((branch.scope, branch.path))
+        return branch
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        branch = self._remove(task, is_cancelled=task.cancelled() or bool(task.cancelling()))
         if error := error_of(task):
             _watch_error(branch, error, SETTLE)
         if not has_been_awaited(task):
@@ -182,20 +259,28 @@ class Branches:
         elif not branch.is_root:
             branch.task = None  # the task's context has the branch, which is a cycle
 
+    @property
+    def has_remote(self) -> bool:
+        return any(branch.is_remote for branch in [*self.live.values()])
+
     def activity(self) -> Activity:
-        found = Activity.BLOCKED
-        for task in self.live:
-            awaited = self._awaited(task)
+        found, loops = Activity.BLOCKED, {self.loop}
+        for branch in [*self.live.values()]:
+            awaited = self._awaited(branch)
             if awaited is Awaited.OTHER:
                 return Activity.ACTIVE
             found = found if awaited is Awaited.TASKS else Activity.WAITING
-        timers = timer_contexts(asyncio.get_running_loop())
+            if branch.is_remote and (task := branch.task):
+                loops.add(task.get_loop())
+        return Activity.TIMED if any(map(self._has_timers, loops)) else found
+
+    def _has_timers(self, loop: asyncio.AbstractEventLoop) -> bool:
+        timers = timer_contexts(loop)
         owners = (context.get(current_branch) for context in timers or ())
-        has_timers = timers is None or any(owner and owner.branches is self for owner in owners)
-        return Activity.TIMED if has_timers else found
+        return timers is None or any(owner and owner.branches is self for owner in owners)
 
     def has_one_at_a_lock(self) -> bool:
-        return any(self._awaited(task) is Awaited.LOCK for task in self.live)
+        return any(self._awaited(branch) is Awaited.LOCK for branch in [*self.live.values()])
 
     def may_come_for(self, path: str, asker: Branch, *, is_stuck: bool) -> bool:
         """Whether the branch with that path may yet ask for its steps, or would have but for a cancel.
@@ -206,17 +291,23 @@ class Branches:
             other = None if asker.path.startswith(part) else self._by_path.get((asker.scope, part))
             if (asker.scope, part) in self._cancelled:
                 return True
-            if other and other.task and (not is_stuck or self._awaited(other.task) is Awaited.LOCK):
+            if other and (not is_stuck or self._awaited(other) is Awaited.LOCK):
                 return True
         return False
 
-    def _awaited(self, task: asyncio.Task[Any]) -> Awaited:
-        """`TASKS` stands for the replay itself and for other branches."""
-        branch, future = self.live[task], future_awaited(task)
-        if future is None or future.done() or branch.is_abandoning:
+    def _awaited(self, branch: Branch) -> Awaited:
+        """`TASKS` stands for the replay itself and for other branches. A queued job is as at a lock."""
+        task, job = branch.task, branch.job
+        future = future_awaited(task) if task else None
+        if job and job.thread is None:
+            return Awaited.LOCK
+        if branch.is_abandoning or not (branch.is_remote or (future and not future.done())):
             return Awaited.OTHER
-        if branch.waits:
+        thread = None if branch.step else branch.thread
+        if branch.waits or (thread and joins_others(thread, task.get_loop() if task else None)):
             return Awaited.TASKS
+        if not (task and future) or future.done():
+            return Awaited.OTHER
         if members := [future] if isinstance(future, asyncio.Task) else gathered_by(future):
             pending = [each for each in members if not each.done()]
             return Awaited.TASKS if pending and all(each in self.live for each in pending) else Awaited.OTHER
@@ -228,7 +319,8 @@ class Branches:
 
 def _watch_error(branch: Branch, error: BaseException, turns_left: int) -> None:
     """Follow an error through `gather` and its like. Each look comes just before the parent could wake."""
-    if not (turns_left and branch.parent and (parent := branch.parent.task)):
+    parent = branch.parent.task if branch.parent else None
+    if not (turns_left and parent and parent.get_loop() is asyncio.get_running_loop()):
         return
     branch.is_overtaken = loses_to_cancel(parent, error)
     if not branch.is_overtaken:
@@ -242,57 +334,3 @@ def outside_the_function() -> Context:
     context = copy_context()
     context.run(current_branch.set, None)
     return context
-
-
-@contextmanager
-def watching_tasks() -> Iterator[None]:
-    """Have the running loop report new tasks. Its own task factory still makes them, and is put back."""
-    loop = asyncio.get_running_loop()
-    current = loop.get_task_factory()
-    factory = current if isinstance(current, _TaskFactory) else _TaskFactory(current)
-    loop.set_task_factory(factory)
-    factory.users += 1
-    try:
-        yield
-    finally:
-        factory.users -= 1
-        if not factory.users and loop.get_task_factory() is factory:
-            loop.set_task_factory(factory.inner)
-
-
-class _TaskFactory:
-    def __init__(self, inner: Any) -> None:
-        self.inner, self.users = inner, 0
-
-    def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
-        given: Context | None = options.get("context")
-        parent = current_branch.get() if given is None else given.get(current_branch)
-        if parent is None:
-            return self._create(loop, coroutine, options)
-        branch, context = parent.fork(coroutine), copy_context() if given is None else given.copy()
-        context.run(current_branch.set, branch)
-        return branch.branches.track(self._create(loop, coroutine, {**options, "context": context}), branch)
-
-    def _create(self, loop: asyncio.AbstractEventLoop, coroutine: Any, options: dict[str, Any]) -> Any:
-        if self.inner is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
-        if (context := options.pop("context", None)) is None:
-            return self.inner(loop, coroutine, **options)
-        return context.copy().run(self.inner, loop, coroutine, **options)  # not every factory takes a context
-
-
-def _label(coroutine: object) -> tuple[object, ...]:
-    if not isinstance(coroutine, CoroutineType) or (frame := coroutine.cr_frame) is None:
-        return (type(coroutine).__name__,)
-    code, values = coroutine.cr_code, frame.f_locals
-    if code.co_qualname == "StepEntry.take":  # the task is one step
-        return _STEP, values["step"].key or values["step"].signature
-    arguments = [values[name] for name in code.co_varnames if name in values]
-    return (code.co_name, *[_plain(each) if type(each) in _PLAIN else None for each in arguments])
-
-
-def _plain(value: object) -> object:
-    """Only what can't change tells branches apart. A float is too often a time."""
-    if type(value) is tuple:
-        return tuple(map(_plain, value))
-    return repr(value) if type(value) in _PLAIN and value.__sizeof__() < 1_000 else None

@@ -152,13 +152,14 @@ class FunctionRun:
             yield from (left_undone(self.parent, reason) for reason in report())
 
     def _branches(self) -> list[Branch]:
-        return [branch for branch in self.replay.branches.live.values() if branch.scope == self.parent]
+        return [branch for branch in [*self.replay.branches.live.values()] if branch.scope == self.parent]
 
     async def _close(self) -> None:
         """Cancel what is left of the function. A task that took no step may be a library's, and stays."""
         self.is_closed = True
         self._count_as_waiting(-1 if self.root.task else 0)
-        left = [b.task for b in self._branches() if b.task and (b is self.root or b.has_taken_steps)]
+        local = (branch for branch in self._branches() if not branch.is_remote)
+        left = [b.task for b in local if b.task and (b is self.root or b.has_taken_steps)]
         for task in (left := [*left, *self.entry.from_threads]):
             task.cancel()
         if left:

@@ -20,6 +20,7 @@ from dalsegno.workflows.branches import SETTLE, Activity, Branch, Branches, outs
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
 LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is
 POLL_EVERY = 0.005
+QUIET_POLLS = 10  # in a row, to be sure of other threads, which may be about to wake
 
 Moment = tuple[str, str]  # a step's name, and "started" or "ended"
 
@@ -87,7 +88,7 @@ class Sequencer:
         self._holds: dict[_Wait, None] = {}
         self._arrivals = count()
         self._is_settling = self._has_given_up = False
-        self._moved_at = time.monotonic()
+        self._moved_at, self._quiet_polls = time.monotonic(), 0
         self._loop = asyncio.get_running_loop()
         self._context = outside_the_function()
         self._poll: asyncio.TimerHandle | None = None
@@ -149,6 +150,7 @@ class Sequencer:
     async def _await(self, wait: _Wait) -> Stall | None:
         if wait.branch:
             wait.branch.waits += 1
+        self._quiet_polls = 0
         self._release_next()
         if self._poll is None:
             self._poll = self._loop.call_later(0, self._check, context=self._context)
@@ -201,6 +203,9 @@ class Sequencer:
 
     def _stall(self, now: float) -> Stall | None:
         activity = self._branches.activity()
+        self._quiet_polls = 0 if activity is Activity.ACTIVE else self._quiet_polls + 1
+        if 0 < self._quiet_polls < QUIET_POLLS and self._branches.has_remote:
+            activity = Activity.ACTIVE
         if activity is Activity.BLOCKED:
             return Stall.BLOCKED
         awaits_cancel = any(wait.awaits_cancel for wait in self._holds)

@@ -13,7 +13,7 @@ from dalsegno.errors import TaskExecutionError, ValidationError
 from dalsegno.files.references import using_files
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.tools import AnyTool
-from dalsegno.workflows.branches import Branch, current_branch, outside_the_function
+from dalsegno.workflows.branches import Branch, outside_the_function, running_branch
 from dalsegno.workflows.children import ChildRun
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.step_run import StepRun
@@ -79,7 +79,7 @@ class StepEntry:
             await self._replay.halt()
         if self.own_loops and step.kind == "call" and not step.run_with:
             step = await self.own_loops.link(step, branch)
-        branch.has_taken_steps, branch.step = True, step
+        branch.note_step(step)
         try:
             self._unheard.check(step, branch)
             run_with = step.run_with or (ChildRun if step.child else StepRun)
@@ -127,7 +127,7 @@ class StepEntry:
 
     def _branch(self) -> Branch:
         """Raises a `ValidationError` where no step may be taken."""
-        inside, branch = interceptor.get(), current_branch.get()
+        inside, branch = interceptor.get(), running_branch()
         if isinstance(inside, InsideStep) and inside.branch.branches is self._replay.branches:
             inside.refuse(
                 f"The step {inside.name!r} used the flow, and a step can't take steps of its own. Call that "
@@ -146,7 +146,7 @@ class StepEntry:
         task = asyncio.current_task()
         assert task
         self.from_threads.add(task)
-        self._unheard.watch(step, branch, task)
+        self._unheard.watch(step, branch.local, task)
         try:
             return await self.take(step, branch)
         finally:
@@ -162,7 +162,9 @@ class StepEntry:
             self._refusals[f"A step was refused: {' '.join(error.problems)}"] = None
 
     def _too_late(self) -> BaseException:
-        if self.function.root.task and not self.function.root.task.done():
+        """What is left of a stopped function must not take this for a failure, and go on."""
+        root, is_its_own = self.function.root, (b := running_branch()) and b.branches is self._replay.branches
+        if (root.task and not root.task.done()) or (self._replay.is_stopping and is_its_own):
             return asyncio.CancelledError()
         return ValidationError(
             f"The workflow {self.function.name!r} has ended, so its flow can take no more steps. Await each "

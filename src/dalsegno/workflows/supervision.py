@@ -23,7 +23,7 @@ from dalsegno.journal.polling import polled
 from dalsegno.journal.state import RunState
 from dalsegno.runtime.threads import AT_ONCE
 from dalsegno.workflows import drift
-from dalsegno.workflows.branches import watching_tasks
+from dalsegno.workflows.forks import watching_forks
 from dalsegno.workflows.function_run import FunctionRun
 from dalsegno.workflows.replay import Replay
 
@@ -39,7 +39,7 @@ async def supervise(
 
     message: tuple[Any, ...] = ()
     replay.owner.journal.on_applied.append(replay.note_event)
-    with watching_tasks(), Running(execution.deadlines, "function"):
+    with watching_forks(), Running(execution.deadlines, "function"):
         function = asyncio.create_task(stops.raised_by(run()))
         function.add_done_callback(lambda _: replay.supervisor.check())
         try:

@@ -1,4 +1,4 @@
-"""Finds out what an asyncio task is waiting for. This is all the private state of asyncio that is read.
+"""Finds out what a task or a thread is waiting for. This is all the private state of asyncio that is read.
 
 tests/workflows/test_asyncio.py fails if any of it moves, and tests/integrations/test_all_frameworks.py if a
 framework's waits do.
@@ -7,9 +7,11 @@ framework's waits do.
 import asyncio
 import gc
 import inspect
+import sys
 from collections.abc import Iterator
 from contextvars import Context
 from enum import Enum, auto
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -27,6 +29,10 @@ _JOINS = {
     ("asyncio.tasks", "_wait_for_one"),
     ("asyncio.tasks", "_cancel_and_wait"),
     ("asyncio.taskgroups", "__aexit__"),
+}
+_POOL_JOINS = {
+    *(("concurrent.futures._base", name) for name in ("result", "exception", "wait", "as_completed")),
+    ("concurrent.futures.thread", "shutdown"),
 }
 _MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.LOCK}
 
@@ -62,6 +68,22 @@ def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
         if module in _MODULES:
             return _MODULES[module]
     return Awaited.OTHER
+
+
+def joins_others(thread: int, own_loop: asyncio.AbstractEventLoop | None) -> bool:
+    """Whether the thread is waiting for a pool, or is running an event loop other than `own_loop`."""
+    for frame in stack_of(thread):
+        if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
+            return frame.f_locals["self"] is not own_loop
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _POOL_JOINS:
+            return True
+    return False
+
+
+def stack_of(thread: int) -> list[FrameType]:
+    """The innermost frame comes first."""
+    top = sys._current_frames().get(thread)
+    return [frame for frame, _ in walk_stack(top)] if top else []
 
 
 def awaits_own_framework(task: asyncio.Task[Any], parent: asyncio.Task[Any] | None) -> bool:

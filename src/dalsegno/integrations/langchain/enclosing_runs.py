@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from dalsegno.integrations.langchain.checkpoints import loop_in
-from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.step_entry import running_loop
 from dalsegno.workflows.task_waits import frames_of
 
@@ -63,7 +63,7 @@ def loop_of_node(frame: FrameType) -> Any:
 
 def tasks_around() -> Iterator[tuple[Branch, asyncio.Task[Any]]]:
     """Yield the workflow's branch that is running, and then those that led to it, with their tasks."""
-    branch = current_branch.get()
+    branch = running_branch()
     while branch:
         if task := branch.task:
             yield branch, task

@@ -30,7 +30,12 @@ from dalsegno.integrations.langchain.model_steps import agent_name, ask_in_workf
 from dalsegno.integrations.langchain.outside_workflows import answer_tool_call
 from dalsegno.integrations.langchain.parallel_calls import ParallelCalls
 from dalsegno.integrations.langchain.recorded_calls import CallRecorder
-from dalsegno.integrations.langchain.sessions import check_loop_is_free, run_in_workflow, session_of
+from dalsegno.integrations.langchain.sessions import (
+    check_loop_is_free,
+    letting_stops_out,
+    run_in_workflow,
+    session_of,
+)
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
@@ -178,7 +183,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         """Return a reply that the graph can act on, after any that were sent back for correction."""
         host, transcript = find_host(), self._transcript(request.state, request.tools)
         self._check_setting(request.tools, host)
-        with self._stopped_in(host).guarding(transcript):
+        with letting_stops_out(host), self._stopped_in(host).guarding(transcript):
             ParallelCalls.check_outcomes(transcript.latest_reply)
             return await self._ask(request, handler, host, transcript)
 
@@ -226,7 +231,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         thread = self._check_setting([tool], host)
         transcript = self._transcript(request.state, [*request.runtime.tools, tool])
         pending = PendingCall(request, tool, handler, self._options(tool, host), transcript)
-        with self._stopped_in(host).guarding(transcript):
+        with letting_stops_out(host), self._stopped_in(host).guarding(transcript):
             if host:
                 return await answer_in_workflow(pending, session_of(host, transcript)[1])
             if thread and pending.options.needs_intent:

@@ -13,7 +13,7 @@ from langgraph.errors import GraphBubbleUp
 
 from dalsegno.integrations.langchain.checkpoints import configurable, loop_in
 from dalsegno.integrations.langchain.enclosing_runs import EnclosingRuns, loop_of_node, tasks_around
-from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external import Session
 
 _EVENTS_TASK = ("langchain_core.tracers.event_stream", "consume_astream")
@@ -82,12 +82,12 @@ class _Reader:
 
     def tick(self, loop: Any, kind: Any) -> Any:
         """A graph goes on to its next nodes only while it is being read."""
-        self._branch = current_branch.get()
+        self._branch = running_branch()
         self._note_driven()
         return kind.tick(loop)
 
     def take_event(self, queue: Any, kind: Any) -> Any:
-        event, self._branch = kind.get_nowait(queue), current_branch.get()
+        event, self._branch = kind.get_nowait(queue), running_branch()
         if isinstance(event, dict) and (event["parent_ids"] or event["event"] != "on_chain_end"):
             self._note_driven()
         else:  # the last event, or the end of the stream

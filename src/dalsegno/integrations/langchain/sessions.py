@@ -5,18 +5,34 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from dalsegno.integrations.langchain.run_ends import watch_end
 from dalsegno.integrations.langchain.transcript import Transcript, label
-from dalsegno.workflows.branches import current_branch
+from dalsegno.workflows.branches import running_branch
 from dalsegno.workflows.external import Host, Session
 from dalsegno.workflows.step_entry import running_loop
 
 T = TypeVar("T")
 
 _BLOCKED_AFTER = 3.0  # seconds
+
+
+class RunStopped(BaseException):
+    """Unwinds a stopped workflow. LangGraph would turn a cancel from a node into an ordinary exception."""
+
+
+@contextmanager
+def letting_stops_out(host: Host | None) -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        task = asyncio.current_task() if running_loop() else None
+        if host and not host.inside and host.function.is_closed and not (task and task.cancelling()):
+            raise RunStopped from None
+        raise
 
 
 def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
@@ -44,10 +60,10 @@ def check_loop_is_free(host: Host) -> None:
 
     LangGraph may have moved this node to a thread. The calling task then never comes to an `await`.
     """
-    loop, branch = host.function.replay.loop, current_branch.get()
+    loop, branch = host.function.replay.loop, running_branch()
     give_up = time.monotonic() + _BLOCKED_AFTER
-    is_on_loop = running_loop() is loop
-    while is_on_loop or (branch and branch.task and asyncio.current_task(loop) is branch.task):
+    is_on_loop, task = running_loop() is loop, branch.local.task if branch else None
+    while is_on_loop or (task and asyncio.current_task(loop) is task):
         if is_on_loop or time.monotonic() > give_up:
             (host.inside or host.function.entry).refuse(
                 "The agent's invoke or stream would block the workflow's event loop. Use ainvoke or astream, "

@@ -26,7 +26,7 @@ from dalsegno.failures.lineage import names
 from dalsegno.models.base import OnText
 from dalsegno.models.langchain_replies import with_text
 from dalsegno.models.langchain_streams import parsed_arguments
-from dalsegno.workflows.branches import current_branch
+from dalsegno.workflows.branches import running_branch
 from dalsegno.workflows.external import DeliveredText, Host, PendingStep
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ class StreamedText:
 
 def _was_cancelled_by_the_graph() -> bool:
     """Closing a stream cancels the graph's nodes, or `astream_events`' task. A timeout cancels one above."""
-    branch, first = current_branch.get(), ""
+    branch, first = running_branch(), ""
     while branch:
         if branch.task and branch.task.cancelling():
             frame = getattr(branch.task.get_coro(), "cr_frame", None)

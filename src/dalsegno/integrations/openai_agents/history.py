@@ -22,6 +22,7 @@ class History:
         self.items: list[Any] = []
         self.messages: list[Message] = []
         self.fingerprint = Fingerprint()
+        self.system_messages = 0  # those that lead the input
         self._snapshots: list[object] = []
 
     def extended_to(self, input: str | list[Any], call_ids: set[str]) -> History:
@@ -54,6 +55,8 @@ class History:
             messages.append(Message("tool", _text(item["output"]), tool_call_id=item["call_id"]))
         elif kind == "message":
             is_reply = item.get("role") == "assistant"
+            if item.get("role") in ("system", "developer") and len(messages) == self.system_messages:
+                self.system_messages += 1
             messages.append(Message("assistant" if is_reply else "user", _text(item.get("content") or "")))
 
 

@@ -60,6 +60,7 @@ class DurableModel(Model):
             models=[sender],
             key=[sender.name, request.key(history, checked)],
             step_tools=run.step_tools,
+            system_messages=history.system_messages,
             is_held=run.is_guarded or bool(run.agent.output_guardrails),
         )
         return with_new_call_ids(await run.session.ask(call), run.call_ids)

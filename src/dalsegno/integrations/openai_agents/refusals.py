@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from agents import (
     Agent,
@@ -22,15 +23,17 @@ from dalsegno.spec.tools import Tool
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import DurableAgent
+    from dalsegno.workflows.external import Host
 
 _HIDE_THE_FINISH = ("LitellmModel", "AnyLLMModel")
 _PASS_HISTORY = "Pass the history as the input, from result.to_input_list()."
 
 
-def check_run(
-    agent: DurableAgent, config: RunConfig, options: Mapping[str, Any], *, is_inside_step: bool
-) -> None:
-    problems = [] if is_inside_step else [*_stored_history(options)]
+_users: WeakKeyDictionary[SQLiteSession, object] = WeakKeyDictionary()  # the execution that has each
+
+
+def check_run(agent: DurableAgent, config: RunConfig, options: Mapping[str, Any], host: Host) -> None:
+    problems = [] if host.inside else [*_stored_history(options, host.shared(SQLiteSession, object))]
     problems += [
         f"RunConfig.{name} is not recorded, so a replay could not follow it. Leave it out."
         for name in ("sandbox", "input_queue")
@@ -43,12 +46,17 @@ def check_run(
         raise ValidationError(*dict.fromkeys(problems))
 
 
-def _stored_history(options: Mapping[str, Any]) -> Iterator[str]:
+def _stored_history(options: Mapping[str, Any], execution: object) -> Iterator[str]:
     session = options.get("session")
     if session is not None and not (type(session) is SQLiteSession and str(session.db_path) == ":memory:"):
         yield (
             f"The session, a {type(session).__name__}, outlives the process, so a replay would read its own "
             f"turns and add them again. {_PASS_HISTORY}"
+        )
+    elif session is not None and _users.setdefault(session, execution) is not execution:
+        yield (
+            f"The SQLiteSession {session.session_id!r} was used before this execution, so a replay would "
+            "read its own turns and add them again. Make the session inside the workflow's function."
         )
     if options.get("conversation_id"):
         yield f"With conversation_id, the server would keep each rejected reply too. {_PASS_HISTORY}"

@@ -108,7 +108,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
     config = RunConfig(**config) if isinstance(config, dict) else config
     if caller and isinstance(config.model_provider, DurableProvider):  # an agent tool inherits it
         config = caller.config
-    check_run(first, config, options, is_inside_step=bool(host.inside))
+    check_run(first, config, options, host)
     run = _continued(host, input, caller) if isinstance(input, RunState) else AgentRun(host, caller)
     run.go_on(first, config, caller)
     options["run_config"] = _durable_config(config)

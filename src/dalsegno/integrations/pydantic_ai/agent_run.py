@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dalsegno.integrations.pydantic_ai.requests import History
-from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external import Host, Session, on_loop
 
 _DEFAULT_RETRIES = 1  # pydantic-ai's
@@ -28,7 +28,7 @@ class AgentRun:
     restored: dict[str, str]  # what a replay has put back in the deps, for `Watch`
     history: History = field(default_factory=History)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    branch: Branch | None = field(default_factory=current_branch.get)
+    branch: Branch | None = field(default_factory=running_branch)
 
     @property
     def is_cancelled(self) -> bool:

@@ -62,7 +62,7 @@ def current_host(subject: str) -> Host:
         return host
     raise ValidationError(
         f"{subject} works only inside a workflow, whose journal records its calls. Call it from a function "
-        "with @workflow. To reach it from a thread, use asyncio.to_thread."
+        "with @workflow. To reach it from a thread, use asyncio.to_thread or a ThreadPoolExecutor."
     )
 
 

@@ -25,7 +25,7 @@ from dalsegno.spec.data import digest
 from dalsegno.spec.interception import watchers
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
-from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external.host import Host
 from dalsegno.workflows.external.model_step import ModelCall
 from dalsegno.workflows.external.session import Session
@@ -62,7 +62,7 @@ class Turn:
     ) -> None:
         self.session, self.tools, self.step = session, tools, session.ask(call)
         self.opening = hash((call.request.system, call.request.messages[:1]))
-        self.branch, self.moment = current_branch.get() or session.host.function.root, 0
+        self.branch, self.moment = running_branch() or session.host.function.root, 0
         self.calls: tuple[ToolCall, ...] = ()
         self.marks: frozenset[object] = frozenset()
         self.pending: list[ToolCall] = []
@@ -100,7 +100,7 @@ class Turn:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """The branch is waiting for the step, which another task is taking for it."""
-        is_own = not self.session.host.inside and current_branch.get() is self.branch
+        is_own = not self.session.host.inside and running_branch() is self.branch
         self.branch.waits += is_own
         try:
             yield
@@ -154,7 +154,7 @@ class OwnLoops:
     def _answered(self, call: ModelCall, calls: tuple[ToolCall, ...], previous_id: str) -> Turn | None:
         """Find the reply whose calls a request answers. Servers reuse ids, so an id alone does not tell."""
         marks = _marks(calls)
-        branch = current_branch.get() or self._host.function.root
+        branch = running_branch() or self._host.function.root
         opening = hash((call.request.system, call.request.messages[:1]))
 
         def likeness(turn: Turn) -> tuple[object, ...]:
@@ -217,7 +217,7 @@ class OwnLoops:
         """Make a call from inside a step. A side effect that the model has asked for is made once."""
         given, inside = _by_name(tool, args, kwargs), self._host.inside
         assert inside
-        found = _closest([*self._requests_for(tool.name, current_branch.get())], given)
+        found = _closest([*self._requests_for(tool.name, running_branch())], given)
         if found is None:
             return make()
         identity = digest(tool.name, canonical(given, repr))
@@ -225,7 +225,7 @@ class OwnLoops:
 
     def note_refusal(self, function: object) -> bool:
         """Return whether the model's own arguments are why a call was refused, which it may yet put right."""
-        for turn, call in self._requests_for(getattr(function, "name", ""), current_branch.get()):
+        for turn, call in self._requests_for(getattr(function, "name", ""), running_branch()):
             if turn.is_mistake(call):
                 self._mistakes[turn] = call.name
                 return True
@@ -241,7 +241,7 @@ class OwnLoops:
                 self._host.function.entry.refuse(
                     f"{tool.name} was called in a thread that does not know of the workflow, so it would be "
                     f"no step, and a resume would run it again. Write flow.call({tool.name}, ...) in that "
-                    "thread, or use asyncio.to_thread."
+                    "thread, or use a ThreadPoolExecutor."
                 )
 
 

@@ -13,7 +13,7 @@ from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
-from dalsegno.workflows.branches import Branch, current_branch
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
@@ -87,7 +87,7 @@ class Session:
         return [*self._forgotten, self.effects.attempt] if self._can_be_retried else []
 
     def _branch(self) -> Branch:
-        return current_branch.get() or self.host.function.root
+        return running_branch() or self.host.function.root
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""

@@ -30,7 +30,7 @@ class Try:
     def begin(self, opening: tuple[str, ...], branch: Branch) -> None:
         """`branch` is taking the first step."""
         self.opening, self._branch = opening, branch
-        if branch.task and (thread := future_awaited(branch.task)):
+        if (task := branch.local.task) and (thread := future_awaited(task)):
             thread.add_done_callback(self._note_wait_ended)
 
     def _note_wait_ended(self, thread: asyncio.Future[object]) -> None:
