@@ -138,6 +138,7 @@ def test_a_job_that_waits_for_a_worker_keeps_its_recorded_step(monkeypatch):
     def job(flow):
         def serve(name):
             if name != "cy":
+                wait_until(lambda: desk.cancelled)
                 flow.review(f"May {name} go?")
                 desk.queue.append(name)
             return desk.serve(name)
