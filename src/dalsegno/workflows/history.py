@@ -9,7 +9,8 @@ from functools import cached_property
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
 from dalsegno.journal.state import Call, RunState, StepState
-from dalsegno.workflows.branches import Branch, Branches
+from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.sequencer import Moment
 

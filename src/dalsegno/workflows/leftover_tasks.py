@@ -11,8 +11,9 @@ from typing import Any
 
 from dalsegno.errors import TaskExecutionError
 from dalsegno.spec.tools import Tool
-from dalsegno.workflows.branches import Branch, Branches, Job
+from dalsegno.workflows.branches import Branch, Job
 from dalsegno.workflows.function import BaseFlow
+from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.task_waits import frames_of, has_been_awaited, stack_of
 
 

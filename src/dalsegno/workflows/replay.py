@@ -17,10 +17,11 @@ from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.data import digest
 from dalsegno.spec.interception import interceptor
-from dalsegno.workflows.branches import Branch, Branches, outside_the_function
+from dalsegno.workflows.branches import Branch, outside_the_function
 from dalsegno.workflows.drift import unreached_effects_error
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
+from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.sequencer import Busy, Concession, Sequencer
 from dalsegno.workflows.setbacks import Setbacks
 from dalsegno.workflows.waiter import Waiter

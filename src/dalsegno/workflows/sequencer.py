@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import count
 
-from dalsegno.workflows.branches import SETTLE, Activity, Branch, Branches, outside_the_function
+from dalsegno.workflows.branches import SETTLE, Branch, outside_the_function
+from dalsegno.workflows.live_branches import Activity, Branches
 
 PATIENCE = 9.5  # seconds, so that a stuck replay has ended within ten
 LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that can be given up is

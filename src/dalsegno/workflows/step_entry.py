@@ -163,7 +163,8 @@ class StepEntry:
 
     def _too_late(self) -> BaseException:
         """What is left of a stopped function must not take this for a failure, and go on."""
-        root, is_its_own = self.function.root, (b := running_branch()) and b.branches is self._replay.branches
+        root, branch = self.function.root, running_branch()
+        is_its_own = branch is not None and branch.branches is self._replay.branches
         if (root.task and not root.task.done()) or (self._replay.is_stopping and is_its_own):
             return asyncio.CancelledError()
         return ValidationError(
