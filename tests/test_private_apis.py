@@ -38,7 +38,8 @@ These uses are tested elsewhere:
 | the frames of its `run_with_retry` | `test_after_an_error_of_the_reader_of_a_graph_around_the_agent` |
 | `run_manager` in the frames of LangChain's chains | `test_after_with_retry_has_caught_the_error_*` |
 | the task and the queue of `astream_events` | `test_after_an_error_of_a_reader_of_events_*` |
-| the frames in which a thread waits for a pool or a loop | `test_changed_code_is_noticed_without_*` |
+| the frames and callbacks with which code waits for a pool | `test_changed_code_is_noticed_without_*` |
+| those in which `run_stream_sync` waits | `test_a_sync_stream_whose_instructions_have_changed_*` |
 | the frames in which frameworks' tasks wait for each other | `test_the_time_in_the_system_prompt_*` |
 | pydantic-ai's frames that raise `ModelRetry` | `test_the_frameworks_timeout_is_no_refusal`, and MCP's |
 | the SDK clients' `_make_status_error_from_response` | `test_errors_are_the_sdks_own` |

@@ -6,17 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from importlib import import_module
 
+import pydantic_ai
 import pytest
 from langchain.agents import create_agent
 from langchain_core.runnables import RunnableConfig, RunnableLambda, RunnableParallel
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 from support.chat_models import openai
 from support.processes import wait_until
 from support.workflows import answer
 
 from dalsegno import Budget, BudgetExceededError, OutcomeUnknownError, Review, tool, workflow
 from dalsegno.integrations.langchain import RecoveryMiddleware
+from dalsegno.integrations.pydantic_ai import Durability
 from dalsegno.testing import ScriptedServer, call
 
 pytestmark = pytest.mark.timeout(30)
@@ -110,6 +114,24 @@ def test_each_thread_of_a_langchain_agent_keeps_its_own_results(spread):
         return spread(serve)
 
     check_resume(serve_all, cancelled)
+
+
+@pytest.mark.timeout(8)  # less than a stuck replay's patience
+def test_a_sync_stream_whose_instructions_have_changed_resumes_without_a_long_wait():
+    hours = iter(["It is nine.", "It is ten."])
+
+    @workflow
+    def job(flow):
+        model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="test-key"))
+        agent = pydantic_ai.Agent(model, instructions=next(hours), capabilities=[Durability()])
+        with agent.run_stream_sync("When?") as stream:
+            text = "".join(stream.stream_text(delta=True))
+        flow.review("Is that all?")
+        return text
+
+    with ScriptedServer("Soon.", "Now.") as server:
+        job.run(run_id="r")
+        assert answer(job).raw == "Now."
 
 
 @pytest.mark.parametrize("stop", ["review", "unknown", "budget"])

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
 from itertools import zip_longest
@@ -328,6 +329,22 @@ def test_after_a_timeout_that_falls_inside_a_check_of_the_answer(run):
 def fail_if(condition):
     if condition:
         raise ConnectionError
+
+
+def test_after_a_timeout_on_the_job_that_runs_the_agent():
+    def serve():
+        first = pool.submit(desk.agent().invoke, QUESTION)
+        wait_until(lambda: desk.paid)
+        with suppress(TimeoutError):
+            first.result(timeout=0)
+        go.set()
+        wait_until(first.done)
+        desk.agent().invoke(QUESTION)
+
+    go = threading.Event()
+    desk = Desk(respond=lambda request: (not desk.paid or go.wait(5)) and refund_once(request))
+    with ThreadPoolExecutor(1) as pool:
+        assert desk.once(serve, resumes=False) == ASKED
 
 
 def test_after_a_timeout_on_the_thread_that_runs_the_agent():

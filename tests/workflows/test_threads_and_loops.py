@@ -1,15 +1,25 @@
 """Steps that a function takes in a thread pool, or on an event loop of its own."""
 
 import asyncio
+import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed, wait
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 
 import pytest
 from support.processes import wait_until
 from support.workflows import answer, payments
 
-from dalsegno import OutcomeUnknownError, Review, RunMismatchError, tool, workflow
+from dalsegno import (
+    OutcomeUnknownError,
+    Review,
+    RunMismatchError,
+    WorkflowError,
+    WorkflowUsageError,
+    tool,
+    workflow,
+)
 
 pytestmark = pytest.mark.timeout(8)  # less than a stuck replay's patience
 
@@ -58,8 +68,8 @@ async def pool_in_a_thread(serve):
     return await asyncio.to_thread(by_map, serve)
 
 
-JOINED = [by_map, by_closures, by_nested_pools, by_asyncio_run, by_run_until_complete, pool_in_a_thread]
-each_way = pytest.mark.parametrize("spread", [*JOINED, in_executor])
+POOLS = [by_map, by_closures, by_nested_pools, in_executor, pool_in_a_thread]
+each_way = pytest.mark.parametrize("spread", [*POOLS, by_asyncio_run, by_run_until_complete])
 
 
 def spreading(spread, serve):
@@ -117,7 +127,7 @@ def test_a_call_that_did_not_happen_is_made_for_its_own_user(spread):
     assert desk.cancelled == ["cy", "bob", "ann"]
 
 
-@pytest.mark.parametrize("spread", JOINED)
+@each_way
 def test_changed_code_is_noticed_without_a_long_wait(spread):
     paid, edition = [], [1]
     pay = tool(lambda what: paid.append(what), name="pay")
@@ -125,6 +135,22 @@ def test_changed_code_is_noticed_without_a_long_wait(spread):
     job.run(run_id="r")
     edition[0] = 2
     with pytest.raises(RunMismatchError):
+        answer(job)
+    assert len(paid) == 3
+
+
+@pytest.mark.parametrize("is_equal", [False, True])
+def test_jobs_whose_arguments_have_changed_keep_only_the_steps_that_are_surely_theirs(is_equal):
+    (pay, paid), folders = counting(), iter(["first", "second"])
+
+    @workflow
+    def job(flow):
+        with ThreadPoolExecutor(3) as pool:
+            [*pool.map(lambda name, _: pay("all" if is_equal else name), USERS, [next(folders)] * 3)]
+        flow.review("Is that all?")
+
+    job.run(run_id="r")
+    with pytest.raises(RunMismatchError) if is_equal else nullcontext():
         answer(job)
     assert len(paid) == 3
 
@@ -245,6 +271,205 @@ def test_a_job_that_outlives_the_function_degrades_the_run_if_it_could_take_a_st
 
     with ThreadPoolExecutor(1) as pool:
         assert job.run().degraded == has_steps
+        go.set()
+
+
+def counting():
+    paid = []
+    return tool(lambda what: paid.append(what), name="pay"), paid
+
+
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.Semaphore])
+def test_jobs_that_get_a_lock_in_another_order_do_not_stall_the_replay(make_lock):
+    (pay, paid), lock, turns = counting(), make_lock(), USERS[::-1]
+
+    def serve(name):
+        wait_until(lambda: turns[0] == name)
+        with lock:
+            turns.pop(0)
+            pay(name)
+
+    job = spreading(by_map, serve)
+    job.run(run_id="r")
+    turns += USERS
+    assert not answer(job).degraded
+    assert paid == USERS[::-1]
+
+
+def test_workers_that_take_other_items_from_a_queue_keep_the_items_results():
+    (pay, paid), working = counting(), [0]
+
+    @workflow
+    def job(flow):
+        names = queue.Queue()
+
+        def work(number):
+            while name := (names if number in working else idle).get():
+                pay(name)
+                names.task_done()
+
+        idle = queue.Queue()
+        with ThreadPoolExecutor(2) as pool:
+            workers = pool.map(work, [0, 1])
+            for name in USERS:
+                names.put(name)
+            names.join()
+            names.put(None)
+            idle.put(None)
+        flow.review(f"Did {len([*workers])} workers do it all?")
+
+    job.run(run_id="r")
+    working[0] = 1
+    assert not answer(job).degraded
+    assert paid == USERS
+
+
+def test_a_job_keeps_what_the_pools_initializer_has_set():
+    @workflow
+    def job(flow):
+        with ThreadPoolExecutor(1, initializer=user.set, initargs=["ann"]) as pool:
+            return pool.submit(flow.call, tool(lambda: user.get(), name="who")).result()
+
+    assert job.run().raw == "ann"
+
+
+@pytest.mark.parametrize("has_a_loop", [False, True])
+def test_an_async_function_that_blocks_on_its_jobs_is_refused(has_a_loop):
+    (pay, paid), (apay, apaid) = counting(), payments()
+
+    @workflow
+    async def job():
+        by_map((lambda name: asyncio.run(apay(name))) if has_a_loop else pay)
+
+    with pytest.raises(WorkflowUsageError, match="blocked on a thread pool"):
+        job.run()
+    assert paid == apaid == []
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_an_error_or_a_stop_may_leave_a_pools_with_block_on_the_event_loop(stops):
+    begun, go = threading.Event(), threading.Event()
+    pay = tool(lambda: None, name="pay", review=Review("Pay?"))
+    look_up = tool(lambda: begun.set() or stops or go.wait(5), name="look_up", idempotent=True)
+
+    def serve(name):
+        if name == "ann":
+            begun.wait(5)
+            return pay() if stops else {}[name]
+        return look_up(), pay()
+
+    @workflow
+    async def job():
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(2) as pool:
+            try:
+                await asyncio.gather(*(loop.run_in_executor(pool, serve, each) for each in ("ann", "bob")))
+            finally:
+                go.set()
+
+    if stops:
+        assert job.run().status == "waiting"
+    else:
+        with pytest.raises(WorkflowError, match="KeyError"):
+            job.run()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_retry_after_a_jobs_timeout_does_not_repeat_its_side_effect(is_late):
+    paid, begun, go = [], threading.Event(), threading.Event()
+    pay = tool(lambda: paid.append(5) or begun.set() or is_late or go.wait(5), name="pay")
+
+    def first_try():
+        assert not is_late or go.wait(5)
+        pay()
+
+    @workflow
+    def job():
+        with ThreadPoolExecutor(2) as pool:
+            first = pool.submit(first_try)
+            assert is_late or begun.wait(5)
+            try:
+                first.result(timeout=0)
+            except TimeoutError:
+                pool.submit(pay).result()
+            finally:
+                go.set()
+
+    if is_late:
+        assert job.run().degraded
+    else:
+        with pytest.raises(WorkflowUsageError, match="stopped waiting"):
+            job.run()
+    assert paid == [5]
+
+
+def test_a_job_that_is_polled_until_it_ends_was_not_left():
+    (pay, paid), go = counting(), threading.Event()
+
+    @workflow
+    def job():
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(lambda: go.wait(5) and pay("a")) for _ in range(2)]
+            with suppress(TimeoutError):
+                jobs[0].result(timeout=0)
+            go.set()
+            for each in jobs:
+                each.result()
+        pay("a")
+
+    assert not job.run().degraded
+    assert paid == ["a"] * 3
+
+
+def test_a_retry_after_a_timeout_on_a_loop_of_the_functions_own_is_refused():
+    paid, timeouts = [], []
+
+    @tool
+    async def pay() -> None:
+        paid.append(5)
+        loop, timeout = timeouts[0]
+        loop.call_soon_threadsafe(timeout.reschedule, 0)
+        while len(timeouts) < 2:
+            await asyncio.sleep(0.002)
+
+    async def main():
+        for _ in range(2):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as timeout:
+                    timeouts.append((asyncio.get_running_loop(), timeout))
+                    await pay()
+
+    with pytest.raises(WorkflowUsageError, match="stopped waiting"):
+        workflow(lambda: asyncio.run(main()), name="job").run()
+    assert paid == [5]
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_job_that_crashes_unread_degrades_the_run(is_read):
+    pay, _ = counting()
+
+    @workflow
+    def job():
+        with ThreadPoolExecutor(1) as pool:
+            crashing = pool.submit(lambda: pay({}["ann"]))
+        assert not is_read or crashing.exception()
+
+    assert job.run().degraded != is_read
+
+
+def test_the_loser_of_a_race_of_lookups_does_not_degrade_the_run():
+    begun, go = threading.Event(), threading.Event()
+
+    @tool(idempotent=True)
+    def quote(name: str) -> bool:
+        return begun.wait(5) if name == "quick" else begun.set() or go.wait(0.3)
+
+    @workflow
+    def job(flow):
+        wait([pool.submit(flow.call, quote, each) for each in ("slow", "quick")], return_when=FIRST_COMPLETED)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert not job.run().degraded
         go.set()
 
 

@@ -16,9 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from dalsegno.spec.data import digest
 from dalsegno.workflows.steps import StepRequest
-from dalsegno.workflows.task_waits import (
-    has_been_awaited,
-)
+from dalsegno.workflows.task_waits import has_been_awaited
 
 if TYPE_CHECKING:
     from dalsegno.workflows.live_branches import Branches
@@ -47,10 +45,20 @@ def running_branch(context: Context | None = None) -> Branch | None:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A call in a thread pool: the function and its arguments, and its thread once it has begun."""
+    """A call in a thread pool.
+
+    Attributes:
+        call: The function and its arguments.
+        thread: Is set once it has begun.
+        left: Where and at which tick a wait for its result timed out, unless a later one has got it.
+        unread_error: What it has raised, until someone asks for that.
+    """
 
     call: tuple[Any, ...]
     thread: int | None = None
+    has_ended: bool = False
+    left: tuple[Branch, int] | None = None
+    unread_error: BaseException | None = None
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -60,13 +68,13 @@ class Branch:
     Attributes:
         scope: The step whose child it belongs to, or "". A path is unique within its scope.
         born: Its place in the order of all that `Branches.tick` has counted.
-        job: Is set from when a job is submitted until it ends.
         is_remote: It is a job, or a task of another event loop than the run's.
         thread: The thread from which it has started remote branches, until all its children have ended.
         waits: How many of the replay's own waits it is in.
         cancels_put_off: Its task's count of cancels, from a step's return in spite of one to the next wait.
         step: The step that it is in.
         is_overtaken: It ended with an error, but its parent was cancelled before it could get that.
+        is_deadlocked: The run's event loop has blocked on it, so its steps are refused.
     """
 
     branches: Branches
@@ -88,6 +96,7 @@ class Branch:
     is_one_step: bool = False
     is_abandoning: bool = False
     is_overtaken: bool = False
+    is_deadlocked: bool = False
 
     @property
     def path(self) -> str:
@@ -130,13 +139,18 @@ class Branch:
         """The branch of all the threads that this one starts by hand. Nothing shows when they are blocked."""
         return Branch(self.branches, self, f"{self.path}/threads", self.scope, born=math.inf)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended, with no task's exception that nobody has looked at."""
+        return self.job.has_ended if self.job else not self.task or has_been_awaited(self.task)
+
     def has_seen(self, other: Branch, moment: int) -> bool:
         """Whether this branch comes after what happened in `other` at that moment."""
         seer: Branch = self
         while seer.born > moment and seer.parent:
             seer = seer.parent
         while other is not seer:
-            if other.parent is None or other.job or (other.task and not has_been_awaited(other.task)):
+            if other.parent is None or not other.is_over:
                 return False
             other = other.parent
         return True
@@ -146,6 +160,14 @@ class Branch:
         own = {self, *self.above()}
         tasks = (each.task for each in (other, *other.above()) if each not in own)
         return any(task and not task.done() and task.cancelling() for task in tasks)
+
+    def jobs(self) -> list[Job]:
+        """Its own, and those that led to it."""
+        return [each.job for each in (self, *self.above()) if each.job]
+
+    def has_left(self, other: Branch) -> bool:
+        """Whether this branch comes after a timeout on a job that led to `other`."""
+        return any(job.left and self.has_seen(*job.left) for job in other.jobs())
 
     def above(self) -> Iterator[Branch]:
         """Its parent, and so on up to its function's root."""

@@ -19,7 +19,10 @@ from types import CoroutineType
 from typing import Any
 
 from dalsegno.runtime.threads import DaemonExecutor
+from dalsegno.spec.tools import Tool
 from dalsegno.workflows.branches import Job, current_branch, running_branch
+from dalsegno.workflows.function import BaseFlow
+from dalsegno.workflows.jobs import start_job
 
 _STEP = "<step>"
 _PLAIN = {str, int, bool, tuple}
@@ -99,8 +102,8 @@ def _forking_jobs(submit: Callable[..., Future[Any]]) -> Callable[..., Future[An
             return submit(pool, function, *args, **kwargs)
         call = _unwrapped(function, *args)
         branch = parent.fork(_label(_name_of(call[0]), call[1:]), is_remote=True)
-        work = partial(copy_context().run, function, *args, **kwargs)
-        return parent.branches.submit(partial(submit, pool), work, branch, Job(call))
+        branch.is_one_step = isinstance(getattr(call[0], "__self__", call[0]), Tool | BaseFlow)
+        return start_job(partial(submit, pool), partial(function, *args, **kwargs), branch, Job(call))
 
     return forking
 

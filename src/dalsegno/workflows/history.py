@@ -117,8 +117,12 @@ class History:
             is_claimed = self._branches.may_come_for(recorded.branch, branch, is_stuck=is_stuck)
             return not is_claimed and receivers.fits(step, recorded)
 
-        candidates = self._alike[step.parent, step.signature]
-        return next((name for name in candidates if is_free(self._unreached[name])), None)
+        candidates = (self._unreached[name] for name in self._alike[step.parent, step.signature])
+        free = filter(is_free, candidates)
+        if (first := next(free, None)) is None:
+            return None
+        # Threads come in any order, so nothing says which of several jobs this one was.
+        return None if branch.jobs() and any(each.branch != first.branch for each in free) else first.task
 
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""

@@ -1,6 +1,5 @@
 """The work that a function leaves undone in tasks which it never awaited."""
 
-import asyncio
 import dis
 import gc
 import inspect
@@ -11,6 +10,7 @@ from typing import Any
 
 from dalsegno.errors import TaskExecutionError
 from dalsegno.spec.tools import Tool
+from dalsegno.workflows import jobs
 from dalsegno.workflows.branches import Branch, Job
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.live_branches import Branches
@@ -23,10 +23,12 @@ def work_left_in_tasks(branches: Branches, scope: str) -> Iterator[str]:
         task, job = branch.task, branch.job
         if branch.scope != scope:
             continue
-        if job:
+        if job and job.has_ended:
+            yield from _crash_of(job.unread_error)
+        elif job:
             yield from _work_of(branch, _values_of(job))
         elif task and task.done():
-            yield from () if has_been_awaited(task) else _crash_of(task)
+            yield from () if has_been_awaited(task) else _crash_of(task.exception())
         elif task and not task.cancelling():
             yield from _work_of(branch, _values_in(frames_of(task)))
 
@@ -43,10 +45,10 @@ def _work_of(branch: Branch, values: Iterable[object]) -> Iterator[str]:
         yield f"The function returned while one of its tasks {state}. Await that task, or cancel it."
 
 
-def _crash_of(task: asyncio.Task[Any]) -> Iterator[str]:
+def _crash_of(error: BaseException | None) -> Iterator[str]:
     """A step's own error is on record already."""
-    if (error := task.exception()) and not isinstance(error, TaskExecutionError):
-        frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if error and not isinstance(error, TaskExecutionError):
+        frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_globals is not vars(jobs)]
         if _may_take_steps(_values_in(frames)):
             name = frames[0].f_code.co_name
             yield f"The task {name!r} raised {error!r}, and the function never awaited it."
@@ -64,8 +66,8 @@ def _values_in(frames: Iterable[FrameType]) -> Iterator[object]:
 
 
 def _values_of(job: Job) -> Iterator[object]:
-    yield from job.call
-    function = job.call[0]
+    function, *arguments = job.call or [None]  # it may have ended this moment
+    yield from (function, *arguments)
     if inspect.ismethod(function):
         yield function.__self__
     elif inspect.isfunction(function):

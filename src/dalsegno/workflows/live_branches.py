@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Coroutine
 from contextvars import Context, copy_context
 from enum import Enum, auto
 from itertools import accumulate, count
 from typing import Any
 
-from dalsegno.workflows.branches import SETTLE, Branch, Job, current_branch, outside_the_function, worker
+from dalsegno.workflows.branches import SETTLE, Branch, Job, current_branch, outside_the_function
 from dalsegno.workflows.task_waits import (
     Awaited,
+    awaited_by_thread,
     awaits_own_framework,
     error_of,
     future_awaited,
     gathered_by,
     has_been_awaited,
-    joins_others,
+    is_from_a_pool,
     kind_awaited,
     loses_to_cancel,
     timer_contexts,
@@ -44,9 +44,10 @@ class Branches:
     def __init__(self, *, has_history: bool) -> None:
         self.loop = asyncio.get_running_loop()
         self.live: dict[asyncio.Task[Any] | Job, Branch] = {}
-        self.raised: list[Branch] = []  # those whose task has ended with an exception
+        self.raised: list[Branch] = []  # those that have ended with an exception
         self._by_path: dict[tuple[str, str], Branch] = {}
         self._cancelled: set[tuple[str, str]] = set()
+        self.has_left_a_job = False
         self.tick = count().__next__
         self._has_history = has_history
         self._on_end, self._context = self._ended, outside_the_function()  # shared by a wide `gather`
@@ -64,33 +65,16 @@ class Branches:
         task.add_done_callback(self._on_end, context=context)
         return task
 
-    def submit(
-        self, to_pool: Callable[[Any], Future[Any]], work: Callable[[], Any], branch: Branch, job: Job
-    ) -> Future[Any]:
-        """The branch ends before its future does, so whoever has the result comes after it."""
-
-        def run() -> Any:
-            job.thread, worker.branch = threading.get_ident(), branch
-            try:
-                return work()
-            finally:
-                worker.branch = None
-                end()
-
-        def end(_: object = None) -> None:
-            if branch.job:
-                branch.job = None
-                self._remove(job, is_cancelled=job.thread is None)
-
+    def begin_job(self, job: Job, branch: Branch) -> None:
         branch.job = job
         self._add(job, branch)
-        try:
-            future = to_pool(run)
-        except BaseException:
-            end()
-            raise
-        future.add_done_callback(end)
-        return future
+
+    def end_job(self, job: Job) -> None:
+        if not job.has_ended:
+            job.has_ended, job.call = True, ()
+            branch = self._remove(job, is_cancelled=job.thread is None)
+            if job.unread_error:
+                self.raised.append(branch)
 
     def _add(self, work: asyncio.Task[Any] | Job, branch: Branch) -> None:
         self.live[work] = branch
@@ -164,14 +148,22 @@ class Branches:
             return Awaited.LOCK
         if branch.is_abandoning or not (branch.is_remote or (future and not future.done())):
             return Awaited.OTHER
-        thread = None if branch.step else branch.thread
-        if branch.waits or (thread and joins_others(thread, task.get_loop() if task else None)):
+        if branch.waits:
             return Awaited.TASKS
+        if not branch.step and (thread := job.thread if job else branch.thread):
+            awaited = awaited_by_thread(thread, task.get_loop() if task else None)
+            if awaited is not Awaited.OTHER:
+                return Awaited.OTHER if awaited is Awaited.TASKS and not branch.live_children else awaited
         if not (task and future) or future.done():
             return Awaited.OTHER
-        if members := [future] if isinstance(future, asyncio.Task) else gathered_by(future):
-            pending = [each for each in members if not each.done()]
-            return Awaited.TASKS if pending and all(each in self.live for each in pending) else Awaited.OTHER
+        if branch.is_remote and not task.get_loop().is_running():  # the thread that drives it tells
+            return Awaited.TASKS
+        pending = [each for each in gathered_by(future) or [future] if not each.done()]
+        has_jobs = bool(branch.thread and not branch.step) and branch.thread == threading.get_ident()
+        if pending and all(each in self.live or (has_jobs and is_from_a_pool(each)) for each in pending):
+            return Awaited.TASKS
+        if isinstance(future, asyncio.Task) or gathered_by(future):
+            return Awaited.OTHER
         if awaits_own_framework(task, branch.parent.task if branch.parent else None):
             return Awaited.TASKS
         kind = kind_awaited(task)

@@ -214,9 +214,14 @@ class Sequencer:
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:
             return Stall.TIMED_OUT
-        elif not (awaits_cancel or activity is Activity.ACTIVE):
+        elif not awaits_cancel and (activity is not Activity.ACTIVE or self._may_hold_a_lock()):
             return Stall.WAITING if self._has_given_up or now - self._moved_at >= LOCK_GRACE else None
         return None
+
+    def _may_hold_a_lock(self) -> bool:
+        """A job that awaits its turn may have a `threading.Lock`, and those that want it look active."""
+        branch = self._turns[0][2].branch if self._turns else None
+        return bool(branch and branch.jobs())
 
     def _give_up(self, stall: Stall) -> None:
         if self._turns:

@@ -13,6 +13,7 @@ from dalsegno.errors import TaskExecutionError, ValidationError
 from dalsegno.files.references import using_files
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.tools import AnyTool
+from dalsegno.workflows import blocked_loop
 from dalsegno.workflows.branches import Branch, outside_the_function, running_branch
 from dalsegno.workflows.children import ChildRun
 from dalsegno.workflows.inside_steps import InsideStep
@@ -41,7 +42,7 @@ class StepEntry:
         self._own_threads = function.root.for_threads()
         self._refusals: dict[str, None] = {}
         self._unawaited: dict[int, StepRequest] = {}
-        self._unheard = UnheardEffects()
+        self._unheard, self._blocked = UnheardEffects(), blocked_loop.BlockedLoop()
         self.from_threads: set[asyncio.Task[Any]] = set()
         self.own_loops: OwnLoops | None = None
 
@@ -70,7 +71,7 @@ class StepEntry:
         """`branch` is given for a step that has come from another thread."""
         self._unawaited.pop(id(step), None)
         if asyncio.get_running_loop() is not self._replay.loop and not self.function.is_closed:
-            return await asyncio.wrap_future(self._submit(step))
+            return await self._take_from_other_loop(step)
         branch = branch or self._branch()
         if self.function.is_closed:
             await asyncio.sleep(0.05)
@@ -90,6 +91,15 @@ class StepEntry:
         finally:
             branch.step = None
 
+    async def _take_from_other_loop(self, step: StepRequest) -> Any:
+        try:
+            return await asyncio.wrap_future(self._submit(step))
+        except asyncio.CancelledError:
+            self._check_deadlock()
+            if step.declares_effect and not (step.run_with or self.function.is_closed):
+                self._unheard.note(step, self._branch())
+            raise
+
     def take_blocking(self, build: Build) -> Any:
         if self.function.is_closed:
             time.sleep(0.05)  # so that a loop around `except BaseException` does not spin
@@ -98,7 +108,12 @@ class StepEntry:
         try:
             return self._submit(step).result()
         except CancelledError:
+            self._check_deadlock()
             raise asyncio.CancelledError from None  # which `except Exception` does not catch
+
+    def _check_deadlock(self) -> None:
+        if self._branch().is_deadlocked and not self._replay.is_stopping:
+            self.refuse(blocked_loop.PROBLEM)
 
     def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         build = partial(self.function.steps.call, tool, args, kwargs, None)
@@ -140,13 +155,17 @@ class StepEntry:
         branch = self._branch()
         context = self._context.copy() if branch is self._own_threads else outside_the_function()
         submit: Callable[..., Future[Any]] = asyncio.run_coroutine_threadsafe
-        return context.run(submit, self._take_for_thread(step, branch), self._replay.loop)
+        taking = context.run(submit, self._take_for_thread(step, branch), self._replay.loop)
+        self._blocked.watch(taking, branch)
+        return taking
 
     async def _take_for_thread(self, step: StepRequest, branch: Branch) -> Any:
         task = asyncio.current_task()
         assert task
+        if branch.is_deadlocked:
+            raise asyncio.CancelledError
         self.from_threads.add(task)
-        self._unheard.watch(step, branch.local, task)
+        self._unheard.watch(step, branch, task)
         try:
             return await self.take(step, branch)
         finally:

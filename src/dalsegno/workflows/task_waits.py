@@ -56,6 +56,8 @@ _HANDOVERS = {
 _OWN_HANDOVERS = {
     ("agents.run_internal.tool_execution", "_await_invoke_task"),
     ("langgraph._internal._queue", "wait"),
+    ("pydantic_ai._sync_stream", "_hold_context_manager"),
+    ("pydantic_ai._utils", "_wait_for_next_item"),
 }
 
 
@@ -70,14 +72,26 @@ def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
     return Awaited.OTHER
 
 
-def joins_others(thread: int, own_loop: asyncio.AbstractEventLoop | None) -> bool:
-    """Whether the thread is waiting for a pool, or is running an event loop other than `own_loop`."""
+def awaited_by_thread(thread: int, own_loop: asyncio.AbstractEventLoop | None) -> Awaited:
+    """`TASKS` stands for a pool, and for an event loop other than `own_loop`. A plain `Lock` has no frame."""
+    found = Awaited.OTHER
     for frame in stack_of(thread):
+        place = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
-            return frame.f_locals["self"] is not own_loop
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _POOL_JOINS:
-            return True
-    return False
+            return Awaited.OTHER if frame.f_locals["self"] is own_loop else Awaited.TASKS
+        if place in _POOL_JOINS:
+            return Awaited.TASKS
+        if place == ("threading", "wait"):
+            found = Awaited.LOCK
+        elif place[0] == "queue":
+            return Awaited.QUEUE if found is Awaited.LOCK else found
+    return found
+
+
+def is_from_a_pool(future: asyncio.Future[Any]) -> bool:
+    """Whether it stands for another thread's future, as that of `run_in_executor` does."""
+    callbacks = getattr(future, "_callbacks", None) or ()
+    return any(getattr(each, "__qualname__", "").startswith("_chain_future.") for each, _ in callbacks)
 
 
 def stack_of(thread: int) -> list[FrameType]:
@@ -89,7 +103,7 @@ def stack_of(thread: int) -> list[FrameType]:
 def awaits_own_framework(task: asyncio.Task[Any], parent: asyncio.Task[Any] | None) -> bool:
     """Whether it is an agent framework's, and waits for another task of the same run of the agent."""
     places = _places(task)
-    if places and places[-1] in _OWN_HANDOVERS:
+    if next((place for place in reversed(places) if place[0] != "asyncio.tasks"), None) in _OWN_HANDOVERS:
         return True
     if not places or places[-1] not in _HANDOVERS:
         return False

@@ -60,7 +60,7 @@ class Try:
             return False
         if later.opening[: len(self.opening)] != self.opening:
             return False
-        if self._has_failed or self._is_unheard:
+        if self._has_failed or self._is_unheard or later._branch.has_left(self._branch):
             return True
         if not self._has_ended and later._branch.has_cancelled(self._branch):
             return True
