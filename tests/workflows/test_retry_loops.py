@@ -326,7 +326,7 @@ def test_a_side_effect_whose_thread_was_given_up_on_is_not_made_again(tries_agai
         return await asyncio.to_thread(pay) if tries_again else None
 
     if tries_again:
-        assert "Await flow.call(pay" in str(fails(ValidationError, job.run))
+        assert "await flow.call(pay" in str(fails(ValidationError, job.run))
     else:
         assert job.run().degraded
     assert len(paid) == 1

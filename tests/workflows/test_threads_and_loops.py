@@ -150,7 +150,7 @@ def test_jobs_whose_arguments_have_changed_keep_only_the_steps_that_are_surely_t
         flow.review("Is that all?")
 
     job.run(run_id="r")
-    with pytest.raises(RunMismatchError) if is_equal else nullcontext():
+    with pytest.raises(RunMismatchError, match="for another task or job") if is_equal else nullcontext():
         answer(job)
     assert len(paid) == 3
 

@@ -19,6 +19,10 @@ _SAME_CALL = (
     "If the two are meant to be the same call, give it the same arguments on every replay: make ids in a "
     "step, and read the time with flow.now()."
 )
+_OTHER_BRANCH = (
+    "An equal call was recorded for another task or job. Start each with the same arguments and in the same "
+    "order on every replay, or give such calls a key."
+)
 _AFTER_RETRY = (
     "The recorded call came after a failure that is being retried. A plain resume keeps that failure."
 )
@@ -37,12 +41,15 @@ def unreached_effects_error(
     new = [
         f"  new:      {call_text(each.tool.name, redact_data(each.shown), _WIDTH)}" for each in held[:_SHOWN]
     ]
+    signatures = {run.steps[call.task].started.signature for call in recorded if call.task in run.steps}
+    asked = (run.steps[each.call.task].started for each in held if each.call.task in run.steps)
+    advice = _OTHER_BRANCH if any(step.signature in signatures for step in asked) else _SAME_CALL
     lines = [
         f"Run {run.run_id!r} has a side effect that its code no longer reaches, so it "
         f"{'starts no new one' if held else 'does not complete'}.",
         *map(_recorded, recorded[:_SHOWN]),
         *new,
-        f"{_AFTER_RETRY if run.retries_failed else _SAME_CALL} To go on without the recorded call, "
+        f"{_AFTER_RETRY if run.retries_failed else advice} To go on without the recorded call, "
         f"resume with waive={[call.id for call in recorded]!r} (--waive).",
     ]
     error = RunMismatchError("\n".join(lines))
