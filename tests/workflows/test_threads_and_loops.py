@@ -324,6 +324,37 @@ def test_workers_that_take_other_items_from_a_queue_keep_the_items_results():
     assert paid == USERS
 
 
+@pytest.mark.parametrize("limit", ["workers", "semaphore"])
+def test_items_that_failed_first_are_resumed_though_they_keep_the_later_ones_waiting(limit):
+    (pay, paid), down = counting(), [True]
+
+    @tool(idempotent=True)
+    def look_up(number: int) -> int:
+        return {}[number] if down and number < 2 else number
+
+    def in_a_pool():
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(lambda each: pay(look_up(each)), each) for each in range(5)]
+        return [each.result() for each in jobs]
+
+    async def in_tasks(flow):
+        async def serve(number):
+            async with two:
+                await flow.call(pay, await flow.call(look_up, number))
+
+        two = asyncio.Semaphore(2)
+        tasks = [asyncio.create_task(serve(each)) for each in range(5)]
+        await asyncio.wait(tasks)
+        return await asyncio.gather(*tasks)
+
+    job = workflow(in_a_pool if limit == "workers" else in_tasks, name="job")
+    with pytest.raises(TaskExecutionError):
+        job.run(run_id="r")
+    down.clear()
+    assert not job.resume("r").degraded
+    assert (sorted(paid[:3]), sorted(paid[3:])) == ([2, 3, 4], [0, 1])
+
+
 def test_a_job_keeps_what_the_pools_initializer_has_set():
     @workflow
     def job(flow):
@@ -341,9 +372,60 @@ def test_an_async_function_that_blocks_on_its_jobs_is_refused(has_a_loop):
     async def job():
         by_map((lambda name: asyncio.run(apay(name))) if has_a_loop else pay)
 
-    with pytest.raises(WorkflowUsageError, match="blocked on a thread pool"):
+    with pytest.raises(WorkflowUsageError, match="blocked its event loop"):
         job.run()
     assert paid == apaid == []
+
+
+@pytest.mark.parametrize("way", ["result", "wait", "as_completed", "polling"])
+def test_so_is_one_that_blocks_in_another_task(way, monkeypatch):
+    monkeypatch.setattr("dalsegno.workflows.blocked_loop.MAX_BLOCKED", 0.2 if way == "polling" else 60)
+    pay, paid = counting()
+
+    async def block(future):
+        ways = {
+            "result": future.exception,
+            "wait": lambda: wait([future]),
+            "as_completed": lambda: next(as_completed([future])),
+            "polling": lambda: wait_until(future.done),
+        }
+        go.set()
+        ways[way]()
+        future.result()
+
+    @workflow
+    async def job():
+        await asyncio.gather(block(pool.submit(lambda: go.wait(5) and pay("a"))))
+
+    go = threading.Event()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(WorkflowUsageError, match="blocked its event loop"):
+        job.run()
+    assert paid == []
+
+
+def test_blocking_on_a_job_that_takes_no_step_holds_up_no_other():
+    pay, paid = counting()
+
+    @workflow
+    async def job():
+        with ThreadPoolExecutor(2) as pool:
+            paying = asyncio.get_running_loop().run_in_executor(pool, pay, "a")
+            pool.submit(threading.Event().wait, 0.3).result()
+            await paying
+
+    assert not job.run().degraded
+    assert paid == ["a"]
+
+
+def test_the_errors_that_map_drops_after_its_first_do_not_degrade_the_run():
+    (pay, _), together = counting(), threading.Barrier(3)
+
+    @workflow
+    def job():
+        with suppress(KeyError):
+            by_map(lambda name: pay({}[together.wait(5)]))
+
+    assert not job.run().degraded
 
 
 @pytest.mark.parametrize("stops", [False, True])
@@ -454,7 +536,7 @@ def test_a_job_that_crashes_unread_degrades_the_run(is_read):
             crashing = pool.submit(lambda: pay({}["ann"]))
         assert not is_read or crashing.exception()
 
-    assert job.run().degraded != is_read
+    assert ("'<lambda>' raised KeyError" in str(job.run().failures)) != is_read
 
 
 def test_the_loser_of_a_race_of_lookups_does_not_degrade_the_run():

@@ -4,16 +4,20 @@ import asyncio
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.workflows.branches import Branch
-from dalsegno.workflows.task_waits import Awaited, awaited_by_thread
+from dalsegno.workflows.jobs import is_held_up_by
+from dalsegno.workflows.task_waits import joined_by
 
 PROBLEM = (
-    "The workflow's event loop is blocked on a thread pool, whose jobs need that loop for their steps. Await "
-    "the pool's results with run_in_executor before you leave its `with`, or make the workflow a plain def."
+    "The function blocked its event loop, which its pool's jobs need for their steps. Waiting for a job does "
+    "that, and so does leaving the pool's `with` before they end, as after an error. Use asyncio.to_thread, "
+    "or make the workflow a plain def."
 )
+MAX_BLOCKED = 60.0  # seconds, where nothing shows what the loop is blocked on
 _POLL_EVERY = 0.05
 
 
@@ -24,6 +28,7 @@ class BlockedLoop:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._waiting: dict[Future[Any], Branch] = {}
         self._lock, self._is_watching = threading.Lock(), False
+        self._blocked_polls = 0
 
     def watch(self, step: Future[Any], branch: Branch) -> None:
         """Only a job that comes from a task of the loop can be what the loop is blocked on."""
@@ -31,18 +36,23 @@ class BlockedLoop:
             with self._lock:
                 self._waiting[step] = branch
                 if not self._is_watching:
-                    self._is_watching = True
+                    self._is_watching, self._blocked_polls = True, 0
                     start_daemon(self._poll)
 
     def _poll(self) -> None:
-        while self._is_watching:
+        while True:
+            self._blocked_polls += 1
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(setattr, self, "_blocked_polls", 0)
             time.sleep(_POLL_EVERY)
-            task = asyncio.current_task(self._loop)
-            is_blocked = task and awaited_by_thread(self._thread, self._loop) is Awaited.TASKS
+            joined = joined_by(self._thread) if self._blocked_polls > 1 else []
+            is_overdue = self._blocked_polls * _POLL_EVERY >= MAX_BLOCKED
             with self._lock:
                 self._waiting = {step: branch for step, branch in self._waiting.items() if not step.done()}
                 self._is_watching, waiting = bool(self._waiting), [*self._waiting.items()]
-            for step, branch in waiting if is_blocked else ():
-                if any(each.task is task for each in branch.above()):
+            if not waiting:
+                return
+            for step, branch in waiting:
+                if is_overdue or any(is_held_up_by(each, job) for job in branch.jobs() for each in joined):
                     branch.is_deadlocked = True
                     step.cancel()

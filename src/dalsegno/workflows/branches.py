@@ -50,13 +50,16 @@ class Job:
     Attributes:
         call: The function and its arguments.
         thread: Is set once it has begun.
+        is_unwanted: Its future was asked to cancel, as `map` does to the rest after an error.
         left: Where and at which tick a wait for its result timed out, unless a later one has got it.
         unread_error: What it has raised, until someone asks for that.
     """
 
+    pool: object
     call: tuple[Any, ...]
     thread: int | None = None
     has_ended: bool = False
+    is_unwanted: bool = False
     left: tuple[Branch, int] | None = None
     unread_error: BaseException | None = None
 

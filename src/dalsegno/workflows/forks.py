@@ -103,7 +103,7 @@ def _forking_jobs(submit: Callable[..., Future[Any]]) -> Callable[..., Future[An
         call = _unwrapped(function, *args)
         branch = parent.fork(_label(_name_of(call[0]), call[1:]), is_remote=True)
         branch.is_one_step = isinstance(getattr(call[0], "__self__", call[0]), Tool | BaseFlow)
-        return start_job(partial(submit, pool), partial(function, *args, **kwargs), branch, Job(call))
+        return start_job(partial(submit, pool), partial(function, *args, **kwargs), branch, Job(pool, call))
 
     return forking
 
@@ -142,5 +142,5 @@ def _label(name: str, arguments: Any) -> tuple[object, ...]:
 def _plain(value: object) -> object:
     """Only what can't change tells branches apart. A float is too often a time."""
     if type(value) is tuple:
-        return tuple(map(_plain, value))
+        return tuple(map(_plain, value)) if len(value) <= 100 else None
     return repr(value) if type(value) in _PLAIN and value.__sizeof__() < 1_000 else None

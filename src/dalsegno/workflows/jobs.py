@@ -43,8 +43,19 @@ def start_job(
     return future
 
 
+def is_held_up_by(awaited: object, job: Job) -> bool:
+    """Whether a wait for that pool or future depends on the job."""
+    if not isinstance(awaited, _JobFuture):
+        return awaited is job.pool
+    return awaited.job is job or (awaited.job.pool is job.pool and not (awaited.job.thread or awaited.done()))
+
+
 class _JobFuture(Future[Any]):
     job: Job
+
+    def cancel(self) -> bool:
+        self.job.is_unwanted = True
+        return super().cancel()
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)

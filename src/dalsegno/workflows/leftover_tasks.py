@@ -10,11 +10,12 @@ from typing import Any
 
 from dalsegno.errors import TaskExecutionError
 from dalsegno.spec.tools import Tool
-from dalsegno.workflows import jobs
 from dalsegno.workflows.branches import Branch, Job
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.task_waits import frames_of, has_been_awaited, stack_of
+
+_RUN_JOBS = ("concurrent.futures.thread", "dalsegno.runtime.threads", "dalsegno.workflows.jobs")
 
 
 def work_left_in_tasks(branches: Branches, scope: str) -> Iterator[str]:
@@ -24,7 +25,7 @@ def work_left_in_tasks(branches: Branches, scope: str) -> Iterator[str]:
         if branch.scope != scope:
             continue
         if job and job.has_ended:
-            yield from _crash_of(job.unread_error)
+            yield from () if job.is_unwanted else _crash_of(job.unread_error)
         elif job:
             yield from _work_of(branch, _values_of(job))
         elif task and task.done():
@@ -48,7 +49,7 @@ def _work_of(branch: Branch, values: Iterable[object]) -> Iterator[str]:
 def _crash_of(error: BaseException | None) -> Iterator[str]:
     """A step's own error is on record already."""
     if error and not isinstance(error, TaskExecutionError):
-        frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_globals is not vars(jobs)]
+        frames = [f for f, _ in walk_tb(error.__traceback__) if f.f_globals.get("__name__") not in _RUN_JOBS]
         if _may_take_steps(_values_in(frames)):
             name = frames[0].f_code.co_name
             yield f"The task {name!r} raised {error!r}, and the function never awaited it."

@@ -95,7 +95,7 @@ class StepEntry:
         try:
             return await asyncio.wrap_future(self._submit(step))
         except asyncio.CancelledError:
-            self._check_deadlock()
+            self._check_deadlock(step)
             if step.declares_effect and not (step.run_with or self.function.is_closed):
                 self._unheard.note(step, self._branch())
             raise
@@ -108,11 +108,13 @@ class StepEntry:
         try:
             return self._submit(step).result()
         except CancelledError:
-            self._check_deadlock()
+            self._check_deadlock(step)
             raise asyncio.CancelledError from None  # which `except Exception` does not catch
 
-    def _check_deadlock(self) -> None:
-        if self._branch().is_deadlocked and not self._replay.is_stopping:
+    def _check_deadlock(self, step: StepRequest) -> None:
+        if (branch := self._branch()).is_deadlocked and not self._replay.is_stopping:
+            if step.declares_effect and branch.step is step:  # it has begun, so it goes on
+                self._unheard.note(step, branch.local)
             self.refuse(blocked_loop.PROBLEM)
 
     def call_tool(self, tool: AnyTool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -88,6 +88,15 @@ def awaited_by_thread(thread: int, own_loop: asyncio.AbstractEventLoop | None) -
     return found
 
 
+def joined_by(thread: int) -> list[object]:
+    """Return the pool or the futures that the thread is waiting for."""
+    for frame in stack_of(thread):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _POOL_JOINS:
+            values = frame.f_locals
+            return [values["self"]] if "self" in values else [*values["fs"]] if "waiter" in values else []
+    return []
+
+
 def is_from_a_pool(future: asyncio.Future[Any]) -> bool:
     """Whether it stands for another thread's future, as that of `run_in_executor` does."""
     callbacks = getattr(future, "_callbacks", None) or ()
