@@ -15,6 +15,7 @@ from dalsegno import (
     OutcomeUnknownError,
     Review,
     RunMismatchError,
+    TaskExecutionError,
     WorkflowError,
     WorkflowUsageError,
     tool,

@@ -46,6 +46,7 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
+        retried: Where and at which tick each failed step has succeeded, whose error no step had followed.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -60,6 +61,7 @@ class Replay(EffectGuard):
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
+        self.retried: list[tuple[Branch, int]] = []
         self.has_ended = False
         self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
@@ -146,17 +148,22 @@ class Replay(EffectGuard):
             stall = await self.sequencer.hold(
                 inside.branch,
                 lambda: inside.is_admitted or self._may_start(invocation.call),
-                concession=lambda _: Concession.RETRY if inside.is_retry else None,
+                concession=lambda _: Concession.RETRY if self._may_go_ahead(inside) else None,
             )
         finally:
             self.busy.steps += 1
             del self._held[invocation.call.task]
         if self.is_stopping:
             raise asyncio.CancelledError
-        if stall and not self.branches.has_one_at_a_lock():
+        if stall and inside.is_retry and not self.branches.has_one_at_a_lock():
             self._withheld.append(invocation)
             raise RetryWithheld
         inside.is_admitted = stall is not None or inside.is_admitted
+
+    def _may_go_ahead(self, inside: InsideStep) -> bool:
+        """The history has nothing that came after an unfollowed error, so what follows its retry is new."""
+        is_new = not self._unsettled and any(inside.branch.has_seen(*each) for each in self.retried)
+        return inside.is_retry or (is_new and self.branches.has_one_at_a_lock())
 
     def is_held(self, step: str) -> bool:
         return step in self._held
