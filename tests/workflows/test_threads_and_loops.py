@@ -130,8 +130,7 @@ def test_a_call_that_did_not_happen_is_made_for_its_own_user(spread):
 
 @each_way
 def test_changed_code_is_noticed_without_a_long_wait(spread):
-    paid, edition = [], [1]
-    pay = tool(lambda what: paid.append(what), name="pay")
+    (pay, paid), edition = counting(), [1]
     job = spreading(spread, lambda name: pay(f"{name} {edition}"))
     job.run(run_id="r")
     edition[0] = 2
@@ -209,8 +208,7 @@ def test_workers_on_a_loop_of_the_functions_own_take_the_same_items_again():
 
 
 def test_a_race_of_jobs_goes_as_it_did():
-    go, paid = threading.Event(), []
-    pay = tool(lambda what: paid.append(what), name="pay")
+    (pay, paid), go = counting(), threading.Event()
 
     @tool(idempotent=True)
     def quote(name: str) -> str:

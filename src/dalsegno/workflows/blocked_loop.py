@@ -27,17 +27,16 @@ class BlockedLoop:
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._waiting: dict[Future[Any], Branch] = {}
-        self._lock, self._is_watching = threading.Lock(), False
-        self._blocked_polls = 0
+        self._lock, self._blocked_polls = threading.Lock(), 0
 
     def watch(self, step: Future[Any], branch: Branch) -> None:
         """Only a job that comes from a task of the loop can be what the loop is blocked on."""
         if branch.is_remote and branch.local.thread == self._thread:
             with self._lock:
-                self._waiting[step] = branch
-                if not self._is_watching:
-                    self._is_watching, self._blocked_polls = True, 0
+                if not self._waiting:  # the poll ends when it finds none
+                    self._blocked_polls = 0
                     start_daemon(self._poll)
+                self._waiting[step] = branch
 
     def _poll(self) -> None:
         while True:
@@ -49,7 +48,7 @@ class BlockedLoop:
             is_overdue = self._blocked_polls * _POLL_EVERY >= MAX_BLOCKED
             with self._lock:
                 self._waiting = {step: branch for step, branch in self._waiting.items() if not step.done()}
-                self._is_watching, waiting = bool(self._waiting), [*self._waiting.items()]
+                waiting = [*self._waiting.items()]
             if not waiting:
                 return
             for step, branch in waiting:

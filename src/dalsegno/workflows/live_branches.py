@@ -154,12 +154,17 @@ class Branches:
             awaited = awaited_by_thread(thread, task.get_loop() if task else None)
             if awaited is not Awaited.OTHER:
                 return Awaited.OTHER if awaited is Awaited.TASKS and not branch.live_children else awaited
-        if not (task and future) or future.done():
+        return self._awaited_by_task(branch, task, future) if task and future else Awaited.OTHER
+
+    def _awaited_by_task(
+        self, branch: Branch, task: asyncio.Task[Any], future: asyncio.Future[Any]
+    ) -> Awaited:
+        if future.done():
             return Awaited.OTHER
         if branch.is_remote and not task.get_loop().is_running():  # the thread that drives it tells
             return Awaited.TASKS
         pending = [each for each in gathered_by(future) or [future] if not each.done()]
-        has_jobs = bool(branch.thread and not branch.step) and branch.thread == threading.get_ident()
+        has_jobs = not branch.step and branch.thread == threading.get_ident()
         if pending and all(each in self.live or (has_jobs and is_from_a_pool(each)) for each in pending):
             return Awaited.TASKS
         if isinstance(future, asyncio.Task) or gathered_by(future):

@@ -162,8 +162,10 @@ class Replay(EffectGuard):
 
     def _may_go_ahead(self, inside: InsideStep) -> bool:
         """The history has nothing that came after an unfollowed error, so what follows its retry is new."""
+        if inside.is_retry:
+            return True
         is_new = not self._unsettled and any(inside.branch.has_seen(*each) for each in self.retried)
-        return inside.is_retry or (is_new and self.branches.has_one_at_a_lock())
+        return is_new and self.branches.has_one_at_a_lock()
 
     def is_held(self, step: str) -> bool:
         return step in self._held

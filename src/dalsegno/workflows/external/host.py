@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dalsegno.errors import ValidationError
 from dalsegno.spec.interception import interceptor
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.step_entry import StepEntry, running_loop
 from dalsegno.workflows.steps import StepRequest
@@ -29,6 +30,11 @@ class Host:
 
     function: FunctionRun
     inside: InsideStep | None = None
+
+    @property
+    def branch(self) -> Branch:
+        """The branch that is running, or else the function's root."""
+        return running_branch() or self.function.root
 
     def report_undone(self, report: Callable[[], Iterable[str]]) -> None:
         """Have `report` asked, when the call or else the function ends, for reasons to degrade the run."""

@@ -62,7 +62,7 @@ class Turn:
     ) -> None:
         self.session, self.tools, self.step = session, tools, session.ask(call)
         self.opening = hash((call.request.system, call.request.messages[:1]))
-        self.branch, self.moment = running_branch() or session.host.function.root, 0
+        self.branch, self.moment = session.host.branch, 0
         self.calls: tuple[ToolCall, ...] = ()
         self.marks: frozenset[object] = frozenset()
         self.pending: list[ToolCall] = []
@@ -154,7 +154,7 @@ class OwnLoops:
     def _answered(self, call: ModelCall, calls: tuple[ToolCall, ...], previous_id: str) -> Turn | None:
         """Find the reply whose calls a request answers. Servers reuse ids, so an id alone does not tell."""
         marks = _marks(calls)
-        branch = running_branch() or self._host.function.root
+        branch = self._host.branch
         opening = hash((call.request.system, call.request.messages[:1]))
 
         def likeness(turn: Turn) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from dalsegno.spec.canonical import canonical
 from dalsegno.spec.data import digest
 from dalsegno.spec.plan import PlannedTask
 from dalsegno.spec.task import Task
-from dalsegno.workflows.branches import Branch, running_branch
+from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
@@ -65,12 +65,12 @@ class Session:
     def open_like(self, earlier: Session) -> None:
         """The run starts from a point in the middle of an earlier one, which it may be retrying."""
         if (opening := earlier.effects.attempt.opening) and not self.effects.attempt.opening:
-            self.effects.attempt.begin(opening, self._branch())
+            self.effects.attempt.begin(opening, self.host.branch)
 
     def note_driven(self, branch: Branch | None = None) -> None:
         """The caller is going on with the run, and may leave it without a sign. So it is unfinished."""
         for each in self._tries():
-            each.note_driven(branch or self._branch())
+            each.note_driven(branch or self.host.branch)
 
     def note_error(self) -> None:
         """The caller gets an error or a cancel, and may try the run again. So it is unfinished."""
@@ -85,9 +85,6 @@ class Session:
 
     def _tries(self) -> list[Try]:
         return [*self._forgotten, self.effects.attempt] if self._can_be_retried else []
-
-    def _branch(self) -> Branch:
-        return running_branch() or self.host.function.root
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""
