@@ -126,19 +126,27 @@ class DetachedLock(asyncio.Lock):
 
 
 class _Detached(Generic[T]):
-    __slots__ = ("_context", "_work", "answer")
+    """It refers to itself until the work ends.
+
+    If its loop closes first, the garbage collector may close the innermost coroutine first. Were this freed
+    by that, the outer ones would be closed in the midst of it, which is an error.
+    """
+
+    __slots__ = ("_context", "_itself", "_work", "answer")
 
     def __init__(self, work: Coroutine[Any, Any, T]) -> None:
-        self._work, self._context = work, copy_context()
+        self._work, self._context, self._itself = work, copy_context(), self
         self.answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
     def advance(self, _: object = None) -> None:
         try:
             awaited = self._context.run(self._work.send, None)
         except StopIteration as end:
+            del self._itself
             if not self.answer.done():
                 self.answer.set_result(end.value)
         except BaseException as error:
+            del self._itself
             if not self.answer.done():
                 self.answer.set_exception(error)
         else:
