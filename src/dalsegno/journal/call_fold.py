@@ -12,6 +12,7 @@ from dalsegno.journal.events import ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     CHECKS,
     OWN_KINDS,
+    UNUSED,
     Call,
     FailureSite,
     Result,
@@ -71,13 +72,13 @@ def _count(counts: dict[str, int], key: str) -> None:
 
 def _spend(run: RunState, task: TaskState, usage: Usage) -> None:
     run.usage += usage
-    task.usage += usage
+    task.usage = usage if task.usage is UNUSED else task.usage + usage
 
 
 def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -> None:
     conversation = task.conversations[event.scope]
     _spend(run, task, event.usage)
-    run.succeeded[event.task, event.scope] = run.seq
+    run.note_success(event.task, event.scope)
     run.replies.append(event)
     run.request_parts.update((event.sent or {}).get("parts", ()))
     task.marked_degraded |= event.fallback
@@ -233,11 +234,13 @@ def _call_answered(run: RunState, task: TaskState, event: events.CallAnswered) -
     if is_error or event.verdict in (CallVerdict.REPEATED, CallVerdict.DUPLICATE):
         task.recovery_path += (f"{event.verdict}:{event.tool}",)
     if event.made_good_by:
-        task.unmet[call.id] = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
+        unmet = UnmetCall(event.tool, event.signature, event.made_good_by, call.final_failures)
+        task.unmet = {**task.unmet, call.id: unmet}
     elif not is_error and not call.result:  # a result was counted when it was recorded
         _make_good(task, call, event.tool, event.signature)
     if event.verdict is CallVerdict.DELEGATED:
-        _count(conversation.delegated, event.tool)
+        counts = conversation.delegated
+        conversation.delegated = {**counts, event.tool: counts.get(event.tool, 0) + 1}
     task.marked_degraded |= event.verdict in (CallVerdict.DECLINED, CallVerdict.REPEATED)
 
 

@@ -101,7 +101,7 @@ def _withdraw_gates(run: RunState) -> None:
 
 def _task_started(run: RunState, task: TaskState, event: events.TaskStarted) -> None:
     task.phase, task.started, task.is_input_blocked = Phase.STARTED, event, False
-    run.succeeded[event.task, CHECKS] = run.seq
+    run.note_success(event.task, CHECKS)
     task.handler_call = add_call(run, Call(event.call or f"{run.seq}.0", event.task))
     task.handler_call.given = run.steps[event.task].started.arguments if event.task in run.steps else None
 
@@ -120,7 +120,7 @@ def _task_reset(run: RunState, task: TaskState, event: events.TaskReset) -> None
 
 def _task_drafted(run: RunState, task: TaskState, event: events.TaskDrafted) -> None:
     task.draft, task.definition = _draft(run, task, event), run.definition
-    run.succeeded[event.task, None] = run.seq
+    run.note_success(event.task, None)
     if task.draft.call:
         task.draft.call.is_blocked = False
     task.marked_degraded |= event.no_result or task.fallback_call is not None
@@ -129,7 +129,8 @@ def _task_drafted(run: RunState, task: TaskState, event: events.TaskDrafted) -> 
 def _task_ended(run: RunState, task: TaskState, event: events.TaskEvent) -> None:
     match event:
         case events.TaskFinished():
-            task.phase, run.succeeded[event.task, None] = Phase.FINISHED, run.seq
+            task.phase = Phase.FINISHED
+            run.note_success(event.task, None)
         case events.TaskSkipped():
             task.phase, task.why_missing = Phase.SKIPPED, "it was skipped, since its condition did not hold"
         case events.TaskDeclined():
@@ -177,7 +178,8 @@ def _review_event(run: RunState, task: TaskState, event: events.TaskEvent) -> No
         case events.ReviewRequested():
             if (earlier := task.gates.get(event.gate)) and earlier.is_open:  # its call has changed
                 earlier.withdrawn = True
-            run.gates[event.id] = task.gates[event.gate] = Gate(event)
+            run.gates[event.id] = gate = Gate(event)
+            task.gates = {**task.gates, event.gate: gate}
             note_retry(run, event.task)
         case events.ReviewDecided():
             run.gates[event.id].decision, run.has_new_input = event, True

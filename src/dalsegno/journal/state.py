@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -33,7 +33,13 @@ CHECKS = "checks"  # the scope of a task's guardrails and verify functions
 # A spent budget and an expired review are counted under kinds of their own, apart from providers' faults.
 OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
 
-_UNUSED = Usage()
+UNUSED = Usage()
+_EMPTY: Mapping[str, Any] = {}
+
+
+def _mostly_empty() -> Any:
+    """A mapping that is replaced and never changed, so the tasks of a long run can share one empty dict."""
+    return field(default_factory=lambda: _EMPTY)
 
 
 def clipped(messages: list[Message], limit: int) -> list[Message]:
@@ -111,7 +117,7 @@ class Conversation:
     repairing: bool = False
     clipped_to: int | None = None  # as its latest clip left them, for a chat's earlier turns
     dropped_turns: int = 0
-    delegated: dict[str, int] = field(default_factory=dict)  # by tool name
+    delegated: Mapping[str, int] = _mostly_empty()  # by tool name
 
     @property
     def unanswered(self) -> list[Call]:
@@ -205,19 +211,19 @@ class TaskState:
     last_failure: Failure | None = None
     last_error: str = ""  # the class of the error that had that failure
     is_input_blocked: bool = False  # a guardrail has kept it from starting, by a verdict or by raising
-    gates: dict[str, Gate] = field(default_factory=dict)
+    gates: Mapping[str, Gate] = _mostly_empty()
 
     # By a call's signature:
     effects: dict[str, Call] = field(default_factory=dict)  # those that took place; also by identity
     successes: dict[str, int] = field(default_factory=dict)
     finished: dict[str, Call] = field(default_factory=dict)
-    reusable: dict[str, Call] = field(default_factory=dict)  # those finished before the last "revise"
+    reusable: Mapping[str, Call] = _mostly_empty()  # those finished before the last "revise"
 
     latest_effect: Call | None = None
-    unmet: dict[str, UnmetCall] = field(default_factory=dict)  # by the call's id
+    unmet: Mapping[str, UnmetCall] = _mostly_empty()  # by the call's id
     key_first_used: dict[str, float] = field(default_factory=dict)  # when, by idempotency key
 
-    usage: Usage = _UNUSED
+    usage: Usage = UNUSED
     recovery_path: tuple[str, ...] = ()
     marked_degraded: bool = False
     unreviewed: bool = False
@@ -288,7 +294,7 @@ class RunState:
     # Event numbers, by task and scope: a conversation's latest reply, CHECKS' latest pass, `None`'s output.
     succeeded: dict[tuple[str, str | None], int] = field(default_factory=dict)
     claimed_seq: int = 0  # of its latest resume or rollback
-    usage: Usage = _UNUSED
+    usage: Usage = UNUSED
     files: set[str] = field(default_factory=set)  # the hashes of those that the store keeps for it
     replies: list[ModelReplied] = field(default_factory=list)
     request_parts: set[str] = field(default_factory=set)  # the names of those in its events' `sent`
@@ -304,6 +310,10 @@ class RunState:
     def start(self) -> RunStarted:
         assert self.started, "the journal is empty"
         return self.started
+
+    def note_success(self, task: str, scope: str | None) -> None:
+        if self.failure_sites:  # only a success after a failure is ever looked up
+            self.succeeded[task, scope] = self.seq
 
     @property
     def has_blocked_input(self) -> bool:

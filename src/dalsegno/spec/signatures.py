@@ -5,7 +5,6 @@ import json
 import typing
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import field
 from functools import cached_property, partial
 from inspect import Parameter
 from types import MethodType
@@ -32,7 +31,10 @@ class Arguments:
     data: dict[str, Any]
     chosen: dict[str, Any]
     converted: Mapping[str, Any] | None = None  # the values, where the tool converts them itself
-    _signatures: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def _signatures(self) -> dict[str, str]:
+        return {}
 
     def signature(self, tool_name: str) -> str:
         """Return a hash that is equal for identical calls, however the model spelled them."""

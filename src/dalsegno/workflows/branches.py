@@ -85,7 +85,8 @@ class Branch:
     _path: str | None
     scope: str
     born: float
-    _place: tuple[object, int] = (None, 0)  # its label and its count, of which its part of the path is made
+    _label: object = None  # with its number among equal siblings, this makes its part of the path
+    _number: int = 0
     _counts: dict[object, int] = field(default_factory=dict)
     task: asyncio.Task[Any] | None = None
     job: Job | None = None
@@ -110,7 +111,7 @@ class Branch:
             known = known.parent
         path = known._path or ""
         for branch in reversed(unnamed):
-            path = branch._path = f"{path}/{digest(*branch._place)[:8]}"
+            path = branch._path = f"{path}/{digest(branch._label, branch._number)[:8]}"
         return path
 
     def count(self, what: object) -> int:
@@ -119,8 +120,8 @@ class Branch:
         return number
 
     def fork(self, label: object, *, is_remote: bool) -> Branch:
-        place = label, self.count(label)
-        return Branch(self.branches, self, None, self.scope, self.branches.tick(), place, is_remote=is_remote)
+        born, number = self.branches.tick(), self.count(label)
+        return Branch(self.branches, self, None, self.scope, born, label, number, is_remote=is_remote)
 
     @property
     def local(self) -> Branch:

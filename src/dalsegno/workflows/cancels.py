@@ -18,7 +18,7 @@ from dalsegno.workflows.branches import Branch, outside_the_function
 from dalsegno.workflows.history import effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.replay import Replay
-from dalsegno.workflows.sequencer import Concession
+from dalsegno.workflows.sequencer import Concession, end_of
 
 
 class Cancellable:
@@ -65,7 +65,7 @@ class Cancellable:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([turn])
         turn.cancel()
-        self._replay.sequencer.mark_passed([(self._name, "ended")])
+        self._replay.sequencer.mark_passed([end_of(self._name)])
 
     def put_off(self) -> None:
         """The step has an outcome, so the function gets it. The cancel comes again at the next wait."""

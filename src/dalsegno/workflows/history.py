@@ -12,7 +12,7 @@ from dalsegno.journal.state import Call, RunState, StepState
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.receivers import Receivers
-from dalsegno.workflows.sequencer import Moment
+from dalsegno.workflows.sequencer import Moment, end_of, start_of
 
 
 def is_replayed(run: RunState, name: str) -> bool:
@@ -42,6 +42,10 @@ def effects_of(run: RunState, name: str) -> list[Call]:
     return [call for call in run.tasks[name].calls if counts(call) and not call.is_waived]
 
 
+def _place(step: StepStarted) -> str:
+    return f"{step.count} {step.signature} {step.branch} {step.parent}"  # only the last may have a space
+
+
 class History:
     """The steps that were on record when this execution began."""
 
@@ -49,18 +53,25 @@ class History:
         self._run, self._branches = run, branches
         self._unreached = {name: step.started for name, step in run.steps.items()}
         self._keyed: dict[tuple[str, str], str] = {}
-        self._placed: dict[tuple[str, str, str, int], str] = {}
-        self._alike: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        self._placed: dict[str, str] = {}
         for name, step in self._unreached.items():
             if step.key is not None:
                 self._keyed[step.parent, step.key] = name
             else:
-                self._placed[step.parent, step.signature, step.branch, step.count] = name
-                self._alike[step.parent, step.signature][name] = None
+                self._placed[_place(step)] = name
         self._replaced_by = {step.replaces: name for name, step in self._unreached.items() if step.replaces}
         self._used_keys: set[tuple[str, str]] = set()
         self._names, self._numbers = set(run.order), Counter[str]()
         self.unreached_effects = {name for name in run.order if effects_of(run, name)}
+
+    @cached_property
+    def _alike(self) -> dict[tuple[str, str], list[str]]:
+        """The steps with no key, by parent and signature, the first one last. Only a new step needs them."""
+        found = defaultdict(list)
+        for name, step in reversed(self._unreached.items()):
+            if step.key is None:
+                found[step.parent, step.signature].append(name)
+        return found
 
     @cached_property
     def _by_branch(self) -> dict[tuple[str, str], list[str]]:
@@ -82,8 +93,8 @@ class History:
 
     def moments(self) -> list[Moment]:
         steps = self._run.steps.items()
-        starts = [(step.started_seq, (name, "started")) for name, step in steps]
-        ends = [(step.ended_seq, (name, "ended")) for name, step in steps if self._ends_as_before(name)]
+        starts = [(step.started_seq, start_of(name)) for name, step in steps]
+        ends = [(step.ended_seq, end_of(name)) for name, step in steps if self._ends_as_before(name)]
         return [moment for _, moment in sorted(starts + ends)]
 
     def _ends_as_before(self, name: str) -> bool:
@@ -95,7 +106,7 @@ class History:
     def find(self, step: StepStarted, receivers: Receivers) -> str | None:
         """The step that was recorded under this key, or in this very place."""
         if step.key is None:
-            name = self._placed.get((step.parent, step.signature, step.branch, step.count))
+            name = self._placed.get(_place(step))
             return name if name in self._unreached and receivers.fits(step, self._unreached[name]) else None
         if (step.parent, step.key) in self._used_keys:
             raise ValidationError(
@@ -106,7 +117,10 @@ class History:
         return self._keyed.get((step.parent, step.key))
 
     def has_equal(self, step: StepStarted) -> bool:
-        return step.key is None and bool(self._alike.get((step.parent, step.signature)))
+        names = self._alike.get((step.parent, step.signature)) if step.key is None else None
+        while names and names[-1] not in self._unreached:
+            names.pop()
+        return bool(names)
 
     def find_moved(
         self, step: StepStarted, branch: Branch, receivers: Receivers, *, is_stuck: bool
@@ -117,7 +131,8 @@ class History:
             is_claimed = self._branches.may_come_for(recorded.branch, branch, is_stuck=is_stuck)
             return not is_claimed and receivers.fits(step, recorded)
 
-        candidates = (self._unreached[name] for name in self._alike[step.parent, step.signature])
+        alike = reversed(self._alike.get((step.parent, step.signature), ()))
+        candidates = (self._unreached[name] for name in alike if name in self._unreached)
         free = filter(is_free, candidates)
         if (first := next(free, None)) is None:
             return None
@@ -148,8 +163,7 @@ class History:
         names = [name, *self._run.descendants(name)] if with_descendants else [name]
         for each in names:
             self.unreached_effects.discard(each)
-            if step := self._unreached.pop(each, None):
-                self._alike[step.parent, step.signature].pop(each, None)
+            self._unreached.pop(each, None)
         return names
 
     def unreached(self, parent: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections import defaultdict
 from collections.abc import Coroutine
 from contextvars import Context, copy_context
 from enum import Enum, auto
@@ -45,7 +46,7 @@ class Branches:
         self.loop = asyncio.get_running_loop()
         self.live: dict[asyncio.Task[Any] | Job, Branch] = {}
         self.raised: list[Branch] = []  # those that have ended with an exception
-        self._by_path: dict[tuple[str, str], Branch] = {}
+        self._by_path: defaultdict[str, dict[str, Branch]] = defaultdict(dict)  # by scope first
         self._cancelled: set[tuple[str, str]] = set()
         self.has_left_a_job = False
         self.tick = count().__next__
@@ -79,7 +80,7 @@ class Branches:
     def _add(self, work: asyncio.Task[Any] | Job, branch: Branch) -> None:
         self.live[work] = branch
         if self._has_history:
-            self._by_path[branch.scope, branch.path] = branch
+            self._by_path[branch.scope][branch.path] = branch
         if parent := branch.parent:
             parent.live_children += 1
             parent.thread = threading.get_ident() if branch.is_remote else parent.thread
@@ -90,7 +91,7 @@ class Branches:
             parent.live_children -= 1
             parent.thread = parent.thread if parent.live_children else None
         if self._has_history:
-            self._by_path.pop((branch.scope, branch.path), None)
+            self._by_path[branch.scope].pop(branch.path, None)
             if branch.path and is_cancelled:
                 self._cancelled.add((branch.scope, branch.path))
         return branch
@@ -133,7 +134,7 @@ class Branches:
         Once the replay is stuck, a live branch counts only if it is waiting for a lock.
         """
         for part in accumulate(path.split("/"), "{}/{}".format):
-            other = None if asker.path.startswith(part) else self._by_path.get((asker.scope, part))
+            other = None if asker.path.startswith(part) else self._by_path[asker.scope].get(part)
             if (asker.scope, part) in self._cancelled:
                 return True
             if other and (not is_stuck or self._awaited(other) is Awaited.LOCK):

@@ -22,7 +22,7 @@ from dalsegno.workflows.drift import unreached_effects_error
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.live_branches import Branches
-from dalsegno.workflows.sequencer import Busy, Concession, Sequencer
+from dalsegno.workflows.sequencer import Busy, Concession, Sequencer, end_of
 from dalsegno.workflows.setbacks import Setbacks
 from dalsegno.workflows.waiter import Waiter
 
@@ -122,11 +122,11 @@ class Replay(EffectGuard):
     def note_event(self, event: JournalEvent) -> None:
         step = self.run.steps.get(event.task) if isinstance(event, TaskEvent) else None
         if step and step.ended_seq == self.run.seq:
-            self.sequencer.expect((step.started.task, "ended"))
+            self.sequencer.expect(end_of(step.started.task))
 
     def take_turn(self, branch: Branch, step: str) -> Coroutine[Any, Any, None]:
         has_rivals = len(self.branches.live) > 1 and any(self.running[t].name != step for t in self.in_flight)
-        return self.sequencer.take_turn(branch, (step, "ended"), has_rivals=has_rivals)
+        return self.sequencer.take_turn(branch, end_of(step), has_rivals=has_rivals)
 
     async def check_models(self, models: Sequence[Model], execution: Execution) -> None:
         """Check each model once, when it is first used. Steps go on in the order in which they came."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import count
+from typing import NewType
 
 from dalsegno.workflows.branches import SETTLE, Branch, outside_the_function
 from dalsegno.workflows.live_branches import Activity, Branches
@@ -23,7 +24,15 @@ LOCK_GRACE = 0.2  # seconds for a lock or a queue to move, before a wait that ca
 POLL_EVERY = 0.005
 QUIET_POLLS = 10  # in a row, to be sure of other threads, which may be about to wake
 
-Moment = tuple[str, str]  # a step's name, and "started" or "ended"
+Moment = NewType("Moment", str)  # not a tuple, which the garbage collector would count
+
+
+def start_of(step: str) -> Moment:
+    return Moment(f"start of {step}")
+
+
+def end_of(step: str) -> Moment:
+    return Moment(f"end of {step}")
 
 
 class Stall(Enum):
@@ -109,6 +118,9 @@ class Sequencer:
         if self._positions or self._turns:
             self._passed.update(self._positions.pop(each) for each in moments if each in self._positions)
             self._release_next()
+
+    def pass_over(self, steps: Iterable[str]) -> None:
+        self.mark_passed(moment for step in steps for moment in (start_of(step), end_of(step)))
 
     async def take_turn(self, branch: Branch, moment: Moment, *, has_rivals: bool) -> None:
         """Wait until all that was recorded before this result has happened, in this execution.

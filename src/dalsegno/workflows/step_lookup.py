@@ -34,7 +34,7 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
         recorded = replay.run.steps[name].started
         receivers.note_match(start, recorded)
         history.reach(name)
-        replay.sequencer.mark_passed([(name, "started")])
+        replay.sequencer.mark_passed([sequencer.start_of(name)])
         is_changed = recorded.signature != step.signature and not replay.is_dry
         if is_changed and await _starts_over(function, step, name):
             return name, with_fields(start, task=name)
@@ -82,7 +82,7 @@ def _start_of(function: FunctionRun, step: StepRequest, branch: Branch) -> StepS
         parent=function.parent,
         key=step.key,
         branch=branch.path,
-        count=branch.count((function.parent, step.signature)) if step.key is None else 0,
+        count=branch.count(function.parent + step.signature) if step.key is None else 0,
         arguments=step.arguments,
     )
 

@@ -38,7 +38,7 @@ from dalsegno.workflows.history import is_cancelled_again, is_replayed
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.recorded_errors import error_from_data, error_to_data
 from dalsegno.workflows.replay import RetryWithheld
-from dalsegno.workflows.sequencer import Concession
+from dalsegno.workflows.sequencer import Concession, end_of
 from dalsegno.workflows.step_lookup import look_up
 from dalsegno.workflows.steps import StepRequest
 
@@ -105,12 +105,12 @@ class StepRun:
         """The replay has no need to enter a child whose outcome is on record."""
         if self.name in self.run.children:
             _, *inner = self.replay.history.reach(self.name, with_descendants=True)
-            self.replay.sequencer.mark_passed((name, at) for name in inner for at in ("started", "ended"))
+            self.replay.sequencer.pass_over(inner)
 
     async def _await_cancel(self) -> None:
         """The function cancelled this step and went on. It takes the same path only if it does so again."""
         inner = self.run.descendants(self.name)
-        self.replay.sequencer.mark_passed((name, at) for name in inner for at in ("started", "ended"))
+        self.replay.sequencer.pass_over(inner)
         try:
             await self._cancels.await_repeat()
         except asyncio.CancelledError:
@@ -121,7 +121,7 @@ class StepRun:
             self._cancels.put_off()
         else:
             if not is_replayed(self.run, self.name):  # it is made after all, so nothing is to wait for it
-                self.replay.sequencer.mark_passed([(self.name, "ended")])
+                self.replay.sequencer.mark_passed([end_of(self.name)])
         if self.replay.is_stopping:
             await self.replay.halt()
 

@@ -298,7 +298,7 @@ class Transcript:
                 elif remedy := entries.get("remedy", remedy_for_mistake(entries.get("mistake", ""))):
                     kinds = [Kind[entries["failure"].upper()]] if "failure" in entries else []
                     signature = "" if "mistake" in entries else self.signature(call)
-                    state.unmet[call_id] = UnmetCall(name, signature, remedy, kinds)
+                    state.unmet = {**state.unmet, call_id: UnmetCall(name, signature, remedy, kinds)}
         return state
 
     @cached_property
