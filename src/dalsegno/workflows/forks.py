@@ -7,6 +7,7 @@ The run's own event loop has a task factory. Python has no such hook for a pool,
 from __future__ import annotations
 
 import asyncio
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,15 +17,18 @@ from functools import cache, partial, wraps
 from itertools import islice
 from traceback import walk_stack
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
 
 from dalsegno.runtime.threads import DaemonExecutor
 from dalsegno.spec.tools import Tool
 from dalsegno.workflows.branches import Job, current_branch, running_branch
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.jobs import start_job
+from dalsegno.workflows.step_entry import StepEntry
+from dalsegno.workflows.steps import StepRequest
 
-_STEP = "<step>"
+T = TypeVar("T")
+
 _PLAIN = {str, int, bool, tuple}
 
 
@@ -58,10 +62,12 @@ class _TaskFactory:
         parent = running_branch(given)
         if parent is None:
             return self._create(loop, coroutine, options)
-        branch = parent.fork(label := _task_label(coroutine), is_remote=loop is not parent.branches.loop)
-        if label[0] == _STEP:
-            branch.is_one_step, taking = True, coroutine.cr_frame.f_locals
-            taking["self"].note_task(taking["step"])
+        step = _step_of(coroutine)
+        label = ("<step>", step.key or step.signature) if step else _task_label(coroutine)
+        branch = parent.fork(label, is_remote=loop is not parent.branches.loop)
+        if step:
+            branch.is_one_step = True
+            _argument(coroutine, StepEntry).note_task(step)
         context = copy_context() if given is None else given.copy()
         context.run(current_branch.set, branch)
         return branch.branches.track(self._create(loop, coroutine, {**options, "context": context}), branch)
@@ -126,12 +132,21 @@ def _name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _step_of(coroutine: object) -> StepRequest | None:
+    """Return the step, if that is all that the coroutine takes."""
+    is_step = getattr(coroutine, "cr_code", None) is StepEntry.take.__code__
+    return _argument(coroutine, StepRequest) if is_step else None
+
+
+def _argument(coroutine: object, kind: type[T]) -> T:
+    """`f_locals` would leave a frame and a dict on each task of a wide `gather`."""
+    return next(each for each in gc.get_referents(coroutine) if type(each) is kind)
+
+
 def _task_label(coroutine: object) -> tuple[object, ...]:
     if not isinstance(coroutine, CoroutineType) or (frame := coroutine.cr_frame) is None:
         return (type(coroutine).__name__,)
     code, values = coroutine.cr_code, frame.f_locals
-    if code.co_qualname == "StepEntry.take":  # the task is one step
-        return _STEP, values["step"].key or values["step"].signature
     return _label(code.co_name, [values[name] for name in code.co_varnames if name in values])
 
 
