@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from importlib import import_module
+from multiprocessing.pool import ThreadPool
 
 import pydantic_ai
 import pytest
@@ -18,7 +19,15 @@ from support.chat_models import openai
 from support.processes import wait_until
 from support.workflows import answer
 
-from dalsegno import Budget, BudgetExceededError, OutcomeUnknownError, Review, tool, workflow
+from dalsegno import (
+    Budget,
+    BudgetExceededError,
+    OutcomeUnknownError,
+    Review,
+    WorkflowUsageError,
+    tool,
+    workflow,
+)
 from dalsegno.integrations.langchain import RecoveryMiddleware
 from dalsegno.integrations.pydantic_ai import Durability
 from dalsegno.testing import ScriptedServer, call
@@ -73,6 +82,18 @@ def test_each_task_of_asyncio_run_keeps_its_own_results(module):
         return await asyncio.gather(*(serve(url, each) for each in USERS))
 
     check_resume(lambda server: asyncio.run(main(server.url)), cancelled)
+
+
+def test_a_langchain_agent_in_a_bare_thread_is_refused_before_it_spends():
+    @workflow
+    def job():
+        agent = create_agent(openai(server), [], middleware=[RecoveryMiddleware()])
+        with ThreadPool(1) as pool:
+            pool.map(agent.invoke, [QUESTION])
+
+    with ScriptedServer("Done.") as server, pytest.raises(WorkflowUsageError, match=r"threading\.Thread"):
+        job.run()
+    assert not server.requests
 
 
 def by_batch(serve):

@@ -1,12 +1,14 @@
 """Steps that a function takes in a thread pool, or on an event loop of its own."""
 
 import asyncio
+import decimal
 import queue
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed, wait
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 
+import anyio
 import pytest
 from support.processes import wait_until
 from support.workflows import answer, payments
@@ -361,6 +363,25 @@ def test_a_job_keeps_what_the_pools_initializer_has_set():
             return pool.submit(flow.call, tool(lambda: user.get(), name="who")).result()
 
     assert job.run().raw == "ann"
+
+
+def test_a_job_gets_none_of_the_functions_other_context_variables():
+    def round_roughly():
+        decimal.getcontext().prec = 2
+        return anyio.run(asyncio.sleep, 0, user.get("nobody"))
+
+    async def start(pool):
+        user.set("ann")
+        precision = decimal.getcontext().prec
+        name = await asyncio.wrap_future(pool.submit(round_roughly))
+        return [name, decimal.getcontext().prec == precision]
+
+    @workflow
+    def job():
+        with ThreadPoolExecutor(1) as pool:
+            return anyio.run(start, pool)
+
+    assert job.run().parsed == ["nobody", True]
 
 
 @pytest.mark.parametrize("has_a_loop", [False, True])

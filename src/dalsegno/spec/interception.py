@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -78,6 +79,12 @@ def call_noting_effect(tool: Any, call: Callable[[], Any]) -> Any:
         return call_async()
     with noting_effect(tool):
         return call()
+
+
+def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a tool from code that is in no workflow."""
+    watchers.check_bare_call(tool, args, kwargs)
+    return call_noting_effect(tool, partial(tool.function, *args, **kwargs))
 
 
 class RunningTool:

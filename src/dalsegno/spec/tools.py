@@ -18,7 +18,7 @@ from dalsegno.runtime.clock import Duration
 from dalsegno.spec.context import Context
 from dalsegno.spec.docstrings import with_parameter_descriptions
 from dalsegno.spec.foreign import ForeignFunction, read_signature
-from dalsegno.spec.interception import call_noting_effect, expected_tool, interceptor, watchers
+from dalsegno.spec.interception import call_outside, expected_tool, interceptor
 from dalsegno.spec.langchain_tools import LangChainFunction, is_langchain_tool
 from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Signature, own_contexts
@@ -108,8 +108,7 @@ class Tool(Generic[P, R]):
             return self._call_for_framework(expected[1], args, kwargs)  # type: ignore[no-any-return]
         if workflow := interceptor.get():
             return workflow.call_tool(self, args, kwargs)  # type: ignore[no-any-return]
-        watchers.check_bare_call(self, args, kwargs)
-        return call_noting_effect(self, partial(self.function, *args, **kwargs))  # type: ignore[no-any-return]
+        return call_outside(self, args, kwargs)  # type: ignore[no-any-return]
 
     def _call_for_framework(self, context: Callable[[], Context], args: Any, kwargs: Any) -> Any:
         if not self._own_contexts:

@@ -1,7 +1,7 @@
 """Give a branch to each task and each thread pool's job that a workflow's function starts.
 
 The run's own event loop has a task factory. Python has no such hook for a pool, or for a loop that a plain
-`def` makes, so three methods of the standard library are wrapped. They pass on any other code's calls.
+`def` makes, so a few methods of the standard library are wrapped. They pass on any other code's calls.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from typing import Any, TypeVar
 
 from dalsegno.runtime.threads import DaemonExecutor
 from dalsegno.spec.tools import Tool
+from dalsegno.workflows.bare_threads import marking_threads
 from dalsegno.workflows.branches import Job, current_branch, running_branch
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.jobs import start_job
@@ -88,6 +90,7 @@ def _wrap_standard_library() -> None:
 
     wrap(ThreadPoolExecutor, "submit", _forking_jobs)
     wrap(DaemonExecutor, "submit", _forking_jobs)
+    wrap(threading.Thread, "start", marking_threads)
     wrap(asyncio.BaseEventLoop, "create_task", partial(_watching_loop, lambda loop: loop))
     wrap(asyncio.Runner, "run", partial(_watching_loop, asyncio.Runner.get_loop))  # which may be uvloop's
 

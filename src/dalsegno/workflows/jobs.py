@@ -15,12 +15,12 @@ def start_job(
     submit: Callable[[Any], Future[Any]], work: Callable[[], Any], branch: Branch, job: Job
 ) -> Future[Any]:
     """The branch ends before its future does, so whoever has the result comes after it."""
-    context = copy_context()
+    ours = [each for each in copy_context().items() if each[0].name.startswith("dalsegno")]
 
     def run() -> Any:
-        for variable, value in copy_context().items():  # those that the pool's initializer has set
-            if not variable.name.startswith("dalsegno"):
-                context.run(variable.set, value)
+        context = copy_context()  # the thread's, as the pool's initializer has left it
+        for variable, value in ours:
+            context.run(variable.set, value)
         job.thread, worker.branch = threading.get_ident(), branch
         try:
             return context.run(work)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dalsegno.errors import ValidationError
 from dalsegno.spec.interception import interceptor
+from dalsegno.workflows.bare_threads import BareThread
 from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.step_entry import StepEntry, running_loop
@@ -59,6 +60,8 @@ def find_host() -> Host | None:
             return Host(found.function)
         case InsideStep(function=function) if function and not function.is_closed:
             return Host(function, found)
+        case BareThread():
+            found.check("An agent", "Use a ThreadPoolExecutor or asyncio.to_thread")
     return None
 
 
