@@ -50,6 +50,13 @@ def _no_fsync(monkeypatch):
 
 
 @pytest.fixture
+def caplog(caplog):
+    """asyncio logs some of what earlier tests have left only when that is collected, so collect it first."""
+    gc.collect()
+    return caplog
+
+
+@pytest.fixture
 def clock():
     with FakeClock() as fake:
         yield fake
