@@ -179,6 +179,39 @@ def test_retry_failed_does_not_add_plan_a_to_plan_b_and_can_be_taken_back():
     assert (answer(job).raw, len(calls), paid) == ("receipt for plan B", 1, ["plan B"])
 
 
+@pytest.mark.parametrize("label_by", ["agent", "child"])
+@pytest.mark.parametrize("is_reviewed", [False, True])
+def test_a_retry_that_succeeded_is_taken_back_too_and_is_not_paid_for_again(label_by, is_reviewed):
+    failing, (pay, paid) = ["label"], payments()
+    writer = echo(failing=failing)
+    child = workflow(lambda flow: flow.ask(writer, "label"), name="child")
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            label = await flow.ask(writer, "label") if label_by == "agent" else (await flow.run(child)).raw
+            if is_reviewed:
+                await flow.review("Ship it?")
+            await pay(label)
+        except TaskExecutionError:
+            await pay("refund")
+        await flow.review("Close it?")
+
+    def retry(**options):
+        output = job.resume("r", retry_failed=True, **options)
+        return answer(job) if "Ship it?" in [each.prompt for each in output.pending_reviews] else output
+
+    (refund,) = job.run(run_id="r").effects
+    answer(job)
+    failing.clear()
+    assert "A plain resume keeps that failure" in str(fails(RunMismatchError, retry))
+    output = job.resume("r")
+    assert (output.is_complete, output.degraded, paid) == (True, True, ["refund"])
+
+    retry(waive=[refund.call_id])
+    assert (paid, asked(writer)) == (["refund", "label #2"], ["label", "label"])
+
+
 def booking(limit):
     """Bookings under a semaphore, of which the first two are refused until `refused` is cleared."""
     refused, booked, cancelled = {"a", "b"}, [], []

@@ -260,6 +260,11 @@ class StepMadeGood(TaskEvent):
     """A model was told that this step failed, and a later call of its own has made that good."""
 
 
+@_event("retry_taken_back")
+class RetryTakenBack(TaskEvent):
+    """The step's new result led away from a recorded side effect, so its earlier error stands again."""
+
+
 @_event("child_returned")
 class ChildReturned(TaskEvent):
     result: Any = content(default=None)

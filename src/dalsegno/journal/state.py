@@ -257,9 +257,14 @@ class StepState:
     ended_seq: int = 0
     error: dict[str, Any] | None = None
     is_abandoned: bool = False
-    is_followed: bool = False  # the function began another step after this one's error
+    followed_failure: tuple[dict[str, Any] | None, int] | None = None  # `error` and `ended_seq`, as followed
     awaits_cancel: bool = False  # it began another after it had cancelled this one
     is_retried: bool = False  # it took an equal step after that error or cancel
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the function began another step after this one's error."""
+        return self.followed_failure is not None
 
 
 @dataclass
@@ -326,6 +331,10 @@ class RunState:
 
     def is_degraded(self, names: Iterable[str]) -> bool:
         return any(self.tasks[name].degraded and not self.tasks[name].is_dropped for name in names)
+
+    def step_of(self, task: str) -> StepState:
+        """The step with that name or, for a task of an ensemble, the one that runs the ensemble."""
+        return self.steps.get(task) or self.steps[self.tasks[task].parent]
 
     def descendants(self, step: str) -> Iterator[str]:
         """Yield the steps and tasks of a child, at any depth. For "", yield all of the workflow's."""

@@ -10,6 +10,7 @@ STEP_EVENTS = {
     events.StepFailed,
     events.StepAbandoned,
     events.StepMadeGood,
+    events.RetryTakenBack,
     events.ChildReturned,
     events.RunReturned,
     events.TimeRead,
@@ -29,6 +30,10 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             _withdraw_reviews(run, event.task)
         case events.StepMadeGood():
             run.tasks[event.task].is_made_good = True
+        case events.RetryTakenBack():  # the task keeps its replies and results, for another retry
+            step, task = run.steps[event.task], run.tasks[event.task]
+            step.error, step.ended_seq = step.followed_failure or (None, 0)
+            task.phase, task.draft = Phase.STARTED, None
         case events.ChildReturned():
             task, result = run.tasks[event.task], Result(event.result)
             task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
@@ -83,7 +88,8 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
         run.tasks[name].parent = event.task
     take_over(run, event)
     for name in event.follows:
-        run.steps[name].is_followed = run.tasks[name].went_on_without = True
+        failed = run.steps[name]
+        failed.followed_failure, run.tasks[name].went_on_without = (failed.error, failed.ended_seq), True
     for name in event.follows_cancelled:
         if earlier := run.steps.get(name):  # or its own start is not yet recorded
             earlier.awaits_cancel = True

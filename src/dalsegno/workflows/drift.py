@@ -36,7 +36,7 @@ def ending_for(run: RunState, error: RunMismatchError) -> RunFinished:
 
 
 def unreached_effects_error(
-    run: RunState, recorded: Sequence[Call], held: Sequence[Invocation]
+    run: RunState, recorded: Sequence[Call], held: Sequence[Invocation], *, is_after_retry: bool
 ) -> RunMismatchError:
     new = [
         f"  new:      {call_text(each.tool.name, redact_data(each.shown), _WIDTH)}" for each in held[:_SHOWN]
@@ -49,8 +49,8 @@ def unreached_effects_error(
         f"{'starts no new one' if held else 'does not complete'}.",
         *map(_recorded, recorded[:_SHOWN]),
         *new,
-        f"{_AFTER_RETRY if run.retries_failed else advice} To go on without the recorded call, "
-        f"resume with waive={[call.id for call in recorded]!r} (--waive).",
+        f"{_AFTER_RETRY if is_after_retry else advice} To go on without the recorded call, resume with "
+        f"waive={[call.id for call in recorded]!r} (--waive){' and retry_failed=True' * is_after_retry}.",
     ]
     error = RunMismatchError("\n".join(lines))
     error.unreached_calls = tuple(call.id for call in recorded)

@@ -1,7 +1,7 @@
 """Give a branch to each task and each thread pool's job that a workflow's function starts.
 
 The run's own event loop has a task factory. Python has no such hook for a pool, or for a loop that a plain
-`def` makes, so a few methods of the standard library are wrapped. They pass on any other code's calls.
+`def` makes, so a few functions of the standard library are wrapped. They pass on any other code's calls.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import asyncio
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
@@ -26,7 +26,7 @@ from dalsegno.workflows.bare_threads import marking_threads
 from dalsegno.workflows.branches import Job, current_branch, running_branch
 from dalsegno.workflows.function import BaseFlow
 from dalsegno.workflows.jobs import start_job
-from dalsegno.workflows.step_entry import StepEntry
+from dalsegno.workflows.step_entry import StepEntry, running_loop
 from dalsegno.workflows.steps import StepRequest
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class _TaskFactory:
 
 @cache
 def _wrap_standard_library() -> None:
-    def wrap(owner: type, name: str, wrapper: Callable[[Any], Any]) -> None:
+    def wrap(owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, wraps(original)(wrapper(original)))
 
@@ -92,6 +92,7 @@ def _wrap_standard_library() -> None:
     wrap(DaemonExecutor, "submit", _forking_jobs)
     wrap(threading.Thread, "start", marking_threads)
     wrap(asyncio.BaseEventLoop, "create_task", partial(_watching_loop, lambda loop: loop))
+    wrap(asyncio, "as_completed", _starting_in_order)
     wrap(asyncio.Runner, "run", partial(_watching_loop, asyncio.Runner.get_loop))  # which may be uvloop's
 
 
@@ -102,6 +103,17 @@ def _watching_loop(loop_of: Callable[[Any], Any], method: Callable[..., Any]) ->
         return method(self, *args, **kwargs)
 
     return watched
+
+
+def _starting_in_order(as_completed: Callable[..., Any]) -> Callable[..., Any]:
+    """It would start its coroutines in the order of a set, so others would get a semaphore in a replay."""
+
+    def in_order(fs: Any, **options: Any) -> Any:
+        if running_branch() and running_loop() and isinstance(fs, Iterable) and not asyncio.isfuture(fs):
+            fs = [asyncio.ensure_future(each) for each in dict.fromkeys(fs)]
+        return as_completed(fs, **options)
+
+    return in_order
 
 
 def _forking_jobs(submit: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:

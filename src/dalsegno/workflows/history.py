@@ -52,6 +52,7 @@ class History:
     def __init__(self, run: RunState, branches: Branches) -> None:
         self._run, self._branches = run, branches
         self._unreached = {name: step.started for name, step in run.steps.items()}
+        self._reached: list[StepStarted] = []
         self._keyed: dict[tuple[str, str], str] = {}
         self._placed: dict[str, str] = {}
         for name, step in self._unreached.items():
@@ -163,8 +164,38 @@ class History:
         names = [name, *self._run.descendants(name)] if with_descendants else [name]
         for each in names:
             self.unreached_effects.discard(each)
-            self._unreached.pop(each, None)
+            if step := self._unreached.pop(each, None):
+                self._reached.append(step)
         return names
+
+    def is_locked_out(self, asker: Branch) -> bool:
+        """Whether only locks, semaphores and busy pools keep the replay from the recorded side effects.
+
+        Each unreached step up to the last of those must belong to a branch that is waiting there. Then the
+        asker's side effect is no changed form of a recorded one, and none is what its branch did instead.
+        """
+        run = self._run
+        last = max((run.step_of(name).started_seq for name in self.unreached_effects), default=0)
+        places = {
+            (step.parent, step.branch)
+            for name, step in self._unreached.items()
+            if run.steps[name].started_seq <= last and step.parent not in self._unreached
+        }
+        waiting = (self._branches.locked_out(*place) for place in places)
+        return bool(places) and all(
+            each and (not each.live_children or self._has_started_as_before(each, asker)) for each in waiting
+        )
+
+    def _has_started_as_before(self, starter: Branch, asker: Branch) -> bool:
+        """For a branch that takes the lock itself before it starts each task, such as the asker's.
+
+        Its tasks' names may have changed, and what it does next may depend on a failure that is retried.
+        """
+        task = next((each for each in (asker, *asker.above()) if each.parent is starter), None)
+        steps = self._run.steps.values()
+        if not task or self._run.retries_failed or any(step.is_followed and not step.error for step in steps):
+            return False
+        return any(step.parent == task.scope and step.branch.startswith(task.path) for step in self._reached)
 
     def unreached(self, parent: str) -> Iterator[str]:
         return (name for name in self._run.children.get(parent, ()) if name in self._unreached)

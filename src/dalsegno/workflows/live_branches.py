@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextvars import Context, copy_context
 from enum import Enum, auto
 from itertools import accumulate, count
@@ -26,13 +26,15 @@ from dalsegno.workflows.task_waits import (
     timer_contexts,
 )
 
+_LOCKS = (Awaited.LOCK, Awaited.EVENT)
+
 
 class Activity(Enum):
     """Whether the branches can go on without the replay's help."""
 
     ACTIVE = auto()  # one of them works or sleeps
     TIMED = auto()  # a timer will move one of them
-    WAITING = auto()  # only a lock or a queue that others share could move them
+    WAITING = auto()  # only a lock, an event or a queue that others share could move them
     BLOCKED = auto()
 
 
@@ -126,18 +128,28 @@ class Branches:
         return timers is None or any(owner and owner.branches is self for owner in owners)
 
     def has_one_at_a_lock(self) -> bool:
-        return any(self._awaited(branch) is Awaited.LOCK for branch in [*self.live.values()])
+        return any(self._awaited(branch) in _LOCKS for branch in [*self.live.values()])
+
+    def have_only_locks(self) -> bool:
+        """Whether no branch waits for an event or a queue, which code outside the function may fill."""
+        return {*map(self._awaited, [*self.live.values()])} <= {Awaited.LOCK, Awaited.TASKS}
+
+    def locked_out(self, scope: str, path: str) -> Branch | None:
+        """Return the live branch that has that path, or comes nearest to it, if it is waiting for a lock."""
+        live = self._by_path[scope]
+        nearest = [live[part] for part in _leading_to(path) if part in live][-1:]
+        return next((branch for branch in nearest if self._awaited(branch) is Awaited.LOCK), None)
 
     def may_come_for(self, path: str, asker: Branch, *, is_stuck: bool) -> bool:
         """Whether the branch with that path may yet ask for its steps, or would have but for a cancel.
 
         Once the replay is stuck, a live branch counts only if it is waiting for a lock.
         """
-        for part in accumulate(path.split("/"), "{}/{}".format):
+        for part in _leading_to(path):
             other = None if asker.path.startswith(part) else self._by_path[asker.scope].get(part)
             if (asker.scope, part) in self._cancelled:
                 return True
-            if other and (not is_stuck or self._awaited(other) is Awaited.LOCK):
+            if other and (not is_stuck or self._awaited(other) in _LOCKS):
                 return True
         return False
 
@@ -174,6 +186,10 @@ class Branches:
             return Awaited.TASKS
         kind = kind_awaited(task)
         return Awaited.OTHER if kind is Awaited.TASKS and not branch.live_children else kind
+
+
+def _leading_to(path: str) -> Iterator[str]:
+    return accumulate(path.split("/"), "{}/{}".format)
 
 
 def _watch_error(branch: Branch, error: BaseException, turns_left: int) -> None:

@@ -74,7 +74,8 @@ class WorkflowProgram(Program):
 
     def reconcile(self, run: RunState, options: ResumeOptions) -> Reconciliation | None:
         is_redone = options.on_change == "redo" and bool(self.changed_parts(run))
-        if run.is_complete and not is_redone:
+        has_failures = any(step.error and not step.is_retried for step in run.steps.values())
+        if run.is_complete and not (is_redone or (options.retry_failed and has_failures)):
             return None
         self.check_inputs(run.start.inputs)
         effects = {call.id: call for name in run.order for call in effects_of(run, name)}

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
 from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError, WorkflowUsageError
-from dalsegno.journal.events import JournalEvent, TaskEvent, TimeRead
+from dalsegno.journal.events import JournalEvent, RetryTakenBack, TaskEvent, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
 from dalsegno.runtime.clock import current_clock
@@ -22,6 +22,7 @@ from dalsegno.workflows.drift import unreached_effects_error
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.live_branches import Branches
+from dalsegno.workflows.retried_failures import to_take_back
 from dalsegno.workflows.sequencer import Busy, Concession, Sequencer, end_of
 from dalsegno.workflows.setbacks import Setbacks
 from dalsegno.workflows.waiter import Waiter
@@ -46,7 +47,7 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
-        retried: Where and at which tick each failed step has succeeded, whose error no step had followed.
+        taken_back: The retries that have led to a mismatch. They are recorded with the run's ending.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -61,7 +62,7 @@ class Replay(EffectGuard):
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
-        self.retried: list[tuple[Branch, int]] = []
+        self.taken_back: list[JournalEvent] = []
         self.has_ended = False
         self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
@@ -161,11 +162,8 @@ class Replay(EffectGuard):
         inside.is_admitted = stall is not None or inside.is_admitted
 
     def _may_go_ahead(self, inside: InsideStep) -> bool:
-        """The history has nothing that came after an unfollowed error, so what follows its retry is new."""
-        if inside.is_retry:
-            return True
-        is_new = not self._unsettled and any(inside.branch.has_seen(*each) for each in self.retried)
-        return is_new and self.branches.has_one_at_a_lock()
+        """The history has nothing that came after an unfollowed error, so its retry may."""
+        return inside.is_retry or (not self._unsettled and self.history.is_locked_out(inside.branch))
 
     def is_held(self, step: str) -> bool:
         return step in self._held
@@ -192,7 +190,11 @@ class Replay(EffectGuard):
     def _mismatch(self, held: Sequence[Invocation]) -> RunMismatchError:
         unreached = [name for name in self.run.order if name in self.history.unreached_effects]
         calls = [call for name in unreached for call in effects_of(self.run, name)]
-        return unreached_effects_error(self.run, calls or self._unsettled, held)
+        self.taken_back = [RetryTakenBack(task=name) for name in to_take_back(self.run, set(unreached))]
+        is_after_retry = bool(self.taken_back) or self.run.retries_failed
+        return unreached_effects_error(
+            self.run, calls or self._unsettled, held, is_after_retry=is_after_retry
+        )
 
     # The time
 

@@ -221,7 +221,9 @@ class Sequencer:
             activity = Activity.ACTIVE
         if activity is Activity.BLOCKED:
             return Stall.BLOCKED
-        awaits_cancel = any(wait.awaits_cancel for wait in self._holds)
+        awaits_cancel = any(wait.awaits_cancel for wait in self._holds) and not (
+            activity is Activity.WAITING and self._branches.have_only_locks()  # then no cancel can come
+        )
         if self._busy.steps > 0 or (awaits_cancel and activity is not Activity.WAITING):
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:

@@ -167,8 +167,6 @@ class StepRun:
         else:
             if not self._has_ended:
                 await self.replay.halt()
-            if inside.is_retry and self.scope.state.is_over:
-                self.replay.retried.append((self.branch, self.branch.branches.tick()))
         finally:
             self.replay.setbacks.note_at_rest(self.name, self.step)
 

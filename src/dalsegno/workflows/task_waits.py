@@ -19,7 +19,8 @@ from typing import Any
 class Awaited(Enum):
     TASKS = auto()
     QUEUE = auto()
-    LOCK = auto()  # or a semaphore, an event or a condition
+    LOCK = auto()  # or a semaphore, or a worker of a pool
+    EVENT = auto()  # or a condition
     OTHER = auto()
 
 
@@ -34,7 +35,8 @@ _POOL_JOINS = {
     *(("concurrent.futures._base", name) for name in ("result", "exception", "wait", "as_completed")),
     ("concurrent.futures.thread", "shutdown"),
 }
-_MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.LOCK}
+_MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.EVENT}
+_ACQUIRING = ("acquire", "__aenter__")
 
 # An agent's run is several tasks, which its framework joins with events and queues that nobody else has.
 _FRAMEWORKS = (
@@ -68,7 +70,7 @@ def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
         if (module, frame.f_code.co_name) in _JOINS and frame.f_locals.get("timeout") is None:
             return Awaited.TASKS
         if module in _MODULES:
-            return _MODULES[module]
+            return Awaited.LOCK if frame.f_code.co_name in _ACQUIRING else _MODULES[module]
     return Awaited.OTHER
 
 
@@ -82,9 +84,11 @@ def awaited_by_thread(thread: int, own_loop: asyncio.AbstractEventLoop | None) -
         if place in _POOL_JOINS:
             return Awaited.TASKS
         if place == ("threading", "wait"):
-            found = Awaited.LOCK
+            found = Awaited.EVENT
+        elif found is Awaited.EVENT and (place == ("threading", "acquire") or place[0] == "queue"):
+            return Awaited.QUEUE if place[0] == "queue" else Awaited.LOCK
         elif place[0] == "queue":
-            return Awaited.QUEUE if found is Awaited.LOCK else found
+            return found
     return found
 
 
