@@ -140,6 +140,7 @@ class RunFinished(JournalEvent):
     usage: Usage = _NOTHING
     unreached_calls: tuple[str, ...] = ()  # side effects that a workflow's code no longer reaches
     needs_retry_failed: bool = False  # a workflow's plain resume would end in the same way
+    taken_back: tuple[str, ...] = ()  # steps whose earlier errors stand again, since their retries led here
     cancelled_by: str | None = None  # also if the cause is a stop or a rejection that came with the cancel
 
 
@@ -258,11 +259,6 @@ class StepAbandoned(TaskEvent):
 @_event("step_made_good")
 class StepMadeGood(TaskEvent):
     """A model was told that this step failed, and a later call of its own has made that good."""
-
-
-@_event("retry_taken_back")
-class RetryTakenBack(TaskEvent):
-    """The step's new result led away from a recorded side effect, so its earlier error stands again."""
 
 
 @_event("child_returned")

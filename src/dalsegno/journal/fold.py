@@ -17,7 +17,14 @@ from dalsegno.journal.state import (
     StepState,
     TaskState,
 )
-from dalsegno.journal.step_fold import STEP_EVENTS, apply_step_event, note_ending, note_retry, take_over
+from dalsegno.journal.step_fold import (
+    STEP_EVENTS,
+    apply_step_event,
+    note_ending,
+    note_retry,
+    take_back_retry,
+    take_over,
+)
 from dalsegno.outputs import Action, Status
 
 _CLOSED = "Nothing is due: its thread has gone on with a later message."
@@ -76,6 +83,8 @@ def _run_event(run: RunState, event: events.JournalEvent, at: float) -> None:
             run.status, run.owner, run.ending = Status.FINISHED, None, event
             if run.is_complete and not run.final_seq:
                 run.final_seq = run.seq
+            for name in event.taken_back:
+                take_back_retry(run, name)
             _withdraw_gates(run)
 
 

@@ -82,6 +82,8 @@ def _copy_for(run: RunState, new: Sequence[events.JournalEvent]) -> RunState:
 def _changes_one_task_at_most(event: events.JournalEvent) -> bool:
     if isinstance(event, events.RunResumed):
         return not event.kept
+    if isinstance(event, events.RunFinished):
+        return not event.taken_back
     if isinstance(event, events.CallSettled):  # an undo's call belongs to no task
         return not is_undo(event.call)
     return isinstance(event, _BY_PEOPLE) or not isinstance(event, _ORDINARY)

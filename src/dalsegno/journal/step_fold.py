@@ -10,7 +10,6 @@ STEP_EVENTS = {
     events.StepFailed,
     events.StepAbandoned,
     events.StepMadeGood,
-    events.RetryTakenBack,
     events.ChildReturned,
     events.RunReturned,
     events.TimeRead,
@@ -30,10 +29,6 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             _withdraw_reviews(run, event.task)
         case events.StepMadeGood():
             run.tasks[event.task].is_made_good = True
-        case events.RetryTakenBack():  # the task keeps its replies and results, for another retry
-            step, task = run.steps[event.task], run.tasks[event.task]
-            step.error, step.ended_seq = step.followed_failure or (None, 0)
-            task.phase, task.draft = Phase.STARTED, None
         case events.ChildReturned():
             task, result = run.tasks[event.task], Result(event.result)
             task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
@@ -58,6 +53,13 @@ def note_retry(run: RunState, name: str) -> None:
         if (step := run.steps.get(name)) and step.error:
             run.steps[name] = replace(step, error=None)
         name = run.tasks[name].parent
+
+
+def take_back_retry(run: RunState, name: str) -> None:
+    """The task keeps its replies and results, so another retry pays for nothing again."""
+    step, task = run.steps[name], run.tasks[name]
+    step.error, step.ended_seq = step.followed_failure or (None, 0)
+    task.phase, task.draft = Phase.STARTED, None
 
 
 def take_over(run: RunState, start: events.StepStarted) -> None:

@@ -280,8 +280,6 @@ def _workflow_item(entry: Entry) -> TimelineItem | None:
             return item("warn", _DRIFTS[event.kind], f"in place of {event.replaces}")
         case events.StepMadeGood():
             return item("good", "Made good by a later call")
-        case events.RetryTakenBack():
-            return item("warn", "The earlier failure stands", "a side effect had followed it")
         case events.StepAbandoned():
             return item("warn", "Abandoned: the workflow cancelled it")
         case events.ChildReturned() | events.RunReturned() if event.unreached:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import EffectGuard, Execution, TaskScope
 from dalsegno.errors import BudgetExceededError, RunMismatchError, TaskExecutionError, WorkflowUsageError
-from dalsegno.journal.events import JournalEvent, RetryTakenBack, TaskEvent, TimeRead
+from dalsegno.journal.events import JournalEvent, TaskEvent, TimeRead
 from dalsegno.journal.state import Call
 from dalsegno.models import Model
 from dalsegno.runtime.clock import current_clock
@@ -47,7 +47,7 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
-        taken_back: The retries that have led to a mismatch. They are recorded with the run's ending.
+        taken_back: The steps whose retries have led to a mismatch. Its ending records them.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -62,7 +62,7 @@ class Replay(EffectGuard):
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
-        self.taken_back: list[JournalEvent] = []
+        self.taken_back: tuple[str, ...] = ()
         self.has_ended = False
         self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
@@ -190,7 +190,7 @@ class Replay(EffectGuard):
     def _mismatch(self, held: Sequence[Invocation]) -> RunMismatchError:
         unreached = [name for name in self.run.order if name in self.history.unreached_effects]
         calls = [call for name in unreached for call in effects_of(self.run, name)]
-        self.taken_back = [RetryTakenBack(task=name) for name in to_take_back(self.run, set(unreached))]
+        self.taken_back = tuple(to_take_back(self.run, set(unreached)))
         is_after_retry = bool(self.taken_back) or self.run.retries_failed
         return unreached_effects_error(
             self.run, calls or self._unsettled, held, is_after_retry=is_after_retry
