@@ -85,6 +85,21 @@ def test_the_cure_makes_it_a_step(pay, paid):
     assert (answer(job).parsed, paid) == (5, [5])
 
 
+def test_an_error_tracker_may_wrap_the_threads_run_too(pay, paid):
+    class Tracked(threading.Thread):
+        def _bootstrap(self):  # as Sentry does, in a wrapper of `start` that is older than dalsegno's
+            run = self.run.__func__
+            self.run = lambda: run(self)
+            super()._bootstrap()
+
+    @workflow
+    def job(flow):
+        (thread := Tracked(target=flow.call, args=[pay, 5])).start()
+        thread.join()
+
+    assert (job.run().degraded, paid) == (False, [5])
+
+
 def test_a_lookup_is_a_plain_call():
     look_up = tool(lambda: "found", name="look_up", idempotent=True)
     output = workflow(lambda: in_a_thread(look_up), name="job").run()

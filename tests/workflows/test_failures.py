@@ -11,6 +11,7 @@ from support.workflows import answer, asked, crash_once, crashed, echo, payments
 
 from dalsegno import (
     AgentExecutionError,
+    Decision,
     Failure,
     Flow,
     ParallelExecutionError,
@@ -199,17 +200,49 @@ def test_a_retry_that_succeeded_is_taken_back_too_and_is_not_paid_for_again(labe
 
     def retry(**options):
         output = job.resume("r", retry_failed=True, **options)
-        return answer(job) if "Ship it?" in [each.prompt for each in output.pending_reviews] else output
+        for review in (each for each in output.pending_reviews if each.prompt == "Ship it?"):
+            job.runs.decide(review.id, Decision.approve())
+            job.resume("r")
 
     (refund,) = job.run(run_id="r").effects
-    answer(job)
     failing.clear()
     assert "A plain resume keeps that failure" in str(fails(RunMismatchError, retry))
     output = job.resume("r")
-    assert (output.is_complete, output.degraded, paid) == (True, True, ["refund"])
+    assert (output.pending_reviews[0].prompt, output.degraded, paid) == ("Close it?", True, ["refund"])
 
     retry(waive=[refund.call_id])
     assert (paid, asked(writer)) == (["refund", "label #2"], ["label", "label"])
+
+
+def test_so_is_one_that_changes_a_keyed_side_effect():
+    failing, (pay, paid) = ["letter"], payments()
+    writer = echo(failing=failing)
+
+    @workflow
+    async def job(flow: Flow):
+        (letter,) = await asyncio.gather(flow.ask(writer, "letter"), return_exceptions=True)
+        await flow.call(pay, letter if isinstance(letter, str) else "a form letter", key="mail")
+        await flow.review("Close it?")
+
+    job.run(run_id="r")
+    failing.clear()
+
+    assert "A plain resume keeps" in str(fails(RunMismatchError, job.resume, "r", retry_failed=True))
+    job.resume("r")
+    assert (answer(job).is_complete, paid) == (True, ["a form letter"])
+
+
+def test_retry_failed_says_that_it_leaves_a_completed_run_as_it_is(caplog):
+    writer = echo(failing=["one"])
+
+    @workflow
+    async def job(flow: Flow):
+        await asyncio.gather(flow.ask(writer, "one"), return_exceptions=True)
+
+    job.run(run_id="r")
+
+    assert (job.resume("r", retry_failed=True).degraded, asked(writer)) == (True, ["one"])
+    assert "none of its steps is tried again" in caplog.text
 
 
 def booking(limit):

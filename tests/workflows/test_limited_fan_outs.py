@@ -1,8 +1,10 @@
 """Resume a fan-out in which the items that hold the semaphore keep the recorded ones waiting."""
 
 import asyncio
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.pipelines import fails
@@ -76,7 +78,7 @@ def test_it_resumes_again_after_its_failed_items_have_got_further(spread):
 
 
 @pytest.mark.parametrize("spread", [gathered, pooled])
-@pytest.mark.parametrize("ends", ["parked", "completed"])
+@pytest.mark.parametrize("ends", ["parked", "failed"])
 def test_retry_failed_finishes_the_items_that_the_function_went_on_without(spread, ends):
     failing, (pay, paid) = ["a", "b"], payments()
     writer = echo(failing=failing)
@@ -87,10 +89,12 @@ def test_retry_failed_finishes_the_items_that_the_function_went_on_without(sprea
             await flow.ask(writer, item)
             await pay(item)
 
-        await spread(serve, 2)
+        results = await spread(serve, 2)
         await (flow.review("Close the batch?") if ends == "parked" else flow.ask(writer, "Sum up."))
+        raise_any(results)
 
-    assert job.run(run_id="r").degraded
+    with suppress(TaskExecutionError):
+        job.run(run_id="r")
     failing.clear()
 
     assert not job.resume("r", retry_failed=True).degraded
@@ -192,12 +196,65 @@ def test_nothing_is_shipped_that_another_task_has_refunded(waits_for):
         await flow.review("Close the batch?")
 
     job.run(run_id="r")
-    answer(job)
     failing.clear()
 
     fails(RunMismatchError, job.resume, "r", retry_failed=True)
-    assert job.resume("r").is_complete
+    job.resume("r")
+    assert answer(job).is_complete
     assert sorted(paid) == ["refund a", "ship b", "ship c", "ship d", "ship e"]
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_an_effect_that_the_items_share_is_not_made_again_for_the_one_that_failed():
+    failing, (pay, paid) = ["a"], payments()
+    writer = echo(failing=failing)
+
+    @workflow
+    async def job(flow):
+        account = []
+
+        async def serve(item):
+            await flow.ask(writer, item)
+            account[:] = account or [await pay("open the account")]
+
+        raise_any(await gathered(serve, 1))
+
+    fails(TaskExecutionError, job.run, run_id="r")
+    failing.clear()
+
+    fails(RunMismatchError, job.resume, "r")
+    assert paid == ["open the account"]
+
+
+@pytest.mark.parametrize("loser", ["had asked", "had not started"])
+def test_the_loser_of_a_race_does_not_go_ahead_while_other_code_has_the_winners_permit(loser):
+    (pay, paid), writer, is_busy = payments(), echo(delays=(delays := {"slow": 60})), []
+
+    @workflow
+    async def job(flow):
+        limits = {"fast": asyncio.Semaphore(not is_busy), "slow": asyncio.Semaphore(1)}
+        if is_busy:
+            threading.Timer(
+                0.6, asyncio.get_running_loop().call_soon_threadsafe, [limits["fast"].release]
+            ).start()
+        elif loser == "had not started":
+            await limits["slow"].acquire()
+
+        async def book(vendor):
+            async with limits[vendor]:
+                await flow.ask(writer, vendor)
+                await pay(vendor)
+
+        tasks = [asyncio.create_task(book(each)) for each in ("slow", "fast")]
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[1]:
+            task.cancel()
+        await flow.review("Is that all?")
+
+    job.run(run_id="r")
+    delays.clear()
+    is_busy.append(True)
+
+    assert (answer(job).is_complete, paid) == (True, ["fast"])
 
 
 def test_as_completed_starts_its_coroutines_in_the_order_given():

@@ -157,7 +157,8 @@ def test_jobs_whose_arguments_have_changed_keep_only_the_steps_that_are_surely_t
     assert len(paid) == 3
 
 
-def test_a_job_that_waits_for_a_worker_keeps_its_recorded_step():
+def test_a_job_that_waits_for_a_worker_keeps_its_recorded_step(monkeypatch):
+    monkeypatch.setattr("dalsegno.workflows.sequencer.PATIENCE", 0.5)
     desk, workers = Desk(), [3]
     desk.queue = ["cy"]
 
@@ -175,7 +176,9 @@ def test_a_job_that_waits_for_a_worker_keeps_its_recorded_step():
 
     job.run(run_id="r")
     workers[0] = 1
-    assert (answer(job).parsed, desk.cancelled) == (["cancelled ann", "cancelled cy"], ["cy", "ann"])
+    with pytest.raises(RunMismatchError):
+        answer(job)
+    assert desk.cancelled == ["cy"]
 
 
 def test_workers_on_a_loop_of_the_functions_own_take_the_same_items_again():

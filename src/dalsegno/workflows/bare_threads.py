@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import thread as pool_threads
 from functools import partial
 from threading import Thread
+from types import MethodType
 from typing import Any
 
 from dalsegno.spec.interception import call_outside, interceptor
@@ -33,7 +34,8 @@ class BareThread:
         if (entry := self._entry()) and not entry.function.is_closed:
             entry.refuse(
                 f"{subject} was called in a threading.Thread that {entry.function.name!r} started. That is "
-                f"no step, so a resume would run it again. {cure}."
+                f"no step, so a resume would run it again. {cure}. If the thread serves other code too, "
+                "start it outside the workflow."
             )
 
 
@@ -43,13 +45,13 @@ def marking_threads(start: Callable[[Thread], None]) -> Callable[[Thread], None]
     def marking(thread: Thread) -> None:
         mark = BareThread(found) if isinstance(found := interceptor.get(), StepEntry) else found
         if isinstance(mark, BareThread) and getattr(thread, "_target", None) is not pool_threads._worker:
-            vars(thread)["run"] = partial(_run, thread, thread.run, mark)
+            vars(thread)["run"] = MethodType(partial(_run, thread.run, mark), thread)  # others wrap it too
         start(thread)
 
     return marking
 
 
-def _run(thread: Thread, run: Callable[[], None], mark: BareThread) -> None:
+def _run(run: Callable[[], None], mark: BareThread, thread: Thread) -> None:
     del vars(thread)["run"]
     interceptor.set(mark)
     run()

@@ -39,13 +39,15 @@ class Cancellable:
         """In a replay, wait for the cancel that came before. This returns if it can't come or is overdue."""
         planned = self._scope.planned
         timeout = planned.task.timeout or (planned.handler.timeout if planned.handler else DEFAULT_TIMEOUT)
-        await self._replay.sequencer.hold(
+        stall = await self._replay.sequencer.hold(
             self._branch,
             lambda: self._replay.is_stopping,
             concession=lambda _: Concession.NO_CANCEL,
             timeout=seconds(timeout),
             awaits_cancel=True,
         )
+        if stall and not self._replay.sequencer.has_made_good:
+            self._replay.has_missed_a_cancel = True
 
     async def abandon(self, work: asyncio.Task[None]) -> None:
         """Stop the step's work, after any side effect. No further cancel cuts this short."""

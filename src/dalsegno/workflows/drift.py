@@ -57,13 +57,17 @@ def unreached_effects_error(
     return error
 
 
-def changed_effect_error(run: RunState, name: str, step: StepRequest) -> RunMismatchError:
+def changed_effect_error(
+    run: RunState, name: str, step: StepRequest, *, is_after_retry: bool
+) -> RunMismatchError:
     was = run.steps[name].started
     lines = [
         f"The step with the key {step.key!r} of run {run.run_id!r} is a side effect, and it has changed.",
         f"  recorded: {call_text(was.subject, redact_data(was.arguments or {}), _WIDTH)}",
         f"  new:      {call_text(step.subject, redact_data(step.arguments or {}), _WIDTH)}",
-        "Give it the recorded arguments, or give the new call another key.",
+        _AFTER_RETRY
+        if is_after_retry
+        else "Give it the recorded arguments, or give the new call another key.",
     ]
     return RunMismatchError("\n".join(lines))
 

@@ -168,34 +168,18 @@ class History:
                 self._reached.append(step)
         return names
 
-    def is_locked_out(self, asker: Branch) -> bool:
-        """Whether only locks, semaphores and busy pools keep the replay from the recorded side effects.
-
-        Each unreached step up to the last of those must belong to a branch that is waiting there. Then the
-        asker's side effect is no changed form of a recorded one, and none is what its branch did instead.
-        """
-        run = self._run
-        last = max((run.step_of(name).started_seq for name in self.unreached_effects), default=0)
-        places = {
+    def places_until(self, seq: int) -> set[tuple[str, str]]:
+        """The scopes and branches of the unreached steps that had started by that event."""
+        return {
             (step.parent, step.branch)
             for name, step in self._unreached.items()
-            if run.steps[name].started_seq <= last and step.parent not in self._unreached
+            if self._run.steps[name].started_seq <= seq and step.parent not in self._unreached
         }
-        waiting = (self._branches.locked_out(*place) for place in places)
-        return bool(places) and all(
-            each and (not each.live_children or self._has_started_as_before(each, asker)) for each in waiting
-        )
 
-    def _has_started_as_before(self, starter: Branch, asker: Branch) -> bool:
-        """For a branch that takes the lock itself before it starts each task, such as the asker's.
-
-        Its tasks' names may have changed, and what it does next may depend on a failure that is retried.
-        """
-        task = next((each for each in (asker, *asker.above()) if each.parent is starter), None)
-        steps = self._run.steps.values()
-        if not task or self._run.retries_failed or any(step.is_followed and not step.error for step in steps):
-            return False
-        return any(step.parent == task.scope and step.branch.startswith(task.path) for step in self._reached)
+    def has_reached_one_of(self, branch: Branch) -> bool:
+        """Whether a recorded step shows that the branch, or one that led to it, has kept its name."""
+        own = {(each.scope, each.path) for each in (branch, *branch.above()) if not each.is_root}
+        return not own.isdisjoint((step.parent, step.branch) for step in self._reached)
 
     def unreached(self, parent: str) -> Iterator[str]:
         return (name for name in self._run.children.get(parent, ()) if name in self._unreached)

@@ -26,15 +26,13 @@ from dalsegno.workflows.task_waits import (
     timer_contexts,
 )
 
-_LOCKS = (Awaited.LOCK, Awaited.EVENT)
-
 
 class Activity(Enum):
     """Whether the branches can go on without the replay's help."""
 
     ACTIVE = auto()  # one of them works or sleeps
     TIMED = auto()  # a timer will move one of them
-    WAITING = auto()  # only a lock, an event or a queue that others share could move them
+    WAITING = auto()  # only a lock or a queue that others share could move them
     BLOCKED = auto()
 
 
@@ -128,17 +126,12 @@ class Branches:
         return timers is None or any(owner and owner.branches is self for owner in owners)
 
     def has_one_at_a_lock(self) -> bool:
-        return any(self._awaited(branch) in _LOCKS for branch in [*self.live.values()])
+        return any(self._awaited(branch) is Awaited.LOCK for branch in [*self.live.values()])
 
-    def have_only_locks(self) -> bool:
-        """Whether no branch waits for an event or a queue, which code outside the function may fill."""
-        return {*map(self._awaited, [*self.live.values()])} <= {Awaited.LOCK, Awaited.TASKS}
-
-    def locked_out(self, scope: str, path: str) -> Branch | None:
-        """Return the live branch that has that path, or comes nearest to it, if it is waiting for a lock."""
+    def nearest(self, scope: str, path: str) -> Branch | None:
+        """Return the live branch with that path, or else the last live one of those that lead to it."""
         live = self._by_path[scope]
-        nearest = [live[part] for part in _leading_to(path) if part in live][-1:]
-        return next((branch for branch in nearest if self._awaited(branch) is Awaited.LOCK), None)
+        return next((live[part] for part in reversed([*_leading_to(path)]) if part in live), None)
 
     def may_come_for(self, path: str, asker: Branch, *, is_stuck: bool) -> bool:
         """Whether the branch with that path may yet ask for its steps, or would have but for a cancel.
@@ -149,7 +142,7 @@ class Branches:
             other = None if asker.path.startswith(part) else self._by_path[asker.scope].get(part)
             if (asker.scope, part) in self._cancelled:
                 return True
-            if other and (not is_stuck or self._awaited(other) in _LOCKS):
+            if other and (not is_stuck or self._awaited(other) is Awaited.LOCK):
                 return True
         return False
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dalsegno.engine import changes, results, rollback
+from dalsegno.engine.dispatcher import log
 from dalsegno.engine.gates import ending_at, record_expiries
 from dalsegno.engine.program import Program, Reconciliation, ResumeOptions
 from dalsegno.engine.task_scope import Execution, TaskScope
@@ -74,8 +75,9 @@ class WorkflowProgram(Program):
 
     def reconcile(self, run: RunState, options: ResumeOptions) -> Reconciliation | None:
         is_redone = options.on_change == "redo" and bool(self.changed_parts(run))
-        has_failures = any(step.error and not step.is_retried for step in run.steps.values())
-        if run.is_complete and not (is_redone or (options.retry_failed and has_failures)):
+        if run.is_complete and not is_redone:
+            if options.retry_failed:
+                log.warning("Run %r has completed, so none of its steps is tried again.", run.run_id)
             return None
         self.check_inputs(run.start.inputs)
         effects = {call.id: call for name in run.order for call in effects_of(run, name)}

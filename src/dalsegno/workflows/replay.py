@@ -19,6 +19,7 @@ from dalsegno.spec.data import digest
 from dalsegno.spec.interception import interceptor
 from dalsegno.workflows.branches import Branch, outside_the_function
 from dalsegno.workflows.drift import unreached_effects_error
+from dalsegno.workflows.going_ahead import may_go_ahead
 from dalsegno.workflows.history import History, effects_of
 from dalsegno.workflows.inside_steps import InsideStep
 from dalsegno.workflows.live_branches import Branches
@@ -47,7 +48,7 @@ class Replay(EffectGuard):
         stops: Why the run has to end. Nothing that the function does takes one back.
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
-        taken_back: The steps whose retries have led to a mismatch. Its ending records them.
+        has_missed_a_cancel: A recorded cancel has not come, so the loser of a race may be going on.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -62,8 +63,7 @@ class Replay(EffectGuard):
         self.in_flight: set[asyncio.Task[Any]] = set()
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
-        self.taken_back: tuple[str, ...] = ()
-        self.has_ended = False
+        self.has_ended = self.has_missed_a_cancel = False
         self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
         self._checking = asyncio.Lock()
@@ -163,7 +163,9 @@ class Replay(EffectGuard):
 
     def _may_go_ahead(self, inside: InsideStep) -> bool:
         """The history has nothing that came after an unfollowed error, so its retry may."""
-        return inside.is_retry or (not self._unsettled and self.history.is_locked_out(inside.branch))
+        if inside.is_retry or self._unsettled or self.has_missed_a_cancel:
+            return inside.is_retry
+        return may_go_ahead(self.run, self.history, self.run.step_of(inside.name), inside.branch)
 
     def is_held(self, step: str) -> bool:
         return step in self._held
@@ -190,11 +192,14 @@ class Replay(EffectGuard):
     def _mismatch(self, held: Sequence[Invocation]) -> RunMismatchError:
         unreached = [name for name in self.run.order if name in self.history.unreached_effects]
         calls = [call for name in unreached for call in effects_of(self.run, name)]
-        self.taken_back = tuple(to_take_back(self.run, set(unreached)))
-        is_after_retry = bool(self.taken_back) or self.run.retries_failed
-        return unreached_effects_error(
-            self.run, calls or self._unsettled, held, is_after_retry=is_after_retry
-        )
+        held_by = calls or self._unsettled
+        return unreached_effects_error(self.run, held_by, held, is_after_retry=self.has_retried())
+
+    def has_retried(self) -> bool:
+        return self.run.retries_failed or bool(self.retries_to_take_back())
+
+    def retries_to_take_back(self) -> tuple[str, ...]:
+        return tuple(to_take_back(self.run, self.history.unreached_effects))
 
     # The time
 

@@ -17,7 +17,7 @@ def to_take_back(run: RunState, unreached: Collection[str]) -> Iterator[str]:
             may_rest_on_it = (
                 _ends_after(run, each, failed_at if each in own else step.ended_seq)
                 for each in reached
-                if _is_in_line(run, step, run.step_of(each))
+                if is_in_line(run, step, run.step_of(each))
             )
             if any(failed_at < start < step.ended_seq for start in starts) and not any(may_rest_on_it):
                 yield name
@@ -27,7 +27,7 @@ def _ends_after(run: RunState, name: str, seq: int) -> bool:
     return (run.step_of(name).ended_seq or math.inf) > seq
 
 
-def _is_in_line(run: RunState, one: StepState, other: StepState) -> bool:
+def is_in_line(run: RunState, one: StepState, other: StepState) -> bool:
     """Whether they are in one branch, or the branch of one has led to that of the other."""
     first, second = sorted([_path(run, one), _path(run, other)])
     return second.startswith(first)

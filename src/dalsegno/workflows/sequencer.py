@@ -80,6 +80,9 @@ class Sequencer:
     Args:
         moments: What the journal has of each step's start and result, in order.
         on_stuck: Called when only waits are left that can't be given up.
+
+    Attributes:
+        has_made_good: A failed step has now succeeded, so the cancels that its error caused will not come.
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class Sequencer:
         self._turns: list[tuple[int, int, _Wait]] = []  # a heap, by position and then by arrival
         self._holds: dict[_Wait, None] = {}
         self._arrivals = count()
-        self._is_settling = self._has_given_up = False
+        self._is_settling = self._has_given_up = self.has_made_good = False
         self._moved_at, self._quiet_polls = time.monotonic(), 0
         self._loop = asyncio.get_running_loop()
         self._context = outside_the_function()
@@ -221,9 +224,8 @@ class Sequencer:
             activity = Activity.ACTIVE
         if activity is Activity.BLOCKED:
             return Stall.BLOCKED
-        awaits_cancel = any(wait.awaits_cancel for wait in self._holds) and not (
-            activity is Activity.WAITING and self._branches.have_only_locks()  # then no cancel can come
-        )
+        is_too_late = self.has_made_good and activity is Activity.WAITING
+        awaits_cancel = not is_too_late and any(wait.awaits_cancel for wait in self._holds)
         if self._busy.steps > 0 or (awaits_cancel and activity is not Activity.WAITING):
             self._moved_at = now
         elif now - self._moved_at >= PATIENCE:

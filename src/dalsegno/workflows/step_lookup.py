@@ -106,7 +106,11 @@ async def _starts_over(function: FunctionRun, step: StepRequest, name: str) -> b
     run = function.replay.run
     was, is_over, has_acted = run.steps[name].started, run.tasks[name].is_over, bool(effects_of(run, name))
     if (has_acted and (was.kind == "call" or was.kind != step.kind)) or (step.declares_effect and is_over):
-        await function.replay.stop_here(drift.changed_effect_error(run, name, step))
+        function.replay.history.unreached_effects.add(name)
+        is_after_retry = function.replay.has_retried()
+        await function.replay.stop_here(
+            drift.changed_effect_error(run, name, step, is_after_retry=is_after_retry)
+        )
     if was.kind != step.kind or step.kind == "review":
         return True
     return not (is_over or has_acted or step.kind == "run")

@@ -167,6 +167,7 @@ class StepRun:
         else:
             if not self._has_ended:
                 await self.replay.halt()
+            self.replay.sequencer.has_made_good |= inside.is_retry and self.scope.state.is_over
         finally:
             self.replay.setbacks.note_at_rest(self.name, self.step)
 

@@ -114,9 +114,8 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
     returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
     await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
     if mismatch and not isinstance(error, OutcomeUnknownError):
-        await owner.write(
-            lambda run: [replace(drift.ending_for(run, mismatch), taken_back=replay.taken_back)]
-        )
+        taken_back = replay.retries_to_take_back()
+        await owner.write(lambda run: [replace(drift.ending_for(run, mismatch), taken_back=taken_back)])
         raise mismatch
     if not error:
         await owner.write(lambda run: [stops.ending_for(run, reasons, None)])

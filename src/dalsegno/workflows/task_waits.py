@@ -12,15 +12,14 @@ from collections.abc import Iterator
 from contextvars import Context
 from enum import Enum, auto
 from traceback import walk_stack
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 
 class Awaited(Enum):
     TASKS = auto()
     QUEUE = auto()
-    LOCK = auto()  # or a semaphore, or a worker of a pool
-    EVENT = auto()  # or a condition
+    LOCK = auto()  # or a semaphore, an event or a condition
     OTHER = auto()
 
 
@@ -35,8 +34,7 @@ _POOL_JOINS = {
     *(("concurrent.futures._base", name) for name in ("result", "exception", "wait", "as_completed")),
     ("concurrent.futures.thread", "shutdown"),
 }
-_MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.EVENT}
-_ACQUIRING = ("acquire", "__aenter__")
+_MODULES = {"asyncio.queues": Awaited.QUEUE, "asyncio.locks": Awaited.LOCK}
 
 # An agent's run is several tasks, which its framework joins with events and queues that nobody else has.
 _FRAMEWORKS = (
@@ -70,7 +68,7 @@ def kind_awaited(task: asyncio.Task[Any]) -> Awaited:
         if (module, frame.f_code.co_name) in _JOINS and frame.f_locals.get("timeout") is None:
             return Awaited.TASKS
         if module in _MODULES:
-            return Awaited.LOCK if frame.f_code.co_name in _ACQUIRING else _MODULES[module]
+            return _MODULES[module]
     return Awaited.OTHER
 
 
@@ -84,11 +82,9 @@ def awaited_by_thread(thread: int, own_loop: asyncio.AbstractEventLoop | None) -
         if place in _POOL_JOINS:
             return Awaited.TASKS
         if place == ("threading", "wait"):
-            found = Awaited.EVENT
-        elif found is Awaited.EVENT and (place == ("threading", "acquire") or place[0] == "queue"):
-            return Awaited.QUEUE if place[0] == "queue" else Awaited.LOCK
+            found = Awaited.LOCK
         elif place[0] == "queue":
-            return found
+            return Awaited.QUEUE if found is Awaited.LOCK else found
     return found
 
 
@@ -130,16 +126,31 @@ def _places(task: asyncio.Task[Any]) -> list[tuple[str, str]]:
     return [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames_of(task)]
 
 
+def semaphore_awaited(task: asyncio.Task[Any]) -> asyncio.Semaphore | None:
+    acquire = asyncio.Semaphore.acquire.__code__
+    return next((frame.f_locals["self"] for frame in frames_of(task) if frame.f_code is acquire), None)
+
+
+def is_inside(task: asyncio.Task[Any], semaphore: asyncio.Semaphore) -> bool:
+    """Whether it is in an `async with` block of the semaphore, which keeps `__aexit__` on the stack."""
+    values = gc.get_referents(*(coroutine for coroutine, _ in _awaits_of(task)))
+    return any(type(each) is MethodType and each == semaphore.__aexit__ for each in values)
+
+
 def frames_of(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    return (frame for _, frame in _awaits_of(task))
+
+
+def _awaits_of(task: asyncio.Task[Any]) -> Iterator[tuple[object, FrameType]]:
     awaited: object = task.get_coro()
     while True:
         if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "anext_awaitable"):
             awaited = gc.get_referents(awaited)[0]  # no attribute names the generator
         elif inspect.isasyncgen(awaited) and awaited.ag_frame:
-            yield awaited.ag_frame
+            yield awaited, awaited.ag_frame
             awaited = awaited.ag_await
         elif inspect.iscoroutine(awaited) and awaited.cr_frame:
-            yield awaited.cr_frame
+            yield awaited, awaited.cr_frame
             awaited = awaited.cr_await
         else:
             return
