@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import islice
+from operator import itemgetter
 from types import FunctionType, MemberDescriptorType, ModuleType
 from urllib.parse import quote, quote_plus, unquote
 
@@ -44,7 +45,8 @@ _registered: set[str] = set()
 _leaked: set[str] = set()  # of some run's `deps`, and found in what that run handed back
 _scoped: ContextVar[frozenset[str]] = ContextVar("dalsegno_secrets", default=frozenset())
 _only_given = ContextVar("dalsegno_only_given_secrets", default=False)
-_collected: ContextVar[dict[str, None] | None] = ContextVar("dalsegno_collected_secrets", default=None)
+# Each is true if it is a secret of an agent's `deps`, which the run may not hand back either.
+_collected: ContextVar[dict[str, bool] | None] = ContextVar("dalsegno_collected_secrets", default=None)
 
 
 def register_secret(value: str | None) -> None:
@@ -63,6 +65,15 @@ def hiding(deps: object) -> AbstractContextManager[object]:
     into tasks and `asyncio.to_thread`, but not into a bare thread.
     """
     return hiding_values(() if deps is None else [*_secrets_in(deps)])
+
+
+def hiding_for_the_run(deps: object) -> AbstractContextManager[object]:
+    """Like `hiding`, for an agent's own `deps`. In a run, their secrets stay hidden after the block."""
+    secrets = [] if deps is None else [*_secrets_in(deps)]
+    if _collected.get() is None:
+        return hiding_values(secrets)
+    collect_values(secrets, of_deps=True)
+    return _NOTHING_TO_HIDE
 
 
 def hiding_fields(data: object) -> AbstractContextManager[object]:
@@ -87,17 +98,19 @@ def collect_secrets(data: object, objects: object = None) -> list[str]:
     return found
 
 
-def collect_values(secrets: Iterable[str]) -> None:
+def collect_values(secrets: Iterable[str], *, of_deps: bool = False) -> None:
     """Hide these strings until the collecting block ends. If there are too many, the first ones go."""
     if (collected := _collected.get()) is not None:
-        collected |= dict.fromkeys(secrets)
-        for oldest in list(collected)[:-_MAX_FIELD_SECRETS]:
-            del collected[oldest]
+        collected |= {secret: of_deps or collected.get(secret, False) for secret in secrets}
+        if len(collected) > _MAX_FIELD_SECRETS:  # those of `deps` go last
+            for oldest, _ in sorted(collected.copy().items(), key=itemgetter(1))[:-_MAX_FIELD_SECRETS]:
+                collected.pop(oldest, None)
 
 
 def keep_hiding(texts: Iterable[str], others: Iterable[str] = ()) -> None:
     """Go on hiding, after the block has ended, those of its secrets and of `others` that are in `texts`."""
-    if secrets := [*_scoped.get(), *others]:
+    of_deps = [secret for secret, is_of_deps in (_collected.get() or {}).copy().items() if is_of_deps]
+    if secrets := [*_scoped.get(), *of_deps, *others]:
         _leaked.update(secret for text in texts for secret in secrets if secret in text)
 
 

@@ -81,8 +81,8 @@ class WorkflowProgram(Program):
         effects = {call.id: call for name in run.order for call in effects_of(run, name)}
         events: list[JournalEvent] = []
         for call_id in options.waive:
-            if call_id in effects:
-                events.append(EffectWaived(task=effects[call_id].task, call=call_id))
+            if call_id in effects or (run.ending and call_id in run.ending.unreached_calls):
+                events.append(EffectWaived(task=run.calls[call_id].task, call=call_id))
             elif not (call_id in run.calls and run.calls[call_id].is_waived):
                 raise RunMismatchError(
                     f"Run {run.run_id!r} has no side effect {call_id!r} to waive. "

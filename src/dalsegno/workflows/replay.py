@@ -48,6 +48,7 @@ class Replay(EffectGuard):
         running: The engine's work on each step that has not come to rest.
         in_flight: The same, less the steps that only await a child's function.
         taken_back: The steps whose retries have led to a mismatch. Its ending records them.
+        objection: Why no new side effect may start, if the replay has lost something.
     """
 
     def __init__(self, execution: Execution, *, is_dry: bool = False) -> None:
@@ -63,6 +64,7 @@ class Replay(EffectGuard):
         self.found: dict[str, TaskScope] = {}
         self.setbacks = Setbacks(self.run)
         self.taken_back: tuple[str, ...] = ()
+        self.objection: RunMismatchError | None = None
         self.has_ended = False
         self.starting = asyncio.Semaphore(MAX_STARTING)
         self._checked_models: dict[int, Model] = {}
@@ -141,6 +143,8 @@ class Replay(EffectGuard):
     async def admit(self, invocation: Invocation) -> None:
         inside = interceptor.get()
         assert isinstance(inside, InsideStep)
+        if self.objection:
+            self.stop(self.objection)
         if not (self._unsettled or self.history.unreached_effects or self.stops):
             return
         self._held[invocation.call.task] = invocation

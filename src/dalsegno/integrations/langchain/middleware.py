@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from langchain_core.tools import BaseTool
 from dalsegno.engine import prompts
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
+from dalsegno.failures.secrets import hiding_for_the_run
 from dalsegno.integrations.langchain.checkpoints import Thread
 from dalsegno.integrations.langchain.framework_retries import StoppedTurns, check_other_middleware
 from dalsegno.integrations.langchain.history import History
@@ -183,7 +185,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         """Return a reply that the graph can act on, after any that were sent back for correction."""
         host, transcript = find_host(), self._transcript(request.state, request.tools)
         self._check_setting(request.tools, host)
-        with letting_stops_out(host), self._stopped_in(host).guarding(transcript):
+        with _hiding_context(request), letting_stops_out(host), self._stopped_in(host).guarding(transcript):
             ParallelCalls.check_outcomes(transcript.latest_reply)
             return await self._ask(request, handler, host, transcript)
 
@@ -231,7 +233,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         thread = self._check_setting([tool], host)
         transcript = self._transcript(request.state, [*request.runtime.tools, tool])
         pending = PendingCall(request, tool, handler, self._options(tool, host), transcript)
-        with letting_stops_out(host), self._stopped_in(host).guarding(transcript):
+        with _hiding_context(request), letting_stops_out(host), self._stopped_in(host).guarding(transcript):
             if host:
                 return await answer_in_workflow(pending, session_of(host, transcript)[1])
             if thread and pending.options.needs_intent:
@@ -292,6 +294,10 @@ def retry_on(error: BaseException) -> bool:
 async def _awaiting(handler: Callable[[Any], Awaitable[Any]], request: object) -> Any:
     """Shows that the handler is async, whatever LangChain has wrapped it in."""
     return await handler(request)
+
+
+def _hiding_context(request: ModelRequest[Any] | ToolCallRequest) -> AbstractContextManager[object]:
+    return hiding_for_the_run(getattr(request.runtime, "context", None))
 
 
 def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:

@@ -11,7 +11,7 @@ from agents import RunConfig
 from dalsegno.errors import ValidationError
 from dalsegno.integrations.openai_agents.history import History
 from dalsegno.workflows.external import Host, Session
-from dalsegno.workflows.external.context_changes import Watch
+from dalsegno.workflows.external.context_changes.watch import Watch
 
 if TYPE_CHECKING:
     from dalsegno.integrations.openai_agents.agent import DurableAgent
@@ -25,7 +25,6 @@ class AgentRun:
         agent: The agent whose turn it is.
         config: The `RunConfig` as the user gave it.
         is_guarded: A guardrail may yet reject the run, so the workflow's stream shows none of its text.
-        restored: What a replay has put back in the context, for `Watch`.
         call_ids: The ids that the calls so far have had.
         step_tools: The tools of the latest request whose calls become steps.
         reader: Is set if the run is streamed.
@@ -33,7 +32,6 @@ class AgentRun:
 
     def __init__(self, host: Host, caller: AgentRun | None) -> None:
         self.session: Session = Session(host, caller.session if caller else None)
-        self.restored: dict[str, str] = caller.restored if caller else {}
         self.history = History()
         self.call_ids: set[str] = set()
         self.step_tools: Collection[str] = ()
@@ -58,7 +56,7 @@ class AgentRun:
                 yield f"The agent's run ended, and the model's call of {call.name!r} was not made."
 
     def watch(self, context: object) -> Watch:
-        return Watch(context, self.session, self.restored)
+        return Watch(context, self.session)
 
     @property
     def model_timeout(self) -> float | None:

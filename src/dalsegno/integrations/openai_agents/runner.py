@@ -28,6 +28,7 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from dalsegno.context_vars import Setting
 from dalsegno.errors import ValidationError
 from dalsegno.failures import EnsembleError
+from dalsegno.failures.secrets import hiding_for_the_run
 from dalsegno.integrations.openai_agents.agent import DurableAgent, durable_copy
 from dalsegno.integrations.openai_agents.agent_run import AgentRun, active_run
 from dalsegno.integrations.openai_agents.model import DurableModel, DurableProvider
@@ -116,7 +117,7 @@ def _started(agent: Any, input: object, options: dict[str, Any]) -> Iterator[tup
         options["error_handlers"] = {
             kind: each and partial(_handle, run, each) for kind, each in handlers.items()
         }
-    with Setting(active_run, run), _own_errors():
+    with Setting(active_run, run), hiding_for_the_run(options.get("context")), _own_errors():
         try:
             yield first.family.view(agent), run
         except BaseException:

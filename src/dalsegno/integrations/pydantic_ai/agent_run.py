@@ -25,7 +25,6 @@ class AgentRun:
     session: Session
     idempotent: frozenset[str]
     refusals: frozenset[str]
-    restored: dict[str, str]  # what a replay has put back in the deps, for `Watch`
     history: History = field(default_factory=History)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     branch: Branch | None = field(default_factory=running_branch)

@@ -27,6 +27,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
 from dalsegno.context_vars import Setting
+from dalsegno.failures.secrets import hiding_for_the_run
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
 from dalsegno.integrations.pydantic_ai.model import journaled
 from dalsegno.integrations.pydantic_ai.refusals import check_capabilities, check_keys
@@ -96,7 +97,7 @@ class Durability(BaseDurabilityCapability[Any]):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
-        with Setting(_running, self._run_of(ctx)) as run:
+        with Setting(_running, self._run_of(ctx)) as run, hiding_for_the_run(ctx.deps):
             check_capabilities(ctx)
             run.watch_reader()
             try:
@@ -112,8 +113,7 @@ class Durability(BaseDurabilityCapability[Any]):
 
         def start() -> AgentRun:
             session = Session(host, caller.run.session if caller else None)
-            restored = caller.run.restored if caller else {}
-            return AgentRun(self.name, session, self._idempotent, self._refusals, restored)
+            return AgentRun(self.name, session, self._idempotent, self._refusals)
 
         return host.shared((Durability, host.inside, ctx.run_id), start)
 

@@ -39,7 +39,7 @@ from dalsegno.workflows.external import (
     find_host,
     is_same_data,
 )
-from dalsegno.workflows.external.context_changes import Watch
+from dalsegno.workflows.external.context_changes.watch import Watch
 
 _RETRY_PREFIX = "ModelRetry: "  # how a failure's message names the exception
 
@@ -119,7 +119,7 @@ class ToolStep:
         schema = _function_schema(tool)
         self._ctx, self._tool, self._declared = ctx, tool, declared_tool(getattr(schema, "function", None))
         deps = ctx.deps if getattr(schema, "takes_ctx", True) else None
-        self._watch = Watch(deps, self._run.session, self._run.restored)
+        self._watch = Watch(deps, self._run.session)
         self._call = asked = as_sent(execution.call)
         if arguments != execution.arguments:  # a hook or a wrapper has made another call of it
             name = asked.name if asked.name.endswith(name) else name

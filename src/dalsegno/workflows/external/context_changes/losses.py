@@ -1,0 +1,50 @@
+"""What a replay does about a change that it can't make again."""
+
+from __future__ import annotations
+
+from dalsegno.errors import RunMismatchError
+from dalsegno.workflows.external.host import Host
+
+SECRET = "a secret is not recorded", "Put the secret there before the run"
+_SHOWN = 5
+
+
+class Loss(Exception):
+    """A change can't be recorded, or made again.
+
+    Args:
+        is_minor: The run is degraded, and may still have side effects.
+    """
+
+    def __init__(self, reason: str, cure: str, is_minor: bool = False) -> None:
+        self.reason, self.cure, self.is_minor = reason, cure, is_minor
+
+
+class Losses:
+    """The losses of one function's replay. Unless their calls are waived, no new side effect starts."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._cures: dict[str, str] = {}  # by problem
+        self._calls: dict[str, None] = {}
+
+    def add(self, loss: Loss, field: str, call_id: str = "") -> None:
+        replay = self._host.function.replay
+        call = replay.run.calls.get(call_id)
+        tool = repr(call.task) if call else "a tool"
+        problem = f"what {tool} changed in {field!r} of the agent's deps or context: {loss.reason}"
+        self._host.report_undone(lambda: [f"A replay could not restore {problem}."])
+        if call and not (loss.is_minor or call.is_waived):
+            self._cures[problem], self._calls[call_id] = loss.cure, None
+            replay.objection = self._error(replay.run.run_id)
+
+    def _error(self, run_id: str) -> RunMismatchError:
+        lines = [
+            f"The replay of run {run_id!r} has lost a change, so it starts no new side effect.",
+            *(f"  lost: {problem}" for problem in list(self._cures)[:_SHOWN]),
+            f"{next(iter(self._cures.values()))}. To go on without the change, resume with "
+            f"waive={list(self._calls)!r} (--waive).",
+        ]
+        error = RunMismatchError("\n".join(lines))
+        error.unreached_calls = tuple(self._calls)
+        return error

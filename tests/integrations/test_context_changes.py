@@ -1,0 +1,548 @@
+"""A replay makes a tool's changes to an agent's deps or context again, or else says that it can't."""
+
+import asyncio
+import gc
+import sqlite3
+import subprocess
+import sys
+import threading
+import uuid
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from copy import deepcopy
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+import agents
+import httpx
+import pytest
+from integrations.openai_agents_support import model
+from pydantic import AnyUrl, BaseModel, Field, PrivateAttr, RootModel, field_validator
+from pydantic_ai import RunContext
+from support.processes import environment
+from support.pydantic_agents import agent_at
+from support.workflows import Crash, crash_once
+
+from dalsegno import File, RunMismatchError, Runs, workflow
+from dalsegno.integrations.openai_agents import durable
+from dalsegno.testing import ScriptedServer, call
+from dalsegno.workflows.external.context_changes.watch import Watch
+
+both = pytest.mark.parametrize("framework", ["pydantic-ai", "openai-agents"])
+
+
+def respond(request):
+    """Each word of the user's is a call."""
+    words, done = request.messages[0].text.split(), sum(each.role == "tool" for each in request.messages)
+    return call("act", who=words[done]) if done < len(words) else "Done."
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer(respond=respond) as server:
+        yield server
+
+
+def runner(server, change, framework="pydantic-ai", idempotent=()):
+    """Return `run(prompt, context)` for an agent whose tool calls `change(context, who)`."""
+
+    async def do(context, who):
+        if asyncio.iscoroutine(work := change(context, who)):
+            await work
+        return "ok"
+
+    if framework == "pydantic-ai":
+
+        async def act(ctx: RunContext, who: str) -> str:
+            return await do(ctx.deps, who)
+
+        agent = agent_at(server, act, idempotent=idempotent)
+        return lambda prompt, context: agent.run(prompt, deps=context)
+
+    @agents.function_tool(name_override="act")
+    async def act_on(ctx: agents.RunContextWrapper, who: str) -> str:
+        return await do(ctx.context, who)
+
+    clerk = durable(agents.Agent("Clerk", model=model(server), tools=[act_on]), idempotent=idempotent)
+    return lambda prompt, context: agents.Runner.run(clerk, prompt, context=context)
+
+
+class Job:
+    """A workflow that runs an agent, crashes, and on its resume has one more side effect."""
+
+    def __init__(self, run, make, *prompts, run_id="r"):
+        self.contexts, self.effects, self.run_id = [], [], run_id
+        crash = crash_once()
+
+        def ship() -> None:
+            self.effects.append("ship")
+
+        async def job(flow):
+            self.contexts.append(context := make())
+            await asyncio.gather(*(run(prompt, context) for prompt in prompts or ["ann"]))
+            crash()
+            await flow.call(ship)
+
+        self.workflow = workflow(job)
+        with pytest.raises(Crash):
+            self.workflow.run(run_id=run_id)
+
+    def resume(self, **options):
+        return self.workflow.resume(self.run_id, **options)
+
+    def restored(self):
+        assert (self.resume().degraded, self.effects) == (False, ["ship"])
+        return self.contexts[-1]
+
+
+class Colour(Enum):
+    RED = (1, "red")
+
+
+class Point(NamedTuple):
+    x: int
+    y: Decimal
+
+
+class Price(BaseModel, extra="allow"):
+    cents: int
+    note: str = ""
+    _seen: list = PrivateAttr(default_factory=list)
+
+    @field_validator("cents")
+    @classmethod
+    def in_cents(cls, value):
+        return value * 100
+
+
+class Names(RootModel[list[str]]):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    on: date
+
+
+@dataclass
+class Order:
+    name: str
+    id: uuid.UUID = field(default_factory=uuid.uuid4, compare=False)
+    paid: bool = False
+
+
+@dataclass
+class Books:
+    unpaid: Any = field(default_factory=list)
+    paid: list = field(default_factory=list)
+    total: int = 0
+    other: Any = None
+
+
+class Receipt:
+    def __init__(self, who):
+        self.who = who
+
+
+def put(make):
+    return lambda books, who: setattr(books, "other", make())
+
+
+def pay(books, who):
+    books.unpaid.remove(who)
+    books.paid.append(who)
+    books.total += 1
+
+
+# What comes back
+
+
+@both
+@pytest.mark.parametrize("make", [dict, SimpleNamespace])
+def test_values_keep_their_types_without_annotations(server, framework, make):
+    values = [
+        *(
+            Decimal("1.50"),
+            date(2026, 1, 1),
+            time(9),
+            timedelta(1, 2, 3),
+            uuid.UUID(int=1),
+            Path("a"),
+            b"\xff",
+        ),
+        *(datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris")), datetime.now(UTC)),
+        *({1}, frozenset({1}), (1, [2]), {1: 2, (3, 4): 5}, {"$type": "set", "$held": 0}, float("inf")),
+        *(Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1]), deque([1], 3), "caf\udce9"),
+        *(Colour.RED, Point(1, Decimal(2)), Line(date(2026, 1, 1)), Names(["a"]), AnyUrl("http://a.test/")),
+        Price(cents=2, more=Decimal(1)),
+    ]
+
+    def fields_of(context):
+        return context if make is dict else vars(context)
+
+    run = runner(server, lambda context, _: fields_of(context).update(values=deepcopy(values)), framework)
+    restored = fields_of(Job(run, make).restored())["values"]
+    assert (restored, repr(restored)) == (values, repr(values))
+    assert restored[-1].model_dump(exclude_unset=True) == {"cents": 200, "more": Decimal(1)}
+
+
+def test_a_file_comes_back(server):
+    pdf = b"%PDF-1.4 receipt"
+    assert Job(runner(server, put(lambda: File(data=pdf, name="a.pdf"))), Books).restored().other.data == pdf
+
+
+def pay_from_a_set():
+    names = {"ann", "bob", "cy", "dee", "eve", "fay", "gus"}
+    with ScriptedServer(respond=respond) as server:
+        run = runner(server, pay)
+
+        async def job(flow):
+            await run("ann", books := Books(names))
+            print(*sorted(books.unpaid))
+            await flow.review("Pay the rest?")
+
+        workflow(job).run(run_id="r")
+
+
+def test_a_set_is_changed_again_in_a_process_with_another_hash_seed():
+    code = f"import {Path(__file__).stem} as tests; tests.pay_from_a_set()"
+    for seed in "12":
+        options = {"env": environment() | {"PYTHONHASHSEED": seed}, "cwd": Path(__file__).parent}
+        printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120, **options)
+        assert printed.splitlines()[-1] == "bob cy dee eve fay gus"
+
+
+@both
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_runs_whose_tools_overlap_may_share_a_context_or_its_lists(server, framework, is_wrapped):
+    barrier = asyncio.Barrier(3)
+
+    async def pay_together(books, who):
+        await barrier.wait()
+        pay(books, who)
+
+    agent = runner(server, pay_together, framework)
+
+    def run(prompt, books):
+        return agent(prompt, Books(books.unpaid, books.paid) if is_wrapped else books)
+
+    job = Job(run, lambda: Books(["ann", "bob", "cy", "dee"]), "ann", "bob", "cy")
+    assert job.restored() == job.contexts[0]
+    assert job.contexts[0].unpaid == ["dee"]
+
+
+def test_a_call_may_take_back_what_an_overlapping_one_did(server):
+    begun, is_set = asyncio.Event(), asyncio.Event()
+
+    async def switch(books, who):
+        if who == "off":
+            begun.set()
+        await (begun if who == "on" else is_set).wait()
+        books.total = int(who == "on")
+        asyncio.get_running_loop().call_later(0.05, is_set.set)
+
+    assert Job(runner(server, switch), Books, "on", "off").restored().total == 0
+
+
+def test_what_the_function_changes_while_a_call_runs_is_neither_doubled_nor_missed(server):
+    begun, ended = asyncio.Event(), asyncio.Event()
+
+    async def wait(books, who):
+        if who == "slow":
+            begun.set()
+        await (ended if who == "slow" else begun).wait()
+
+    agent = runner(server, wait)
+
+    async def run(prompt, books):
+        await agent(prompt, books)
+        if prompt == "quick":
+            books.paid.append(books.unpaid.pop())
+            books.other, books.total = bytearray(2), books.total + 1
+            ended.set()
+
+    job = Job(run, lambda: Books([{"id": 1}]), "slow", "quick")
+    assert job.restored() == Books([], [{"id": 1}], 1, bytearray(2))
+
+
+def test_a_random_default_beside_the_change_or_under_it_does_not_matter(server):
+    class Stamped(BaseModel):
+        order: Order = Field(default_factory=lambda: Order("a"))
+        orders: list[Order] = Field(default_factory=lambda: [Order("b"), Order("c")])
+        version: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    def change(deps, _):
+        deps.order.paid = deps.orders[1].paid = True
+        deps.version = uuid.UUID(int=1)
+
+    deps = Job(runner(server, change), Stamped).restored()
+    assert [each.paid for each in (deps.order, *deps.orders)] == [True, False, True]
+    assert deps.version.int == 1
+
+
+def test_an_item_is_found_in_a_list_that_has_another_order(server):
+    orders = [[{"name": "b"}, {"name": "a"}], [{"name": "a"}, {"name": "b"}]]
+    job = Job(runner(server, lambda deps, _: deps[0].update(paid=True)), orders.pop)
+    assert job.restored() == [{"name": "b"}, {"name": "a", "paid": True}]
+
+
+def take_next(books, _):
+    books.other = order = books.unpaid.pop(0)
+    order.paid = True
+    books.paid += [order, new := Order("new")]
+    books.total = {"latest": new}
+
+
+def test_objects_are_changed_in_place_and_stay_shared(server):
+    orders = []
+
+    def make():
+        orders[:] = Order("a"), Order("b")
+        return Books([*orders])
+
+    books = Job(runner(server, take_next), make).restored()
+    assert [each.paid for each in orders] == [True, False]
+    assert books.other is books.paid[0] is orders[0]
+    assert books.total["latest"] is books.paid[1]
+
+
+@both
+def test_a_plain_object_is_built_if_the_context_knows_its_class(server, framework):
+    class Ticket:
+        def __init__(self, books):
+            self.books, self.lines = books, [Line(date(2026, 1, 1))]
+
+    @dataclass
+    class Desk:
+        ticket: Ticket | None = None
+
+    run = runner(server, lambda desk, _: setattr(desk, "ticket", Ticket(desk)), framework)
+    desk = Job(run, Desk).restored()
+    assert (type(desk.ticket), desk.ticket.lines) == (Ticket, [Line(date(2026, 1, 1))])
+    assert desk.ticket.books is desk
+
+
+def test_a_plain_object_with_methods_and_a_lock_is_data(server):
+    class Ledger:
+        def __init__(self):
+            self._lock, self._receipts = threading.Lock(), []
+
+        def add(self, who):
+            with self._lock:
+                self._receipts.append(Receipt(who))
+
+    run = runner(server, lambda deps, who: deps["ledger"].add(who))
+    ledger = Job(run, lambda: {"ledger": Ledger()}).restored()["ledger"]
+    assert [each.who for each in ledger._receipts] == ["ann"]
+
+
+def test_a_class_may_gain_a_field_with_a_default(server, monkeypatch):
+    job = Job(runner(server, put(lambda: Line(date(2026, 1, 1)))), Books)
+
+    @dataclass
+    class Longer:
+        on: date
+        tags: list = field(default_factory=list)
+
+    monkeypatch.setitem(vars(sys.modules[Line.__module__]), "Line", Longer)
+    assert job.restored().other == Longer(date(2026, 1, 1), [])
+
+
+def test_a_journal_with_whole_fields_is_restored(server, monkeypatch):
+    def as_whole_fields(watch, *_):
+        watch.changes = {"paid": {"was": "0" * 32, "value": ["ann"]}}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Watch, "__exit__", as_whole_fields)
+        job = Job(runner(server, pay), lambda: Books(["ann"]))
+    assert job.restored().paid == ["ann"]
+
+
+# A context that outlives an execution
+
+
+@both
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_same_objects_get_no_change_twice_and_keep_those_of_other_runs(server, framework, is_wrapped):
+    books, run = Books(["ann", "bob", "cy", "dee"]), runner(server, pay, framework)
+
+    def make():
+        return Books(books.unpaid, books.paid) if is_wrapped else books
+
+    first, second = Job(run, make, "ann bob"), Job(run, make, "cy", run_id="s")
+    assert (first.restored().total, second.restored().total) == ((2, 1) if is_wrapped else (3, 3))
+    assert (books.unpaid, books.paid) == (["dee"], ["ann", "bob", "cy"])
+
+
+def test_a_change_is_not_made_again_to_the_item_that_has_moved_up(server):
+    books = Books([Order("a"), Order("b")])
+    Job(runner(server, take_next), lambda: books).restored()
+    assert (books.unpaid, len(books.paid)) == ([Order("b")], 2)
+
+
+def test_a_change_is_made_again_to_what_the_function_has_reset(server):
+    books = Books()
+
+    def reset():
+        books.paid.clear()
+        books.other = Order("a")
+        return books
+
+    def change(books, who):
+        books.paid.append(who)
+        books.other.paid = True
+
+    assert Job(runner(server, change), reset).restored() == Books(paid=["ann"], other=Order("a", paid=True))
+
+
+def test_a_replay_does_not_overwrite_another_runs_change(server):
+    shared, run = [Books(["ann", "bob", "cy"])], runner(server, pay)
+    job = Job(run, lambda: shared[0])
+    shared[0] = books = Books(["ann", "bob", "cy"])  # as after a restart
+    Job(run, lambda: books, "bob", run_id="s")
+    with pytest.raises(RunMismatchError, match=r"'unpaid'.* another call has changed it"):
+        job.resume()
+    assert (books.unpaid, books.paid, job.effects) == (["ann", "cy"], ["bob", "ann"], [])
+
+
+def test_a_replay_does_not_overwrite_what_a_new_call_has_changed_first(server):
+    executions = []
+
+    def change(books, who):
+        books.total += 1
+
+    run, crash = runner(server, change, idempotent=["act"]), crash_once()
+
+    async def job(flow):
+        executions.append(books := Books())
+        if len(executions) > 1:
+            await run("bob", books)
+        await run("ann", books)
+        crash()
+        await flow.call(print)
+
+    with pytest.raises(Crash):
+        workflow(job).run(run_id="r")
+    with pytest.raises(RunMismatchError, match=r"'total'.* another call has changed it"):
+        workflow(job).resume("r")
+
+
+def test_a_context_is_not_kept_after_its_run(server):
+    job = Job(runner(server, pay), lambda: Books(["ann"]))
+    kept = weakref.ref(job.restored())
+    job.contexts.clear()
+    gc.collect()
+    assert kept() is None
+
+
+# What can't be restored
+
+
+@both
+@pytest.mark.parametrize("idempotent", [[], ["act"]])
+def test_a_lost_change_stops_the_next_side_effect_until_it_is_waived(server, framework, idempotent):
+    job = Job(runner(server, put(lambda: bytearray(2)), framework, idempotent), Books)
+    with pytest.raises(RunMismatchError, match=r"'act' changed in 'other' .* is not data") as raised:
+        job.resume()
+    assert job.effects == []
+    assert f"waive={list(raised.value.unreached_calls)}" in str(raised.value)
+    assert (job.resume(waive=raised.value.unreached_calls).degraded, job.effects) == (True, ["ship"])
+
+
+def test_a_run_that_is_stopped_by_an_unknown_class_resumes_once_that_is_annotated(server):
+    class Slip:
+        pass
+
+    @dataclass
+    class Desk:
+        other: Any = None
+
+    job = Job(runner(server, put(Slip)), Desk)
+    with pytest.raises(RunMismatchError, match="Name Slip in the annotation of that field"):
+        job.resume()
+    Desk.__annotations__["other"] = Slip | None
+    assert type(job.restored().other) is Slip
+
+
+def test_a_stored_name_imports_nothing(server, monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    stranger = dataclass(type("Stranger", (), {}))
+    stranger.__module__ = "colorsys"
+    with pytest.raises(RunMismatchError, match="Stranger is unknown"):
+        Job(runner(server, put(stranger)), Books).resume()
+    assert "colorsys" not in sys.modules
+
+
+def test_a_lost_change_degrades_a_run_that_has_no_more_side_effects(server):
+    run, crash = runner(server, put(lambda: bytearray(2))), crash_once()
+
+    async def job():
+        await run("ann", Books())
+        crash()
+
+    with pytest.raises(Crash):
+        workflow(job).run(run_id="r")
+    assert "'other'" in str(workflow(job).resume("r").failures)
+
+
+@pytest.mark.parametrize("make", [lambda: bytearray(2), lambda: {"password": "open-sesame"}])
+def test_the_same_context_has_lost_nothing(server, make):
+    books = Books(other=make())
+    Job(runner(server, put(make)), lambda: books).restored()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda books, _: books.paid.append({"who": "ann", "password": "open-sesame"}),
+        lambda books, _: books.paid.append({1: "ann", "password": "open-sesame"}),
+        lambda books, _: books.paid.append(f"https://a.test/{books.api_key}"),
+        lambda books, _: books.other.update({books.api_key: 1}),
+    ],
+)
+def test_data_with_a_secret_in_it_is_not_stored_and_is_lost(server, change):
+    job = Job(runner(server, change), lambda: SimpleNamespace(paid=[], other={}, api_key="open-sesame"))
+    with pytest.raises(RunMismatchError, match=r"in '(paid|other)' .* a secret"):
+        job.resume()
+    assert "open-sesame" not in str(Runs().store.read("r"))
+
+
+def test_a_connection_that_a_tool_puts_in_a_field_degrades_a_replay_and_does_not_stop_it(server):
+    job = Job(runner(server, put(httpx.HTTPTransport)), Books)
+    assert (job.resume().degraded, job.effects) == (True, ["ship"])
+
+
+class Api:
+    """Connects and logs in when it is first used."""
+
+    def __init__(self):
+        self.is_ready, self.token, self._connection = False, None, None
+
+    def get(self, _):
+        self.is_ready, self.token, self._connection = True, "open-sesame", threading.Condition()
+
+
+def http_client():
+    reply = httpx.Response(200, headers={"set-cookie": "session=open-sesame"})
+    return httpx.Client(transport=httpx.MockTransport(lambda _: reply))
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: Books(other=Api()), lambda books, _: books.other.get("/")),
+        (lambda: Books(other=http_client()), lambda books, _: books.other.get("http://127.0.0.1/")),
+        (lambda: Books(other=http_client()), put(http_client)),
+        (http_client, lambda client, _: client.get("http://127.0.0.1/")),
+        (lambda: {"db": sqlite3.connect(":memory:")}, lambda deps, _: deps["db"].close()),
+    ],
+)
+def test_a_clients_internals_are_neither_recorded_nor_missed(server, make, use):
+    Job(runner(server, use), make).restored()
+    assert "$changes" not in str(Runs().store.read("r"))
