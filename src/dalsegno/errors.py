@@ -24,6 +24,7 @@ EnsembleError
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -73,6 +74,13 @@ _ADVICE = {
     Kind.SEVERE: "Deal with the cause",
 }
 
+# The last line of an error that a tool has let out. The quoting error has the next step.
+_INNER_ADVICE = re.compile(r"\nNext: (?:.*\.resume\(('[^']*'))?.*")
+
+
+def _only_its_run(advice: re.Match[str]) -> str:
+    return f"\nThat was in the run {advice[1]}." if advice[1] else ""
+
 
 class TaskExecutionError(EnsembleError):
     """A task failed for good. `output` is the run as it ended, with everything that was finished.
@@ -96,7 +104,7 @@ class TaskExecutionError(EnsembleError):
 
     def __init__(self, failure: Failure, problem: str | None = None, advice: str | None = None) -> None:
         self.failure = failure
-        self.problem = redact(problem) if problem else str(failure)
+        self.problem = _INNER_ADVICE.sub(_only_its_run, redact(problem) if problem else str(failure))
         self.advice = advice or self._advice or _ADVICE[failure.kind]
         super().__init__(self.problem)
 

@@ -151,7 +151,10 @@ class ReviewRequest(Record):
 class UnsettledCall(Record):
     """A side effect that may or may not have happened. Its `arguments` are redacted.
 
-    `result_schema` is the JSON schema of its result, unless that may be any text.
+    Attributes:
+        result_schema: The JSON schema of its result, unless that may be any text.
+        done_inside: The calls of other tools inside it that took effect, such as `"pay(amount=30)"`.
+        begun_inside: Those that may have. If its process died, these are all that an agent in it asked for.
     """
 
     id: str
@@ -161,6 +164,8 @@ class UnsettledCall(Record):
     idempotency_key: str
     started_at: datetime
     result_schema: dict[str, Any] | None = None
+    done_inside: list[str] = field(default_factory=list)
+    begun_inside: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -186,6 +191,16 @@ def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
     """Format a call as Python would write it, with its arguments cut to `width` characters."""
     text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
+
+
+def inside_lines(done: Sequence[str], begun: Sequence[str]) -> list[str]:
+    """Say what is known of the calls inside an unsettled one. Past ten, the rest are counted by tool."""
+    lines = []
+    for what, calls in ("took effect", done), ("may have taken effect", begun):
+        rest = Counter(call.partition("(")[0] for call in calls[10:])
+        if shown := [*calls[:10], *(f"{count} more of {name}" for name, count in rest.items())]:
+            lines.append(f"Calls inside it that {what}: {', '.join(shown)}.")
+    return lines
 
 
 def effects_text(effects: Sequence[Effect]) -> str:

@@ -254,3 +254,15 @@ def test_a_typed_result_is_settled_by_its_fields(start, command):
     assert list(run.unsettled_calls[0].result_schema["properties"]) == ["id", "amount", "bank"]
     intents = [event.data for event in Runs().events("r") if event.type == "call_started"]
     assert [bool(intent["result_schema"]) for intent in intents] == [True, False]
+
+
+def test_a_calls_card_names_the_side_effects_inside_it(browser, play):
+    def order():
+        tool(lambda amount: "paid", name="pay")(30)
+        raise TimeoutError
+
+    play(handler=order)
+    card = browser.get("/run?id=r").text.partition("Did order take effect?")[2]
+
+    assert "Calls inside it that took effect: pay(amount=30)." in card
+    assert "First undo what took effect" in card

@@ -17,7 +17,7 @@ from dalsegno.errors import saved_tasks
 from dalsegno.formatting import counted, local_time, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable_location
-from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text
+from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text, inside_lines
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.resumes import ResumeChoice
 from dalsegno.timeline.states import TaskStatus
@@ -67,9 +67,12 @@ class Commands:
         lines = []
         for call in run.unsettled_calls:
             which = ["--call", call.id] if len(run.unsettled_calls) > 1 else []
+            done, retry = f"if {call.tool_name} took effect", "if it did not"
+            if call.done_inside:
+                done, retry = f"once the rest of {call.tool_name} is done", "once its effects are undone"
             lines += [
-                f"{self.line('settle', run.run_id, '--done', *which)}  # if {call.tool_name} took effect",
-                f"{self.line('settle', run.run_id, '--retry', *which)}  # if it did not",
+                f"{self.line('settle', run.run_id, '--done', *which)}  # {done}",
+                f"{self.line('settle', run.run_id, '--retry', *which)}  # {retry}",
             ]
         for review in run.pending_reviews:
             which = ["--request", review.id]  # so that the line can never answer a later question
@@ -128,7 +131,9 @@ def _ending_table(run: EnsembleOutput) -> Table:
     for call in run.unsettled_calls:
         details = f"{call.tool_name} {preview(as_text(call.arguments), 500)}\n"
         details += f"idempotency key {call.idempotency_key}"
-        table.add_row("Call", styled(f"{details}, started {local_time(call.started_at)}"))
+        inside = inside_lines(call.done_inside, call.begun_inside)
+        more = "".join(f"\n{line}" for line in inside if line not in (run.cause or ""))
+        table.add_row("Call", styled(f"{details}, started {local_time(call.started_at)}{more}"))
     for review in run.pending_reviews:
         table.add_row("Review", request_text(review, with_deadline=True))
     table.add_row("Saved", styled(f"{saved_tasks(run.completed_outputs)} · {spent(run.usage)}"))

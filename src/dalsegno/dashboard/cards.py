@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from dalsegno.dashboard.actions import FIELD
 from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.errors import ValidationError
-from dalsegno.outputs import Status, UnsettledCall
+from dalsegno.outputs import Status, UnsettledCall, inside_lines
 from dalsegno.redacted_runs import editable_result
 from dalsegno.runtime.clock import current_clock
 from dalsegno.timeline.changes import Change
@@ -51,6 +51,10 @@ class CallCard(Card):
     call: UnsettledCall
     settlement: Settlement | None = None
     is_correction: bool = False
+
+    @property
+    def inside(self) -> list[str]:
+        return inside_lines(self.call.done_inside, self.call.begun_inside)
 
 
 def escaped_input(text: str) -> Markup:

@@ -18,6 +18,8 @@ class MeasuredRung(Rung[T]):
 
     usage = Usage()
     refused = used_key = False
+    done_inside: tuple[str, ...] = ()
+    begun_inside: tuple[str, ...] = ()
     server: Server | None = None
     _began = 0.0
 
@@ -57,6 +59,8 @@ class JournaledLadder(Ladder[T]):
                 move=move,
                 refused=bool(made and made.refused),
                 used_key=bool(made and made.used_key),
+                done_inside=made.done_inside if made else (),
+                begun_inside=made.begun_inside if made else (),
                 wait=round(wait, 3),
                 usage=made.usage if made else Usage(),
                 seconds=made.seconds if made else 0,

@@ -22,18 +22,26 @@ from dalsegno.files.file import FileChangedError
 from dalsegno.files.references import using_files
 from dalsegno.journal.codec import dumps
 from dalsegno.journal.decisions import follow_up
-from dalsegno.journal.events import CallFinished, CallSettled, CallStarted, JournalEvent, KeyExpired
+from dalsegno.journal.events import (
+    AttemptFailed,
+    CallFinished,
+    CallSettled,
+    CallStarted,
+    JournalEvent,
+    KeyExpired,
+)
 from dalsegno.journal.log import Journal
 from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery import Recovery
-from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
+from dalsegno.recovery.ladder import Diagnosis, Move, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
-from dalsegno.spec.interception import RunningTool, effects_inside, noting_effect, running_call
+from dalsegno.spec.inner_effects import InnerEffect, done_and_begun, effects_inside, refused_too_late
+from dalsegno.spec.interception import RunningTool, running_call
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -158,7 +166,7 @@ class EffectRung(ToolRung):
     def __init__(self, scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery: Recovery) -> None:
         super().__init__(scope, invocation, tool, recovery)
         self._may_have_acted = bool(self._call.intent)
-        self._effects_inside: list[str] = []
+        self._effects_inside: list[InnerEffect] = []
 
     async def prepare(self) -> None:
         await self._scope.execution.guard.admit(self._invocation)
@@ -179,25 +187,43 @@ class EffectRung(ToolRung):
             raise AttemptWithheld
 
     async def attempt(self) -> CallFinished:
-        self._effects_inside = []
-        is_nested = effects_inside.get() is not None  # this run is inside another's tool
+        self._effects_inside, outer = [], effects_inside.get()  # this run may be inside another's tool
         with (
-            noting_effect(self._tool) if is_nested else _NOTHING,
-            Setting(effects_inside, self._effects_inside),
+            InnerEffect(self._tool, (), self._invocation.shown) if outer else _NOTHING,
+            Setting(effects_inside, (*outer, self._effects_inside)),
         ):
             try:
                 return await super().attempt()
+            except asyncio.CancelledError:
+                if self._effects_inside and self._call.is_unsettled:
+                    with suppress(StoreError):
+                        await self._scope.execution.owner.write(self._cut_off)
+                raise
             except Exception:
                 if self._tool.idempotent and self._call.is_unsettled and not self._has_nested_effect:
                     await self._scope.record(self._intent(repeatable=True))  # the nested tools all refused
                 raise
 
+    def _cut_off(self, _: RunState) -> Sequence[JournalEvent]:
+        """No ladder reports an attempt that is cancelled, as by its task's timeout."""
+        done, begun = done_and_begun(self._effects_inside)
+        failed = AttemptFailed(
+            task=self._scope.name,
+            scope=self._call.conversation_id,
+            call=self._call.id,
+            failure=Failure(Kind.OUTCOME_UNKNOWN, "It was cut off before its end.", source=self.name),
+            move=Move.GIVE_UP,
+            seconds=self.seconds,
+            done_inside=done,
+            begun_inside=begun,
+        )
+        return [] if self._call.result else [failed]
+
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         diagnosis = super().diagnose(error, failure)
+        self.done_inside, self.begun_inside = done_and_begun(self._effects_inside)
         if diagnosis.is_refusal and self._effects_inside and not self._tool.idempotent:
-            inner = ", ".join(dict.fromkeys(self._effects_inside))
-            message = f"It refused after it had called {inner}. [{failure.kind}] {failure.message}"
-            diagnosis = Diagnosis(failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message))
+            diagnosis = Diagnosis(refused_too_late(failure, self._effects_inside))
         if diagnosis.is_refusal and not self._tool.idempotent and (enclosing := enclosing_attempt.get()):
             enclosing.withdraw(self.name)
         self.used_key = self._tool.idempotent and not self._has_only_read()

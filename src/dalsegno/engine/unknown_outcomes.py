@@ -12,6 +12,7 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import CallVerified, JournalEvent
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of, unsettled_call
+from dalsegno.outputs import inside_lines
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.foreign import is_mcp
@@ -25,6 +26,12 @@ _CURES = (
 )
 CURES = _CURES.format("refusals=[...] for the errors that mean it did nothing")
 _MCP_CURES = _CURES.format("refusals=True if its MCP server reports an error only when it did nothing")
+_SPLIT_UP = "To need no person next time, move those calls out of it, so that each is recorded by itself."
+SETTLE_THE_REST = (
+    "A retry makes the whole call again. Finish its work by hand and settle it as done, or undo what took "
+    "effect and settle it to be retried"
+)
+BELIED = "Its verify function found no effect, but part of it is done."
 
 
 def cures_for(tool: AnyTool | None) -> str:
@@ -43,9 +50,15 @@ def outcome_unknown(call: Call, remark: str = "", *, tool: AnyTool | None = None
     if failure is None or failure.kind is not Kind.OUTCOME_UNKNOWN:
         failure = Failure(Kind.OUTCOME_UNKNOWN, "It was started, and no result was recorded.", source=name)
     if not remark and call.intent and not call.intent.verifiable and not (tool and tool.idempotent):
-        remark = cures_for(tool and tool.attempted_in(call.intent))
-    problem = f"{name!r} (call {call.id}) may or may not have taken effect. {failure.message}\n{remark}"
-    return OutcomeUnknownError(failure, problem.rstrip(), tool_name=name, tool_input=open_call.arguments)
+        remark = _SPLIT_UP if call.done_inside else cures_for(tool and tool.attempted_in(call.intent))
+    lines = [
+        f"{name!r} (call {call.id}) may or may not have taken effect. {failure.message}",
+        *inside_lines(open_call.done_inside, open_call.begun_inside),
+        remark,
+    ]
+    advice = SETTLE_THE_REST if call.done_inside else None
+    problem = "\n".join(lines).rstrip()
+    return OutcomeUnknownError(failure, problem, advice, tool_name=name, tool_input=open_call.arguments)
 
 
 async def verify(scope: TaskScope, invocation: Invocation, recovery: Recovery) -> AnyTool:
@@ -68,6 +81,8 @@ async def verify(scope: TaskScope, invocation: Invocation, recovery: Recovery) -
             finding = await check_until_certain(ask, has_ended, tool.verify_after)
         except Inconclusive as error:
             raise outcome_unknown(call, str(error)) from None
+        if isinstance(finding, NotDone) and call.done_inside and not call.result:
+            raise outcome_unknown(call, BELIED)
         if not call.result:
             await scope.execution.owner.write(partial(_record_if_unsettled, call, finding))
     return tool

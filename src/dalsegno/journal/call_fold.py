@@ -8,7 +8,7 @@ from typing import Any, Literal
 from dalsegno.failures import Failure, Kind
 from dalsegno.files.references import FileTable
 from dalsegno.journal import events
-from dalsegno.journal.events import ROOT, CallVerdict, Purpose
+from dalsegno.journal.events import INSIDE, ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     CHECKS,
     OWN_KINDS,
@@ -95,6 +95,10 @@ def _model_replied(run: RunState, task: TaskState, event: events.ModelReplied) -
     conversation.calls = [
         new_call(run, event.task, event.scope, each, n) for n, each in enumerate(event.tool_calls, 1)
     ]
+    if event.tool_calls and event.scope.startswith(INSIDE):
+        for call in task.calls:
+            if call.is_in_flight(run.owner):
+                call.asked_inside += event.tool_calls
 
 
 def _model_told(run: RunState, task: TaskState, event: events.ModelTold) -> None:
@@ -128,6 +132,7 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= event.used_key
+        call.done_inside, call.begun_inside, call.asked_inside = event.done_inside, event.begun_inside, ()
         call.final_failures += () if event.move is Move.RETRY else (failure.kind,)
         if not call.intent:  # an intent has counted its own attempt
             call.attempts += 1
@@ -150,6 +155,7 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
                 run.owner,
                 None,
             )
+            call.done_inside = call.begun_inside = call.asked_inside = ()
             task.key_first_used.setdefault(event.key, run.updated_at)
             call.attempts += 1
             _count(call.recent_attempts, event.fallback or event.tool)

@@ -18,6 +18,7 @@ FORMAT = 2
 TYPES: dict[str, type[Any]] = {}  # every event's class, by its stored name
 
 ROOT = ""  # the scope of a task's own conversation; a delegate's scope is the id of the call to it
+INSIDE = "inside-"  # begins the scope of a model call that a tool's own code makes
 
 
 class _FromDict:
@@ -338,6 +339,8 @@ class AttemptFailed(TaskEvent):
     check: Check | None = None  # what failed, if it was neither the model nor the tool
     refused: bool = False  # the tool is known to have done nothing
     used_key: bool = False  # an idempotent tool showed that it has a side effect
+    done_inside: tuple[str, ...] = content(default=())  # other tools' calls in it that took effect, as text
+    begun_inside: tuple[str, ...] = content(default=())  # those that may have
     wait: float = 0
     usage: Usage = _NOTHING
     seconds: float = 0

@@ -89,6 +89,9 @@ class Call:
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
     result: Result | None = None
+    done_inside: tuple[str, ...] = ()  # as in `AttemptFailed`, of the latest attempt
+    begun_inside: tuple[str, ...] = ()
+    asked_inside: tuple[ToolCall, ...] = ()  # by an agent in that attempt, until it is seen to fail
     is_waived: bool = False
     is_blocked: bool = False  # its result has not passed the task's guardrails
     answer: str | None = None

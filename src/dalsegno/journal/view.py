@@ -7,6 +7,7 @@ from typing import Any
 
 from dalsegno.failures import hiding_fields, redact_data
 from dalsegno.failures.data_redaction import redact_each
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal.call_fold import undo_id
 from dalsegno.journal.codec import dumps, moment
@@ -14,6 +15,7 @@ from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.run_secrets import labels_without, secrets_in_state, without_secrets
 from dalsegno.journal.state import Call, Gate, Phase, RunState
+from dalsegno.models import ToolCall
 from dalsegno.outputs import (
     CallOutput,
     Effect,
@@ -22,6 +24,8 @@ from dalsegno.outputs import (
     Status,
     TaskOutput,
     UnsettledCall,
+    call_text,
+    inside_lines,
 )
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import copied
@@ -100,8 +104,10 @@ def _why_idle(
     go_on = run.way_on[0].upper() + run.way_on[1:]
     take_up = go_on if run.start.goes_on_by else f"{go_on}, or let a worker take it"
     if unsettled:
+        first = unsettled[0]
+        cause = f"Its process ended inside {first.tool_name!r}, which may or may not have taken effect."
         return (
-            f"Its process ended inside {unsettled[0].tool_name!r}, which may or may not have taken effect.",
+            "\n".join([cause, *inside_lines(first.done_inside, first.begun_inside)]),
             f"Find out which, settle the call as done or to be retried, then {run.way_on}."
             if is_for_a_person
             else f"{take_up}: the tool's verify function will find out.",
@@ -171,7 +177,15 @@ def unsettled_call(call: Call) -> UnsettledCall:
     assert intent
     tool, arguments = intent.fallback or intent.tool, redact_data(arguments_of(call))
     schema = copied(intent.result_schema) or None
-    return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema)
+    inside = [*call.done_inside], [*call.begun_inside, *map(_request_text, call.asked_inside)]
+    return UnsettledCall(
+        call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema, *inside
+    )
+
+
+def _request_text(request: ToolCall) -> str:
+    data = json_in(request.arguments)
+    return call_text(redact_data(request.name)[:64], redact_data(data) if isinstance(data, dict) else {}, 80)
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:

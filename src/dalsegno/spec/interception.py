@@ -2,15 +2,14 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from dalsegno.failures import classify, is_refusal
 from dalsegno.files.file import keeps_bytes
+from dalsegno.spec.inner_effects import call_noting_effect
 
 
 class Interceptor(Protocol):
@@ -49,42 +48,12 @@ watchers = _Watchers()
 interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
 running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it
 running_call: ContextVar[str] = ContextVar("dalsegno_running_call", default="")  # its id in the journal
-# The side effects that the running tool's attempt has had through other tools, by their names.
-effects_inside: ContextVar[list[str] | None] = ContextVar("dalsegno_effects_inside", default=None)
-
-
-@contextmanager
-def noting_effect(tool: Any) -> Iterator[None]:
-    """Count this call of a tool as a side effect of the attempt that it is inside, unless it refuses."""
-    if (names := effects_inside.get()) is None or tool.idempotent:
-        yield
-        return
-    names.append(tool.name)
-    try:
-        yield
-    except Exception as error:
-        if is_refusal(error, classify(error), tool.refusal_types):
-            names.remove(tool.name)
-        raise
-
-
-def call_noting_effect(tool: Any, call: Callable[[], Any]) -> Any:
-    async def call_async() -> Any:
-        with noting_effect(tool):
-            return await call()
-
-    if effects_inside.get() is None:
-        return call()
-    if tool.is_async:
-        return call_async()
-    with noting_effect(tool):
-        return call()
 
 
 def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a tool from code that is in no workflow."""
     watchers.check_bare_call(tool, args, kwargs)
-    return call_noting_effect(tool, partial(tool.function, *args, **kwargs))
+    return call_noting_effect(tool, args, kwargs, partial(tool.function, *args, **kwargs))
 
 
 class RunningTool:

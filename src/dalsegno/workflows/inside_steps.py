@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import WorkLeftUndone
-from dalsegno.spec.interception import RunningTool, call_noting_effect, running_call, running_tool
+from dalsegno.spec.inner_effects import call_noting_effect
+from dalsegno.spec.interception import RunningTool, running_call, running_tool
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.branches import Branch
 
@@ -73,7 +74,7 @@ class InsideStep:
             if replacement is tool
             else partial(_call_as, replacement, args, kwargs)
         )
-        make = partial(call_noting_effect, tool, make)
+        make = partial(call_noting_effect, tool, args, kwargs, make)
         return self.own_loops.call_inside(tool, args, kwargs, make) if self.own_loops else make()
 
     def check_call(self, tool: AnyTool) -> None:

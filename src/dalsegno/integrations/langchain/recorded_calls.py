@@ -18,7 +18,7 @@ from langchain_core.messages import ToolCall
 from dalsegno.engine.program import ResumeOptions
 from dalsegno.engine.run_options import checked_labels
 from dalsegno.engine.runner import NewRun
-from dalsegno.engine.unknown_outcomes import CURES, outcome_unknown
+from dalsegno.engine.unknown_outcomes import CURES, SETTLE_THE_REST, outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError, ToolExecutionError
 from dalsegno.failures import Failure, Kind
 from dalsegno.integrations.langchain.checkpoints import Thread
@@ -152,9 +152,13 @@ def _reworded(error: TaskExecutionError, store: Location, *, has_twin: bool) -> 
         error.problem = error.problem.replace(CURES, HAS_TWIN if has_twin else f"{NO_PERSON_NEXT_TIME}.")
         location = printable_location(fspath(store)) if isinstance(store, str | PathLike) else ""
         option = location and f" --store {shlex.quote(location)}"
+        first = (
+            error.advice
+            if error.advice == SETTLE_THE_REST
+            else "Find out whether the call took effect, and say so"
+        )
         error.advice = (
-            f"Find out whether the call took effect, and say so in the dashboard or with "
-            f"`dalsegno settle {error.run_id}{option} --done` or `--retry`"
+            f"{first} in the dashboard or with `dalsegno settle {error.run_id}{option} --done` or `--retry`"
         )
     else:
         error.advice = advice(error.failure) or error.advice

@@ -10,7 +10,9 @@ from typing import Any
 
 from langgraph.errors import is_invalid_resume
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine import prompts
+from dalsegno.engine.unknown_outcomes import BELIED
 from dalsegno.engine.verification import Finding, Inconclusive, VerifyRung, check_until_certain
 from dalsegno.errors import OutcomeUnknownError
 from dalsegno.failures import Failure, Kind
@@ -19,10 +21,13 @@ from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_results import answer
 from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.journal.codec import as_text
+from dalsegno.outputs import inside_lines
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.context import Context
+from dalsegno.spec.inner_effects import InnerEffect, done_and_begun, effects_inside, refused_too_late
+from dalsegno.spec.interception import stand_in
 from dalsegno.spec.verification import Done
 from dalsegno.workflows.external import as_data
 
@@ -32,17 +37,28 @@ class _ToolRung(Rung[Any]):
         self.name, self._pending = pending.call["name"], pending
         self.attempts = 0
         self.abandoned: Promise[Any] | None = None  # done when an attempt that timed out has really ended
+        self.effects_inside: list[InnerEffect] = []
 
     async def attempt(self) -> Any:
         pending, self.attempts, self.abandoned = self._pending, self.attempts + 1, None
-        function = partial(pending.aattempt if pending.is_async else pending.attempt, pending.call["args"])
-        return (await call_within(function, pending.options.timeout, on_abandon=self._on_abandon)).result
+        attempt = pending.aattempt if pending.is_async else pending.attempt
+        function: Callable[[], Any] = partial(attempt, pending.call["args"])
+        options, self.effects_inside = pending.options, []
+        if options.declared:  # so that it does not count as a call inside itself
+            function = stand_in(options.declared, Context, function)
+        with (
+            InnerEffect(options.as_tool, (), pending.call["args"], self.name),
+            Setting(effects_inside, (*effects_inside.get(), self.effects_inside)),
+        ):
+            return (await call_within(function, options.timeout, on_abandon=self._on_abandon)).result
 
     def diagnose(self, error: Exception, failure: Failure) -> Diagnosis:
         if is_invalid_resume(error):  # the caller's answer to an interrupt is wrong, not the tool
             raise error
         options = self._pending.options
         diagnosis = diagnose_tool(error, failure, idempotent=options.idempotent, refusals=options.refusals)
+        if diagnosis.is_refusal and self.effects_inside and not options.idempotent:
+            return Diagnosis(refused_too_late(failure, self.effects_inside))
         has_attempts_left = self.attempts < options.recovery.attempts  # a `NotDone` starts another climb
         return replace(diagnosis, may_retry=diagnosis.may_retry and has_attempts_left)
 
@@ -63,10 +79,12 @@ async def perform_unrecorded(pending: PendingCall) -> Any:
         try:
             finding = await _verify(pending, rung.abandoned)
         except Inconclusive as error:
-            raise _outcome_unknown(pending, outcome, str(error)) from None
+            raise _outcome_unknown(pending, outcome, rung, str(error)) from None
         if isinstance(finding, Done):
             text = prompts.DONE_WITHOUT_RESULT if finding.result is None else as_text(as_data(finding.result))
             return labelled(answer(pending.call, text), verified=True)
+        if any(each.is_done for each in rung.effects_inside):
+            raise _outcome_unknown(pending, outcome, rung, BELIED)
         last = outcome.message
     problem = f"Its verify function found that none of its attempts ({rung.attempts}) took effect."
     return pending.failed(Failure(Kind.UNAVAILABLE, f"{problem} The last: {last}", source=rung.name))
@@ -92,14 +110,18 @@ async def _verify(pending: PendingCall, abandoned: Promise[Any] | None) -> Findi
     )
 
 
-def _outcome_unknown(pending: PendingCall, failure: Failure, remark: str) -> OutcomeUnknownError:
-    call = pending.call
-    problem = f"{call['name']!r} may or may not have taken effect. {failure.message}\n{remark}".rstrip()
+def _outcome_unknown(
+    pending: PendingCall, failure: Failure, rung: _ToolRung, remark: str
+) -> OutcomeUnknownError:
+    call, inside = pending.call, inside_lines(*done_and_begun(rung.effects_inside))
+    problem = "\n".join(
+        [f"{call['name']!r} may or may not have taken effect. {failure.message}", *inside, remark]
+    )
     next_step = "Find out whether the call took effect before you run the agent again"
     return OutcomeUnknownError(
         failure,
-        problem,
-        next_step if remark else advice(failure),
+        problem.rstrip(),
+        next_step if remark or inside else advice(failure),
         tool_name=call["name"],
         tool_input=call["args"],
     )

@@ -16,6 +16,7 @@ from dalsegno.engine.tool_calls import may_have_effect
 from dalsegno.failures import classify
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.envelopes import own_result
+from dalsegno.journal.events import INSIDE
 from dalsegno.models import Message, ToolCall
 from dalsegno.recovery.ladder import Diagnosis, diagnose_tool
 from dalsegno.recovery.repeats import RepeatKind
@@ -23,6 +24,7 @@ from dalsegno.recovery.tool_failures import UnmetCall, remedy_for
 from dalsegno.runtime.clock import seconds
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.content import is_partial
+from dalsegno.spec.inner_effects import InnerEffect
 from dalsegno.spec.interception import RunningTool
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.tools import AnyTool
@@ -46,7 +48,7 @@ class InsideCalls:
     async def ask(self, call: ModelCall, inside: InsideStep) -> Message:
         assert inside.scope
         self._conduct.before_request(call)
-        conversation_id = f"inside-{secrets.token_hex(4)}"
+        conversation_id = INSIDE + secrets.token_hex(4)
         await call.make(inside.scope, conversation_id)
         reply = recorded_reply(inside.scope, conversation_id)
         self._conduct.after_reply(call, reply)
@@ -134,9 +136,11 @@ def _diagnosed(error: Exception, tool: AnyTool) -> Diagnosis:
 
 async def _plain_call(tool: AnyTool, arguments: Arguments, inside: InsideStep) -> Any:
     assert inside.scope
-    with RunningTool(tool):
+    with RunningTool(tool), InnerEffect(tool, (), arguments.data) as noted:
         function = tool.signature.applied(arguments.values, inside.scope.context)
         value = await call_within(function, seconds(tool.timeout))
+        if isinstance(value, NoEffect):
+            noted.withdraw()
     if is_partial(value):
         inside.note_undone(f"The result of {tool.name!r} was left out.")
     return tool.signature.returns.dump(value.result if isinstance(value, NoEffect) else value)
