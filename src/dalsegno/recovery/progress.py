@@ -53,8 +53,11 @@ class MistakeStreaks:
 
 def no_progress(problem: str | None, *, turns: int, max_iterations: int) -> MaxIterationsExceededError:
     """Build the error for a loop or, with no `problem`, for an agent that has used its turns."""
-    problem = problem or f"the agent used its {turns} turns without giving an acceptable answer"
-    return MaxIterationsExceededError(problem, max_iterations=max_iterations, actual_iterations=turns)
+    said = problem or f"the agent used its {turns} turns without giving an acceptable answer"
+    error = MaxIterationsExceededError(said, max_iterations=max_iterations, actual_iterations=turns)
+    if problem:  # more turns would not help
+        error.advice = "Sharpen the task or its tools, or use a stronger model"
+    return error
 
 
 def too_many_mistakes(name: str, arguments: Mapping[str, Any] | str, told: str) -> ToolExecutionError:

@@ -27,6 +27,7 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
 from dalsegno.workflows.branches import SETTLE, Branch
 from dalsegno.workflows.flow import Flow, SyncFlow
+from dalsegno.workflows.framework_errors import advice_for
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.inside_steps import left_undone
 from dalsegno.workflows.leftover_tasks import work_left_in_tasks
@@ -38,6 +39,9 @@ from dalsegno.workflows.steps import StepBuilder
 
 UNWIND = 1.0  # seconds that a cancelled function gets for its `finally` blocks
 
+_ON_A_BAD_REPLY = (
+    "If it keeps failing, describe the tools and the output more exactly, or use a stronger model"
+)
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent))
 
 
@@ -70,7 +74,9 @@ class FunctionRun:
             partial(work_left_in_tasks, replay.branches, parent),
         ]
         self.kept_for_adapters: dict[object, Any] = {}
-        self.rejected_replies: list[tuple[BaseException, str]] = []  # a framework's error, and the step
+        # Each gives the steps of the models' replies that an error of the function's came from.
+        self.rejected_replies: list[Callable[[BaseException], Iterable[str]]] = []
+        self._bad_replies: dict[str, BaseException] = {}
         self.is_closed = False
         self._function, self._caller, self.depth = function, caller, depth
 
@@ -81,8 +87,8 @@ class FunctionRun:
         """What the function returned, as JSON data. Raises a `TaskExecutionError` if it failed."""
         try:
             value, error = await self._call()
-            for step in (step for rejection, step in self.rejected_replies if rejection is error):
-                await self._fail_step(step, error)
+            if error and self.rejected_replies:
+                await self._fail_replies(error)
             if error is None:
                 await self._finish_effects()
             elif self._caller is None:  # the run ends, so its steps in flight finish and no new one starts
@@ -97,10 +103,13 @@ class FunctionRun:
         finally:
             await self._close()
 
-    async def _fail_step(self, step: str, error: Any) -> None:
-        """A replay of the step's reply would end the same way, so a resume asks for another."""
-        rejection = self._named(WorkflowError(classify(error), "The agent rejected this reply."))
-        await self.replay.record(StepFailed(task=step, error=error_to_data(rejection)))
+    async def _fail_replies(self, error: BaseException) -> None:
+        """A replay of the replies behind the error would end the same way, so a resume asks for others."""
+        for raised, cause in _with_causes(error):
+            self._bad_replies |= {step: raised for find in self.rejected_replies for step in find(cause)}
+        for step, raised in self._bad_replies.items():
+            rejection = self._named(WorkflowError(classify(raised), "The agent rejected this reply."))
+            await self.replay.record(StepFailed(task=step, error=error_to_data(rejection)))
 
     async def look(self) -> None:
         """In a dry replay: call the function, whatever comes of it."""
@@ -191,8 +200,13 @@ class FunctionRun:
             return ParallelExecutionError(failures) if 1 < len(failures) == len(members) else members[0]
         if isinstance(error, TaskExecutionError):
             return error
+        advice = advice_for(error)
+        if any(error is each for each in self._bad_replies.values()):
+            advice = f"A resume asks the model again. {advice or _ON_A_BAD_REPLY}"
         if isinstance(error, ValidationError):
-            return self.misuse(*error.problems)
+            misuse = self.misuse(*error.problems)
+            misuse.advice = advice or misuse.advice
+            return misuse
         if not isinstance(error, Exception | SystemExit | asyncio.CancelledError):
             return error
         frames = [
@@ -205,4 +219,16 @@ class FunctionRun:
         problem = f"it raised {type(error).__name__}{place}{': ' * bool(said)}{said}"
         if isinstance(step := error.__cause__, TaskExecutionError):  # as a library for retries wraps it
             return self._named(WorkflowError(failure, f"{problem}\nBefore that: {step.cause}", step.advice))
-        return self._named(WorkflowError(failure, problem))
+        return self._named(WorkflowError(failure, problem, advice))
+
+
+def _with_causes(error: BaseException) -> Iterator[tuple[BaseException, BaseException]]:
+    """Pair the error, or each of a group's, with itself and with each that it was raised `from`."""
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _with_causes(member)
+        return
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    yield from ((error, each) for each in chain)

@@ -33,6 +33,7 @@ from dalsegno.integrations.langchain.recorded_calls import CallRecorder
 from dalsegno.integrations.langchain.sessions import (
     check_loop_is_free,
     letting_stops_out,
+    note_stuck,
     run_in_workflow,
     session_of,
 )
@@ -218,6 +219,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
             error.effects = transcript.effects
             if host and not error.task_name:  # no step has failed, as when the agent is in a loop
                 error.task_name = error.agent_role = agent_name()
+                note_stuck(host, transcript, error)
             raise
 
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:

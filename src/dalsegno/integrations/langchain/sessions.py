@@ -9,6 +9,7 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from dalsegno.errors import MaxIterationsExceededError, TaskExecutionError
 from dalsegno.integrations.langchain.run_ends import watch_end
 from dalsegno.integrations.langchain.transcript import Transcript, label
 from dalsegno.workflows.branches import running_branch
@@ -43,6 +44,12 @@ def session_of(host: Host, transcript: Transcript) -> tuple[str, Session]:
         sessions[name := secrets.token_hex(4)] = Session(host)
     watch_end(sessions[name])
     return name, sessions[name]
+
+
+def note_stuck(host: Host, transcript: Transcript, error: TaskExecutionError) -> None:
+    """A resume asks again for the last reply of a loop or a streak of mistakes, but not at a limit."""
+    if transcript.is_in_a_loop or not isinstance(error, MaxIterationsExceededError):
+        session_of(host, transcript)[1].note_rejection(error)
 
 
 def run_in_workflow(work: Coroutine[Any, Any, T]) -> T:

@@ -159,6 +159,10 @@ class Transcript:
             raise no_progress(loop, turns=turns, max_iterations=max_iterations)
 
     @property
+    def is_in_a_loop(self) -> bool:
+        return self._loops.problem(()) is not None
+
+    @property
     def needs_loop_warning(self) -> bool:
         return self._loops.should_warn
 

@@ -12,6 +12,7 @@ from dalsegno.recovery.tool_failures import UnmetCall, remedy_for_mistake, still
 
 if TYPE_CHECKING:
     from dalsegno.workflows.external.model_step import ModelCall
+    from dalsegno.workflows.external.rejections import TakenReply
 
 
 class Conduct:
@@ -20,13 +21,13 @@ class Conduct:
     Attributes:
         turns: The number of the latest reply.
         unclaimed: The calls of that reply for which no step has been taken.
-        unused_step: The step of that reply, until one of its calls is made.
+        reply: That reply, if it was a step, until the next request is made.
     """
 
     def __init__(self) -> None:
         self.turns = 0
         self.unclaimed: list[ToolCall] = []
-        self.unused_step: str | None = None
+        self.reply: TakenReply | None = None
         self._latest: ModelCall | None = None
         self._loops = LoopDetector()
         self._unmet: dict[str, UnmetCall] = {}  # by the failed step's name, or by a made-up one for a mistake
@@ -46,7 +47,7 @@ class Conduct:
                 if each.name in self._latest.step_tools or each.name not in offered:
                     remedy = remedy_for_mistake("arguments" if each.name in offered else "unknown_tool")
                     self._unmet[f"{self.turns}.{n}"] = UnmetCall(each.name[:64], "", remedy, ())
-        self.unclaimed, self._this_reply, self.unused_step = [], set(), None
+        self.unclaimed, self._this_reply = [], set()
         messages = call.request.messages
         results = [*takewhile(lambda message: message.role == "tool", reversed(messages))]
         calls = messages[-len(results) - 1].tool_calls if 0 < len(results) < len(messages) else ()
@@ -56,13 +57,15 @@ class Conduct:
             error = no_progress(problem, turns=self.turns, max_iterations=self.turns)
             error.task_name = error.agent_role = call.agent
             raise error
+        self.reply = None
 
     def after_reply(self, call: ModelCall, reply: Message) -> None:
         self.turns, self._latest, self.unclaimed = self.turns + 1, call, [*reply.tool_calls]
 
-    def claim(self, call: ToolCall) -> None:
-        """Note that a step is being taken for the call, whose id the framework may have changed."""
-        self.unused_step = None
+    def claim(self, call: ToolCall, *, is_step: bool = False) -> None:
+        """Note that the call, whose id the framework may have changed, is being dealt with."""
+        if self.reply and not is_step:
+            self.reply.is_acted_on = True
         same_tool = [each for each in self.unclaimed if each.name == call.name]
         for each in [each for each in same_tool if each.id == call.id] or same_tool[:1]:
             self.unclaimed.remove(each)

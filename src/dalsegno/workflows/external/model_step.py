@@ -18,6 +18,7 @@ from dalsegno.models.base import OnText
 from dalsegno.models.corrections import without_correction
 from dalsegno.recovery import Recovery
 from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.external.rejections import TakenReply, note_rejection
 from dalsegno.workflows.step_run import StepRun
 from dalsegno.workflows.steps import StepRequest
 
@@ -112,14 +113,18 @@ class ModelStepRun(StepRun):
         self._call, self._conduct, self._effects = call, conduct, effects
 
     async def take(self) -> Message:
-        self._conduct.before_request(self._call)
+        try:
+            self._conduct.before_request(self._call)
+        except TaskExecutionError as error:
+            note_rejection(self.function, self._conduct.reply, error)
+            raise
         try:
             reply: Message = await super().take()
         except TaskExecutionError:
             self._effects.attempt.note_failed_request()
             raise
         self._conduct.after_reply(self._call, reply)
-        self._conduct.unused_step = self.name
+        self._conduct.reply = TakenReply(self.name, self._effects.calls, len(self._effects.calls))
         return reply
 
     def on_found(self) -> None:

@@ -17,7 +17,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from dalsegno.errors import ToolExecutionError
+from dalsegno.errors import TaskExecutionError, ToolExecutionError, ValidationError
+from dalsegno.failures.json_text import json_in
 from dalsegno.models import Message, ToolCall
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.canonical import canonical
@@ -28,6 +29,7 @@ from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external.host import Host
 from dalsegno.workflows.external.model_step import ModelCall
+from dalsegno.workflows.external.rejections import failed_to_parse
 from dalsegno.workflows.external.session import Session
 from dalsegno.workflows.external.tool_step import RequestedStepRun
 from dalsegno.workflows.steps import StepRequest
@@ -61,6 +63,7 @@ class Turn:
         self, loops: OwnLoops, session: Session, call: ModelCall, tools: Mapping[str, AnyTool]
     ) -> None:
         self.session, self.tools, self.step = session, tools, session.ask(call)
+        self.offered = call.request.tools
         self.opening = hash((call.request.system, call.request.messages[:1]))
         self.branch, self.moment = session.host.branch, 0
         self.calls: tuple[ToolCall, ...] = ()
@@ -127,9 +130,11 @@ class OwnLoops:
         self._unanswered: dict[Turn, None] = {}
         self._unrecorded: dict[str, None] = {}
         self._mistakes: dict[Turn, str] = {}
+        self._sessions: list[Session] = []
         self.open_streams: dict[Turn, Future[BaseException | None]] = {}
         if not host.inside:  # where a tool's calls are plain calls, none is missed as a step
             host.report_undone(self._left_undone)
+            host.function.rejected_replies.append(self._failed_on)
             watchers.add(self)
 
     def add(self, turn: Turn, reply_id: str) -> None:
@@ -137,12 +142,37 @@ class OwnLoops:
         for mark in {reply_id, *turn.marks}:
             self._by_mark[mark].append(turn)
 
+    def _failed_on(self, error: BaseException) -> Iterator[str]:
+        """Yield the steps of the replies that the function could not read, and has not acted on."""
+        run = self._host.function.replay.run
+        misled = {turn.session for turn in self._unanswered if self._has_bad_call(turn, error)}
+        for session in self._sessions:
+            if reply := session.conduct.reply:
+                is_bad = session in misled or failed_to_parse(error, reply.message(run).text)
+                if is_bad and reply.may_be_asked_again(run) and not reply.has_effect_after(run):
+                    yield reply.step
+
+    def _has_bad_call(self, turn: Turn, error: BaseException) -> bool:
+        """Whether the error is what a loop gets from one of the reply's calls, which is invalid."""
+        if isinstance(error, TaskExecutionError):
+            return False
+        if isinstance(error, ValidationError):
+            return turn in self._mistakes
+        offered = {tool.name for tool in turn.offered}
+        if any(
+            call.name not in offered or json_in(call.arguments.strip() or "{}") is None for call in turn.calls
+        ):
+            return True
+        is_misread = isinstance(error, KeyError | TypeError) and any(map(turn.is_mistake, turn.pending))
+        return is_misread or any(failed_to_parse(error, call.arguments) for call in turn.calls)
+
     def begin(self, call: ModelCall, tools: Mapping[str, AnyTool], previous_id: str) -> Turn:
         messages = call.request.messages
         last = next((n for n in reversed(range(len(messages))) if messages[n].role == "assistant"), -1)
         earlier = self._answered(call, messages[last].tool_calls if last >= 0 else (), previous_id)
         if earlier is None:
-            return Turn(self, Session(self._host), call, tools)
+            self._sessions.append(session := Session(self._host))
+            return Turn(self, session, call, tools)
         self._close(earlier)
         if any(message.role == "user" for message in messages[last + 1 :]):
             earlier.session.forget_effects()

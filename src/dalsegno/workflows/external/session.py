@@ -18,6 +18,7 @@ from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
 from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
+from dalsegno.workflows.external.rejections import note_rejection
 from dalsegno.workflows.external.side_effects import SideEffects
 from dalsegno.workflows.external.tool_step import ToolOutcome, ToolStepRun
 from dalsegno.workflows.external.tools import ExternalTool, ToolPlans
@@ -88,8 +89,7 @@ class Session:
 
     def note_rejection(self, error: Exception) -> None:
         """The framework has given up on the latest reply. If that ends the function, a resume asks afresh."""
-        if step := self.conduct.unused_step:
-            self.host.function.rejected_replies.append((error, step))
+        note_rejection(self.host.function, self.conduct.reply, error)
 
     def ask(self, call: ModelCall) -> PendingStep[Message]:
         """The result has the checked text, the calls, and the `provider_data` that `send` gave."""

@@ -81,7 +81,7 @@ class RequestedStepRun(StepRun):
         assert step.planned.arguments
         self._request, self._conduct, self._effects = call, conduct, effects
         self._tool, self._arguments = step.planned.handler, step.planned.arguments
-        conduct.claim(call)
+        conduct.claim(call, is_step=True)
 
     @property
     def _call(self) -> Call:
@@ -97,7 +97,8 @@ class RequestedStepRun(StepRun):
         return result
 
     def on_found(self) -> None:
-        if may_have_effect(self._tool):
+        self._effects.calls.append((self.name, may_act := may_have_effect(self._tool)))
+        if may_act:
             identity, reply = self._arguments.identity(self._tool.name), self._conduct.latest_reply
             self._asked = Effect(identity, self._request.id, reply, self.name)
             if not self._effects.attempt.opening:  # it goes on from its framework's approval of this call
