@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -87,11 +88,7 @@ class Thread:
         No other turn has that id, whatever its thread and its messages are called. This first waits until
         the checkpoints that hold the model's call are saved, so that a kill can't lose them.
         """
-
-        async def read(config: RunnableConfig) -> CheckpointTuple | None:
-            saver = self.saver
-            return await (saver.aget_tuple(config) if is_async else in_thread(saver.get_tuple, config))
-
+        read = partial(self._read, is_async=is_async)
         give_up = time.monotonic() + PATIENCE
         for namespace in sorted(self.configurable["checkpoint_map"], reverse=True):  # the root comes last
             while not (saved := await read(self._at(namespace))) and time.monotonic() < give_up:
@@ -105,6 +102,21 @@ class Thread:
                 )
         found, brought = await _input_before(saved, read)
         return (found, brought) if request in (brought, None) else (None, request)
+
+    async def before(self, request: str | None, *, is_async: bool) -> tuple[str, _Input] | None:
+        """Return the id of the last checkpoint before that human message came, and the origin of its turn."""
+        read = partial(self._read, is_async=is_async)
+        saved = await read(self._at("")) or await read(
+            {"configurable": {"thread_id": self.configurable["thread_id"]}}
+        )
+        while saved and saved.parent_config:
+            is_its_input = saved.metadata.get("source") == "input" and _request_in(saved) == request
+            if (saved := await read(saved.parent_config)) and is_its_input:
+                return saved.checkpoint["id"], await _input_before(saved, read)
+        return None
+
+    async def _read(self, config: RunnableConfig, *, is_async: bool) -> CheckpointTuple | None:
+        return await (self.saver.aget_tuple(config) if is_async else in_thread(self.saver.get_tuple, config))
 
     def _at(self, namespace: str) -> RunnableConfig:
         place = {"checkpoint_ns": namespace, "checkpoint_id": self.configurable["checkpoint_map"][namespace]}

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 
 from dalsegno.engine import prompts
@@ -37,6 +37,7 @@ from dalsegno.integrations.langchain.sessions import (
     run_in_workflow,
     session_of,
 )
+from dalsegno.integrations.langchain.sub_agents import with_status
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
@@ -46,7 +47,7 @@ from dalsegno.integrations.langchain.tool_options import (
     declaration_in,
 )
 from dalsegno.integrations.langchain.tool_steps import answer_in_workflow
-from dalsegno.integrations.langchain.transcript import Transcript, labelled, messages_of, mistake_message
+from dalsegno.integrations.langchain.transcript import Transcript, messages_of, mistake_message
 from dalsegno.integrations.langchain.unrecorded_calls import perform_unrecorded
 from dalsegno.journal.locations import Location
 from dalsegno.models.langchain_clients import TIMEOUT, is_chat_model, wrapped_models
@@ -73,7 +74,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     Each reply's `response_metadata["dalsegno"]` has these keys:
 
     - `degraded`: since the last human message, a fallback model answered, the model repeated a side effect,
-      or a call failed and no later one made up for it.
+      or a call failed and no later one made up for it. That includes an agent that a tool has run.
     - `needs_human_review`: no later call made up for an `auth` or `quota` failure, or the model repeated a
       side effect after another one. That repeat is not made; in a workflow the run parks for a review.
     - `fallback`: a fallback model gave this reply.
@@ -212,7 +213,7 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
                 response = await ask([ModelRung(turn, *each) for each in models])
                 response, sent_back = for_the_graph(response, turn)
                 transcript = transcript.extended([*response.result, *sent_back])
-                added += [*(_with_status(each, transcript) for each in response.result), *sent_back]
+                added += [*(with_status(each, transcript) for each in response.result), *sent_back]
                 if not sent_back:
                     return ModelResponse(added, response.structured_response)
         except TaskExecutionError as error:
@@ -220,6 +221,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
             if host and not error.task_name:  # no step has failed, as when the agent is in a loop
                 error.task_name = error.agent_role = agent_name()
                 note_stuck(host, transcript, error)
+            elif not host:
+                await self._recorder.check_left_calls(error, request.messages, iscoroutinefunction(handler))
             raise
 
     async def _answer(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
@@ -294,14 +297,6 @@ def retry_on(error: BaseException) -> bool:
 async def _awaiting(handler: Callable[[Any], Awaitable[Any]], request: object) -> Any:
     """Shows that the handler is async, whatever LangChain has wrapped it in."""
     return await handler(request)
-
-
-def _with_status(message: BaseMessage, transcript: Transcript) -> BaseMessage:
-    if not isinstance(message, AIMessage):
-        return message
-    return labelled(
-        message, degraded=transcript.is_degraded, needs_human_review=transcript.needs_human_review
-    )
 
 
 def _run_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import asyncio
 import shlex
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import count
 from os import PathLike, fspath
 from typing import Any
 
-from langchain_core.messages import ToolCall
+from langchain_core.messages import BaseMessage, ToolCall
 
 from dalsegno.engine.program import ResumeOptions
 from dalsegno.engine.run_options import checked_labels
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.unknown_outcomes import CURES, SETTLE_THE_REST, outcome_unknown
 from dalsegno.errors import OutcomeUnknownError, RunBusyError, TaskExecutionError, ToolExecutionError
-from dalsegno.failures import Failure, Kind
+from dalsegno.failures import Failure, Kind, redact
 from dalsegno.integrations.langchain.checkpoints import Thread
 from dalsegno.integrations.langchain.ladder import HAS_TWIN, NO_PERSON_NEXT_TIME, advice
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_results import add_label
 from dalsegno.integrations.langchain.tool_steps import ToolStep
+from dalsegno.integrations.langchain.transcript import left_calls
 from dalsegno.journal import view
 from dalsegno.journal.locations import Location, printable_location
 from dalsegno.journal.log import Journal
@@ -86,8 +88,7 @@ class CallRecorder:
 
     async def perform(self, thread: Thread, pending: PendingCall) -> Any:
         transcript, call = pending.transcript, pending.call
-        origin = await thread.origin(transcript.request_id, is_async=pending.is_async)
-        turn = f"lc-{digest(thread.id, *origin)[:16]}"
+        turn = _turn_of(thread, await thread.origin(transcript.request_id, is_async=pending.is_async))
 
         def run_id_of(each: ToolCall) -> str:
             may_repeat = pending.options.allow_repeats
@@ -114,6 +115,28 @@ class CallRecorder:
         outcome = ToolOutcome(**{**data, "failure": data["failure"] and Failure.from_dict(data["failure"])})
         return add_label(step.made or step.for_the_graph(outcome), call, run_id=run_id)
 
+    async def check_left_calls(
+        self, error: TaskExecutionError, messages: Sequence[BaseMessage], is_async: bool
+    ) -> None:
+        """Explain a request that was refused since a new message has followed calls with no results."""
+        thread = Thread.current()
+        if not (thread and error.failure.kind is Kind.BAD_REQUEST and (left := left_calls(messages))):
+            return
+        calls, message = left
+        names = ", ".join(dict.fromkeys(repr(redact(call["name"])[:64]) for call in calls))
+        problem = f"A new message came while the model's call of {names} had no result."
+        found = await thread.before(message.id, is_async=is_async)
+        where = f"the checkpoint_id {found[0]!r}" if found else "the last checkpoint before that message"
+        way_on = f"finish that turn with agent.invoke(None, config) from {where}, and send the message again"
+        try:
+            if found:
+                await in_thread(self._check_settled, _turn_of(thread, found[1]), ())
+        except OutcomeUnknownError as unknown:
+            _reworded(unknown, self._workflow.store, has_twin=False)
+            unknown.problem, unknown.then = f"{problem} {unknown.problem}", way_on
+            raise unknown from None
+        error.problem, error.advice = f"{problem} {error.problem}", way_on[0].upper() + way_on[1:]
+
     async def _run(self, run_id: str, step: _RecordedStep, labels: dict[str, str]) -> EnsembleOutput:
         """If another process is making the call, wait for its result."""
         _step.set(step)
@@ -136,6 +159,10 @@ class CallRecorder:
                     error.run_id, error.task_name = run.run_id, call.task
                     error.output = view.whole_output(state, is_owned=False)
                     raise error
+
+
+def _turn_of(thread: Thread, origin: Sequence[str | None]) -> str:
+    return f"lc-{digest(thread.id, *origin)[:16]}"
 
 
 def _cancelled(output: EnsembleOutput, call: ToolCall) -> ToolExecutionError:

@@ -13,12 +13,14 @@ from langchain.agents.middleware import ToolCallRequest
 from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.tools import BaseTool, ToolException
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine import prompts
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Category, DoubtfulError, Failure, Kind
 from dalsegno.integrations.langchain.ladder import advice
+from dalsegno.integrations.langchain.sub_agents import Statuses, inherited, statuses_inside
 from dalsegno.integrations.langchain.tool_options import ToolOptions
-from dalsegno.integrations.langchain.tool_results import answer, message_in
+from dalsegno.integrations.langchain.tool_results import add_label, answer, message_in
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
 from dalsegno.runtime.records import copied
@@ -65,9 +67,12 @@ class PendingCall:
     @contextmanager
     def _judged(self, arguments: dict[str, Any]) -> Iterator[Attempt]:
         """Raise what the function raised, and doubt an error that it only returned."""
-        attempt = Attempt(self.request)
+        attempt, statuses = Attempt(self.request), Statuses()
         try:
-            with unconverted(self.tool, partial(setattr, attempt, "returned")) as tool:
+            with (
+                unconverted(self.tool, partial(setattr, attempt, "returned")) as tool,
+                Setting(statuses_inside, statuses),
+            ):
                 call: ToolCall = {**self.call, "args": copied(arguments)}
                 attempt.request = self.request.override(tool_call=call, tool=tool)
                 yield attempt
@@ -83,6 +88,8 @@ class PendingCall:
         message = message_in(attempt.result, self.call["id"])
         if message and message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
+        if statuses:
+            add_label(attempt.result, self.call, **inherited(statuses))
 
     def failed(self, failure: Failure, account: str | None = None) -> ToolMessage:
         """Tell the model of a failure that had no effect, or raise it if the agent has to stop."""

@@ -35,7 +35,7 @@ def to_data(result: Any, returned: object, call: ToolCall, history: Sequence[Bas
     message = message_in(result, call["id"])
     own = as_data(message and message.content if is_for_the_graph else returned)
     is_plain = not is_for_the_graph and result.artifact is None and result.content == msg_content_output(own)
-    if is_plain:
+    if is_plain and not label(result):
         return storable(own)
     try:
         packed = pack(result, history)

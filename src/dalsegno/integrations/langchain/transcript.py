@@ -33,6 +33,7 @@ from dalsegno.spec.tools import AnyTool
 _M = TypeVar("_M", bound=BaseMessage)
 
 FORMAT_MISTAKE = "response_format"  # the kind of a mistake in the call that gives the typed answer
+_MARKS = ("fallback", "partial", "repeat", "degraded", "needs_human_review")
 
 
 def label(message: BaseMessage) -> dict[str, Any]:
@@ -77,6 +78,19 @@ def request_id(messages: Sequence[object]) -> str | None:
     for each in reversed(messages):
         if isinstance(each, HumanMessage) and not _is_summary(each):
             return each.id
+    return None
+
+
+def left_calls(messages: Sequence[BaseMessage]) -> tuple[list[ToolCall], HumanMessage] | None:
+    """Find the first reply's calls that have no results, and the human message that came in their place."""
+    unanswered: list[ToolCall] = []
+    for each in messages:
+        if isinstance(each, AIMessage):
+            unanswered = each.tool_calls
+        elif isinstance(each, ToolMessage):
+            unanswered = [call for call in unanswered if call["id"] != each.tool_call_id]
+        elif isinstance(each, HumanMessage) and unanswered:
+            return unanswered, each
     return None
 
 
@@ -292,7 +306,8 @@ class Transcript:
             exchanges = {f"{turn}.{n}": exchange for n, exchange in enumerate(self._exchanges(each))}
             for call_id, (call, result) in exchanges.items():
                 entries, name = label(result), call["name"]
-                state.marked_degraded |= entries.get("fallback", False) or entries.get("partial", False)
+                state.marked_degraded |= any(map(entries.get, ("fallback", "partial", "degraded")))
+                state.unreviewed |= entries.get("needs_human_review", False)
                 if repeat := entries.get("repeat"):
                     state.marked_degraded |= repeat != RepeatKind.DUPLICATE
                     state.unreviewed |= repeat == RepeatKind.HELD
@@ -337,7 +352,7 @@ def _newest_turns(messages: Sequence[BaseMessage]) -> Iterator[_Turn]:
 def _is_plain(message: BaseMessage) -> bool:
     """Whether it is a reply of the first model, or the whole result of a call that was made as asked."""
     entries = message.response_metadata.get("dalsegno")
-    is_marked = entries and (entries.get("fallback") or "partial" in entries or "repeat" in entries)
+    is_marked = entries and any(map(entries.get, _MARKS))
     return not is_marked and message.__dict__.get("status") != "error"
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from pydantic_ai import AgentRunResult, DeferredToolRequests
+
 from dalsegno.integrations.pydantic_ai.requests import History
 from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.external import Host, Session, on_loop
@@ -37,6 +39,13 @@ class AgentRun:
         while branch and not _is_cancelled(branch.task):
             branch = branch.parent
         return branch is not None
+
+    def ended_with(self, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
+        """Degrade the run if its answer came with calls that were skipped, as by `end_strategy="early"`."""
+        if not isinstance(result.output, DeferredToolRequests):
+            for reason in self.session.conduct.skipped_calls():
+                self.session.note_undone(reason)
+        return result
 
     def watch_reader(self) -> None:
         """Under `run_stream_events`, the reader may leave without the result of a run that has ended."""

@@ -100,7 +100,7 @@ class Durability(BaseDurabilityCapability[Any]):
             check_capabilities(ctx)
             run.watch_reader()
             try:
-                return await super().wrap_run(ctx, handler=handler)
+                return run.ended_with(await super().wrap_run(ctx, handler=handler))
             except BaseException as error:
                 run.session.note_error()
                 if isinstance(error, UnexpectedModelBehavior):

@@ -86,6 +86,12 @@ class Conduct:
         before, self._unmet = self._unmet, still_unmet(self._unmet, tool, signature, self._this_reply)
         return [name for name in before if name not in self._unmet and name in self._failed_steps]
 
+    def skipped_calls(self) -> Iterator[str]:
+        """The run has ended. Describe the last reply's calls that should have been steps."""
+        for call in self.unclaimed:
+            if self._latest and call.name in self._latest.step_tools:
+                yield f"The agent's run ended, and the model's call of {call.name!r} was not made."
+
     def left_undone(self) -> Iterator[str]:
         for name, call in self._unmet.items():
             if name not in self._failed_steps:
