@@ -55,6 +55,13 @@ def note_retry(run: RunState, name: str) -> None:
         name = run.tasks[name].parent
 
 
+def take_back_retry(run: RunState, name: str) -> None:
+    """The task keeps its replies and results, so another retry pays for nothing again."""
+    step, task = run.steps[name], run.tasks[name]
+    step.error, step.ended_seq = step.followed_failure or (None, 0)
+    task.phase, task.draft = Phase.STARTED, None
+
+
 def take_over(run: RunState, start: events.StepStarted) -> None:
     """Give a retry what the earlier tries may have done: their keys, their doubts and their side effects.
 
@@ -83,7 +90,8 @@ def _step_started(run: RunState, event: events.StepStarted) -> None:
         run.tasks[name].parent = event.task
     take_over(run, event)
     for name in event.follows:
-        run.steps[name].is_followed = run.tasks[name].went_on_without = True
+        failed = run.steps[name]
+        failed.followed_failure, run.tasks[name].went_on_without = (failed.error, failed.ended_seq), True
     for name in event.follows_cancelled:
         if earlier := run.steps.get(name):  # or its own start is not yet recorded
             earlier.awaits_cancel = True
