@@ -256,7 +256,7 @@ def test_a_typed_result_is_settled_by_its_fields(start, command):
     assert [bool(intent["result_schema"]) for intent in intents] == [True, False]
 
 
-def test_a_calls_card_names_the_side_effects_inside_it(browser, play):
+def test_the_side_effects_inside_a_call_are_named_where_it_is_settled(browser, command, play):
     def order():
         tool(lambda amount: "paid", name="pay")(30)
         raise TimeoutError
@@ -266,3 +266,6 @@ def test_a_calls_card_names_the_side_effects_inside_it(browser, play):
 
     assert "Calls inside it that took effect: pay(amount=30)." in card
     assert "First undo what took effect" in card
+    shown = command("show", "r")[1]
+    assert "pay(amount=30)" in shown
+    assert "--retry # once its effects are undone" in " ".join(shown.split())

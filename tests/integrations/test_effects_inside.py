@@ -34,7 +34,7 @@ def desk(module, url, inner=pay):
         return await run(url, [inner], "Pay")
 
     @workflow(name="desk")
-    async def serve() -> str:
+    async def serve(password: str = "") -> str:
         return await run(url, [billing], "Settle up")
 
     return serve
@@ -55,22 +55,22 @@ def test_a_sub_agents_payment_is_named_with_one_next_step(module):
 
 
 def killed_in_a_payment(url):
-    def pay(amount: int) -> str:
+    def pay(amount: int, memo: str) -> str:
         """Pay."""
         die()
 
     if not (pid := os.fork()):
         try:
-            desk("sdk_loop", url, pay).run(run_id="r")
+            desk("sdk_loop", url, pay).run({"password": "quinceGarden77"}, run_id="r")
         finally:
             os._exit(1)
     os.waitpid(pid, 0)
 
 
 def test_a_kill_leaves_what_the_sub_agent_had_asked_for(fork):
-    with ScriptedServer(call("billing"), call("pay", amount=30)) as server:
+    with ScriptedServer(call("billing"), call("pay", amount=30, memo="quinceGarden77")) as server:
         fork(killed_in_a_payment, server.url).result()
-        line = "Calls inside it that may have taken effect: pay(amount=30)."
+        line = "Calls inside it that may have taken effect: pay(amount=30, memo='[redacted]')."
         assert line in Runs().get("r").cause
         assert line in str(fails(OutcomeUnknownError, desk("sdk_loop", server.url).resume, "r"))
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from dalsegno.failures import hiding_fields, redact_data
@@ -24,7 +25,6 @@ from dalsegno.outputs import (
     Status,
     TaskOutput,
     UnsettledCall,
-    call_text,
     inside_lines,
 )
 from dalsegno.runtime.clock import current_clock
@@ -61,7 +61,12 @@ def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOut
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
-    secrets = secrets_in_state(run) if run.start.labels or reviews else frozenset()
+    has_inner_calls = any(call.begun_inside for call in unsettled)
+    secrets = secrets_in_state(run) if run.start.labels or reviews or has_inner_calls else frozenset()
+    unsettled = [
+        replace(call, begun_inside=[without_secrets(text, secrets) for text in call.begun_inside])
+        for call in unsettled
+    ]
     reviews = [replace(review, prompt=without_secrets(review.prompt, secrets)) for review in reviews]
     if ending:
         status, cause, step = Status.FINISHED, ending.cause, ending.next_step
@@ -184,8 +189,11 @@ def unsettled_call(call: Call) -> UnsettledCall:
 
 
 def _request_text(request: ToolCall) -> str:
+    """A long value is left out whole, since a secret that is cut could no longer be found."""
     data = json_in(request.arguments)
-    return call_text(redact_data(request.name)[:64], redact_data(data) if isinstance(data, dict) else {}, 80)
+    given = redact_data(data).items() if isinstance(data, dict) else ()
+    shown = (f"{name}={text if len(text := repr(value)) <= 80 else '…'}" for name, value in given)
+    return f"{redact_data(request.name)}({', '.join(islice(shown, 10))})"
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
