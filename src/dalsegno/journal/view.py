@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from dalsegno.failures import hiding_fields, redact_data
 from dalsegno.failures.data_redaction import redact_each
+from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import keep_hiding
 from dalsegno.journal.call_fold import undo_id
 from dalsegno.journal.codec import dumps, moment
@@ -14,6 +16,7 @@ from dalsegno.journal.endings import implied_ending
 from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.run_secrets import labels_without, secrets_in_state, without_secrets
 from dalsegno.journal.state import Call, Gate, Phase, RunState
+from dalsegno.models import ToolCall
 from dalsegno.outputs import (
     CallOutput,
     Effect,
@@ -22,6 +25,7 @@ from dalsegno.outputs import (
     Status,
     TaskOutput,
     UnsettledCall,
+    inside_lines,
 )
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import copied
@@ -57,7 +61,12 @@ def without_outputs(run: RunState, *, is_owned: bool, now: float) -> EnsembleOut
     unsettled = [] if is_owned else [unsettled_call(call) for call in run.unsettled]
     is_for_a_person = bool(unsettled) and not all(c.intent and c.intent.verifiable for c in run.unsettled)
     reviews = [] if ending else [review_request(run, gate) for gate in open_gates(run, now)]
-    secrets = secrets_in_state(run) if run.start.labels or reviews else frozenset()
+    has_inner_calls = any(call.begun_inside for call in unsettled)
+    secrets = secrets_in_state(run) if run.start.labels or reviews or has_inner_calls else frozenset()
+    unsettled = [
+        replace(call, begun_inside=[without_secrets(text, secrets) for text in call.begun_inside])
+        for call in unsettled
+    ]
     reviews = [replace(review, prompt=without_secrets(review.prompt, secrets)) for review in reviews]
     if ending:
         status, cause, step = Status.FINISHED, ending.cause, ending.next_step
@@ -100,8 +109,10 @@ def _why_idle(
     go_on = run.way_on[0].upper() + run.way_on[1:]
     take_up = go_on if run.start.goes_on_by else f"{go_on}, or let a worker take it"
     if unsettled:
+        first = unsettled[0]
+        cause = f"Its process ended inside {first.tool_name!r}, which may or may not have taken effect."
         return (
-            f"Its process ended inside {unsettled[0].tool_name!r}, which may or may not have taken effect.",
+            "\n".join([cause, *inside_lines(first.done_inside, first.begun_inside)]),
             f"Find out which, settle the call as done or to be retried, then {run.way_on}."
             if is_for_a_person
             else f"{take_up}: the tool's verify function will find out.",
@@ -171,7 +182,18 @@ def unsettled_call(call: Call) -> UnsettledCall:
     assert intent
     tool, arguments = intent.fallback or intent.tool, redact_data(arguments_of(call))
     schema = copied(intent.result_schema) or None
-    return UnsettledCall(call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema)
+    inside = [*call.done_inside], [*call.begun_inside, *map(_request_text, call.asked_inside)]
+    return UnsettledCall(
+        call.id, call.task, tool, arguments, intent.key, moment(call.intent_at), schema, *inside
+    )
+
+
+def _request_text(request: ToolCall) -> str:
+    """A long value is left out whole, since a secret that is cut could no longer be found."""
+    data = json_in(request.arguments)
+    given = redact_data(data).items() if isinstance(data, dict) else ()
+    shown = (f"{name}={text if len(text := repr(value)) <= 80 else '…'}" for name, value in given)
+    return f"{redact_data(request.name)}({', '.join(islice(shown, 10))})"
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:

@@ -50,10 +50,8 @@ class AgentRun:
         """The SDK may end a run on a call that was invalid, or that awaits approval."""
         if self.is_paused:
             yield "The agent's run stopped for an approval, and was not continued."
-            return
-        for call in self.session.conduct.unclaimed:
-            if call.name in self.step_tools:
-                yield f"The agent's run ended, and the model's call of {call.name!r} was not made."
+        else:
+            yield from self.session.conduct.skipped_calls()
 
     def watch(self, context: object) -> Watch:
         return Watch(context, self.session)
