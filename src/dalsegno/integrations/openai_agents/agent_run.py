@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,6 @@ class AgentRun:
         config: The `RunConfig` as the user gave it.
         is_guarded: A guardrail may yet reject the run, so the workflow's stream shows none of its text.
         call_ids: The ids that the calls so far have had.
-        step_tools: The tools of the latest request whose calls become steps.
         reader: Is set if the run is streamed.
     """
 
@@ -34,7 +33,6 @@ class AgentRun:
         self.session: Session = Session(host, caller.session if caller else None)
         self.history = History()
         self.call_ids: set[str] = set()
-        self.step_tools: Collection[str] = ()
         host.report_undone(self._unmade_calls)
 
     def go_on(self, agent: DurableAgent, config: RunConfig, caller: AgentRun | None) -> None:

@@ -52,14 +52,14 @@ class DurableModel(Model):
             raise ValidationError(*problems)
         run = current_run()
         history = run.history = run.history.extended_to(request.input, run.call_ids)
-        run.step_tools, checked = step_tools(request.tools), request.for_checks(history)
+        checked = request.for_checks(history)
         sender = Sender(self.inner, request.as_sent(history), relay, run)
         call = ModelCall(
             agent=run.agent.name,
             request=checked,
             models=[sender],
             key=[sender.name, request.key(history, checked)],
-            step_tools=run.step_tools,
+            step_tools=step_tools(request.tools),
             system_messages=history.system_messages,
             is_held=run.is_guarded or bool(run.agent.output_guardrails),
         )
