@@ -106,7 +106,7 @@ async def run_batch(
             start = _NewItemRun.accepted(
                 runner.program, item, labels=labels, batch=batch, on_change=on_change
             )
-            return asyncio.create_task(run(ids.of(start.inputs), start))
+            return asyncio.create_task(run(ids.of(runner.program.identity(item, start.inputs)), start))
         except ValidationError as error:
             return asyncio.create_task(asyncio.sleep(0, _refused(runner.program, "", error)))
 

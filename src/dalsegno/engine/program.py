@@ -11,7 +11,7 @@ from dalsegno.journal.events import JournalEvent
 from dalsegno.journal.state import RunState
 from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput
-from dalsegno.spec.data import json_data
+from dalsegno.spec.data import digest, json_data
 from dalsegno.spec.definition import Definition
 from dalsegno.validation import Validator
 
@@ -118,6 +118,13 @@ class Program(ABC):
         data: dict[str, Any] = json_data(dict(inputs), "inputs")
         self.check_inputs(data)
         return data
+
+    def identity(self, inputs: Mapping[str, Any], accepted: dict[str, Any]) -> Any:
+        """Return the accepted inputs in the form that names a batch's item or a child's step."""
+        return accepted
+
+    def are_same_inputs(self, one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+        return digest(one) == digest(other)
 
     def check_owns(self, run: RunState) -> None:
         theirs, ours = (run.start.is_workflow, run.start.pipeline), (self.is_workflow, self.name)

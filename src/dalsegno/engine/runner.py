@@ -36,7 +36,6 @@ from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
-from dalsegno.spec.data import digest
 from dalsegno.spec.review import Reviewer
 from dalsegno.streams.live import LiveStream
 from dalsegno.validation import Validator
@@ -74,7 +73,7 @@ class NewRun:
 
     def check(self, run: RunState, program: Program) -> None:
         """Raise if the run that already has this id was started with other inputs."""
-        if digest(self.inputs) != digest(run.start.inputs):
+        if not program.are_same_inputs(self.inputs, run.start.inputs):
             raise RunMismatchError(
                 f"Run {run.run_id!r} was started with other inputs. Give the same ones, resume it "
                 "without any, or use another run id."

@@ -18,14 +18,17 @@ from dalsegno.spec.data import digest
 _PLAIN = (str, int, bool, type(None))
 
 
-def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
-    """Return the canonical data: sets sorted, and no trailing zeros. `other` converts what is not data."""
+def canonical(value: Any, other: Callable[[Any], Any], keep_scale: bool = False) -> Any:
+    """Return the canonical data: sets sorted, and no trailing zeros. `other` converts what is not data.
+
+    With `keep_scale`, a `Decimal` keeps its zeros. That data is to be read back, and identifies nothing.
+    """
     if type(value) in _PLAIN:
         return value
     if type(value) is dict:
-        return _from_mapping(value, other)
+        return _from_mapping(value, other, keep_scale)
     if isinstance(value, Enum):
-        return canonical(value.value, other)
+        return canonical(value.value, other, keep_scale)
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
@@ -33,36 +36,41 @@ def canonical(value: Any, other: Callable[[Any], Any]) -> Any:
     if isinstance(value, File):
         return reference_to(value)
     if isinstance(value, Mapping):
-        return _from_mapping(value, other)
+        return _from_mapping(value, other, keep_scale)
     if isinstance(value, list | tuple):
-        return [canonical(each, other) for each in value]
+        return [canonical(each, other, keep_scale) for each in value]
     if isinstance(value, set | frozenset):
-        return sorted((canonical(each, other) for each in value), key=digest)
-    return _from_object(value, other)
+        return sorted((canonical(each, other, keep_scale) for each in value), key=digest)
+    return _from_object(value, other, keep_scale)
 
 
-def _from_mapping(value: Mapping[Any, Any], other: Callable[[Any], Any]) -> dict[str, Any]:
-    return {k if type(k) is str else _key(k, other): canonical(each, other) for k, each in value.items()}
+def _from_mapping(value: Mapping[Any, Any], other: Callable[[Any], Any], keep_scale: bool) -> dict[str, Any]:
+    return {
+        k if type(k) is str else _key(k, other, keep_scale): canonical(each, other, keep_scale)
+        for k, each in value.items()
+    }
 
 
-def _from_object(value: Any, other: Callable[[Any], Any]) -> Any:
+def _from_object(value: Any, other: Callable[[Any], Any], keep_scale: bool) -> Any:
     from pydantic import BaseModel
     from pydantic_core import to_jsonable_python
 
     if isinstance(value, BaseModel):
-        return canonical(dict(value), other)
+        return canonical(dict(value), other, keep_scale)
     if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: canonical(getattr(value, field.name), other) for field in fields(value)}
+        return {
+            field.name: canonical(getattr(value, field.name), other, keep_scale) for field in fields(value)
+        }
     if isinstance(value, Decimal):
         text = format(value, "f") if abs(value.adjusted()) < 100 else str(value)
-        return text.rstrip("0").rstrip(".") if "." in text and "E" not in text else text
+        return text if keep_scale or "." not in text or "E" in text else text.rstrip("0").rstrip(".")
     if isinstance(value, date | time | timedelta | UUID | PurePath):
         return to_jsonable_python(value, fallback=str)
     return other(value)
 
 
-def _key(key: object, other: Callable[[Any], Any]) -> str:
-    return data if isinstance(data := canonical(key, other), str) else json.dumps(data)
+def _key(key: object, other: Callable[[Any], Any], keep_scale: bool) -> str:
+    return data if isinstance(data := canonical(key, other, keep_scale), str) else json.dumps(data)
 
 
 def secret_in(value: object) -> str | None:

@@ -47,18 +47,26 @@ class Function(Signature):
     def _is_data(self, parameter: Parameter) -> bool:
         return True
 
-    def as_data(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def as_data(self, inputs: Mapping[str, Any], *, keep_scale: bool) -> dict[str, Any]:
         """An input may be a date, a set or a model if its parameter's type will turn it back into one."""
-        return {name: self._dumped(name, value) for name, value in inputs.items()}
+        return {name: self._dumped(name, value, keep_scale) for name, value in inputs.items()}
 
-    def _dumped(self, name: str, value: object) -> object:
+    def _dumped(self, name: str, value: object, keep_scale: bool) -> object:
         if self.hints.get(name, Any) is Any or exceeded_limit(value):
             return value
-        data = canonical(value, lambda other: other)
+        data = canonical(value, lambda other: other, keep_scale)
         with suppress(SchemaError, TypeError, ValueError):
             if data != value and TypeCodec.of(self.hints[name]).load(data) == value:
                 return data
         return value
+
+    def reads_alike(self, name: str, one: object, other: object) -> bool:
+        """Whether the parameter's type turns both into equal values, as a `Decimal` does "1.5" and "1.50"."""
+        with suppress(SchemaError, TypeError, ValueError):
+            if self.hints.get(name, Any) is not Any:
+                codec = TypeCodec.of(self.hints[name])
+                return bool(codec.load(one) == codec.load(other))
+        return False
 
     def values(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs as the function takes them. Raises a `ValidationError` if they don't fit."""

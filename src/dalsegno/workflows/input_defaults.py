@@ -46,7 +46,7 @@ def _among(
             yield from _inside(value, given[key], [*path, key])
         elif has_factory:
             others: list[object] = []
-            data = canonical(value, others.append)
+            data = canonical(value, others.append, keep_scale=True)
             if not others and data not in ([], {}, ""):
                 yield [*path, key], data
 

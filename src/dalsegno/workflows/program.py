@@ -16,6 +16,7 @@ from dalsegno.journal.events import EffectWaived, JournalEvent, TaskReset
 from dalsegno.journal.state import RunState
 from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput
+from dalsegno.spec.data import digest, json_data
 from dalsegno.spec.definition import Definition
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
@@ -49,7 +50,18 @@ class WorkflowProgram(Program):
         return {"version": self._version}
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return super().accept(self.function.as_data(inputs) if isinstance(inputs, Mapping) else inputs)
+        data = self.function.as_data(inputs, keep_scale=True) if isinstance(inputs, Mapping) else inputs
+        return super().accept(data)
+
+    def identity(self, inputs: Mapping[str, Any], accepted: dict[str, Any]) -> Any:
+        return json_data(self.function.as_data(inputs, keep_scale=False), "inputs")
+
+    def are_same_inputs(self, one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+        return one.keys() == other.keys() and all(
+            digest(one[name]) == digest(other[name])
+            or self.function.reads_alike(name, one[name], other[name])
+            for name in one
+        )
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
         self.function.values(inputs)

@@ -177,10 +177,11 @@ class StepBuilder:
             problems.instance("the child", child, Pipeline, "an Ensemble or a workflow", optional=False)
         child, key = self.substitute(child), _checked(key)
         accepted = child.program.accept({} if inputs is None else inputs)
+        identity = child.program.identity(inputs or {}, accepted)
         return self._step(
             kind="run",
             subject=child.name,
-            signature=digest("run", child.name, child.program.is_workflow, accepted),
+            signature=digest("run", child.name, child.program.is_workflow, identity),
             planned=PlannedTask(name=key or child.name, task=Task(f"Run {escaped(child.name)}.")),
             key=key,
             arguments=accepted,
