@@ -165,7 +165,10 @@ class Pipeline:
         deps: Any = None,
         labels: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[StreamEvent, None]:
-        """The async version of `stream`. Cancelling the reader does not end the run either."""
+        """The async version of `stream`. Cancelling the reader does not end the run either.
+
+        If the event loop ends first, the run is interrupted, with a `RuntimeWarning`.
+        """
         return read_async(
             partial(self._run_streamed, run_id_or_new(run_id), self._start(inputs, labels, run_id), deps)
         )
@@ -373,10 +376,13 @@ class Pipeline:
         inputs = {} if inputs is None else inputs
         return NewRun.accepted(self.program, inputs, labels=checked_labels(labels), has_new_id=not run_id)
 
+    def _way_into_workflows(self) -> str:
+        return f"Use flow.run({self.name}, inputs), with asyncio.gather for many"
+
     def runner(self, deps: Any = None) -> Runner:
         """Build the runner for this pipeline, as dalsegno's own workers do. This touches the disk."""
         if workflow := interceptor.get():
-            workflow.check_nested_run(self.name)
+            workflow.check_nested_run(self.name, self._way_into_workflows())
         return Runner(
             program=self.program,
             store=self._store.get(),

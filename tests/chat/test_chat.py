@@ -25,7 +25,9 @@ from dalsegno import (
     RunNotFoundError,
     Runs,
     ValidationError,
+    WorkflowError,
     tool,
+    workflow,
 )
 from dalsegno.testing import ScriptedModel, call, http
 from dalsegno.workers import Worker
@@ -125,6 +127,30 @@ def test_a_worker_goes_on_with_an_approved_turn_and_its_history():
         finally:
             worker.stop()
     assert sent(clerk)[:2] == [("user", "Hello"), ("assistant", "Hi.")]
+
+
+def test_the_advice_after_an_unknown_outcome_frees_the_thread():
+    def refund() -> str:
+        raise TimeoutError
+
+    chat = Chat(agent(call("refund"), "It went through.", "Bye.", tools=[refund]))
+    error = fails(OutcomeUnknownError, chat.send, "t", "Refund")
+    assert str(error).endswith("then go on with chat.resume('t').")
+    Runs().settle(error.run_id, done=True, result="receipt 9")
+    chat.resume("t")
+    assert chat.send("t", "Thanks").raw == "Bye."
+
+
+def test_a_workflow_is_told_how_to_send_a_message_and_that_way_works():
+    chat = Chat(agent("Hi."))
+
+    def greet() -> str:
+        return chat.send("t", "Hello").raw
+
+    refusal = str(fails(WorkflowError, workflow(greet).run))
+    assert "flow.call" in refusal
+    assert "flow.run" not in refusal
+    assert workflow(lambda flow: flow.call(greet), name="greeting").run().raw == "Hi."
 
 
 def test_an_unsettled_turn_keeps_the_thread_busy():

@@ -10,6 +10,7 @@ from support.streams import all_text, shown, types, until_error
 from dalsegno import (
     Agent,
     AgentExecutionError,
+    Chat,
     Decision,
     Ensemble,
     Failure,
@@ -216,6 +217,33 @@ def test_a_reader_that_leaves_does_not_end_the_run():
     has_left.set()
     after = list(Runs().follow("r", after=before[-1].seq))
     assert (shown(before + after), after[-1].output.raw) == ({"work": ["Hello"]}, "Hello")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_run_that_ends_with_its_event_loop_says_so_and_resumes(is_chat):
+    writer = typist(["Hel", asyncio.Event().wait], ["Hello"])
+    runner, run_id = (Chat(writer), "chat:t:1") if is_chat else (solo(writer), "r")
+
+    async def read_some():
+        async for event in runner.astream("t", "Hi") if is_chat else runner.astream(run_id=run_id):
+            if event.type == "text":
+                break
+
+    with pytest.warns(RuntimeWarning, match=f"interrupted run '{run_id}'. Resume it"):
+        asyncio.run(read_some())
+    assert "the end of its event loop" in Runs().get(run_id).cause
+    assert runner.resume(run_id).raw == "Hello"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_reader_that_leaves_at_the_output_gets_no_warning(caplog):
+    async def read():
+        async for event in solo(typist(["Hello"])).astream():
+            if event.type == "output":
+                break
+
+    asyncio.run(read())
+    assert not caplog.records
 
 
 def test_a_cancelled_async_reader_does_not_end_the_run():

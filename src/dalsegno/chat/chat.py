@@ -61,6 +61,9 @@ class ChatPipeline(Ensemble):
         super().__post_init__()
         self._set_up(ChatProgram(self.plan))
 
+    def _way_into_workflows(self) -> str:
+        return "Send the message in a function that returns the reply's raw, and give that to flow.call"
+
 
 class Chat:
     """Talks with an agent in any number of threads. Each message is one run, which is called a turn.

@@ -12,7 +12,7 @@ from dalsegno.engine.task_scope import Execution
 from dalsegno.engine.turns import ChatTurn, TurnReader
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
 from dalsegno.failures.secrets import collect_values
-from dalsegno.journal import decisions, endings, threads
+from dalsegno.journal import decisions, endings, threads, view
 from dalsegno.journal.codec import leaf_texts
 from dalsegno.journal.events import JournalEvent, RunStarted, TurnClosed
 from dalsegno.journal.log import Journal
@@ -76,7 +76,9 @@ class ChatProgram(TaskList):
         error = await super().execute(execution)
         if error and journal.state.start.is_turn:
             thread = journal.state.start.labels["thread"]
-            error.then = f"go on with chat.resume({thread!r}), or send the next message"
+            error.then = f"go on with chat.resume({thread!r})"
+            if not journal.state.unsettled:  # a settled turn waits for its resume
+                error.then += ", or send the next message"
         return error
 
     def _earlier(self, turns: Sequence[ChatTurn], number: int) -> EarlierTurns:
@@ -95,15 +97,13 @@ async def close_turn(journal: Journal) -> None:
         if run.is_complete or run.is_closed:
             return []
         if run.unsettled:
-            raise _busy(run, "has a call with an unknown outcome. Settle it or resume the turn")
+            raise _busy(run, "has a call with an unknown outcome. Settle it, resume the turn")
         now = current_clock().now()
         ending = None if run.ending else endings.implied_ending(run, now)
         if not (run.ending or ending):
             if run.status is Status.WAITING:
                 raise _busy(run, "waits for a review or a resume. Decide and resume it, or cancel it")
-            ending = endings.finished(
-                run, ExitReason.ERROR, "Its process ended before it did.", escalate=True
-            )
+            ending = endings.finished(run, ExitReason.ERROR, view.why_interrupted(run), escalate=True)
         last = ending or run.ending
         events: list[JournalEvent] = [*decisions.expiries(run, now)]
         if ending:

@@ -112,7 +112,13 @@ def _why_idle(
         return f"It waits for a review of task {tasks}{more}.", "Decide, then resume the run."
     if status is Status.WAITING:
         return "It is ready to go on.", f"{take_up}."
-    return "Its process ended before it did.", f"{go_on}."
+    return why_interrupted(run), f"{go_on}."
+
+
+def why_interrupted(run: RunState) -> str:
+    if run.status is Status.INTERRUPTED:  # its owner lived to record that
+        return "It was interrupted, as by Ctrl-C or the end of its event loop."
+    return "Its process ended before it did."
 
 
 def task_outputs(run: RunState, names: Iterable[str], phase: Phase) -> list[TaskOutput]:

@@ -17,7 +17,7 @@ class Interceptor(Protocol):
     def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call, or refuse it. For an async tool, return what is to be awaited."""
 
-    def check_nested_run(self, name: str) -> None:
+    def check_nested_run(self, name: str, cure: str) -> None:
         """Raise a `ValidationError` if a run of this pipeline may not be started here."""
 
 

@@ -1,12 +1,13 @@
 """Stream a run that this process executes."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import Future
 from functools import partial
 
 from dalsegno.journal.log import Journal
-from dalsegno.outputs import EnsembleOutput
+from dalsegno.outputs import EnsembleOutput, Status
 from dalsegno.runtime.threads import BackgroundCall, result_of, wait_for
 from dalsegno.streams.buffer import StreamBuffer
 from dalsegno.streams.events import StreamEvent
@@ -46,6 +47,19 @@ class LiveStream:
         finally:
             self.buffer.close()
 
+    def warn_if_unfinished(self) -> None:
+        """Say that the run was cancelled with its event loop, since no reader is left to raise that to."""
+        if not (self.translator and self._run.started):
+            fate = "before its run had begun. Start it again"
+        elif self._run.status in (Status.RUNNING, Status.INTERRUPTED):
+            fate = f"and interrupted run {self._run.run_id!r}. Resume it"
+        else:
+            return
+        problem = (
+            f"The event loop of an astream ended {fate}. To let a run finish, read its stream to the end."
+        )
+        warnings.warn(problem, RuntimeWarning, stacklevel=1)
+
     def _emit(self, event: StreamEvent) -> None:
         if self._replayed is None:
             self.buffer.put(event)
@@ -59,7 +73,7 @@ _unfinished: set[asyncio.Task[None]] = set()  # an event loop keeps no task aliv
 
 
 async def read_async(run: RunWith) -> AsyncGenerator[StreamEvent, None]:
-    """Start the run in a task of its own, which goes on if the reader leaves or is cancelled."""
+    """Start the run in a task of its own, which outlives its reader but not its event loop."""
     stream = LiveStream()
     task = asyncio.create_task(stream.serve(run))
     _unfinished.add(task)
@@ -78,7 +92,9 @@ async def read_async(run: RunWith) -> AsyncGenerator[StreamEvent, None]:
 def _forget(stream: LiveStream, task: asyncio.Task[None]) -> None:
     _unfinished.discard(task)
     stream.buffer.close()
-    if not task.cancelled():
+    if task.cancelled():
+        stream.warn_if_unfinished()
+    else:
         task.exception()  # if the reader has left, the journal and the log have the ending
 
 

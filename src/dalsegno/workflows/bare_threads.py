@@ -26,8 +26,8 @@ class BareThread:
             self.check(tool.name, f"Use a ThreadPoolExecutor, or write flow.call({tool.name}, ...) there")
         return call_outside(tool, args, kwargs)
 
-    def check_nested_run(self, name: str) -> None:
-        self.check(repr(name), f"Use flow.run({name}, inputs)")
+    def check_nested_run(self, name: str, cure: str) -> None:
+        self.check(repr(name), cure)
 
     def check(self, subject: str, cure: str) -> None:
         if (entry := self._entry()) and not entry.function.is_closed:

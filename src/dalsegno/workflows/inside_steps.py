@@ -89,7 +89,7 @@ class InsideStep:
                 f"Call it from the workflow's function, or take idempotent=True off {outer.name}."
             )
 
-    def check_nested_run(self, name: str) -> None:
+    def check_nested_run(self, name: str, cure: str) -> None:
         """A step may do as it likes, since it is recorded as a whole."""
 
     def refuse(self, problem: str) -> NoReturn:

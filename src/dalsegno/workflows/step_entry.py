@@ -128,10 +128,9 @@ class StepEntry:
             )
         return self.take_blocking(build)
 
-    def check_nested_run(self, name: str) -> None:
+    def check_nested_run(self, name: str, cure: str) -> None:
         self.refuse(
-            f"A replay of {self.function.name!r} would start {name!r} again, outside its budget. Use "
-            f"flow.run({name}, inputs), with asyncio.gather for many."
+            f"A replay of {self.function.name!r} would start {name!r} again, outside its budget. {cure}."
         )
 
     def _build(self, build: Build) -> StepRequest:
