@@ -182,14 +182,18 @@ def test_the_readers_timeout_does_not_wait_for_the_rest_of_the_reply():
 def test_a_runs_connections_close_with_its_event_loop():
     """Or the client would close them when it is collected, and log that the loop is closed."""
     with ScriptedServer("Paid.") as server:
+        sockets = []
+
+        async def note(response):
+            sockets.append(response.extensions["network_stream"].get_extra_info("socket"))
+
         model = openai(server)
-        agent, pool = shop(model)[0], model.root_async_client._client._transport._pool
+        model.root_async_client._client.event_hooks["response"].append(note)
 
         @workflow
         async def ask():
-            await agent.ainvoke(QUESTION)
-            connections.extend(pool.connections)
+            await shop(model)[0].ainvoke(QUESTION)
+            assert sockets[0].fileno() >= 0
 
-        connections = []
-        ask.run()
-        assert [each.is_closed() for each in connections] == [True]
+        asyncio.run(ask.arun())
+        assert [each.fileno() for each in sockets] == [-1]

@@ -26,8 +26,14 @@ _LOCAL_FAULTS = (
     (ValueError, Kind.BAD_REQUEST),
 )
 _MAX_DEPTH = 12  # chains can be cycles
+_OTHER_LOOP_ENDINGS = ("Event loop is closed", "a different event loop", "attached to a different loop")
 _THREADS_FILE = str(Path("dalsegno", "runtime", "threads.py"))
 _MAX_TRACEBACK_LENGTH = 20_000
+
+OTHER_LOOP = (
+    "An async client or lock belongs to the first event loop that used it, and this is another. Create it "
+    "inside the function that uses it, or keep to one loop with arun and async def workflows."
+)
 
 
 def classify(exception: BaseException, classifiers: Iterable[Classifier] = ()) -> Failure:
@@ -119,8 +125,14 @@ def _worst(group: BaseExceptionGroup[BaseException], depth: int) -> Failure | No
     )
 
 
+def is_of_another_loop(exception: BaseException | None) -> bool:
+    return type(exception) is RuntimeError and message_of(exception).endswith(_OTHER_LOOP_ENDINGS)
+
+
 def _described(exception: BaseException) -> str:
-    return ": ".join(filter(None, (type(exception).__name__, message_of(exception))))
+    text = ": ".join(filter(None, (type(exception).__name__, message_of(exception))))
+    is_misplaced = is_of_another_loop(exception) or is_of_another_loop(exception.__cause__)
+    return f"{text.rstrip('.')}. {OTHER_LOOP}" if is_misplaced else text
 
 
 def _printed(exception: BaseException) -> str | None:

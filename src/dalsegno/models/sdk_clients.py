@@ -7,14 +7,15 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.failures.exceptions import OTHER_LOOP, is_of_another_loop
 from dalsegno.runtime.records import with_fields
 
-_OTHER_LOOP = ("Event loop is closed", "a different event loop", "attached to a different loop")
-_owners: WeakKeyDictionary[Any, tuple[asyncio.AbstractEventLoop, object]] = WeakKeyDictionary()
+_copies: WeakKeyDictionary[Any, dict[asyncio.AbstractEventLoop, Any]] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 _unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _lock = threading.Lock()
@@ -22,13 +23,12 @@ _lock = threading.Lock()
 
 def for_one_attempt(client: Any, **options: object) -> Any:
     """Return a copy that makes no retries. If it is async, it works on the running event loop."""
-    if (http := for_this_loop(without_retrying_transports(client._client))) is not client._client:
-        return _copy(client, http_client=http, **options)
+    http = for_this_loop(without_retrying_transports(client._client))
     plain = [each for each in vars(client).values() if isinstance(each, str | float)]
     settings = [options, plain, client.base_url, client.timeout, http]
     kept = _twins.get(client)  # a new copy's first request is slow
     if kept is None or kept[0] != settings:
-        kept = _twins[client] = settings, _copy(client, **options)
+        kept = _twins[client] = settings, _copy(client, http_client=http, **options)
     return kept[1]
 
 
@@ -73,28 +73,42 @@ def _with_each_transport(http: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def for_this_loop(client: Any) -> Any:
-    """Return the httpx client or, while another running loop uses it, a copy that keeps no connections.
+    """Return a copy of an async httpx client, with connections that only the running loop uses.
 
-    A pooled connection works only on the loop that opened it, and each `run()` has a loop of its own. On
-    another loop, a request is sent and paid for, and its reply is lost.
+    A pooled connection works only on the loop that opened it. On another, a request is sent and paid for, and
+    its reply is lost. The user's own code may use the client on any loop, so its pool is left alone.
     """
     if not (hasattr(client, "aclose") and hasattr(client, "_mounts")):  # it is sync, or not httpx's
         return client
     loop = asyncio.get_running_loop()
     with _lock:
-        owner, _ = _owners.get(client, (None, None))
-        if owner is None or owner.is_closed():
-            pools = [each._pool for each in _transports(client) if hasattr(each, "_pool")]
-            for pool in pools if owner else ():  # a loop that is closed by hand closes no generators
-                pool._connections = []
-            owner, _ = _owners[client] = loop, (lifetime := _closing_with_the_loop(pools))
-            with suppress(StopIteration):
-                anext(lifetime).send(None)
-    return client if owner is loop else _with_each_transport(client, _unpooled)
+        if (copy := _copies.get(client, {}).get(loop)) is None:
+            _drop_closed_copies()
+            copy = _copies.setdefault(client, {})[loop] = _with_own_pools(client)
+    vars(copy).update(vars(client), _transport=copy._transport, _mounts=copy._mounts, aclose=_stay_open)
+    return copy
+
+
+def _drop_closed_copies() -> None:
+    """A framework may make and close a client for each run. Its connections can't wait for the collector."""
+    for client, copies in [*_copies.items()]:
+        for loop in [loop for loop in copies if client.is_closed or loop.is_closed()]:
+            Context().run(delattr, copies.pop(loop), "_lifetime")  # so the task that closes it is no run's
+        if not copies:
+            del _copies[client]
+
+
+def _with_own_pools(client: Any) -> Any:
+    copy = _with_each_transport(client, _with_empty_pool)
+    pools = [each._pool for each in _transports(copy) if hasattr(each, "_pool")]
+    copy._lifetime = _closing_with_the_loop(pools)
+    with suppress(StopIteration):
+        anext(copy._lifetime).send(None)
+    return copy
 
 
 async def _closing_with_the_loop(pools: list[Any]) -> AsyncGenerator[None, None]:
-    """A client that is collected later would close its connections on another loop, which fails."""
+    """The loop closes this generator as it shuts down, or when the generator is collected."""
     try:
         yield
     finally:
@@ -108,13 +122,10 @@ async def _stay_open() -> None:
 
 def lost_with_its_loop(error: BaseException) -> Failure | None:
     """The fault of a connection that the user's own code opened on another event loop."""
-    if type(error) is RuntimeError and str(error).endswith(_OTHER_LOOP):
-        return Failure(Kind.CONNECTION_LOST, "The connection belonged to another event loop.")
-    return None
+    return Failure(Kind.CONNECTION_LOST, OTHER_LOOP) if is_of_another_loop(error) else None
 
 
-def _unpooled(transport: Any) -> Any:
+def _with_empty_pool(transport: Any) -> Any:
     if not hasattr(transport, "_pool"):  # a transport of the user's own
         return transport
-    pool = with_fields(transport._pool, _connections=[], _requests=[], _max_keepalive_connections=0)
-    return with_fields(transport, _pool=pool)
+    return with_fields(transport, _pool=with_fields(transport._pool, _connections=[], _requests=[]))
