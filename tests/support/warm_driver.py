@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis.strategies  # noqa: F401
 import pytest  # noqa: F401
@@ -14,8 +15,8 @@ from support.trip import World, see_through, trip
 
 build_app()
 
-with tempfile.TemporaryDirectory() as folder:
-    see_through(trip(World(folder), ":memory:"), World(folder))
+with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:  # its event loop ends with it
+    pool.submit(see_through, trip(World(folder), ":memory:"), World(folder)).result()
 
 for thread in threading.enumerate():  # only a process with one thread is safe to fork
     if thread is not threading.current_thread():

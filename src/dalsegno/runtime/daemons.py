@@ -3,10 +3,12 @@
 `ThreadPoolExecutor` won't do: it queues work behind stuck calls, and joins its threads at exit.
 """
 
+import asyncio
 import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,10 +73,35 @@ class _WorkQueue:
                 self._waiting.popleft()()
 
 
+class KeptThread:
+    """A thread that waits for work for as long as an event loop is open."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.inbox, self.in_use, self._loop = _Inbox(), threading.Lock(), weakref.ref(loop)
+        start_daemon(self._serve)
+
+    def _serve(self) -> None:
+        while self._is_wanted() or not self.inbox.empty():
+            with suppress(Empty):  # the work itself raises nothing
+                self.inbox.get(timeout=LINGER)()
+
+    def _is_wanted(self) -> bool:
+        return (loop := self._loop()) is not None and not loop.is_closed()
+
+
+def kept_thread(loop: asyncio.AbstractEventLoop) -> KeptThread:
+    """Call this on the loop."""
+    if loop not in _kept:
+        _kept[loop] = KeptThread(loop)
+    return _kept[loop]
+
+
 work_queue = _WorkQueue()
+_kept: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, KeptThread] = weakref.WeakKeyDictionary()
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_kept.clear)
     os.register_at_fork(after_in_child=work_queue.reset)
 
 

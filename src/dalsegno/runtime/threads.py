@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from dalsegno.runtime.daemons import start_daemon, work_queue
+from dalsegno.runtime.daemons import kept_thread, start_daemon, work_queue
 from dalsegno.runtime.futures import AnyFuture, Promise, until_done
+from dalsegno.runtime.loop_threads import LoopThread
 
 T = TypeVar("T")
 OnAbandon = Callable[[Promise[Any]], None] | None
@@ -53,6 +54,26 @@ def spawn(function: Callable[[], T]) -> Future[T]:
     """Call `function` in another thread, with the caller's context variables."""
     future: Future[T] = _pending()
     start_daemon(_job(function, future))
+    return future
+
+
+def spawn_in_kept_thread(function: Callable[[], T]) -> Future[T]:
+    """Like `spawn`, but the running loop's successive calls get the same thread.
+
+    A framework's `run_sync` uses its thread's event loop, to which the clients of its tools are then bound.
+    """
+    thread = kept_thread(asyncio.get_running_loop())
+    if not thread.in_use.acquire(blocking=False):
+        return spawn(function)
+
+    def call() -> T:
+        try:
+            return function()
+        finally:
+            thread.in_use.release()
+
+    future: Future[T] = _pending()
+    thread.inbox.put(_job(call, future))
     return future
 
 
@@ -219,27 +240,19 @@ class DaemonExecutor(ThreadPoolExecutor):
 
 
 class _Portal:
-    """An event loop in a thread of its own, so it makes no difference whether the caller has one."""
+    """Calls into an event loop in another thread, so it makes no difference whether the caller has one."""
 
     _latest: Future[Any]
     _task: asyncio.Task[None]
 
     def __enter__(self) -> Self:
-        ready: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
-
-        async def serve() -> None:
-            loop, closing = asyncio.get_running_loop(), asyncio.Event()
-            loop.set_default_executor(DaemonExecutor())
-            ready.set_result((loop, closing))
-            await closing.wait()
-
-        self._served = spawn(lambda: asyncio.run(serve()))
-        self._loop, self._closing = ready.result()
+        self._thread = LoopThread.borrow(DaemonExecutor())
+        self._loop = self._thread.loop
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
-        wait([self._served], timeout=0.25)  # long enough to close connections, not to wait for a stuck task
+        self._thread.give_back()
+        del self._thread  # a traceback may keep this object for longer than the calling thread lives
 
     def start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         future: Future[T] = _pending()
@@ -267,13 +280,16 @@ class _Portal:
 
 
 class BackgroundCall(_Portal):
-    """Awaits `function()` on a loop of its own. The process does not exit until that has ended."""
+    """Awaits `function()` in another thread. The process does not exit until that has ended."""
 
     def __init__(self, function: Callable[[], Awaitable[object]]) -> None:
         self.__enter__().start(function)
-        threading.Thread(target=self._close_at_end, name="dalsegno-run", daemon=False).start()
+        self._closer = threading.Thread(target=self._close_at_end, name="dalsegno-run", daemon=False)
+        self._closer.start()
 
     def result(self) -> object:
+        """Wait until it has ended, and its loop is free for the caller's next call."""
+        self._closer.join()
         return self._latest.result()
 
     def _close_at_end(self) -> None:

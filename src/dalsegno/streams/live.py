@@ -108,6 +108,8 @@ def read_sync(run: RunWith) -> Generator[StreamEvent, None, None]:
                 with call.cancelled_on_interrupt():
                     wait_for(taken)
             else:
+                if taken.type == "output":  # the reader may leave here, and start the next run at once
+                    call.result()
                 yield taken
         call.result()
     finally:

@@ -21,7 +21,7 @@ from dalsegno.errors import (
 )
 from dalsegno.failures import Failure, Kind, classify
 from dalsegno.journal.events import StepFailed, WorkLeftUndone
-from dalsegno.runtime.threads import result_of, spawn
+from dalsegno.runtime.threads import result_of, spawn_in_kept_thread
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
@@ -125,7 +125,8 @@ class FunctionRun:
         try:
             flow = Flow(self) if self._function.is_async else SyncFlow(self)
             function = self._function.with_arguments(await self._inputs(), flow)
-            return await (function() if self._function.is_async else result_of(spawn(function))), None
+            call = function() if self._function.is_async else result_of(spawn_in_kept_thread(function))
+            return await call, None
         except BaseException as error:
             return None, error
 
