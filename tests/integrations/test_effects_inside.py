@@ -54,7 +54,9 @@ def test_a_sub_agents_payment_is_named_with_one_next_step(module):
     assert "idempotent=True" not in str(error)
 
 
-def killed_in_a_payment(url):
+def killed_in_a_payment(url, store):
+    os.environ["DALSEGNO_STORE"] = store
+
     def pay(amount: int, memo: str) -> str:
         """Pay."""
         die()
@@ -69,7 +71,7 @@ def killed_in_a_payment(url):
 
 def test_a_kill_leaves_what_the_sub_agent_had_asked_for(fork):
     with ScriptedServer(call("billing"), call("pay", amount=30, memo="quinceGarden77")) as server:
-        fork(killed_in_a_payment, server.url).result()
+        fork(killed_in_a_payment, server.url, os.environ["DALSEGNO_STORE"]).result()
         line = "Calls inside it that may have taken effect: pay(amount=30, memo='[redacted]')."
         assert line in Runs().get("r").cause
         assert line in str(fails(OutcomeUnknownError, desk("sdk_loop", server.url).resume, "r"))
