@@ -255,11 +255,12 @@ def test_a_tripped_guardrail_is_no_bug_of_the_workflows():
         assert "the guardrail" in fails(WorkflowError, desk.run).advice
 
 
-def pydantic_desk(server, tools, **options):
+def pydantic_desk(server, tools, idempotent=(), **options):
     @workflow
     async def desk() -> str:
         model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="test-key"))
-        async with pydantic_ai.Agent(model, tools=tools, capabilities=[Durability()], **options) as agent:
+        capabilities = [Durability(idempotent=idempotent)]
+        async with pydantic_ai.Agent(model, tools=tools, capabilities=capabilities, **options) as agent:
             return str((await agent.run("Go")).output)
 
     return desk
@@ -273,3 +274,34 @@ def test_a_call_that_spent_its_tools_retries_is_asked_for_again():
         desk = pydantic_desk(server, [find])
         assert "raise its retries" in fails(WorkflowError, desk.run, run_id="r").advice
         assert desk.resume("r").raw == "ok"
+
+
+def test_a_reply_whose_idempotent_call_was_made_stays_on_record():
+    def charge(ctx: pydantic_ai.RunContext, memo: str) -> None:
+        keys.append(ctx.tool_call_id)
+
+    def find() -> str:
+        raise pydantic_ai.ModelRetry("No such user.")
+
+    keys, first = [], [call("charge", memo="order 7"), call("find")]
+    with ScriptedServer(first, call("charge", memo="Order 7"), "ok") as server:
+        desk = pydantic_desk(server, [charge, find], idempotent=["charge"], retries=0)
+        assert AGAIN not in str(fails(WorkflowError, desk.run, run_id="r"))
+        fails(WorkflowError, desk.resume, "r")
+
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize("is_step", [True, False])
+def test_a_loops_reply_whose_idempotent_call_was_made_stays_on_record(is_step, pay):
+    keyed = tool(pay, idempotent=True)
+
+    @workflow
+    def desk() -> None:
+        client = client_of(server, **({"tools": [keyed]} if is_step else {"idempotent": ["pay"]}))
+        reply = client.chat.completions.create(model="m", messages=GO, tools=[function_tool(pay.schema)])
+        for each in reply.choices[0].message.tool_calls:
+            {"pay": keyed if is_step else pay.function}[each.function.name](30)
+
+    with ScriptedServer([call("pay", amount=30), call("nope")]) as server:
+        assert AGAIN not in str(fails(WorkflowError, desk.run, run_id="r"))

@@ -154,11 +154,12 @@ class OwnLoops:
 
     def _has_bad_call(self, turn: Turn, error: BaseException) -> bool:
         """Whether the error is what a loop gets from one of the reply's calls, which is invalid."""
-        if isinstance(error, TaskExecutionError):
-            return False
+        offered = {tool.name for tool in turn.offered}
+        has_plain_call = any(call.name in offered and call.name not in turn.tools for call in turn.calls)
+        if isinstance(error, TaskExecutionError) or (has_plain_call and len(turn.calls) > 1):
+            return False  # a plain call is no step, so nothing shows whether it was made
         if isinstance(error, ValidationError):
             return turn in self._mistakes
-        offered = {tool.name for tool in turn.offered}
         if any(
             call.name not in offered or json_in(call.arguments.strip() or "{}") is None for call in turn.calls
         ):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dalsegno.errors import MaxIterationsExceededError
 from dalsegno.failures.json_text import json_in
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import RunState
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 _JSON = (dict, list, str, int, float, type(None))
 
-CallStep = tuple[str, bool]  # the step of a model's call, and whether its tool may have a side effect
-
 
 @dataclass(slots=True)
 class TakenReply:
@@ -32,23 +31,25 @@ class TakenReply:
     """
 
     step: str
-    calls: Sequence[CallStep]
+    calls: Sequence[str]
     earlier: int
     is_acted_on: bool = False
 
     def message(self, run: RunState) -> Message:
         return without_correction(run.tasks[self.step].conversations[ROOT].messages[-1])
 
-    def may_be_asked_again(self, run: RunState) -> bool:
-        """Whether its calls have had no side effect, and can no longer have one."""
+    def may_be_asked_again(self, run: RunState, *, is_repeat: bool = False) -> bool:
+        """Whether its calls have all failed with no side effect, or else only repeat earlier lookups.
 
-        def counts(step: str, may_have_effect: bool) -> bool:
-            if step not in run.steps:
-                return may_have_effect
-            has_ended = run.tasks[step].is_over or run.steps[step].error
-            return bool(effects_of(run, step)) or (may_have_effect and not has_ended)
+        An idempotent call that was made counts, since its key may be the call's id, which would be new.
+        """
 
-        return not (self.is_acted_on or any(counts(*each) for each in self.calls[self.earlier :]))
+        def is_void(step: str) -> bool:
+            if step not in run.steps or effects_of(run, step):
+                return False
+            return bool(run.steps[step].error) or (is_repeat and run.tasks[step].is_over)
+
+        return not self.is_acted_on and all(map(is_void, self.calls[self.earlier :]))
 
     def has_effect_after(self, run: RunState) -> bool:
         """Whether its branch, or one above or below that, has since had a side effect that may rest on it."""
@@ -65,9 +66,11 @@ class TakenReply:
 def note_rejection(function: FunctionRun, reply: TakenReply | None, error: Exception) -> None:
     """The agent has given up on the reply. If that error ends the function, a resume asks afresh."""
     if reply:
-        run = function.replay.run
+        run, is_repeat = function.replay.run, isinstance(error, MaxIterationsExceededError)
         function.rejected_replies.append(
-            lambda raised: [reply.step] if raised is error and reply.may_be_asked_again(run) else []
+            lambda raised: (
+                [reply.step] if raised is error and reply.may_be_asked_again(run, is_repeat=is_repeat) else []
+            )
         )
 
 

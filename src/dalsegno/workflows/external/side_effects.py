@@ -8,7 +8,6 @@ from typing import Any
 
 from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
-from dalsegno.workflows.external.rejections import CallStep
 from dalsegno.workflows.external.tries import Try
 
 
@@ -51,7 +50,7 @@ class SideEffects:
 
     def __init__(self, attempt: Try, shared: SharedEffects) -> None:
         self.attempt, self._shared = attempt, shared
-        self.calls: list[CallStep] = []  # lookups too
+        self.calls: list[str] = []  # their steps, lookups too
         self._by_identity: defaultdict[str, list[Effect]] = defaultdict(list)
 
     def add(self, effect: Effect) -> None:

@@ -97,8 +97,8 @@ class RequestedStepRun(StepRun):
         return result
 
     def on_found(self) -> None:
-        self._effects.calls.append((self.name, may_act := may_have_effect(self._tool)))
-        if may_act:
+        self._effects.calls.append(self.name)
+        if may_have_effect(self._tool):
             identity, reply = self._arguments.identity(self._tool.name), self._conduct.latest_reply
             self._asked = Effect(identity, self._request.id, reply, self.name)
             if not self._effects.attempt.opening:  # it goes on from its framework's approval of this call
