@@ -305,3 +305,16 @@ def test_a_loops_reply_whose_idempotent_call_was_made_stays_on_record(is_step, p
 
     with ScriptedServer([call("pay", amount=30), call("nope")]) as server:
         assert AGAIN not in str(fails(WorkflowError, desk.run, run_id="r"))
+
+
+def test_an_answer_stays_on_record_if_its_validator_has_paid(pay, paid):
+    def checked(text: str) -> str:
+        pay(len(text))
+        raise pydantic_ai.ModelRetry("Too short.")
+
+    with ScriptedServer("Hi.", "Hello.") as server:
+        desk = pydantic_desk(server, [], output_type=pydantic_ai.TextOutput(checked), retries=0)
+        assert AGAIN not in str(fails(WorkflowError, desk.run, run_id="r"))
+        fails(WorkflowError, desk.resume, "r")
+
+    assert (paid, len(server.requests)) == ([3], 1)

@@ -149,7 +149,7 @@ class OwnLoops:
         for session in self._sessions:
             if reply := session.conduct.reply:
                 is_bad = session in misled or failed_to_parse(error, reply.message(run).text)
-                if is_bad and reply.may_be_asked_again(run) and not reply.has_effect_after(run):
+                if is_bad and reply.may_be_asked_again(run) and not reply.has_effect_after(run, None):
                     yield reply.step
 
     def _has_bad_call(self, turn: Turn, error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import RunState
 from dalsegno.models import Message
 from dalsegno.models.corrections import without_correction
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.history import effects_of
 
 if TYPE_CHECKING:
@@ -51,12 +52,13 @@ class TakenReply:
 
         return not self.is_acted_on and all(map(is_void, self.calls[self.earlier :]))
 
-    def has_effect_after(self, run: RunState) -> bool:
-        """Whether its branch, or one above or below that, has since had a side effect that may rest on it."""
+    def has_effect_after(self, run: RunState, reader: Branch | None) -> bool:
+        """Whether its reader's branch, or one above or below that, has since had a side effect."""
         own = run.steps[self.step]
+        path = reader.path if reader else own.started.branch
         for name in run.children[own.started.parent]:
             later = run.steps[name]
-            shorter, longer = sorted([f"{own.started.branch}/", f"{later.started.branch}/"], key=len)
+            shorter, longer = sorted([f"{path}/", f"{later.started.branch}/"], key=len)
             is_after = later.started_seq > own.ended_seq and longer.startswith(shorter)
             if is_after and any(effects_of(run, each) for each in (name, *run.descendants(name))):
                 return True
@@ -65,7 +67,7 @@ class TakenReply:
 
 def note_rejection(function: FunctionRun, reply: TakenReply | None, error: Exception) -> None:
     """The agent has given up on the reply. If that error ends the function, a resume asks afresh."""
-    if reply:
+    if reply and not reply.has_effect_after(function.replay.run, running_branch()):  # as a validator may
         run, is_repeat = function.replay.run, isinstance(error, MaxIterationsExceededError)
         function.rejected_replies.append(
             lambda raised: (
