@@ -318,3 +318,21 @@ def test_an_answer_stays_on_record_if_its_validator_has_paid(pay, paid):
         fails(WorkflowError, desk.resume, "r")
 
     assert (paid, len(server.requests)) == ([3], 1)
+
+
+def test_an_answer_stays_on_record_if_a_later_gather_has_paid_on_it(pay, paid):
+    async def ask():
+        async with client_of(server, openai.AsyncOpenAI) as client:
+            return (await client.chat.completions.create(model="m", messages=GO)).choices[0].message.content
+
+    @workflow
+    async def desk(flow) -> None:
+        texts = await asyncio.gather(ask())
+        await asyncio.gather(*(flow.call(pay, len(text)) for text in texts))
+        Answer.model_validate_json(texts[0])
+
+    with ScriptedServer("{}", GOOD) as server:
+        assert AGAIN not in str(fails(WorkflowError, desk.run, run_id="r"))
+        fails(WorkflowError, desk.resume, "r")
+
+    assert (paid, len(server.requests)) == ([2], 1)

@@ -78,6 +78,8 @@ class StepEntry:
             raise self._too_late()
         if self._replay.is_stopping:
             await self._replay.halt()
+        if self.own_loops:
+            self.own_loops.branches.add(branch)
         if self.own_loops and step.kind == "call" and not step.run_with:
             step = await self.own_loops.link(step, branch)
         branch.note_step(step)

@@ -124,7 +124,8 @@ class ModelStepRun(StepRun):
             self._effects.attempt.note_failed_request()
             raise
         self._conduct.after_reply(self._call, reply)
-        self._conduct.reply = TakenReply(self.name, self._effects.calls, len(self._effects.calls))
+        calls, moment = self._effects.calls, self.branch.branches.tick()
+        self._conduct.reply = TakenReply(self.name, calls, len(calls), self.branch, moment)
         return reply
 
     def on_found(self) -> None:

@@ -131,6 +131,7 @@ class OwnLoops:
         self._unrecorded: dict[str, None] = {}
         self._mistakes: dict[Turn, str] = {}
         self._sessions: list[Session] = []
+        self.branches: set[Branch] = set()  # those that have taken a step
         self.open_streams: dict[Turn, Future[BaseException | None]] = {}
         if not host.inside:  # where a tool's calls are plain calls, none is missed as a step
             host.report_undone(self._left_undone)
@@ -149,7 +150,11 @@ class OwnLoops:
         for session in self._sessions:
             if reply := session.conduct.reply:
                 is_bad = session in misled or failed_to_parse(error, reply.message(run).text)
-                if is_bad and reply.may_be_asked_again(run) and not reply.has_effect_after(run, None):
+                if (
+                    is_bad
+                    and reply.may_be_asked_again(run)
+                    and not reply.has_effect_after(run, others=self.branches)
+                ):
                     yield reply.step
 
     def _has_bad_call(self, turn: Turn, error: BaseException) -> bool:

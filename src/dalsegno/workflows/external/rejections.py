@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,8 @@ class TakenReply:
     step: str
     calls: Sequence[str]
     earlier: int
+    branch: Branch
+    moment: int
     is_acted_on: bool = False
 
     def message(self, run: RunState) -> Message:
@@ -52,14 +54,18 @@ class TakenReply:
 
         return not self.is_acted_on and all(map(is_void, self.calls[self.earlier :]))
 
-    def has_effect_after(self, run: RunState, reader: Branch | None) -> bool:
-        """Whether its reader's branch, or one above or below that, has since had a side effect."""
+    def has_effect_after(
+        self, run: RunState, reader: Branch | None = None, others: Iterable[Branch] = ()
+    ) -> bool:
+        """Whether a side effect has followed in its reader's line of branches, or in one that has seen it."""
         own = run.steps[self.step]
         path = reader.path if reader else own.started.branch
+        seers = {each.path for each in others if each.has_seen(self.branch, self.moment)}
         for name in run.children[own.started.parent]:
             later = run.steps[name]
             shorter, longer = sorted([f"{path}/", f"{later.started.branch}/"], key=len)
-            is_after = later.started_seq > own.ended_seq and longer.startswith(shorter)
+            is_related = longer.startswith(shorter) or later.started.branch in seers
+            is_after = later.started_seq > own.ended_seq and is_related
             if is_after and any(effects_of(run, each) for each in (name, *run.descendants(name))):
                 return True
         return False
