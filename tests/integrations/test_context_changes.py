@@ -546,3 +546,17 @@ def http_client():
 def test_a_clients_internals_are_neither_recorded_nor_missed(server, make, use):
     Job(runner(server, use), make).restored()
     assert "$changes" not in str(Runs().store.read("r"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda deps, _: deps.api_keys.update(bank="open-sesame"),
+        lambda deps, _: setattr(deps.credentials, "other", "open-sesame"),
+        lambda deps, _: deps.credentials.paid.append("open-sesame"),
+    ],
+)
+def test_what_is_put_inside_a_secret_field_is_not_stored(server, change):
+    job = Job(runner(server, change), lambda: SimpleNamespace(api_keys={}, credentials=Books()))
+    assert "open-sesame" not in str(Runs().store.read("r"))
+    assert (job.resume().degraded, job.effects) == (True, ["ship"])

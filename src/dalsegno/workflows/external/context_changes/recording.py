@@ -18,12 +18,13 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from dalsegno.failures import hiding_fields, redact_data
-from dalsegno.failures.secret_names import is_secret_name
+from dalsegno.failures.secret_names import is_secret_field, is_secret_name
 from dalsegno.failures.secrets import only_given_secrets
 from dalsegno.spec.data import exceeded_limit
 from dalsegno.workflows.external.context_changes.losses import SECRET, Loss
 from dalsegno.workflows.external.context_changes.marks import marks_of
 from dalsegno.workflows.external.context_changes.objects import (
+    JSON_SCALARS,
     Form,
     form_of,
     is_client,
@@ -110,7 +111,9 @@ class Recorder:
             edit |= _checked({"at": field if type(field) is str else None})
             edit |= _checked({"path": self._path(node), "op": op, "at": self._key(at)})
             value = encoder.encode(to) if op in MEMBER_OPS else [*map(encoder.encode, to)]
-            _checked({at if type(at) is str else _name(node): value})
+            if _is_in_secret(node, value):
+                raise Loss(*SECRET)
+            _checked({at if type(at) is str else "": value})
             edit |= _checked({"held": [*map(self._path, encoder.held)]}) if encoder.held else {}
         except Exception as error:  # the tool has run, so nothing here may lose its result
             return self._lost(difference, edit, error if isinstance(error, Loss) else Loss(*_LARGE))
@@ -120,7 +123,8 @@ class Recorder:
         """Credentials and connections are renewed in ordinary runs, so the loss of one stops none."""
         node, op, at, to = difference
         is_secret, is_connection = loss.reason == SECRET[0], op in MEMBER_OPS and is_client(to)
-        is_credential = is_secret and (is_secret_name(str(at)) or hasattr(type(to), "get_secret_value"))
+        is_named = is_secret_name(str(at)) or _is_in_secret(node, to)
+        is_credential = is_secret and (is_named or hasattr(type(to), "get_secret_value"))
         is_in_client = node.client or (not node.parent and is_closable(type(node.value)))
         way = [(node, at), *((each.parent, each.key) for each in node.lineage if each.parent)]
         is_private = any(_is_private(*each) for each in way)
@@ -180,9 +184,10 @@ def _field(node: Node, at: object) -> object:
     return node.lineage[1].key if node.parent else at
 
 
-def _name(node: Node) -> str:
-    """The name that a list's items are secrets by."""
-    return node.key if type(node.key) is str else ""
+def _is_in_secret(node: Node, value: object) -> bool:
+    """Whether a name on the way to the node, such as `api_keys`, makes its new member a secret."""
+    shown = value if type(value) in JSON_SCALARS else ...  # any other object's `==` may raise
+    return any(type(each.key) is str and is_secret_field(each.key, shown) for each in node.lineage)
 
 
 def _checked(data: dict[str, Any]) -> dict[str, Any]:
