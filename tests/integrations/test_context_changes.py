@@ -560,3 +560,15 @@ def test_what_is_put_inside_a_secret_field_is_not_stored(server, change):
     job = Job(runner(server, change), lambda: SimpleNamespace(api_keys={}, credentials=Books()))
     assert "open-sesame" not in str(Runs().store.read("r"))
     assert (job.resume().degraded, job.effects) == (True, ["ship"])
+
+
+def test_a_list_that_is_loaded_afresh_keeps_what_others_have_added_since(server):
+    saved = []
+
+    def pay_and_save(books, who):
+        books.paid.append(who)
+        saved[:] = books.paid
+
+    job = Job(runner(server, pay_and_save), lambda: Books(paid=[*saved]), "ann bob")
+    saved.append("cy")
+    assert job.restored().paid == ["ann", "bob", "cy"]

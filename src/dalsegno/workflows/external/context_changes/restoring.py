@@ -128,7 +128,8 @@ class Restorer:
         if op in ("add", "remove"):
             (target.update if op == "add" else target.difference_update)(value)
         elif op not in MEMBER_OPS:
-            items = [*list(target)[: at or 0], *value]
+            items = list(target)
+            items[slice(at, at + len(value)) if op == "append" else slice(None)] = value
             target.clear()
             target.extend(items)
         elif nodes[-1].form is Form.MAPPING:
