@@ -572,3 +572,17 @@ def test_a_list_that_is_loaded_afresh_keeps_what_others_have_added_since(server)
     job = Job(runner(server, pay_and_save), lambda: Books(paid=[*saved]), "ann bob")
     saved.append("cy")
     assert job.restored().paid == ["ann", "bob", "cy"]
+
+
+def test_a_cache_whose_entries_expire_when_they_are_read_fails_no_call(server):
+    class Expiring(dict):
+        def __iter__(self):
+            return iter(self.keys())
+
+        def __getitem__(self, key):
+            del self[key]
+            raise KeyError(key)
+
+    Job(
+        runner(server, lambda books, who: books.other.update({who: 1})), lambda: Books(other=Expiring())
+    ).restored()

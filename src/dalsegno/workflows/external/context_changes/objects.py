@@ -102,8 +102,18 @@ def is_client(value: object) -> bool:
 def members_of(value: Any, form: Form) -> Members:
     """Return a shallow copy. It is made in one go, since a tool in another thread may be at work."""
     if form is Form.MAPPING:
-        return dict(value)
+        return _entries_of(value)
     return list(value) if form in (Form.LIST, Form.SET, Form.TUPLE) else attributes_of(value)
+
+
+def _entries_of(mapping: Any) -> dict[Any, Any]:
+    with suppress(KeyError):
+        return dict(mapping)
+    entries = {}
+    for key in list(mapping):
+        with suppress(KeyError):  # a cache's entry has expired
+            entries[key] = mapping[key]
+    return entries
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
