@@ -586,3 +586,29 @@ def test_a_cache_whose_entries_expire_when_they_are_read_fails_no_call(server):
     Job(
         runner(server, lambda books, who: books.other.update({who: 1})), lambda: Books(other=Expiring())
     ).restored()
+
+
+def test_many_objects_that_share_a_client_are_looked_at_in_linear_time(server):
+    class Rows(dict):
+        reads = 0
+
+        def __iter__(self):
+            return iter(self.keys())
+
+        def __getitem__(self, key):
+            Rows.reads += 1
+            return super().__getitem__(key)
+
+    class Row:
+        def __init__(self, table):
+            self.table = table
+
+        def save(self): ...
+
+    def make():
+        table = SimpleNamespace(rows=Rows(), pool=[threading.Condition()])
+        table.rows.update({n: Row(table) for n in range(100)})
+        return Books([*table.rows.values()])
+
+    Job(runner(server, lambda *_: None), make).restored()
+    assert Rows.reads < 1_000

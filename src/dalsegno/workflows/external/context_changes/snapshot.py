@@ -54,6 +54,7 @@ class Snapshot:
         self.root = Node(context, form, [] if form is Form.SCALAR else members_of(context, form))
         self.nodes = {id(context): self.root}
         self._known_data: set[int] = set()
+        self._known_clients: set[int] = set()  # and all else that holds what is no data
         self._digests: dict[int, str] = {}
         pending = [self.root]
         for node in pending:  # which grows meanwhile
@@ -73,19 +74,23 @@ class Snapshot:
         return node
 
     def _is_all_data(self, value: object) -> bool:
-        pending, seen = [value], {id(value), id(self.root.value)}
+        pending = [value]
+        holders: dict[int, int | None] = {id(self.root.value): None, id(value): None}  # all by id
         for each in pending:  # which grows meanwhile
             if issubclass(type(each), INERT):
                 continue
-            if (form := form_of(type(each))) is Form.OPAQUE:
+            if (form := form_of(type(each))) is Form.OPAQUE or id(each) in self._known_clients:
+                holder: int | None = id(each)
+                while holder := holder and holders[holder]:
+                    self._known_clients.add(holder)
                 return False
             if form is not Form.SCALAR and id(each) not in self._known_data:
                 members = members_of(each, form)
                 for member in members.values() if isinstance(members, dict) else members:
-                    if type(member) not in JSON_SCALARS and id(member) not in seen:
-                        seen.add(id(member))
+                    if type(member) not in JSON_SCALARS and id(member) not in holders:
+                        holders[id(member)] = id(each)
                         pending.append(member)
-        self._known_data |= seen
+        self._known_data.update(holders)
         return True
 
     def members(self, value: object, form: Form) -> Members:
