@@ -17,6 +17,7 @@ from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest.mock import MagicMock, Mock
 from zoneinfo import ZoneInfo
 
 import agents
@@ -612,3 +613,8 @@ def test_many_objects_that_share_a_client_are_looked_at_in_linear_time(server):
 
     Job(runner(server, lambda *_: None), make).restored()
     assert Rows.reads < 1_000
+
+
+@pytest.mark.parametrize("make", [Mock, MagicMock])
+def test_a_mock_as_the_context_stops_no_resume(server, make):
+    Job(runner(server, lambda bank, who: bank.charge(who)), make).restored()

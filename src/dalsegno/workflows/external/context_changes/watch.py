@@ -74,7 +74,7 @@ class Watch:
 
     def __init__(self, context: object, session: Session) -> None:
         host, self._session = session.host, session
-        is_idle = context is None or host.inside
+        is_idle = context is None or host.inside or type(context).__module__ == "unittest.mock"
         self._log = None if is_idle else host.shared((_Log, id(context)), partial(_Log, context, host))
         self._call_id: str | None = None
         self.changes: dict[str, Any] | None = None
