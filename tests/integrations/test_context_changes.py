@@ -618,3 +618,14 @@ def test_many_objects_that_share_a_client_are_looked_at_in_linear_time(server):
 @pytest.mark.parametrize("make", [Mock, MagicMock])
 def test_a_mock_as_the_context_stops_no_resume(server, make):
     Job(runner(server, lambda bank, who: bank.charge(who)), make).restored()
+
+
+@pytest.mark.parametrize("at_first", [{}, {"ann": "new"}])
+@pytest.mark.parametrize("by_now", ["due", "paid"])
+def test_an_entry_that_is_loaded_afresh_is_not_put_back_to_an_older_value(server, at_first, by_now):
+    saved = {**at_first}
+    job = Job(
+        runner(server, lambda books, who: books.other.update({who: "due"})), lambda: Books(other={**saved})
+    )
+    saved.update(ann=by_now, bob="due")
+    assert (job.resume().degraded, job.contexts[-1].other) == (by_now == "paid", saved)

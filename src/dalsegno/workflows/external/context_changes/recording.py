@@ -8,12 +8,14 @@ An edit is JSON data with these keys:
 - `to`: the new value or items, with the paths of the objects that it refers to in `held`. In its place,
   `lost` has the arguments of a `Loss`.
 - `was` and `is`: the digests, if they differ, of the context's fields that all these paths start at.
+- `entry`: the digests of a dict's entry before and after a `set`, if it was absent or a plain value.
 - `after`: the id of the previous change to that member.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import Enum
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -117,7 +119,18 @@ class Recorder:
             edit |= _checked({"held": [*map(self._path, encoder.held)]}) if encoder.held else {}
         except Exception as error:  # the tool has run, so nothing here may lose its result
             return self._lost(difference, edit, error if isinstance(error, Loss) else Loss(*_LARGE))
-        return edit | {"to": value} | self._digests([field, *(_field(each, at) for each in encoder.held)])
+        edit |= {"to": value} | self._digests([field, *(_field(each, at) for each in encoder.held)])
+        return edit | self._entry(difference)
+
+    def _entry(self, difference: _Difference) -> dict[str, list[str]]:
+        node, op, at, to = difference
+        if not (op == "set" and node.parent and node.form is Form.MAPPING) or is_secret_name(str(at)):
+            return {}
+        assert self._after
+        assert isinstance(node.members, dict)
+        was = node.members.get(at)
+        is_plain = was is None or issubclass(type(was), str | int | Enum)  # a time would differ in any case
+        return {"entry": [self._before.digest(was), self._after.digest(to)]} if is_plain else {}
 
     def _lost(self, difference: _Difference, edit: Edit, loss: Loss) -> Edit | None:
         """Credentials and connections are renewed in ordinary runs, so the loss of one stops none."""

@@ -16,6 +16,7 @@ from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot
 from dalsegno.workflows.external.context_changes.values import Decoder
 
 _GONE = "the object that it changed is not there", "Give the agent what it had when the run began"
+_NEWER = "it has another value by now", "Load it in a step"
 _OVERTAKEN = "another call has changed it since", "Keep it apart for each run, or return it from the tool"
 
 
@@ -66,6 +67,10 @@ class Restorer:
         value = self._decoder.decode(to) if op in MEMBER_OPS else [*map(self._decoder.decode, to)]
         if rival:
             return self._plan_among_others(nodes, edit, at, value, rival)
+        if "entry" in edit and isinstance(node.members, dict):
+            entry = node.members.get(at)
+            if entry is not None and self._now.digest(entry) not in edit["entry"]:  # as read from a file
+                raise Loss(*_NEWER, is_minor=True)
         return partial(self._apply, nodes, edit, at, value)
 
     def _plan_among_others(
