@@ -17,6 +17,7 @@ from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest.mock import MagicMock, Mock
 from zoneinfo import ZoneInfo
 
 import agents
@@ -546,3 +547,85 @@ def http_client():
 def test_a_clients_internals_are_neither_recorded_nor_missed(server, make, use):
     Job(runner(server, use), make).restored()
     assert "$changes" not in str(Runs().store.read("r"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda deps, _: deps.api_keys.update(bank="open-sesame"),
+        lambda deps, _: setattr(deps.credentials, "other", "open-sesame"),
+        lambda deps, _: deps.credentials.paid.append("open-sesame"),
+    ],
+)
+def test_what_is_put_inside_a_secret_field_is_not_stored(server, change):
+    job = Job(runner(server, change), lambda: SimpleNamespace(api_keys={}, credentials=Books()))
+    assert "open-sesame" not in str(Runs().store.read("r"))
+    assert (job.resume().degraded, job.effects) == (True, ["ship"])
+
+
+def test_a_list_that_is_loaded_afresh_keeps_what_others_have_added_since(server):
+    saved = []
+
+    def pay_and_save(books, who):
+        books.paid.append(who)
+        saved[:] = books.paid
+
+    job = Job(runner(server, pay_and_save), lambda: Books(paid=[*saved]), "ann bob")
+    saved.append("cy")
+    assert job.restored().paid == ["ann", "bob", "cy"]
+
+
+def test_a_cache_whose_entries_expire_when_they_are_read_fails_no_call(server):
+    class Expiring(dict):
+        def __iter__(self):
+            return iter(self.keys())
+
+        def __getitem__(self, key):
+            del self[key]
+            raise KeyError(key)
+
+    Job(
+        runner(server, lambda books, who: books.other.update({who: 1})), lambda: Books(other=Expiring())
+    ).restored()
+
+
+def test_many_objects_that_share_a_client_are_looked_at_in_linear_time(server):
+    class Rows(dict):
+        reads = 0
+
+        def __iter__(self):
+            return iter(self.keys())
+
+        def __getitem__(self, key):
+            Rows.reads += 1
+            return super().__getitem__(key)
+
+    class Row:
+        def __init__(self, table):
+            self.table = table
+
+        def save(self): ...
+
+    def make():
+        table = SimpleNamespace(rows=Rows(), pool=[threading.Condition()])
+        table.rows.update({n: Row(table) for n in range(100)})
+        return Books([*table.rows.values()])
+
+    Job(runner(server, lambda *_: None), make).restored()
+    assert Rows.reads < 1_000
+
+
+@pytest.mark.parametrize("make", [Mock, MagicMock])
+def test_a_mock_as_the_context_stops_no_resume(server, make):
+    Job(runner(server, lambda bank, who: bank.charge(who)), make).restored()
+
+
+@pytest.mark.parametrize("at_first", [{}, {"ann": "new"}])
+@pytest.mark.parametrize("by_now", ["due", "paid"])
+def test_an_entry_that_is_loaded_afresh_is_not_put_back_to_an_older_value(server, at_first, by_now):
+    saved = {**at_first}
+    job = Job(
+        runner(server, lambda books, who: books.other.update({who: "due"})), lambda: Books(other={**saved})
+    )
+    saved.update(ann=by_now, bob="due")
+    assert (job.resume().degraded, job.contexts[-1].other) == (by_now == "paid", saved)

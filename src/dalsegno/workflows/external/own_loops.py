@@ -131,6 +131,7 @@ class OwnLoops:
         self._unrecorded: dict[str, None] = {}
         self._mistakes: dict[Turn, str] = {}
         self._sessions: list[Session] = []
+        self.branches: set[Branch] = set()  # those that have taken a step
         self.open_streams: dict[Turn, Future[BaseException | None]] = {}
         if not host.inside:  # where a tool's calls are plain calls, none is missed as a step
             host.report_undone(self._left_undone)
@@ -149,16 +150,21 @@ class OwnLoops:
         for session in self._sessions:
             if reply := session.conduct.reply:
                 is_bad = session in misled or failed_to_parse(error, reply.message(run).text)
-                if is_bad and reply.may_be_asked_again(run) and not reply.has_effect_after(run):
+                if (
+                    is_bad
+                    and reply.may_be_asked_again(run)
+                    and not reply.has_effect_after(run, others=self.branches)
+                ):
                     yield reply.step
 
     def _has_bad_call(self, turn: Turn, error: BaseException) -> bool:
         """Whether the error is what a loop gets from one of the reply's calls, which is invalid."""
-        if isinstance(error, TaskExecutionError):
-            return False
+        offered = {tool.name for tool in turn.offered}
+        has_plain_call = any(call.name in offered and call.name not in turn.tools for call in turn.calls)
+        if isinstance(error, TaskExecutionError) or (has_plain_call and len(turn.calls) > 1):
+            return False  # a plain call is no step, so nothing shows whether it was made
         if isinstance(error, ValidationError):
             return turn in self._mistakes
-        offered = {tool.name for tool in turn.offered}
         if any(
             call.name not in offered or json_in(call.arguments.strip() or "{}") is None for call in turn.calls
         ):

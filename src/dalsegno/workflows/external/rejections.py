@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dalsegno.errors import MaxIterationsExceededError
 from dalsegno.failures.json_text import json_in
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import RunState
 from dalsegno.models import Message
 from dalsegno.models.corrections import without_correction
+from dalsegno.workflows.branches import Branch, running_branch
 from dalsegno.workflows.history import effects_of
 
 if TYPE_CHECKING:
     from dalsegno.workflows.function_run import FunctionRun
 
 _JSON = (dict, list, str, int, float, type(None))
-
-CallStep = tuple[str, bool]  # the step of a model's call, and whether its tool may have a side effect
 
 
 @dataclass(slots=True)
@@ -32,31 +32,40 @@ class TakenReply:
     """
 
     step: str
-    calls: Sequence[CallStep]
+    calls: Sequence[str]
     earlier: int
+    branch: Branch
+    moment: int
     is_acted_on: bool = False
 
     def message(self, run: RunState) -> Message:
         return without_correction(run.tasks[self.step].conversations[ROOT].messages[-1])
 
-    def may_be_asked_again(self, run: RunState) -> bool:
-        """Whether its calls have had no side effect, and can no longer have one."""
+    def may_be_asked_again(self, run: RunState, *, is_repeat: bool = False) -> bool:
+        """Whether its calls have all failed with no side effect, or else only repeat earlier lookups.
 
-        def counts(step: str, may_have_effect: bool) -> bool:
-            if step not in run.steps:
-                return may_have_effect
-            has_ended = run.tasks[step].is_over or run.steps[step].error
-            return bool(effects_of(run, step)) or (may_have_effect and not has_ended)
+        An idempotent call that was made counts, since its key may be the call's id, which would be new.
+        """
 
-        return not (self.is_acted_on or any(counts(*each) for each in self.calls[self.earlier :]))
+        def is_void(step: str) -> bool:
+            if step not in run.steps or effects_of(run, step):
+                return False
+            return bool(run.steps[step].error) or (is_repeat and run.tasks[step].is_over)
 
-    def has_effect_after(self, run: RunState) -> bool:
-        """Whether its branch, or one above or below that, has since had a side effect that may rest on it."""
+        return not self.is_acted_on and all(map(is_void, self.calls[self.earlier :]))
+
+    def has_effect_after(
+        self, run: RunState, reader: Branch | None = None, others: Iterable[Branch] = ()
+    ) -> bool:
+        """Whether a side effect has followed in its reader's line of branches, or in one that has seen it."""
         own = run.steps[self.step]
+        path = reader.path if reader else own.started.branch
+        seers = {each.path for each in others if each.has_seen(self.branch, self.moment)}
         for name in run.children[own.started.parent]:
             later = run.steps[name]
-            shorter, longer = sorted([f"{own.started.branch}/", f"{later.started.branch}/"], key=len)
-            is_after = later.started_seq > own.ended_seq and longer.startswith(shorter)
+            shorter, longer = sorted([f"{path}/", f"{later.started.branch}/"], key=len)
+            is_related = longer.startswith(shorter) or later.started.branch in seers
+            is_after = later.started_seq > own.ended_seq and is_related
             if is_after and any(effects_of(run, each) for each in (name, *run.descendants(name))):
                 return True
         return False
@@ -64,10 +73,12 @@ class TakenReply:
 
 def note_rejection(function: FunctionRun, reply: TakenReply | None, error: Exception) -> None:
     """The agent has given up on the reply. If that error ends the function, a resume asks afresh."""
-    if reply:
-        run = function.replay.run
+    if reply and not reply.has_effect_after(function.replay.run, running_branch()):  # as a validator may
+        run, is_repeat = function.replay.run, isinstance(error, MaxIterationsExceededError)
         function.rejected_replies.append(
-            lambda raised: [reply.step] if raised is error and reply.may_be_asked_again(run) else []
+            lambda raised: (
+                [reply.step] if raised is error and reply.may_be_asked_again(run, is_repeat=is_repeat) else []
+            )
         )
 
 
