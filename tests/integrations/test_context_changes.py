@@ -26,7 +26,7 @@ import pytest
 from integrations.openai_agents_support import model
 from pydantic import AnyUrl, BaseModel, Field, PrivateAttr, RootModel, field_validator
 from pydantic_ai import RunContext
-from support.processes import environment
+from support.processes import environment, wait_until
 from support.pydantic_agents import agent_at
 from support.workflows import Crash, crash_once
 
@@ -438,8 +438,7 @@ def test_a_context_is_not_kept_after_its_run(server):
     job = Job(runner(server, pay), lambda: Books(["ann"]))
     kept = weakref.ref(job.restored())
     job.contexts.clear()
-    gc.collect()
-    assert kept() is None
+    wait_until(lambda: (gc.collect(), kept())[1] is None)  # the run's threads may still be returning
 
 
 # What can't be restored

@@ -618,9 +618,9 @@ def test_a_failed_runs_error_is_not_kept_after_its_workflow():
     desk, errors = Desk(), []
     with ScriptedServer(respond=failing_once()) as desk.server:
         agent = desk.agent()
-        asyncio.run(workflow(serve).arun())  # a loop that lives on has the run's last timer for a moment
-    gc.collect()
-    assert (desk.paid, errors[0]()) == ([30], None)
+        workflow(serve).run()
+    assert desk.paid == [30]
+    wait_until(lambda: (gc.collect(), errors[0]())[1] is None)  # the run's threads may still be returning
 
 
 # What is no retry

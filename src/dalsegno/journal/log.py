@@ -162,6 +162,9 @@ class Journal:
         self._staged = []
         for _, event in entries:
             self._apply(event, now)
+        if self._flush and not run.owner:  # a loop that lives on would keep the run until the timer is due
+            self._flush.cancel()
+            self._flush = None
         if files:
             self.files.release_stored()
         if self.observer:
