@@ -238,6 +238,34 @@ def test_runs_whose_tools_overlap_may_share_a_context_or_its_lists(server, frame
     assert job.contexts[0].unpaid == ["dee"]
 
 
+def test_runs_that_share_a_context_do_not_record_each_others_changes(server):
+    barrier, books, is_first = asyncio.Barrier(2), Books(["ann", "bob"]), True
+
+    async def pay_together(books, who):
+        await barrier.wait()
+        pay(books, who)
+        await barrier.wait()
+
+    agent = runner(server, pay_together)
+
+    @workflow
+    async def job(who: str):
+        await agent(who, books)
+        assert not is_first
+
+    async def run_both():
+        runs = (job.arun({"who": who}, run_id=who) for who in ("ann", "bob"))
+        await asyncio.gather(*runs, return_exceptions=True)
+
+    asyncio.run(run_both())
+    assert "bob" not in str(Runs().store.read("ann"))
+    is_first = False
+    assert (job.resume("ann").degraded, sorted(books.paid)) == (False, ["ann", "bob"])
+
+    books = Books(["ann", "bob"])  # as in a new process
+    assert (job.resume("bob").degraded, books.paid) == (True, [])
+
+
 def test_a_call_may_take_back_what_an_overlapping_one_did(server):
     begun, is_set = asyncio.Event(), asyncio.Event()
 

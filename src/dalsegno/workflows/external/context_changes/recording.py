@@ -38,6 +38,7 @@ from dalsegno.workflows.external.context_changes.values import Encoder
 
 MEMBER_OPS = ("set", "move", "delete")
 _LARGE = "it is too large to record", "Keep a reference to it there, such as a path"
+_SHARED = "another run's tool had it at the same time", "Give each run its own"
 _ENVELOPE_DEPTH = 10
 
 Edit = dict[str, Any]
@@ -56,10 +57,15 @@ def slot_of(edit: Edit) -> str:
 
 
 class Recorder:
-    """`after` is given if tools are still at work, so that a change is in this record or in the next."""
+    """Finds and writes the edits of one change.
 
-    def __init__(self, before: Snapshot, after: Snapshot | None) -> None:
-        self._before, self._after = before, after
+    Args:
+        after: Is given if tools are still at work, so that a change is in this record or in the next.
+        shared: The ids of the objects that another run may have changed meanwhile.
+    """
+
+    def __init__(self, before: Snapshot, after: Snapshot | None, shared: set[int]) -> None:
+        self._before, self._after, self._shared = before, after, shared
         self._encoder = Encoder(before, after)
 
     def edits(self, change_id: str) -> list[Edit]:
@@ -116,6 +122,8 @@ class Recorder:
             if _is_in_secret(node, value):
                 raise Loss(*SECRET)
             _checked({at if type(at) is str else "": value})
+            if id(node.value) in self._shared:
+                raise Loss(*_SHARED, is_minor=True)
             edit |= _checked({"held": [*map(self._path, encoder.held)]}) if encoder.held else {}
         except Exception as error:  # the tool has run, so nothing here may lose its result
             return self._lost(difference, edit, error if isinstance(error, Loss) else Loss(*_LARGE))
@@ -146,7 +154,7 @@ class Recorder:
         was = node.members.get(at) if isinstance(node.members, dict) else None
         if is_connection and (is_private or type(was) is type(to)):
             return None
-        is_minor = is_connection or is_credential or (is_secret and type(to) is str)
+        is_minor = loss.is_minor or is_connection or is_credential or (is_secret and type(to) is str)
         return edit | {"lost": [loss.reason, loss.cure, is_minor]} | self._digests([_field(node, at)])
 
     def _digests(self, fields: list[object]) -> dict[str, str]:

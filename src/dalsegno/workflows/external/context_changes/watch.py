@@ -23,6 +23,7 @@ _CHANGES = "$changes"  # each has an `id`, the `call` that made it, and its `edi
 
 _lock = threading.RLock()  # runs in different threads may share a context
 _numbers = count()
+_watchers: dict[int, set[_Log]] = {}  # by an object's id, the logs whose running calls may change it
 
 
 class _Log:
@@ -38,10 +39,27 @@ class _Log:
         self._made: set[str] = set()
         self._running: list[str] = []  # the ids of the calls
         self._before: Snapshot | None = None
+        self._run_id = host.function.replay.run.run_id
+        self._shared: set[int] = set()  # the ids of the objects that another run's call has had meanwhile
 
     def begin(self, call_id: str) -> None:
-        self._before = self._before or Snapshot(self.context)
         self._running.append(call_id)
+        if not self._before:
+            self._watch_afresh()
+
+    def _watch_afresh(self) -> None:
+        now = Snapshot(self.context) if self._running else None
+        for key in self._before.nodes if self._before else ():
+            _watchers[key].remove(self)
+            if not _watchers[key]:
+                del _watchers[key]
+        self._before, self._shared = now, set()
+        for key in now.nodes if now else ():
+            for other in (logs := _watchers.setdefault(key, set())):
+                if other._run_id != self._run_id:
+                    self._shared.add(key)
+                    other._shared.add(key)
+            logs.add(self)
 
     def end(self, call_id: str) -> None:
         self._running.remove(call_id)
@@ -49,9 +67,10 @@ class _Log:
 
     def _note(self, call_id: str) -> None:
         assert self._before
-        before, self._before = self._before, Snapshot(self.context) if self._running else None
+        before, shared = self._before, self._shared
+        self._watch_afresh()
         change_id = f"{self._id}-{next(_numbers)}"
-        if edits := Recorder(before, self._before).edits(change_id):
+        if edits := Recorder(before, self._before, shared).edits(change_id):
             self.unrecorded[change_id] = {"id": change_id, "call": call_id, "edits": edits}
             self._made.add(change_id)
             forget_unused()
@@ -65,7 +84,7 @@ class _Log:
             self._note(self._running[0])
         for loss, field in Restorer(self.context, change["id"], self._id).restore(change["edits"]):
             self.losses.add(loss, field, change["call"])
-        self._before = Snapshot(self.context) if self._running else None
+        self._watch_afresh()
         forget_unused()
 
 
