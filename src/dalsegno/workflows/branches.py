@@ -184,6 +184,11 @@ class Branch:
         return self.is_overtaken or bool(self.parent and self.parent.has_lost_its_error())
 
 
+def are_in_line(path: str, other: str) -> bool:
+    """Whether two paths are one branch's, or one's branch has led to the other's."""
+    return f"{path}/".startswith(f"{other}/") or f"{other}/".startswith(f"{path}/")
+
+
 def outside_the_function() -> Context:
     """The caller's context variables, in a context whose tasks are not branches."""
     context = copy_context()

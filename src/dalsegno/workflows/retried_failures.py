@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 
 from dalsegno.journal.state import RunState, StepState
+from dalsegno.workflows.branches import are_in_line
 from dalsegno.workflows.history import effects_of
 
 
@@ -28,9 +29,7 @@ def _ends_after(run: RunState, name: str, seq: int) -> bool:
 
 
 def is_in_line(run: RunState, one: StepState, other: StepState) -> bool:
-    """Whether they are in one branch, or the branch of one has led to that of the other."""
-    first, second = sorted([_path(run, one), _path(run, other)])
-    return second.startswith(first)
+    return are_in_line(_path(run, one), _path(run, other))
 
 
 def _path(run: RunState, step: StepState) -> str:

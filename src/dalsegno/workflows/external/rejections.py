@@ -13,7 +13,7 @@ from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import RunState
 from dalsegno.models import Message
 from dalsegno.models.corrections import without_correction
-from dalsegno.workflows.branches import Branch, running_branch
+from dalsegno.workflows.branches import Branch, are_in_line, running_branch
 from dalsegno.workflows.history import effects_of
 
 if TYPE_CHECKING:
@@ -63,8 +63,7 @@ class TakenReply:
         seers = {each.path for each in others if each.has_seen(self.branch, self.moment)}
         for name in run.children[own.started.parent]:
             later = run.steps[name]
-            shorter, longer = sorted([f"{path}/", f"{later.started.branch}/"], key=len)
-            is_related = longer.startswith(shorter) or later.started.branch in seers
+            is_related = are_in_line(path, later.started.branch) or later.started.branch in seers
             is_after = later.started_seq > own.ended_seq and is_related
             if is_after and any(effects_of(run, each) for each in (name, *run.descendants(name))):
                 return True
