@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypeVar
 
+from dalsegno.call_texts import call_text, calls_text
 from dalsegno.failures import Failure, redact_data, redact_output
 
 _N = TypeVar("_N", int, float)
@@ -187,26 +187,8 @@ class Effect(Record):
         return f"{call_text(self.tool_name, self.arguments, 80)}{place}{' (undone)' * self.undone}"
 
 
-def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
-    """Format a call as Python would write it, with its arguments cut to `width` characters."""
-    text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
-
-
-def inside_lines(done: Sequence[str], begun: Sequence[str]) -> list[str]:
-    """Say what is known of the calls inside an unsettled one. Past ten, the rest are counted by tool."""
-    lines = []
-    for what, calls in ("took effect", done), ("may have taken effect", begun):
-        rest = Counter(call.partition("(")[0] for call in calls[10:])
-        if shown := [*calls[:10], *(f"{count} more of {name}" for name, count in rest.items())]:
-            lines.append(f"Calls inside it that {what}: {', '.join(shown)}.")
-    return lines
-
-
 def effects_text(effects: Sequence[Effect]) -> str:
-    """Format side effects on one line, for a message. Past ten, the rest are counted by tool."""
-    rest = Counter(effect.tool_name for effect in effects[10:])
-    return ", ".join([*map(str, effects[:10]), *(f"{count} more of {name}" for name, count in rest.items())])
+    return calls_text(effects, [effect.tool_name for effect in effects])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -12,12 +12,13 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from dalsegno.call_texts import inside_lines
 from dalsegno.cli.terminal import preview, status_text, styled
 from dalsegno.errors import saved_tasks
 from dalsegno.formatting import counted, local_time, spent
 from dalsegno.journal.codec import as_text
 from dalsegno.journal.locations import printable_location
-from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text, inside_lines
+from dalsegno.outputs import EnsembleOutput, ExitReason, ReviewRequest, Status, effects_text
 from dalsegno.redacted_runs import RedactedRun
 from dalsegno.timeline.resumes import ResumeChoice
 from dalsegno.timeline.states import TaskStatus

@@ -8,10 +8,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup, escape
 
+from dalsegno.call_texts import inside_lines
 from dalsegno.dashboard.actions import FIELD
 from dalsegno.dashboard.run_detail import RunDetail
 from dalsegno.errors import ValidationError
-from dalsegno.outputs import Status, UnsettledCall, inside_lines
+from dalsegno.outputs import Status, UnsettledCall
 from dalsegno.redacted_runs import editable_result
 from dalsegno.runtime.clock import current_clock
 from dalsegno.timeline.changes import Change

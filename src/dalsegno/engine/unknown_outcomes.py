@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from dalsegno.call_texts import inside_lines
 from dalsegno.engine.attempts import JournaledLadder
 from dalsegno.engine.invocations import Invocation
 from dalsegno.engine.task_scope import TaskScope
@@ -12,7 +13,6 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import CallVerified, JournalEvent
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of, unsettled_call
-from dalsegno.outputs import inside_lines
 from dalsegno.recovery import Recovery
 from dalsegno.runtime.threads import in_thread
 from dalsegno.spec.foreign import is_mcp

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from dalsegno.call_texts import inside_lines
 from dalsegno.failures import hiding_fields, redact_data
 from dalsegno.failures.data_redaction import redact_each
 from dalsegno.failures.json_text import json_in
@@ -25,7 +26,6 @@ from dalsegno.outputs import (
     Status,
     TaskOutput,
     UnsettledCall,
-    inside_lines,
 )
 from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import copied

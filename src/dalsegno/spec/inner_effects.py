@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from dalsegno.call_texts import call_text
 from dalsegno.failures import Failure, Kind, classify, is_refusal, redact_data
-from dalsegno.outputs import call_text
 
 # A list for each attempt that the running code is inside.
 effects_inside: ContextVar[tuple[list[InnerEffect], ...]] = ContextVar("dalsegno_effects_inside", default=())

@@ -9,12 +9,13 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from dalsegno.call_texts import call_text
 from dalsegno.engine.requests.rebuild import rebuild_prompts
 from dalsegno.formatting import counted
 from dalsegno.journal import events
 from dalsegno.journal.entries import Entry
 from dalsegno.journal.state import RunState
-from dalsegno.outputs import EnsembleOutput, Status, TaskOutput, Usage, call_text
+from dalsegno.outputs import EnsembleOutput, Status, TaskOutput, Usage
 from dalsegno.spec.templates import render
 from dalsegno.timeline.display import Display, with_file_labels
 from dalsegno.timeline.items import ItemReader, TimelineItem

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dalsegno.call_texts import call_text
 from dalsegno.engine.invocations import Invocation
 from dalsegno.errors import RunMismatchError
 from dalsegno.failures import redact_data
@@ -10,7 +11,7 @@ from dalsegno.journal import endings
 from dalsegno.journal.events import RunFinished
 from dalsegno.journal.state import Call, RunState
 from dalsegno.journal.view import arguments_of
-from dalsegno.outputs import ExitReason, call_text
+from dalsegno.outputs import ExitReason
 from dalsegno.workflows.steps import StepRequest
 
 _SHOWN = 5

@@ -10,6 +10,7 @@ from typing import Any
 
 from langgraph.errors import is_invalid_resume
 
+from dalsegno.call_texts import inside_lines
 from dalsegno.context_vars import Setting
 from dalsegno.engine import prompts
 from dalsegno.engine.unknown_outcomes import BELIED
@@ -21,7 +22,6 @@ from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_results import answer
 from dalsegno.integrations.langchain.transcript import labelled
 from dalsegno.journal.codec import as_text
-from dalsegno.outputs import inside_lines
 from dalsegno.recovery.ladder import Diagnosis, Rung, diagnose_tool
 from dalsegno.runtime.futures import Promise
 from dalsegno.runtime.threads import call_within
