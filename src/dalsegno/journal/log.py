@@ -190,13 +190,14 @@ class Journal:
             follow(event)
 
     def _fold(self, rows: list[EventRow], last: int) -> list[_Entry]:
-        """Apply the rows. Their events are returned only for an observer, since a long run has many."""
+        """Use up the rows. Their events are returned only for an observer, since a long run has many."""
         run = self.state
         if run.seq and not last:
             raise not_found(self.store, run.run_id)
         entries = []
-        for row in rows:
-            event = decode_event(run.run_id, row)
+        rows.reverse()
+        while rows:
+            event = decode_event(run.run_id, row := rows.pop())
             if self.observer:
                 entries.append((row, event))
             try:

@@ -145,7 +145,12 @@ class SQLStore(Store):
             "LEFT JOIN events e ON e.run_id = r.run_id AND e.seq > ? WHERE r.run_id = ? ORDER BY e.seq",
             [after, run_id],
         )
-        return [EventRow(*row[1:]) for row in found if row[1] is not None], found[0][0] if found else 0
+        last, seq = found[0][:2] if found else (0, None)
+        if seq is None:
+            return [], last
+        for n, row in enumerate(found):  # in place, since a long run has many
+            found[n] = EventRow(*row[1:])
+        return found, last
 
     def read_file(self, sha256: str) -> bytes:
         found = self._select("SELECT data FROM files WHERE sha256 = ?", [sha256])
