@@ -75,11 +75,12 @@ _ADVICE = {
 }
 
 # The last line of an error that a tool has let out. The quoting error has the next step.
-_INNER_ADVICE = re.compile(r"\nNext: (?:.*\.resume\(('[^']*'))?.*")
+_INNER_ADVICE = re.compile(r"\nNext: (?:.* (\S*)\.resume\(('[^']*'))?.*")
 
 
 def _only_its_run(advice: re.Match[str]) -> str:
-    return f"\nThat was in the run {advice[1]}." if advice[1] else ""
+    place = "thread" if advice[1] == "chat" else "run"
+    return f"\nThat was in the {place} {advice[2]}." if advice[2] else ""
 
 
 class TaskExecutionError(EnsembleError):

@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from typing import Any, Self, TypeVar
 
 from dalsegno.engine.requests.rebuild import rebuild_requests
@@ -18,7 +18,7 @@ from dalsegno.failures import redact_data
 from dalsegno.failures.json_text import json_in
 from dalsegno.failures.secrets import hiding_values
 from dalsegno.formatting import local_time
-from dalsegno.journal import events, threads, view
+from dalsegno.journal import endings, events, threads, view
 from dalsegno.journal.codec import as_indented_text
 from dalsegno.journal.entries import Entry, read_entries
 from dalsegno.journal.fold import apply
@@ -109,6 +109,12 @@ class RedactedRun:
     def reason(self, name: str) -> str:
         """Why a task has no output."""
         return self.redacted(self._timeline.reason(name))
+
+    @property
+    def concerns(self) -> str:
+        """Why it needs a person although it has completed, if it does."""
+        is_due = self.exact.is_complete and self.exact.needs_human_review
+        return self.redacted(" ".join(islice(endings.concerns(self._state), 5))) if is_due else ""
 
     @property
     def target(self) -> str | None:

@@ -2,13 +2,15 @@ import os
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 from support.files import image
-from support.pipelines import agent, fails
+from support.pipelines import agent, fails, solo
 from support.processes import die
 from support.streams import shown, types
+from support.workflows import Crash
 
 from dalsegno import (
     Agent,
@@ -19,6 +21,7 @@ from dalsegno import (
     Failure,
     GuardrailViolationError,
     OutcomeUnknownError,
+    Recovery,
     Review,
     RunBusyError,
     RunMismatchError,
@@ -407,6 +410,62 @@ def test_a_later_turn_is_told_of_a_failed_call_that_may_have_taken_effect(failur
 
     last_reply = clerk.model.requests[-1].messages[-2].text
     assert ('may have taken effect: charge({"amount": 5})' in last_reply) is is_told
+
+
+@pytest.mark.parametrize("fault", [TimeoutError(), Crash()], ids=["failure", "crash"])
+def test_a_later_turn_tries_a_call_in_doubt_with_its_key_and_a_new_one_with_another(fault):
+    keys, faults = [], [fault]
+
+    @tool(idempotent=True, recovery=Recovery.none())
+    def charge(ctx: Context, amount: int) -> str:
+        keys.append(ctx.idempotency_key)
+        if faults:
+            raise faults.pop()
+        return "charged"
+
+    clerk = echo(lambda r: call("charge", amount=5) if r.messages[-1].text == "Pay" else "So.")
+    chat = Chat(replace(clerk, tools=[charge]))
+    with suppress(Crash):
+        assert chat.send("ann", "Pay").needs_human_review
+    chat.send("ann", "Hello?")
+    assert not chat.send("ann", "Pay").needs_human_review
+    chat.send("ann", "Pay")
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_sending_a_message_again_does_not_take_back_a_cancel():
+    made = []
+    chat = Chat(agent(call("refund", amount=5), "Done.", tools=[refunding(made, review=Review())]))
+    parked = chat.send("ann", "Refund", message_id="m")
+    chat.runs.decide(parked.pending_reviews[0].id, Decision.approve())
+    chat.runs.cancel(parked.run_id, by="manager")
+
+    assert (chat.send("ann", "Refund", message_id="m").cause, made) == ("Cancelled by manager.", [])
+    assert (chat.resume("ann").raw, made) == ("Done.", [5])
+
+
+@pytest.mark.parametrize("turn", ["plain", "degraded", "parked", "approved"])
+def test_a_step_that_returns_a_replys_text_has_the_turns_labels(turn):
+    first = {"plain": "Hello.", "degraded": Failure("quota", "Spent.")}.get(turn, call("refund", amount=5))
+    backup, refund = ScriptedModel("Hi."), refunding([], review=Review())
+    chat = Chat(agent(first, "Done.", tools=[refund], fallback_models=[backup]))
+
+    def say() -> str | None:
+        output = chat.send("ann", "Hello")
+        if turn == "approved":
+            chat.runs.decide(output.pending_reviews[0].id, Decision.approve())
+            output = chat.resume("ann")
+        return output.raw
+
+    output = workflow(lambda flow: flow.call(say), name="w").run()
+    assert output.degraded is (turn in ("degraded", "parked"))
+    assert any("'chat:ann:1' inside it" in each.message for each in output.failures) is output.degraded
+
+
+def test_an_error_that_quotes_a_turns_error_names_its_thread():
+    chat = Chat(agent(Failure("quota", "Spent.")))
+    outer = solo(lambda: chat.send("ann", "Hello").raw)
+    assert "That was in the thread 'ann'." in str(fails(OutcomeUnknownError, outer.run))
 
 
 def test_a_chat_never_sees_another_chats_thread_by_accident():

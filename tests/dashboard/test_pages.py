@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from dalsegno import Agent, Budget, Decision, Ensemble, Failure, Review, Runs, Task, tool
+from dalsegno import Agent, Budget, Context, Decision, Ensemble, Failure, Review, Runs, Task, tool
 from dalsegno.testing import ScriptedModel, call, truncated
 
 MARKUP = "<script>alert(1)</script>"
@@ -54,6 +54,19 @@ def test_the_front_page_names_what_is_the_matter(browser, play, clock, steps, op
     assert "1 run needs you 0 Outcome unknown 0 Waiting for review 1 Escalated" in words(browser.get("/"))
     assert f"{diagnosis.lower()} r " in words(browser.get("/"))
     assert f"{diagnosis}: r" in words(browser.get("/run?id=r"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [("auth", "met a bad key or a spent quota"), ("timeout", "and may have taken effect")],
+)
+def test_a_completed_run_says_why_it_needs_a_person(browser, play, fault, why):
+    def charge(ctx: Context) -> str:
+        raise Failure(fault, f"Not {ctx.idempotency_key}.")
+
+    play(call("charge"), "Sorry.", tools=[tool(charge, idempotent=True)])
+    for page in words(browser.get("/")), words(browser.get("/run?id=r")):
+        assert (why in page, "Nobody answered" in page) == (True, False)
 
 
 def test_endings_by_design_need_nobody(browser, play):

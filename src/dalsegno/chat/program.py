@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from dalsegno.engine.context_window import EarlierTurns
 from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.runner import NewRun
 from dalsegno.engine.task_list import TaskList
 from dalsegno.engine.task_scope import Execution
-from dalsegno.engine.turns import ChatTurn, TurnReader
+from dalsegno.engine.turns import ChatTurn, TurnReader, keys_in_doubt
 from dalsegno.errors import RunBusyError, RunMismatchError, TaskExecutionError
 from dalsegno.failures.secrets import collect_values
 from dalsegno.journal import decisions, endings, threads, view
@@ -28,6 +28,7 @@ from dalsegno.validation import Validator
 @dataclass(frozen=True, kw_only=True)
 class NewTurn(NewRun):
     earlier: Sequence[ChatTurn] = ()
+    keeps_cancel: ClassVar[bool] = True
 
     def event(self, program: Program, owner: str | None) -> RunStarted:
         """The index sees one run at a time, so a turn records the earlier secrets that it quotes."""
@@ -87,7 +88,8 @@ class ChatProgram(TaskList):
         deleted = number - 1 - len(before)
         is_same_model = bool(before) and before[-1].model == self.definition["agents"][0]["model"]
         too_old = max(before[-1].dropped_turns - deleted, 0) if is_same_model else 0
-        return self.turns.earlier(before[too_old:], left_out=deleted + too_old)
+        earlier = self.turns.earlier(before[too_old:], left_out=deleted + too_old)
+        return replace(earlier, keys_in_doubt=keys_in_doubt(before))
 
 
 async def close_turn(journal: Journal) -> None:

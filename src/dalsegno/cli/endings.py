@@ -98,7 +98,7 @@ def print_ending(console: Console, shown: RedactedRun, commands: Commands) -> No
         )
         if run.stale:
             console.print(styled("  Stale: the pipeline has changed since this result was made.", "yellow"))
-        for reason in _why_degraded(shown):
+        for reason in filter(None, [*_why_degraded(shown), shown.concerns]):
             console.print(styled(f"  {reason}", "yellow"))
     elif run.status is not Status.RUNNING:
         border = "red" if run.exit_reason is ExitReason.ERROR else "yellow"

@@ -56,6 +56,7 @@ class _NewItemRun(NewRun):
     batch: str | None
     on_change: OnChange
     is_item: ClassVar[bool] = True
+    keeps_cancel: ClassVar[bool] = True
 
     def check(self, run: RunState, program: Program) -> None:
         super().check(run, program)

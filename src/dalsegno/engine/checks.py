@@ -6,6 +6,7 @@ from functools import partial, reduce
 from traceback import format_tb
 from typing import Any, Literal
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine.attempts import JournaledLadder, MeasuredRung
 from dalsegno.engine.results import codec_of
 from dalsegno.engine.task_scope import TaskScope
@@ -22,6 +23,7 @@ from dalsegno.journal.state import Call
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.threads import Overdue, call_within
+from dalsegno.spec.inner_effects import InnerEffect, effects_inside
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
@@ -118,13 +120,15 @@ class _GuardrailRung(MeasuredRung[str | None]):
     ) -> None:
         self.name = getattr(guardrail, "__name__", type(guardrail).__name__)
         self._scope, self._guardrail, self._subject, self._unchecked = scope, guardrail, subject, unchecked
+        self._effects: list[InnerEffect] = []
 
     async def prepare(self) -> None:
         self._scope.checkpoint()
         self.begin()
 
     async def attempt(self) -> str | None:
-        verdict = await call_within(partial(self._guardrail, self._subject()), DEFAULT_TIMEOUT)
+        with Setting(effects_inside, (*effects_inside.get(), self._effects)):
+            verdict = await call_within(partial(self._guardrail, self._subject()), DEFAULT_TIMEOUT)
         if verdict is None:
             return None
         if isinstance(verdict, str):
@@ -138,7 +142,11 @@ class _GuardrailRung(MeasuredRung[str | None]):
             _masked(failure.message, self._unchecked) if is_own else f"It raised {type(error).__name__}."
         )
         place = "".join(format_tb(error.__traceback__, limit=-3))
-        return Diagnosis(failure.replace(message=message, partial_text=None, traceback=place))
+        if called := ", ".join(dict.fromkeys(each.name for each in self._effects)):
+            message += f" It had called {called}, which a retry or a resume would repeat."
+        return Diagnosis(
+            failure.replace(message=message, partial_text=None, traceback=place), may_retry=not called
+        )
 
 
 def _masked(message: str, blocked: object) -> str:

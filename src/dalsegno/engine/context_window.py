@@ -1,7 +1,7 @@
 """Choose the messages of a request, and shrink them when no model can fit them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -20,11 +20,13 @@ class EarlierTurns:
         turns: Those that may be sent.
         left_out: How many others there are. They were deleted, or the model has shown that they do not fit.
         note: JSON data from which `turns.as_noted` finds the same messages again.
+        keys_in_doubt: By signature, the idempotency keys of their calls that may have taken effect.
     """
 
     turns: Sequence[tuple[Message, ...]] = ()
     left_out: int = 0
     note: dict[str, Any] | None = None
+    keys_in_doubt: Mapping[str, str] = field(default_factory=dict)
 
 
 class ContextWindow:

@@ -83,18 +83,23 @@ def _made_by_edit(repeat: Repeat | None, asked_about: Repeat | None) -> Repeat |
 def _invocation(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Invocation:
     signature = arguments.signature(tool.name)
     arguments = as_recorded(scope, call, tool, arguments)
-    # Counting only successes gives the key of a call that timed out to the model's next try at it.
-    key = call.intent.key if call.intent else scope.key(signature, scope.state.successes.get(signature, 0))
     return Invocation(
         call=call,
         tool=tool,
         values=arguments.values,
         shown=arguments.data,
         signature=signature,
-        key=key,
+        key=call.intent.key if call.intent else _key_for(scope, signature),
         identity=arguments.identity(tool.name) if tool.needs_intent else "",
         is_on_record=tool.needs_intent and _model_wrote(call, arguments.data),
     )
+
+
+def _key_for(scope: TaskScope, signature: str) -> str:
+    """Counting only successes gives the key of a call that timed out to the model's next try at it."""
+    successes = scope.state.successes.get(signature, 0)
+    of_earlier_turn = None if successes else scope.execution.earlier.keys_in_doubt.get(signature)
+    return of_earlier_turn or scope.key(signature, successes)
 
 
 def _model_wrote(call: Call, arguments: dict[str, Any]) -> bool:

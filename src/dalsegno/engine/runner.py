@@ -13,7 +13,6 @@ from dalsegno.engine import rollback
 from dalsegno.engine.batch_budget import NamedBatchMeter
 from dalsegno.engine.dispatcher import EventDispatcher, Listener
 from dalsegno.engine.meters import Meter
-from dalsegno.engine.nested_effects import enclosing_attempt
 from dalsegno.engine.ownership import Claim, owning
 from dalsegno.engine.program import Program, ResumeOptions
 from dalsegno.engine.task_scope import Execution
@@ -36,6 +35,8 @@ from dalsegno.runtime.clock import current_clock
 from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import call_within, in_thread, insulated
 from dalsegno.spec.budget import Budget
+from dalsegno.spec.interception import interceptor
+from dalsegno.spec.nested_effects import enclosing_attempt
 from dalsegno.spec.review import Reviewer
 from dalsegno.streams.live import LiveStream
 from dalsegno.validation import Validator
@@ -51,6 +52,7 @@ class NewRun:
     goes_on_by: str | None = None
     has_new_id: bool = False  # the caller gave none, so the same call would start another run
     is_item: ClassVar[bool] = False  # of `map`, which brings its own budget or none
+    keeps_cancel: ClassVar[bool] = False  # it is sent again blindly, so only a resume takes a cancel back
 
     @classmethod
     def accepted(cls, program: Program, inputs: Mapping[str, Any], **fields: Any) -> Self:
@@ -121,7 +123,10 @@ class Runner:
         Cancelling it lets the side effects under way finish, unless the cancel's message is `AT_ONCE`.
         """
         await wait_to_start()
-        return await insulated(partial(self._run_to_ending, run_id, start, options))
+        output = await insulated(partial(self._run_to_ending, run_id, start, options))
+        if workflow := interceptor.get():
+            workflow.note_nested_output(output)
+        return output
 
     async def _run_to_ending(
         self, run_id: str, start: NewRun | None, options: ResumeOptions
@@ -206,7 +211,7 @@ class Runner:
             start.check(run, program)
         if options.only_if_due and not run.is_due(current_clock().now()):
             return []
-        if start and start.is_item and endings.was_cancelled(run):  # only a resume takes a cancel back
+        if start and start.keeps_cancel and endings.was_cancelled(run):
             return []
         decisions.check_can_go_on(run)
         is_kept = run.is_complete and options.on_change == "keep" and not options.from_task

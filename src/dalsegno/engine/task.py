@@ -235,8 +235,9 @@ class TaskRun:
                 then = "fall_back"
             elif planned.task.optional:
                 then = "go_on"
-        if state.fallback_call and state.last_failure and error.failure is not state.last_failure:
-            error.problem = f"{state.last_failure}\nThen its fallback failed too: {error.problem}"
+        first = state.last_failure if state.fallback_call else None
+        if first and first is not error.failure and first.kind is not Kind.OUTCOME_UNKNOWN:  # the fallback's
+            error.problem = f"{first}\nThen its fallback failed too: {error.problem}"
         is_refused = isinstance(error, OutputParsingError | GuardrailViolationError) and not state.draft
         call = state.handler_call if is_refused and not state.fallback_call else None
         is_harmless = call is not None and self._may_call_again(call)

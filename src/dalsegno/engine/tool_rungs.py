@@ -14,7 +14,6 @@ from typing import Any
 from dalsegno.context_vars import Setting
 from dalsegno.engine.attempts import MeasuredRung
 from dalsegno.engine.invocations import Invocation, NoEffect
-from dalsegno.engine.nested_effects import NestedEffects, enclosing_attempt
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
 from dalsegno.failures import Failure, Kind
@@ -42,6 +41,7 @@ from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
 from dalsegno.spec.inner_effects import InnerEffect, done_and_begun, effects_inside, refused_too_late
 from dalsegno.spec.interception import RunningTool, running_call
+from dalsegno.spec.nested_effects import NestedEffects, enclosing_attempt
 from dalsegno.spec.recorded_schemas import schema_to_record
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError
@@ -84,8 +84,9 @@ class ToolRung(MeasuredRung[CallFinished]):
         function = self._function
         del self._function  # it may refer to this rung, and a cycle would keep its arguments
         self._nested = NestedEffects(self._intend_nested) if self._tool.idempotent else None
-        with RunningTool(self._tool), self._nested or _NOTHING:
-            value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
+        with RunningTool(self._tool):
+            async with self._nested or _NOTHING:
+                value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
             await in_thread(self._load_files, finished.result)

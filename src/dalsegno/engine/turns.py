@@ -44,6 +44,7 @@ class ChatTurn:
 
     Attributes:
         amended_to: Its last event, unless that is the one that completed or closed it. A rollback adds more.
+        keys: By signature, the idempotency key of each call that is in doubt, or `None` once it has a result.
         secrets: The values that it holds in fields such as `password`, which later turns may quote.
     """
 
@@ -54,6 +55,7 @@ class ChatTurn:
     model: str | None
     dropped_turns: int
     amended_to: int | None
+    keys: Mapping[str, str | None]
     secrets: frozenset[str] = field(repr=False)
 
     @property
@@ -132,7 +134,18 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> ChatTurn:
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
     message_id, role, model = run.start.labels.get("message_id"), agent.get("role"), agent.get("model")
-    return ChatTurn(run.run_id, message_id, messages, role, model, dropped, amended_to, secrets_in_state(run))
+    keys = {
+        call.intent.signature: None if call.result else call.intent.key for call in task.calls if call.intent
+    }
+    return ChatTurn(
+        run.run_id, message_id, messages, role, model, dropped, amended_to, keys, secrets_in_state(run)
+    )
+
+
+def keys_in_doubt(turns: Sequence[ChatTurn]) -> dict[str, str]:
+    """An equal call in a later turn is another try, so its provider must get the same key."""
+    latest = {signature: key for turn in turns for signature, key in turn.keys.items()}
+    return {signature: key for signature, key in latest.items() if key}
 
 
 def sent_by_user(journal: Journal) -> tuple[str, tuple[File, ...]]:
@@ -199,7 +212,7 @@ def _reply(run: RunState, task: TaskState, conversation: Conversation) -> Messag
 
 
 def _calls_in_doubt(task: TaskState) -> list[str]:
-    """Describe the failed calls that a provider may have acted on. A later turn's have other keys."""
+    """Describe the failed calls that a provider may have acted on."""
     done = {call.intent.key for call in task.calls if call.intent and call.result}
     described = {
         call.intent.key: f"{call.intent.tool}({as_text(redact_data(view.arguments_of(call)))})"

@@ -1,6 +1,6 @@
 """Build the `RunFinished` event for each way that a run ends, with its cause and its next step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dalsegno.errors import ReviewTimeoutError
@@ -22,10 +22,21 @@ def finished(
         cause=cause,
         next_step=step,
         degraded=run.degraded,
-        needs_human_review=escalate
-        or any(task.needs_a_person and not task.is_dropped for task in run.tasks.values()),
+        needs_human_review=escalate or any(concerns(run)),
         usage=run.usage,
     )
+
+
+def concerns(run: RunState) -> Iterator[str]:
+    """Yield what the run has gone on past, and a person has to look at even if it completes."""
+    for call in run.in_doubt:
+        if call.intent and call.used_key and not call.is_waived:
+            yield f"{call.intent.tool} failed in {call.task!r}, and may have taken effect."
+    for name, task in run.tasks.items():
+        if task.unreviewed and not task.is_dropped:
+            yield f"Nobody answered the review of {name!r} in time."
+        elif task.needs_a_person and not task.is_dropped:
+            yield f"A tool of {name!r} met a bad key or a spent quota."
 
 
 def cancelled(run: RunState, by: str) -> RunFinished:

@@ -8,8 +8,12 @@ from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from dalsegno.errors import ValidationError
 from dalsegno.files.file import keeps_bytes
+from dalsegno.journal.call_fold import is_undo
+from dalsegno.outputs import EnsembleOutput
 from dalsegno.spec.inner_effects import call_noting_effect
+from dalsegno.spec.nested_effects import enclosing_attempt
 
 
 class Interceptor(Protocol):
@@ -18,6 +22,10 @@ class Interceptor(Protocol):
 
     def check_nested_run(self, name: str, cure: str) -> None:
         """Raise a `ValidationError` if a run of this pipeline may not be started here."""
+
+    def note_nested_output(self, output: EnsembleOutput) -> None:
+        """Such a run has returned."""
+        return
 
 
 class Watcher(Protocol):
@@ -53,7 +61,17 @@ running_call: ContextVar[str] = ContextVar("dalsegno_running_call", default="") 
 def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a tool from code that is in no workflow."""
     watchers.check_bare_call(tool, args, kwargs)
-    return call_noting_effect(tool, args, kwargs, partial(tool.function, *args, **kwargs))
+    make = partial(call_noting_effect, tool, args, kwargs, partial(tool.function, *args, **kwargs))
+    outer = running_tool.get()
+    if outer is None or outer.wrapped is tool:
+        return make()
+    if tool.review and not (outer.review or tool.asks_human or is_undo(running_call.get())):
+        raise ValidationError(
+            f"{tool.name} has a review, which can't be asked for inside {outer.name}, so it was not called. "
+            f"Give {outer.name} a review of its own."
+        )
+    enclosing = None if tool.idempotent else enclosing_attempt.get()
+    return enclosing.call(tool, make) if enclosing else make()
 
 
 class RunningTool:

@@ -76,6 +76,8 @@ class Tool(Generic[P, R]):
             named = named.func
         object.__setattr__(self, "name", self.name or getattr(named, "__name__", type(named).__name__))
         object.__setattr__(self, "description", self.description or inspect.getdoc(named) or "")
+        for option in ("review", "undo") if self.wrapped else ():
+            object.__setattr__(self, option, getattr(self, option) or getattr(self.wrapped, option))
         with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
@@ -142,6 +144,14 @@ class Tool(Generic[P, R]):
         """Bind a tool that is a method to its instance."""
         unbound: Tool[..., R] = self
         return self if instance is None else replace(unbound, function=MethodType(self.function, instance))
+
+    @cached_property
+    def wrapped(self) -> AnyTool | None:
+        """The tool inside the function, if that is a `partial` or decorated. Its review and undo hold."""
+        found: Any = self.function
+        while not isinstance(found, Tool | None):
+            found = found.func if isinstance(found, partial) else getattr(found, "__wrapped__", None)
+        return found
 
     @cached_property
     def signature(self) -> Signature:

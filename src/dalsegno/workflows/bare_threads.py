@@ -11,12 +11,12 @@ from threading import Thread
 from types import MethodType
 from typing import Any
 
-from dalsegno.spec.interception import call_outside, interceptor
+from dalsegno.spec.interception import Interceptor, call_outside, interceptor
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.step_entry import StepEntry
 
 
-class BareThread:
+class BareThread(Interceptor):
     """The interceptor of such a thread. Once the function has ended, it refuses nothing."""
 
     def __init__(self, entry: StepEntry) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import ValidationError
 from dalsegno.failures import Failure, Kind
 from dalsegno.journal.events import WorkLeftUndone
+from dalsegno.outputs import EnsembleOutput
 from dalsegno.spec.inner_effects import call_noting_effect
 from dalsegno.spec.interception import RunningTool, running_call, running_tool
 from dalsegno.spec.tools import AnyTool
@@ -43,6 +45,7 @@ class InsideStep:
         self.misuse: ValidationError | None = None
         self._reports: list[tuple[str, Callable[[], Iterable[str]]]] = []
         self._told: set[str] = set()
+        self._flawed_runs: dict[str, str] = {}  # what is wrong with each, by its id
         self.own_loops: OwnLoops | None = None
 
     def report_undone(self, report: Callable[[], Iterable[str]]) -> None:
@@ -51,6 +54,16 @@ class InsideStep:
 
     def note_undone(self, reason: str) -> None:
         self.report_undone(lambda: [reason])
+
+    def note_nested_output(self, output: EnsembleOutput) -> None:
+        """The step's code may pass on a part of the output, such as its `raw`, without the labels."""
+        run_id, flawed = output.run_id, self._flawed_runs
+        if output.is_complete and not output.degraded:
+            flawed.pop(run_id, None)
+        else:
+            flaw = "is degraded." if output.is_complete else f"has not completed. {output.cause}"
+            flawed[run_id] = f"The run {run_id!r} inside it {flaw}"
+            self.report_undone(lambda: islice(flawed.values(), 10))
 
     def left_undone(self, call_id: str | None = None) -> list[WorkLeftUndone]:
         """Return what is still to be recorded, of one call or of the whole step."""
@@ -79,6 +92,8 @@ class InsideStep:
 
     def check_call(self, tool: AnyTool) -> None:
         outer: AnyTool | None = running_tool.get()
+        if outer and outer.wrapped is tool:
+            return
         if tool.review:
             self.refuse(
                 f"{tool.name} has a review, which can't be asked for inside the step {self.name!r}. Call it "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from dalsegno.errors import TaskExecutionError, ValidationError
 from dalsegno.files.references import using_files
-from dalsegno.spec.interception import interceptor
+from dalsegno.spec.interception import Interceptor, interceptor
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows import blocked_loop
 from dalsegno.workflows.branches import Branch, outside_the_function, running_branch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Build = Callable[[], StepRequest]
 
 
-class StepEntry:
+class StepEntry(Interceptor):
     """The `Interceptor` for a function's own code.
 
     Attributes:
