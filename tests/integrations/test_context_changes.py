@@ -2,13 +2,17 @@
 
 import asyncio
 import gc
+import random
+import re
 import sqlite3
 import subprocess
 import sys
 import threading
 import uuid
 import weakref
+from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
@@ -30,7 +34,7 @@ from support.processes import environment, wait_until
 from support.pydantic_agents import agent_at
 from support.workflows import Crash, crash_once
 
-from dalsegno import File, RunMismatchError, Runs, workflow
+from dalsegno import Done, File, OutcomeUnknownError, RunMismatchError, Runs, tool, workflow
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.testing import ScriptedServer, call
 from dalsegno.workflows.external.context_changes.watch import Watch
@@ -97,13 +101,21 @@ class Job:
     def resume(self, **options):
         return self.workflow.resume(self.run_id, **options)
 
+    def waived(self):
+        """Return the message of the error that stops a resume until its calls are waived."""
+        with pytest.raises(RunMismatchError) as raised:
+            self.resume()
+        assert self.effects == []
+        assert (self.resume(waive=raised.value.unreached_calls).degraded, self.effects) == (True, ["ship"])
+        return str(raised.value)
+
     def restored(self):
         assert (self.resume().degraded, self.effects) == (False, ["ship"])
         return self.contexts[-1]
 
 
 class Colour(Enum):
-    RED = (1, "red")
+    RED = "red"
 
 
 class Point(NamedTuple):
@@ -134,7 +146,6 @@ class Line:
 @dataclass
 class Order:
     name: str
-    id: uuid.UUID = field(default_factory=uuid.uuid4, compare=False)
     paid: bool = False
 
 
@@ -179,7 +190,7 @@ def test_values_keep_their_types_without_annotations(server, framework, make):
         ),
         *(datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris")), datetime.now(UTC)),
         *({1}, frozenset({1}), (1, [2]), {1: 2, (3, 4): 5}, {"$type": "set", "$held": 0}, float("inf")),
-        *(Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1]), deque([1], 3), "caf\udce9"),
+        *(Counter("aab"), OrderedDict(b=1, a=2), SimpleNamespace(a=[1])),
         *(Colour.RED, Point(1, Decimal(2)), Line(date(2026, 1, 1)), Names(["a"]), AnyUrl("http://a.test/")),
         Price(cents=2, more=Decimal(1)),
     ]
@@ -293,26 +304,38 @@ def test_what_the_function_changes_while_a_call_runs_is_neither_doubled_nor_miss
         await agent(prompt, books)
         if prompt == "quick":
             books.paid.append(books.unpaid.pop())
-            books.other, books.total = bytearray(2), books.total + 1
+            books.total += 1
             ended.set()
 
     job = Job(run, lambda: Books([{"id": 1}]), "slow", "quick")
-    assert job.restored() == Books([], [{"id": 1}], 1, bytearray(2))
+    assert job.restored() == Books([], [{"id": 1}], 1)
 
 
-def test_a_random_default_beside_the_change_or_under_it_does_not_matter(server):
+def test_a_random_default_matters_only_if_the_tool_replaces_it(server):
     class Stamped(BaseModel):
-        order: Order = Field(default_factory=lambda: Order("a"))
-        orders: list[Order] = Field(default_factory=lambda: [Order("b"), Order("c")])
+        paid: bool = False
         version: uuid.UUID = Field(default_factory=uuid.uuid4)
 
-    def change(deps, _):
-        deps.order.paid = deps.orders[1].paid = True
-        deps.version = uuid.UUID(int=1)
+    assert Job(runner(server, lambda deps, _: setattr(deps, "paid", True)), Stamped).restored().paid
+    job = Job(runner(server, lambda deps, _: setattr(deps, "version", uuid.uuid4())), Stamped, run_id="s")
+    with pytest.raises(RunMismatchError, match=r"'version'.* another value(.|\n)*random id from a step"):
+        job.resume()
 
-    deps = Job(runner(server, change), Stamped).restored()
-    assert [each.paid for each in (deps.order, *deps.orders)] == [True, False, True]
-    assert deps.version.int == 1
+
+def test_each_kind_of_collection_is_changed_in_place(server):
+    def make():
+        return [deque([1, 2], 2), OrderedDict(a=1, b=2), defaultdict(list), {1, 2}, Price(cents=1), [1, 2, 3]]
+
+    def change(deps, _):
+        deps[0].append(3)
+        deps[1].move_to_end("a")
+        deps[2]["a"].append(1)
+        deps[3].symmetric_difference_update({2, 3})
+        deps[4].note, deps[4].more = "due", 1
+        deps[5][1] = 0
+
+    job = Job(runner(server, change), make)
+    assert job.restored() == job.contexts[0] != make()
 
 
 def test_an_item_is_found_in_a_list_that_has_another_order(server):
@@ -341,34 +364,31 @@ def test_objects_are_changed_in_place_and_stay_shared(server):
     assert books.total["latest"] is books.paid[1]
 
 
-@both
-def test_a_plain_object_is_built_if_the_context_knows_its_class(server, framework):
-    class Ticket:
-        def __init__(self, books):
-            self.books, self.lines = books, [Line(date(2026, 1, 1))]
-
+def test_a_class_that_is_defined_in_a_function_is_found(server):
     @dataclass
-    class Desk:
-        ticket: Ticket | None = None
+    class Ticket:
+        books: Books
+        _notes: list = field(default_factory=list)
 
-    run = runner(server, lambda desk, _: setattr(desk, "ticket", Ticket(desk)), framework)
-    desk = Job(run, Desk).restored()
-    assert (type(desk.ticket), desk.ticket.lines) == (Ticket, [Line(date(2026, 1, 1))])
-    assert desk.ticket.books is desk
+    books = Job(runner(server, lambda books, _: setattr(books, "other", Ticket(books))), Books).restored()
+    assert (type(books.other), books.other._notes) == (Ticket, [])
+    assert books.other.books is books
 
 
-def test_a_plain_object_with_methods_and_a_lock_is_data(server):
+@both
+def test_the_data_of_an_object_that_has_a_connection_is_restored(server, framework):
     class Ledger:
         def __init__(self):
-            self._lock, self._receipts = threading.Lock(), []
+            self._lock, self.http, self.receipts = threading.Lock(), http_client(), []
 
         def add(self, who):
             with self._lock:
-                self._receipts.append(Receipt(who))
+                self.receipts.append((who, self.http.get("http://127.0.0.1/").status_code))
 
-    run = runner(server, lambda deps, who: deps["ledger"].add(who))
-    ledger = Job(run, lambda: {"ledger": Ledger()}).restored()["ledger"]
-    assert [each.who for each in ledger._receipts] == ["ann"]
+        def close(self): ...
+
+    run = runner(server, lambda deps, who: deps["ledger"].add(who), framework)
+    assert Job(run, lambda: {"ledger": Ledger()}).restored()["ledger"].receipts == [("ann", 200)]
 
 
 def test_a_class_may_gain_a_field_with_a_default(server, monkeypatch):
@@ -383,14 +403,24 @@ def test_a_class_may_gain_a_field_with_a_default(server, monkeypatch):
     assert job.restored().other == Longer(date(2026, 1, 1), [])
 
 
-def test_a_journal_with_whole_fields_is_restored(server, monkeypatch):
-    def as_whole_fields(watch, *_):
-        watch.changes = {"paid": {"was": "0" * 32, "value": ["ann"]}}
+@pytest.mark.parametrize(
+    "older",
+    [
+        lambda _: {"paid": {"was": "0" * 32, "value": ["ann"]}},
+        lambda call_id: {"$changes": [{"id": "a-0", "call": call_id, "edits": [{"path": [], "op": "set"}]}]},
+    ],
+)
+def test_a_change_in_an_earlier_versions_form_stops_a_replay(server, monkeypatch, older):
+    end = Watch.__exit__
+
+    def end_as_before(watch, *_):
+        end(watch)
+        watch.changes = older(watch._call_id)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Watch, "__exit__", as_whole_fields)
+        patch.setattr(Watch, "__exit__", end_as_before)
         job = Job(runner(server, pay), lambda: Books(["ann"]))
-    assert job.restored().paid == ["ann"]
+    assert "an earlier version" in job.waived()
 
 
 # A context that outlives an execution
@@ -435,7 +465,7 @@ def test_a_replay_does_not_overwrite_another_runs_change(server):
     job = Job(run, lambda: shared[0])
     shared[0] = books = Books(["ann", "bob", "cy"])  # as after a restart
     Job(run, lambda: books, "bob", run_id="s")
-    with pytest.raises(RunMismatchError, match=r"'unpaid'.* another call has changed it"):
+    with pytest.raises(RunMismatchError, match=r"'unpaid'.* another value by now"):
         job.resume()
     assert (books.unpaid, books.paid, job.effects) == (["ann", "cy"], ["bob", "ann"], [])
 
@@ -458,8 +488,26 @@ def test_a_replay_does_not_overwrite_what_a_new_call_has_changed_first(server):
 
     with pytest.raises(Crash):
         workflow(job).run(run_id="r")
-    with pytest.raises(RunMismatchError, match=r"'total'.* another call has changed it"):
+    with pytest.raises(RunMismatchError, match=r"'total'.* another value by now"):
         workflow(job).resume("r")
+
+
+@pytest.mark.parametrize("order", ["rs", "sr"])
+def test_runs_that_share_a_list_and_a_dict_resume_in_any_order_after_a_restart(server, order):
+    def note(books, who):
+        books.paid.append("mail")
+        books.other[who] = True
+
+    lists, entries, run = [[]], [{}], runner(server, note)
+
+    def make():
+        return Books(paid=lists[0], other=entries[0])
+
+    jobs = {"r": Job(run, make, "ann"), "s": Job(run, make, "bob", run_id="s")}
+    lists[0], entries[0] = [], {}
+    for run_id in order:
+        jobs[run_id].restored()
+    assert (lists, entries) == ([["mail", "mail"]], [{"ann": True, "bob": True}])
 
 
 def test_a_context_is_not_kept_after_its_run(server):
@@ -483,27 +531,100 @@ def test_a_lost_change_stops_the_next_side_effect_until_it_is_waived(server, fra
     assert (job.resume(waive=raised.value.unreached_calls).degraded, job.effects) == (True, ["ship"])
 
 
-def test_a_run_that_is_stopped_by_an_unknown_class_resumes_once_that_is_annotated(server):
-    class Slip:
-        pass
+@pytest.mark.parametrize("make", [lambda: Receipt("ann"), deque, lambda: "caf\udce9"])
+def test_a_new_value_that_is_not_data_stops_a_replay(server, make):
+    assert "is not data" in Job(runner(server, put(make)), Books).waived()
 
-    @dataclass
-    class Desk:
-        other: Any = None
 
-    job = Job(runner(server, put(Slip)), Desk)
-    with pytest.raises(RunMismatchError, match="Name Slip in the annotation of that field"):
-        job.resume()
-    Desk.__annotations__["other"] = Slip | None
-    assert type(job.restored().other) is Slip
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: array("d", [0.0] * 100_000), lambda values: values.__setitem__(7, 1.0)),
+        (lambda: random.Random(1), lambda dice: dice.random()),
+    ],
+)
+def test_a_change_inside_an_array_or_the_like_stops_a_replay(server, make, change):
+    run = runner(server, lambda books, _: change(books.other))
+    assert "'other'" in Job(run, lambda: Books(other=make())).waived()
+    same = Books(other=make())
+    Job(run, lambda: same, run_id="same").restored()
+    Job(runner(server, pay), lambda: Books(["ann"], other=make()), run_id="unchanged").restored()
+
+
+class Card(BaseModel):
+    number: str = Field("", exclude=True)
+    _pin: str = PrivateAttr("")
+    _patterns: dict = PrivateAttr(default_factory=dict)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda books, _: setattr(books.other, "number", "open-sesame"),
+        lambda books, _: setattr(books.other, "_pin", "open-sesame"),
+        lambda books, _: books.other._patterns.update({"open-sesame": 1}),
+        lambda books, _: books.paid.append(Card(number="open-sesame")),
+        lambda books, _: setattr(books, "_note", "open-sesame"),
+    ],
+)
+def test_a_private_attribute_is_not_stored_and_is_lost(server, change):
+    assert "private" in Job(runner(server, change), lambda: Books(other=Card())).waived()
+    assert "open-sesame" not in str(Runs().store.read("r"))
+
+
+def test_a_private_cache_of_patterns_degrades_a_replay_and_does_not_stop_it(server):
+    job = Job(runner(server, lambda card, who: card._patterns.update({who: re.compile(who)})), Card)
+    assert (job.resume().degraded, job.effects) == (True, ["ship"])
+
+
+@dataclass(frozen=True)
+class Services:
+    http: httpx.Client
+    region: str = "eu"
+
+
+@pytest.mark.parametrize("is_verified", [False, True])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_settled_call_has_lost_its_changes_unless_nothing_can_change(server, is_verified, is_frozen):
+    charged, shipped = [], []
+
+    @tool(verify=(lambda who: Done("ok")) if is_verified else None)
+    def act(ctx: RunContext, who: str) -> str:
+        charged.append(who)
+        raise TimeoutError
+
+    def ship() -> None:
+        shipped.append(1)
+
+    agent = agent_at(server)
+    agent.tool(act)
+
+    @workflow
+    async def job(flow):
+        await agent.run("ann", deps=Services(http_client()) if is_frozen else Books())
+        await flow.call(ship)
+
+    if not is_verified:
+        with pytest.raises(OutcomeUnknownError):
+            job.run(run_id="r")
+        Runs().settle("r", done=True, result="ok")
+    if is_frozen:
+        assert not job.run(run_id="r").degraded
+    else:
+        with pytest.raises(RunMismatchError, match="settled") as raised:
+            job.run(run_id="r")
+        assert shipped == []
+        assert job.resume("r", waive=raised.value.unreached_calls).degraded
+    assert (charged, shipped) == (["ann"], [1])
 
 
 def test_a_stored_name_imports_nothing(server, monkeypatch):
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     stranger = dataclass(type("Stranger", (), {}))
     stranger.__module__ = "colorsys"
-    with pytest.raises(RunMismatchError, match="Stranger is unknown"):
-        Job(runner(server, put(stranger)), Books).resume()
+    job = Job(runner(server, put(stranger)), Books)
+    stranger.__qualname__ = "Renamed"
+    assert "Stranger is unknown" in job.waived()
     assert "colorsys" not in sys.modules
 
 
@@ -553,7 +674,12 @@ class Api:
         self.is_ready, self.token, self._connection = False, None, None
 
     def get(self, _):
-        self.is_ready, self.token, self._connection = True, "open-sesame", threading.Condition()
+        self.is_ready, self.token, self._connection = True, "open-sesame", http_client()
+
+
+def test_a_client_that_has_logged_in_is_left_to_do_so_again(server):
+    job = Job(runner(server, lambda books, _: books.other.get("/")), lambda: Books(other=Api()))
+    assert (job.resume().degraded, job.effects, job.contexts[-1].other.is_ready) == (True, ["ship"], False)
 
 
 def http_client():
@@ -564,7 +690,7 @@ def http_client():
 @pytest.mark.parametrize(
     ("make", "use"),
     [
-        (lambda: Books(other=Api()), lambda books, _: books.other.get("/")),
+        (lambda: Books(other=MagicMock()), lambda books, who: books.other.charge(who)),
         (lambda: Books(other=http_client()), lambda books, _: books.other.get("http://127.0.0.1/")),
         (lambda: Books(other=http_client()), put(http_client)),
         (http_client, lambda client, _: client.get("http://127.0.0.1/")),
@@ -573,7 +699,7 @@ def http_client():
 )
 def test_a_clients_internals_are_neither_recorded_nor_missed(server, make, use):
     Job(runner(server, use), make).restored()
-    assert "$changes" not in str(Runs().store.read("r"))
+    assert "$edits" not in str(Runs().store.read("r"))
 
 
 @pytest.mark.parametrize(
@@ -616,30 +742,36 @@ def test_a_cache_whose_entries_expire_when_they_are_read_fails_no_call(server):
     ).restored()
 
 
-def test_many_objects_that_share_a_client_are_looked_at_in_linear_time(server):
-    class Rows(dict):
-        reads = 0
+def test_a_large_context_in_one_run_holds_up_no_other_run(server):
+    is_read, may_go_on = threading.Event(), threading.Event()
 
+    class Slow(list):
         def __iter__(self):
-            return iter(self.keys())
+            is_read.set()
+            assert may_go_on.wait(30)
+            return super().__iter__()
 
-        def __getitem__(self, key):
-            Rows.reads += 1
-            return super().__getitem__(key)
+    agent = runner(server, pay)
 
-    class Row:
-        def __init__(self, table):
-            self.table = table
+    @workflow
+    async def job(is_slow: bool):
+        books = Books(["ann"], other=[[[[[[[Slow()]]]]]]] if is_slow else None)
+        await agent("ann", books)
+        return books.paid
 
-        def save(self): ...
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(job.run, {"is_slow": True})
+        assert is_read.wait(30)
+        assert (job.run({"is_slow": False}).parsed, slow.done()) == (["ann"], False)
+        may_go_on.set()
+    assert slow.result().parsed == ["ann"]
 
-    def make():
-        table = SimpleNamespace(rows=Rows(), pool=[threading.Condition()])
-        table.rows.update({n: Row(table) for n in range(100)})
-        return Books([*table.rows.values()])
 
-    Job(runner(server, lambda *_: None), make).restored()
-    assert Rows.reads < 1_000
+def test_one_change_among_many_rows_is_all_that_is_stored(server):
+    run = runner(server, lambda rows, _: rows[1_234].update(paid=True))
+    rows = Job(run, lambda: [{"id": n, "tags": ["unread"]} for n in range(5_000)]).restored()
+    assert [row["id"] for row in rows if row.get("paid")] == [1_234]
+    assert "unread" not in str(Runs().store.read("r"))
 
 
 @pytest.mark.parametrize("make", [Mock, MagicMock])
@@ -647,12 +779,24 @@ def test_a_mock_as_the_context_stops_no_resume(server, make):
     Job(runner(server, lambda bank, who: bank.charge(who)), make).restored()
 
 
-@pytest.mark.parametrize("at_first", [{}, {"ann": "new"}])
-@pytest.mark.parametrize("by_now", ["due", "paid"])
-def test_an_entry_that_is_loaded_afresh_is_not_put_back_to_an_older_value(server, at_first, by_now):
-    saved = {**at_first}
-    job = Job(
-        runner(server, lambda books, who: books.other.update({who: "due"})), lambda: Books(other={**saved})
-    )
-    saved.update(ann=by_now, bob="due")
-    assert (job.resume().degraded, job.contexts[-1].other) == (by_now == "paid", saved)
+@pytest.mark.parametrize(
+    ("at_first", "change", "newer"),
+    [
+        ({"other": {}}, lambda books, who: books.other.update(ann="due"), {"other": {"ann": "paid"}}),
+        ({"total": 0}, lambda books, _: setattr(books, "total", 1), {"total": 5}),
+        ({"paid": []}, lambda books, who: setattr(books, "paid", [who]), {"paid": ["ann", "bob"]}),
+        ({"unpaid": ["ann", "bob"]}, lambda books, who: books.unpaid.remove(who), {"unpaid": ["cy"]}),
+        ({"paid": []}, lambda books, _: books.paid.append("due"), {"paid": ["paid"]}),
+    ],
+)
+def test_a_store_that_is_loaded_afresh_is_never_put_back(server, at_first, change, newer):
+    saved = [at_first]
+    job = Job(runner(server, change), lambda: Books(**deepcopy(saved[-1])))
+    saved.append(newer)
+    assert "another value by now" in job.waived()
+    assert job.contexts[-1] == job.contexts[-2] == Books(**newer)
+
+    saved.append(at_first)
+    job = Job(runner(server, change), lambda: Books(**deepcopy(saved[-1])), run_id="s")
+    saved.append(vars(job.contexts[0]))
+    assert job.restored() == job.contexts[0]

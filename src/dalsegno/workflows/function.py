@@ -30,6 +30,7 @@ class Function(Signature):
     ) -> None:
         super().__init__(function, context_first=False)
         self.name, self.agents, self.substitute = name, agents, substitute
+        self.package = str(getattr(underlying_function(function), "__module__", "")).partition(".")[0]
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             underlying_function(function)
         )

@@ -78,6 +78,7 @@ class FunctionRun:
         self.rejected_replies: list[Callable[[BaseException], Iterable[str]]] = []
         self._bad_replies: dict[str, BaseException] = {}
         self.is_closed = False
+        self.package = function.package
         self._function, self._caller, self.depth = function, caller, depth
 
     def child(self, function: Function, execution: Execution, parent: str, caller: Branch) -> FunctionRun:

@@ -125,11 +125,11 @@ async def _call(
         return await _told(tool, context, Failure(Kind.BAD_REQUEST, mistake), mistake, may_raise=False)
     outcome = await step
     if outcome.failure:
-        await watch.record_failed(tool.name, [context.tool_call_id, text])
+        await watch.record_failed(tool.name, [context.tool_call_id, text], outcome)
         return await _told(tool, context, outcome.failure, outcome.text or "")
     result, changes = opened(outcome.data)
     if not outcome.is_repeat:
-        watch.restore(changes)
+        watch.restore(changes, outcome)
     return signature.load(clean_data(result)) if outcome.text is None else clean_text(outcome.text)
 
 

@@ -146,9 +146,9 @@ class ToolStep:
         self._outcome = outcome = await pending
         envelope = results.envelope_of(outcome.data)
         if outcome.failure:
-            await self._watch.record_failed(tool.name, [self._call.id, self._call.arguments])
+            await self._watch.record_failed(tool.name, [self._call.id, self._call.arguments], outcome)
         elif not outcome.is_repeat:
-            self._watch.restore(envelope.get("deps"))
+            self._watch.restore(envelope.get("deps"), outcome)
         if usage := envelope.get("usage"):
             self._ctx.usage.incr(JSON_CODEC.load(RunUsage, usage))
         return envelope["operation"]

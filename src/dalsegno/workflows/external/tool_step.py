@@ -49,6 +49,7 @@ class ToolOutcome:
         text: If it is set, the model gets this in place of the result.
         is_error: The text says why the call has no result.
         is_partial: A note stands for some of the result.
+        is_settled: A person or `verify` gave the result, so the tool's own was never recorded.
     """
 
     data: Any = None
@@ -57,6 +58,8 @@ class ToolOutcome:
     failure: Failure | None = None
     used_fallback: bool = False
     is_partial: bool = False
+    is_settled: bool = False
+    call_id: str = ""
 
     @property
     def is_repeat(self) -> bool:
@@ -181,7 +184,14 @@ class RequestedStepRun(StepRun):
         if decision and decision.action is Action.EDIT:
             text = prompts.edited_call(load_arguments(decision.text), text or as_text(own_result(data)))
         is_partial = f"partial_result:{self._tool.name}" in task.recovery_path
-        return ToolOutcome(data, text, used_fallback=bool(call.fallback), is_partial=is_partial)
+        return ToolOutcome(
+            data,
+            text,
+            used_fallback=bool(call.fallback),
+            is_partial=is_partial,
+            is_settled=call.result.by_hand or "verified:done" in task.recovery_path,
+            call_id=call.id,
+        )
 
 
 class ToolStepRun(RequestedStepRun):
@@ -197,7 +207,8 @@ class ToolStepRun(RequestedStepRun):
                 raise
             self._note_failure(failure)
             self.replay.setbacks.note_told(self.name)
-            return ToolOutcome(text=prompts.call_failed(failure), is_error=True, failure=failure)
+            text = prompts.call_failed(failure)
+            return ToolOutcome(text=text, is_error=True, failure=failure, call_id=self._call.id)
         return outcome
 
     def result(self) -> ToolOutcome:

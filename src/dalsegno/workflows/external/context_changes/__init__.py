@@ -1,5 +1,5 @@
 """Record what a tool changes in its run's context or deps, since a replay does not run the tool.
 
-A `Snapshot` is taken before a call. What differs after it is recorded as edits, each to one object, and a
-replay makes them in place. An edit that it can't make is a `Loss`, which stops or degrades the run.
+An edit has a place, a digest of the value before, and the value after. A replay makes it only where it finds
+the value before, and skips it where it has been made. All else is a `Loss`, which stops or degrades the run.
 """

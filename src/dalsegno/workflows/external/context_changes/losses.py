@@ -1,23 +1,22 @@
-"""What a replay does about a change that it can't make again."""
-
-from __future__ import annotations
+"""What a run does about a change that it does not have."""
 
 from dalsegno.errors import RunMismatchError
 from dalsegno.workflows.external.host import Host
 
 SECRET = "a secret is not recorded", "Put the secret there before the run"
+PRIVATE = "a private attribute is not recorded", "Make it public"
 _SHOWN = 5
 
 
 class Loss(Exception):
-    """A change can't be recorded, or made again.
-
-    Args:
-        is_minor: The run is degraded, and may still have side effects.
-    """
+    """A change can't be recorded, or made again. A minor one degrades the run, but stops no side effect."""
 
     def __init__(self, reason: str, cure: str, is_minor: bool = False) -> None:
         self.reason, self.cure, self.is_minor = reason, cure, is_minor
+
+
+def not_data(cls: type) -> Loss:
+    return Loss(f"its {cls.__name__} is not data", "Keep it as data, such as a dataclass, or return it")
 
 
 class Losses:
@@ -28,19 +27,19 @@ class Losses:
         self._cures: dict[str, str] = {}  # by problem
         self._calls: dict[str, None] = {}
 
-    def add(self, loss: Loss, field: str, call_id: str = "") -> None:
+    def add(self, loss: Loss, field: str, call_id: str) -> None:
         replay = self._host.function.replay
         call = replay.run.calls.get(call_id)
-        tool = repr(call.task) if call else "a tool"
-        problem = f"what {tool} changed in {field!r} of the agent's deps or context: {loss.reason}"
-        self._host.report_undone(lambda: [f"A replay could not restore {problem}."])
+        tool, where = repr(call.task) if call else "a tool", f"{field!r} of " if field else ""
+        problem = f"what {tool} changed in {where}the agent's deps or context: {loss.reason}"
+        self._host.report_undone(lambda: [f"The run has lost {problem}."])
         if call and not (loss.is_minor or call.is_waived):
             self._cures[problem], self._calls[call_id] = loss.cure, None
             replay.objection = self._error(replay.run.run_id)
 
     def _error(self, run_id: str) -> RunMismatchError:
         lines = [
-            f"The replay of run {run_id!r} has lost a change, so it starts no new side effect.",
+            f"Run {run_id!r} has lost a change, so it starts no new side effect.",
             *(f"  lost: {problem}" for problem in list(self._cures)[:_SHOWN]),
             f"{next(iter(self._cures.values()))}. To go on without the change, resume with "
             f"waive={list(self._calls)!r} (--waive).",

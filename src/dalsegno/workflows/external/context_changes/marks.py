@@ -1,11 +1,13 @@
 """Remember which changes each object has had, since it may outlive an execution or serve several runs."""
 
-from __future__ import annotations
-
 import sys
+import threading
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
+
+Edit = dict[str, Any]
 
 _MAX_OBJECTS = 4_096
 _MAX_CHANGES = 100_000  # of one object
@@ -16,36 +18,54 @@ class Marks:
     """What tools have done to one object in this process.
 
     Attributes:
-        made: The ids of the changes to the object, or to what it holds.
-        latest: The id of the latest change to each of its members. A list or a set has one, under "".
+        changes: The ids of the changes to the object, or to what it holds.
+        runs: For each member that was changed, the run that did it, or `None` for several. A list has one.
+        first: The digest of a list before its first change.
     """
 
-    made: dict[str, None] = field(default_factory=dict)
-    latest: dict[str, str] = field(default_factory=dict)
+    changes: dict[str, None] = field(default_factory=dict)
+    runs: dict[str, str | None] = field(default_factory=dict)
+    first: str | None = None
 
-    def add(self, change_id: str) -> None:
-        self.made[change_id] = None
-        if len(self.made) > _MAX_CHANGES:
-            del self.made[next(iter(self.made))]
+    def is_shared(self, slot: str, run_id: str) -> bool:
+        return self.runs.get(slot, run_id) != run_id
 
 
+_lock = threading.RLock()
 _marks: dict[int, tuple[object, Marks]] = {}  # by id: the object or a weak reference. The oldest comes first
 
 
 def marks_of(value: object) -> Marks:
-    """The caller holds the lock on changes."""
-    kept, marks = _marks.pop(id(value), (None, None))
-    if marks is None or (isinstance(kept, weakref.ref) and kept() is not value):
-        kept, marks = value, Marks()
-        with suppress(TypeError):  # a dict or a list has no weak references
-            kept = weakref.ref(value)
-    _marks[id(value)] = kept, marks
-    return marks
+    with _lock:
+        kept, marks = _marks.pop(id(value), (None, None))
+        if marks is None or (isinstance(kept, weakref.ref) and kept() is not value):
+            kept, marks = value, Marks()
+            with suppress(TypeError):  # a dict or a list has no weak references
+                kept = weakref.ref(value)
+        _marks[id(value)] = kept, marks
+        return marks
+
+
+def slot_of(edit: Edit) -> str:
+    return repr(edit["at"]) if "at" in edit else ""
+
+
+def mark(lineage: list[object], edit: Edit, change_id: str, run_id: str) -> bool:
+    """Note an edit of the last of these objects. Return whether another run has changed that member too."""
+    with _lock:
+        for marks in map(marks_of, lineage):
+            marks.changes[change_id] = None
+            if len(marks.changes) > _MAX_CHANGES:
+                del marks.changes[next(iter(marks.changes))]
+        is_shared = marks.is_shared(slot_of(edit), run_id)
+        marks.runs[slot_of(edit)] = None if is_shared else run_id
+        return is_shared
 
 
 def forget_unused() -> None:
-    for key, entry in list(_marks.items()):
-        is_weak = isinstance(entry[0], weakref.ref)
-        is_unused = entry[0]() is None if is_weak else sys.getrefcount(entry[0]) <= 2  # type: ignore[operator]
-        if is_unused or len(_marks) > _MAX_OBJECTS:
-            del _marks[key]
+    with _lock:
+        for key, entry in list(_marks.items()):
+            is_weak = isinstance(entry[0], weakref.ref)
+            is_unused = entry[0]() is None if is_weak else sys.getrefcount(entry[0]) <= 2  # type: ignore[operator]
+            if is_unused or len(_marks) > _MAX_OBJECTS:
+                del _marks[key]

@@ -1,162 +1,124 @@
-"""Make a recorded change again, in the objects that the context holds now."""
+"""Make a recorded change again, wherever the context has the values that the tool found."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from numbers import Number
+from itertools import chain
 from typing import Any
 
-from dalsegno.workflows.external.context_changes.classes import Classes
-from dalsegno.workflows.external.context_changes.losses import Loss
-from dalsegno.workflows.external.context_changes.marks import marks_of
-from dalsegno.workflows.external.context_changes.objects import Form, delete_attribute, set_attribute
-from dalsegno.workflows.external.context_changes.recording import MEMBER_OPS, Edit, slot_of
-from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot
+from dalsegno.workflows.external.context_changes.losses import Loss, Losses
+from dalsegno.workflows.external.context_changes.marks import Edit, mark, marks_of, slot_of
+from dalsegno.workflows.external.context_changes.objects import ABSENT, Form, set_member
+from dalsegno.workflows.external.context_changes.snapshot import Snapshot
 from dalsegno.workflows.external.context_changes.values import Decoder
 
-_GONE = "the object that it changed is not there", "Give the agent what it had when the run began"
-_NEWER = "it has another value by now", "Load it in a step"
-_OVERTAKEN = "another call has changed it since", "Keep it apart for each run, or return it from the tool"
+_CURE = "Give the agent the values that it had when the run began, and take a time or a random id from a step"
+_GONE = "the object that it changed is not there", _CURE
+_OTHER = "it has another value by now, which is kept", _CURE
 
 
 class Restorer:
-    """Restores one change.
+    """Restores one change. `now` is not taken, so only what the edits name is read.
 
     Args:
-        own_id: The start of the ids of the changes that this execution has recorded.
+        is_late: A new call has changed the context already.
     """
 
-    def __init__(self, context: object, change_id: str, own_id: str) -> None:
-        self._now, self._id, self._own_id = Snapshot(context), change_id, own_id
-        self._decoder = Decoder(Classes(self._now).find)
+    def __init__(self, now: Snapshot, change: Edit, run_id: str, losses: Losses, is_late: bool) -> None:
+        self._now, self._change, self._run_id, self._losses = now, change, run_id, losses
+        self._is_late = is_late
+        self._id, self._decoder = change["id"], Decoder(now.home, self._held)
 
-    def restore(self, edits: list[Edit]) -> Iterator[tuple[Loss, str]]:
-        """Yield each loss and its field. All is looked up first, since an edit may move the next's object."""
-        plans = []
-        for edit in edits:
-            try:
-                plans.append((edit, self._plan(edit)))
-            except Exception as error:
-                yield _as_loss(error), _field(edit)
+    def restore(self) -> None:
+        """All is looked up first, since an edit may move the next one's object."""
+        plans = [(edit, self._try(edit, partial(self._plan, edit))) for edit in self._change["edits"]]
         for edit, plan in plans:
-            try:
-                if plan:
-                    plan()
-            except Exception as error:
-                yield _as_loss(error), _field(edit)
+            if plan:
+                self._try(edit, plan)
+
+    def _try(self, edit: Edit, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except Loss as raised:
+            loss = raised
+        except Exception as error:
+            loss = Loss(f"it does not fit the code as it is now ({type(error).__name__})", "Restore its type")
+        steps = [*edit["path"], edit["at"]] if "at" in edit else edit["path"]
+        keys = (each[0] if isinstance(each, list) else each for each in steps)
+        field = ".".join(str(each.get("$data", "?") if isinstance(each, dict) else each) for each in keys)
+        self._losses.add(loss, field, self._change["call"])
+        return None
 
     def _plan(self, edit: Edit) -> Callable[[], None] | None:
-        nodes = self._follow(edit["path"])
-        node = nodes[-1] if len(nodes) > len(edit["path"]) else None
-        digest = self._digest(edit)
-        is_as_it_was = digest == edit.get("was")
-        if self._has_had(nodes, edit, node) and not (node and is_as_it_was):
+        lineage = self._follow(edit["path"])
+        for marks, step in zip(map(marks_of, lineage), edit["path"], strict=False):
+            if self._id in marks.changes and ("" if isinstance(step, list) else repr(step)) in marks.runs:
+                return None  # it has had the change, and a tool may have put another object there since
+        owner, marks, is_there = lineage[-1], marks_of(lineage[-1]), len(lineage) > len(edit["path"])
+        key = self._decoder.decode(edit["at"]) if is_there and "at" in edit else ABSENT
+        digest = is_there and self._now.digest(
+            owner if key is ABSENT else self._members(owner).get(key, ABSENT)
+        )
+        if digest != edit.get("was") and self._id in marks.changes:
             return None
-        latest = marks_of(node.value).latest.get(slot_of(edit)) if node else None
-        rival = None if is_as_it_was or latest == edit.get("after") else latest
-        if digest == edit.get("is") and not rival:  # the function's own code made it, while the call ran
-            return None
-        if "lost" in edit:
-            raise Loss(*edit["lost"])
-        held = [self._follow(path)[len(path) :] for path in edit.get("held", ())]
-        if not (node and all(held)) or node.form is Form.OPAQUE:
-            raise Loss(*_GONE)
-        self._decoder.held = [each.value for (each,) in held]
-        op, at, to = edit["op"], self._decoder.decode(edit["at"]), edit["to"]
-        value = self._decoder.decode(to) if op in MEMBER_OPS else [*map(self._decoder.decode, to)]
-        if rival:
-            return self._plan_among_others(nodes, edit, at, value, rival)
-        if "entry" in edit and isinstance(node.members, dict):
-            entry = node.members.get(at)
-            if entry is not None and self._now.digest(entry) not in edit["entry"]:  # as read from a file
-                raise Loss(*_NEWER, is_minor=True)
-        return partial(self._apply, nodes, edit, at, value)
-
-    def _plan_among_others(
-        self, nodes: list[Node], edit: Edit, at: Any, value: Any, latest: str
-    ) -> Callable[[], None] | None:
-        """The member's latest change is not the one that this change followed."""
-        node, op = nodes[-1], edit["op"]
-        (execution, _, number), (other, _, others_number) = self._id.partition("-"), latest.partition("-")
-        if op in ("add", "remove") or (execution == other and int(number) >= int(others_number)):
-            return partial(self._apply, nodes, edit, at, value)
-        if execution == other:  # their results were recorded in another order than they came in
-            if op != "append" or node.members[at : at + len(value)] == value:
+        if "lost" in edit or not digest:
+            raise Loss(*edit.get("lost", _GONE))
+        span = edit.get("span")
+        if digest != edit["was"]:
+            is_rival = marks.is_shared(slot_of(edit), self._run_id)
+            began_the_same = edit.get("first") == (marks.first or digest)
+            may_be_chance = is_rival or (self._is_late and slot_of(edit) in marks.runs)
+            is_sum = not isinstance(edit.get("to", ""), bool | str)  # two calls may each have counted to 1
+            if self._has_result(owner, edit, digest) and not (may_be_chance and is_sum):
                 return None
-            return partial(self._apply, nodes, edit, at, [*value, *node.members[at:]])
-        if op == "append":
-            return partial(self._apply, nodes, edit, len(node.members), value)
-        if node.client and isinstance(value, Number):  # its count of requests, say
-            return None
-        is_shared_field = op in MEMBER_OPS and other != self._own_id  # no run can rely on such a one
-        raise Loss(*_OVERTAKEN, is_minor=is_shared_field)
+            if not began_the_same:
+                raise Loss(*_OTHER, is_minor=(is_rival or "shared" in edit) and not span)
+            span = [len(owner), len(owner)]  # after what other calls have appended
+        if span:
+            marks.first = marks.first or digest
+            return partial(self._apply, lineage, edit, span, [*map(self._decoder.decode, edit["to"])])
+        return partial(self._apply, lineage, edit, key, self._decoder.decode(edit.get("to", ABSENT)))
 
-    def _has_had(self, nodes: list[Node], edit: Edit, node: Node | None) -> bool:
-        """Whether the objects have outlived this change. The one that it changed may have moved since."""
-        for parent, step in zip(nodes, edit["path"], strict=False):
-            marks = marks_of(parent.value)
-            if self._id in marks.made and (not node or isinstance(step, list) or repr(step) in marks.latest):
-                return True
-        return bool(node and self._id in marks_of(node.value).made)
+    def _has_result(self, owner: Any, edit: Edit, digest: str) -> bool:
+        """More items may have come after an append."""
+        if "first" in edit:
+            digest = self._now.digest(list(owner)[: edit["span"][0] + len(edit["to"])])
+        return bool(digest == edit["is"])
 
-    def _digest(self, edit: Edit) -> str:
-        starts = ((path or [edit["at"]])[0] for path in (edit["path"], *edit.get("held", ())))
-        return self._now.digest_of_fields(map(self._decoder.decode, starts))
-
-    def _follow(self, path: list[Any]) -> list[Node]:
-        """Return the context's node, and those on the path for as far as they are there."""
-        nodes = [self._now.root]
-        for step in path:
-            members = nodes[-1].members
-            if isinstance(step, list):
-                found = self._item(nodes[-1], *step)
-            else:
-                found = members.get(self._decoder.decode(step)) if isinstance(members, dict) else None
-            if (node := self._now.nodes.get(id(found))) is None:
-                break
-            nodes.append(node)
-        return nodes
-
-    def _item(self, node: Node, index: int, length: int, digest: str) -> object:
-        """Find an item by its content, or else by its place: it may have a random id."""
-        items = node.members if isinstance(node.members, list) else []
-        for candidates in (items[index : index + 1], items):
-            for each in candidates:
-                if id(each) in self._now.nodes and self._now.digest(each) == digest:
-                    return each
-        is_ordered = not isinstance(node.value, set | frozenset)
-        return items[index] if is_ordered and len(items) == length else None
-
-    def _apply(self, nodes: list[Node], edit: Edit, at: Any, value: Any) -> None:
-        target, op = nodes[-1].value, edit["op"]
-        if op in ("add", "remove"):
-            (target.update if op == "add" else target.difference_update)(value)
-        elif op not in MEMBER_OPS:
-            items = list(target)
-            items[slice(at, at + len(value)) if op == "append" else slice(None)] = value
-            target.clear()
-            target.extend(items)
-        elif nodes[-1].form is Form.MAPPING:
-            if op != "set":
-                target.pop(at, None)
-            if op != "delete":
-                target[at] = value
-        elif op == "delete":
-            delete_attribute(target, at)
+    def _apply(self, lineage: list[Any], edit: Edit, at: Any, value: Any) -> None:
+        owner = lineage[-1]
+        if "span" not in edit:
+            for each in (ABSENT, value) if "moves" in edit else (value,):
+                set_member(owner, self._now.form(owner), at, each)
+        elif isinstance(owner, list):
+            list.__setitem__(owner, slice(*at), value)
         else:
-            set_attribute(target, at, value)
-        marks_of(target).latest[slot_of(edit)] = self._id
-        for each in nodes:
-            marks_of(each.value).add(self._id)
+            items = list(owner)
+            owner.clear()
+            owner.extend([*items[: at[0]], *value, *items[at[1] :]])
+        mark(lineage, edit, self._id, self._run_id)
 
+    def _held(self, path: list[Any]) -> object:
+        if len(lineage := self._follow(path)) <= len(path):
+            raise Loss(*_GONE)
+        return lineage[-1]
 
-def _as_loss(error: Exception) -> Loss:
-    reason = f"it does not fit the code as it is now ({type(error).__name__})"
-    return error if isinstance(error, Loss) else Loss(reason, "Restore the field's type")
+    def _follow(self, path: list[Any]) -> list[Any]:
+        """Return the context, and the objects on the path for as far as they are there."""
+        lineage = [self._now.context]
+        for step in path:
+            members = self._members(lineage[-1])
+            if isinstance(step, list):  # an item is known by its content, since the order may differ
+                items = chain(members[step[0] : step[0] + 1] if isinstance(members, list) else (), members)
+                found = next((each for each in items if self._now.digest(each) in step[1:]), None)
+            else:
+                found = members.get(self._decoder.decode(step))
+            if found is None:
+                break
+            lineage.append(found)
+        return lineage
 
-
-def _field(edit: Edit) -> str:
-    steps = [*edit["path"], edit["at"]] if edit["op"] in MEMBER_OPS else edit["path"]
-    keys = (each[0] if isinstance(each, list) else each for each in steps if each is not None)
-    return ".".join(str(each.get("$data") if isinstance(each, dict) else each) for each in keys) or "items"
+    def _members(self, owner: object) -> Any:
+        """Each object is read once, however many edits it has."""
+        if self._now.form(owner) in (Form.SCALAR, Form.FOREIGN):
+            return {}
+        return self._now.copies.setdefault(id(owner), self._now.members(owner))

@@ -3,42 +3,33 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, MutableMapping
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
+from operator import is_
 from typing import Any
+
+from pydantic import BaseModel
 
 from dalsegno.failures.secret_names import is_secret_field
 from dalsegno.files import File
-from dalsegno.workflows.external.context_changes.objects import (
-    INERT,
-    JSON_SCALARS,
-    Form,
-    Members,
-    form_of,
-    may_be_client,
-    members_of,
-)
+from dalsegno.workflows.external.context_changes import objects
+from dalsegno.workflows.external.context_changes.objects import ABSENT, JSON_SCALARS, KEYED, Form
+
+_BATCH = 500  # objects of one class, which compiled code copies and compares together
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """An object, and the shortest way to it.
-
-    Attributes:
-        key: Its name, key or index in its parent.
-        client: The nearest object that may be a client, among this one and its parents but the context.
-    """
+    """An object, and its key or index on the way to it."""
 
     value: Any
-    form: Form
-    members: Members
-    parent: Node | None = None
-    key: Any = None
-    client: Node | None = None
+    parent: Node | None
+    key: Any
 
     @property
     def lineage(self) -> list[Node]:
-        """The nodes from the context to this one."""
         nodes = [self]
         while parent := nodes[-1].parent:
             nodes.append(parent)
@@ -46,99 +37,110 @@ class Node:
 
 
 class Snapshot:
-    """It does not look into a client, nor into an object such as an array, whose state is no attributes."""
+    """An object that it has not taken is read as it is now.
 
-    def __init__(self, context: object) -> None:
-        form = Form.MAPPING if issubclass(type(context), MutableMapping) else form_of(type(context))
-        form = Form.PLAIN if form is Form.OPAQUE else form
-        self.root = Node(context, form, [] if form is Form.SCALAR else members_of(context, form))
-        self.nodes = {id(context): self.root}
-        self._known_data: set[int] = set()
-        self._known_clients: set[int] = set()  # and all else that holds what is no data
-        self._digests: dict[int, str] = {}
-        pending = [self.root]
-        for node in pending:  # which grows meanwhile
-            members = node.members
-            for key, member in members.items() if isinstance(members, dict) else enumerate(members):
-                cls = type(member)
-                if not (cls in JSON_SCALARS or id(member) in self.nodes or form_of(cls) is Form.SCALAR):
-                    self.nodes[id(member)] = child = self._node(member, node, key)
-                    pending.append(child)
+    Attributes:
+        copies: By an object's id, its members, or the fingerprint of a foreign one.
+    """
 
-    def _node(self, value: object, parent: Node, key: object) -> Node:
-        form, is_active = form_of(type(value)), may_be_client(type(value))
-        if form is Form.OPAQUE or (is_active and not self._is_all_data(value)):
-            return Node(value, Form.OPAQUE, [], parent, key, parent.client)
-        node = Node(value, form, members_of(value, form), parent, key, parent.client)
-        node.client = node if is_active else node.client
-        return node
+    def __init__(self, context: object, home: str) -> None:
+        self.context, self.home = context, home
+        self.copies: dict[int, Any] = {}
+        self.batches: list[list[Any]] = []
+        self._nodes: dict[int, Node] = {}
+        self._unvisited = deque([Node(context, None, None)])
 
-    def _is_all_data(self, value: object) -> bool:
-        pending = [value]
-        holders: dict[int, int | None] = {id(self.root.value): None, id(value): None}  # all by id
-        for each in pending:  # which grows meanwhile
-            if issubclass(type(each), INERT):
-                continue
-            if (form := form_of(type(each))) is Form.OPAQUE or id(each) in self._known_clients:
-                holder: int | None = id(each)
-                while holder := holder and holders[holder]:
-                    self._known_clients.add(holder)
-                return False
-            if form is not Form.SCALAR and id(each) not in self._known_data:
-                members = members_of(each, form)
-                for member in members.values() if isinstance(members, dict) else members:
-                    if type(member) not in JSON_SCALARS and id(member) not in holders:
-                        holders[id(member)] = id(each)
-                        pending.append(member)
-        self._known_data.update(holders)
-        return True
+    def take(self) -> Snapshot:
+        level = [self.context]
+        while level:
+            by_class = defaultdict(list)
+            for key, value in {id(each): each for each in level if type(each) not in JSON_SCALARS}.items():
+                if key not in self.copies:
+                    by_class[type(value)].append(value)
+            level = []
+            for values in by_class.values():
+                if (form := self.form(values[0])) is not Form.SCALAR:
+                    copies = objects.members_of(values, form)
+                    self.copies.update(zip(map(id, values), copies, strict=True))
+                    self.batches += (values[at : at + _BATCH] for at in range(0, len(values), _BATCH))
+                    if form is not Form.FOREIGN:
+                        level += chain.from_iterable(map(dict.values, copies) if form in KEYED else copies)
+        return self
 
-    def members(self, value: object, form: Form) -> Members:
-        """Return the members as they were, or as they are if the context did not hold the object."""
-        node = self.nodes.get(id(value))
-        return node.members if node and node.form is form else members_of(value, form)
+    def changed(self, later: Snapshot) -> Iterator[tuple[Node, Any]]:
+        """Yield each object whose members are not the very same later, with those members."""
+        for values in self.batches:
+            old, form = [*map(self.copies.get, map(id, values))], self.form(values[0])
+            new = [*map(later.members, values)] if later.copies else objects.members_of(values, form)
+            if form is Form.FOREIGN or not _are_same(old, new):
+                for value, was, now in zip(values, old, new, strict=True):
+                    if (was and now and was != now) if form is Form.FOREIGN else not _are_same([was], [now]):
+                        yield self.node(value), now
+
+    def node(self, value: object) -> Node:
+        """Find the shortest way to an object that was taken."""
+        while id(value) not in self._nodes:
+            node = self._unvisited.popleft()
+            if id(node.value) in self.copies and self._nodes.setdefault(id(node.value), node) is node:
+                members, form = self.copies[id(node.value)], self.form(node.value)
+                pairs = (
+                    () if form is Form.FOREIGN else members.items() if form in KEYED else enumerate(members)
+                )
+                if form is Form.OBJECT:
+                    pairs = sorted(pairs, key=lambda pair: self.is_private(node.value, pair[0]))
+                self._unvisited += (Node(each, node, key) for key, each in pairs if id(each) in self.copies)
+        return self._nodes[id(value)]
+
+    def form(self, value: Any) -> Form:
+        cls: Any = type(value)
+        return objects.form_of(cls, self.home)
+
+    def members(self, value: Any) -> Any:
+        is_taken = id(value) in self.copies
+        return self.copies[id(value)] if is_taken else objects.members_of([value], self.form(value))[0]
+
+    def can_change(self) -> bool:
+        values = chain.from_iterable(self.take().batches)
+        return any(self.members(each) is not None and not objects.is_frozen(type(each)) for each in values)
+
+    def is_private(self, owner: object, key: Any) -> bool:
+        cls = type(owner)
+        field = cls.model_fields.get(key) if issubclass(cls, BaseModel) else None
+        return self.form(owner) is Form.OBJECT and (key.startswith("_") or bool(field and field.exclude))
 
     def digest(self, value: object) -> str:
-        """Equal for equal data in any process. Secrets don't count, and a client counts by its class."""
-        if id(value) not in self.nodes:
-            return _hashed([self._text(value, set())])
-        if id(value) not in self._digests:
-            try:
-                text = self._text(value, {id(self.root.value)} - {id(value)})
-            except RecursionError:
-                text = ""
-            self._digests[id(value)] = _hashed([text])
-        return self._digests[id(value)]
+        """Equal for equal data in any process. Secrets and private members don't count."""
+        text = self._text(value, {id(self.context)} - {id(value)})
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
-    def digest_of_fields(self, keys: Iterable[object]) -> str:
-        """The digest of these fields of the context, or of all of it if it has no fields."""
-        members = self.root.members
-        if isinstance(members, list):
-            return self.digest(self.root.value)
-        held = {key: members[key] for key in keys if key in members}
-        return _hashed(self.digest(each) for key, each in held.items() if not _is_secret(key, each))
-
-    def _text(self, value: object, seen: set[int]) -> str:
+    def _text(self, value: Any, seen: set[int]) -> str:
         if type(value) in JSON_SCALARS:
             return repr(value)
-        if (node := self.nodes.get(id(value))) is None:
-            return value.sha256 if isinstance(value, File) else repr(value)
-        if node.form is not Form.TUPLE and id(value) in seen:
-            return "..."
-        seen.add(id(value))
-        if isinstance(members := node.members, dict):
-            pairs = (each for each in members.items() if not _is_secret(*each))
-            parts = [f"{key!r}:{self._text(each, seen)}" for key, each in pairs]
-        else:
-            parts = [self._text(each, seen) for each in members]
-        if node.form in (Form.RECORD, Form.PLAIN) or issubclass(type(value), set | frozenset):
-            parts.sort()
+        if (form := self.form(value)) is Form.SCALAR:
+            return value.sha256 if isinstance(value, File) else f"{type(value).__name__}:{value}"
+        if form is Form.FOREIGN or id(value) in seen:
+            return type(value).__name__
+        if not isinstance(value, tuple):  # whether two equal tuples are one object is up to Python
+            seen.add(id(value))
+        if form is Form.LIST:
+            return f"[{','.join([self._text(each, seen) for each in self.members(value)])}]"
+        parts = sorted(
+            f"{self._text(key, seen)}={self._text(each, seen)}"
+            for key, each in self.members(value).items()
+            if not (is_secret(key, each) or (form is Form.OBJECT and self.is_private(value, key)))
+        )
         return f"{type(value).__name__}({','.join(parts)})"
 
 
-def _is_secret(key: object, value: object) -> bool:
-    return type(key) is str and type(value) in JSON_SCALARS and is_secret_field(key, value)
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    def flat(copies: list[Any]) -> Iterator[object]:
+        return chain.from_iterable(chain(copies, map(dict.values, copies) if type(old[0]) is dict else ()))
+
+    return [*map(len, old)] == [*map(len, new)] and all(map(is_, flat(old), flat(new)))
 
 
-def _hashed(texts: Iterable[str]) -> str:
-    return hashlib.sha256(",".join(texts).encode(errors="replace")).hexdigest()[:12]
+def is_secret(key: object, value: object) -> bool:
+    shown = (
+        value if type(value) in (*JSON_SCALARS, dict, list) else object
+    )  # any other object's `==` may raise
+    return type(key) is str and value is not ABSENT and is_secret_field(key, shown)

@@ -1,207 +1,188 @@
 """Write a value as JSON data that keeps its classes, and build it again.
 
-A scalar of JSON's stands for itself. Anything else is `{"$type": class, "$data": ...}`, or `{"$held": n}` for
-an object that the context already held, or `{"$same": id}` for one that has been written with that `$id`.
+A scalar of JSON's stands for itself. Anything else is `{"$type": class, "$data": ...}`, or `{"$held": path}`
+for an object that the context already held, or `{"$same": id}` for one that was written with that `$id`.
 """
 
-from __future__ import annotations
-
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass
-from datetime import date, datetime, time, timedelta
-from enum import Enum
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import MISSING, fields
+from datetime import date, time
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
-from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
 
-from dalsegno.failures.secret_names import is_secret_field
 from dalsegno.files import File
 from dalsegno.files.references import file_from, reference_to
-from dalsegno.models.surrogates import clean_text
-from dalsegno.workflows.external.context_changes.classes import name_of
-from dalsegno.workflows.external.context_changes.losses import SECRET, Loss
+from dalsegno.models.surrogates import clean_data, clean_text
+from dalsegno.spec.type_codecs import SchemaError, TypeCodec
+from dalsegno.workflows.external.context_changes.losses import PRIVATE, SECRET, Loss, not_data
 from dalsegno.workflows.external.context_changes.objects import (
-    MADE_FROM_TEXT,
+    ABSENT,
     Form,
-    attributes_of,
     form_of,
-    is_client,
-    set_attribute,
+    is_foreign,
+    is_record,
+    set_member,
 )
-from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot
+from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot, is_secret
 
-_COLLECTIONS = (list, deque, set, frozenset, tuple, dict, OrderedDict, Counter, defaultdict)
-_FACTORIES = {each.__name__: each for each in (list, set, dict, int, float, str)}
-_AS_DATA = "Keep it there as data, such as a dataclass, or have the tool return it"
+_COLLECTIONS = (list, tuple, set, frozenset, dict, OrderedDict, Counter, SimpleNamespace)
 
 
 class Encoder:
-    """Writes the values of one call's edits. It raises `Loss` for one that could not be built again.
+    """Writes the values of one change. It raises `Loss` for one that could not be built again."""
 
-    Attributes:
-        held: The objects that `$held` counts.
-    """
-
-    def __init__(self, before: Snapshot, after: Snapshot | None = None) -> None:
-        self._before, self._after = before, after or before
+    def __init__(self, before: Snapshot, after: Snapshot, path_to: Callable[[Node], list[Any]]) -> None:
+        self._before, self._after, self._path_to = before, after, path_to
         self._written: dict[int, dict[str, Any]] = {}
-        self.held: list[Node] = []
 
     def encode(self, value: Any) -> Any:
-        cls = type(value)
-        if (form := form_of(cls)) is Form.SCALAR:
-            return self._scalar(value)
-        if form is not Form.TUPLE and (node := self._before.nodes.get(id(value))):
-            self.held.append(node)
-            return {"$held": len(self.held) - 1}
-        if written := self._written.get(id(value)):
-            return {"$same": written.setdefault("$id", list(self._written).index(id(value)))}
-        if hasattr(cls, "get_secret_value"):
-            raise Loss(*SECRET)
-        is_object = form in (Form.RECORD, Form.PLAIN) and not is_client(value)
-        if not (is_object or cls in _COLLECTIONS or _is_named_tuple(cls)):
-            raise Loss(f"its {cls.__name__} is not data", _AS_DATA)
-        data = {"$type": name_of(cls), **self._options(value)}
-        if form is not Form.TUPLE:
-            self._written[id(value)] = data
-        data["$data"] = self._members(self._after.members(value, form))
-        return data
-
-    def _members(self, members: Any) -> Any:
-        if isinstance(members, list):
-            return [self.encode(each) for each in members]
-        if all(type(key) is str and key == clean_text(key) for key in members):
-            return {key: self.encode(each) for key, each in members.items()}
-        pairs = [[self.encode(key), self.encode(each)] for key, each in members.items()]
-        if any(type(key) is str and is_secret_field(key, each) for key, each in pairs):
-            raise Loss(*SECRET)
-        return pairs
-
-    def _options(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, BaseModel):
-            unset = sorted(type(value).model_fields.keys() - value.model_fields_set)
-            return {"$unset": unset} if unset else {}
-        if isinstance(value, defaultdict) and (factory := value.default_factory):
-            if factory not in _FACTORIES.values():
-                raise Loss("its defaultdict has a function of its own", _AS_DATA)
-            return {"$default": factory.__name__}
-        return {"$maxlen": value.maxlen} if isinstance(value, deque) else {}
-
-    def _scalar(self, value: Any) -> Any:
-        cls = type(value)
+        cls, form = type(value), self._after.form(value)
         if value is None or cls in (int, bool) or (cls is float and math.isfinite(value)):
             return value
-        if cls is str:
-            is_clean = value == clean_text(value)
-            return value if is_clean else {"$type": "str", "$data": value.encode("unicode_escape").decode()}
-        if isinstance(value, File):
-            return reference_to(value)
-        if isinstance(value, Enum):
-            data = self.encode(value.value)
-        elif isinstance(value, timedelta):
-            data = [value.days, value.seconds, value.microseconds]
-        elif isinstance(value, bytes):
-            data = value.decode("latin-1")  # so that a secret in it is found
+        if cls is str and value == clean_text(value):
+            return value
+        data: dict[str, Any] = {"$type": f"{cls.__module__}:{cls.__qualname__}"}
+        if form is Form.SCALAR:
+            return reference_to(value) if isinstance(value, File) else data | _scalar(value)
+        if not isinstance(value, tuple) and id(value) in self._before.copies:
+            return {"$held": self._path_to(self._before.node(value))}
+        if id(value) in self._written:
+            return {"$same": self._written[id(value)].setdefault("$id", id(value))}
+        if not _is_data(cls, form):
+            raise Loss(*SECRET) if hasattr(cls, "get_secret_value") else not_data(cls)
+        members = self._after.members(value)
+        if form in (Form.LIST, Form.SET):
+            data["$data"] = [*map(self.encode, members)]
         else:
-            data = value.isoformat() if isinstance(value, date | time) else str(value)
-        zone = value.tzinfo if isinstance(value, datetime) else None
-        options = {"$zone": zone.key} if isinstance(zone, ZoneInfo) and zone.key else {}
-        return {"$type": name_of(cls), "$data": data, **options}
+            data["$data"] = self._pairs(value, members)
+        if isinstance(value, BaseModel):
+            data["$set"] = sorted(value.model_fields_set)
+        if not isinstance(value, tuple):
+            self._written[id(value)] = data
+        return data
+
+    def _pairs(self, owner: object, members: dict[Any, Any]) -> Any:
+        pairs = []
+        is_own = type(owner) is SimpleNamespace or not is_foreign(type(owner), self._after.home)
+        for key, value in members.items():
+            if is_secret(key, value):
+                raise Loss(*SECRET)
+            if not self._after.is_private(owner, key):
+                pairs.append([self.encode(key), self.encode(value)])
+            elif is_own and self._after.digest(value) != self._after.digest(_default(type(owner), key)):
+                raise Loss(*PRIVATE)
+        return dict(pairs) if all(type(key) is str for key, _ in pairs) else pairs
+
+
+def _scalar(value: Any) -> dict[str, Any]:
+    if type(value) is bytes:
+        return {"$data": value.decode("latin-1")}  # so that a secret in it is found
+    if isinstance(value, date | time):
+        zone = getattr(value, "tzinfo", None)
+        return {"$data": value.isoformat()} | ({"$zone": zone.key} if isinstance(zone, ZoneInfo) else {})
+    with suppress(SchemaError, TypeError):
+        data = (codec := TypeCodec.of(type(value))).dump(value)
+        if repr(codec.load(clean_data(data))) == repr(value):
+            return {"$data": data}
+    raise not_data(type(value))
 
 
 class Decoder:
-    """Builds the values of one call's edits. No constructor or validator of a record runs a second time.
+    """Builds the values of one change. No constructor or validator of a record runs a second time."""
 
-    Attributes:
-        held: The objects that `$held` counts.
-    """
-
-    def __init__(self, find_class: Callable[[str], Any]) -> None:
-        self._find_class = find_class
+    def __init__(self, home: str, find_held: Callable[[list[Any]], object]) -> None:
+        self._home, self._find_held, self._find_class = home, find_held, cache(_find_class)
         self._built: dict[int | None, object] = {}
-        self.held: Sequence[object] = ()
 
     def decode(self, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         if "$held" in data:
-            return self.held[data["$held"]]
-        if "$same" in data:
-            return self._built[data["$same"]]
+            return self._find_held(data["$held"])
         if "$type" not in data:
-            return file_from(data)
+            return self._built[data["$same"]] if "$same" in data else file_from(data)
         cls, inner = self._find_class(data["$type"]), data["$data"]
-        if (form := form_of(cls)) is Form.SCALAR:
-            return self._scalar(cls, inner, data.get("$zone"))
-        if form is Form.TUPLE:
-            items = [*map(self.decode, inner)]
-            return cls(*items) if _is_named_tuple(cls) else cls(items)
-        self._built[data.get("$id")] = value = _empty(cls, data)  # which its members may refer to
+        if issubclass(cls, date | time):
+            value: Any = cls.fromisoformat(inner)
+            return value.astimezone(ZoneInfo(data["$zone"])) if "$zone" in data else value
+        if (form := form_of(cls, self._home)) is Form.SCALAR:
+            return inner.encode("latin-1") if cls is bytes else TypeCodec.of(cls).load(inner)
+        if not _is_data(cls, form):
+            raise not_data(cls)
         if form in (Form.LIST, Form.SET):
-            (value.extend if form is Form.LIST else value.update)([*map(self.decode, inner)])
-        elif form is Form.MAPPING:
-            for key, each in inner.items() if isinstance(inner, dict) else inner:
-                key = self.decode(key)
-                value[key] = self.decode(each)
+            value = (cls if cls in _COLLECTIONS else cls._make)(map(self.decode, inner))
         else:
-            for name, each in inner.items():
-                set_attribute(value, name, self.decode(each))
-            _complete(value, data.get("$unset", ()))
+            pairs = inner.items() if isinstance(inner, dict) else inner
+            value = _built(cls, form, {self.decode(key): self.decode(each) for key, each in pairs})
+        if isinstance(value, BaseModel):
+            value.model_fields_set.intersection_update(data["$set"])
+        self._built[data.get("$id")] = value
         return value
 
-    def _scalar(self, cls: Any, data: Any, zone: str | None) -> Any:
-        if issubclass(cls, Enum):
-            return cls(self.decode(data))
-        if cls is str:
-            return data.encode().decode("unicode_escape")
-        if issubclass(cls, MADE_FROM_TEXT):
-            return cls(data)
-        if issubclass(cls, bytes):
-            return cls(data, "latin-1")
-        if issubclass(cls, timedelta):
-            return cls(*data)
-        value = cls.fromisoformat(data)
-        return value.astimezone(ZoneInfo(zone)) if zone else value
+
+def _is_data(cls: type, form: Form) -> bool:
+    is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_make")
+    return cls in _COLLECTIONS or is_named_tuple or (form is Form.OBJECT and is_record(cls))
 
 
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
-
-
-def _empty(cls: Any, data: dict[str, Any]) -> Any:
-    if cls is deque:
-        return deque(maxlen=data["$maxlen"])
-    if cls is defaultdict:
-        return defaultdict(_FACTORIES.get(data.get("$default", "")))
-    if cls in _COLLECTIONS:
-        return cls()
-    if form_of(cls) not in (Form.RECORD, Form.PLAIN):
-        raise TypeError(f"{cls.__name__} is not data")
+def _built(cls: Any, form: Form, members: dict[Any, Any]) -> Any:
+    """A private field gets its default, and so does one that the class has gained since."""
     value = cls.__new__(cls)
+    members |= {name: _default(cls, name) for name in _fields(cls) if name not in members}
+    for name in [name for name, each in members.items() if each is ABSENT]:
+        if not name.startswith("_") and getattr(_fields(cls)[name], "init", None) is not False:
+            raise Loss(f"its {cls.__name__} was recorded without {name!r}", "Give that a default")
+        del members[name]
     if isinstance(value, BaseModel):
-        state: dict[str, Any] = {"__dict__": {}, "__pydantic_fields_set__": set()}
-        state["__pydantic_extra__"] = {} if cls.model_config.get("extra") == "allow" else None
-        state["__pydantic_private__"] = {} if cls.__pydantic_post_init__ else None
-        value.__setstate__(state)
+        private = {name: members.pop(name) for name in cls.__private_attributes__ if name in members}
+        value.__setstate__(
+            {
+                "__dict__": {name: members.pop(name) for name in cls.model_fields},
+                "__pydantic_fields_set__": set(cls.model_fields),
+                "__pydantic_extra__": {} if cls.model_config.get("extra") == "allow" else None,
+                "__pydantic_private__": private if cls.__pydantic_post_init__ else None,
+            }
+        )
+    for name, each in members.items():
+        set_member(value, form, name, each)
     return value
 
 
-def _complete(value: Any, unset: Sequence[str]) -> None:
-    """Give a field that the class has gained since then its default, and raise if it has none."""
-    held = attributes_of(value)
-    if isinstance(value, BaseModel):
-        gained = {name: field for name, field in type(value).model_fields.items() if name not in held}
-    else:
-        declared: Any = fields(value) if is_dataclass(value) else ()
-        new = (each for each in declared if each.init and each.name not in held)
-        gained = {each.name: FieldInfo.from_annotated_attribute(object, each) for each in new}
-    for name, field in gained.items():
-        if field.is_required():
-            raise Loss(f"its {type(value).__name__} was recorded without {name!r}", "Give that a default")
-        set_attribute(value, name, field.get_default(call_default_factory=True, validated_data=held))
-    if isinstance(value, BaseModel):
-        value.model_fields_set.difference_update(unset, gained)
+def _fields(cls: Any) -> dict[str, Any]:
+    if issubclass(cls, BaseModel):
+        return {**cls.model_fields, **cls.__private_attributes__}
+    return {each.name: each for each in fields(cls)} if is_record(cls) else {}
+
+
+def _default(cls: type, name: str) -> object:
+    field = _fields(cls).get(name)
+    if callable(factory := getattr(field, "default_factory", None)):
+        return factory()
+    default = getattr(field, "default", MISSING)
+    return ABSENT if default is MISSING or default is PydanticUndefined else deepcopy(default)
+
+
+def _find_class(name: str) -> Any:
+    """A stored name imports nothing. A class in a function or a script is the latest one with that name."""
+    module, _, path = name.partition(":")
+    if isinstance(found := getattr(sys.modules.get(module), "__dict__", {}).get(path), type):
+        return found
+    loaded: list[type] = [object]
+    for cls in loaded:  # which grows meanwhile
+        subclasses: list[type] = type.__subclasses__(cls)
+        loaded += (each for each in subclasses if each.__base__ is cls)
+    named = [cls for cls in loaded if cls.__qualname__ == path]
+    moved = [cls for cls in named if "__main__" in (module, cls.__module__)]
+    if same := [cls for cls in named if cls.__module__ == module] or moved * (len(moved) == 1):
+        return same[-1]
+    raise Loss(f"its class {path} is unknown here", "Define it at the top of a module, and import that")

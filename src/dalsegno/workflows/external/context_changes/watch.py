@@ -5,25 +5,24 @@ from __future__ import annotations
 import secrets
 import threading
 from functools import partial
-from itertools import count
 from typing import Any
 
 from dalsegno.spec.content import left_out
 from dalsegno.spec.interception import running_call
-from dalsegno.workflows.external.context_changes import whole_fields
-from dalsegno.workflows.external.context_changes.losses import SECRET, Loss, Losses
+from dalsegno.workflows.external.context_changes.losses import Loss, Losses
 from dalsegno.workflows.external.context_changes.marks import forget_unused
 from dalsegno.workflows.external.context_changes.recording import Recorder
 from dalsegno.workflows.external.context_changes.restoring import Restorer
 from dalsegno.workflows.external.context_changes.snapshot import Snapshot
 from dalsegno.workflows.external.host import Host
 from dalsegno.workflows.external.session import Session
+from dalsegno.workflows.external.tool_step import ToolOutcome
 
-_CHANGES = "$changes"  # each has an `id`, the `call` that made it, and its `edits`
+_CHANGES = "$edits"  # each has an `id`, the `call` that made it, and its `edits`
+_OLDER = "an earlier version of dalsegno recorded it", "Finish the run with that version"
+_SETTLED = "that is unknown, since the call was settled", "If no tool changes it, make it a frozen dataclass"
 
-_lock = threading.RLock()  # runs in different threads may share a context
-_numbers = count()
-_watchers: dict[int, set[_Log]] = {}  # by an object's id, the logs whose running calls may change it
+_watching: set[_Log] = set()  # the logs with a running call, in any thread
 
 
 class _Log:
@@ -33,47 +32,67 @@ class _Log:
     """
 
     def __init__(self, context: object, host: Host) -> None:
-        self.context, self._id = context, host.shared(_Log, partial(secrets.token_hex, 4))
+        self.snapshot = partial(Snapshot, context, host.function.package)
         self.losses = host.shared(Losses, partial(Losses, host))
+        self.lock = threading.RLock()
         self.unrecorded: dict[str, dict[str, Any]] = {}
-        self._made: set[str] = set()
-        self._running: list[str] = []  # the ids of the calls
-        self._before: Snapshot | None = None
         self._run_id = host.function.replay.run.run_id
-        self._shared: set[int] = set()  # the ids of the objects that another run's call has had meanwhile
+        self._made: set[str] = set()
+        self._has_recorded = False
+        self._running: list[str] = []  # the ids of the calls
+        self._before = self.snapshot()
+        self._contended: set[int] = set()  # the ids of the objects that another run may have changed
 
     def begin(self, call_id: str) -> None:
         self._running.append(call_id)
-        if not self._before:
+        if len(self._running) == 1:
             self._watch_afresh()
 
     def _watch_afresh(self) -> None:
-        now = Snapshot(self.context) if self._running else None
-        for key in self._before.nodes if self._before else ():
-            _watchers[key].remove(self)
-            if not _watchers[key]:
-                del _watchers[key]
-        self._before, self._shared = now, set()
-        for key in now.nodes if now else ():
-            for other in (logs := _watchers.setdefault(key, set())):
-                if other._run_id != self._run_id:
-                    self._shared.add(key)
-                    other._shared.add(key)
-            logs.add(self)
+        self._before = self.snapshot()
+        if self._running:
+            _watching.add(self)
+            self._before.take()
 
     def end(self, call_id: str) -> None:
         self._running.remove(call_id)
         self._note(call_id)
 
     def _note(self, call_id: str) -> None:
-        assert self._before
-        before, shared = self._before, self._shared
-        self._watch_afresh()
-        change_id = f"{self._id}-{next(_numbers)}"
-        if edits := Recorder(before, self._before, shared).edits(change_id):
-            self.unrecorded[change_id] = {"id": change_id, "call": call_id, "edits": edits}
+        before, after, change_id = self._before, self.snapshot(), secrets.token_hex(6)
+        recorder = Recorder(before, after, change_id, self._run_id)
+        edits: dict[object, object] = {}  # the losses inside one private attribute are all alike
+        try:
+            if self._running:  # so that what they do meanwhile is in this change or in the next
+                after.take()
+            for node, new in before.changed(after):
+                found = recorder.edits(node, new, self._tell_others(node.value, new))
+                edits |= {repr(edit) if "lost" in edit else id(edit): edit for edit in found}
+        except Exception as error:  # the tool has run, so nothing here may lose its result
+            edits[None] = {
+                "path": [],
+                "lost": [f"reading it raised {type(error).__name__}", "Keep data there"],
+            }
+        self._before, self._contended = after, set()
+        if not self._running:
+            _watching.discard(self)
+        if edits:
+            self.unrecorded[change_id] = {"id": change_id, "call": call_id, "edits": [*edits.values()]}
             self._made.add(change_id)
+            self._has_recorded = True
             forget_unused()
+
+    def _tell_others(self, owner: object, members: object) -> bool:
+        """Keep other logs from recording this change too. Return whether another run may have made it."""
+        for other in _watching.copy() - {self}:
+            if id(owner) not in (theirs := other._before.copies):
+                continue
+            if other._run_id == self._run_id:
+                theirs[id(owner)] = members
+            else:
+                self._contended.add(id(owner))
+                other._contended.add(id(owner))
+        return id(owner) in self._contended
 
     def restore(self, change: dict[str, Any]) -> None:
         self.unrecorded.pop(change["id"], None)
@@ -82,8 +101,7 @@ class _Log:
         self._made.add(change["id"])
         if self._running:
             self._note(self._running[0])
-        for loss, field in Restorer(self.context, change["id"], self._id).restore(change["edits"]):
-            self.losses.add(loss, field, change["call"])
+        Restorer(self.snapshot(), change, self._run_id, self.losses, self._has_recorded).restore()
         self._watch_afresh()
         forget_unused()
 
@@ -93,7 +111,7 @@ class Watch:
 
     def __init__(self, context: object, session: Session) -> None:
         host, self._session = session.host, session
-        is_idle = context is None or host.inside or type(context).__module__ == "unittest.mock"
+        is_idle = context is None or host.inside
         self._log = None if is_idle else host.shared((_Log, id(context)), partial(_Log, context, host))
         self._call_id: str | None = None
         self.changes: dict[str, Any] | None = None
@@ -101,30 +119,31 @@ class Watch:
     def __enter__(self) -> None:
         self._call_id = running_call.get()
         if self._log:
-            with _lock:
+            with self._log.lock:
                 self._log.begin(self._call_id)
 
     def __exit__(self, *_: object) -> None:
         if self._log:
-            with _lock:
+            with self._log.lock:
                 self._log.end(self._call_id or "")
                 self.changes = {_CHANGES: [*self._log.unrecorded.values()]} if self._log.unrecorded else None
 
-    def restore(self, changes: dict[str, Any] | None) -> None:
+    def restore(self, changes: dict[str, Any] | None, outcome: ToolOutcome | None = None) -> None:
         """Make those of the call's recorded changes that this execution has not made."""
-        if not (self._log and changes):
+        if not (log := self._log):
             return
-        with _lock:
-            for name, recorded in changes.items():
+        call_id = outcome.call_id if outcome else ""
+        with log.lock:
+            if outcome and outcome.is_settled and log.snapshot().can_change():
+                log.losses.add(Loss(*_SETTLED), "", call_id)
+            for name, recorded in (changes or {}).items():
                 if name == _CHANGES:
                     for change in recorded:
-                        self._log.restore(change)
-                elif "value" in recorded:
-                    whole_fields.assign(self._log.context, name, recorded["value"])
+                        log.restore(change)
                 else:
-                    self._log.losses.add(Loss(*SECRET), name)
+                    log.losses.add(Loss(*_OLDER), "", recorded[0]["call"] if name == "$changes" else call_id)
 
-    async def record_failed(self, tool: str, key: object) -> None:
+    async def record_failed(self, tool: str, key: object, outcome: ToolOutcome) -> None:
         """A call that failed has no result to carry its changes, so they take a step of their own."""
 
         async def changes() -> object:
@@ -134,4 +153,4 @@ class Watch:
 
         if self._log:
             recorded = await self._session.run(f"{tool}.context", key, changes, idempotent=True)
-            self.restore(recorded if isinstance(recorded, dict) else None)
+            self.restore(recorded if isinstance(recorded, dict) else None, outcome)
