@@ -608,13 +608,9 @@ def test_a_settled_call_has_lost_its_changes_unless_nothing_can_change(server, i
         with pytest.raises(OutcomeUnknownError):
             job.run(run_id="r")
         Runs().settle("r", done=True, result="ok")
-    if is_frozen:
-        assert not job.run(run_id="r").degraded
-    else:
-        with pytest.raises(RunMismatchError, match="settled") as raised:
-            job.run(run_id="r")
-        assert shipped == []
-        assert job.resume("r", waive=raised.value.unreached_calls).degraded
+    output = job.run(run_id="r")
+    assert output.degraded is not is_frozen
+    assert any("the call was settled" in each.message for each in output.failures) is not is_frozen
     assert (charged, shipped) == (["ann"], [1])
 
 

@@ -135,7 +135,7 @@ class Watch:
         call_id = outcome.call_id if outcome else ""
         with log.lock:
             if outcome and outcome.is_settled and log.snapshot().can_change():
-                log.losses.add(Loss(*_SETTLED), "", call_id)
+                log.losses.add(Loss(*_SETTLED, is_minor=True), "", call_id)
             for name, recorded in (changes or {}).items():
                 if name == _CHANGES:
                     for change in recorded:
