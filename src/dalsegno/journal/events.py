@@ -239,7 +239,8 @@ class StepStarted(TaskEvent):
     tasks: tuple[str, ...] = ()  # those of a child that is an ensemble
     follows: tuple[str, ...] = ()  # the failed steps whose errors the function has now gone on past
     follows_cancelled: tuple[str, ...] = ()  # the steps that it had cancelled, whether or not they ended
-    retries: str | None = None  # the equal step that failed or was cancelled, whose keys it takes
+    retries: str | None = None  # the equal step that failed, was cancelled or belongs to an unfinished run
+    opening: str = ""  # of an external agent's side effect: a digest of that run's first message
     replaces: str | None = None  # the recorded step in its place, whose prompt or arguments differ
 
 
@@ -266,6 +267,7 @@ class StepMadeGood(TaskEvent):
 class ChildReturned(TaskEvent):
     result: Any = content(default=None)
     unreached: tuple[str, ...] = ()  # recorded steps that its code no longer takes
+    unfinished: tuple[str, ...] = ()  # the side effects of agents' runs that it has left unfinished
 
 
 @_event("run_returned")

@@ -263,6 +263,7 @@ class StepState:
     followed_failure: tuple[dict[str, Any] | None, int] | None = None  # `error` and `ended_seq`, as followed
     awaits_cancel: bool = False  # it began another after it had cancelled this one
     is_retried: bool = False  # it took an equal step after that error or cancel
+    is_unfinished: bool = False  # an agent asked for it, and the child returned without that run's end
 
     @property
     def is_followed(self) -> bool:

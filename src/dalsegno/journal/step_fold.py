@@ -33,6 +33,8 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             task, result = run.tasks[event.task], Result(event.result)
             task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
             _returned(run, event.task, event.unreached)
+            for name in event.unfinished:
+                run.steps[name].is_unfinished = True
             note_ending(run, event.task)
         case events.RunReturned():
             run.returned = Result(event.result)
@@ -66,13 +68,18 @@ def take_over(run: RunState, start: events.StepStarted) -> None:
     """Give a retry what the earlier tries may have done: their keys, their doubts and their side effects.
 
     None of those is its latest effect, so a person decides on a repeat: the function may have undone it.
+    A try in another function may have had other inputs and deps, so its keys are not taken, and a person
+    also decides on the calls that it left in doubt.
     """
     if not start.retries:
         return
     run.steps[start.retries].is_retried = True
     earlier, task = run.tasks[start.retries], run.tasks[start.task]
     task.earlier_calls = (*earlier.earlier_calls, *(call for call in earlier.calls if call.intent))
-    if task.earlier_calls:
+    if earlier.parent != task.parent:
+        begun = {call.intent.identity: call for call in task.earlier_calls if call.intent}
+        task.effects = begun | earlier.effects
+    elif task.earlier_calls:
         task.key_name, task.key_epoch = earlier.key_name or start.retries, earlier.key_epoch
         task.key_first_used, task.effects = dict(earlier.key_first_used), dict(earlier.effects)
         task.successes = dict(earlier.successes)  # so that a repeat which is allowed gets a new key

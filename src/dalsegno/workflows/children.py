@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from dalsegno.engine import changes, results
 from dalsegno.engine.meters import Meter
@@ -17,7 +19,7 @@ from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.failures import hiding
 from dalsegno.journal import view
 from dalsegno.journal.events import ChildReturned
-from dalsegno.journal.state import Phase
+from dalsegno.journal.state import Phase, RunState
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status, Usage
 from dalsegno.pipeline import Pipeline
 from dalsegno.spec.plan import Plan
@@ -27,6 +29,8 @@ from dalsegno.workflows.step_run import StepRun, ends_the_run
 
 class ChildRun(StepRun):
     """The child's tasks are named "child/task". So its usage, labels, reviews and effects are the run's."""
+
+    name = ""  # until it is found
 
     @property
     def _child(self) -> Pipeline:
@@ -46,17 +50,26 @@ class ChildRun(StepRun):
     def task_names(self) -> tuple[str, ...]:
         return tuple(self._plan.tasks if self._plan else ())
 
+    async def take(self) -> Any:
+        try:
+            return await super().take()
+        finally:
+            if self.name in self.run.steps:
+                self.replay.setbacks.note_left(_unfinished_in(self.run, self.name), self.branch)
+
     async def run_task(self) -> None:
         execution = await self._execution()
         with hiding(execution.deps):
             if self._plan:
                 await self.replay.record(await self._run_ensemble(execution, self._plan))
                 return
+            self.replay.setbacks.note_left(self.function.unfinished_calls(self.branch), self.branch)
             function = self.function.child(self._function, execution, self.name, self.branch)
             with self.replay.awaiting_function():
                 result = await function.run()
         unreached = tuple(self.replay.history.unreached(self.name))
-        returned = ChildReturned(task=self.name, result=result, unreached=unreached)
+        unfinished = tuple(function.unfinished_calls(self.branch))
+        returned = ChildReturned(task=self.name, result=result, unreached=unreached, unfinished=unfinished)
         await self.replay.record(*function.left_undone, returned)
 
     async def look_inside(self) -> None:
@@ -129,3 +142,19 @@ class ChildRun(StepRun):
             ],
             usage=self._usage(),
         )
+
+
+def _unfinished_in(run: RunState, child: str) -> Iterator[str]:
+    """Yield the steps of a child's unfinished agents. They come from the journal, as a replay passes it over.
+
+    If the child has not returned, nobody has the end of any other framework's run in it.
+    """
+    for name in run.descendants(child):
+        if step := run.steps.get(name):
+            is_cut_off = step.started.opening and not run.tasks[step.started.parent].is_over
+            if (
+                is_cut_off
+                or step.is_unfinished
+                or (step.started.kind == "ask" and not run.tasks[name].is_over)
+            ):
+                yield name

@@ -76,6 +76,8 @@ class FunctionRun:
         self.kept_for_adapters: dict[object, Any] = {}
         # Each gives the steps of the models' replies that an error of the function's came from.
         self.rejected_replies: list[Callable[[BaseException], Iterable[str]]] = []
+        # Gives the side effects of the agents' runs that a branch would find unfinished.
+        self.unfinished_calls: Callable[[Branch], Iterable[str]] = lambda _: ()
         self._bad_replies: dict[str, BaseException] = {}
         self.is_closed = False
         self.package = function.package

@@ -5,6 +5,7 @@ A replay repeats a setback only if a later step followed it. That step's `step_s
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from dalsegno.journal.events import StepStarted
@@ -25,6 +26,7 @@ class Setbacks:
         self._unretried: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)
         self._children: dict[str, Pipeline | None] = {}  # of those steps. Two may have one name
         self._under_way: dict[str, dict[str, _UnderWay]] = {}  # by signature and name
+        self._left: defaultdict[tuple[str, str], dict[str, _Seen]] = defaultdict(dict)  # by `_likeness`
 
     def note_failure(self, name: str, branch: Branch) -> None:
         if not self._run.steps[name].is_followed:
@@ -39,6 +41,16 @@ class Setbacks:
                 branch,
                 branch.branches.tick(),
             )
+            if request.kind == "ask":
+                self.note_left([name], branch)
+
+    def note_left(self, names: Iterable[str], branch: Branch) -> None:
+        """These are steps of unfinished agents, so the next equal one in another function is a retry."""
+        for name in names:
+            step, task = self._run.steps[name], self._run.tasks[name]
+            has_acted = task.effects or any(call.intent for call in task.calls)
+            if has_acted and step.started.key is None and not step.is_retried:
+                self._left[_likeness(step.started)][name] = branch, branch.branches.tick()
 
     def note_under_way(
         self, name: str, request: StepRequest, branch: Branch, work: asyncio.Task[None]
@@ -74,15 +86,16 @@ class Setbacks:
 
     def earlier_try(self, start: StepStarted, request: StepRequest, branch: Branch) -> str | None:
         """Return the step that this one retries. A step with a key is declared to be no other."""
+        steps = self._run.steps
         equal = self._unretried.get((start.parent, start.signature), {}) if start.key is None else {}
         cancelled = (name for name, seen in equal.items() if seen and branch.has_cancelled(seen[0]))
-        known = (*_seen_by(branch, equal), *cancelled)
+        known = (name for name in (*_seen_by(branch, equal), *cancelled) if not steps[name].is_retried)
         same_child = (name for name in known if self._children[name] is request.child)
         return next((name for name in same_child if self._is_same_receiver(name, start)), None)
 
     def followed_by(self, start: StepStarted, request: StepRequest, branch: Branch) -> StepStarted:
         """Add to a new step's start the setbacks that it is the first to follow, and the one it retries."""
-        if not (self._failed or self._cancelled or self._unretried):
+        if not (self._failed or self._cancelled or self._unretried or self._left):
             return start
         failed = []
         for name in _seen_by(branch, self._failed):
@@ -92,12 +105,31 @@ class Setbacks:
             else:
                 failed.append(name)
         cancelled, self._cancelled = tuple(self._cancelled), {}
-        if retried := self.earlier_try(start, request, branch):
+        if retried := self._left_elsewhere(start, branch):
+            del self._left[_likeness(start)][retried]
+        elif retried := self.earlier_try(start, request, branch):
             del self._unretried[start.parent, start.signature][retried]
         return replace(start, follows=tuple(failed), follows_cancelled=cancelled, retries=retried)
 
+    def _left_elsewhere(self, start: StepStarted, branch: Branch) -> str | None:
+        """Return another function's step that this one retries. A child with a key starts from scratch."""
+        if start.key is not None or not (equal := self._left.get(_likeness(start))):
+            return None
+        steps, keyed = self._run.steps, start.parent
+        while keyed and steps[keyed].started.key is None:
+            keyed = steps[keyed].started.parent
+        for name in _seen_by(branch, equal):
+            is_within = not keyed or name.startswith(f"{keyed}/")
+            if is_within and steps[name].started.parent != start.parent and not steps[name].is_retried:
+                return name
+        return None
+
     def _is_same_receiver(self, name: str, start: StepStarted) -> bool:
         return self._run.steps[name].started.receiver == start.receiver or not start.has_other_receivers
+
+
+def _likeness(start: StepStarted) -> tuple[str, str]:
+    return start.opening or start.receiver, start.signature
 
 
 def _seen_by(branch: Branch, steps: dict[str, _Seen]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from dalsegno.workflows.external.host import Host, PendingStep
 from dalsegno.workflows.external.inside_calls import InsideCalls
 from dalsegno.workflows.external.model_step import ModelCall, ModelStepRun
 from dalsegno.workflows.external.rejections import note_rejection
-from dalsegno.workflows.external.side_effects import SideEffects
+from dalsegno.workflows.external.side_effects import SharedEffects, SideEffects, unfinished_calls
 from dalsegno.workflows.external.tool_step import ToolOutcome, ToolStepRun
 from dalsegno.workflows.external.tools import ExternalTool, ToolPlans
 from dalsegno.workflows.external.tries import Try
@@ -56,8 +56,10 @@ class Session:
         self.inside_calls = InsideCalls(self.conduct, self.effects)
 
     def _no_effects(self) -> SideEffects:
-        born = self.host.function.replay.branches.tick()
-        return SideEffects(Try(born), self.host.shared(SideEffects, dict))
+        function = self.host.function
+        shared: SharedEffects = self.host.shared(SideEffects, dict)
+        function.unfinished_calls = partial(unfinished_calls, function.replay.run, shared)
+        return SideEffects(Try(function.replay.branches.tick()), shared)
 
     def note_undone(self, reason: str) -> None:
         """Degrade the run."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery.repeats import RepeatKind, classify_repeat
+from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.external.tries import Try
 
 
@@ -43,6 +45,14 @@ class _Shared:
 
 
 SharedEffects = dict[tuple[str, str], list[_Shared]]  # by the run's first message, and the effect's identity
+
+
+def unfinished_calls(run: RunState, shared: SharedEffects, branch: Branch) -> Iterator[str]:
+    """Yield the steps that unfinished runs have asked for."""
+    tick = branch.branches.tick()
+    for equal in [*shared.values()]:
+        steps = (each.effect.step for each in equal if each.heir.is_unfinished_for(branch, tick))
+        yield from (step for step in steps if step in run.steps)
 
 
 class SideEffects:
@@ -85,8 +95,7 @@ class SideEffects:
         def ended_at(each: Effect) -> int:
             return (each.step and run.steps[each.step].ended_seq) or run.seq
 
-        equal = [*self._by_identity[asked.identity], *(each.effect for each in self._of_other_tries(asked))]
-        earlier = max(filter(is_made, equal), key=ended_at, default=None)
+        earlier = max(filter(is_made, self._same_as(asked)), key=ended_at, default=None)
         if earlier is None:
             return None
         own = (each for group in [*self._by_identity.values()] for each in group if is_made(each))
@@ -94,8 +103,15 @@ class SideEffects:
         is_latest = max(own, key=ended_at, default=None) is earlier
         return earlier, classify_repeat(is_resent=is_resent, is_latest_effect=is_latest)
 
+    def retries_another_function(self, run: RunState, asked: Effect) -> bool:
+        """Whether this call, or an equal one that was not made, has taken over a child's or a parent's."""
+        return any(run.tasks[each.step].effects for each in self._same_as(asked) if each.step in run.steps)
+
     def is_own(self, effect: Effect) -> bool:
         return effect in self._by_identity[effect.identity]
+
+    def _same_as(self, effect: Effect) -> list[Effect]:
+        return [*self._by_identity[effect.identity], *(each.effect for each in self._of_other_tries(effect))]
 
     def _equal_to(self, effect: Effect) -> list[_Shared]:
         opening = self.attempt.opening

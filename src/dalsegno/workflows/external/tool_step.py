@@ -30,6 +30,7 @@ from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.recovery.tool_failures import UnmetCall, is_out_of_service, remedy_for
 from dalsegno.runtime.records import with_fields
 from dalsegno.spec.arguments import load_arguments
+from dalsegno.spec.data import digest
 from dalsegno.workflows.branches import Branch
 from dalsegno.workflows.external.conduct import Conduct
 from dalsegno.workflows.external.side_effects import Effect, SideEffects
@@ -109,6 +110,10 @@ class RequestedStepRun(StepRun):
             self._effects.add(self._asked)
             if not self._tool.allow_repeats:
                 self._effects.share(self.run, self._asked)
+                if self._start:
+                    self._start = with_fields(
+                        self._start, opening=digest(self._effects.attempt.opening[0])[:16]
+                    )
 
     async def run_task(self) -> None:
         if not may_have_effect(self._tool) or self.scope.state.phase is Phase.UNSTARTED:
@@ -143,14 +148,16 @@ class RequestedStepRun(StepRun):
 
     async def _answer_repeat(self, call: Call) -> bool:
         """Give a repeat the earlier result. If another side effect came between, a person is to decide."""
-        repeat = None if self._tool.allow_repeats else self._effects.find_repeat(self.run, self._asked)
-        if repeat is None:
+        if self._tool.allow_repeats:
+            return False
+        if (repeat := self._effects.find_repeat(self.run, self._asked)) is None:
+            if self._effects.retries_another_function(self.run, self._asked):
+                self._hold(is_retry=True)
             return False
         earlier, kind = repeat[0].recorded_call(self.run), repeat[1]
         assert earlier
         if kind is RepeatKind.HELD:
-            review = review_of_repeat(self._tool, is_retry=not self._effects.is_own(repeat[0]))
-            self.scope.planned = replace(self.scope.planned, review_before=review)
+            self._hold(is_retry=not self._effects.is_own(repeat[0]))
             return False
         told, draft = self._told(earlier.task), self.run.tasks[earlier.task].draft
         await self.replay.record(
@@ -166,6 +173,10 @@ class RequestedStepRun(StepRun):
             TaskFinished(task=self.name),
         )
         return True
+
+    def _hold(self, *, is_retry: bool) -> None:
+        review = review_of_repeat(self._tool, is_retry=is_retry)
+        self.scope.planned = replace(self.scope.planned, review_before=review)
 
     def _told(self, step: str) -> ToolOutcome:
         """What the model is told of a step that is over, after any review."""

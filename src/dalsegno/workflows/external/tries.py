@@ -56,12 +56,16 @@ class Try:
 
         That may also be the same words with another customer's `deps`, so a person decides on a repeat.
         """
-        if not (self._branch and later._branch and self.born < later.born):
+        if not (later._branch and self.born < later.born):
             return False
-        if later.opening[: len(self.opening)] != self.opening:
+        is_alike = later.opening[: len(self.opening)] == self.opening
+        return is_alike and self.is_unfinished_for(later._branch, later.born)
+
+    def is_unfinished_for(self, branch: Branch, tick: int) -> bool:
+        if not self._branch:
             return False
-        if self._has_failed or self._is_unheard or later._branch.has_left(self._branch):
+        if self._has_failed or self._is_unheard or branch.has_left(self._branch):
             return True
-        if not self._has_ended and later._branch.has_cancelled(self._branch):
+        if not self._has_ended and branch.has_cancelled(self._branch):
             return True
-        return bool(self._driven and self._driven[1] < later.born and later._branch.has_seen(*self._driven))
+        return bool(self._driven and self._driven[1] < tick and branch.has_seen(*self._driven))
