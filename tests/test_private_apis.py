@@ -32,6 +32,7 @@ These uses are tested elsewhere:
 | `StreamMessagesHandler` and its `seen` | `test_a_replay_gives_the_same_chunks` |
 | `_AstreamEventsCallbackHandler` | `test_events_have_the_text_once_*` |
 | pydantic-ai's `_refresh_http_client`, `_provider` and `_client` | `test_one_agent_serves_runs_in_*` |
+| its `_messages_ctx_var` | `test_a_cut_off_reply_degrades_the_run` |
 | the name of its task in `AgentRunEvents` | `test_a_reader_who_stops_early_reads_the_same_in_a_replay` |
 | that task's `self`, and its `_result_yielded` | `test_after_an_error_of_pydantic_ais_reader_*` |
 | LangGraph's `__pregel_call`, and its loop's `tick` | `test_equal_streams_that_one_reader_takes_in_step_*` |

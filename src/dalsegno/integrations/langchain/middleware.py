@@ -14,6 +14,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 
+from dalsegno.context_vars import Setting
 from dalsegno.engine import prompts
 from dalsegno.errors import TaskExecutionError
 from dalsegno.failures import classify, is_control_signal
@@ -39,7 +40,7 @@ from dalsegno.integrations.langchain.sessions import (
     run_in_workflow,
     session_of,
 )
-from dalsegno.integrations.langchain.sub_agents import with_status
+from dalsegno.integrations.langchain.sub_agents import reply_watch, with_status
 from dalsegno.integrations.langchain.tool_attempts import PendingCall
 from dalsegno.integrations.langchain.tool_options import (
     ToolOptions,
@@ -76,7 +77,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
     Each reply's `response_metadata["dalsegno"]` has these keys:
 
     - `degraded`: since the last human message, a fallback model answered, the model repeated a side effect,
-      or a call failed and no later one made up for it. That includes an agent that a tool has run.
+      or a call failed and no later one made up for it. That includes an agent that a tool has run, and a
+      cut-off reply that a tool has got from any model.
     - `needs_human_review`: no later call made up for an `auth` or `quota` failure, or the model repeated a
       side effect after another one. That repeat is not made; in a workflow the run parks for a review.
     - `fallback`: a fallback model gave this reply.
@@ -189,7 +191,8 @@ class RecoveryMiddleware(AgentMiddleware[Any, Any, Any]):
         self._check_setting(request.tools, host)
         with _hiding_context(request), letting_stops_out(host), self._stopped_in(host).guarding(transcript):
             ParallelCalls.check_outcomes(transcript.latest_reply)
-            return await self._ask(request, handler, host, transcript)
+            with Setting(reply_watch, None):  # the ladder checks these replies
+                return await self._ask(request, handler, host, transcript)
 
     async def _ask(
         self,

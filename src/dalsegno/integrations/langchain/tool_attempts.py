@@ -18,13 +18,20 @@ from dalsegno.engine import prompts
 from dalsegno.errors import ToolExecutionError
 from dalsegno.failures import Category, DoubtfulError, Failure, Kind
 from dalsegno.integrations.langchain.ladder import advice
-from dalsegno.integrations.langchain.sub_agents import Statuses, inherited, statuses_inside
+from dalsegno.integrations.langchain.sub_agents import (
+    ReplyWatch,
+    Statuses,
+    inherited,
+    reply_watch,
+    statuses_inside,
+)
 from dalsegno.integrations.langchain.tool_options import ToolOptions
 from dalsegno.integrations.langchain.tool_results import add_label, answer, message_in
 from dalsegno.integrations.langchain.transcript import Transcript, labelled
 from dalsegno.recovery.tool_failures import is_out_of_service, remedy_for
 from dalsegno.runtime.records import copied
 from dalsegno.spec.langchain_tools import MCPReport, unconverted
+from dalsegno.workflows.external import note_cut_off
 
 
 @dataclass
@@ -67,11 +74,12 @@ class PendingCall:
     @contextmanager
     def _judged(self, arguments: dict[str, Any]) -> Iterator[Attempt]:
         """Raise what the function raised, and doubt an error that it only returned."""
-        attempt, statuses = Attempt(self.request), Statuses()
+        attempt, statuses, watch = Attempt(self.request), Statuses(), ReplyWatch()
         try:
             with (
                 unconverted(self.tool, partial(setattr, attempt, "returned")) as tool,
                 Setting(statuses_inside, statuses),
+                Setting(reply_watch, watch),
             ):
                 call: ToolCall = {**self.call, "args": copied(arguments)}
                 attempt.request = self.request.override(tool_call=call, tool=tool)
@@ -88,6 +96,9 @@ class PendingCall:
         message = message_in(attempt.result, self.call["id"])
         if message and message.status == "error":
             raise DoubtfulError(Failure(Kind.BAD_REQUEST, str(message.text)))
+        if watch.is_cut_off:
+            note_cut_off(self.call["name"])
+            add_label(attempt.result, self.call, degraded=True)
         if statuses:
             add_label(attempt.result, self.call, **inherited(statuses))
 

@@ -27,6 +27,7 @@ from dalsegno.failures import Failure, Kind
 from dalsegno.failures.refusals import DoubtfulError
 from dalsegno.integrations.pydantic_ai import results
 from dalsegno.integrations.pydantic_ai.agent_run import AgentRun, tool_retries
+from dalsegno.integrations.pydantic_ai.delegates import watching_delegates
 from dalsegno.integrations.pydantic_ai.replies import as_sent
 from dalsegno.models import ToolCall
 from dalsegno.runtime.records import with_fields
@@ -81,7 +82,8 @@ class JournaledToolset(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         if tool.tool_def.durable is False or (execution := executing.get()) is None:
-            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+            with watching_delegates(name):
+                return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         execution.is_step = True
         step = ToolStep(execution, partial(self.wrapped.call_tool, name), name, tool_args, ctx, tool)
         carried = _CarriedTool(
@@ -179,9 +181,10 @@ class ToolStep:
     async def call_function(self, _: dict[str, Any], ctx: RunContext[Any]) -> Any:
         """A delegate counts in a copy of the usage, so that the step can record what it added."""
         try:
-            result = await self._function(
-                self._validated(self._sent), with_fields(ctx, usage=self._usage), self._tool
-            )
+            with watching_delegates(self._call.name):
+                result = await self._function(
+                    self._validated(self._sent), with_fields(ctx, usage=self._usage), self._tool
+                )
         except (ApprovalRequired, CallDeferred):
             raise
         except Exception as error:

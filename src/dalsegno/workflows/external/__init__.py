@@ -15,7 +15,7 @@ from dalsegno.workflows.external.data import (
     key_json,
     storable,
 )
-from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host, on_loop
+from dalsegno.workflows.external.host import Host, PendingStep, current_host, find_host, note_cut_off, on_loop
 from dalsegno.workflows.external.model_step import ExternalModel, ModelCall
 from dalsegno.workflows.external.session import Session
 from dalsegno.workflows.external.streams import DeliveredText, diverged
@@ -43,6 +43,7 @@ __all__ = [
     "is_same_data",
     "key_data",
     "key_json",
+    "note_cut_off",
     "on_loop",
     "storable",
     "tool_names",

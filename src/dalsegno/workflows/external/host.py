@@ -75,6 +75,13 @@ def current_host(subject: str) -> Host:
     )
 
 
+def note_cut_off(tool_name: str) -> None:
+    """Degrade the run, if there is one, for a reply that was no step's and so was not checked."""
+    if host := find_host():
+        reason = f"The tool {tool_name!r} asked a model, and got a reply that was cut off or filtered."
+        host.report_undone(lambda: [reason])
+
+
 async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
     """Await `work` on that loop. Under a framework's `run_sync`, the agent's is not the workflow's."""
     if running_loop() is loop:
