@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 current_branch: ContextVar[Branch | None] = ContextVar("dalsegno_branch", default=None)
 
+OWN_THREADS = "/threads"  # the path of the threads that a function starts by hand
 SETTLE = 10  # turns of the event loop, in which a result reaches whoever awaits it through other tasks
 
 
@@ -141,7 +142,7 @@ class Branch:
 
     def for_threads(self) -> Branch:
         """The branch of all the threads that this one starts by hand. Nothing shows when they are blocked."""
-        return Branch(self.branches, self, f"{self.path}/threads", self.scope, born=math.inf)
+        return Branch(self.branches, self, self.path + OWN_THREADS, self.scope, born=math.inf)
 
     @property
     def is_over(self) -> bool:

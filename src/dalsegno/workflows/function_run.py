@@ -72,6 +72,7 @@ class FunctionRun:
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [
             self.entry.left_undone,
             partial(work_left_in_tasks, replay.branches, parent),
+            partial(replay.history.swaps, parent),
         ]
         self.kept_for_adapters: dict[object, Any] = {}
         # Each gives the steps of the models' replies that an error of the function's came from.

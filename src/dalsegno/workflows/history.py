@@ -9,7 +9,7 @@ from functools import cached_property
 from dalsegno.errors import ValidationError
 from dalsegno.journal.events import StepStarted
 from dalsegno.journal.state import Call, RunState, StepState
-from dalsegno.workflows.branches import Branch
+from dalsegno.workflows.branches import OWN_THREADS, Branch
 from dalsegno.workflows.live_branches import Branches
 from dalsegno.workflows.receivers import Receivers
 from dalsegno.workflows.sequencer import Moment, end_of, start_of
@@ -46,6 +46,11 @@ def _place(step: StepStarted) -> str:
     return f"{step.count} {step.signature} {step.branch} {step.parent}"  # only the last may have a space
 
 
+def _worker(step: StepStarted) -> tuple[str, str]:
+    """The step's function, and the task or job of that function's own from which the step came."""
+    return step.parent, step.branch[1:].partition("/")[0]
+
+
 class History:
     """The steps that were on record when this execution began."""
 
@@ -63,6 +68,8 @@ class History:
         self._replaced_by = {step.replaces: name for name, step in self._unreached.items() if step.replaces}
         self._used_keys: set[tuple[str, str]] = set()
         self._names, self._numbers = set(run.order), Counter[str]()
+        self._seq = run.seq
+        self._traders: set[tuple[str, str]] = set()  # see `_worker`
         self.unreached_effects = {name for name in run.order if effects_of(run, name)}
 
     @cached_property
@@ -139,6 +146,29 @@ class History:
             return None
         # Threads come in any order, so nothing says which of several jobs this one was.
         return None if branch.jobs() and any(each.branch != first.branch for each in free) else first.task
+
+    def note_match(self, step: StepStarted, recorded: StepStarted) -> None:
+        """A step that has moved shows that its workers have other work now. Bare threads always may have."""
+        if step.branch != recorded.branch or step.branch == OWN_THREADS:
+            self._traders |= {_worker(step), _worker(recorded)}
+
+    def swaps(self, parent: str) -> Iterator[str]:
+        """Describe the equal steps of such workers whose recorded results differ."""
+        equal = defaultdict(list)
+        for step in self._reached if self._traders else ():
+            if step.key is None and step.parent == parent and _worker(step) in self._traders:
+                equal[step.subject, step.signature, step.receiver].append(step)
+        for (subject, _, _), steps in equal.items():
+            is_spread = len({step.branch for step in steps}) > 1 or steps[0].branch == OWN_THREADS
+            if is_spread and len({self._recorded_result(step.task) for step in steps}) > 1:
+                yield (
+                    f"Equal steps of {subject!r} may have got each other's results in a replay, because "
+                    "their threads or tasks get their work in no fixed order. Give each of them a key."
+                )
+
+    def _recorded_result(self, name: str) -> str | None:
+        draft = self._run.tasks[name].draft
+        return draft.raw if draft and draft.id <= self._seq else None
 
     def find_replaced(self, step: StepStarted) -> str | None:
         """The step that this branch took next before, if it had the same agent, tool or child."""

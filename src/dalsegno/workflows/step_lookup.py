@@ -33,6 +33,7 @@ async def look_up(function: FunctionRun, step: StepRequest, branch: Branch) -> F
     if name:
         recorded = replay.run.steps[name].started
         receivers.note_match(start, recorded)
+        history.note_match(start, recorded)
         history.reach(name)
         replay.sequencer.mark_passed([sequencer.start_of(name)])
         is_changed = recorded.signature != step.signature and not replay.is_dry
