@@ -18,10 +18,12 @@ from dalsegno import (
     Decision,
     Failure,
     Flow,
+    MaxIterationsExceededError,
     OutcomeUnknownError,
     Review,
     Runs,
     SyncFlow,
+    TaskExecutionError,
     ValidationError,
     tool,
     workflow,
@@ -252,3 +254,45 @@ def test_a_failure_that_a_loop_inside_a_tool_catches_degrades_the_run(error, tri
 
     with ScriptedServer(PAY, PAY, "Paid.") as server:
         assert (inside_a_tool(server, pay, telling(pay)).run().degraded, len(tried)) == (True, tries)
+
+
+def paying_on(turns):
+    return [call("pay", amount=n) for n in range(turns)]
+
+
+@each_api
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_that_never_stops_calling_is_stopped_and_a_higher_limit_goes_on(api, stream):
+    (pay, paid), limit = paying(), {}
+
+    @workflow
+    def host():
+        return loop(api, wrap(api.client(server), tools=[pay], **limit), pay, stream=stream)
+
+    with ScriptedServer(*paying_on(26), "Paid.") as server:
+        for _ in range(2):
+            assert "raise max_iterations" in str(fails(MaxIterationsExceededError, host.run, run_id="r"))
+            assert len(server.requests) == 25
+        limit["max_iterations"] = 27
+        output = host.resume("r")
+
+    assert (output.raw, output.degraded, paid) == ("Paid.", False, [*range(26)])
+
+
+def test_the_limit_on_turns_holds_inside_a_step_and_is_for_one_users_message():
+    api, (pay, paid) = APIS["chat"], paying(idempotent=True)
+
+    def converse():
+        client, history = wrap(api.client(server), tools=[pay], max_iterations=2), user()
+        for words in ["Go on", None, None]:
+            reply = api.endpoint(client).create(**api.options(history))
+            history += api.turns(reply, [(id, pay(**arguments)) for id, arguments in api.calls(reply)])
+            history += [{"role": "user", "content": words}] * bool(words)
+        api.endpoint(client).create(**api.options(history))
+
+    with ScriptedServer(*paying_on(3)) as server:
+        host = workflow(lambda flow: flow.call(tool(converse, idempotent=True)), name="host")
+        assert "used its 2 turns" in str(fails(TaskExecutionError, host.run))
+
+    assert paid == [0, 1, 2]
+    assert "max_iterations" in str(fails(ValidationError, wrap, api.client(server), max_iterations=0))

@@ -44,7 +44,14 @@ class Exchange:
         tools = {name: tool for name, tool in declared.tools.items() if name not in declared.idempotent}
         key = [api.wire.path, without(fields, *_SHAPES_NO_REPLY), history.fingerprint]
         self.envelope, self._sender = envelope, Sender(envelope, history, content)
-        call = ModelCall(agent=_STEP_NAME, request=request, models=[self._sender], key=key, step_tools=tools)
+        call = ModelCall(
+            agent=_STEP_NAME,
+            request=request,
+            models=[self._sender],
+            key=key,
+            step_tools=tools,
+            max_iterations=declared.max_iterations,
+        )
         self.is_streamed = bool(fields.get("stream"))
         self.turn: Turn = begin_turn(host, call, tools, previous_id)
 

@@ -23,10 +23,11 @@ class Offer(NamedTuple):
 class DeclaredTools:
     tools: Mapping[str, AnyTool]
     idempotent: frozenset[str]
+    max_iterations: int  # how many turns in a row may call them
 
     @classmethod
     def read(
-        cls, tools: Iterable[object], idempotent: Iterable[object], problems: Validator
+        cls, tools: Iterable[object], idempotent: Iterable[object], max_iterations: int, problems: Validator
     ) -> DeclaredTools:
         found = {}
         for each in problems.items("tools", tools):
@@ -37,7 +38,7 @@ class DeclaredTools:
                     f"{getattr(each, '__name__', each)!r} in tools is no dalsegno @tool, so its calls would "
                     "not be steps. Decorate the function with @tool, and list that."
                 )
-        return cls(found, tool_names(idempotent, problems))
+        return cls(found, tool_names(idempotent, problems), max_iterations)
 
     def objections(self, offers: Iterable[Offer]) -> Iterator[str]:
         for name, kind, _ in offers:

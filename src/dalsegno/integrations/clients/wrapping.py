@@ -22,7 +22,13 @@ Client = TypeVar("Client")
 _CLIENTS = {"openai": ("OpenAI", "AsyncOpenAI"), "anthropic": ("Anthropic", "AsyncAnthropic")}
 
 
-def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[object] = ()) -> Client:
+def wrap(
+    client: Client,
+    *,
+    tools: Iterable[object] = (),
+    idempotent: Iterable[object] = (),
+    max_iterations: int = 25,
+) -> Client:
     """Return a copy of an OpenAI or Anthropic client whose model requests are steps of the calling workflow.
 
     That covers Chat Completions, Responses and Messages. Other endpoints pass through. A request that offers
@@ -40,6 +46,7 @@ def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[o
         tools: The `@tool`s that the loop calls for the model.
         idempotent: Other tools, or their names, that are harmless to run again. A provider's own tool is
             named by its `name`, or by its `type` if it has none.
+        max_iterations: Model turns of one loop since the last user's message.
     """
     with Validator("wrap") as problems:
         sdk = _sdk_of(client)
@@ -48,7 +55,8 @@ def wrap(client: Client, *, tools: Iterable[object] = (), idempotent: Iterable[o
                 f"the client is a {type(client).__name__}. Pass an OpenAI, AzureOpenAI or Anthropic client, "
                 "or its async twin."
             )
-        declared = DeclaredTools.read(tools, idempotent, problems)
+        problems.count("max_iterations", max_iterations)
+        declared = DeclaredTools.read(tools, idempotent, max_iterations, problems)
     assert sdk
     wrapped: Client = _wrapped(client, sdk, declared)
     return wrapped

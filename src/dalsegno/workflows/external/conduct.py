@@ -20,12 +20,13 @@ class Conduct:
 
     Attributes:
         turns: The number of the latest reply.
+        earlier_turns: How many of them came before the user last spoke.
         unclaimed: The calls of that reply for which no step has been taken.
         reply: That reply, if it was a step, until the next request is made.
     """
 
     def __init__(self) -> None:
-        self.turns = 0
+        self.turns = self.earlier_turns = 0
         self.unclaimed: list[ToolCall] = []
         self.reply: TakenReply | None = None
         self._latest: ModelCall | None = None
@@ -38,6 +39,12 @@ class Conduct:
     def latest_reply(self) -> object:
         """Tells that reply from every other, of any agent."""
         return self, self.turns
+
+    def check_turns(self, call: ModelCall) -> None:
+        if call.max_iterations and (turns := self.turns - self.earlier_turns) >= call.max_iterations:
+            error = no_progress(None, turns=turns, max_iterations=call.max_iterations)
+            error.task_name = error.agent_role = call.agent
+            raise error
 
     def before_request(self, call: ModelCall) -> None:
         """Note the calls that the framework has sent back unmade. Raises if the agent is in a loop."""

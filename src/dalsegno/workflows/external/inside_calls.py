@@ -47,6 +47,7 @@ class InsideCalls:
 
     async def ask(self, call: ModelCall, inside: InsideStep) -> Message:
         assert inside.scope
+        self._conduct.check_turns(call)
         self._conduct.before_request(call)
         conversation_id = INSIDE + secrets.token_hex(4)
         await call.make(inside.scope, conversation_id)

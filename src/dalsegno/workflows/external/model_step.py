@@ -68,6 +68,7 @@ class ModelCall:
         step_tools: The offered tools whose calls become steps. A call of one that never does is a mistake.
         system_messages: How many of the request's first messages are instructions.
         is_held: The framework has yet to check the text, so the workflow's stream does not show it.
+        max_iterations: The turns since the user last spoke, for an agent whose framework sets no limit.
     """
 
     agent: str
@@ -77,6 +78,7 @@ class ModelCall:
     step_tools: Collection[str] = ()
     system_messages: int = 0
     is_held: bool = False
+    max_iterations: int | None = None
     recovery: Recovery | None = None
 
     async def make(self, scope: TaskScope, conversation_id: str, *extra: JournalEvent) -> None:
@@ -113,6 +115,7 @@ class ModelStepRun(StepRun):
         self._call, self._conduct, self._effects = call, conduct, effects
 
     async def take(self) -> Message:
+        self._conduct.check_turns(self._call)
         try:
             self._conduct.before_request(self._call)
         except TaskExecutionError as error:

@@ -51,6 +51,7 @@ class Session:
 
     def forget_effects(self) -> None:
         """A user has spoken again, so the same call is no repeat."""
+        self.conduct.earlier_turns = self.conduct.turns
         self._forgotten.append(self.effects.attempt)
         self.effects = self._no_effects()
         self.inside_calls = InsideCalls(self.conduct, self.effects)
