@@ -387,3 +387,21 @@ def test_requests_count_in_the_budget_also_inside_a_step():
         host = hosting(lambda: [summarise(1), loop(CHAT, client, None)], budget=Budget(max_model_calls=1))
         fails(BudgetExceededError, host.run)
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_scripted_server_keeps_the_thread_of_anthropics_tool_runner(stream):
+    @anthropic.beta_tool
+    def pay(amount: int) -> str:
+        return f"receipt {amount}"
+
+    def summary(request):
+        results = [message.text for message in request.messages if message.role == "tool"]
+        return f"{request.system} {request.tools[0].name}: {', '.join(results)}"
+
+    with ScriptedServer(call("pay", amount=1), call("pay", amount=2), summary) as server:
+        messages = anthropic.Anthropic(base_url=server.url, api_key="test-key").beta.messages
+        runner = messages.tool_runner(**ASK_CLAUDE, system="Clerk.", tools=[pay], stream=stream)
+        assert runner.until_done().content[0].text == "Clerk. pay: receipt 1, receipt 2"
+        with pytest.raises(anthropic.BadRequestError, match="previous_message_id"):
+            messages.create(**ASK_CLAUDE, thread={"type": "continue", "previous_message_id": "msg_other"})

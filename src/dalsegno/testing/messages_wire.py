@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from dalsegno.failures import Kind
@@ -62,7 +63,20 @@ _SIGNED = "scripted-"
 class MessagesFormat(ServerFormat):
     errors = _ERRORS
 
+    def __init__(self) -> None:
+        self._threads: dict[str, JsonBody] = {}  # what the server keeps of each, by the id of its last reply
+        self._numbers = count(1)
+
+    def _whole(self, body: JsonBody) -> JsonBody:
+        """Add the tools, the system prompt and the turns of the thread that the request goes on with."""
+        if not (previous := (body.get("thread") or {}).get("previous_message_id")):
+            return body
+        check_rule(previous in self._threads, "thread.previous_message_id: no such message.")
+        kept = self._threads[previous]
+        return kept | body | {"messages": [*kept["messages"], *body["messages"]]}
+
     def read(self, body: JsonBody) -> Request:
+        body = self._whole(body)
         check_rule(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
         check_rule(body.get("tools") or "tool_choice" not in body, "tool_choice: only allowed with tools.")
         for index, turn in enumerate(body["messages"]):
@@ -88,6 +102,7 @@ class MessagesFormat(ServerFormat):
         return request
 
     def reply(self, reply: Reply, body: JsonBody) -> JsonBody:
+        body = self._whole(body)
         content: list[JsonBody] = []
         if body.get("thinking", {}).get("type") in ("enabled", "adaptive"):
             signature = _signature(_THOUGHT, body, len(body["messages"]))
@@ -106,6 +121,11 @@ class MessagesFormat(ServerFormat):
         answer |= {"content": content, "stop_reason": reason, "stop_sequence": None}
         if (usage := reply.usage).total_tokens is not None:
             answer["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        if body.get("thread"):
+            answer["id"] += f"_{next(self._numbers)}"
+            turns = [*body["messages"], {"role": "assistant", "content": content}]
+            kept = {name: body[name] for name in ("system", "tools") if name in body}
+            self._threads[answer["id"]] = kept | {"messages": turns}
         return answer
 
     def events(self, reply: Reply, body: JsonBody) -> Iterator[ServerEvent]:

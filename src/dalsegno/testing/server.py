@@ -16,12 +16,6 @@ from dalsegno.testing.responses_wire import ResponsesFormat
 from dalsegno.testing.script import Responder, Script, Step, http
 from dalsegno.testing.wire import InvalidRequestError, ServerFormat
 
-_FORMATS: dict[str, ServerFormat] = {
-    "/chat/completions": ChatFormat(),
-    "/responses": ResponsesFormat(),
-    "/v1/messages": MessagesFormat(),
-}
-
 _addresses: set[str] = set()
 
 
@@ -46,7 +40,7 @@ class ScriptedServer:
     - Responses: there are no unknown fields, items or parts. A strict schema requires every property and
       allows no others. A reasoning model's reasoning item comes back unchanged, before its calls.
     - Messages: no text is blank, `max_tokens` is set, there are at most four `cache_control` marks, and
-      signed thinking comes back with its history unchanged.
+      signed thinking comes back with its history unchanged. A `thread` goes on from a reply of this server.
     - By the start of the model's name: "gemini" needs thought signatures. "deepseek" needs
       `reasoning_content`, and has no JSON-schema mode. "mistral" needs ids of nine letters or digits, no
       unknown fields, and no user turn straight after a tool result.
@@ -72,6 +66,11 @@ class ScriptedServer:
         self._script = Script(steps, respond)
         self._script_errors: list[BaseException] = []
         self._listener: SocketServer | None = None
+        self._formats: dict[str, ServerFormat] = {
+            "/chat/completions": ChatFormat(),
+            "/responses": ResponsesFormat(),
+            "/v1/messages": MessagesFormat(),
+        }
 
     @property
     def url(self) -> str:
@@ -107,7 +106,7 @@ class ScriptedServer:
     def _answer(self, received: ReceivedRequest) -> Transmission | Cut:
         self.requests.append(received)
         path = received.path.partition("?")[0]
-        wire = next((wire for ending, wire in _FORMATS.items() if path.endswith(ending)), None)
+        wire = next((wire for ending, wire in self._formats.items() if path.endswith(ending)), None)
         if wire is None:
             return raw(http(404, {"error": {"type": "not_found_error", "message": f"No route for {path}."}}))
         try:
