@@ -166,3 +166,16 @@ def test_a_fork_and_an_exit_handler_get_loops_of_their_own():
     """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert ended.stdout.split() == ["first", "child", "parent", "exit"]
+
+
+@pytest.mark.parametrize("store", [":memory:", "runs.db"])
+def test_an_exit_handler_can_use_a_store_that_was_in_use(store, tmp_path):
+    program = f"""if True:
+        import atexit
+        atexit.register(lambda: print(say.run().raw, say.runs.get("first").raw))
+        from dalsegno import workflow
+        say = workflow(lambda: "word", name="say", store={store!r})
+        say.run(run_id="first")
+    """
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
+    assert (ended.stdout, ended.stderr) == ("word word\n", "")

@@ -156,7 +156,8 @@ class SQLiteStore(SQLStore):
             except BaseException:
                 self._guard.close(db)
                 raise
-            self._closer = weakref.finalize(self, _close, db, self._guard, self._mutex)
+            self._closer = weakref.finalize(self, _close, weakref.ref(self), db, self._guard, self._mutex)
+            self._closer.atexit = self._path is not None  # an exit handler may yet need what is in memory
             self._db, self._inode = db, self._current_inode()
         return self._db
 
@@ -282,7 +283,11 @@ def _create_privately(path: Path) -> None:
         path.touch(mode=0o600, exist_ok=False)
 
 
-def _close(db: sqlite3.Connection, guard: LockGuard, mutex: "threading.Lock") -> None:
+def _close(
+    store: weakref.ref[SQLiteStore], db: sqlite3.Connection, guard: LockGuard, mutex: "threading.Lock"
+) -> None:
     if mutex.acquire(timeout=1):
         guard.close(db)
+        if alive := store():  # the process is exiting, and a later exit handler connects again
+            alive._db = None
         mutex.release()
