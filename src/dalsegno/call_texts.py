@@ -1,5 +1,6 @@
 """Format tool calls for a message."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 _SHOWN = 10
 
 
-def call_text(tool_name: str, arguments: Mapping[str, Any], width: int) -> str:
+def call_text(tool_name: str, arguments: Mapping[str, Any], width: float = math.inf) -> str:
     """Format a call as Python would write it, with its arguments cut to `width` characters."""
     text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{tool_name}({text if len(text) <= width else text[: width - 1] + '…'})"
+    return f"{tool_name}({text if len(text) <= width else text[: int(width) - 1] + '…'})"
 
 
 def calls_text(calls: Sequence[object], tool_names: Sequence[str]) -> str:

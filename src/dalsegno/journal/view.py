@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from dalsegno.call_texts import inside_lines
+from dalsegno.call_texts import call_text, inside_lines
 from dalsegno.failures import hiding_fields, redact_data
 from dalsegno.failures.data_redaction import redact_each
 from dalsegno.failures.json_text import json_in
@@ -198,8 +198,8 @@ def _request_text(request: ToolCall) -> str:
     """A long value is left out whole, since a secret that is cut could no longer be found."""
     data = json_in(request.arguments)
     given = redact_data(data).items() if isinstance(data, dict) else ()
-    shown = (f"{name}={text if len(text := repr(value)) <= 80 else '…'}" for name, value in given)
-    return f"{redact_data(request.name)}({', '.join(islice(shown, 10))})"
+    shown = {name: value if len(repr(value)) <= 80 else "…" for name, value in islice(given, 10)}
+    return call_text(redact_data(request.name), shown)
 
 
 def effects(run: RunState, calls: Iterable[Call] | None = None) -> list[Effect]:
