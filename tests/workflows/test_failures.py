@@ -11,10 +11,12 @@ from support.workflows import answer, asked, crash_once, crashed, echo, payments
 
 from dalsegno import (
     AgentExecutionError,
+    Context,
     Decision,
     Failure,
     Flow,
     ParallelExecutionError,
+    Recovery,
     RunMismatchError,
     TaskExecutionError,
     ToolExecutionError,
@@ -431,3 +433,30 @@ def test_a_secret_in_the_functions_exception_is_redacted():
 
     assert "abcdefghij" not in f"{error} {error.failure.to_dict()} {job.runs.events('r')}"
     assert (error.__cause__, error.__context__) == (None, None)
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_retry_failed_does_not_ship_what_an_idempotent_tool_has_refunded_under_its_key(is_answered):
+    failing, (pay, paid) = ["label"], payments()
+    writer = echo(failing=failing)
+
+    @tool(idempotent=True, recovery=Recovery(attempts=1))
+    async def refund(ctx: Context) -> None:
+        assert ctx.idempotency_key
+        if not is_answered:
+            raise TimeoutError
+
+    @workflow
+    async def job(flow: Flow):
+        try:
+            await pay(await flow.ask(writer, "label"))
+        except TaskExecutionError:
+            await asyncio.gather(refund(), return_exceptions=True)
+        await flow.review("Close it?")
+
+    job.run(run_id="r")
+    failing.clear()
+
+    for _ in range(2):
+        assert "recorded: refund()" in str(fails(RunMismatchError, job.resume, "r", retry_failed=True))
+    assert (len(job.resume("r").pending_reviews), paid) == (1, [])
