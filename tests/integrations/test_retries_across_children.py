@@ -211,3 +211,29 @@ def test_an_approved_repeat_is_made_once_and_no_resume_gets_past_a_rejection(mod
             serve.resume("r", retry_failed=retry_failed)
 
     assert shop.paid == [30, 30]
+
+
+@each_way_in
+@pytest.mark.parametrize("turns", [0, 3])
+@pytest.mark.parametrize("retry_by", ["parent", "child"])
+def test_the_parent_cancels_the_child_and_does_not_await_it(module, turns, retry_by):
+    shop, is_paying = Shop(module, []), asyncio.Event()
+
+    async def refund(amount: int) -> str:
+        """Pay the customer back."""
+        is_paying.set()
+        await asyncio.sleep(0.2)
+        return await shop.refund(amount)
+
+    @workflow
+    async def serve(flow: Flow):
+        first = asyncio.create_task(flow.run(shop.children["raising"], {"n": 0}))
+        await is_paying.wait()
+        first.cancel()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await (shop.ask(flow) if retry_by == "parent" else flow.run(shop.children["raising"], {"n": 1}))
+
+    shop.tools = [refund]
+    with ScriptedServer(respond=shop.respond) as shop.server:
+        assert (len(serve.run().pending_reviews), shop.paid) == (1, [30])

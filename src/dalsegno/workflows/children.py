@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,11 +18,12 @@ from dalsegno.engine.task_scope import Execution, TaskScope
 from dalsegno.failures import hiding
 from dalsegno.journal import view
 from dalsegno.journal.events import ChildReturned
-from dalsegno.journal.state import Phase, RunState
+from dalsegno.journal.state import Phase
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status, Usage
 from dalsegno.pipeline import Pipeline
 from dalsegno.spec.plan import Plan
 from dalsegno.workflows.function import Function
+from dalsegno.workflows.setbacks import unfinished_in
 from dalsegno.workflows.step_run import StepRun, ends_the_run
 
 
@@ -55,7 +55,7 @@ class ChildRun(StepRun):
             return await super().take()
         finally:
             if self.name in self.run.steps:
-                self.replay.setbacks.note_left(_unfinished_in(self.run, self.name), self.branch)
+                self.replay.setbacks.note_left(unfinished_in(self.run, self.name), self.branch)
 
     async def run_task(self) -> None:
         execution = await self._execution()
@@ -142,19 +142,3 @@ class ChildRun(StepRun):
             ],
             usage=self._usage(),
         )
-
-
-def _unfinished_in(run: RunState, child: str) -> Iterator[str]:
-    """Yield the steps of a child's unfinished agents. They come from the journal, as a replay passes it over.
-
-    If the child has not returned, nobody has the end of any other framework's run in it.
-    """
-    for name in run.descendants(child):
-        if step := run.steps.get(name):
-            is_cut_off = step.started.opening and not run.tasks[step.started.parent].is_over
-            if (
-                is_cut_off
-                or step.is_unfinished
-                or (step.started.kind == "ask" and not run.tasks[name].is_over)
-            ):
-                yield name
