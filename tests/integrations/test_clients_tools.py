@@ -263,7 +263,7 @@ def paying_on(turns):
 @each_api
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_model_that_never_stops_calling_is_stopped_and_a_higher_limit_goes_on(api, stream):
-    (pay, paid), limit = paying(), {}
+    (pay, paid), limit = paying(), {"max_iterations": 25}
 
     @workflow
     def host():

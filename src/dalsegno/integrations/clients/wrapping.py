@@ -27,7 +27,7 @@ def wrap(
     *,
     tools: Iterable[object] = (),
     idempotent: Iterable[object] = (),
-    max_iterations: int = 25,
+    max_iterations: int = 1_000,
 ) -> Client:
     """Return a copy of an OpenAI or Anthropic client whose model requests are steps of the calling workflow.
 
@@ -46,7 +46,8 @@ def wrap(
         tools: The `@tool`s that the loop calls for the model.
         idempotent: Other tools, or their names, that are harmless to run again. A provider's own tool is
             named by its `name`, or by its `type` if it has none.
-        max_iterations: Model turns of one loop since the last user's message.
+        max_iterations: Model turns of one loop since the last user's message. The default leaves room for
+            any limit of the loop's own.
     """
     with Validator("wrap") as problems:
         sdk = _sdk_of(client)
