@@ -50,6 +50,7 @@ def test_a_random_argument_stops_a_resume_and_never_pays_twice():
     message = str(fails(RunMismatchError, careless.resume, "r"))
 
     assert len(paid) == 1
+    assert "make ids in a step, read the time with flow.now(), and loop over a set with sorted()" in message
     recorded, new = (line for line in message.splitlines() if line.startswith("  "))
     assert (recorded.split()[0], paid[0] in recorded, new.split()[0], paid[0] in new) == (
         *("recorded:", True),

@@ -18,7 +18,7 @@ _SHOWN = 5
 _WIDTH = 400
 _SAME_CALL = (
     "If the two are meant to be the same call, give it the same arguments on every replay: make ids in a "
-    "step, and read the time with flow.now()."
+    "step, read the time with flow.now(), and loop over a set with sorted()."
 )
 _OTHER_BRANCH = (
     "An equal call was recorded for another task or job. Start each with the same arguments and in the same "
