@@ -29,6 +29,7 @@ from dalsegno.outputs import EnsembleOutput, ReviewRequest, UnsettledCall
 from dalsegno.redacted_records import redacted
 from dalsegno.runs import Runs, person_named
 from dalsegno.runtime.clock import current_clock
+from dalsegno.spec.details import without_details
 from dalsegno.spec.recorded_schemas import Schema
 from dalsegno.spec.review import Decision
 from dalsegno.timeline.changes import Change
@@ -132,7 +133,7 @@ class RedactedRun:
         """`None` once a guardrail has stopped a task from starting, since it may have blocked these."""
         if self._state.has_blocked_input:
             return None
-        named: dict[str, Any] = self._timeline.display.named(self._state.start.inputs)
+        named: dict[str, Any] = self._timeline.display.named(without_details(self._state.start.inputs))
         return self.redacted(named)
 
     def to_dict(self) -> dict[str, Any]:

@@ -19,10 +19,11 @@ from dalsegno.errors import (
 from dalsegno.failures import Failure, Kind, classify, is_control_signal
 from dalsegno.journal import view
 from dalsegno.journal.events import ROOT, TaskDrafted
-from dalsegno.journal.state import Call
+from dalsegno.journal.state import Call, Result
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.threads import Overdue, call_within
+from dalsegno.spec.details import restored
 from dalsegno.spec.inner_effects import InnerEffect, effects_inside
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
@@ -43,22 +44,22 @@ async def guard_input(scope: TaskScope) -> None:
 
 
 async def check_reply(scope: TaskScope, text: str) -> TaskDrafted:
-    return TaskDrafted(
-        task=scope.name, parsed=await _check(scope, text, scope.planned.output, TypeCodec.parse, text)
-    )
+    read = await _check(scope, text, scope.planned.output, TypeCodec.parse_result, text)
+    return TaskDrafted(task=scope.name, parsed=read.value, details=read.details)
 
 
 async def check_edit(scope: TaskScope, call: Call | None, text: str) -> TaskDrafted:
-    parsed = await _check(scope, text, codec_of(scope.run, scope.planned, call), TypeCodec.fit, text)
-    return TaskDrafted(task=scope.name, text=text, call=call.id if call else None, parsed=parsed)
+    codec, call_id = codec_of(scope.run, scope.planned, call), call.id if call else None
+    read = await _check(scope, text, codec, TypeCodec.fit_result, Result(text))
+    return TaskDrafted(task=scope.name, text=text, call=call_id, parsed=read.value, details=read.details)
 
 
 async def check_result(scope: TaskScope, call: Call) -> TaskDrafted:
     result = call.result
     assert result
     try:
-        parsed = await _check(
-            scope, result.raw, codec_of(scope.run, scope.planned, call), TypeCodec.fit, result.value
+        read = await _check(
+            scope, result.raw, codec_of(scope.run, scope.planned, call), TypeCodec.fit_result, result
         )
     except OutputParsingError as error:
         if not result.by_hand:
@@ -66,26 +67,28 @@ async def check_result(scope: TaskScope, call: Call) -> TaskDrafted:
         if result.value is not None or scope.planned.output:
             error.advice = "Settle the call again, with a result that fits"
             raise
-        await _check(scope, "", None, TypeCodec.fit, None)
+        await _check(scope, "", None, TypeCodec.fit_result, None)
         return TaskDrafted(task=scope.name, call=call.id, no_result=True)
-    return TaskDrafted(task=scope.name, call=call.id, parsed=None if parsed == result.value else parsed)
+    parsed = None if read.value == result.value else read.value
+    return TaskDrafted(task=scope.name, call=call.id, parsed=parsed, details=read.details)
 
 
 async def _check(
-    scope: TaskScope, raw: str, codec: TypeCodec | None, read: Callable[[TypeCodec, Any], Any], source: Any
-) -> Any:
-    """Check a candidate output against its type and the guardrails, and return its `parsed` as JSON data."""
+    scope: TaskScope, raw: str, codec: TypeCodec | None, read: Callable[[TypeCodec, Any], Result], source: Any
+) -> Result:
+    """Check a candidate output against its type and the guardrails, and return its stored `parsed`."""
     try:
-        data = read(codec, source) if codec else None
+        data = read(codec, source) if codec else Result(None)
     except SchemaError as error:
         name = codec.name if codec else ""
         raise OutputParsingError(f"the output is not valid as {name}: {error}", raw_output=raw) from None
 
     def candidate() -> object:
-        output = view.task_output(scope.run, scope.name, raw, codec.load(data) if codec else None)
+        parsed = restored(codec.load(data.value), data.details) if codec else None
+        output = view.task_output(scope.run, scope.name, raw, parsed)
         return replace(output, degraded=output.degraded or scope.state.fallback_call is not None)
 
-    await _guard(scope, scope.planned.task.output_guardrails, candidate, "output", unchecked=[raw, data])
+    await _guard(scope, scope.planned.task.output_guardrails, candidate, "output", [raw, data.value])
     return data
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dalsegno.journal.state import Call
+from dalsegno.journal.state import Call, Result
 from dalsegno.runtime.records import keyword_record
 from dalsegno.spec.context import Context
 from dalsegno.spec.tools import AnyTool
@@ -42,6 +42,6 @@ class Invocation:
         """Bind the tool, its fallback or its `verify` function to a fresh copy of the arguments."""
         return function.signature.applied(self.tool.signature.copied(self.values), context)
 
-    def stored(self, tool: AnyTool, value: object) -> Any:
+    def stored(self, tool: AnyTool, value: object) -> Result:
         """Return a result of `tool`, which may be a fallback, as it is stored. Raises `SchemaError`."""
-        return tool.signature.returns.dump(value) if self.keeps_result else None
+        return tool.signature.returns.store(value) if self.keeps_result else Result(None)

@@ -147,7 +147,8 @@ class ToolRung(MeasuredRung[CallFinished]):
 
     def _finished(self, value: object) -> CallFinished:
         result = self._invocation.stored(self._tool, value.result if isinstance(value, NoEffect) else value)
-        finished = CallFinished(**self._about, result=result, seconds=self.seconds, partial=is_partial(value))
+        about = {**self._about, "result": result.value, "details": result.details}
+        finished = CallFinished(**about, seconds=self.seconds, partial=is_partial(value))
         has_intent = self._call.intent or self._tool.needs_intent
         is_read_only = has_intent and (isinstance(value, NoEffect) or self._has_only_read())
         return replace(finished, read_only=True) if is_read_only else finished

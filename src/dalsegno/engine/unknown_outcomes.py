@@ -1,6 +1,7 @@
 """Settle a side effect whose outcome is unknown, with the tool's `verify` function or by asking a person."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from dalsegno.call_texts import inside_lines
@@ -109,7 +110,7 @@ async def _ask(scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery
     call = invocation.call
     await scope.execution.owner.journal.refresh()
     if call.result:  # the attempt has returned late
-        return Done(call.result.value)
+        return Done(call.result)
     ladder: JournaledLadder[Finding] = JournaledLadder(
         scope, recovery, call.conversation_id, call.id, "verify"
     )
@@ -117,8 +118,9 @@ async def _ask(scope: TaskScope, invocation: Invocation, tool: AnyTool, recovery
 
 
 def _record_if_unsettled(call: Call, finding: Finding, run: RunState) -> Sequence[JournalEvent]:
-    done, result = (True, finding.result) if isinstance(finding, Done) else (False, None)
-    verified = CallVerified(task=call.task, call=call.id, done=done, result=result)
+    verified = CallVerified(task=call.task, call=call.id, done=isinstance(finding, Done))
+    if isinstance(finding, Done) and finding.result:
+        verified = replace(verified, result=finding.result.value, details=finding.result.details)
     return [verified] if run.calls[call.id].is_unsettled else []
 
 

@@ -167,7 +167,7 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
             if event.partial:
                 task.marked_degraded = True
                 task.recovery_path += (f"partial_result:{event.tool}",)
-            _call_succeeded(run, task, call, event, Result(event.result))
+            _call_succeeded(run, task, call, event, Result(event.result, details=event.details))
         case events.KeyExpired() if call.intent:
             call.intent = replace(call.intent, repeatable=False)
             call.last_failure = Failure(Kind.OUTCOME_UNKNOWN, _KEY_EXPIRED, source=call.intent.tool)
@@ -179,7 +179,9 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
             _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=True))
             task.recovery_path += ("settled",)
         case events.CallVerified(done=True) if call.intent:
-            _call_succeeded(run, task, call, call.intent, Result(event.result, by_hand=event.result is None))
+            _call_succeeded(
+                run, task, call, call.intent, Result(event.result, event.result is None, event.details)
+            )
             task.recovery_path += ("verified:done",)
         case events.CallSettled() | events.CallVerified() if call.intent and not call.result:
             task.key_first_used.pop(call.intent.key, None)

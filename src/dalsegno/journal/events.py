@@ -34,6 +34,8 @@ StoredFailure = Annotated[Failure, _FromDict()]
 OnTimeout = Literal["exit", "fail", "continue"]
 Server = tuple[str | None, str, int]  # the provider, if it is a known one; the host; the port
 Check = Literal["guardrail", "verify"]
+Place = tuple[str | int, ...]  # the path to a part of a typed value
+Details = tuple[tuple[Place, Any], ...]  # for each such part, a model's unset fields or a time's zone
 
 _T = TypeVar("_T")
 _NOTHING = Usage()
@@ -193,6 +195,7 @@ class TaskDrafted(TaskEvent):
     text: str | None = content(default=None)
     call: str | None = None
     parsed: Any = content(default=None)  # left out where it is the call's result
+    details: Details = content(default=())
     no_result: bool = False  # a person settled the call as done, and gave none
 
 
@@ -266,6 +269,7 @@ class StepMadeGood(TaskEvent):
 @_event("child_returned")
 class ChildReturned(TaskEvent):
     result: Any = content(default=None)
+    details: Details = content(default=())
     unreached: tuple[str, ...] = ()  # recorded steps that its code no longer takes
     unfinished: tuple[str, ...] = ()  # the side effects of agents' runs that it has left unfinished
 
@@ -273,6 +277,7 @@ class ChildReturned(TaskEvent):
 @_event("run_returned")
 class RunReturned(JournalEvent):
     result: Any = content(default=None)
+    details: Details = content(default=())
     unreached: tuple[str, ...] = ()
 
 
@@ -377,6 +382,7 @@ class CallFinished(CallEvent):
     fallback: str | None = None
     signature: str
     result: Any = content(default=None)
+    details: Details = content(default=())
     seconds: float = 0
     late: bool = False
     read_only: bool = False  # it had an intent, and finished without reading its idempotency key
@@ -403,6 +409,7 @@ class CallVerified(CallEvent):
 
     done: bool
     result: Any = content(default=None)
+    details: Details = content(default=())
 
 
 @_event("effect_waived")

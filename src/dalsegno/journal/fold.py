@@ -156,7 +156,9 @@ def _draft(run: RunState, task: TaskState, event: events.TaskDrafted) -> Draft:
         raw, parsed = call.result.raw, call.result.value if event.parsed is None else event.parsed
     else:
         raw, parsed = task.conversations[ROOT].messages[-1].text, event.parsed
-    return Draft(run.seq, raw, parsed, call, event.no_result)
+    is_as_returned = event.text is None and not event.details
+    details = call.result.details if is_as_returned and call and call.result else event.details
+    return Draft(run.seq, raw, parsed, call, event.no_result, details)
 
 
 def _task_failed(run: RunState, task: TaskState, event: events.TaskFailed) -> None:

@@ -15,6 +15,7 @@ from dalsegno.journal.envelopes import own_result
 from dalsegno.journal.events import (
     BatchLimits,
     CallStarted,
+    Details,
     ModelReplied,
     ReviewDecided,
     ReviewRequested,
@@ -59,6 +60,7 @@ def clipped(messages: list[Message], limit: int) -> list[Message]:
 class Result:
     value: Any
     by_hand: bool = False  # a person settled the call with this value or none, or `verify` did with none
+    details: Details = ()
 
     @property
     def raw(self) -> str:
@@ -161,6 +163,7 @@ class Draft:
     parsed: Any
     call: Call | None  # the handler or fallback that gave it
     no_result: bool
+    details: Details = ()
 
 
 @dataclass(frozen=True)

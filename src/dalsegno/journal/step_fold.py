@@ -31,13 +31,14 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             run.tasks[event.task].is_made_good = True
         case events.ChildReturned():
             task, result = run.tasks[event.task], Result(event.result)
-            task.phase, task.draft = Phase.FINISHED, Draft(run.seq, result.raw, result.value, None, False)
+            task.phase = Phase.FINISHED
+            task.draft = Draft(run.seq, result.raw, result.value, None, False, event.details)
             _returned(run, event.task, event.unreached)
             for name in event.unfinished:
                 run.steps[name].is_unfinished = True
             note_ending(run, event.task)
         case events.RunReturned():
-            run.returned = Result(event.result)
+            run.returned = Result(event.result, details=event.details)
             _returned(run, "", event.unreached)
         case events.TimeRead():
             run.times[event.key] = event.time

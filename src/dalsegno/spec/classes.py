@@ -1,8 +1,15 @@
-"""Tell whether a value would come back from its JSON as an instance of another class."""
+"""Tell whether a value would come back from its JSON as another class or another value."""
 
-from collections import deque
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from datetime import datetime
 from typing import Any
+
+from dalsegno.models.surrogates import clean_text
+from dalsegno.spec.details import SCALARS, members
+
+_JSON = SCALARS | {list, dict}
 
 
 def changed_class(value: Any, loaded: Any) -> tuple[type, type] | None:
@@ -14,7 +21,8 @@ def changed_class(value: Any, loaded: Any) -> tuple[type, type] | None:
             return was, now
         if was is now and (id(old), id(new)) not in seen:
             seen.add((id(old), id(new)))
-            pairs += zip(_members(old), _members(new), strict=False)
+            others = members(new) or {}
+            pairs += ((each, others.get(name)) for name, each in (members(old) or {}).items())
     return None
 
 
@@ -26,12 +34,47 @@ def _record_class(value: object) -> type | None:
     return kind if is_dataclass(kind) else None
 
 
-def _members(value: Any) -> list[Any]:
-    if is_dataclass(value):
-        return [getattr(value, field.name, None) for field in fields(value)]
-    if _record_class(value):
-        stored = (name for name, field in type(value).model_fields.items() if not field.exclude)
-        return [getattr(value, name, None) for name in stored]
-    if isinstance(value, dict):
-        return [*value.values()]
-    return [*value] if isinstance(value, list | tuple | deque) else []
+def changed_parts(old: Any, new: Any, *, has_any: bool, part: str = "it") -> Iterator[str]:
+    """Name each part that is not loaded as it was. If the type has an `Any`, a part may become JSON data."""
+    if has_any and type(old) is not type(new) and type(new) in _JSON and new is not None:
+        return
+    if type(old) in SCALARS or (was := members(old)) is None or (now := members(new)) is None:
+        yield from () if _is_same(old, new) else [part]
+    elif len(was) != len(now):
+        yield part
+    else:
+        kind = _record_class(old)
+        for (name, each), in_its_place in zip(was.items(), now.values(), strict=True):
+            inner = f"its {kind.__name__}.{name}" if kind else part
+            yield from changed_parts(each, now.get(name, in_its_place), has_any=has_any, part=inner)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, datetime) and isinstance(new, datetime) and old.tzinfo and new.tzinfo:
+        return old == new and old.tzinfo.utcoffset(None) == new.tzinfo.utcoffset(None)  # a zone has none
+    if isinstance(old, str | int | float) and type(new) not in _JSON:  # a default, which is not validated
+        return True
+    if isinstance(old, str) and clean_text(old) != old:  # a lone surrogate is always replaced
+        return True
+    with suppress(Exception):  # an array has no single truth
+        has_no_equal = old != old or (type(old) is type(new) and old.__class__.__eq__ is object.__eq__)
+        return bool(old == new or (has_no_equal and new is not None))
+    return True
+
+
+def schema_nodes(node: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each schema inside one of pydantic's core schemas, with its name if it is a field's."""
+    if isinstance(node, dict) and isinstance(node.get("type"), str):
+        yield node.get("name", name), node
+        node = [each for key, each in node.items() if key not in ("default", "metadata", "serialization")]
+    if isinstance(node, dict | list | tuple):
+        for key, each in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from schema_nodes(each, str(key))
+
+
+def unstored_fields(schema: Any) -> Iterator[str]:
+    """Name each private attribute in a core schema, and each field that is or may be excluded."""
+    for name, node in schema_nodes(schema):
+        yield from getattr(node.get("cls"), "__private_attributes__", ())
+        if node.get("serialization_exclude") or node.get("serialization_exclude_if"):
+            yield name

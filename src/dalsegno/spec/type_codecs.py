@@ -12,11 +12,15 @@ from functools import cache, cached_property, lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import TYPE_CHECKING, Any
 
+from dalsegno.errors import ValidationError
 from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
+from dalsegno.journal.state import Result
 from dalsegno.models.surrogates import clean_data, clean_json
-from dalsegno.spec.classes import changed_class
+from dalsegno.runtime.records import with_fields
+from dalsegno.spec.classes import changed_class, changed_parts, schema_nodes, unstored_fields
 from dalsegno.spec.data import MAX_TEXT, exceeded_limit
+from dalsegno.spec.details import details_of, restored
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -29,10 +33,15 @@ _OPENING = re.compile(r"[\[{]")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ASIDE = re.compile(r"[^:\n]{2}(\[\d*\]|\{\})")  # a citation, or empty brackets, within a sentence
 _MAX_CANDIDATES = 50
+_WITH_DETAILS = {"model", "datetime", "time", "function-plain"}
 _UNSTABLE = "its type's validators change it each time that it is read; they must leave a valid value alone"
 _OTHER_CLASS = (
     "its {0} would be read back as {1}; name {0} in the type, and give each class of a union a field that "
     'tells it apart, such as kind: Literal["{0}"]'
+)
+_OTHER_VALUE = (
+    "{} would be read back as another value; use no serializer that loses data, no union whose members have "
+    "the same JSON, and no time zone but a ZoneInfo or a fixed offset"
 )
 
 
@@ -57,6 +66,8 @@ class SchemaError(Exception):
 
 class TypeCodec:
     """Converts values of a type that pydantic validates. Each method that takes one raises `SchemaError`."""
+
+    _is_exact = False
 
     def __init__(self, annotation: Any) -> None:
         import pydantic
@@ -89,6 +100,23 @@ class TypeCodec:
         if self._holds_a_secret:
             raise TypeError("a secret in a result would be stored as asterisks; credentials belong in deps")
 
+    def exact(self) -> "TypeCodec":
+        """Return a codec for a workflow's own values, which refuses any that it would change."""
+        if self._unstored:
+            raise ValidationError(
+                f"{self._unstored!r} of {self.name} is excluded or private, so the journal would lose it. "
+                "Make it an ordinary field, or use a type without it. Credentials belong in deps."
+            )
+        return with_fields(self, _is_exact=True)
+
+    @cached_property
+    def _unstored(self) -> str | None:
+        return next(unstored_fields(self._adapter.core_schema), None)
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        return {node["type"] for _, node in schema_nodes(self._adapter.core_schema)}
+
     @cached_property
     def _holds_a_secret(self) -> bool:
         return '"writeOnly":true' in dumps(self._adapter.json_schema(schema_generator=lenient()))
@@ -101,15 +129,30 @@ class TypeCodec:
         """Return the value as JSON data, after checking that `load` gives it back."""
         if type(value) is str and self._annotation in (str, Any) and len(value) <= MAX_TEXT:
             return value
+        if type(value) is int and self._annotation in (int, Any) and value.bit_length() <= 64:
+            return value
+        return self._stored(value).value
+
+    def store(self, value: object) -> Result:
+        """Like `dump`, with the value's details. A `Result` comes from a recording, and is stored already."""
+        if isinstance(value, Result):
+            return value
+        return Result(self.dump(value)) if self._annotation in (str, int, Any) else self._stored(value)
+
+    def _stored(self, value: object) -> Result:
         try:  # whatever fails here fails after the tool has run, and must not pass for its refusal
             _check_size(value)
             checked, data = self._dump(value)
             _check_size(data)
-            if problem := self._why_not_back(checked, data):
+            result = self._result(checked, data)
+            if problem := self._why_not_back(checked, result):
                 raise SchemaError(problem)
         except Exception as error:
             raise SchemaError.of(error) from None
-        return data
+        return result
+
+    def _result(self, value: object, data: Any) -> Result:
+        return Result(data, details=tuple(details_of(value)) if self._kinds & _WITH_DETAILS else ())
 
     def _dump(self, value: object) -> tuple[Any, Any]:
         """Return the value as validated, and as JSON data."""
@@ -120,17 +163,22 @@ class TypeCodec:
                 raise
         return (checked := self._adapter.validate_python(cleaned, by_name=True)), self._data(checked)
 
-    def _why_not_back(self, value: object, data: Any) -> str | None:
+    def _why_not_back(self, value: object, result: Result) -> str | None:
         """Say how loading would change the value, as a validator such as `cents * 100` would."""
-        loaded = self.load(data)
+        loaded = self.load(result.value)
         if self._annotation is Any:
             return None
         with suppress(Exception):  # an array has no single truth
-            if loaded == value:
+            if loaded == value and all(each for _, each in result.details):  # equality ignores a lost zone
                 return None
-        if classes := changed_class(value, loaded):
+        if classes := changed_class(value, loaded := restored(loaded, result.details)):
             return _OTHER_CLASS.format(*(each.__name__ for each in classes))
-        return None if clean_json(dumps(self._data(loaded))) == clean_json(dumps(data)) else _UNSTABLE
+        part = self._is_exact and next(changed_parts(value, loaded, has_any="any" in self._kinds), None)
+        if self._is_exact and not part:
+            return None
+        if clean_json(dumps(self._data(loaded))) != clean_json(dumps(result.value)):
+            return _UNSTABLE
+        return _OTHER_VALUE.format(part) if part else None
 
     def load(self, data: Any) -> Any:
         if isinstance(data, str) and self._annotation in (str, Any):
@@ -141,18 +189,24 @@ class TypeCodec:
 
     def fit(self, data: Any) -> Any:
         """Convert JSON data to this type's. Text that is not such a value is parsed like a model's reply."""
+        return self.fit_result(Result(data)).value
+
+    def fit_result(self, result: Result) -> Result:
         try:
-            return self._stable(self.load(data), dumps(data))
+            return self._stable(restored(self.load(result.value), result.details), dumps(result.value))
         except SchemaError:
-            if not isinstance(data, str):
+            if not isinstance(result.value, str):
                 raise
-        return self.parse(data)
+        return self.parse_result(result.value)
 
     def parse(self, text: str) -> Any:
         """Return the JSON data of the one value in `text`, which may have code fences and prose around it."""
+        return self.parse_result(text).value
+
+    def parse_result(self, text: str) -> Result:
         if self._annotation is str:
-            return text
-        found: list[Any] = []
+            return Result(text)
+        found: list[Result] = []
         errors: dict[int, SchemaError] = {}
         candidates = _candidates(text)
         for candidate in candidates:
@@ -162,7 +216,7 @@ class TypeCodec:
                 found.append(self._stable(value, candidate))
             except SchemaError as error:
                 errors[len(candidate)] = error
-        if len({dumps(each) for each in found}) > 1:
+        if len({dumps(each.value) for each in found}) > 1:
             raise SchemaError("it holds several different values, and only one is wanted")
         if found:
             return found[0]
@@ -170,10 +224,14 @@ class TypeCodec:
             return self._stable(self._from_json(word := dumps(text.strip())), word)
         raise errors[max(errors)] if errors else SchemaError("it holds no complete JSON value")
 
-    def _stable(self, value: object, source: str) -> Any:
+    def _stable(self, value: object, source: str) -> Result:
         """Return data that loads as `value`: its own, or else that of the JSON which it was read from."""
         _check_size(data := self._data(value))
-        return json.loads(clean_json(source)) if self._why_not_back(value, data) else data
+        if problem := self._why_not_back(value, result := self._result(value, data)):
+            result = Result(json.loads(clean_json(source)), details=result.details)
+            if self._is_exact and self._why_not_back(value, result):  # a default_factory has made a part
+                raise SchemaError(problem)
+        return result
 
     def check_keys(self, text: str) -> None:
         """Raise if JSON that fits the type has a key that the type ignored, and a field took its default."""

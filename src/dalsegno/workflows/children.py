@@ -21,6 +21,7 @@ from dalsegno.journal.events import ChildReturned
 from dalsegno.journal.state import Phase
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status, Usage
 from dalsegno.pipeline import Pipeline
+from dalsegno.spec.details import restored
 from dalsegno.spec.plan import Plan
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.setbacks import unfinished_in
@@ -69,7 +70,13 @@ class ChildRun(StepRun):
                 result = await function.run()
         unreached = tuple(self.replay.history.unreached(self.name))
         unfinished = tuple(function.unfinished_calls(self.branch))
-        returned = ChildReturned(task=self.name, result=result, unreached=unreached, unfinished=unfinished)
+        returned = ChildReturned(
+            task=self.name,
+            result=result,
+            details=function.details,
+            unreached=unreached,
+            unfinished=unfinished,
+        )
         await self.replay.record(*function.left_undone, returned)
 
     async def look_inside(self) -> None:
@@ -122,8 +129,9 @@ class ChildRun(StepRun):
             ]
             final = outputs[-1] if outputs and outputs[-1].task_name == [*plan.tasks][-1] else None
         else:
-            final = view.task_output(run, self.name)
-            final = replace(final, parsed=self._function.returns.load(final.parsed))
+            final, draft = view.task_output(run, self.name), run.tasks[self.name].draft
+            assert draft
+            final = replace(final, parsed=restored(self._function.returns.load(final.parsed), draft.details))
         own = set(names)
         return EnsembleOutput(
             run_id=run.run_id,

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any
 
@@ -13,7 +13,9 @@ from dalsegno.files.references import current_files
 from dalsegno.journal.codec import dumps
 from dalsegno.spec.agent import Agent
 from dalsegno.spec.canonical import canonical
+from dalsegno.spec.classes import changed_parts
 from dalsegno.spec.data import exceeded_limit
+from dalsegno.spec.details import DETAILS, details_of, restored, without_details
 from dalsegno.spec.signatures import Signature, underlying_function
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
@@ -48,6 +50,10 @@ class Function(Signature):
     def _is_data(self, parameter: Parameter) -> bool:
         return True
 
+    @cached_property
+    def returns(self) -> TypeCodec:
+        return super().returns.exact()
+
     def as_data(self, inputs: Mapping[str, Any], *, keep_scale: bool) -> dict[str, Any]:
         """An input may be a date, a set or a model if its parameter's type will turn it back into one."""
         return {name: self._dumped(name, value, keep_scale) for name, value in inputs.items()}
@@ -57,8 +63,10 @@ class Function(Signature):
             return value
         data = canonical(value, lambda other: other, keep_scale)
         with suppress(SchemaError, TypeError, ValueError):
-            if data != value and TypeCodec.of(self.hints[name]).load(data) == value:
-                return data
+            if data != value:
+                loaded = restored(TypeCodec.of(self.hints[name]).load(data), tuple(details_of(value)))
+                if loaded == value and not any(changed_parts(value, loaded, has_any=True)):
+                    return data
         return value
 
     def reads_alike(self, name: str, one: object, other: object) -> bool:
@@ -71,7 +79,7 @@ class Function(Signature):
 
     def values(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs as the function takes them. Raises a `ValidationError` if they don't fit."""
-        others = {name: value for name, value in inputs.items() if name not in self.names}
+        others = {name: value for name, value in without_details(inputs).items() if name not in self.names}
         takes = f"It takes: {', '.join(self.names)}." if self.names else "It takes none."
         if missing := [name for name in self.required if name not in inputs]:
             problems = [f"The workflow {self.name!r} needs the input {name!r}. Give it." for name in missing]
@@ -82,11 +90,12 @@ class Function(Signature):
             )
         try:
             named = self.bind(dumps({name: inputs[name] for name in self.names if name in inputs}))
-        except SchemaError as error:
+            values = restored(dict(named.values), inputs.get(DETAILS, ()))
+        except (SchemaError, TypeError, ValueError, KeyError) as error:
             raise ValidationError(
                 f"The inputs don't fit the workflow {self.name!r}: {error}. Correct them."
             ) from None
-        return {**named.values, **current_files().with_files(json.loads(dumps(others)))}
+        return {**values, **current_files().with_files(json.loads(dumps(others)))}
 
     def with_arguments(self, inputs: Mapping[str, Any], flow: BaseFlow) -> Callable[[], Any]:
         return partial(self._function, **self.values(inputs), **dict.fromkeys(self._contexts, flow))

@@ -7,6 +7,7 @@ import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from dalsegno.errors import (
     WorkflowUsageError,
 )
 from dalsegno.failures import Failure, Kind, classify
-from dalsegno.journal.events import StepFailed, WorkLeftUndone
+from dalsegno.journal.events import Details, StepFailed, WorkLeftUndone
+from dalsegno.journal.state import Result
 from dalsegno.runtime.threads import result_of, spawn_in_kept_thread
+from dalsegno.spec.details import without_details
 from dalsegno.spec.interception import interceptor
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import input_defaults
@@ -63,12 +66,15 @@ class FunctionRun:
         caller: Branch | None = None,
         depth: int = 0,
     ) -> None:
+        self._given = execution.inputs
+        execution = replace(execution, inputs=without_details(self._given))
         self.replay, self.execution, self.parent, self.name = replay, execution, parent, function.name
         self.root = Branch(replay.branches, caller, "", parent, born=replay.branches.tick())
         self.steps = StepBuilder(function, execution, Receivers(replay.run, parent))
         self.entry = StepEntry(self)
         self.effects_under_way: set[asyncio.Task[Any]] = set()
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
+        self.details: Details = ()  # likewise
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [
             self.entry.left_undone,
             partial(work_left_in_tasks, replay.branches, parent),
@@ -102,8 +108,8 @@ class FunctionRun:
             if error:
                 raise self._as_error(error)
             result = self._stored(value)
-            self.left_undone = list(self._left_undone())
-            return result
+            self.details, self.left_undone = result.details, list(self._left_undone())
+            return result.value
         finally:
             await self._close()
 
@@ -145,7 +151,7 @@ class FunctionRun:
 
     async def _inputs(self) -> Mapping[str, Any]:
         """If the recorded steps began without generated defaults, they go on without."""
-        run, inputs = self.replay.run, self.execution.inputs
+        run, inputs = self.replay.run, self._given
         recorded = run.children.get(self.parent)
         if recorded and run.steps[recorded[0]].started.subject != input_defaults.STEP:
             return inputs
@@ -179,12 +185,12 @@ class FunctionRun:
         if left:
             await asyncio.wait(left, timeout=UNWIND)
 
-    def _stored(self, value: object) -> Any:
+    def _stored(self, value: object) -> Result:
         if inspect.iscoroutine(value):
             value.close()
             raise self.misuse("It returned a step or another coroutine, and did not await it. Add `await`.")
         try:
-            return self._function.returns.dump(value)
+            return self._function.returns.store(value)
         except SchemaError as error:
             fault = self._function.returns.fault(error)
         problem = f"what it returned {fault}. Return JSON data or a type that pydantic validates"

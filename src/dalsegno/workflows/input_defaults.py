@@ -11,6 +11,7 @@ from typing import Any
 
 from dalsegno.errors import ValidationError
 from dalsegno.spec.canonical import canonical
+from dalsegno.spec.details import with_details
 from dalsegno.spec.tools import tool
 from dalsegno.workflows.flow import Flow
 from dalsegno.workflows.function import Function
@@ -34,7 +35,7 @@ async def with_defaults(function: Function, inputs: Mapping[str, Any], flow: Flo
         """The defaults that were generated for the inputs."""
         return defaults
 
-    return _filled(inputs, await flow.call(tool(generate, name=STEP, idempotent=True)))
+    return with_details(_filled(inputs, await flow.call(tool(generate, name=STEP, idempotent=True))), values)
 
 
 def _among(

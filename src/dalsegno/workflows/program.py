@@ -19,6 +19,7 @@ from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.spec.data import digest, json_data
 from dalsegno.spec.definition import Definition
+from dalsegno.spec.details import restored, with_details, without_details
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
 from dalsegno.workflows.function import Function
@@ -52,12 +53,13 @@ class WorkflowProgram(Program):
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         data = self.function.as_data(inputs, keep_scale=True) if isinstance(inputs, Mapping) else inputs
-        return super().accept(data)
+        return with_details(super().accept(data), inputs)
 
     def identity(self, inputs: Mapping[str, Any], accepted: dict[str, Any]) -> Any:
         return json_data(self.function.as_data(inputs, keep_scale=False), "inputs")
 
     def are_same_inputs(self, one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+        one, other = without_details(one), without_details(other)
         return one.keys() == other.keys() and all(
             digest(one[name]) == digest(other[name])
             or self.function.reads_alike(name, one[name], other[name])
@@ -129,11 +131,11 @@ class WorkflowProgram(Program):
     def run_output(self, run: RunState) -> EnsembleOutput:
         is_stale = run.is_complete and bool(self.changed_parts(run))
         output = results.typed_run_output(run, {}, is_stale=is_stale)
+        if not (run.is_complete and run.returned):
+            return output
         try:
-            return (
-                replace(output, parsed=self.function.returns.load(output.parsed))
-                if run.is_complete
-                else output
+            return replace(
+                output, parsed=restored(self.function.returns.load(output.parsed), run.returned.details)
             )
         except SchemaError as error:
             if is_stale:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,7 @@ from dalsegno.spec.review import Review
 from dalsegno.spec.signatures import Arguments
 from dalsegno.spec.task import Task
 from dalsegno.spec.templates import escaped
-from dalsegno.spec.tools import Tool, as_tool
+from dalsegno.spec.tools import AnyTool, Tool, as_tool
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
 from dalsegno.workflows.arguments import CallSignature, JsonForm, json_form
@@ -121,6 +122,9 @@ class StepBuilder:
         plan.check_inputs(self._execution.inputs)
         self._resolved[agent] = plan.resolved_agents
         (planned,) = plan.tasks.values()
+        if planned.output:
+            fallback = planned.fallback and _exact(planned.fallback)
+            planned = with_fields(planned, output=planned.output.exact(), fallback=fallback)
         role, key, schema = planned.role or "", _checked(key), planned.output and planned.output.schema
         return self._step(
             kind="ask",
@@ -234,7 +238,15 @@ def _planned_call(function: Any, deps: object) -> PlannedTask:
             if not isinstance(handler.function, ForeignFunction):
                 signature = CallSignature(handler.function, deps)
                 vars(handler)["signature"] = signature
+            handler = _exact(handler)
         return planner.plan_call(handler)
+
+
+def _exact(tool: AnyTool) -> AnyTool:
+    """Copy the tool and its fallbacks, so that they refuse a result which the journal would change."""
+    exact, signature = copy(tool), with_fields(tool.signature, returns=tool.signature.returns.exact())
+    vars(exact).update(signature=signature, _fallbacks=tuple(map(_exact, tool.chain[1:])))
+    return exact
 
 
 def _check_own_key(

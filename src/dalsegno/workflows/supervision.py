@@ -111,7 +111,9 @@ async def record_ending(replay: Replay, function: FunctionRun, result: Any) -> T
     reasons = [each for each in reasons if not isinstance(each, RunMismatchError)]
     error = stops.error_among(reasons)
     raised = [RunRaised(failure=each.failure) for each in reasons if isinstance(each, WorkflowError)]
-    returned = RunReturned(result=result, unreached=tuple(replay.history.unreached("")))
+    returned = RunReturned(
+        result=result, details=function.details, unreached=tuple(replay.history.unreached(""))
+    )
     await replay.record(*(raised if replay.stops else [*function.left_undone, returned]))
     if mismatch and not isinstance(error, OutcomeUnknownError):
         taken_back = replay.retries_to_take_back()

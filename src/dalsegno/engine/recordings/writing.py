@@ -10,7 +10,7 @@ from typing import Any
 
 from dalsegno.engine import turns
 from dalsegno.engine.context_window import EarlierTurns
-from dalsegno.engine.recordings.blocked import blocked_texts
+from dalsegno.engine.recordings.blocked import blocked_texts, verdict_in
 from dalsegno.engine.recordings.requests import RequestData, RequestDescriber, shortened
 from dalsegno.engine.requests.rebuild import rebuild_requests
 from dalsegno.engine.requests.sent import SentRequest
@@ -134,7 +134,8 @@ class _Writer:
         content = _REDACTED_TOO | {f.name for f in fields(event) if f.metadata}
         is_output = isinstance(event, events.ModelReplied | events.TaskDrafted)
         for name, value in [*data.items()]:
-            if name in LEFT_OUT and not isinstance(event, events.TimeRead):
+            is_blocked = name == "details" and verdict_in(data.get("result"))  # they name its keys
+            if is_blocked or (name in LEFT_OUT and not isinstance(event, events.TimeRead)):
                 del data[name]
             elif name in content:
                 data[name] = (redact_output if is_output and name == "text" else redact_data)(value)

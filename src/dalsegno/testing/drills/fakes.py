@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.state import Result
 from dalsegno.models import Reply, Request, ToolCall
 from dalsegno.models.base import OnText
 from dalsegno.runtime.clock import seconds
@@ -122,7 +123,7 @@ def _tool(
             if is_listed(error, tool):
                 raise ListedError from error
             raise
-        return call.result
+        return Result(call.result, details=call.details)
 
     async def with_context(ctx: Context, task: str = "", signature: str = "") -> Any:
         if is_fallback or _recorded_call(task, find).read_key:
@@ -149,7 +150,7 @@ def _verifier(tool: AnyTool, find: FindTask | None) -> Callable[..., Awaitable[D
         if call.is_repeat and tool.verifier and not tool.verifier.signature.takes_context:
             raise Failure(Kind.BAD_REQUEST, "It can't tell this call from an identical one.")
         trial.assumed[_VERIFY_WORKS.format(tool.name)] = None
-        return Done(call.result) if trial.has_acted else NotDone()
+        return Done(Result(call.result, details=call.details)) if trial.has_acted else NotDone()
 
     return verify
 

@@ -53,6 +53,7 @@ class RecordedCall:
     number: int
     result: Any
     seconds: float
+    details: events.Details = ()
     usage: Usage = field(default_factory=Usage)
     tool_calls: list[tuple[str, str]] = field(default_factory=list)
     signature: str = ""
@@ -212,7 +213,8 @@ class Recording:
             self._add_placeholder(callee, script, **about)
             return
         self.sources[call.task].add(call.fallback or call.tool)
-        self._add(callee, script, call.result.value, self._seconds.get(call.id, 0), **about)
+        recorded = self._add(callee, script, call.result.value, self._seconds.get(call.id, 0), **about)
+        recorded.details = call.result.details
 
     def _add_placeholder(self, callee: Callee, script: str, **about: Any) -> None:
         self._add(callee, script, PLACEHOLDER, 0, **about)

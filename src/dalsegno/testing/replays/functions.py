@@ -9,6 +9,7 @@ from typing import Any
 from dalsegno.engine.invocations import NoEffect
 from dalsegno.engine.recordings.blocked import verdict_in
 from dalsegno.failures import Failure, Kind
+from dalsegno.journal.state import Result
 from dalsegno.runtime.threads import call_within
 from dalsegno.spec.context import Context
 from dalsegno.spec.signatures import Arguments
@@ -56,7 +57,6 @@ class FakeFunction:
     def _copy(self, original: AnyTool) -> AnyTool:
         tool, signature = copy(original), copy(original.signature)
         returns = passing_blocked(original.signature.returns)
-        vars(returns)["dump"] = deepcopy  # `_play` returns JSON data
         vars(signature).update(
             returns=returns,
             bind=partial(_bind, original.signature.bind),
@@ -77,14 +77,14 @@ class FakeFunction:
             if self._own is None:
                 await player.fail_for_call(asker, name, arguments, by_model=by_model)
             value = await call_within(partial(adapted(self._own, name, [*values]), values), None)
-            return tool.signature.returns.dump(value)
+            return tool.signature.returns.store(value)
         call = exchange.call
         assert call
         if tool.signature.takes_context and (call.used_key or call.took_effect):
             _ = context().idempotency_key
         has_fallback = tool is self._original and len(tool.chain) > 1
         await player.attempt(exchange, asker, has_fallback=has_fallback)
-        result = self._result(tool, exchange)
+        result = deepcopy(self._result(tool, exchange))
         return NoEffect(result) if call.is_read_only else result
 
     def _read(self, arguments: str) -> object:
@@ -97,13 +97,13 @@ class FakeFunction:
         except SchemaError:
             return json_or_text(arguments)
 
-    def _result(self, tool: AnyTool, exchange: RecordedExchange) -> Any:
+    def _result(self, tool: AnyTool, exchange: RecordedExchange) -> Result:
         result = exchange.result
         assert result
         if result.by_hand and result.value is None:
             raise Failure(Kind.OUTCOME_UNKNOWN, "It was settled as done, with no result.").replace()
         if result.by_hand or verdict_in(result.value):
-            return result.value
+            return result
         try:
             tool.signature.returns.load(result.value)
         except SchemaError as error:
@@ -111,7 +111,7 @@ class FakeFunction:
                 f"The recorded result of {exchange} does not fit its type: {error}",
                 "If the type has changed, export a new run. If a value is redacted, put a dummy there.",
             )
-        return result.value
+        return result
 
 
 def _bind(bind: Callable[[str], Arguments], text: str) -> Arguments:
