@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 
+import httpx
 import pytest
 from support.files import image
 from support.pipelines import agent, fails, solo
@@ -431,6 +432,22 @@ def test_a_later_turn_tries_a_call_in_doubt_with_its_key_and_a_new_one_with_anot
     assert not chat.send("ann", "Pay").needs_human_review
     chat.send("ann", "Pay")
     assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize("status", [400, 402])
+def test_a_later_turn_gives_a_call_that_was_declined_a_new_key(status):
+    keys = []
+
+    @tool(idempotent=True)
+    def charge(ctx: Context, amount: int) -> str:
+        keys.append(ctx.idempotency_key)
+        request = httpx.Request("POST", "http://127.0.0.1")
+        return httpx.Response(status, request=request).raise_for_status().text
+
+    chat = Chat(agent(*[call("charge", amount=5), "It was declined."] * 2, tools=[charge]))
+    assert chat.send("ann", "Pay").needs_human_review is (status == 402)  # which counts as a spent quota
+    chat.send("ann", "Now try my other card")
+    assert len(set(keys)) == len(keys) == 2
 
 
 def test_sending_a_message_again_does_not_take_back_a_cancel():

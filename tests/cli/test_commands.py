@@ -44,6 +44,8 @@ PIPELINE = """
     main = Ensemble([count, write, Task("Send", name="send", handler=send)])
     lenient = Ensemble([Task("{text}", agent=writer, fallback=lambda: "stock")])
     gated = Ensemble([Task("{text}", name="write", agent=writer, review=Review(timeout=600))])
+    unasked = Review(timeout=0.001, on_timeout="continue")
+    heedless = Ensemble([Task("{text}", name="write", agent=writer, review=unasked)])
     hasty = Ensemble([Task("{text}", name="write", agent=writer, review=Review(timeout=0.001))])
 """
 
@@ -80,6 +82,13 @@ def test_the_result_alone_goes_to_standard_output():
     (listed,) = json.loads(dalsegno("runs --json --exit-reason completed --label team=x").stdout)
     shown = json.loads(dalsegno(f"show {listed['run_id'][:5]} --json").stdout)
     assert (shown["raw"], shown["is_complete"]) == ("sent a=b", True)
+
+
+def test_a_completed_run_says_why_it_needs_a_person():
+    dalsegno.start(shlex.split("run flow:heedless -i text=hi --run-id r"))
+    why = "Nobody answered the review of 'write' in time."
+    assert why in dalsegno("resume flow:heedless r").stderr
+    assert why in dalsegno("show r").stdout
 
 
 def test_a_failure_says_its_cause_what_is_saved_and_a_command_that_works():

@@ -1,5 +1,7 @@
 """A tool keeps its review, its undo and its protection from retries when other code calls it."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial, wraps
 
 import pytest
@@ -14,6 +16,8 @@ from dalsegno import (
     Review,
     Runs,
     ToolExecutionError,
+    ValidationError,
+    WorkflowError,
     tool,
     workflow,
 )
@@ -44,12 +48,31 @@ def approve(output):
     Runs().decide(request.id, Decision.approve())
 
 
+WRAPS = pytest.mark.parametrize(
+    "wrap", [lambda t: partial(t, user="bob"), logged, lambda t: partial(logged(t))]
+)
+
+
+def asking(worker, in_workflow):
+    clerk = agent(call("refund", order="A"), "Done.", tools=[worker])
+    return workflow(lambda flow: flow.ask(clerk, "Refund"), name="w") if in_workflow else solo(clerk)
+
+
+@WRAPS
 @pytest.mark.parametrize("in_workflow", [False, True])
-@pytest.mark.parametrize("wrap", [lambda t: partial(t, user="bob"), logged, lambda t: partial(logged(t))])
-def test_a_wrapped_tool_keeps_its_review_and_its_undo(wrap, in_workflow):
+def test_a_wrapper_that_would_hide_a_review_is_refused_before_anything_runs(wrap, in_workflow):
     paid = []
-    clerk = agent(call("refund", order="A"), "Done.", tools=[wrap(refunding(paid))])
-    pipeline = workflow(lambda flow: flow.ask(clerk, "Refund"), name="w") if in_workflow else solo(clerk)
+    with pytest.raises((ValidationError, WorkflowError), match="hides the review of refund"):
+        asking(wrap(refunding(paid)), in_workflow).run()
+    assert "hides the review" in str(fails(ValidationError, solo, wrap(refunding(paid))))
+    assert paid == []
+
+
+@WRAPS
+@pytest.mark.parametrize("in_workflow", [False, True])
+def test_a_wrapper_with_a_review_of_its_own_keeps_the_undo(wrap, in_workflow):
+    paid = []
+    pipeline = asking(tool(wrap(refunding(paid)), review=Review()), in_workflow)
 
     approve(pipeline.run(run_id="r"))
     assert paid == []
@@ -57,7 +80,8 @@ def test_a_wrapped_tool_keeps_its_review_and_its_undo(wrap, in_workflow):
     assert (pipeline.rollback("r").undone, paid) == (["refund"], [])
 
 
-def test_a_reviewed_tool_is_called_inside_another_only_if_that_has_a_review():
+@pytest.mark.parametrize("reviewed", ["tool", "task"])
+def test_a_reviewed_tool_is_called_inside_another_only_if_that_has_a_review(reviewed):
     paid = []
     refund = refunding(paid)
 
@@ -65,10 +89,10 @@ def test_a_reviewed_tool_is_called_inside_another_only_if_that_has_a_review():
         return refund("A")
 
     assert "Give cancel a review of its own" in str(fails(OutcomeUnknownError, solo(cancel).run))
-    reviewed = solo(tool(cancel, review=Review()))
-    approve(reviewed.run(run_id="r"))
+    ensemble = solo(tool(cancel, review=Review())) if reviewed == "tool" else solo(cancel, review=Review())
+    approve(ensemble.run(run_id="r"))
     assert paid == []
-    assert (reviewed.resume("r").raw, paid) == ("A", ["A"])
+    assert (ensemble.resume("r").raw, paid) == ("A", ["A"])
 
 
 def test_an_undo_may_call_a_reviewed_tool():
@@ -134,10 +158,23 @@ def test_it_is_retried_if_the_inner_tool_has_refused(way):
     assert not fails(ToolExecutionError, calling(email, None, way).run).output.unsettled_calls
 
 
-def test_a_wrapper_that_is_declared_idempotent_is_retried():
-    look, calls = raising(ConnectionResetError())
-    output = solo(tool(partial(look, query="tides"), idempotent=True)).run()
-    assert (output.raw, output.effects, calls) == ("ok", [], ["tides"] * 2)
+@pytest.mark.parametrize("in_workflow", [False, True])
+def test_a_wrapped_side_effect_is_not_retried_as_an_idempotent_tools_fallback(in_workflow):
+    send, sent = raising(ConnectionResetError())
+    look, _ = raising(Failure("quota", "Spent."), idempotent=True, fallback=partial(send))
+    pipeline = workflow(lambda flow: flow.call(look), name="w") if in_workflow else solo(look)
+    fails(WorkflowError if in_workflow else OutcomeUnknownError, pipeline.run)
+    assert len(sent) == (0 if in_workflow else 1)
+
+
+def test_a_thread_that_holds_up_the_loop_does_not_wait_for_an_intent_for_ever():
+    email, sent = raising()
+
+    async def order() -> None:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(copy_context().run, email).result()
+
+    assert (len(solo(tool(order, idempotent=True)).run().effects), len(sent)) == (1, 1)
 
 
 def test_a_guardrail_is_not_retried_after_it_has_called_a_side_effect():

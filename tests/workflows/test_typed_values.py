@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 from uuid import UUID, uuid4
@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from pydantic import BaseModel, Field, PlainSerializer, PrivateAttr
+from pydantic_ai.messages import ImageUrl, ModelMessage, ModelRequest, UserPromptPart
 from support.workflows import answer
 
 from dalsegno import (
@@ -232,7 +233,7 @@ class Basket(BaseModel):
     metadata: list[Quote | None]
 
 
-@pytest.mark.parametrize("kind", [Quote, Offer, Deal, Basket])
+@pytest.mark.parametrize("kind", [Quote, Deal, Basket])
 @pytest.mark.parametrize("place", ["tool", "fallback", "ask"])
 def test_a_type_that_leaves_out_a_field_is_refused_before_the_step_runs(kind, place):
     calls, agent = [], Agent("Clerk", model=ScriptedModel("{}"))
@@ -272,6 +273,11 @@ class Rate(BaseModel):
     percent: Rounded
 
 
+class Fee(BaseModel):
+    amount: str | Decimal
+    notes: dict[str, Any] = {}
+
+
 class Seasons(tzinfo):
     def utcoffset(self, moment):
         return moment and timedelta(hours=1 + (4 <= moment.month <= 10))
@@ -283,12 +289,19 @@ class Seasons(tzinfo):
         (list[Rate], [Rate(percent=1.2345)], "its Rate.percent"),
         (Annotated[list[int], PlainSerializer(lambda items: items[:1])], [1, 2], "it"),
         (str | Decimal, Decimal(1), "it"),
+        (date | str, "2027-03-27", "it"),
+        (Fee, Fee(amount=Decimal(1)), "its Fee.amount"),
         (datetime, SLOT.replace(tzinfo=Seasons()), "it"),
     ],
 )
 def test_a_result_that_would_come_back_changed_is_refused(annotation, value, what):
     with pytest.raises(TaskExecutionError, match=f"{what} would be read back as another value"):
         seen_twice(lambda flow: flow.call(returning(annotation, value, idempotent=True)))
+
+
+def test_so_is_one_whose_field_is_excluded_for_its_value():
+    with pytest.raises(TaskExecutionError, match="not valid as Offer"):
+        seen_twice(lambda flow: flow.call(returning(Offer, Offer(discount=30), idempotent=True)))
 
 
 def test_so_is_one_from_the_fallback_of_an_answer():
@@ -307,6 +320,11 @@ def test_a_side_effect_with_such_a_result_is_not_repeated():
     with pytest.raises(OutcomeUnknownError, match="read back as another value"):
         seen_twice(lambda flow: flow.call(returning(Rate, Rate(percent=1.2345), calls)))
     assert calls == [1]
+
+
+def test_pydantic_ais_messages_may_be_a_result():
+    messages = [ModelRequest([UserPromptPart(["Look", ImageUrl("http://127.0.0.1/a.png")])])]
+    assert seen_twice(lambda flow: flow.call(returning(list[ModelMessage], messages))) == [messages] * 2
 
 
 def test_an_input_whose_zone_cannot_be_stored_is_refused():

@@ -191,7 +191,8 @@ def run_and_report(
         raise
     except KeyboardInterrupt as signal:
         output, interruption = _after_interruption(pipeline, run_id, signal), signal
-    needs_events = output.degraded or not output.is_complete or (as_json and pipeline.program.is_workflow)
+    is_flawed = output.degraded or output.needs_human_review or not output.is_complete
+    needs_events = is_flawed or (as_json and pipeline.program.is_workflow)
     shown = _redacted_run(pipeline, output) if needs_events else RedactedRun(output, [])
     print_ending(console(stderr=True), shown, commands)
     if as_json:

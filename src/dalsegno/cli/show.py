@@ -41,6 +41,8 @@ def show(
         screen.print(run_tree(shown, verbose=verbose or full, all_steps=all_steps, full=full))
         if not shown.run.is_complete:
             print_ending(screen, shown, Commands.for_run(store, shown))
+        elif shown.concerns:
+            screen.print(styled(shown.concerns, "yellow"))
 
 
 def _print_request(screen: Console, view: RequestView) -> None:

@@ -134,9 +134,8 @@ def _turn_of(journal: Journal, reviewed_tools: Collection[str]) -> ChatTurn:
     dropped = task.conversations[ROOT].dropped_turns
     amended_to = None if run.seq == run.final_seq else run.seq
     message_id, role, model = run.start.labels.get("message_id"), agent.get("role"), agent.get("model")
-    keys = {
-        call.intent.signature: None if call.result else call.intent.key for call in task.calls if call.intent
-    }
+    calls = (call for call in task.calls if call.result or call.may_have_acted)
+    keys = {call.intent.signature: None if call.result else call.intent.key for call in calls if call.intent}
     return ChatTurn(
         run.run_id, message_id, messages, role, model, dropped, amended_to, keys, secrets_in_state(run)
     )

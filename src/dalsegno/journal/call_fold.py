@@ -11,6 +11,7 @@ from dalsegno.journal import events
 from dalsegno.journal.events import INSIDE, ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     CHECKS,
+    MAY_HAVE_ACTED,
     OWN_KINDS,
     UNUSED,
     Call,
@@ -132,6 +133,7 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= event.used_key
+        call.went_unanswered |= not event.refused and failure.kind in (*MAY_HAVE_ACTED, Kind.UNEXPECTED)
         call.done_inside, call.begun_inside, call.asked_inside = event.done_inside, event.begun_inside, ()
         call.final_failures += () if event.move is Move.RETRY else (failure.kind,)
         if not call.intent:  # an intent has counted its own attempt
@@ -149,6 +151,7 @@ def _call_event(run: RunState, task: TaskState, event: events.CallEvent) -> None
                 run.result_schemas[event.fallback or event.tool] = event.result_schema
             elif schema := run.result_schemas.get(event.fallback or event.tool):
                 event = with_fields(event, result_schema=schema)
+            call.went_unanswered = call.may_have_acted
             call.intent, call.intent_at, call.intent_owner, call.last_failure = (
                 event,
                 run.updated_at,

@@ -30,8 +30,9 @@ def finished(
 def concerns(run: RunState) -> Iterator[str]:
     """Yield what the run has gone on past, and a person has to look at even if it completes."""
     for call in run.in_doubt:
-        if call.intent and call.used_key and not call.is_waived:
-            yield f"{call.intent.tool} failed in {call.task!r}, and may have taken effect."
+        if call.intent and call.used_key and call.may_have_acted and not call.is_waived:
+            subject = f"The call of {call.intent.tool} with the idempotency key {call.intent.key}"
+            yield f"{subject} failed, and may have taken effect."
     for name, task in run.tasks.items():
         if task.unreviewed and not task.is_dropped:
             yield f"Nobody answered the review of {name!r} in time."

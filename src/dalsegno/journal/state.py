@@ -34,6 +34,9 @@ CHECKS = "checks"  # the scope of a task's guardrails and verify functions
 # A spent budget and an expired review are counted under kinds of their own, apart from providers' faults.
 OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
 
+# The failures of a keyed call after which its provider may have acted.
+MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
+
 UNUSED = Usage()
 _EMPTY: Mapping[str, Any] = {}
 
@@ -90,6 +93,7 @@ class Call:
     recent_attempts: dict[str, int] = field(default_factory=dict)  # by tool, since its task last failed
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
+    went_unanswered: bool = False  # an attempt ended in a crash, a bug or one of `MAY_HAVE_ACTED`
     result: Result | None = None
     done_inside: tuple[str, ...] = ()  # as in `AttemptFailed`, of the latest attempt
     begun_inside: tuple[str, ...] = ()
@@ -102,6 +106,11 @@ class Call:
     def is_unsettled(self) -> bool:
         """Whether it may have had its effect, and can't be made again until it is settled."""
         return self.intent is not None and self.result is None and not self.intent.repeatable
+
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether it has no result, and not just because its provider has declined it."""
+        return bool(self.intent and not self.result and (self.went_unanswered or not self.last_failure))
 
     def is_in_flight(self, owner: str | None) -> bool:
         """Whether an attempt by `owner` is under way. It is unsettled only if it ends with no result."""

@@ -9,6 +9,8 @@ from typing import Any
 from dalsegno.models.surrogates import clean_text
 from dalsegno.spec.details import SCALARS, members
 
+SchemaKinds = dict[str, set[str]]  # the types of schema within each field, and under "" within the whole
+
 _JSON = SCALARS | {list, dict}
 
 
@@ -34,10 +36,12 @@ def _record_class(value: object) -> type | None:
     return kind if is_dataclass(kind) else None
 
 
-def changed_parts(old: Any, new: Any, *, has_any: bool, part: str = "it") -> Iterator[str]:
-    """Name each part that is not loaded as it was. If the type has an `Any`, a part may become JSON data."""
-    if has_any and type(old) is not type(new) and type(new) in _JSON and new is not None:
+def changed_parts(old: Any, new: Any, kinds: SchemaKinds, field: str = "", part: str = "it") -> Iterator[str]:
+    """Name each part that is not loaded as it was. In a field with an `Any`, a part may become JSON data."""
+    if "any" in kinds[field] and type(old) is not type(new) and type(new) in _JSON and new is not None:
         return
+    if "union" not in kinds[field] and isinstance(old, str | int | float) and type(new) not in _JSON:
+        return  # a default, which is not validated
     if type(old) in SCALARS or (was := members(old)) is None or (now := members(new)) is None:
         yield from () if _is_same(old, new) else [part]
     elif len(was) != len(now):
@@ -45,15 +49,13 @@ def changed_parts(old: Any, new: Any, *, has_any: bool, part: str = "it") -> Ite
     else:
         kind = _record_class(old)
         for (name, each), in_its_place in zip(was.items(), now.values(), strict=True):
-            inner = f"its {kind.__name__}.{name}" if kind else part
-            yield from changed_parts(each, now.get(name, in_its_place), has_any=has_any, part=inner)
+            inner = (name, f"its {kind.__name__}.{name}") if kind and name in kinds else (field, part)
+            yield from changed_parts(each, now.get(name, in_its_place), kinds, *inner)
 
 
 def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, datetime) and isinstance(new, datetime) and old.tzinfo and new.tzinfo:
         return old == new and old.tzinfo.utcoffset(None) == new.tzinfo.utcoffset(None)  # a zone has none
-    if isinstance(old, str | int | float) and type(new) not in _JSON:  # a default, which is not validated
-        return True
     if isinstance(old, str) and clean_text(old) != old:  # a lone surrogate is always replaced
         return True
     with suppress(Exception):  # an array has no single truth
@@ -72,9 +74,18 @@ def schema_nodes(node: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any
             yield from schema_nodes(each, str(key))
 
 
+def schema_kinds(schema: Any) -> SchemaKinds:
+    kinds = {"": {node["type"] for _, node in schema_nodes(schema)}}
+    for name, node in schema_nodes(schema):
+        if node["type"] in ("model-field", "dataclass-field"):
+            inside = {each["type"] for _, each in schema_nodes(node)}
+            kinds.setdefault(name, set()).update(kinds[""] if "definition-ref" in inside else inside)
+    return kinds
+
+
 def unstored_fields(schema: Any) -> Iterator[str]:
-    """Name each private attribute in a core schema, and each field that is or may be excluded."""
+    """Name the private attributes and the excluded fields of the models in a core schema."""
     for name, node in schema_nodes(schema):
         yield from getattr(node.get("cls"), "__private_attributes__", ())
-        if node.get("serialization_exclude") or node.get("serialization_exclude_if"):
+        if node["type"] == "model-field" and node.get("serialization_exclude"):
             yield name

@@ -63,7 +63,7 @@ def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     watchers.check_bare_call(tool, args, kwargs)
     make = partial(call_noting_effect, tool, args, kwargs, partial(tool.function, *args, **kwargs))
     outer = running_tool.get()
-    if outer is None or outer.wrapped is tool:
+    if outer is None:
         return make()
     if tool.review and not (outer.review or tool.asks_human or is_undo(running_call.get())):
         raise ValidationError(

@@ -8,12 +8,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from dalsegno.failures import Failure, Kind, classify, is_refusal
 from dalsegno.runtime.futures import detached
+
+_Write = Future[None] | asyncio.Future[None]
+_PATIENCE = 2.0  # seconds for which a thread waits for an intent, since the loop may be waiting for it
 
 # A run whose id was given clears this, since a retry resumes that run.
 enclosing_attempt: ContextVar[NestedEffects | None] = ContextVar("dalsegno_enclosing", default=None)
@@ -31,7 +34,7 @@ class NestedEffects:
         self._intend: Callable[[], Coroutine[Any, Any, None]] | None = intend
         self._outer, self._loop = enclosing_attempt.get(), asyncio.get_running_loop()
         self._has_failed = self._has_direct_call = False
-        self._write: asyncio.Future[None] | None = None  # a sync call on the loop can't wait for it
+        self._write: _Write | None = None  # a sync call can't always wait for it
 
     async def announce(self, name: str) -> None:
         """Return once each idempotent tool around this side effect has its intent on record."""
@@ -51,7 +54,8 @@ class NestedEffects:
             return make_async()
         for intent in self._note(tool.name):
             if isinstance(intent, Future):
-                intent.result()
+                with suppress(TimeoutError):
+                    intent.result(_PATIENCE)
         with self._unless_refused(tool):
             return make()
 
@@ -71,7 +75,7 @@ class NestedEffects:
         message = f"{problem}. {cure}. [{failure.kind}] {failure.message}"
         return failure.replace(kind=Kind.OUTCOME_UNKNOWN, message=message)
 
-    def _note(self, name: str) -> list[Future[None] | asyncio.Future[None]]:
+    def _note(self, name: str) -> list[_Write]:
         """Begin to write the intents."""
         if self._has_failed and not self.names:
             raise asyncio.CancelledError  # the attempt was abandoned, and the next one makes this call
@@ -79,10 +83,11 @@ class NestedEffects:
         intents = self._outer._note(name) if self._outer else []
         if not (intend := self._intend):
             return intents
-        if asyncio._get_running_loop() is self._loop:
-            self._write = detached(intend())
-            return [*intents, self._write]
-        return [*intents, asyncio.run_coroutine_threadsafe(intend(), self._loop)]
+        is_on_loop = asyncio._get_running_loop() is self._loop
+        self._write = (
+            detached(intend()) if is_on_loop else asyncio.run_coroutine_threadsafe(intend(), self._loop)
+        )
+        return [*intents, self._write]
 
     @contextmanager
     def _unless_refused(self, tool: Any) -> Iterator[None]:
@@ -100,4 +105,4 @@ class NestedEffects:
         enclosing_attempt.reset(self._token)
         self._intend, self._has_failed = None, error is not None
         if self._write and isinstance(error, Exception | None):
-            await asyncio.wait([self._write])
+            await asyncio.wait([asyncio.wrap_future(self._write)])

@@ -132,6 +132,8 @@ class Planner:
                 )
             if each.review and each.review.on_timeout == "continue":
                 self._cannot_continue(f"{who}: the tool {each.name!r}")
+            if not each.review:
+                self._check_wrapped(each, who)
             with self.reading(f"{who}: the tool {each.name!r}"):
                 schema = self._checked(each, f"{who}: the tool {each.name!r}").schema
                 if '"$file"' in dumps(schema.parameters):
@@ -183,7 +185,17 @@ class Planner:
             if review.on_timeout == "continue" and when == "before":
                 self._cannot_continue(who)
             reviews[when] = review
+        if handler and not (handler.review or "before" in reviews):
+            self._check_wrapped(handler, who)
         return reviews
+
+    def _check_wrapped(self, tool: AnyTool, who: str) -> None:
+        """The inner review is not taken over, since it would not see the arguments that the wrapper sets."""
+        if tool.wrapped and tool.wrapped.review:
+            self._problems.add(
+                f"{who}: a partial or a decorator hides the review of {tool.wrapped.name}. Give the outer "
+                "function one, as in tool(partial(...), review=...), or put @tool above the decorator."
+            )
 
     def _cannot_continue(self, who: str) -> None:
         self._problems.add(

@@ -76,8 +76,7 @@ class Tool(Generic[P, R]):
             named = named.func
         object.__setattr__(self, "name", self.name or getattr(named, "__name__", type(named).__name__))
         object.__setattr__(self, "description", self.description or inspect.getdoc(named) or "")
-        for option in ("review", "undo") if self.wrapped else ():
-            object.__setattr__(self, option, getattr(self, option) or getattr(self.wrapped, option))
+        object.__setattr__(self, "undo", self.undo or (self.wrapped and self.wrapped.undo))
         with Validator(f"Tool {self.name!r}") as problems:
             self._check_options(problems)
         object.__setattr__(self, "idempotent", self.idempotent or self.idempotent_for is not None)
@@ -147,7 +146,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def wrapped(self) -> AnyTool | None:
-        """The tool inside the function, if that is a `partial` or decorated. Its review and undo hold."""
+        """The tool inside the function, if that is a `partial` or is decorated. Its undo still holds."""
         found: Any = self.function
         while not isinstance(found, Tool | None):
             found = found.func if isinstance(found, partial) else getattr(found, "__wrapped__", None)

@@ -18,7 +18,7 @@ from dalsegno.journal.codec import dumps
 from dalsegno.journal.state import Result
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.runtime.records import with_fields
-from dalsegno.spec.classes import changed_class, changed_parts, schema_nodes, unstored_fields
+from dalsegno.spec.classes import SchemaKinds, changed_class, changed_parts, schema_kinds, unstored_fields
 from dalsegno.spec.data import MAX_TEXT, exceeded_limit
 from dalsegno.spec.details import details_of, restored
 
@@ -114,8 +114,8 @@ class TypeCodec:
         return next(unstored_fields(self._adapter.core_schema), None)
 
     @cached_property
-    def _kinds(self) -> set[str]:
-        return {node["type"] for _, node in schema_nodes(self._adapter.core_schema)}
+    def _kinds(self) -> SchemaKinds:
+        return schema_kinds(self._adapter.core_schema)
 
     @cached_property
     def _holds_a_secret(self) -> bool:
@@ -152,7 +152,7 @@ class TypeCodec:
         return result
 
     def _result(self, value: object, data: Any) -> Result:
-        return Result(data, details=tuple(details_of(value)) if self._kinds & _WITH_DETAILS else ())
+        return Result(data, details=tuple(details_of(value)) if self._kinds[""] & _WITH_DETAILS else ())
 
     def _dump(self, value: object) -> tuple[Any, Any]:
         """Return the value as validated, and as JSON data."""
@@ -173,7 +173,7 @@ class TypeCodec:
                 return None
         if classes := changed_class(value, loaded := restored(loaded, result.details)):
             return _OTHER_CLASS.format(*(each.__name__ for each in classes))
-        part = self._is_exact and next(changed_parts(value, loaded, has_any="any" in self._kinds), None)
+        part = self._is_exact and next(changed_parts(value, loaded, self._kinds), None)
         if self._is_exact and not part:
             return None
         if clean_json(dumps(self._data(loaded))) != clean_json(dumps(result.value)):

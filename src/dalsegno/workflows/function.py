@@ -65,7 +65,7 @@ class Function(Signature):
         with suppress(SchemaError, TypeError, ValueError):
             if data != value:
                 loaded = restored(TypeCodec.of(self.hints[name]).load(data), tuple(details_of(value)))
-                if loaded == value and not any(changed_parts(value, loaded, has_any=True)):
+                if loaded == value and not any(changed_parts(value, loaded, {"": {"any"}})):
                     return data
         return value
 
