@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -531,7 +532,9 @@ def test_a_lost_change_stops_the_next_side_effect_until_it_is_waived(server, fra
     assert (job.resume(waive=raised.value.unreached_calls).degraded, job.effects) == (True, ["ship"])
 
 
-@pytest.mark.parametrize("make", [lambda: Receipt("ann"), deque, lambda: "caf\udce9"])
+@pytest.mark.parametrize(
+    "make", [lambda: Receipt("ann"), lambda: defaultdict(lambda: 0), lambda: "caf\udce9"]
+)
 def test_a_new_value_that_is_not_data_stops_a_replay(server, make):
     assert "is not data" in Job(runner(server, put(make)), Books).waived()
 
@@ -796,3 +799,104 @@ def test_a_store_that_is_loaded_afresh_is_never_put_back(server, at_first, chang
     job = Job(runner(server, change), lambda: Books(**deepcopy(saved[-1])), run_id="s")
     saved.append(vars(job.contexts[0]))
     assert job.restored() == job.contexts[0]
+
+
+@pytest.mark.parametrize("make", [lambda: deque([1], 3), lambda: defaultdict(list, a=[1])])
+def test_a_new_deque_or_defaultdict_is_restored(server, make):
+    job = Job(runner(server, lambda deps, who: deps.update(kept=make())), dict)
+    assert repr(job.restored()["kept"]) == repr(make())
+
+
+def test_text_written_to_a_buffer_degrades_a_replay(server):
+    job = Job(runner(server, lambda deps, who: deps["report"].write(who)), lambda: {"report": StringIO()})
+    assert "StringIO is not data" in job.resume().failures[-1].message
+
+
+def test_a_secret_from_deep_in_deps_is_not_recorded_in_a_change(server):
+    def log(deps, who):
+        deps["log"].append(f"GET /v1/{deps['settings'].api_key}")
+
+    job = Job(runner(server, log), lambda: {"settings": SimpleNamespace(api_key="plum-orchard-7"), "log": []})
+    assert "secret" in job.waived()
+    assert "plum-orchard" not in str(Runs().store.read("r"))
+
+
+def test_a_tokens_expiry_is_not_restored_without_it(server):
+    @dataclass
+    class Shop:
+        access_token: str | None = None
+        expires_at: float = 0
+        order: str = ""
+
+    def order(shop, who):
+        shop.access_token, shop.expires_at, shop.order = uuid.uuid4().hex, 3600, who
+
+    job = Job(runner(server, order), Shop)
+    assert job.resume().degraded
+    assert job.contexts[-1] == Shop(order="ann")
+
+
+def test_what_other_code_appends_while_a_tool_runs_is_not_doubled(server):
+    lists, crash = [], crash_once()
+    begun, noted = threading.Event(), threading.Event()
+
+    async def add(cart, who):
+        begun.set()
+        await asyncio.to_thread(noted.wait)
+        cart.append(who)
+
+    run = runner(server, add)
+
+    @workflow
+    async def job(flow):
+        lists.append(cart := [])
+        working = asyncio.create_task(run("ann", cart))
+        await flow.call(tool(begun.wait, name="wait", idempotent=True), key="begun")
+        cart.append("note")
+        noted.set()
+        await working
+        crash()
+
+    with pytest.raises(Crash):
+        job.run(run_id="r")
+    assert (job.resume("r").degraded, lists) == (False, [["note", "ann"]] * 2)
+
+
+def with_child(run, context_of, depth=1):
+    seen, crash = [], crash_once()
+
+    @workflow
+    async def fill(flow, depth: int) -> None:
+        await (flow.run(fill, {"depth": depth - 1}) if depth > 1 else run("ann bob", context_of(flow.deps)))
+
+    @workflow
+    async def job(flow):
+        await flow.run(fill, {"depth": depth})
+        crash()
+        await flow.call(lambda: seen.append([*flow.deps["cart"]]), key="ship")
+
+    return job, seen
+
+
+@both
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("is_same", [False, True])
+def test_a_child_that_has_returned_makes_its_changes_to_deps_again(server, framework, depth, is_same):
+    run = runner(server, lambda deps, who: deps["cart"].append(who), framework)
+    (job, seen), deps = with_child(run, lambda deps: deps, depth), {"cart": []}
+    with pytest.raises(Crash):
+        job.run(run_id="r", deps=deps)
+    output = job.resume("r", deps=deps if is_same else {"cart": []})
+    assert (output.degraded, seen) == (False, [["ann", "bob"]])
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_its_changes_to_a_part_of_deps_stop_a_replay_with_new_deps(server, shares):
+    run = runner(server, lambda cart, who: cart.append(who))
+    (job, seen), deps = with_child(run, lambda deps: deps["cart"] if shares else []), {"cart": []}
+    with pytest.raises(Crash):
+        job.run(run_id="r", deps=deps)
+    if shares:
+        with pytest.raises(RunMismatchError, match=r"flow\.deps itself"):
+            job.resume("r", deps={"cart": []})
+    assert (job.resume("r", deps=deps).degraded, seen) == (False, [["ann", "bob"] * shares])

@@ -148,6 +148,19 @@ def test_commands_and_artifacts_come_back_as_they_were(hosted):
     assert [(state["slip"], state["messages"][-1].artifact) for state in states] == [(slip, artifact)] * 2
 
 
+@pytest.mark.parametrize("returns", [Command, str])
+def test_a_settled_call_has_lost_its_command(returns):
+    @lc.tool
+    def book(runtime: ToolRuntime) -> returns:
+        """Book."""
+        raise TimeoutError
+
+    with ScriptedServer(call("book"), "Booked.") as server:
+        agent = agent_of(server, book, declared=[tool(book, verify=lambda: Done("ok"))])
+        output = workflow(lambda: agent.invoke(QUESTION)["messages"][-1].text, name="shop").run()
+    assert (output.raw, output.degraded) == ("Booked.", returns is Command)
+
+
 def test_a_handoff_that_passes_on_the_state_does_not_double_it_in_a_replay(hosted):
     @lc.tool
     def hand_over(runtime: ToolRuntime):

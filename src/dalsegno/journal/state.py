@@ -276,6 +276,7 @@ class StepState:
     awaits_cancel: bool = False  # it began another after it had cancelled this one
     is_retried: bool = False  # it took an equal step after that error or cancel
     is_unfinished: bool = False  # an agent asked for it, and the child returned without that run's end
+    changes: tuple[dict[str, Any], ...] = ()  # as in `ChildReturned`
 
     @property
     def is_followed(self) -> bool:

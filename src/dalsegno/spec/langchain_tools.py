@@ -241,6 +241,13 @@ def _is_single_input(tool: BaseTool) -> bool:
     return isinstance(tool, Tool) and not tool.args_schema
 
 
+def may_update_state(tool: Any) -> bool:
+    """Whether it is declared to return a `Command`, or declares nothing and has what it takes to make one."""
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or getattr(tool, "_run", None)
+    returns = getattr(function, "__annotations__", {}).get("return")
+    return bool(function and _injected(tool)) if returns is None else "Command" in str(returns)
+
+
 def _injected(tool: BaseTool) -> dict[str, Any]:
     """Return the fields that LangChain hides from the model."""
     if isinstance(tool.args_schema, dict) or _is_single_input(tool):

@@ -53,10 +53,19 @@ class ChildRun(StepRun):
 
     async def take(self) -> Any:
         try:
-            return await super().take()
+            output = await super().take()
         finally:
             if self.name in self.run.steps:
                 self.replay.setbacks.note_left(unfinished_in(self.run, self.name), self.branch)
+        changes_to_deps = self.run.steps[self.name].changes
+        if self._has_ended:
+            self.function.changes_to_deps += changes_to_deps
+        elif changes_to_deps:
+            from dalsegno.workflows.external import Host
+            from dalsegno.workflows.external.context_changes.watch import restore_childs_changes
+
+            restore_childs_changes(changes_to_deps, Host(self.function))
+        return output
 
     async def run_task(self) -> None:
         execution = await self._execution()
@@ -76,6 +85,7 @@ class ChildRun(StepRun):
             details=function.details,
             unreached=unreached,
             unfinished=unfinished,
+            changes=tuple(function.changes_to_deps) if execution.deps is self.function.execution.deps else (),
         )
         await self.replay.record(*function.left_undone, returned)
 

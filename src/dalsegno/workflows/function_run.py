@@ -75,6 +75,7 @@ class FunctionRun:
         self.effects_under_way: set[asyncio.Task[Any]] = set()
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
         self.details: Details = ()  # likewise
+        self.changes_to_deps: list[dict[str, Any]] = []  # likewise, by the tools of a child's agents
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [
             self.entry.left_undone,
             partial(work_left_in_tasks, replay.branches, parent),

@@ -20,7 +20,13 @@ from dalsegno.models import ToolCall
 from dalsegno.recovery.repeats import RepeatKind
 from dalsegno.spec.foreign import ForeignFunction
 from dalsegno.spec.interception import interceptor
-from dalsegno.spec.langchain_tools import arguments_as_data, check_arguments, parameters_of, parse_arguments
+from dalsegno.spec.langchain_tools import (
+    arguments_as_data,
+    check_arguments,
+    may_update_state,
+    parameters_of,
+    parse_arguments,
+)
 from dalsegno.spec.tools import AnyTool
 from dalsegno.workflows.external import ExternalTool, PendingStep, Session, ToolOutcome, is_same_data
 from dalsegno.workflows.inside_steps import InsideStep
@@ -136,6 +142,8 @@ async def answer_in_workflow(pending: PendingCall, session: Session) -> Any:
     call, step = pending.call, ToolStep(pending, arguments_as_data(pending.call["args"]))
     taking = step.of(session)
     result = step.for_the_graph(outcome := await taking if pending.is_async else taking.wait())
+    if outcome.is_settled and may_update_state(pending.tool):
+        session.note_undone(f"The call of {call['name']!r} was settled, so any update of the state is lost.")
     if pending.is_async and not (step.has_begun or outcome.is_error or outcome.is_repeat):
         await repeat_tool_events(call, result)
     return results.add_label(result, call, **pending.transcript.edit_of(call))

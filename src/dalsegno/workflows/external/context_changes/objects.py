@@ -9,6 +9,7 @@ from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache
+from io import BytesIO, StringIO
 from ipaddress import IPv4Address, IPv6Address
 from numbers import Number
 from pathlib import PurePath
@@ -136,7 +137,7 @@ def _base(mapping: object) -> Any:
 def _fingerprint(value: object) -> bytes | None:
     """Hash a foreign object's state. A resource, a function and what refuses to be pickled have none."""
     state = hashlib.sha1(usedforsecurity=False)
-    if not (_is_resource(type(value)) or callable(value)):
+    if isinstance(value, StringIO | BytesIO) or not (_is_resource(type(value)) or callable(value)):
         with suppress(Exception):
             pickle.dump(value, SimpleNamespace(write=state.update), protocol=5)
             return state.digest()

@@ -9,22 +9,23 @@
 - `shared`: another run has changed this member too.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import takewhile
 from typing import Any
 
 from dalsegno.failures import hiding_fields, redact_data
-from dalsegno.failures.secrets import only_given_secrets
 from dalsegno.spec.data import exceeded_limit
 from dalsegno.workflows.external.context_changes.losses import PRIVATE, SECRET, Loss, not_data
-from dalsegno.workflows.external.context_changes.marks import Edit, mark, marks_of
+from dalsegno.workflows.external.context_changes.marks import Edit, mark, marks_of, slot_of
 from dalsegno.workflows.external.context_changes.objects import ABSENT, Form, is_closable, is_record
 from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot, is_secret
 from dalsegno.workflows.external.context_changes.values import Encoder
 
 _LARGE = "it is too large to record, or holds itself", "Keep a reference to it there, such as a path"
 _AT_ONCE = "another run's tool had it at the same time", "Give each run its own"
+_EXPIRY = re.compile("expir|valid|ttl|refresh|issued|logged|authenticated", re.IGNORECASE)
 _ENVELOPE_DEPTH = 10
 
 
@@ -39,7 +40,7 @@ class Recorder:
         """`is_contended` says that another run may have made these changes."""
         root, edits, has_logged_in = self._before.members(self._before.context), [], False
         named = {k: v for k, v in root.items() if type(v) is str} if isinstance(root, dict) else {}
-        with only_given_secrets(), hiding_fields(named):
+        with hiding_fields(named):
             for key, was, now, extra in self._differences(node, new):
                 edit: Edit = {"path": []}
                 way = node.lineage[1:] + ([] if key is ABSENT else [Node(now, node, key)])
@@ -59,11 +60,11 @@ class Recorder:
                         edit.pop("was", None)
                 lineage = [each.value for each in node.lineage[: len(edit["path"]) + 1]]
                 edits.append(edit | {"shared": True} if mark(lineage, edit, self._id, self._run_id) else edit)
-        if (
-            has_logged_in and node.parent and self._is_plain(node.value)
-        ):  # a replay must not find it half ready
-            return [edit for edit in edits if "lost" in edit]
-        return edits
+        if not has_logged_in:
+            return edits
+        # A replay has no credential, so it must not find the object logged in.
+        is_client = node.parent and self._is_plain(node.value)
+        return [each for each in edits if "lost" in each or not (is_client or _EXPIRY.search(slot_of(each)))]
 
     def _differences(self, node: Node, new: Any) -> Iterator[tuple[Any, Any, Any, Edit]]:
         """Yield each key, its values before and after, and its edit's options. A list has no key."""

@@ -11,7 +11,10 @@ from dalsegno.workflows.external.context_changes.objects import ABSENT, Form, se
 from dalsegno.workflows.external.context_changes.snapshot import Snapshot
 from dalsegno.workflows.external.context_changes.values import Decoder
 
-_CURE = "Give the agent the values that it had when the run began, and take a time or a random id from a step"
+_CURE = (
+    "Give the agent the values that it had when the run began, take a time or a random id from a step, and "
+    "let no hook or other task change them while a tool runs"
+)
 _GONE = "the object that it changed is not there", _CURE
 _OTHER = "it has another value by now, which is kept", _CURE
 
@@ -62,7 +65,7 @@ class Restorer:
             return None
         if "lost" in edit or not digest:
             raise Loss(*edit.get("lost", _GONE))
-        span = edit.get("span")
+        span, made = edit.get("span"), 0
         if digest != edit["was"]:
             is_rival = marks.is_shared(slot_of(edit), self._run_id)
             began_the_same = edit.get("first") == (marks.first or digest)
@@ -70,12 +73,13 @@ class Restorer:
             is_sum = not isinstance(edit.get("to", ""), bool | str)  # two calls may each have counted to 1
             if self._has_result(owner, edit, digest) and not (may_be_chance and is_sum):
                 return None
-            if not began_the_same:
+            made = self._appended_already(owner, edit) if "first" in edit and not may_be_chance else 0
+            if not (began_the_same or made):
                 raise Loss(*_OTHER, is_minor=(is_rival or "shared" in edit) and not span)
             span = [len(owner), len(owner)]  # after what other calls have appended
         if span:
-            marks.first = marks.first or digest
-            return partial(self._apply, lineage, edit, span, [*map(self._decoder.decode, edit["to"])])
+            marks.first = marks.first or (edit["first"] if made else digest)
+            return partial(self._apply, lineage, edit, span, [*map(self._decoder.decode, edit["to"])][made:])
         return partial(self._apply, lineage, edit, key, self._decoder.decode(edit.get("to", ABSENT)))
 
     def _has_result(self, owner: Any, edit: Edit, digest: str) -> bool:
@@ -83,6 +87,14 @@ class Restorer:
         if "first" in edit:
             digest = self._now.digest(list(owner)[: edit["span"][0] + len(edit["to"])])
         return bool(digest == edit["is"])
+
+    def _appended_already(self, owner: Any, edit: Edit) -> int:
+        """Count the edit's first items that are there. A hook added them as the tool ran, and has again."""
+        items, start = list(owner), edit["span"][0]
+        new = items[start:]
+        is_start = self._now.digest(items[:start]) == edit["was"] and len(new) <= len(edit["to"])
+        recorded = [*map(self._decoder.decode, edit["to"][: len(new)])]
+        return len(new) if is_start and self._now.digest(new) == self._now.digest(recorded) else 0
 
     def _apply(self, lineage: list[Any], edit: Edit, at: Any, value: Any) -> None:
         owner = lineage[-1]

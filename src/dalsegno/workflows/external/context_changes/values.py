@@ -6,7 +6,7 @@ for an object that the context already held, or `{"$same": id}` for one that was
 
 import math
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -36,6 +36,7 @@ from dalsegno.workflows.external.context_changes.objects import (
 from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot, is_secret
 
 _COLLECTIONS = (list, tuple, set, frozenset, dict, OrderedDict, Counter, SimpleNamespace)
+_FACTORIES = {cls.__name__: cls for cls in (*_COLLECTIONS, int, float, str)}  # of a `defaultdict`
 
 
 class Encoder:
@@ -58,7 +59,11 @@ class Encoder:
             return {"$held": self._path_to(self._before.node(value))}
         if id(value) in self._written:
             return {"$same": self._written[id(value)].setdefault("$id", id(value))}
-        if not _is_data(cls, form):
+        if cls is defaultdict and value.default_factory in _FACTORIES.values():
+            data["$factory"] = value.default_factory.__name__
+        elif cls is deque:
+            data["$maxlen"] = value.maxlen
+        elif not _is_data(cls, form):
             raise Loss(*SECRET) if hasattr(cls, "get_secret_value") else not_data(cls)
         members = self._after.members(value)
         if form in (Form.LIST, Form.SET):
@@ -117,15 +122,19 @@ class Decoder:
             return value.astimezone(ZoneInfo(data["$zone"])) if "$zone" in data else value
         if (form := form_of(cls, self._home)) is Form.SCALAR:
             return inner.encode("latin-1") if cls is bytes else TypeCodec.of(cls).load(inner)
-        if not _is_data(cls, form):
+        if not (cls in (defaultdict, deque) or _is_data(cls, form)):
             raise not_data(cls)
-        if form in (Form.LIST, Form.SET):
+        if cls is deque:
+            value = deque(map(self.decode, inner), data["$maxlen"])
+        elif form in (Form.LIST, Form.SET):
             value = (cls if cls in _COLLECTIONS else cls._make)(map(self.decode, inner))
         else:
             pairs = inner.items() if isinstance(inner, dict) else inner
             value = _built(cls, form, {self.decode(key): self.decode(each) for key, each in pairs})
         if isinstance(value, BaseModel):
             value.model_fields_set.intersection_update(data["$set"])
+        elif cls is defaultdict:
+            value.default_factory = _FACTORIES[data["$factory"]]
         self._built[data.get("$id")] = value
         return value
 
