@@ -413,7 +413,7 @@ def test_a_later_turn_is_told_of_a_failed_call_that_may_have_taken_effect(failur
     assert ('may have taken effect: charge({"amount": 5})' in last_reply) is is_told
 
 
-@pytest.mark.parametrize("fault", [TimeoutError(), Crash()], ids=["failure", "crash"])
+@pytest.mark.parametrize("fault", [TimeoutError(), ValueError(), Crash()], ids=["timeout", "bug", "crash"])
 def test_a_later_turn_tries_a_call_in_doubt_with_its_key_and_a_new_one_with_another(fault):
     keys, faults = [], [fault]
 

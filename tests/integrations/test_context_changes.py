@@ -13,6 +13,7 @@ import weakref
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
@@ -35,7 +36,7 @@ from support.processes import environment, wait_until
 from support.pydantic_agents import agent_at
 from support.workflows import Crash, crash_once
 
-from dalsegno import Done, File, OutcomeUnknownError, RunMismatchError, Runs, tool, workflow
+from dalsegno import Done, File, OutcomeUnknownError, RunMismatchError, Runs, WorkflowError, tool, workflow
 from dalsegno.integrations.openai_agents import durable
 from dalsegno.testing import ScriptedServer, call
 from dalsegno.workflows.external.context_changes.watch import Watch
@@ -826,14 +827,14 @@ def test_a_tokens_expiry_is_not_restored_without_it(server):
     class Shop:
         access_token: str | None = None
         expires_at: float = 0
-        order: str = ""
+        refund_issued: bool = False
 
     def order(shop, who):
-        shop.access_token, shop.expires_at, shop.order = uuid.uuid4().hex, 3600, who
+        shop.access_token, shop.expires_at, shop.refund_issued = uuid.uuid4().hex, 3600, True
 
     job = Job(runner(server, order), Shop)
     assert job.resume().degraded
-    assert job.contexts[-1] == Shop(order="ann")
+    assert job.contexts[-1] == Shop(refund_issued=True)
 
 
 def test_what_other_code_appends_while_a_tool_runs_is_not_doubled(server):
@@ -862,16 +863,20 @@ def test_what_other_code_appends_while_a_tool_runs_is_not_doubled(server):
     assert (job.resume("r").degraded, lists) == (False, [["note", "ann"]] * 2)
 
 
-def with_child(run, context_of, depth=1):
+def with_child(run, context_of, depth=1, fails=False):
     seen, crash = [], crash_once()
 
     @workflow
     async def fill(flow, depth: int) -> None:
         await (flow.run(fill, {"depth": depth - 1}) if depth > 1 else run("ann bob", context_of(flow.deps)))
+        if fails:
+            raise KeyError("bug")
 
     @workflow
     async def job(flow):
-        await flow.run(fill, {"depth": depth})
+        with suppress(WorkflowError):
+            await flow.run(fill, {"depth": depth})
+        await flow.call(tool(lambda: None, idempotent=True), key="look")
         crash()
         await flow.call(lambda: seen.append([*flow.deps["cart"]]), key="ship")
 
@@ -879,24 +884,19 @@ def with_child(run, context_of, depth=1):
 
 
 @both
-@pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("is_same", [False, True])
-def test_a_child_that_has_returned_makes_its_changes_to_deps_again(server, framework, depth, is_same):
-    run = runner(server, lambda deps, who: deps["cart"].append(who), framework)
-    (job, seen), deps = with_child(run, lambda deps: deps, depth), {"cart": []}
+@pytest.mark.parametrize(("depth", "fails"), [(1, False), (2, False), (1, True)])
+def test_what_an_ended_child_changed_in_deps_stops_a_replay_with_new_deps(server, framework, depth, fails):
+    run = runner(server, lambda context, who: context[0].append(who), framework)
+    (job, seen), deps = with_child(run, lambda deps: [deps["cart"]], depth, fails), {"cart": []}
     with pytest.raises(Crash):
         job.run(run_id="r", deps=deps)
-    output = job.resume("r", deps=deps if is_same else {"cart": []})
-    assert (output.degraded, seen) == (False, [["ann", "bob"]])
+    with pytest.raises(RunMismatchError, match="Have the child return"):
+        job.resume("r", deps={"cart": []})
+    assert (job.resume("r", deps=deps).degraded, seen) == (fails, [["ann", "bob"]])
 
 
-@pytest.mark.parametrize("shares", [False, True])
-def test_its_changes_to_a_part_of_deps_stop_a_replay_with_new_deps(server, shares):
-    run = runner(server, lambda cart, who: cart.append(who))
-    (job, seen), deps = with_child(run, lambda deps: deps["cart"] if shares else []), {"cart": []}
+def test_a_childs_own_context_does_not(server):
+    job, seen = with_child(runner(server, lambda cart, who: cart.append(who)), lambda deps: [])
     with pytest.raises(Crash):
-        job.run(run_id="r", deps=deps)
-    if shares:
-        with pytest.raises(RunMismatchError, match=r"flow\.deps itself"):
-            job.resume("r", deps={"cart": []})
-    assert (job.resume("r", deps=deps).degraded, seen) == (False, [["ann", "bob"] * shares])
+        job.run(run_id="r", deps={"cart": []})
+    assert (job.resume("r", deps={"cart": []}).degraded, seen) == (False, [[]])

@@ -88,11 +88,28 @@ def test_a_reviewed_tool_is_called_inside_another_only_if_that_has_a_review(revi
     def cancel() -> str:
         return refund("A")
 
-    assert "Give cancel a review of its own" in str(fails(OutcomeUnknownError, solo(cancel).run))
+    assert "Have a person approve each call of cancel" in str(fails(OutcomeUnknownError, solo(cancel).run))
     ensemble = solo(tool(cancel, review=Review())) if reviewed == "tool" else solo(cancel, review=Review())
     approve(ensemble.run(run_id="r"))
     assert paid == []
     assert (ensemble.resume("r").raw, paid) == ("A", ["A"])
+
+
+@pytest.mark.parametrize("review", [Review(when="after"), Review(only_if=lambda request: False)])
+def test_a_review_that_has_asked_nobody_yet_does_not_cover_it(review):
+    paid = []
+    refund = refunding(paid)
+    fails(OutcomeUnknownError, solo(lambda: refund("A"), review=review).run)
+    assert paid == []
+
+
+def test_nor_does_a_later_review_cover_a_wrapped_tool_or_fallback():
+    refund, after = refunding([]), Review(when="after")
+    assert "hides the review" in str(
+        fails(ValidationError, asking, tool(logged(refund), review=after), False)
+    )
+    first = tool(lambda order: order, name="refund", review=after, fallback=partial(refund, user="bob"))
+    assert "its fallback has a review" in str(fails(ValidationError, asking, first, False))
 
 
 def test_an_undo_may_call_a_reviewed_tool():

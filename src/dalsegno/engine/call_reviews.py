@@ -53,6 +53,12 @@ async def review_call(
     return await ask(scope, review, question)
 
 
+def is_approved(scope: TaskScope, call: Call) -> bool:
+    """Whether a person has let the call be made, or has asked for the rollback that it belongs to."""
+    gate = scope.state.gates.get(_gate(call))
+    return scope.run.rolled_back or bool(gate and gate.decision)
+
+
 def as_recorded(scope: TaskScope, call: Call, tool: AnyTool, arguments: Arguments) -> Arguments:
     """Return the arguments that the call began with or that were approved, even if a default has changed."""
     gate = scope.state.gates.get(_gate(call))

@@ -13,6 +13,7 @@ from typing import Any
 
 from dalsegno.context_vars import Setting
 from dalsegno.engine.attempts import MeasuredRung
+from dalsegno.engine.call_reviews import is_approved
 from dalsegno.engine.invocations import Invocation, NoEffect
 from dalsegno.engine.task_scope import TaskScope
 from dalsegno.errors import StoreError
@@ -30,13 +31,12 @@ from dalsegno.journal.events import (
     KeyExpired,
 )
 from dalsegno.journal.log import Journal
-from dalsegno.journal.state import MAY_HAVE_ACTED, Call, RunState
+from dalsegno.journal.state import Call, RunState
 from dalsegno.recovery import Recovery
 from dalsegno.recovery.ladder import Diagnosis, Move, diagnose_tool
 from dalsegno.runtime.clock import current_clock, seconds
 from dalsegno.runtime.daemons import start_daemon
 from dalsegno.runtime.futures import Promise
-from dalsegno.runtime.records import with_fields
 from dalsegno.runtime.threads import Overdue, call_within, in_thread, run_sync
 from dalsegno.spec.content import is_partial
 from dalsegno.spec.context import Context, WatchedContext
@@ -49,6 +49,7 @@ from dalsegno.spec.type_codecs import SchemaError
 
 _NOTHING = nullcontext()
 _STALL = 0.02  # seconds. An owner is replaced only after it has been silent for far longer
+_MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
 
 
 class AttemptWithheld(BaseException):
@@ -84,19 +85,13 @@ class ToolRung(MeasuredRung[CallFinished]):
         function = self._function
         del self._function  # it may refer to this rung, and a cycle would keep its arguments
         self._nested = NestedEffects(self._intend_nested) if self._tool.idempotent else None
-        with RunningTool(self._as_reviewed()):
+        with RunningTool(self._tool, is_approved=is_approved(self._scope, self._call)):
             async with self._nested or _NOTHING:
                 value = await call_within(function, seconds(self._tool.timeout), on_abandon=self._on_abandon)
         finished = self._finished(value)
         if self._scope.files.new:
             await in_thread(self._load_files, finished.result)
         return finished
-
-    def _as_reviewed(self) -> AnyTool:
-        """The tool with the review that covers this call, which may be its task's or the first rung's."""
-        of_task = None if self._call.request else self._scope.planned.review_before
-        review = self._invocation.tool.review or of_task
-        return with_fields(self._tool, review=review) if review else self._tool
 
     @property
     def _has_nested_effect(self) -> bool:
@@ -238,7 +233,7 @@ class EffectRung(ToolRung):
         self.refused = diagnosis.is_refusal or (self._has_only_read() and not isinstance(error, Overdue))
         if self._tool.verify and self._call.recent_attempts.get(self.name, 0) >= self._recovery.attempts:
             diagnosis = replace(diagnosis, may_retry=False)  # it has made some of them on earlier climbs
-        self._may_have_acted |= not self.refused and diagnosis.failure.kind in MAY_HAVE_ACTED
+        self._may_have_acted |= not self.refused and diagnosis.failure.kind in _MAY_HAVE_ACTED
         self._may_have_acted |= self._has_doubt_among(self._scope.state.earlier_calls)
         # Only this tool's provider knows the key, so a fallback could have the effect a second time.
         return (

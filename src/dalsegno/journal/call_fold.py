@@ -11,7 +11,6 @@ from dalsegno.journal import events
 from dalsegno.journal.events import INSIDE, ROOT, CallVerdict, Purpose
 from dalsegno.journal.state import (
     CHECKS,
-    MAY_HAVE_ACTED,
     OWN_KINDS,
     UNUSED,
     Call,
@@ -29,6 +28,7 @@ from dalsegno.recovery.tool_failures import UnmetCall, still_unmet
 from dalsegno.runtime.records import with_fields
 
 _KEY_EXPIRED = "An attempt left no result, and its idempotency key has expired since."
+_DECLINED = (400, 402, 422)  # a provider may repeat such an answer for as long as it keeps the key
 _SUCCESSES = (
     CallVerdict.RESULT,
     CallVerdict.DELEGATED,
@@ -133,7 +133,7 @@ def _attempt_failed(run: RunState, task: TaskState, event: events.AttemptFailed)
     if call and not event.check and event.move is not Move.SKIP:
         call.last_failure = failure
         call.used_key |= event.used_key
-        call.went_unanswered |= not event.refused and failure.kind in (*MAY_HAVE_ACTED, Kind.UNEXPECTED)
+        call.went_unanswered |= not (event.refused or failure.status_code in _DECLINED)
         call.done_inside, call.begun_inside, call.asked_inside = event.done_inside, event.begun_inside, ()
         call.final_failures += () if event.move is Move.RETRY else (failure.kind,)
         if not call.intent:  # an intent has counted its own attempt

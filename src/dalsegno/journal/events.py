@@ -272,7 +272,6 @@ class ChildReturned(TaskEvent):
     details: Details = content(default=())
     unreached: tuple[str, ...] = ()  # recorded steps that its code no longer takes
     unfinished: tuple[str, ...] = ()  # the side effects of agents' runs that it has left unfinished
-    changes: tuple[dict[str, Any], ...] = content(default=())  # by its agents' tools, to its parent's deps
 
 
 @_event("run_returned")

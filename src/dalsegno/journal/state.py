@@ -34,9 +34,6 @@ CHECKS = "checks"  # the scope of a task's guardrails and verify functions
 # A spent budget and an expired review are counted under kinds of their own, apart from providers' faults.
 OWN_KINDS = {(Kind.QUOTA, "budget"): "budget", (Kind.TIMEOUT, "review"): "review_expired"}
 
-# The failures of a keyed call after which its provider may have acted.
-MAY_HAVE_ACTED = (Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.OVERLOADED, Kind.MALFORMED_OUTPUT)
-
 UNUSED = Usage()
 _EMPTY: Mapping[str, Any] = {}
 
@@ -93,7 +90,7 @@ class Call:
     recent_attempts: dict[str, int] = field(default_factory=dict)  # by tool, since its task last failed
     withdrawn_intent: CallStarted | None = None  # settled as "retry"
     tries_in_doubt: int = 0  # attempts with an intent, less those that were refused
-    went_unanswered: bool = False  # an attempt ended in a crash, a bug or one of `MAY_HAVE_ACTED`
+    went_unanswered: bool = False  # an attempt was neither refused nor declined by its provider
     result: Result | None = None
     done_inside: tuple[str, ...] = ()  # as in `AttemptFailed`, of the latest attempt
     begun_inside: tuple[str, ...] = ()
@@ -276,7 +273,6 @@ class StepState:
     awaits_cancel: bool = False  # it began another after it had cancelled this one
     is_retried: bool = False  # it took an equal step after that error or cancel
     is_unfinished: bool = False  # an agent asked for it, and the child returned without that run's end
-    changes: tuple[dict[str, Any], ...] = ()  # as in `ChildReturned`
 
     @property
     def is_followed(self) -> bool:

@@ -34,7 +34,6 @@ def apply_step_event(run: RunState, event: events.JournalEvent) -> None:
             task.phase = Phase.FINISHED
             task.draft = Draft(run.seq, result.raw, result.value, None, False, event.details)
             _returned(run, event.task, event.unreached)
-            run.steps[event.task].changes = event.changes
             for name in event.unfinished:
                 run.steps[name].is_unfinished = True
             note_ending(run, event.task)

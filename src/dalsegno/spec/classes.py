@@ -84,8 +84,8 @@ def schema_kinds(schema: Any) -> SchemaKinds:
 
 
 def unstored_fields(schema: Any) -> Iterator[str]:
-    """Name the private attributes and the excluded fields of the models in a core schema."""
+    """Name the private attributes and the excluded fields in a core schema."""
     for name, node in schema_nodes(schema):
         yield from getattr(node.get("cls"), "__private_attributes__", ())
-        if node["type"] == "model-field" and node.get("serialization_exclude"):
+        if node.get("serialization_exclude") and not name.startswith("_"):  # a dataclass's is compared later
             yield name

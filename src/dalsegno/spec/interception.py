@@ -10,7 +10,6 @@ from weakref import WeakSet
 
 from dalsegno.errors import ValidationError
 from dalsegno.files.file import keeps_bytes
-from dalsegno.journal.call_fold import is_undo
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.spec.inner_effects import call_noting_effect
 from dalsegno.spec.nested_effects import enclosing_attempt
@@ -56,6 +55,7 @@ watchers = _Watchers()
 interceptor: ContextVar[Interceptor | None] = ContextVar("dalsegno_interceptor", default=None)
 running_tool: ContextVar[Any] = ContextVar("dalsegno_running_tool", default=None)  # as the engine calls it
 running_call: ContextVar[str] = ContextVar("dalsegno_running_call", default="")  # its id in the journal
+_is_approved = ContextVar("dalsegno_is_approved", default=False)  # that call, by a person
 
 
 def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -65,10 +65,10 @@ def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     outer = running_tool.get()
     if outer is None:
         return make()
-    if tool.review and not (outer.review or tool.asks_human or is_undo(running_call.get())):
+    if tool.review and not (_is_approved.get() or outer.has_review_for(tool) or tool.asks_human):
         raise ValidationError(
             f"{tool.name} has a review, which can't be asked for inside {outer.name}, so it was not called. "
-            f"Give {outer.name} a review of its own."
+            f"Have a person approve each call of {outer.name} first."
         )
     enclosing = None if tool.idempotent else enclosing_attempt.get()
     return enclosing.call(tool, make) if enclosing else make()
@@ -77,15 +77,20 @@ def call_outside(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 class RunningTool:
     """Marks a block as the engine's own call of this tool."""
 
-    def __init__(self, tool: Any) -> None:
-        self._tool = tool
+    def __init__(self, tool: Any, *, is_approved: bool = False) -> None:
+        self._tool, self._is_approved = tool, is_approved
 
     def __enter__(self) -> None:
-        self._tokens = running_tool.set(self._tool), keeps_bytes.set(True)
+        self._tokens = (
+            running_tool.set(self._tool),
+            keeps_bytes.set(True),
+            _is_approved.set(self._is_approved),
+        )
 
     def __exit__(self, *error: object) -> None:
         running_tool.reset(self._tokens[0])
         keeps_bytes.reset(self._tokens[1])
+        _is_approved.reset(self._tokens[2])
 
 
 # The `@tool` that a framework is about to call as the running step, and the maker of its `Context`.

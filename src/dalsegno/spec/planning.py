@@ -132,8 +132,7 @@ class Planner:
                 )
             if each.review and each.review.on_timeout == "continue":
                 self._cannot_continue(f"{who}: the tool {each.name!r}")
-            if not each.review:
-                self._check_wrapped(each, who)
+            self._check_wrapped(each, who)
             with self.reading(f"{who}: the tool {each.name!r}"):
                 schema = self._checked(each, f"{who}: the tool {each.name!r}").schema
                 if '"$file"' in dumps(schema.parameters):
@@ -156,7 +155,7 @@ class Planner:
             _ = each.signature.returns
             if not each.signature.accepts(tool.signature.names):
                 self._problems.add(f"{who}: its fallback takes other parameters. Give it the same ones.")
-            if each is not tool and each.review:
+            if each is not tool and (each.review or (each.wrapped and each.wrapped.review)):
                 self._problems.add(f"{who}: its fallback has a review. Put the review on the tool itself.")
             if each.undo and not as_tool(each.undo).signature.accepts(["result"]):
                 self._problems.add(f"{who}: its undo takes too much. Let it take the result and a Context.")
@@ -172,7 +171,7 @@ class Planner:
         )
         if not fallback.signature.accepts(["failure"]):
             self._problems.add(f"{who}: its fallback takes too much. Let it take a Context and a Failure.")
-        if fallback.review:
+        if fallback.review or (fallback.wrapped and fallback.wrapped.review):
             self._problems.add(f"{who}: its fallback has a review. Put the review on the task.")
         return fallback
 
@@ -185,13 +184,13 @@ class Planner:
             if review.on_timeout == "continue" and when == "before":
                 self._cannot_continue(who)
             reviews[when] = review
-        if handler and not (handler.review or "before" in reviews):
+        if handler and "before" not in reviews:
             self._check_wrapped(handler, who)
         return reviews
 
     def _check_wrapped(self, tool: AnyTool, who: str) -> None:
         """The inner review is not taken over, since it would not see the arguments that the wrapper sets."""
-        if tool.wrapped and tool.wrapped.review:
+        if tool.wrapped and tool.wrapped.review and not tool.has_review_for(tool.wrapped):
             self._problems.add(
                 f"{who}: a partial or a decorator hides the review of {tool.wrapped.name}. Give the outer "
                 "function one, as in tool(partial(...), review=...), or put @tool above the decorator."

@@ -152,6 +152,11 @@ class Tool(Generic[P, R]):
             found = found.func if isinstance(found, partial) else getattr(found, "__wrapped__", None)
         return found
 
+    def has_review_for(self, inner: AnyTool) -> bool:
+        """Whether it wraps that tool, and its own review comes no later than that one's."""
+        is_as_early = self.review and inner.review and self.review.when in (None, "before", inner.review.when)
+        return bool(is_as_early) and self.wrapped is inner
+
     @cached_property
     def signature(self) -> Signature:
         """The function's parameters and return type."""

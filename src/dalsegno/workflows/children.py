@@ -53,19 +53,22 @@ class ChildRun(StepRun):
 
     async def take(self) -> Any:
         try:
-            output = await super().take()
+            return await super().take()
         finally:
             if self.name in self.run.steps:
                 self.replay.setbacks.note_left(unfinished_in(self.run, self.name), self.branch)
-        changes_to_deps = self.run.steps[self.name].changes
-        if self._has_ended:
-            self.function.changes_to_deps += changes_to_deps
-        elif changes_to_deps:
-            from dalsegno.workflows.external import Host
-            from dalsegno.workflows.external.context_changes.watch import restore_childs_changes
+                self._check_deps()
 
-            restore_childs_changes(changes_to_deps, Host(self.function))
-        return output
+    def _check_deps(self) -> None:
+        """Only another framework's tools record their changes, so nothing else pays for the import."""
+        if self._has_ended or self.replay.is_dry or self.replay.is_stopping:
+            return
+        steps = (self.run.steps.get(name) for name in self.run.descendants(self.name))
+        if any(step and step.started.kind == "model" for step in steps):
+            from dalsegno.workflows.external.context_changes.children import check_child
+            from dalsegno.workflows.external.host import Host
+
+            check_child(self.name, Host(self.function))
 
     async def run_task(self) -> None:
         execution = await self._execution()
@@ -85,7 +88,6 @@ class ChildRun(StepRun):
             details=function.details,
             unreached=unreached,
             unfinished=unfinished,
-            changes=tuple(function.changes_to_deps) if execution.deps is self.function.execution.deps else (),
         )
         await self.replay.record(*function.left_undone, returned)
 

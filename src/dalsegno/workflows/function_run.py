@@ -64,7 +64,7 @@ class FunctionRun:
         execution: Execution,
         parent: str = "",
         caller: Branch | None = None,
-        depth: int = 0,
+        callers_deps: tuple[Any, ...] = (),
     ) -> None:
         self._given = execution.inputs
         execution = replace(execution, inputs=without_details(self._given))
@@ -75,7 +75,6 @@ class FunctionRun:
         self.effects_under_way: set[asyncio.Task[Any]] = set()
         self.left_undone: list[WorkLeftUndone] = []  # to be recorded with what it returned
         self.details: Details = ()  # likewise
-        self.changes_to_deps: list[dict[str, Any]] = []  # likewise, by the tools of a child's agents
         self.reports_of_undone_work: list[Callable[[], Iterable[str]]] = [
             self.entry.left_undone,
             partial(work_left_in_tasks, replay.branches, parent),
@@ -89,10 +88,11 @@ class FunctionRun:
         self._bad_replies: dict[str, BaseException] = {}
         self.is_closed = False
         self.package = function.package
-        self._function, self._caller, self.depth = function, caller, depth
+        self._function, self._caller = function, caller
+        self.all_deps, self.depth = (*callers_deps, execution.deps), len(callers_deps)
 
     def child(self, function: Function, execution: Execution, parent: str, caller: Branch) -> FunctionRun:
-        return FunctionRun(function, self.replay, execution, parent, caller, self.depth + 1)
+        return FunctionRun(function, self.replay, execution, parent, caller, self.all_deps)
 
     async def run(self) -> Any:
         """What the function returned, as JSON data. Raises a `TaskExecutionError` if it failed."""

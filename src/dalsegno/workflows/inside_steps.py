@@ -92,7 +92,7 @@ class InsideStep:
 
     def check_call(self, tool: AnyTool) -> None:
         outer: AnyTool | None = running_tool.get()
-        if tool.review and not (outer and outer.review and outer.wrapped is tool):
+        if tool.review and not (outer and outer.has_review_for(tool)):
             self.refuse(
                 f"{tool.name} has a review, which can't be asked for inside the step {self.name!r}. Call it "
                 "from the workflow's function, and not from another step."

@@ -1,5 +1,7 @@
 """What a run does about a change that it does not have."""
 
+from typing import Any
+
 from dalsegno.errors import RunMismatchError
 from dalsegno.workflows.external.host import Host
 
@@ -13,6 +15,10 @@ class Loss(Exception):
 
     def __init__(self, reason: str, cure: str, is_minor: bool = False) -> None:
         self.reason, self.cure, self.is_minor = reason, cure, is_minor
+
+
+def is_minor(edit: dict[str, Any]) -> bool:
+    return "lost" in edit and Loss(*edit["lost"]).is_minor
 
 
 def not_data(cls: type) -> Loss:

@@ -9,6 +9,8 @@ from typing import Any
 
 Edit = dict[str, Any]
 
+CHANGES = "$edits"  # each has an `id`, the `call` that made it, its `edits`, and in a child perhaps a `depth`
+
 _MAX_OBJECTS = 4_096
 _MAX_CHANGES = 100_000  # of one object
 

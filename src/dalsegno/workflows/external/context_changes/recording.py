@@ -15,17 +15,21 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
-from dalsegno.failures import hiding_fields, redact_data
+from dalsegno.failures import hiding, hiding_fields, redact_data
+from dalsegno.failures.secrets import only_given_secrets
 from dalsegno.spec.data import exceeded_limit
 from dalsegno.workflows.external.context_changes.losses import PRIVATE, SECRET, Loss, not_data
-from dalsegno.workflows.external.context_changes.marks import Edit, mark, marks_of, slot_of
+from dalsegno.workflows.external.context_changes.marks import Edit, mark, marks_of
 from dalsegno.workflows.external.context_changes.objects import ABSENT, Form, is_closable, is_record
 from dalsegno.workflows.external.context_changes.snapshot import Node, Snapshot, is_secret
 from dalsegno.workflows.external.context_changes.values import Encoder
 
 _LARGE = "it is too large to record, or holds itself", "Keep a reference to it there, such as a path"
 _AT_ONCE = "another run's tool had it at the same time", "Give each run its own"
-_EXPIRY = re.compile("expir|valid|ttl|refresh|issued|logged|authenticated", re.IGNORECASE)
+_WITH_SECRET = "it belongs to a credential, which is not recorded", SECRET[1]
+_EXPIRY = re.compile(
+    r"(\w*token_|auth_|session_)?(expir(y|es|ation)(_at|_in|_on|_time)?|valid_until)", re.IGNORECASE
+)
 _ENVELOPE_DEPTH = 10
 
 
@@ -40,7 +44,7 @@ class Recorder:
         """`is_contended` says that another run may have made these changes."""
         root, edits, has_logged_in = self._before.members(self._before.context), [], False
         named = {k: v for k, v in root.items() if type(v) is str} if isinstance(root, dict) else {}
-        with hiding_fields(named):
+        with only_given_secrets(), hiding(self._before.context), hiding_fields(named):
             for key, was, now, extra in self._differences(node, new):
                 edit: Edit = {"path": []}
                 way = node.lineage[1:] + ([] if key is ABSENT else [Node(now, node, key)])
@@ -63,8 +67,10 @@ class Recorder:
         if not has_logged_in:
             return edits
         # A replay has no credential, so it must not find the object logged in.
-        is_client = node.parent and self._is_plain(node.value)
-        return [each for each in edits if "lost" in each or not (is_client or _EXPIRY.search(slot_of(each)))]
+        if node.parent and self._is_plain(node.value):
+            return [edit for edit in edits if "lost" in edit]
+        expiry = {"lost": [*_WITH_SECRET, True]}
+        return [edit | expiry if _EXPIRY.fullmatch(str(edit.get("at"))) else edit for edit in edits]
 
     def _differences(self, node: Node, new: Any) -> Iterator[tuple[Any, Any, Any, Edit]]:
         """Yield each key, its values before and after, and its edit's options. A list has no key."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from dalsegno.spec.content import left_out
 from dalsegno.spec.interception import running_call
-from dalsegno.workflows.external.context_changes.losses import Loss, Losses
-from dalsegno.workflows.external.context_changes.marks import forget_unused, mark
+from dalsegno.workflows.external.context_changes.children import note_made, reach_of
+from dalsegno.workflows.external.context_changes.losses import Loss, Losses, is_minor
+from dalsegno.workflows.external.context_changes.marks import CHANGES, forget_unused
 from dalsegno.workflows.external.context_changes.recording import Recorder
 from dalsegno.workflows.external.context_changes.restoring import Restorer
 from dalsegno.workflows.external.context_changes.snapshot import Snapshot
@@ -19,10 +19,8 @@ from dalsegno.workflows.external.host import Host
 from dalsegno.workflows.external.session import Session
 from dalsegno.workflows.external.tool_step import ToolOutcome
 
-_CHANGES = "$edits"  # each has an `id`, the `call` that made it, its `edits`, and in a child perhaps `deps`
 _OLDER = "an earlier version of dalsegno recorded it", "Finish the run with that version"
 _SETTLED = "that is unknown, since the call was settled", "If no tool changes it, make it a frozen dataclass"
-_IN_CHILD = "a child that has returned changed a part of it", "Give the child's agent flow.deps itself"
 
 _watching: set[_Log] = set()  # the logs with a running call, in any thread
 
@@ -38,7 +36,7 @@ class _Log:
         self.losses = host.shared(Losses, partial(Losses, host))
         self.lock = threading.RLock()
         self.unrecorded: dict[str, dict[str, Any]] = {}
-        self._run_id, self._function, self._context = host.function.replay.run.run_id, host.function, context
+        self._host, self._run_id = host, host.function.replay.run.run_id
         self._made: set[str] = set()
         self._has_recorded = False
         self._running: list[str] = []  # the ids of the calls
@@ -64,47 +62,32 @@ class _Log:
         before, after, change_id = self._before, self.snapshot(), secrets.token_hex(6)
         recorder = Recorder(before, after, change_id, self._run_id)
         edits: dict[object, object] = {}  # the losses inside one private attribute are all alike
-        owners = []
+        owners: set[int] = set()  # the ids of the objects whose changes matter
         try:
             if self._running:  # so that what they do meanwhile is in this change or in the next
                 after.take()
             for node, new in before.changed(after):
                 found = recorder.edits(node, new, self._tell_others(node.value, new))
-                owners += [id(node.value)] if found else []
                 edits |= {repr(edit) if "lost" in edit else id(edit): edit for edit in found}
+                owners |= set() if all(map(is_minor, found)) else {id(node.value)}
+            reach = reach_of(owners, self._host)
         except Exception as error:  # the tool has run, so nothing here may lose its result
-            edits[None] = {
-                "path": [],
-                "lost": [f"reading it raised {type(error).__name__}", "Keep data there"],
-            }
+            lost = [f"reading it raised {type(error).__name__}", "Keep data there"]
+            edits[None], reach = {"path": [], "lost": lost}, {}
         self._before, self._contended = after, set()
         if not self._running:
             _watching.discard(self)
         if edits:
-            change = {"id": change_id, "call": call_id, "edits": [*edits.values()]}
-            self.unrecorded[change_id] = change | self._reach(owners)
-            self._pass_on(self.unrecorded[change_id])
+            self.unrecorded[change_id] = {
+                "id": change_id,
+                "call": call_id,
+                "edits": [*edits.values()],
+                **reach,
+            }
+            note_made(self.unrecorded[change_id], self._host)
             self._made.add(change_id)
             self._has_recorded = True
             forget_unused()
-
-    def _reach(self, owners: list[int]) -> dict[str, str]:
-        """In a child, say whether the changed context is the workflow's deps, or shares a part with them."""
-        deps = self._function.execution.deps
-        if deps is None or not self._function.parent:
-            return {}
-        if deps is self._context:
-            return {"deps": "whole"}
-        held = Snapshot(deps, self._function.package).take().copies
-        return {} if held.keys().isdisjoint(owners) else {"deps": "part"}
-
-    def _pass_on(self, change: dict[str, Any]) -> None:
-        """A replay does not enter a child that has returned, so its parent makes its changes."""
-        if change.get("deps") == "part":
-            change = change | {"deps": "whole", "edits": [{"path": [], "lost": [*_IN_CHILD]}]}
-            mark([self._function.execution.deps], change["edits"][0], change["id"], self._run_id)
-        if "deps" in change:
-            self._function.changes_to_deps.append(change)
 
     def _tell_others(self, owner: object, members: object) -> bool:
         """Keep other logs from recording this change too. Return whether another run may have made it."""
@@ -123,22 +106,12 @@ class _Log:
         if change["id"] in self._made:
             return
         self._made.add(change["id"])
-        self._pass_on(change)
         if self._running:
             self._note(self._running[0])
         Restorer(self.snapshot(), change, self._run_id, self.losses, self._has_recorded).restore()
+        note_made(change, self._host)
         self._watch_afresh()
         forget_unused()
-
-
-def _log_of(context: object, host: Host) -> _Log:
-    return host.shared((_Log, id(context)), partial(_Log, context, host))
-
-
-def restore_childs_changes(changes: Iterable[dict[str, Any]], host: Host) -> None:
-    with (log := _log_of(host.function.execution.deps, host)).lock:
-        for change in changes:
-            log.restore(change)
 
 
 class Watch:
@@ -147,7 +120,7 @@ class Watch:
     def __init__(self, context: object, session: Session) -> None:
         host, self._session = session.host, session
         is_idle = context is None or host.inside
-        self._log = None if is_idle else _log_of(context, host)
+        self._log = None if is_idle else host.shared((_Log, id(context)), partial(_Log, context, host))
         self._call_id: str | None = None
         self.changes: dict[str, Any] | None = None
 
@@ -161,7 +134,7 @@ class Watch:
         if self._log:
             with self._log.lock:
                 self._log.end(self._call_id or "")
-                self.changes = {_CHANGES: [*self._log.unrecorded.values()]} if self._log.unrecorded else None
+                self.changes = {CHANGES: [*self._log.unrecorded.values()]} if self._log.unrecorded else None
 
     def restore(self, changes: dict[str, Any] | None, outcome: ToolOutcome | None = None) -> None:
         """Make those of the call's recorded changes that this execution has not made."""
@@ -172,7 +145,7 @@ class Watch:
             if outcome and outcome.is_settled and log.snapshot().can_change():
                 log.losses.add(Loss(*_SETTLED, is_minor=True), "", call_id)
             for name, recorded in (changes or {}).items():
-                if name == _CHANGES:
+                if name == CHANGES:
                     for change in recorded:
                         log.restore(change)
                 else:
