@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
+from enum import Enum
 from typing import Annotated, Any, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
@@ -320,6 +321,17 @@ def test_a_side_effect_with_such_a_result_is_not_repeated():
     with pytest.raises(OutcomeUnknownError, match="read back as another value"):
         seen_twice(lambda flow: flow.call(returning(Rate, Rate(percent=1.2345), calls)))
     assert calls == [1]
+
+
+def test_an_enums_default_comes_back_as_its_value_if_the_model_asks_for_that():
+    state = Enum("state", {"OPEN": "open"})
+
+    class Ticket(BaseModel, use_enum_values=True):
+        now: state = state.OPEN
+
+    assert [each.now for each in seen_twice(lambda flow: flow.call(returning(Ticket, Ticket())))] == [
+        "open"
+    ] * 2
 
 
 def test_pydantic_ais_messages_may_be_a_result():

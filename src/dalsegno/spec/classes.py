@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import datetime
+from enum import Enum
 from typing import Any
 
 from dalsegno.models.surrogates import clean_text
@@ -40,8 +41,8 @@ def changed_parts(old: Any, new: Any, kinds: SchemaKinds, field: str = "", part:
     """Name each part that is not loaded as it was. In a field with an `Any`, a part may become JSON data."""
     if "any" in kinds[field] and type(old) is not type(new) and type(new) in _JSON and new is not None:
         return
-    if "union" not in kinds[field] and isinstance(old, str | int | float) and type(new) not in _JSON:
-        return  # a default, which is not validated
+    if "union" not in kinds[field] and _is_unvalidated(old, new):
+        return
     if type(old) in SCALARS or (was := members(old)) is None or (now := members(new)) is None:
         yield from () if _is_same(old, new) else [part]
     elif len(was) != len(now):
@@ -51,6 +52,13 @@ def changed_parts(old: Any, new: Any, kinds: SchemaKinds, field: str = "", part:
         for (name, each), in_its_place in zip(was.items(), now.values(), strict=True):
             inner = (name, f"its {kind.__name__}.{name}") if kind and name in kinds else (field, part)
             yield from changed_parts(each, now.get(name, in_its_place), kinds, *inner)
+
+
+def _is_unvalidated(old: Any, new: Any) -> bool:
+    """Whether it is a default that loading has converted, as from text or under `use_enum_values`."""
+    if isinstance(old, Enum):
+        return bool(old.value == new)
+    return isinstance(old, str | int | float) and type(new) not in _JSON
 
 
 def _is_same(old: Any, new: Any) -> bool:
