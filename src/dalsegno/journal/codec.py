@@ -54,8 +54,10 @@ def as_text(value: Any) -> str:
 
 
 def encode_event(event: JournalEvent, seq: int, at: float) -> EventRow:
-    defaults = _DEFAULTS[type(event)]
-    given = {name: value for name, value in vars(event).items() if value != defaults[name]}
+    defaults, given = _DEFAULTS[type(event)], {}
+    for name, value in vars(event).items():
+        if value is not (default := defaults[name]) and value != default:
+            given[name] = value
     return EventRow(seq, at, FORMAT, _NAMES[type(event)], dumps(given))
 
 

@@ -10,7 +10,7 @@ from dalsegno.journal import sql_facts, sql_files
 from dalsegno.journal.batching import Batcher
 from dalsegno.journal.codec import EventRow
 from dalsegno.journal.events import FORMAT
-from dalsegno.journal.sql_appends import TotalChanges, add_totals, try_append
+from dalsegno.journal.sql_appends import TotalChanges, add_totals, append_rows, try_append
 from dalsegno.journal.store import (
     Append,
     FailureSum,
@@ -248,23 +248,23 @@ class SQLStore(Store):
 
         Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
-        self._upgrade_index()
-        changes, results, added = TotalChanges(), [False] * len(appends), []
-        order = sorted(range(len(appends)), key=lambda n: appends[n].run_id) if appends[1:] else [0]
-        is_routine = True  # as most are, which change nothing but their runs' events
+        if not self._has_facts:
+            self._upgrade_index()
         with self._transaction(write=True) as db:
-            self._refuse_newer(stamp := self._read_format(db))
-            for n in order:
+            stamp, first = self._read_format(db), appends[0]
+            if stamp == FORMAT and len(appends) == 1 and not (first.record or first.files):
+                return [append_rows(db, first)]  # as most do, which change nothing but a run's events
+            self._refuse_newer(stamp)
+            changes, results, added = TotalChanges(), [False] * len(appends), []
+            for n in sorted(range(len(appends)), key=lambda n: appends[n].run_id):
                 results[n] = try_append(db, append := appends[n], changes)
-                is_routine = is_routine and not (append.record or append.files)
                 if results[n] and append.rows:
                     added.append(append)
             if stamp < FORMAT and added:
                 self._raise_format(db)
                 sql_facts.drop_orphans(db, changes.failures)
-            if stamp < FORMAT or not is_routine:
-                sql_files.add_files(db, added)
-                add_totals(db, changes)
+            sql_files.add_files(db, added)
+            add_totals(db, changes)
         return results
 
     def lasts(self, run_ids: Sequence[str]) -> list[int]:

@@ -29,6 +29,12 @@ class TotalChanges:
 
 
 def try_append(db: SQLConnection, append: Append, changes: TotalChanges) -> bool:
+    if (is_appended := append_rows(db, append)) and append.record:
+        _replace_record(db, append.run_id, append.record, changes)
+    return is_appended
+
+
+def append_rows(db: SQLConnection, append: Append) -> bool:
     run_id, rows = append.run_id, append.rows
     if rows and append.after == 0:
         db.execute(
@@ -43,8 +49,6 @@ def try_append(db: SQLConnection, append: Append, changes: TotalChanges) -> bool
         moved = db.execute(_MOVE_IF_LAST, (*move, append.after))
     if not moved.rowcount:
         return False
-    if append.record:
-        _replace_record(db, run_id, append.record, changes)
     db.executemany(
         "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
         [(run_id, *row) for row in rows],

@@ -118,6 +118,7 @@ class Signature:
         self._signature = _whole_signature(function)
         kinds = {p.kind for p in self._signature.parameters.values()}
         self._is_all_positional = kinds <= {Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD}
+        self._all_names = dict.fromkeys(self._signature.parameters)
         bound = function.keywords if isinstance(function, partial) else {}
         parameters = [p for p in self._signature.parameters.values() if p.name not in bound]
         self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -233,8 +234,8 @@ class Signature:
         return self._bound_to(filled)
 
     def _bound_to(self, values: dict[str, Any]) -> Callable[[], Any]:
-        if self._is_all_positional and values.keys() == self._signature.parameters.keys():
-            return partial(self._function, *map(values.get, self._signature.parameters))
+        if self._is_all_positional and values.keys() == self._all_names.keys():
+            return partial(self._function, *map(values.get, self._all_names))
         call = inspect.BoundArguments(self._signature, values)
         call.apply_defaults()
         return partial(self._function, *call.args, **call.kwargs)

@@ -67,7 +67,10 @@ class CallSignature(Signature):
         return any(value is each for each in self._shared) or not _is_all_data(value)
 
     def applied(self, values: Mapping[str, Any], context: Callable[[], Context]) -> Callable[[], Any]:
-        return self._bound_to({**values, **{name: context() for name in self._contexts}})
+        filled = dict(values)
+        for name in self._contexts:
+            filled[name] = context()
+        return self._bound_to(filled)
 
 
 @record

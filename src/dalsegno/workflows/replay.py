@@ -99,7 +99,7 @@ class Replay(EffectGuard):
     ) -> asyncio.Task[Any]:
         context = outside_the_function()
         context.run(interceptor.set, inside)
-        task = self.loop.create_task(work, context=context)
+        task = asyncio.Task(work, loop=self.loop, context=context)
         self.running[task] = scope
         self.in_flight.add(task)
         task.add_done_callback(self._came_to_rest, context=context)
