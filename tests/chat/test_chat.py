@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 
-import httpx
+import httpx2
 import pytest
 from support.files import image
 from support.pipelines import agent, fails, solo
@@ -441,8 +441,8 @@ def test_a_later_turn_gives_a_call_that_was_declined_a_new_key(status):
     @tool(idempotent=True)
     def charge(ctx: Context, amount: int) -> str:
         keys.append(ctx.idempotency_key)
-        request = httpx.Request("POST", "http://127.0.0.1")
-        return httpx.Response(status, request=request).raise_for_status().text
+        request = httpx2.Request("POST", "http://127.0.0.1")
+        return httpx2.Response(status, request=request).raise_for_status().text
 
     chat = Chat(agent(*[call("charge", amount=5), "It was declined."] * 2, tools=[charge]))
     assert chat.send("ann", "Pay").needs_human_review is (status == 402)  # which counts as a spent quota

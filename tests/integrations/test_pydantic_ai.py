@@ -23,6 +23,7 @@ from pydantic_ai.capabilities import (
     ProcessHistory,
     RetryOnModelErrors,
 )
+from pydantic_ai.messages import ImageUrl, ModelMessage, ModelRequest, UserPromptPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as StandInModel
 from pydantic_ai.native_tools import WebSearchTool
@@ -478,3 +479,12 @@ def test_a_person_decides_on_a_repeat_after_the_framework_has_given_up():
                     await agent.run("Pay")
 
         assert ([review.tool_name for review in persistent.run().pending_reviews], paid) == (["pay"], [1])
+
+
+def test_a_step_may_return_a_history_of_messages():
+    history = [ModelRequest([UserPromptPart(["Look", ImageUrl("http://127.0.0.1/a.png")])])]
+
+    def load() -> list[ModelMessage]:
+        return history
+
+    assert workflow(lambda flow: flow.call(load) == history, name="job").run().parsed is True

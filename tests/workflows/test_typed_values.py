@@ -11,7 +11,6 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from pydantic import BaseModel, Field, PlainSerializer, PrivateAttr
-from pydantic_ai.messages import ImageUrl, ModelMessage, ModelRequest, UserPromptPart
 from support.workflows import answer
 
 from dalsegno import (
@@ -332,11 +331,6 @@ def test_an_enums_default_comes_back_as_its_value_if_the_model_asks_for_that():
     assert [each.now for each in seen_twice(lambda flow: flow.call(returning(Ticket, Ticket())))] == [
         "open"
     ] * 2
-
-
-def test_pydantic_ais_messages_may_be_a_result():
-    messages = [ModelRequest([UserPromptPart(["Look", ImageUrl("http://127.0.0.1/a.png")])])]
-    assert seen_twice(lambda flow: flow.call(returning(list[ModelMessage], messages))) == [messages] * 2
 
 
 def test_an_input_whose_zone_cannot_be_stored_is_refused():
