@@ -227,7 +227,8 @@ def test_an_effect_that_the_items_share_is_not_made_again_for_the_one_that_faile
 
 
 @pytest.mark.parametrize("loser", ["had asked", "had not started"])
-def test_the_loser_of_a_race_does_not_go_ahead_while_other_code_has_the_winners_permit(loser):
+def test_the_loser_of_a_race_does_not_go_ahead_while_other_code_has_the_winners_permit(loser, monkeypatch):
+    monkeypatch.setattr("dalsegno.workflows.sequencer.POLL_EVERY", 0)  # so that it looks before the cancel
     (pay, paid), writer, is_busy = payments(), echo(delays=(delays := {"slow": 60})), []
 
     @workflow

@@ -207,7 +207,9 @@ class Sequencer:
     def _check(self) -> None:
         self._poll, now = None, time.monotonic()
         self._release_next()
-        ended = {wait: None for wait in self._holds if wait.condition()}
+        # A recorded result that is on its way to the function may yet have a waiting step cancelled.
+        is_delivering = self._is_settling and self._next <= self._recorded
+        ended = {wait: None for wait in self._holds if not is_delivering and wait.condition()}
         overdue = {wait: Stall.TIMED_OUT for wait in self._holds if wait.deadline <= now}
         for wait, stall in (overdue | ended).items():
             self._end(wait, stall)
