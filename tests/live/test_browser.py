@@ -193,6 +193,7 @@ def test_the_token_is_in_no_address_but_the_first(page, served):
     page.on("request", lambda request: requests.append(request))
     page.goto(served.link)
     page.get_by_role("link", name="Send this?").click()
+    page.wait_for_url("**/run?id=letter*")
     assert len(requests) > 2
     assert [each.url for each in requests if "token" in f"{each.url} {each.headers}"] == [served.link]
     page.go_back()
