@@ -403,5 +403,6 @@ def test_the_scripted_server_keeps_the_thread_of_anthropics_tool_runner(stream):
         messages = anthropic.Anthropic(base_url=server.url, api_key="test-key").beta.messages
         runner = messages.tool_runner(**ASK_CLAUDE, system="Clerk.", tools=[pay], stream=stream)
         assert runner.until_done().content[0].text == "Clerk. pay: receipt 1, receipt 2"
+        other = {"type": "continue", "previous_message_id": "msg_other"}
         with pytest.raises(anthropic.BadRequestError, match="previous_message_id"):
-            messages.create(**ASK_CLAUDE, thread={"type": "continue", "previous_message_id": "msg_other"})
+            messages.create(**ASK_CLAUDE, extra_body={"thread": other})
