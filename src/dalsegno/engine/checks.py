@@ -23,8 +23,7 @@ from dalsegno.journal.state import Call, Result
 from dalsegno.recovery.ladder import Diagnosis
 from dalsegno.recovery.policy import DEFAULT_TIMEOUT
 from dalsegno.runtime.threads import Overdue, call_within
-from dalsegno.spec.details import restored
-from dalsegno.spec.inner_effects import InnerEffect, effects_inside
+from dalsegno.spec.inner_effects import InnerEffect, effects_inside, names_of
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
 
 
@@ -84,7 +83,7 @@ async def _check(
         raise OutputParsingError(f"the output is not valid as {name}: {error}", raw_output=raw) from None
 
     def candidate() -> object:
-        parsed = restored(codec.load(data.value), data.details) if codec else None
+        parsed = codec.restore(data.value, data.details) if codec else None
         output = view.task_output(scope.run, scope.name, raw, parsed)
         return replace(output, degraded=output.degraded or scope.state.fallback_call is not None)
 
@@ -145,7 +144,7 @@ class _GuardrailRung(MeasuredRung[str | None]):
             _masked(failure.message, self._unchecked) if is_own else f"It raised {type(error).__name__}."
         )
         place = "".join(format_tb(error.__traceback__, limit=-3))
-        if called := ", ".join(dict.fromkeys(each.name for each in self._effects)):
+        if called := names_of(self._effects):
             message += f" It had called {called}, which a retry or a resume would repeat."
         return Diagnosis(
             failure.replace(message=message, partial_text=None, traceback=place), may_retry=not called

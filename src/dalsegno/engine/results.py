@@ -8,7 +8,6 @@ from dalsegno.journal import view
 from dalsegno.journal.events import ROOT
 from dalsegno.journal.state import Call, Phase, RunState
 from dalsegno.outputs import EnsembleOutput, TaskOutput, no_output
-from dalsegno.spec.details import restored
 from dalsegno.spec.plan import PlannedTask, ResolvedAgent
 from dalsegno.spec.tools import AnyTool
 from dalsegno.spec.type_codecs import SchemaError, TypeCodec
@@ -59,7 +58,7 @@ def typed(run: RunState, planned: PlannedTask, output: TaskOutput) -> TaskOutput
     if not draft or draft.no_result or not (codec := codec_of(run, planned, draft.call)):
         return output
     try:
-        return replace(output, parsed=restored(codec.load(output.parsed), draft.details))
+        return replace(output, parsed=codec.restore(output.parsed, draft.details))
     except SchemaError as error:
         raise RunMismatchError(
             f"The recorded output of task {planned.name!r} does not fit {codec.name} as it is now ({error}). "

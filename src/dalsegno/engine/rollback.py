@@ -16,7 +16,6 @@ from dalsegno.journal.call_fold import is_undo, undo_id
 from dalsegno.journal.state import Call
 from dalsegno.journal.view import unsettled_call
 from dalsegno.outputs import EnsembleOutput, ExitReason, RollbackOutput
-from dalsegno.spec.details import restored
 from dalsegno.spec.tools import AnyTool, as_tool
 from dalsegno.spec.type_codecs import SchemaError
 
@@ -77,7 +76,7 @@ async def _undo(scope: TaskScope, call: Call, tool: AnyTool, undo: AnyTool) -> F
     if undoing.result:
         return None
     try:
-        result = restored(codec.load(codec.fit(call.result.value)), call.result.details)
+        result = codec.restore(codec.fit(call.result.value), call.result.details)
     except SchemaError as error:
         return Failure(
             Kind.BAD_REQUEST, f"The result of call {call.id} is not valid as {codec.name}: {error}"

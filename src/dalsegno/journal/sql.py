@@ -248,8 +248,7 @@ class SQLStore(Store):
 
         Every writer locks runs, then files, then totals, each in order of key, so none can deadlock.
         """
-        if not self._has_facts:
-            self._upgrade_index()
+        self._upgrade_index()
         with self._transaction(write=True) as db:
             stamp, first = self._read_format(db), appends[0]
             if stamp == FORMAT and len(appends) == 1 and not (first.record or first.files):

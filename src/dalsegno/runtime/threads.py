@@ -172,7 +172,7 @@ async def call_within(
         raise Aborted(f"It called sys.exit({error.code!r}).") from error
     except asyncio.CancelledError as error:
         raise Aborted("Something that it awaited was cancelled.") from error
-    if hasattr(type(value), "__await__"):  # a lambda around an async function
+    if inspect.isawaitable(value):  # a lambda around an async function
         return await call_within(
             partial(_awaited, value), timeout, on_abandon=on_abandon, is_detached=is_detached
         )

@@ -85,8 +85,11 @@ def done_and_begun(effects: Iterable[InnerEffect]) -> tuple[tuple[str, ...], tup
     return tuple(text for done, text in seen if done), tuple(text for done, text in seen if not done)
 
 
+def names_of(effects: Iterable[InnerEffect]) -> str:
+    return ", ".join(dict.fromkeys(each.name for each in effects))
+
+
 def refused_too_late(refusal: Failure, effects: Iterable[InnerEffect]) -> Failure:
     """A refusal can't be believed after another tool's side effect."""
-    inner = ", ".join(dict.fromkeys(each.name for each in effects))
-    message = f"It refused after it had called {inner}. [{refusal.kind}] {refusal.message}"
+    message = f"It refused after it had called {names_of(effects)}. [{refusal.kind}] {refusal.message}"
     return refusal.replace(kind=Kind.OUTCOME_UNKNOWN, message=message)

@@ -155,7 +155,7 @@ class Planner:
             _ = each.signature.returns
             if not each.signature.accepts(tool.signature.names):
                 self._problems.add(f"{who}: its fallback takes other parameters. Give it the same ones.")
-            if each is not tool and (each.review or (each.wrapped and each.wrapped.review)):
+            if each is not tool and _holds_a_review(each):
                 self._problems.add(f"{who}: its fallback has a review. Put the review on the tool itself.")
             if each.undo and not as_tool(each.undo).signature.accepts(["result"]):
                 self._problems.add(f"{who}: its undo takes too much. Let it take the result and a Context.")
@@ -171,7 +171,7 @@ class Planner:
         )
         if not fallback.signature.accepts(["failure"]):
             self._problems.add(f"{who}: its fallback takes too much. Let it take a Context and a Failure.")
-        if fallback.review or (fallback.wrapped and fallback.wrapped.review):
+        if _holds_a_review(fallback):
             self._problems.add(f"{who}: its fallback has a review. Put the review on the task.")
         return fallback
 
@@ -231,6 +231,10 @@ class Planner:
                 else "Use types that pydantic validates"
             )
             self._problems.add(f"{who} has a type that can't be used ({reason}). {fix}.")
+
+
+def _holds_a_review(tool: AnyTool) -> bool:
+    return bool(tool.review or (tool.wrapped and tool.wrapped.review))
 
 
 def _reachable(agents: Sequence[Agent | str | None]) -> list[Agent]:

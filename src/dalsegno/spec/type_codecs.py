@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from dalsegno.errors import ValidationError
 from dalsegno.files.references import current_files, reference_to
 from dalsegno.journal.codec import dumps
+from dalsegno.journal.events import Details
 from dalsegno.journal.state import Result
 from dalsegno.models.surrogates import clean_data, clean_json
 from dalsegno.runtime.records import with_fields
@@ -187,13 +188,17 @@ class TypeCodec:
             return current_files().with_files(deepcopy(data))
         return current_files().with_files(self._from_json(dumps(data)))
 
+    def restore(self, data: Any, details: Details) -> Any:
+        """Like `load`, with the details that `store` found."""
+        return restored(self.load(data), details)
+
     def fit(self, data: Any) -> Any:
         """Convert JSON data to this type's. Text that is not such a value is parsed like a model's reply."""
         return self.fit_result(Result(data)).value
 
     def fit_result(self, result: Result) -> Result:
         try:
-            return self._stable(restored(self.load(result.value), result.details), dumps(result.value))
+            return self._stable(self.restore(result.value, result.details), dumps(result.value))
         except SchemaError:
             if not isinstance(result.value, str):
                 raise

@@ -21,7 +21,6 @@ from dalsegno.journal.events import ChildReturned
 from dalsegno.journal.state import Phase
 from dalsegno.outputs import EnsembleOutput, ExitReason, Status, Usage
 from dalsegno.pipeline import Pipeline
-from dalsegno.spec.details import restored
 from dalsegno.spec.plan import Plan
 from dalsegno.workflows.function import Function
 from dalsegno.workflows.setbacks import unfinished_in
@@ -143,7 +142,7 @@ class ChildRun(StepRun):
         else:
             final, draft = view.task_output(run, self.name), run.tasks[self.name].draft
             assert draft
-            final = replace(final, parsed=restored(self._function.returns.load(final.parsed), draft.details))
+            final = replace(final, parsed=self._function.returns.restore(final.parsed, draft.details))
         own = set(names)
         return EnsembleOutput(
             run_id=run.run_id,

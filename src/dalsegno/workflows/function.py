@@ -64,7 +64,7 @@ class Function(Signature):
         data = canonical(value, lambda other: other, keep_scale)
         with suppress(SchemaError, TypeError, ValueError):
             if data != value:
-                loaded = restored(TypeCodec.of(self.hints[name]).load(data), tuple(details_of(value)))
+                loaded = TypeCodec.of(self.hints[name]).restore(data, tuple(details_of(value)))
                 if loaded == value and not any(changed_parts(value, loaded, {"": {"any"}})):
                     return data
         return value

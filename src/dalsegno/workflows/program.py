@@ -19,7 +19,7 @@ from dalsegno.models import Model
 from dalsegno.outputs import EnsembleOutput
 from dalsegno.spec.data import digest, json_data
 from dalsegno.spec.definition import Definition
-from dalsegno.spec.details import restored, with_details, without_details
+from dalsegno.spec.details import with_details, without_details
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.validation import Validator
 from dalsegno.workflows.function import Function
@@ -134,9 +134,7 @@ class WorkflowProgram(Program):
         if not (run.is_complete and run.returned):
             return output
         try:
-            return replace(
-                output, parsed=restored(self.function.returns.load(output.parsed), run.returned.details)
-            )
+            return replace(output, parsed=self.function.returns.restore(output.parsed, run.returned.details))
         except SchemaError as error:
             if is_stale:
                 return output

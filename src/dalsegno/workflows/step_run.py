@@ -30,7 +30,6 @@ from dalsegno.journal.events import (
 )
 from dalsegno.journal.state import Phase
 from dalsegno.runtime.records import with_fields
-from dalsegno.spec.details import restored
 from dalsegno.spec.type_codecs import SchemaError
 from dalsegno.workflows import drift
 from dalsegno.workflows.branches import Branch
@@ -275,4 +274,4 @@ class StepRun:
             return draft.raw if draft.raw or self.step.text is not None else None
         is_text = self.step.kind == "ask" and not self.step.planned.output
         codec = None if is_text else codec_of(self.run, self.scope.planned, draft.call)
-        return restored(codec.load(draft.parsed), draft.details) if codec else draft.raw
+        return codec.restore(draft.parsed, draft.details) if codec else draft.raw

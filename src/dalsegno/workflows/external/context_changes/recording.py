@@ -11,7 +11,8 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -40,11 +41,16 @@ class Recorder:
         self._before, self._after, self._id, self._run_id = before, after, change_id, run_id
         self._encoder, self._step = Encoder(before, after, self._path), cache(self._step_to)
 
+    @cached_property
+    def _hiding_secrets(self) -> AbstractContextManager[object]:
+        """The context is searched once, however many of its objects have changed."""
+        return hiding(self._before.context)
+
     def edits(self, node: Node, new: Any, is_contended: bool) -> list[Edit]:
         """`is_contended` says that another run may have made these changes."""
         root, edits, has_logged_in = self._before.members(self._before.context), [], False
         named = {k: v for k, v in root.items() if type(v) is str} if isinstance(root, dict) else {}
-        with only_given_secrets(), hiding(self._before.context), hiding_fields(named):
+        with only_given_secrets(), self._hiding_secrets, hiding_fields(named):
             for key, was, now, extra in self._differences(node, new):
                 edit: Edit = {"path": []}
                 way = node.lineage[1:] + ([] if key is ABSENT else [Node(now, node, key)])
